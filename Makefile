@@ -1,0 +1,64 @@
+# Every target sets up what it needs, given only Python 3.11 or later.
+PYTHON ?= python3
+PORT ?= 3000
+BIN := $(CURDIR)/.venv/bin
+UV := .tools/uv/bin/uv
+SOURCES := pyproject.toml $(wildcard constraints/*.txt)
+# lerobot 0.4.4 is the last for Python 3.11, so the conformance tests need a second Python for the other release.
+OTHER_PYTHON ?= $(shell $(PYTHON) .ci/other_python.py)
+
+# $(call install,ENVIRONMENT,PYTHON,REQUIREMENTS). Without bytecode, each import of lerobot takes 20 s.
+install = $(UV) venv --quiet --allow-existing --python "$$($(2) -c 'import sys; print(sys.executable)')" $(1) && \
+	$(UV) pip install --quiet --python $(1) --compile-bytecode $(3) --constraints \
+	"constraints/python$$($(2) -c 'import sys; print("3.11" if sys.version_info < (3, 12) else "3.12")').txt"
+
+.PHONY: demo up test quick lint bench pins
+
+demo: .venv/installed
+	test -f demo/robodata.yaml || $(BIN)/robodata init --demo demo
+	ROBODATA_CONFIG=demo/robodata.yaml $(BIN)/robodata up --port $(PORT)
+
+up: .venv/installed
+	$(BIN)/robodata up --port $(PORT)
+
+test: .venv/installed .venv-other/installed .tools/old-readers/installed
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+quick: .venv/installed
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed .venv-other/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+pins: $(UV)
+	for version in 3.11 3.12; do $(UV) pip compile --quiet --upgrade pyproject.toml --all-extras --group dev \
+		--python-version $$version --no-annotate --no-header -o constraints/python$$version.txt > /dev/null; done
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet --disable-pip-version-check uv==0.13.15
+
+.venv/installed: $(SOURCES) | $(UV)
+	@echo "Installing into .venv. With lerobot and torch, the first time downloads several gigabytes."
+	$(call install,.venv,$(PYTHON),--editable . --requirements pyproject.toml --all-extras --group dev)
+	touch $@
+
+.venv-other/installed: $(SOURCES) | $(UV)
+ifeq ($(OTHER_PYTHON),)
+	@echo "No second Python was found, so only one lerobot release is tested. Name one with OTHER_PYTHON=..."
+else
+	$(call install,.venv-other,$(OTHER_PYTHON),--editable ".[lerobot]" --group dev)
+	touch $@
+endif
+
+# Readers that users still have: zarr 2 for the recorder's buffers, and datasets 3 for the tables.
+.tools/old-readers/installed: constraints/old-readers.txt .venv/installed
+	$(UV) pip install --quiet --python .venv --no-deps --target $(@D) --requirements $<
+	touch $@

@@ -1,0 +1,38 @@
+"""The errors that users see. Each message gives the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RobodataError(Exception):
+    """Something that a user can put right: bad input, bad settings, or storage that fails."""
+
+
+class BadEpisodeError(RobodataError):
+    """One episode cannot be used. The others can."""
+
+
+class StorageError(RobodataError):
+    """The storage failed, which says nothing about the data on it."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid choice and lists them all."""
+    choices = list(valid)
+    if not choices:
+        return "There are none to choose from."
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.4)
+    return (f"Did you mean '{nearest[0]}'? " if nearest else "") + f"Valid: {some(choices, 40)}."
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def missing_extra(extra: str, purpose: str) -> RobodataError:
+    return RobodataError(
+        f"{purpose} needs the '{extra}' extra. Install it with `pip install \".[{extra}]\"` in a clone of the "
+        f'project, or with `pip install "robodata-pipelines[{extra}] @ git+URL"`.'
+    )

@@ -1,0 +1,111 @@
+"""Single pictures: decoding, lossless encoding and resizing. A picture is (height, width[, channels])."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.settings import MAX_PICTURE_SIDE
+
+Array = NDArray[Any]
+MAX_PICTURE_PIXELS = 64_000_000
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
+
+
+def check_size(height: int, width: int) -> None:
+    if max(height, width) > MAX_PICTURE_SIDE or height * width > MAX_PICTURE_PIXELS:
+        raise BadEpisodeError(
+            f"pictures of {height}×{width} are beyond the limit of {MAX_PICTURE_SIDE} a side and "
+            f"{MAX_PICTURE_PIXELS // 10**6} megapixels. Record smaller ones, or leave them out with `drop`"
+        )
+
+
+def is_encoded(content: bytes) -> bool:
+    return content.startswith((_JPEG, _PNG, b"II*\0", b"MM\0*")) or content[:4] + content[8:12] == b"RIFFWEBP"
+
+
+def encoded_shape(content: bytes) -> tuple[tuple[int, int, int], str]:
+    """The shape and type that `decode` would give, from the header alone."""
+    with _open(content) as image:
+        channels = 3 if image.mode in ("P", "CMYK") else len(image.getbands())
+        dtype = {"F": "float32", "I": "int32", "I;16": "uint16", "I;16B": "uint16"}.get(image.mode, "uint8")
+        return (image.height, image.width, channels), dtype
+
+
+def decode(content: bytes, palette_indices: bool = False) -> Array:
+    """Decodes a picture, ignoring padding after it, and refusing one that is cut short or corrupt."""
+    try:
+        if content.startswith(_JPEG):
+            return _decode_jpeg(content)
+        with _open(content) as image:
+            if image.mode == "P" and palette_indices:
+                return np.repeat(np.asarray(image)[..., None], 3, axis=2)
+            picture = np.asarray(image.convert({"P": "RGB", "CMYK": "RGB", "1": "L"}.get(image.mode, image.mode)))
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadEpisodeError(f"the picture cannot be decoded ({error})") from None
+    return picture.reshape(*picture.shape[:2], -1)
+
+
+def _open(content: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        cause = error if isinstance(error, Image.DecompressionBombError) else "it has no valid header"
+        raise BadEpisodeError(f"the picture cannot be decoded ({cause})") from None
+    check_size(image.height, image.width)
+    return image
+
+
+def _decode_jpeg(content: bytes) -> Array:
+    # Pillow and OpenCV fill the rest of a damaged JPEG with grey, without an error.
+    import simplejpeg
+
+    height, width, colours, _ = simplejpeg.decode_jpeg_header(content, strict=False)
+    check_size(int(height), int(width))
+    space = "GRAY" if colours == "Gray" else "RGB"
+    try:
+        return np.asarray(simplejpeg.decode_jpeg(content, space))
+    except ValueError as error:
+        # Many webcams pad their frames in front of a marker, which harms nothing.
+        if "extraneous bytes" not in str(error) or content.rfind(b"\xff\xd9") < content.rfind(b"\xff\xda"):
+            raise
+        return np.asarray(simplejpeg.decode_jpeg(content, space, strict=False))
+
+
+def encode_lossless(picture: Array) -> bytes:
+    """PNG for 8 and 16 bits. TIFF for wider types: as float32, both lerobot versions read depth exactly."""
+    flat = picture[..., 0] if picture.ndim == 3 and picture.shape[2] == 1 else picture
+    image, file = Image.fromarray(np.ascontiguousarray(flat)), io.BytesIO()
+    if picture.dtype.itemsize > 2:
+        image.save(file, "TIFF", compression="tiff_adobe_deflate")
+    else:
+        image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def resize_smooth(picture: Array, size: tuple[int, int]) -> Array:
+    """Antialiased bilinear. Pillow's is within one level of torchvision's; OpenCV's and swscale's are not."""
+    if picture.shape[:2] == size:
+        return picture
+    if picture.shape[2] != 3:
+        planes = [_pillow_resize(picture[..., channel], size) for channel in range(picture.shape[2])]
+        return np.stack(planes, axis=2)
+    return _pillow_resize(picture, size)
+
+
+def _pillow_resize(picture: Array, size: tuple[int, int]) -> Array:
+    image = Image.fromarray(np.ascontiguousarray(picture))
+    return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def resize_nearest(picture: Array, size: tuple[int, int]) -> Array:
+    """For depth and labels, where a blend of two values is neither. Picks the pixels that torchvision picks."""
+    rows, columns = (
+        np.minimum((np.arange(new, dtype=np.float32) * (np.float32(old) / np.float32(new))).astype(int), old - 1)
+        for old, new in zip(picture.shape[:2], size, strict=True)
+    )
+    return np.asarray(picture[rows[:, None], columns])

@@ -1,0 +1,198 @@
+"""The one definition of every option. `settings_files` reads them from YAML."""
+
+import re
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
+
+from robodata_pipelines.errors import suggest
+
+MAX_PICTURE_SIDE = 16_384
+MAX_RATE = 10_000
+
+
+def parse_rate(value: object) -> Fraction:
+    """A rate as people write it: 30, 29.97, "29,97", "30000/1001" or "30 Hz"."""
+    text = re.sub(r"\s*(hz|fps)$", "", str(value).strip().lower())
+    try:
+        # "1,000" may be one or a thousand.
+        rate = Fraction(text if text.endswith(",000") else text.replace(",", ".")).limit_denominator(10_000)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"'{value}' is not a frame rate. Write it like 30, 29.97 or 30000/1001") from None
+    if not 0 < rate <= MAX_RATE:
+        raise ValueError(f"a frame rate must be above 0 and at most {MAX_RATE}, not {value}")
+    return rate
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Rate = Annotated[Fraction, PlainValidator(parse_rate), PlainSerializer(str)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Side = Annotated[int, Field(gt=0, le=MAX_PICTURE_SIDE)]
+Offset = Annotated[int, Field(ge=0)]
+Size = tuple[Side, Side]
+Box = tuple[Offset, Offset, Side, Side]
+Quality = Annotated[int, Field(ge=1, le=51)]
+Lowered = BeforeValidator(_lowered)
+Codec = Annotated[Literal["h264", "av1"], Lowered]
+Kind = Annotated[Literal["camera", "depth", "labels", "numeric"], Lowered]
+Unit = Annotated[Literal["m", "mm"], Lowered]
+NumberType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"
+]
+
+DEFAULT_CROP_SIZE = (128, 128)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", populate_by_name=True, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, values: Any) -> Any:
+        if values is None:
+            return {}
+        if isinstance(values, dict):
+            valid = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in values:
+                if key not in valid and key not in cls.model_fields:
+                    raise UnknownKeyError(str(key), valid)
+        return values
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: str, valid: list[str]) -> None:
+        hint = "Inside { }, put a value that holds a comma in quotes." if key.isdigit() else suggest(key, valid)
+        super().__init__(f"unknown key. {hint}")
+        self.key = key
+
+
+class CameraSettings(Options):
+    color_order: Annotated[Literal["rgb", "bgr"], Lowered] = "rgb"
+    flip: Annotated[Literal["none", "vertical", "horizontal", "both"], Lowered] = "none"
+    resize: Size | None = None
+    quality: Quality | None = None
+    storage: Annotated[Literal["video", "image"], Lowered] = "video"
+    pixel_range: int | None = None
+    depth_unit: Unit | None = None
+
+    @field_validator("pixel_range", mode="before")
+    @classmethod
+    def _top_of_range(cls, value: object) -> int | None:
+        if value is None:
+            return None
+        top = re.fullmatch(r"(?:0(?:\.\.|-))?(1|255)(?:\.0)?", str(value).strip())
+        if not top:
+            raise ValueError("write 1 for pictures in 0..1, or 255 for pictures in 0..255")
+        return int(top[1])
+
+
+class FeatureSettings(Options):
+    sources: Texts = Field(default=(), alias="from")
+    dtype: NumberType | None = None
+    names: Texts | None = None
+
+
+class StatsSettings(Options):
+    features: Texts | None = None
+    video_frames_per_episode: int = Field(default=32, gt=0)
+    quantiles: Annotated[Literal["exact", "lerobot"], Lowered] = "exact"
+
+
+class CropSettings(Options):
+    roi_mode: Annotated[Literal["center_square", "manual"], Lowered] | None = None
+    crop_params: dict[str, Box] = {}
+    resize_size: Size | dict[str, Size | None] | None = DEFAULT_CROP_SIZE
+    task: Text | None = None
+
+    @model_validator(mode="after")
+    def _boxes_fit_the_mode(self) -> "CropSettings":
+        if self.roi_mode == "manual" and not self.crop_params:
+            raise ValueError("roi_mode 'manual' needs crop_params: for each camera, [top, left, height, width]")
+        if self.roi_mode == "center_square" and self.crop_params:
+            raise ValueError("roi_mode 'center_square' derives the boxes. Remove crop_params, or use 'manual'")
+        return self
+
+
+class DatasetSettings(Options):
+    """How one dataset is converted, measured and cropped."""
+
+    fps: Rate | None = None
+    task: Text | None = None
+    tasks: dict[str, Text] = {}
+    robot_type: Text | None = None
+
+    split_on: Texts | None = None
+    episode_length: int | None = Field(default=None, gt=0)
+    exclude: Texts = ()
+    only_successful: bool = False
+    strict: bool = False
+
+    rename: dict[str, Text] = {}
+    drop: Texts = ()
+    features: dict[str, FeatureSettings] = {}
+    kinds: dict[str, Kind] = {}
+    cameras: dict[str, CameraSettings] = {}
+    depth_unit: Unit | None = None
+    every_nth: int = Field(default=1, gt=0)
+    length_tolerance: int = Field(default=0, ge=0)
+    action_from_next_state: bool = False
+
+    codec: Codec = "h264"
+    quality: Quality | None = None
+    data_files_size_in_mb: float = Field(default=100, gt=0, allow_inf_nan=False)
+    video_files_size_in_mb: float = Field(default=200, gt=0, allow_inf_nan=False)
+    keep_missing: bool = False
+    keep_versions: int | None = Field(default=None, gt=0)
+
+    stats: StatsSettings = Field(default_factory=StatsSettings)
+    crop: CropSettings | None = Field(default_factory=CropSettings)
+
+    _inherited: frozenset[tuple[str, ...]] = PrivateAttr(default=frozenset())
+
+    @field_validator("crop", mode="before")
+    @classmethod
+    def _crop_switch(cls, value: object) -> object:
+        if isinstance(value, bool | str):
+            return {"false": None, "no": None, "off": None, "true": {}, "yes": {}, "on": {}}.get(
+                str(value).lower(), value
+            )
+        return value
+
+    def inherited(self, *path: str) -> bool:
+        """Whether a value comes from `defaults`, which is written for many datasets and so binds less."""
+        return path in self._inherited
+
+
+class LabSettings(Options):
+    """robodata.yaml. Dataset settings stay unparsed here, so that one dataset's mistake stops no other."""
+
+    raw: Text = "data/raw"
+    output: Text = "data"
+    settle_seconds: float = Field(default=30, ge=0, allow_inf_nan=False)
+    max_failures: int = Field(default=3, gt=0)
+    workers: int | None = Field(default=None, ge=0)
+    scheduler: Text | None = None
+    storage_options: dict[str, Any] = {}
+    defaults: Any = None
+    datasets: dict[str, Any] = {}

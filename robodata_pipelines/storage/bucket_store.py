@@ -1,0 +1,151 @@
+"""Versions in a bucket: each is a whole tree under its own prefix, and a pointer names the current one."""
+
+import json
+import uuid
+from pathlib import Path
+
+from robodata_pipelines.errors import RobodataError, StorageError, suggest
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.storage.location import Location, private_temp_folder
+from robodata_pipelines.storage.remote import RemoteLocation, error_code
+from robodata_pipelines.storage.store import SAFE_NAME, Store, check_name
+
+POINTER = "current.json"
+FORMAT = 1
+_OURS = ("versions", "pieces", "cache", "pins")
+
+
+def follow_pointer(location: Location) -> Location:
+    content = (location / POINTER).read_if_present()
+    return location if content is None else location / "versions" / _history(content, location)[0]
+
+
+def _history(content: bytes, location: Location) -> list[str]:
+    """The versions that are kept, the current one first."""
+    try:
+        pointer = json.loads(content)
+        if pointer["format"] > FORMAT:
+            raise RobodataError(f"{location} was written by a newer robodata-pipelines. Upgrade this one.")
+        history = [pointer["version"], *pointer["older"]]
+        if all(SAFE_NAME.fullmatch(name) and _number(name) for name in history):
+            return history
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise RobodataError(f"{location / POINTER} is not a pointer that robodata wrote. Restore it, or use another URL.")
+
+
+def _number(name: str) -> int:
+    number = name.split("-")[0]
+    return int(number) if number.isdigit() else 0
+
+
+class BucketStore(Store):
+    """Builders on one machine take turns. Between machines, the conditional put lets only one win.
+
+    Versions and pieces carry the number of the publish that they are for. So a winner can delete what losers and
+    crashed builds left, without touching the work of a build that started after it.
+    """
+
+    location: RemoteLocation
+
+    def __init__(self, location: Location) -> None:
+        if not isinstance(location, RemoteLocation) or location.protocol != "s3":
+            raise RobodataError(
+                f"Cannot publish to {location}: that needs a conditional put, which robodata has for s3:// only. "
+                "Write to a disk or to an S3-compatible server."
+            )
+        self.location = location
+        self._begin()
+
+    def _begin(self) -> None:
+        # The tag is read first: should the pointer move in between, the publish is refused rather than wrong.
+        entry = (self.location / POINTER).entry()
+        self._tag = entry.stamp if entry else None
+        self._history = _history((self.location / POINTER).read_bytes(), self.location) if entry else []
+        self._next = _number(self._history[0]) + 1 if self._history else 1
+
+    def _lock_path(self) -> Path:
+        return private_temp_folder() / f"{fingerprint(str(self.location))}.lock"
+
+    @property
+    def pieces(self) -> Location:
+        return self.location / "pieces" / f"{self._next:06d}"
+
+    @property
+    def cache(self) -> Location:
+        return self.location / "cache"
+
+    def current(self) -> Location | None:
+        if self._history:
+            return self.location / "versions" / self._history[0]
+        names = set(self.location.children())
+        if names.issubset(_OURS) and all(_number(name) for name in (self.location / "versions").children()):
+            return None
+        return self.location
+
+    def version(self, name: str) -> Location:
+        kept = {version: version for version in self._history} | self._pins()
+        kept |= {version: version for version in kept.values()}
+        if name not in kept:
+            raise RobodataError(f"{self.location} has no version or pin '{name}'. {suggest(name, sorted(kept))}")
+        return self.location / "versions" / kept[name]
+
+    def stage(self) -> Location:
+        self._check_server()
+        return self.location / "versions" / f"{self._next:06d}-{uuid.uuid4().hex[:12]}"
+
+    def publish(self, stage: Location, keep: int | None) -> None:
+        older = self._history[1:] if keep is None else self._history[: keep - 1]
+        content = json.dumps({"format": FORMAT, "version": stage.name, "older": older}).encode()
+        pointer = self.location / POINTER
+        # A put whose reply was lost is refused when it is repeated, although it won.
+        if not put_if(pointer, content, self._tag) and pointer.read_if_present() != content:
+            stage.remove()
+            raise StorageError(f"Another build published {self.location} first, so this one did not. Run it again.")
+        kept = {stage.name, *older, *self._pins().values()}
+        for folder in ("versions", "pieces"):
+            for name in (self.location / folder).children():
+                if name not in kept and 0 < _number(name) <= self._next:
+                    (self.location / folder / name).remove()
+        self._begin()
+
+    def pin(self, name: str) -> Location:
+        check_name(name, "a pin's name")
+        mark = self.location / "pins" / name
+        if put_if(mark, self._history[0].encode(), None):
+            pinned = self._history[0]
+            self._begin()
+            if pinned not in self._history:
+                mark.remove()
+                raise StorageError(f"{self.location} got a new version while it was being pinned. Pin it again.")
+        return self.version(name)
+
+    def _pins(self) -> dict[str, str]:
+        pins = self.location / "pins"
+        return {name: (pins / name).read_bytes().decode() for name in pins.walk()}
+
+    def _check_server(self) -> None:
+        probe = self.location / "cache" / "conditional-put"
+        probe.write_bytes(b"probe")
+        if put_if(probe, b"probe", None) or put_if(probe, b"probe", "0" * 32):
+            raise RobodataError(
+                f"The server behind {self.location} ignores conditional puts, so two builds could overwrite each "
+                "other. Upgrade it, or write to another server."
+            )
+
+
+def put_if(target: RemoteLocation, content: bytes, tag: str | None) -> bool:
+    """Writes only if the object still has this ETag or, with None, does not exist."""
+    bucket, key = target.path.split("/", 1)
+    condition = {"IfMatch": f'"{tag}"'} if tag else {"IfNoneMatch": "*"}
+
+    def put() -> bool:
+        try:
+            target.fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content, **condition)
+        except OSError as error:
+            if error_code(error) in ("PreconditionFailed", "NoSuchKey"):
+                return False
+            raise
+        return True
+
+    return target.request(put)

@@ -1,0 +1,241 @@
+"""One small interface over local paths and fsspec URLs."""
+
+import os
+import re
+import shutil
+import stat
+import tempfile
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.hashing import checksum
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """What a listing says of a file or folder."""
+
+    size: int
+    modified: float
+    stamp: str
+    """Changes when the content does: the mtime on a disk, the ETag in a bucket."""
+    is_dir: bool = False
+    is_link: bool = False
+    ctime: int = 0
+
+    @property
+    def version(self) -> str:
+        """For published files, whose ctime moves whenever another version links to them."""
+        return f"{self.size}:{self.stamp}"
+
+    @property
+    def signature(self) -> str:
+        """Stricter than the stamp: it also sees a rewrite that restored the mtime."""
+        return f"{self.size}:{self.stamp}:{self.ctime}"
+
+
+class Location(ABC):
+    """A file or folder. Locations can be pickled, and their text holds no credentials."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> Self: ...
+
+    @abstractmethod
+    def __truediv__(self, relative: str) -> Self: ...
+
+    @abstractmethod
+    def entry(self) -> Entry | None: ...
+
+    @abstractmethod
+    def children(self) -> dict[str, Entry]:
+        """The files and folders directly inside; none if the folder is missing."""
+
+    @abstractmethod
+    def walk(self) -> dict[str, Entry]:
+        """Every file below, by relative path. A link to a folder is listed, not entered."""
+
+    @abstractmethod
+    def read_bytes(self, start: int = 0, stop: int | None = None) -> bytes:
+        """A negative start counts from the end."""
+
+    @abstractmethod
+    def open(self) -> IO[bytes]: ...
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Path]:
+        """A local path to write to. The file appears here, whole, when the block ends without an error."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Removes the file or the whole folder, if it is there."""
+
+    @abstractmethod
+    def resolved(self) -> str:
+        """The text of this location with links followed, for comparing."""
+
+    def exists(self) -> bool:
+        return self.entry() is not None
+
+    def read_if_present(self) -> bytes | None:
+        try:
+            return self.read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def write_bytes(self, content: bytes) -> None:
+        with self.writing() as path:
+            path.write_bytes(content)
+
+    def checksum(self) -> str:
+        with self.open() as file:
+            return checksum(file)
+
+    def copy_to(self, target: "Location") -> None:
+        with self.open() as source, target.writing() as path, path.open("wb") as copy:
+            shutil.copyfileobj(source, copy, 4 << 20)
+
+    def share_with(self, target: "Location") -> None:
+        """Like `copy_to`, for a file that will never change, so that both may use the same bytes."""
+        self.copy_to(target)
+
+    def contains(self, other: "Location") -> bool:
+        return f"{other.resolved()}/".startswith(f"{self.resolved().rstrip('/')}/")
+
+
+Place = str | os.PathLike[str] | Location
+
+
+def locate(place: Place, options: Mapping[str, Any] | None = None, base: Path | None = None) -> Location:
+    """A path or URL as a location. A relative path starts from `base`, or else the working directory."""
+    if isinstance(place, Location):
+        return place
+    text = os.fspath(place).removeprefix("file://")
+    if not text:
+        raise RobodataError("A path is empty. Give a folder, a file or a URL.")
+    if re.match(r"[a-z][a-z0-9+]*://", text):
+        from robodata_pipelines.storage.remote import RemoteLocation
+
+        return RemoteLocation.parse(text, options or {})
+    return LocalLocation(Path(os.path.abspath((base or Path()) / os.path.expanduser(text))))
+
+
+@dataclass(frozen=True)
+class LocalLocation(Location):
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.path.parent)
+
+    def __truediv__(self, relative: str) -> Self:
+        return type(self)(self.path / relative)
+
+    def entry(self) -> Entry | None:
+        try:
+            return _entry(self.path.stat(), is_link=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def children(self) -> dict[str, Entry]:
+        return _scan(str(self.path))
+
+    def walk(self) -> dict[str, Entry]:
+        files: dict[str, Entry] = {}
+        pending = [""]
+        while pending:
+            folder = pending.pop()
+            for name, entry in _scan(f"{self.path}/{folder}").items():
+                if entry.is_dir and not entry.is_link:
+                    pending.append(f"{folder}{name}/")
+                else:
+                    files[folder + name] = entry
+        return files
+
+    def read_bytes(self, start: int = 0, stop: int | None = None) -> bytes:
+        with self.path.open("rb") as file:
+            if start:
+                file.seek(start, os.SEEK_END if start < 0 else os.SEEK_SET)
+            return file.read(-1 if stop is None else stop - start)
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb")
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        # The ending keeps the file out of lerobot's `*.parquet` glob.
+        partial = self.path.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            yield partial
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        if self.path.is_dir() and not self.path.is_symlink():
+            shutil.rmtree(self.path)
+        else:
+            self.path.unlink(missing_ok=True)
+
+    def resolved(self) -> str:
+        return os.path.realpath(self.path)
+
+    def share_with(self, target: Location) -> None:
+        if isinstance(target, LocalLocation):
+            target.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                return os.link(self.path, target.path)
+            except OSError:
+                pass
+        return self.copy_to(target)
+
+
+def private_temp_folder() -> Path:
+    """Where this user's processes on this machine meet, for locks that belong to no dataset folder."""
+    folder = Path(tempfile.gettempdir()) / f"robodata-{os.getuid() if hasattr(os, 'getuid') else 'user'}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def _entry(status: os.stat_result, is_link: bool) -> Entry:
+    is_dir = stat.S_ISDIR(status.st_mode)
+    return Entry(status.st_size, status.st_mtime, str(status.st_mtime_ns), is_dir, is_link, status.st_ctime_ns)
+
+
+def _scan(folder: str) -> dict[str, Entry]:
+    entries = {}
+    try:
+        listing = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    for item in listing:
+        try:
+            status = item.stat()
+        except OSError as error:
+            if item.is_symlink():
+                entries[item.name] = Entry(0, 0, "broken", is_link=True)
+            elif not isinstance(error, FileNotFoundError):
+                raise
+            continue
+        # Opening a pipe or a device would hang.
+        if stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode):
+            entries[item.name] = _entry(status, item.is_symlink())
+    return entries

@@ -1,0 +1,239 @@
+"""Locations behind an fsspec URL: ranged and cached reads, and retries with back-off."""
+
+import io
+import json
+import os
+import posixpath
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
+
+import fsspec
+import tenacity
+from fsspec.caching import BlockCache
+
+from robodata_pipelines.errors import RobodataError, StorageError, missing_extra
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location
+
+Result = TypeVar("Result")
+_SECRET = re.compile(r"secret|token|password|^key$|_key$|key_id|credential|connection_string", re.IGNORECASE)
+_FINAL = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, TypeError, NotImplementedError)
+_FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
+_BLOCK = 1 << 20
+_answered: set[tuple[str, str]] = set()
+
+
+@dataclass(frozen=True)
+class RemoteLocation(Location):
+    protocol: str
+    path: str
+    options: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str, options: Mapping[str, Any]) -> Self:
+        protocol, path = url.split("://", 1)
+        if "@" in path.split("/")[0] or "?" in path:
+            raise RobodataError(
+                f"A {protocol}:// URL holds a login or a query, which would end up in logs. Put credentials in the "
+                "environment, and other options under `storage_options`."
+            )
+        _refuse_secrets(options)
+        location = cls("s3" if protocol == "s3a" else protocol, path.rstrip("/"), json.dumps(options, sort_keys=True))
+        return replace(location, path=location.fs._strip_protocol(url).rstrip("/"))
+
+    def __str__(self) -> str:
+        return self.path if "://" in self.path else f"{self.protocol}://{self.path}"
+
+    @property
+    def fs(self) -> Any:
+        options = json.loads(self.options)
+        if self.protocol == "s3":
+            # `request` does the retrying, against one deadline.
+            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}} | options.get("config_kwargs", {})
+        try:
+            return fsspec.filesystem(self.protocol, use_listings_cache=False, **options)
+        except ImportError as error:
+            if self.protocol == "s3":
+                raise missing_extra("s3", "An s3:// URL") from None
+            raise RobodataError(f"{self.protocol}:// URLs need another package: {error}") from None
+        except (ValueError, TypeError) as error:
+            raise RobodataError(f"Cannot use {self}: {error}. Check the URL and `storage_options`.") from None
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=posixpath.dirname(self.path))
+
+    def __truediv__(self, relative: str) -> Self:
+        return replace(self, path=f"{self.path}/{relative}") if relative else self
+
+    def request(self, action: Callable[[], Result]) -> Result:
+        """Runs a request, and repeats it while its failure may pass."""
+        server = (self.protocol, self.options)
+        patience = float(os.environ.get("ROBODATA_RETRY_SECONDS", "120"))
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            wait=tenacity.wait_exponential_jitter(initial=0.2, max=5, jitter=0.2),
+            # A server that has never answered is more likely mistyped than restarting.
+            stop=tenacity.stop_after_delay(patience if server in _answered else patience / 8),
+            reraise=True,
+        )
+        try:
+            result = retrying(action)
+        except (FileNotFoundError, FileExistsError):
+            _answered.add(server)
+            raise
+        except Exception as error:
+            raise StorageError(
+                f"Cannot reach {self}: {error}. Check the server, `storage_options` and the credentials in the "
+                "environment, then run again."
+            ) from error
+        _answered.add(server)
+        return result
+
+    def entry(self) -> Entry | None:
+        try:
+            return _entry(self.request(lambda: self.fs.info(self.path)))
+        except FileNotFoundError:
+            return None
+
+    def children(self) -> dict[str, Entry]:
+        try:
+            return self._relative(self.request(lambda: self.fs.ls(self.path, detail=True)))
+        except FileNotFoundError:
+            return {}
+
+    def walk(self) -> dict[str, Entry]:
+        try:
+            found = self.request(lambda: self.fs.find(self.path, detail=True))
+        except FileNotFoundError:
+            return {}
+        return self._relative([info for name, info in found.items() if not name.endswith("/")])
+
+    def _relative(self, listing: list[dict[str, Any]]) -> dict[str, Entry]:
+        prefix = f"{self.path}/"
+        named = ((info["name"].rstrip("/"), info) for info in listing)
+        return {name[len(prefix) :]: _entry(info) for name, info in named if name.startswith(prefix)}
+
+    def read_bytes(self, start: int = 0, stop: int | None = None) -> bytes:
+        return bytes(self.request(lambda: self.fs.cat_file(self.path, start=start or None, end=stop)))
+
+    def open(self) -> IO[bytes]:
+        entry = self.entry()
+        if entry is None:
+            raise FileNotFoundError(2, "No such object", str(self))
+        return io.BufferedReader(_RangedFile(self, entry.size))
+
+    def write_bytes(self, content: bytes) -> None:
+        self._write(lambda: self.fs.pipe_file(self.path, content))
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="robodata-") as folder:
+            path = Path(folder) / "upload"
+            yield path
+            self._upload(path)
+
+    def _upload(self, path: Path) -> None:
+        self._write(lambda: self.fs.put_file(str(path), self.path, chunksize=16 << 20, max_concurrency=2))
+
+    def _write(self, action: Callable[[], object]) -> None:
+        try:
+            self.request(action)
+        except FileNotFoundError as error:
+            raise StorageError(f"Cannot write {self}: {error}. Check that the bucket exists.") from None
+
+    def copy_to(self, target: Location) -> None:
+        if isinstance(target, type(self)) and (target.protocol, target.options) == (self.protocol, self.options):
+            self.request(lambda: self.fs.cp_file(self.path, target.path))
+        elif isinstance(target, LocalLocation):
+            with target.writing() as path:
+                self.request(lambda: self.fs.get_file(self.path, str(path)))
+        else:
+            super().copy_to(target)
+
+    def remove(self) -> None:
+        paths = [f"{self.path}/{name}" for name in self.walk()] or [self.path]
+        with suppress(FileNotFoundError):
+            if self.protocol == "s3":
+                # `rm` would read the keys as glob patterns.
+                for start in range(0, len(paths), 1000):
+                    self._delete(paths[start : start + 1000])
+            else:
+                self.request(lambda: [self.fs.rm_file(path) for path in paths])
+
+    def _delete(self, paths: list[str]) -> None:
+        bucket = self.path.split("/")[0]
+        batch = {"Objects": [{"Key": path[len(bucket) + 1 :]} for path in paths], "Quiet": True}
+        self.request(lambda: self.fs.call_s3("delete_objects", Bucket=bucket, Delete=batch))
+
+    def resolved(self) -> str:
+        return str(self)
+
+
+def error_code(error: BaseException) -> str:
+    """The code of the S3 reply behind an error, if there is one."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
+
+
+def _may_pass(error: BaseException) -> bool:
+    if not isinstance(error, Exception) or isinstance(error, _FINAL) or type(error).__name__ in _FINAL_NAMES:
+        return False
+    return not error_code(error).startswith(("Invalid", "NotImplemented"))
+
+
+def _refuse_secrets(options: Mapping[str, Any]) -> None:
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            _refuse_secrets(value)
+        elif _SECRET.search(key) or re.search(r"://[^/]*@", str(value)):
+            raise RobodataError(
+                f"storage_options.{key} is or holds a credential. Remove it, and set it in the environment "
+                "(for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."
+            )
+
+
+def _entry(info: Mapping[str, Any]) -> Entry:
+    if info["type"] == "directory":
+        return Entry(0, 0, "", is_dir=True)
+    time = next((info[key] for key in ("LastModified", "mtime", "last_modified", "created") if info.get(key)), 0)
+    modified = time.timestamp() if isinstance(time, datetime) else float(time)
+    return Entry(int(info["size"]), modified, str(info.get("ETag") or info.get("etag") or modified).strip('"'))
+
+
+class _RangedFile(io.RawIOBase):
+    """Small reads share cached blocks, as HDF5's scattered metadata needs. Large ones are one request each."""
+
+    def __init__(self, location: RemoteLocation, size: int) -> None:
+        self._location, self._size, self._position = location, size, 0
+        self._blocks = BlockCache(_BLOCK, lambda start, stop: location.read_bytes(start, min(stop, size)), size, 16)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        start, stop = self._position, min(self._position + len(view), self._size)
+        if start >= stop:
+            return 0
+        fetch = self._location.read_bytes if stop - start > 2 * _BLOCK else self._blocks._fetch
+        content = fetch(start, stop)
+        view[: len(content)] = content
+        self._position += len(content)
+        return len(content)

@@ -1,0 +1,100 @@
+"""The interface through which a dataset's versions are staged, published and pinned."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.storage.location import LocalLocation, Location
+
+SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+
+
+class Store(ABC):
+    """One dataset's place. Whatever happens, `current` gives a whole version or none."""
+
+    location: Location
+
+    @abstractmethod
+    def current(self) -> Location | None:
+        """The root of the published version, or of whatever else occupies the place."""
+
+    @abstractmethod
+    def version(self, name: str) -> Location:
+        """The root of an older version or of a pin."""
+
+    @property
+    @abstractmethod
+    def pieces(self) -> Location:
+        """Finished work that is not published yet. Publishing clears it."""
+
+    @property
+    @abstractmethod
+    def cache(self) -> Location:
+        """Notes that only save time, and may be deleted."""
+
+    @abstractmethod
+    def stage(self) -> Location:
+        """An empty folder for the next version."""
+
+    @abstractmethod
+    def publish(self, stage: Location, keep: int | None) -> None:
+        """Makes the stage current. `keep` versions remain; None adds no old version and removes none."""
+
+    @abstractmethod
+    def pin(self, name: str) -> Location:
+        """Keeps the current version under a name, or finds the one that has it."""
+
+    @abstractmethod
+    def _lock_path(self) -> Path: ...
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Called once the lock is held."""
+
+    @contextmanager
+    def locked(self, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+        """The system frees this lock when its holder dies."""
+        lock = filelock.FileLock(self._lock_path())
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            if on_wait:
+                on_wait()
+            lock.acquire()
+        try:
+            self._begin()
+            yield
+        finally:
+            lock.release()
+
+
+def open_store(location: Location) -> Store:
+    if isinstance(location, LocalLocation):
+        from robodata_pipelines.storage.disk_store import DiskStore
+
+        return DiskStore(location)
+    from robodata_pipelines.storage.bucket_store import BucketStore
+
+    return BucketStore(location)
+
+
+def current_root(location: Location) -> Location:
+    """Where a reader finds the dataset at this place: in a bucket, behind its pointer."""
+    if isinstance(location, LocalLocation):
+        return location
+    from robodata_pipelines.storage.bucket_store import follow_pointer
+
+    return follow_pointer(location)
+
+
+def check_name(name: str, what: str) -> None:
+    if not SAFE_NAME.fullmatch(name):
+        raise RobodataError(
+            f"{name!r} cannot be {what}. Use letters, digits, '_', '-' and single dots, starting with a letter "
+            "or digit."
+        )

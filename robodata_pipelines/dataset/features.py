@@ -1,0 +1,80 @@
+"""A feature as info.json declares it."""
+
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from robodata_pipelines.pixels import Array
+
+PICTURE_AXES = ["height", "width", "channels"]
+_DEPTH_CODES = 4095
+
+
+@dataclass(frozen=True)
+class Feature:
+    dtype: str
+    shape: tuple[int, ...]
+    names: Any = None
+    info: dict[str, Any] = field(default_factory=dict)
+    other: dict[str, Any] = field(default_factory=dict)
+    """Keys that another writer added."""
+
+    @classmethod
+    def from_json(cls, declared: dict[str, Any]) -> Self:
+        other = {key: value for key, value in declared.items() if key not in ("dtype", "shape", "names", "info")}
+        shape = tuple(int(side) for side in declared["shape"])
+        return cls(str(declared["dtype"]), shape, declared.get("names"), declared.get("info") or {}, other)
+
+    def to_json(self) -> dict[str, Any]:
+        declared = {"dtype": self.dtype, "shape": list(self.shape), "names": self.names}
+        return declared | ({"info": self.info} if self.info else {}) | self.other
+
+    @property
+    def is_picture(self) -> bool:
+        return self.dtype in ("video", "image")
+
+    @property
+    def is_number(self) -> bool:
+        return self.dtype == "bool" or self.dtype.startswith(("int", "uint", "float"))
+
+    @property
+    def is_depth(self) -> bool:
+        info = (self.other.get("video_info") or {}) | self.info
+        return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+    @property
+    def is_depth_video(self) -> bool:
+        """lerobot 0.7.1's 12-bit codes. Older datasets flag ordinary RGB video as depth."""
+        return self.is_depth and self.dtype == "video" and "video.depth_max" in self.info
+
+    def dimension(self, index: int) -> str:
+        """A readable name for one place on the last axis."""
+        names: Any = next(iter(self.names.values()), None) if isinstance(self.names, dict) else self.names
+        named = isinstance(names, list) and len(self.shape) == 1 and len(names) == self.shape[0]
+        return f"{index} ({names[index]})" if named else str(index)
+
+    def with_size(self, height: int, width: int, channels: int) -> Self:
+        return replace(self, shape=(height, width, channels), names=PICTURE_AXES)
+
+    def depth_of(self, codes: Array) -> Array:
+        """The codes of a depth video as distances, in the feature's own unit."""
+        near, far, shift = (float(self.info.get(f"video.{key}", 0)) for key in ("depth_min", "depth_max", "shift"))
+        share = codes / _DEPTH_CODES
+        if self.info.get("video.use_log", True):
+            metres = (near + shift) * ((far + shift) / (near + shift)) ** share - shift
+        else:
+            metres = near + (far - near) * share
+        return np.asarray(metres if self.info.get("depth_unit") == "m" else metres * 1000, dtype=np.float32)
+
+
+INDEX_COLUMNS = ("episode_index", "index", "task_index")
+"""These depend on an episode's place in the dataset, so they are set when it is packed."""
+BOOKKEEPING = {"timestamp": Feature("float32", (1,))} | {
+    name: Feature("int64", (1,)) for name in ("frame_index", *INDEX_COLUMNS)
+}
+
+
+def plain_number(value: Fraction | float) -> int | float:
+    return int(value) if value == int(value) else float(value)

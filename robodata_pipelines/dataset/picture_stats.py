@@ -1,0 +1,148 @@
+"""Statistics of cameras. Each episode is summed up once, in a form that pools without its pictures."""
+
+import base64
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from robodata_pipelines.dataset import quantiles
+from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.table_stats import FeatureStats, Moments, columns_of
+from robodata_pipelines.pixels import Array
+
+_LEVELS = np.arange(256.0)
+_DEPTH_POINTS = 2048
+_BLACK = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """One camera in one episode. The manifest stores these."""
+
+    frames: int
+    channels: int
+    is_depth: bool
+    packed: str
+    """Compressed numbers. Colour: 256 counts a channel. Depth: five moments, then values, then their weights."""
+    decoded: bool
+    """Whether it was taken from the published pictures, rather than from those given to the encoder."""
+    frozen: float
+    black: float
+    """The shares of the sampled frames that repeat the one before, and that show nothing."""
+    not_finite: int = 0
+
+
+def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Summary:
+    """From an episode's sampled and thinned pictures."""
+    import cv2
+
+    stack = feature.depth_of(np.stack(pictures)) if feature.is_depth_video else np.stack(pictures)
+    is_depth = stack.dtype != np.uint8 or (feature.is_depth and stack.shape[3] == 1)
+    not_finite = 0
+    if is_depth:
+        channels = 1
+        numbers, not_finite = _depth_numbers(stack[..., 0].ravel())
+        black = np.mean([not np.nan_to_num(picture).any() for picture in stack])
+    else:
+        channels = 1 if stack.shape[3] < 3 else 3
+        rows = stack.reshape(-1, *stack.shape[2:])
+        # OpenCV counts in float32, which is exact up to 2**24.
+        step = max(1, 2**24 // rows.shape[1])
+        numbers = np.zeros((channels, 256))
+        for start in range(0, len(rows), step):
+            for channel in range(channels):
+                numbers[channel] += cv2.calcHist([rows[start : start + step]], [channel], None, [256], [0, 256]).ravel()
+        black = np.mean(stack.reshape(len(stack), -1).max(axis=1) <= _BLACK)
+    packed = base64.b64encode(zlib.compress(numbers.astype("<f8").tobytes(), 1)).decode()
+    return Summary(len(stack), channels, is_depth, packed, decoded, _frozen(stack, decoded), float(black), not_finite)
+
+
+def _frozen(stack: Array, decoded: bool) -> float:
+    import cv2
+
+    if len(stack) < 3:
+        return 0.0
+    if decoded and stack.dtype == np.uint8:
+        # A codec does not give one picture back twice the same, so compare coarse ones, and only as a whole.
+        coarse = np.stack([cv2.resize(picture, (24, 24), interpolation=cv2.INTER_AREA) for picture in stack])
+        if np.ptp(coarse, axis=0).max() <= 2:
+            return 1.0
+    return float(np.mean([a.tobytes() == b.tobytes() for a, b in zip(stack[1:], stack, strict=False)]))
+
+
+def _depth_numbers(samples: Array) -> tuple[Array, int]:
+    moments = Moments.of(columns_of(samples[:, None]), np.array([0]))
+    ordered = np.sort(samples[np.isfinite(samples)]).astype(np.float64)
+    values, counts = np.unique(ordered, return_counts=True)
+    weights = counts.astype(np.float64)
+    if len(values) > _DEPTH_POINTS:
+        values = ordered[((np.arange(_DEPTH_POINTS) + 0.5) * len(ordered) / _DEPTH_POINTS).astype(int)]
+        weights = np.full(_DEPTH_POINTS, len(ordered) / _DEPTH_POINTS)
+    head = [moments.count, moments.mean, moments.squares, moments.low, moments.high]
+    return np.concatenate([np.ravel(head), values, weights]), len(samples) - len(ordered)
+
+
+def _unpack(summary: Summary) -> tuple[Moments, Array, Array]:
+    """The moments, the sorted values, and how often each occurs in each channel."""
+    numbers = np.frombuffer(zlib.decompress(base64.b64decode(summary.packed)), "<f8")
+    if summary.is_depth:
+        values, weights = np.split(numbers[5:] if len(numbers) > 5 else np.zeros(2), 2)
+        return Moments(*numbers[:5].reshape(5, 1, 1)), values, weights[None]
+    counts = numbers.reshape(-1, 256)
+    count = counts.sum(axis=1, keepdims=True)
+    mean = (counts @ _LEVELS)[:, None] / count
+    squares = (counts * (_LEVELS - mean) ** 2).sum(axis=1, keepdims=True)
+    low, high = (counts > 0).argmax(axis=1), 255 - (counts[:, ::-1] > 0).argmax(axis=1)
+    return Moments(count, mean, squares, low[:, None] * 1.0, high[:, None] * 1.0), _LEVELS, counts
+
+
+def pool(summaries: Sequence[Summary], lengths: Sequence[int], method: str) -> FeatureStats:
+    """Each sampled frame stands for its share of its episode, so that long episodes weigh more."""
+    frames = [summary.frames for summary in summaries]
+    shares = np.divide(lengths, frames)
+    parts, levels = [], []
+    values, weights = np.zeros(0), np.zeros((summaries[0].channels, 0))
+    for summary, share in zip(summaries, shares, strict=True):
+        moments, own_values, own_weights = _unpack(summary)
+        parts.append(moments)
+        levels.append([_quantiles(own_values, channel, method) for channel in own_weights])
+        if summary.is_depth or not len(values):
+            values, weights = _bounded(np.append(values, own_values), np.hstack([weights, own_weights * share]))
+        else:
+            weights = weights + own_weights * share
+    moments = Moments.joined(parts)
+    by_episode: Array = np.array(levels).T
+    if method == "exact":
+        order = np.argsort(values)
+        overall = np.array([quantiles.weighted(values[order], channel[order]) for channel in weights]).T[:, :, None]
+    else:
+        overall = np.average(by_episode, axis=2, weights=frames, keepdims=True)
+    scale = 1 if summaries[0].is_depth else 255
+
+    def shaped(statistics: dict[str, Array]) -> dict[str, Array]:
+        return {name: one if name == "count" else one[:, :, None, None] / scale for name, one in statistics.items()}
+
+    whole = shaped(moments.pooled(shares).statistics(overall, [sum(frames)]))
+    return FeatureStats(
+        {name: one[0] for name, one in whole.items()},
+        shaped(moments.statistics(by_episode, frames)),
+        np.array([[summary.not_finite] for summary in summaries]),
+    )
+
+
+def _quantiles(values: Array, weights: Array, method: str) -> Array:
+    if method == "exact":
+        return quantiles.weighted(values, weights)
+    return quantiles.like_lerobot(values[weights > 0], weights[weights > 0])
+
+
+def _bounded(values: Array, weights: Array) -> tuple[Array, Array]:
+    """Thins pooled depth values, so that memory does not grow with the episodes."""
+    if len(values) <= 128 * _DEPTH_POINTS:
+        return values, weights
+    order, size = np.argsort(values), 32 * _DEPTH_POINTS
+    running = np.cumsum(weights[0, order])
+    picked = np.searchsorted(running, (np.arange(size) + 0.5) * running[-1] / size)
+    return values[order[picked]], np.full((1, size), running[-1] / size)

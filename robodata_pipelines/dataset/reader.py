@@ -1,0 +1,252 @@
+"""Opens a finished v3.0 dataset from any writer, or says why it is not one."""
+
+import itertools
+import json
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.metadata import DATA_PATH, EPISODES, INFO, STATS, TASKS, VIDEO_PATH, Info, Stats
+from robodata_pipelines.dataset.tables import TableReader, open_parquet, read_table, readable, to_numpy
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.settings import parse_rate
+from robodata_pipelines.storage.location import Entry, Location
+
+_STANDARD_KEYS = {
+    *Info(parse_rate(1), {}).to_json(0, 0, 0),
+    *("total_videos", "total_chunks"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class VideoSpan:
+    file: str
+    start: float
+    stop: float
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    index: int
+    length: int
+    data_file: str
+    videos: dict[str, VideoSpan]
+
+
+class Dataset:
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.declared = _read_info(root)
+        self.info = _parse_info(self.declared, root)
+        self.files: dict[str, Entry] = root.walk()
+        # A link to a folder is followed here, as lerobot follows it.
+        for path, entry in list(self.files.items()):
+            if entry.is_dir:
+                del self.files[path]
+                self.files |= {f"{path}/{name}": inner for name, inner in (root / path).walk().items()}
+        self.episode_files = self.loaded_by_lerobot(EPISODES)
+        self.episode_table = self._read_episode_table()
+        self.episodes = self._parse_episodes()
+        self.frames = sum(episode.length for episode in self.episodes)
+        self._check_finished()
+
+    def loaded_by_lerobot(self, folder: str) -> list[str]:
+        """The parquet files that lerobot's glob finds in a folder, in its order."""
+        depth = folder.count("/") + 1
+        return sorted(
+            p for p in self.files if p.startswith(folder) and p.endswith(".parquet") and p.count("/") == depth
+        )
+
+    def _unfinished(self, reason: str) -> RobodataError:
+        return RobodataError(
+            f"{self.root} is not a finished LeRobot v3.0 dataset: {reason}. If it is being recorded or copied, wait "
+            "until that ends; otherwise restore it or write it again."
+        )
+
+    def _read_episode_table(self) -> pa.Table:
+        if not self.episode_files:
+            raise self._unfinished(f"it has no episodes in {EPISODES}")
+        tables = []
+        for path in self.episode_files:
+            with readable(self.root / path), open_parquet(self.root / path) as parquet:
+                names = [name for name in parquet.schema_arrow.names if not name.startswith("stats/")]
+                tables.append(parquet.read(names, use_threads=False).replace_schema_metadata())
+        return pa.concat_tables(tables, promote_options="permissive")
+
+    def episode_column(self, name: str) -> list[Any]:
+        # Some writers spell the data pointers `data_chunk_index`.
+        for spelling in (name, name.replace("/", "_")):
+            if spelling in self.episode_table.column_names and not self.episode_table[spelling].null_count:
+                return list(self.episode_table[spelling].to_pylist())
+        raise self._unfinished(f"{EPISODES} has no complete column '{name}'")
+
+    def _paths(self, prefix: str, template: str, camera: str = "") -> list[str]:
+        numbers = zip(*(self.episode_column(f"{prefix}/{key}_index") for key in ("chunk", "file")), strict=True)
+        try:
+            return [template.format(video_key=camera, chunk_index=int(c), file_index=int(f)) for c, f in numbers]
+        except (KeyError, IndexError, ValueError, AttributeError):
+            raise self._unfinished(f"its path template {template!r} is not one of v3.0") from None
+
+    def _parse_episodes(self) -> list[Episode]:
+        spans = {
+            camera: list(
+                map(
+                    VideoSpan,
+                    self._paths(f"videos/{camera}", self.declared.get("video_path") or VIDEO_PATH, camera),
+                    self.episode_column(f"videos/{camera}/from_timestamp"),
+                    self.episode_column(f"videos/{camera}/to_timestamp"),
+                )
+            )
+            for camera in self.info.videos
+        }
+        files = self._paths("data", self.declared.get("data_path") or DATA_PATH)
+        columns = zip(self.episode_column("episode_index"), self.episode_column("length"), files, strict=True)
+        return [
+            Episode(int(index), int(length), file, {camera: spans[camera][row] for camera in spans})
+            for row, (index, length, file) in enumerate(columns)
+        ]
+
+    def _check_finished(self) -> None:
+        if not self.episodes:
+            raise self._unfinished("it has no episodes")
+        for key, count in (("total_episodes", len(self.episodes)), ("total_frames", self.frames)):
+            if self.declared.get(key) != count:
+                raise self._unfinished(f"{INFO} gives {key} {self.declared.get(key)}, but {EPISODES} holds {count}")
+        for position, episode in enumerate(self.episodes):
+            if episode.index != position or episode.length < 1:
+                raise self._unfinished(
+                    f"row {position} of {EPISODES} has episode_index {episode.index} and length {episode.length}"
+                )
+            for path in (episode.data_file, *(span.file for span in episode.videos.values())):
+                if path not in self.files:
+                    raise self._unfinished(f"episode {episode.index} points to {path}, which is missing")
+
+    @cached_property
+    def row_starts(self) -> list[int]:
+        """Where each episode begins in its data file, found from the rows themselves."""
+        starts: list[int] = []
+        for path, episodes in itertools.groupby(self.episodes, lambda episode: episode.data_file):
+            with closing(TableReader(self.root / path, ["episode_index"])) as reader:
+                blocks = [to_numpy(block[0], (), "episode_index") for block in reader.read(0, reader.rows)]
+            column = np.concatenate([[], *blocks])
+            values, firsts, counts = np.unique(column, return_index=True, return_counts=True)
+            found = dict(zip(values.tolist(), zip(firsts.tolist(), counts.tolist(), strict=True), strict=True))
+            for episode in episodes:
+                first, count = found.get(episode.index, (0, 0))
+                if count != episode.length or (column[first : first + count] != episode.index).any():
+                    raise self._unfinished(
+                        f"episode {episode.index} should have {episode.length} rows, one after another, in {path}, "
+                        f"which has {count}"
+                    )
+                starts.append(first)
+        return starts
+
+    def runs(self) -> list[tuple[Location, int, int]]:
+        """All rows in episode order, as (file, first row, count)."""
+        runs: list[tuple[str, int, int]] = []
+        for episode, start in zip(self.episodes, self.row_starts, strict=True):
+            if runs and runs[-1][0] == episode.data_file and runs[-1][1] + runs[-1][2] == start:
+                runs[-1] = (*runs[-1][:2], runs[-1][2] + episode.length)
+            else:
+                runs.append((episode.data_file, start, episode.length))
+        return [(self.root / path, start, count) for path, start, count in runs]
+
+    def by_episode(self, name: str) -> Iterator[Array]:
+        """A numeric feature, an episode at a time. For small features only."""
+        rows = Rows(read_feature(self.runs(), name, self.info.features[name]))
+        return (np.concatenate(list(rows.take(episode.length))) for episode in self.episodes)
+
+    @cached_property
+    def task_table(self) -> pa.Table:
+        return read_table(self.root / TASKS)
+
+    @cached_property
+    def tasks(self) -> list[str]:
+        """The texts by position, which is how lerobot looks them up."""
+        texts = [name for name in self.task_table.column_names if name != "task_index"]
+        if not texts:
+            raise self._unfinished(f"{TASKS} has no task texts")
+        return [str(text) for text in self.task_table["task" if "task" in texts else texts[-1]].to_pylist()]
+
+    def stored_stats(self) -> Stats | None:
+        """The content of stats.json; None if it is missing or unreadable."""
+        try:
+            stats = json.loads((self.root / STATS).read_if_present() or b"null", parse_constant=lambda _: 0.0)
+        except ValueError:
+            return None
+        return stats if isinstance(stats, dict) and all(isinstance(one, dict) for one in stats.values()) else None
+
+
+def read_feature(runs: Sequence[tuple[Location, int, int]], name: str, feature: Feature) -> Generator[Array]:
+    """Blocks of one numeric column. No other column is read."""
+    for file, start, count in runs:
+        with closing(TableReader(file, [name])) as reader:
+            for block in reader.read(start, count):
+                yield to_numpy(block[name], feature.shape or (1,), name)
+
+
+class Rows:
+    """Hands out a stream of blocks in portions of any size."""
+
+    def __init__(self, blocks: Iterator[Array]) -> None:
+        self._blocks = blocks
+        self._rest: Array = np.empty(0)
+
+    def take(self, count: int) -> Iterator[Array]:
+        while count:
+            if not len(self._rest):
+                self._rest = next(self._blocks)
+            portion, self._rest = self._rest[:count], self._rest[count:]
+            count -= len(portion)
+            yield portion
+
+
+def _read_info(root: Location) -> dict[str, Any]:
+    content = (root / INFO).read_if_present()
+    if content is None:
+        reason = f"it has no {INFO}" if root.exists() else "it does not exist"
+        raise RobodataError(
+            f"{root} is not a LeRobot v3.0 dataset: {reason}. Give the folder that holds meta/ and data/, or make "
+            "one from raw recordings with `robodata convert`."
+        )
+    try:
+        declared = dict(json.loads(content))
+    except (ValueError, TypeError) as error:
+        raise RobodataError(f"{root / INFO} is not valid JSON ({error}). Restore it.") from None
+    version = str(declared.get("codebase_version"))
+    if version.startswith(("v1", "v2")):
+        raise RobodataError(
+            f"{root} is a LeRobot {version} dataset, and only v3.0 is read. Upgrade it with lerobot's "
+            "convert_dataset_v21_to_v30 script first."
+        )
+    if version != "v3.0":
+        raise RobodataError(f"{root / INFO} gives codebase_version {version}. Only v3.0 is read.")
+    if declared.get("storage_format") not in (None, "lerobot", "parquet"):
+        raise RobodataError(f"{root} is stored as {declared['storage_format']}. Only parquet with mp4 is read.")
+    return declared
+
+
+def _parse_info(declared: dict[str, Any], root: Location) -> Info:
+    try:
+        features = {name: Feature.from_json(feature) for name, feature in declared["features"].items()}
+        if unsafe := [name for name in features if "/" in name or "\\" in name or name in ("", ".", "..")]:
+            raise ValueError(f"{unsafe[0]!r} cannot name a feature")
+        other = {key: value for key, value in declared.items() if key not in _STANDARD_KEYS}
+        return Info(
+            parse_rate(declared["fps"]),
+            features,
+            declared.get("robot_type"),
+            float(declared.get("data_files_size_in_mb") or 100),
+            float(declared.get("video_files_size_in_mb") or 200),
+            other,
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise RobodataError(f"{root / INFO} is not valid: {cause}. Correct it.") from None

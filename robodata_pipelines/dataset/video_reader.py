@@ -1,0 +1,206 @@
+"""Finds an episode's frames in an mp4 from any writer, by time, as lerobot does."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.hashing import Hasher
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.storage.location import LocalLocation, Location
+
+SCAN_LIMIT = 1024
+
+
+def sample_indices(length: int, count: int) -> list[int]:
+    """Evenly spaced frames, first and last included, each snapped down to the grid within a quarter frame."""
+    return sorted({math.floor(place + 0.25) for place in np.linspace(0, length - 1, min(count, length)).tolist()})
+
+
+class MissingFrameError(RobodataError):
+    """The video has no frame at a time where the metadata promises one."""
+
+
+class VideoReader:
+    def __init__(self, file: Location, fps: Fraction, depth_codes: bool = False) -> None:
+        self.file, self._fps, self._depth_codes = file, float(fps), depth_codes
+        self._declared_fps = self._fps
+        self._open()
+
+    def _open(self) -> None:
+        import av
+
+        with self._readable():
+            source = str(self.file.path) if isinstance(self.file, LocalLocation) else self.file.open()
+            self._container = av.open(source, "r", "mp4" if self.file.name.endswith(".mp4") else None)
+            if not self._container.streams.video:
+                raise RobodataError(f"{self.file} holds no video. Restore it, or write the dataset again.")
+            self.stream = self._container.streams.video[0]
+            self.stream.codec_context.thread_count = 1
+            self._tick = float(self.stream.time_base or 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._container.close()
+
+    @contextmanager
+    def _readable(self) -> Iterator[None]:
+        import av
+
+        try:
+            yield
+        except av.FFmpegError as error:
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | PermissionError):
+                raise
+            raise RobodataError(
+                f"{self.file} cannot be decoded ({error.strerror}). Restore it, or write the dataset again."
+            ) from None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.stream.height, self.stream.width
+
+    def _seek(self, time: float) -> None:
+        self._container.seek(max(0, int((time + 0.25 / self._fps) / self._tick)), stream=self.stream)
+
+    def _picture(self, frame: Any) -> Array:
+        if self._depth_codes:
+            plane = np.frombuffer(frame.planes[0], np.uint16).reshape(frame.height, -1)
+            return plane[:, : frame.width, None].copy()
+        return np.asarray(frame.to_ndarray(format="rgb24"))
+
+    def frames_at(self, times: Sequence[float], slack: float = 0.5) -> Iterator[Array]:
+        """The frame at each rising time, within `slack` frames. It seeks unless decoding on is cheaper."""
+        frames: Iterator[Any] = iter(())
+        frame, reach = None, 2.5 / self._fps
+        with self._readable():
+            for time in times:
+                earliest = time - 0.5 / self._fps
+                if frame is None or time - frame.time > reach:
+                    frame, frames = self._decode_from(time)
+                    reach = max(reach, time - frame.time) if frame else reach
+                while frame is not None and frame.time < earliest:
+                    frame = next(frames, None)
+                if frame is None or frame.time > time + slack / self._fps:
+                    raise MissingFrameError(
+                        f"{self.file} has no frame at {time:.4f} s, where its metadata puts one. Check the dataset "
+                        "with `robodata verify`, and write it again."
+                    )
+                yield self._picture(frame)
+
+    def _decode_from(self, time: float) -> tuple[Any, Iterator[Any]]:
+        # With B-frames, a seek can land on a key frame that is shown after the wanted one.
+        for back in (0, 1, time):
+            self._seek(time - back)
+            frames = self._container.decode(self.stream)
+            frame = next(frames, None)
+            if frame is not None and frame.time <= time + 0.5 / self._fps:
+                break
+        return frame, frames
+
+    def sample(self, start: float, stop: float, length: int, count: int) -> tuple[list[Array], list[str]]:
+        """Evenly spaced frames of a span, thinned, even if the video disagrees with it; and what was repaired."""
+        try:
+            return self._sample(start, stop, length, count)
+        finally:
+            self._fps = self._declared_fps
+
+    def _sample(self, start: float, stop: float, length: int, count: int) -> tuple[list[Array], list[str]]:
+        rate = float(self.stream.average_rate or self._fps)
+        repairs = []
+        if abs(rate / self._fps - 1) > 0.01:
+            repairs.append(f"it runs at {rate:.4g} fps, not {self._fps:.4g}, so its own frame grid was used")
+            length, self._fps = max(1, round(length * rate / self._fps)), rate
+        origin = (self.stream.start_time or 0) * self._tick
+        first = math.floor((start - origin) * self._fps + 0.25)
+        last = min(first + length, max(first + 1, round((stop - origin) * self._fps))) - 1
+        if abs((stop - start) * self._fps - length) > 0.75:
+            repairs.append(f"the span {start:.3f}-{stop:.3f} s does not hold {length} frames; the shorter was used")
+        elif abs((start - origin) * self._fps - first) > 0.25:
+            repairs.append(f"the span starts between frames, at {start:.4f} s, and was moved back to the frame before")
+        counts = (self.stream.frames, round((self.stream.duration or 0) * self._tick * self._fps))
+        total = min((one for one in counts if one), default=last + 1)
+        if last >= total or first < 0:
+            repairs.append(f"it has {total} frames, and the span {start:.3f}-{stop:.3f} s was clamped to them")
+            first, last = min(max(first, 0), total - 1), max(min(last, total - 1), 0)
+        times = [origin + (first + index) / self._fps for index in sample_indices(last - first + 1, count)]
+        try:
+            return [thin(picture) for picture in self.frames_at(times, slack=1)], repairs
+        except RobodataError:
+            repairs.append(f"seeking failed, so frames were sampled by index from at most {SCAN_LIMIT} decoded ones")
+            return self._scan(first, last, count), repairs
+
+    def _scan(self, first: int, last: int, count: int) -> list[Array]:
+        """Counts packets instead of trusting times, and decodes from the last key frame before the span."""
+        import av
+
+        self.close()
+        self._open()
+        backlog: list[Any] = []
+        packets = (packet for packet in self._container.demux(self.stream) if packet.size)
+        with self._readable():
+            for packet in itertools.islice(packets, first + 1):
+                if packet.is_keyframe:
+                    backlog.clear()
+                backlog.append(packet)
+        lead = len(backlog) - 1
+        wanted = {lead + index for index in sample_indices(max(1, min(last - first + 1, SCAN_LIMIT - lead)), count)}
+        frames = (frame for packet in itertools.chain(backlog, packets, [None]) for frame in self.stream.decode(packet))
+        pictures = []
+        try:
+            for index, frame in enumerate(itertools.islice(frames, min(max(wanted) + 1, SCAN_LIMIT))):
+                if index in wanted:
+                    pictures.append(thin(self._picture(frame)))
+        except av.FFmpegError:
+            pass
+        if not pictures:
+            raise RobodataError(f"{self.file} has no decodable frame from number {first} on. Restore it.")
+        return pictures
+
+    def _packets(self) -> Iterator[Any]:
+        return (packet for packet in self._container.demux(self.stream) if packet.size and packet.pts is not None)
+
+    def own_packets(self, first: int, length: int) -> Iterator[Any]:
+        """The packets of a span in a video of ours: in order, one a frame, and starting on a key frame."""
+        with self._readable():
+            if first:
+                self._seek(first / self._fps)
+            packets = (packet for packet in self._packets() if round(packet.pts * self._tick * self._fps) >= first)
+            yield from itertools.islice(packets, length)
+
+    def frame_times(self) -> Array:
+        """When each frame is shown, without decoding."""
+        with self._readable():
+            self._seek(0)
+            return np.sort([packet.pts * self._tick for packet in self._packets() if not packet.is_discard])
+
+    def digest(self, start: float, length: int) -> str:
+        """Identifies a span's pictures by the packets that they are decoded from, wherever in a file they lie."""
+        hasher = Hasher(bytes(self.stream.codec_context.extradata or b""))
+        with self._readable():
+            self._seek(start)
+            seen = 0
+            for packet in self._packets():
+                index = round((packet.pts * self._tick - start) * self._fps)
+                hasher.update(str(index).encode() + bytes(packet))
+                seen += 0 <= index < length
+                if seen == length or index > length + 64:
+                    break
+        return hasher.hexdigest()
+
+
+def thin(picture: Array) -> Array:
+    """lerobot's downsampling for statistics: every nth pixel, down to about 150, once the long side reaches 300."""
+    side = max(picture.shape[:2])
+    step = side // 150 if side >= 300 else 1
+    return picture[::step, ::step].copy()

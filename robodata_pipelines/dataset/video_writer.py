@@ -1,0 +1,160 @@
+"""Encodes an episode's pictures, and joins episodes into shared files without encoding again."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from robodata_pipelines.dataset.features import plain_number
+from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.storage.location import Location
+
+MAX_FILE_SECONDS = 1000
+"""lerobot 0.4.4 compares times in float32, and misses frames further into a file."""
+SMALL_PICTURE = 160 * 160
+_ENCODERS = {"h264": "libx264", "av1": "libsvtav1", "hevc": "libx265"}
+# Limited-range BT.601, which swscale assumes in both of lerobot's decoders. The third row is unused.
+_CHROMA = np.array([[-37.797, -74.203, 112, 128 * 255], [112, -93.786, -18.214, 128 * 255], [0] * 4], np.float32) / 255
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Everything that shapes a camera's video."""
+
+    codec: str
+    height: int
+    width: int
+    fps: Fraction
+    pix_fmt: str
+    crf: int
+    gop: int
+
+    @classmethod
+    def choose(cls, codec: str, size: tuple[int, int], fps: Fraction, quality: int | None = None) -> Self:
+        """The wanted codec if it can keep this size, else H.264."""
+        odd = bool(size[0] % 2 or size[1] % 2)
+        # SVT-AV1 kills the process on thin pictures, and refuses high rates.
+        if codec == "av1" and not odd and min(size) >= 32 and max(size) <= min(8 * min(size), 8192) and 1 <= fps <= 240:
+            return cls("av1", *size, fps, "yuv420p", quality or 30, 2)
+        # Small frames decode so fast that longer groups cost a reader next to nothing, and they pay for finer steps.
+        crf, gop = (19, 8) if size[0] * size[1] <= SMALL_PICTURE else (22, 2)
+        return cls("h264", *size, fps, "yuv444p" if odd else "yuv420p", quality or crf, gop)
+
+    @classmethod
+    def for_depth_codes(cls, size: tuple[int, int], fps: Fraction) -> Self:
+        if min(size) < 16:
+            raise RobodataError(f"Depth video cannot be {size[0]}×{size[1]}: HEVC needs 16 a side. Crop it larger.")
+        return cls("hevc", *size, fps, "gray12le", 0, 2)
+
+    @property
+    def options(self) -> dict[str, str]:
+        # No B-frames, so packets are in showing order and episodes can be joined by counting.
+        common = {"g": str(self.gop), "bf": "0"}
+        if self.codec == "hevc":
+            return common | {"x265-params": "lossless=1:bframes=0:open-gop=0:ctu=16:pools=none:log-level=none"}
+        if self.codec == "av1":
+            return {"g": str(self.gop), "crf": str(self.crf), "preset": "12", "svtav1-params": "lp=1"}
+        return common | {"crf": str(self.crf), "preset": "superfast", "tune": "psnr", "x264-params": "stitchable=1"}
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The keys of lerobot 0.4.4, whose merge wants them equal. 0.7.1 reconciles them with its own."""
+        depth = self.codec == "hevc"
+        return {
+            "video.height": self.height,
+            "video.width": self.width,
+            "video.codec": self.codec,
+            "video.pix_fmt": self.pix_fmt,
+            "video.is_depth_map": depth,
+            "video.fps": plain_number(self.fps),
+            "video.channels": 1 if depth else 3,
+            "has_audio": False,
+        }
+
+
+@contextmanager
+def _open_mp4(path: Path, fps: Fraction) -> Iterator[Any]:
+    import av
+
+    # A frame lasts a whole number of ticks, so that a fractional rate stays exact.
+    scale = str(fps.numerator * max(1, 10_000 // fps.numerator))
+    with av.open(str(path), "w", "mp4", options={"video_track_timescale": scale, "movie_timescale": scale}) as output:
+        yield output
+
+
+def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[int, str]:
+    """Returns the number of frames written, and a digest of the codec header, which joined videos must share."""
+    os.environ.setdefault("SVT_LOG", "1")
+    count = 0
+    with _open_mp4(path, encoding.fps) as output:
+        stream = output.add_stream(_ENCODERS[encoding.codec], encoding.fps, options=encoding.options)
+        stream.height, stream.width, stream.pix_fmt = encoding.height, encoding.width, encoding.pix_fmt
+        stream.codec_context.thread_count = 1
+        if encoding.codec != "hevc":
+            stream.codec_context.colorspace, stream.codec_context.color_range = 5, 1  # BT.601, limited
+        for packet in _packets(stream, pictures, encoding):
+            _mux(output, packet, stream, count, encoding.fps)
+            count += 1
+        return count, fingerprint(bytes(stream.codec_context.extradata or b"").hex(), encoding.info)
+
+
+def _packets(stream: Any, pictures: Iterable[Array], encoding: Encoding) -> Iterator[Any]:
+    for index, picture in enumerate(pictures):
+        frame = _frame(picture, encoding.pix_fmt)
+        frame.pts = index
+        yield from stream.encode(frame)
+    yield from stream.encode()
+
+
+def _frame(picture: Array, pix_fmt: str) -> Any:
+    import av
+    import cv2
+
+    picture = np.ascontiguousarray(picture)
+    if pix_fmt == "gray12le":
+        frame: Any = av.VideoFrame(picture.shape[1], picture.shape[0], pix_fmt)
+        plane = np.frombuffer(frame.planes[0], np.uint16).reshape(picture.shape[0], -1)
+        plane[:, : picture.shape[1]] = picture[..., 0]
+        return frame
+    if pix_fmt != "yuv420p":
+        return av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(format=pix_fmt)
+    # OpenCV is several times faster than swscale here. It takes each block's colour from one pixel, though, which
+    # costs up to 1.4 dB on small pictures, so the colour planes are made again from the blocks' means.
+    height, width = picture.shape[:2]
+    planes: Array = cv2.cvtColor(picture, cv2.COLOR_RGB2YUV_I420)
+    chroma = cv2.transform(cv2.resize(picture, (width // 2, height // 2), interpolation=cv2.INTER_AREA), _CHROMA)
+    for channel, plane in enumerate(planes.reshape(-1)[height * width :].reshape(2, height // 2, width // 2)):
+        cv2.extractChannel(chroma, channel, plane)
+    return av.VideoFrame.from_numpy_buffer(planes, format=pix_fmt)
+
+
+def _mux(output: Any, packet: Any, stream: Any, index: int, fps: Fraction) -> None:
+    packet.stream = stream
+    packet.time_base = 1 / fps
+    packet.pts = packet.dts = index
+    packet.duration = 1
+    output.mux_one(packet)
+
+
+def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) -> None:
+    """Copies spans of (file, first frame, count) from videos that `encode` or `join` wrote."""
+    count, stream = 0, None
+    with _open_mp4(path, fps) as output:
+        for file, first, length in spans:
+            with VideoReader(file, fps) as video:
+                if stream is None:
+                    stream = output.add_stream_from_template(video.stream, opaque=True)
+                stop = count + length
+                for packet in video.own_packets(first, length):
+                    _mux(output, packet, stream, count, fps)
+                    count += 1
+            if count != stop:
+                raise RobodataError(f"{file} lacks frames that it had when it was written. Run again with `force`.")

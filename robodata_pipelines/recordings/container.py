@@ -1,0 +1,163 @@
+"""What HDF5 and zarr have in common: a tree of arrays with attributes, read a band of rows at a time."""
+
+import errno
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError, RobodataError
+from robodata_pipelines.pixels import Array
+
+MAX_NESTING = 32
+MAX_OBJECTS = 2_000_000
+MAX_KEYS = 2_000
+MAX_ROWS = 1_000_000_000
+MAX_ROW_BYTES = 1 << 30
+MAX_CHUNK_BYTES = 16 << 30
+_BLOCK_BYTES = 4 << 20
+_BAND_BYTES = 128 << 20
+_ABOUT_THE_FILE = (None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EISDIR, errno.ELOOP)
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """An array as its container describes it."""
+
+    file: str
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...] | None = None
+    unwritten: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+    @property
+    def row_bytes(self) -> int:
+        # A row of variable length is usually a JPEG.
+        return max(1, math.prod(self.shape[1:]) * (100_000 if self.dtype.kind == "O" else self.dtype.itemsize))
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize if self.chunks else 0
+
+    def check_limits(self) -> None:
+        for what, size, limit in (
+            ("rows", self.rows, MAX_ROWS),
+            ("bytes in a row", self.row_bytes if self.dtype.kind != "O" else 0, MAX_ROW_BYTES),
+            ("bytes in a chunk", self.chunk_bytes, MAX_CHUNK_BYTES),
+        ):
+            if size > limit:
+                raise BadEpisodeError(
+                    f"'{self.path}' of shape {self.shape} has {size:,} {what}, beyond the limit of {limit:,}. "
+                    "If the file is not damaged, store it in smaller parts"
+                )
+
+
+@dataclass
+class Tree:
+    arrays: dict[str, Stored] = field(default_factory=dict)
+    attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For every group, '' being the root, and for the arrays that have any."""
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def check_room(self, path: str) -> None:
+        if path.count("/") >= MAX_NESTING:
+            raise BadEpisodeError(f"its groups are nested beyond the limit of {MAX_NESTING} levels. Flatten them")
+        if len(self.arrays) + len(self.attrs) > MAX_OBJECTS:
+            raise BadEpisodeError(f"it holds more than the limit of {MAX_OBJECTS:,} arrays and groups. Split it")
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Blames the recording for whatever a library raises, unless the storage itself has failed."""
+    try:
+        yield
+    except (RobodataError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno not in _ABOUT_THE_FILE:
+            raise
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
+        raise BadEpisodeError(
+            f"{what} cannot be read ({cause or type(error).__name__}). Copy or record it again"
+        ) from None
+
+
+class Container(ABC):
+    def __init__(self) -> None:
+        self._held: dict[str, tuple[str, int, Array]] = {}
+
+    @abstractmethod
+    def tree(self) -> Tree: ...
+
+    @abstractmethod
+    def _stored(self, path: str) -> Stored: ...
+
+    @abstractmethod
+    def _slice(self, path: str, start: int, stop: int) -> Array: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def span_state(self, path: str, start: int, stop: int) -> tuple[str, bool] | None:
+        """Where rows have files of their own: a signature of those, and whether any is absent."""
+        return None
+
+    def blocks(self, path: str, start: int, stop: int, slot: str = "") -> Iterator[Array]:
+        """The rows in order. Each slot keeps its last block, so a chunk that two episodes share is read once."""
+        while start < stop:
+            held_path, first, block = self._held.get(slot or path, ("", 0, np.empty(0)))
+            if held_path != path or not first <= start < first + len(block):
+                del block
+                self._held.pop(slot or path, None)
+                with reading(f"'{path}' from row {start}"):
+                    first, last = _block_around(self._stored(path), start, stop)
+                    block = self._slice(path, first, last)
+                if first + len(block) <= start:
+                    raise BadEpisodeError(f"'{path}' ends before row {start}. Copy or record it again")
+                self._held[slot or path] = (path, first, block)
+            rows = block[start - first : stop - first]
+            start += len(rows)
+            if block.nbytes <= 8 * _BLOCK_BYTES:
+                yield rows
+                continue
+            # Copies, so that whoever still holds a row does not keep a large block alive beside the next.
+            step = max(1, _BLOCK_BYTES * len(block) // block.nbytes)
+            for offset in range(0, len(rows), step):
+                yield rows[offset : offset + step].copy()
+            del rows
+
+    def whole(self, stored: Stored) -> Array:
+        """For small arrays."""
+        with reading(f"'{stored.path}'"):
+            return self._slice(stored.path, 0, stored.rows)
+
+
+def _block_around(stored: Stored, start: int, stop: int) -> tuple[int, int]:
+    band = stored.chunks[0] if stored.chunks else 1
+    if band * stored.row_bytes > max(_BAND_BYTES, stored.chunk_bytes):
+        # Long, thin chunks, as h5py picks for a long episode: reading them more than once beats holding them all.
+        band = max(1, max(_BAND_BYTES, stored.chunk_bytes) // stored.row_bytes)
+    first = start // band * band
+    size = max(1, _BLOCK_BYTES // stored.row_bytes // band) * band
+    return first, min(first + size, -(-stop // band) * band, stored.rows)
+
+
+def plain(value: Any) -> Any:
+    """An attribute as ordinary Python values."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist() if value.size <= MAX_KEYS else None
+    if isinstance(value, bytes):
+        return value.decode(errors="replace").rstrip("\0")
+    if isinstance(value, str):
+        # h5py gives bytes that are not UTF-8 as surrogates, which no file can hold.
+        return value.encode(errors="replace").decode()
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value

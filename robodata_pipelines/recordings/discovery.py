@@ -1,0 +1,212 @@
+"""Finds the recordings in a folder from file statistics alone. The sensor reads nothing more than this."""
+
+import json
+import posixpath
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from natsort import natsort_keygen, ns
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location
+
+MAX_FOLDER_DEPTH = 32
+SETTINGS_FILES = ("dataset.yaml", "dataset.yml")
+ZARR_GROUP_FILES = (".zgroup", "zarr.json")
+SUFFIX = re.compile(r"\.(hdf5|h5|hdf|he5|zarr\.zip|zarr|zip)$", re.IGNORECASE)
+SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
+_LEROBOT_INFO = "meta/info.json"
+_HDF5_MAGIC = b"\x89HDF"
+_natural = natsort_keygen(alg=ns.IGNORECASE)
+
+
+def natural(name: str) -> tuple[object, ...]:
+    """Sorts episode_2 before episode_10."""
+    return tuple(_natural(part) for part in name.split("/")), name
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: str
+    kind: Literal["hdf5", "zarr", "zip"]
+    signature: str
+    modified: float
+
+
+@dataclass
+class Listing:
+    folder: Location
+    """Paths start from here. For a lone recording it is the folder around it."""
+    recordings: list[Recording] = field(default_factory=list)
+    files: dict[str, Entry] = field(default_factory=dict)
+    """Every file that is not part of a recording."""
+    lerobot_roots: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
+    """Links that were not followed."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.recordings or self.lerobot_roots)
+
+    def _side_files(self) -> dict[str, Entry]:
+        roots = tuple(f"{root}/".lstrip("/") for root in self.lerobot_roots)
+        return {
+            path: entry
+            for path, entry in self.files.items()
+            if path not in SETTINGS_FILES
+            and (path.lower().endswith(".json") or SIDE_VIDEO.search(path) or path.startswith(roots))
+        }
+
+    @property
+    def signature(self) -> str:
+        recordings = {recording.path: recording.signature for recording in self.recordings}
+        return fingerprint(recordings, {path: e.signature for path, e in self._side_files().items()}, self.refused)
+
+    @property
+    def times(self) -> list[float]:
+        return [one.modified for one in self.recordings] + [entry.modified for entry in self._side_files().values()]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "@eaDir")
+
+
+def discover(source: Location) -> Listing:
+    """`source` is a recording or a folder of them."""
+    entry = source.entry()
+    if entry is None:
+        raise RobodataError(f"{source} does not exist. Check the path, and that its disk is mounted.")
+    children = source.children() if entry.is_dir else {}
+    if entry.is_dir and not _is_zarr(source.name, children):
+        listing = Listing(source)
+        _Search(listing).enter("", children, {source.resolved()})
+        listing.recordings.sort(key=lambda recording: natural(recording.path))
+        return listing
+    listing = Listing(source.parent)
+    if entry.is_dir:
+        listing.recordings.append(_zarr_recording(source.name, source, children))
+        videos = {f"videos/{path}": video for path, video in (source.parent / "videos").walk().items()}
+        listing.files |= {path: video for path, video in videos.items() if not video.is_link}
+    elif SUFFIX.search(source.name) or source.read_bytes(0, 4) == _HDF5_MAGIC:
+        listing.recordings.append(_file_recording(source.name, entry))
+    for path in sidecar_paths(source.name):
+        if ".." not in path and (sidecar := (source.parent / path).entry()):
+            listing.files[path] = sidecar
+    return listing
+
+
+def sidecar_paths(recording: str) -> list[str]:
+    """Where JSON about a recording may be, the most specific first."""
+    folder, name = posixpath.split(recording)
+    stem = SUFFIX.sub("", name)
+    names = (f"{stem}.json", f"../instructions/{stem}.json", "metadata.json", "meta.json", "info.json")
+    return [posixpath.normpath(posixpath.join(folder, name)) for name in names]
+
+
+def _is_zarr(name: str, children: dict[str, Entry]) -> bool:
+    if any(marker in children for marker in ZARR_GROUP_FILES):
+        return True
+    return name.lower().endswith(".zarr") and not any(SUFFIX.search(child) for child in children)
+
+
+def _file_recording(path: str, entry: Entry) -> Recording:
+    return Recording(path, "zip" if path.lower().endswith(".zip") else "hdf5", entry.signature, entry.modified)
+
+
+def _zarr_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
+    entries = _zarr_metadata(location, children, 0)
+    signature = fingerprint({name: entry.signature for name, entry in entries.items()})
+    return Recording(path, "zarr", signature, max((entry.modified for entry in entries.values()), default=0))
+
+
+def _zarr_metadata(group: Location, children: dict[str, Entry], depth: int) -> dict[str, Entry]:
+    """The metadata files, `episode_ends`, and the array folders, whose times move as chunks land. No chunks."""
+    entries = {name: entry for name, entry in children.items() if name in (".zattrs", *ZARR_GROUP_FILES)}
+    for name, entry in children.items():
+        if not entry.is_dir or entry.is_link or is_hidden(name) or depth > MAX_FOLDER_DEPTH:
+            continue
+        child = group / name
+        if name == "episode_ends":
+            inner = child.walk()
+        elif metadata := _array_metadata(child):
+            inner = {"": entry, "metadata": metadata}
+        elif any((child / marker).exists() for marker in ZARR_GROUP_FILES):
+            inner = _zarr_metadata(child, child.children(), depth + 1)
+        else:
+            inner = {"": entry}
+        entries |= {f"{name}/{path}": found for path, found in inner.items()}
+    return entries
+
+
+def _array_metadata(folder: Location) -> Entry | None:
+    if entry := (folder / ".zarray").entry():
+        return entry
+    try:
+        is_group = json.loads((folder / "zarr.json").read_if_present() or b"{}")["node_type"] == "group"
+    except (ValueError, KeyError, TypeError):
+        is_group = False
+    return None if is_group else (folder / "zarr.json").entry()
+
+
+class _Search:
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self._known: dict[str, dict[str, Entry]] = {}
+
+    def enter(self, folder: str, children: dict[str, Entry], above: set[str]) -> None:
+        listing = self._listing
+        folders = [name for name, entry in children.items() if entry.is_dir and not is_hidden(name)]
+        if self._is_lerobot(folder, folders):
+            listing.lerobot_roots.append(folder.rstrip("/"))
+            for name, entry in (listing.folder / folder.rstrip("/")).walk().items():
+                if not name.startswith(".") and self._may_follow(folder + name, entry):
+                    listing.files[folder + name] = entry
+            return
+        zarr_seen = False
+        for name, entry in children.items():
+            path = folder + name
+            if is_hidden(name) or not self._may_follow(path, entry):
+                continue
+            if not entry.is_dir:
+                if SUFFIX.search(name) and not name.lower().endswith(".zarr"):
+                    listing.recordings.append(_file_recording(path, entry))
+                else:
+                    listing.files[path] = entry
+                continue
+            location = listing.folder / path
+            if location.resolved() in above or len(above) > MAX_FOLDER_DEPTH:
+                listing.refused[path] = f"it leads in a circle or more than {MAX_FOLDER_DEPTH} folders deep"
+                continue
+            inner = self._known[path] if path in self._known else location.children()
+            before = len(listing.recordings)
+            if _is_zarr(name, inner):
+                listing.recordings.append(_zarr_recording(path, location, inner))
+            else:
+                self.enter(f"{path}/", inner, above | {location.resolved()})
+            zarr_seen = zarr_seen or any(found.kind == "zarr" for found in listing.recordings[before:])
+            if len(folders) > 8 and not zarr_seen and len(listing.recordings) > before:
+                self._list_at_once(folder)
+
+    def _is_lerobot(self, folder: str, folders: list[str]) -> bool:
+        content = "meta" in folders and (self._listing.folder / (folder + _LEROBOT_INFO)).read_if_present()
+        return bool(content and b'"codebase_version"' in content)
+
+    def _may_follow(self, path: str, entry: Entry) -> bool:
+        listing = self._listing
+        if entry.is_link and (entry.stamp == "broken" or not listing.folder.contains(listing.folder / path)):
+            listing.refused[path] = "it is a link that leads outside the dataset's folder, or nowhere. Copy the file in"
+            return False
+        return True
+
+    def _list_at_once(self, folder: str) -> None:
+        """In a bucket, a request for each of thousands of episode folders costs far more than one listing."""
+        if isinstance(self._listing.folder, LocalLocation) or folder.rstrip("/") in self._known:
+            return
+        for name, entry in (self._listing.folder / folder.rstrip("/")).walk().items():
+            path = folder + name
+            while len(path) > len(folder):
+                path, child = posixpath.split(path)
+                self._known.setdefault(path, {})[child] = entry
+                entry = Entry(0, 0, "", is_dir=True)

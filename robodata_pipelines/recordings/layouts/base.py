@@ -1,0 +1,47 @@
+"""What a layout is given, and what it answers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.container import Stored, Tree
+from robodata_pipelines.settings import DatasetSettings
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A recording that is to be cut into episodes."""
+
+    tree: Tree
+    read: Callable[[Stored], Array]
+    settings: DatasetSettings
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One episode."""
+
+    label: str
+    group: str
+    """Keys are relative to this group, and attributes are looked for from here upwards."""
+    arrays: Mapping[str, Stored]
+    span: tuple[int, int] | None = None
+    """Its rows, where episodes share arrays."""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Split:
+    layout: str
+    cuts: list[Cut]
+    left_out: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+
+def below(group: str, items: Mapping[str, Value]) -> dict[str, Value]:
+    """The items inside a group, by their paths from it."""
+    prefix = f"{group}/" if group else ""
+    return {path[len(prefix) :]: item for path, item in items.items() if path.startswith(prefix)}

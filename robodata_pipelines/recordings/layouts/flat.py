@@ -1,0 +1,99 @@
+"""Flat arrays that hold several episodes, told apart by flags, an index column or a set length: D4RL and the like."""
+
+import itertools
+import posixpath
+import re
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError, suggest
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.container import Stored
+from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
+from robodata_pipelines.recordings.layouts.whole_file import main_group
+
+_INDEX = re.compile(r"(episode|ep|traj|trajectory|demo)(s|_?(index|indices|idx|idxs|id|ids|num|number))?", re.I)
+_STARTS = re.compile(r"(is_)?first|episode_starts?", re.IGNORECASE)
+_ENDS = re.compile(r"is_last|episode_(terminals?|end|dones?)|end_of_episode", re.IGNORECASE)
+
+
+def split(recording: Opened) -> Split | None:
+    settings = recording.settings
+    group = main_group(recording.tree)
+    arrays = {key: array for key, array in below(group, recording.tree.arrays).items() if array.rows}
+    if not arrays or settings.split_on in ((), ("none",)):
+        return None
+    total = roles.step_count({key: array.rows for key, array in arrays.items()})
+    notices: list[str] = []
+    if settings.episode_length:
+        ends, how = set(range(settings.episode_length, total, settings.episode_length)), "at a set length"
+    else:
+        ends, how = _marked_ends(recording, arrays, total, notices)
+    if not ends - {0, total}:
+        return Split("one file an episode", [Cut("", group, arrays)], notices=notices) if notices else None
+    per_step = {}
+    for key, array in arrays.items():
+        has_last_observation = array.rows == total + 1 and roles.role(key) in ("observation", "extra")
+        if array.rows == total or has_last_observation or abs(array.rows - total) <= settings.length_tolerance:
+            per_step[key] = array
+        elif roles.is_core(key) or (array.rows > total / 2 and not roles.STATIC.search(key)) or len(array.shape) == 4:
+            raise BadEpisodeError(
+                f"'{key}' has {array.rows} rows where the others have {total}, so its episodes cannot be told apart. "
+                "Record it again, or `drop` it"
+            )
+    if longer := [key for key, array in per_step.items() if array.rows > total]:
+        notices.append(f"{', '.join(longer)}: more rows than there are steps; the last are left out.")
+    bounds = itertools.pairwise(sorted(ends | {0, total}))
+    cuts = [Cut(str(number), group, per_step, span) for number, span in enumerate(bounds)]
+    used = {array.path for array in per_step.values()}
+    left_out = {
+        path: "it has no row for each step" for path, one in recording.tree.arrays.items() if one.path not in used
+    }
+    return Split(f"flat arrays, split {how}", cuts, left_out, notices)
+
+
+def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notices: list[str]) -> tuple[set[int], str]:
+    columns = {
+        key: array
+        for key, array in arrays.items()
+        if array.rows == total and array.dtype.kind in "biuf" and array.row_bytes == array.dtype.itemsize
+    }
+    if chosen := recording.settings.split_on:
+        if unknown := [key for key in chosen if key not in columns]:
+            raise BadEpisodeError(
+                f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], columns)}"
+            )
+        values = {key: recording.read(columns[key]).ravel() for key in chosen}
+        ends = [
+            _changes(one) if _INDEX.fullmatch(key) or not _is_flag(one) else _flagged(key, one)
+            for key, one in values.items()
+        ]
+        return set().union(*ends), f"on {', '.join(chosen)}"
+    for key in columns:
+        if _INDEX.fullmatch(posixpath.basename(key)):
+            return _changes(recording.read(columns[key]).ravel()), f"on {key}"
+    if "observations/qpos" in arrays:
+        return set(), ""  # ALOHA's recorders write one episode to a file, whatever flags were added to it.
+    flags = {}
+    for key in columns:
+        if roles.outcome(key) in ("next.done", "next.truncated") or _STARTS.fullmatch(key) or _ENDS.fullmatch(key):
+            flag = recording.read(columns[key]).ravel()
+            if not _is_flag(flag):
+                notices.append(f"'{key}' holds values other than 0 and 1, so it does not split episodes.")
+            # A flag that stays set to the end says that one episode was finished early.
+            elif flag.any() and not flag[flag.argmax() :].all():
+                flags[key] = flag
+    return set().union(*(_flagged(key, flag) for key, flag in flags.items())), f"on {', '.join(flags)}"
+
+
+def _is_flag(values: Array) -> bool:
+    return bool(np.isin(values, (0, 1)).all())
+
+
+def _flagged(key: str, flag: Array) -> set[int]:
+    return set((np.flatnonzero(flag) + (0 if _STARTS.fullmatch(key) else 1)).tolist())
+
+
+def _changes(index: Array) -> set[int]:
+    return set((np.flatnonzero(index[1:] != index[:-1]) + 1).tolist())

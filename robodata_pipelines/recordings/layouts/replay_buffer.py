@@ -1,0 +1,84 @@
+"""Replay buffers: `data/<key>` holds all episodes end to end, and `meta/episode_ends` says where each stops."""
+
+import posixpath
+
+from robodata_pipelines.errors import BadEpisodeError, some
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.container import MAX_OBJECTS, Stored
+from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
+
+
+def split(recording: Opened) -> Split | None:
+    tree = recording.tree
+    paths = [path for path in tree.arrays if posixpath.basename(path) == "episode_ends"]
+    if not paths:
+        if "meta" in tree.attrs and "data" in tree.attrs and _looks_interrupted(recording):
+            raise BadEpisodeError("it is a replay buffer without 'meta/episode_ends'. Restore that array")
+        return None
+    if len(paths) > 1:
+        raise BadEpisodeError(f"it holds several replay buffers ({some(paths)}). Store each on its own")
+    ends = _read_ends(recording, tree.arrays[paths[0]])
+    root = posixpath.dirname(paths[0]).removesuffix("meta").rstrip("/")
+    group = posixpath.join(root, "data") if below(posixpath.join(root, "data"), tree.arrays) else root
+    arrays = {
+        key: array
+        for key, array in below(group, tree.arrays).items()
+        if array.shape and key != "episode_ends" and not key.startswith("meta/")
+    }
+    if ends and not arrays:
+        raise BadEpisodeError(
+            f"it lists {len(ends)} episodes in '{paths[0]}', but has no arrays under 'data'. Copy the whole buffer"
+        )
+    total = max(ends, default=0)
+    arrays = {key: one for key, one in arrays.items() if not len(ends) == one.rows < total or roles.is_core(key)}
+    _check_rates(arrays, ends)
+    used = {array.path for array in arrays.values()} | set(paths)
+    left_out = {path: "it has no row for each step" for path in tree.arrays if path not in used}
+    notices = []
+    if longer := [f"'{key}' ({array.rows - total})" for key, array in arrays.items() if array.rows > total]:
+        notices.append(f"Rows after the last episode end belong to no episode, and are left out: {some(longer)}.")
+    most = max((array.rows for array in arrays.values()), default=0)
+    cuts, start = [], 0
+    for number, end in enumerate(ends):
+        problem = ""
+        if end <= start:
+            problem = f"'episode_ends' gives it no rows ({start} to {end}). Mend the buffer, or `exclude` it"
+        elif end > most:
+            problem = f"'episode_ends' ends it at row {end}, but the data ends at row {most}. Record it again"
+        elif number and ends[number - 1] < start:
+            problem = "'episode_ends' runs backwards before it, so its start is unknown. Mend the buffer"
+        cuts.append(Cut(str(number), group, arrays, (start, max(start, end)), problem))
+        start = max(start, end)
+    return Split("replay buffer", cuts, left_out, notices)
+
+
+def _looks_interrupted(recording: Opened) -> bool:
+    """A recorder moves `episode_ends` away to rechunk it. The data must not pass for one long episode then."""
+    meta = below("meta", recording.tree.arrays)
+    groups = [path for path in below("data", recording.tree.attrs) if f"data/{path}" not in recording.tree.arrays]
+    return not groups and set(meta) <= {"_temp"} and ("_temp" in meta or not recording.tree.attrs["meta"])
+
+
+def _read_ends(recording: Opened, stored: Stored) -> list[int]:
+    if stored.rows > MAX_OBJECTS or stored.dtype.kind not in "iuf" or stored.row_bytes > 8:
+        raise BadEpisodeError(f"'{stored.path}' must be a list of at most {MAX_OBJECTS:,} whole numbers. Mend it")
+    ends = recording.read(stored).ravel().tolist()
+    if not all(float(end).is_integer() for end in ends):
+        raise BadEpisodeError(f"'{stored.path}' holds numbers that are not whole. Mend it")
+    return [int(end) for end in ends]
+
+
+def _check_rates(arrays: dict[str, Stored], ends: list[int]) -> None:
+    """Extra rows are normal while a take is appended. These patterns of them mean that rows do not line up."""
+    if len(ends) < 2 or ends[-1] < 1:
+        return
+    total = ends[-1]
+    exact = [key for key, array in arrays.items() if array.rows == total]
+    only_results_fit = all(roles.role(key) in ("action", "outcome") for key in exact)
+    for key, array in arrays.items():
+        faster = array.rows > total and array.rows % total == 0
+        if exact and (faster or (only_results_fit and array.rows == total + len(ends))):
+            raise BadEpisodeError(
+                f"'{key}' has {array.rows} rows and '{exact[0]}' has {total}, so they cannot be paired step by step. "
+                "Store one row a step in every array, or `drop` this one"
+            )

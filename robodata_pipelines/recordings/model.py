@@ -1,0 +1,98 @@
+"""What a survey of recordings finds, in terms that do not depend on the container or the layout."""
+
+import posixpath
+from dataclasses import dataclass, field
+from typing import Literal
+
+Form = Literal["array", "encoded", "text", "video"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """One array's rows in one episode."""
+
+    key: str
+    """Its name within the episode, which settings refer to."""
+    file: str
+    path: str
+    rows: int
+    shape: tuple[int, ...]
+    """Of one row; for encoded pictures and video, once decoded."""
+    dtype: str
+    form: Form = "array"
+    start: int = 0
+    member: str = ""
+    """The field, if the array holds records."""
+    chunk_bytes: int = 0
+    unwritten: bool = False
+    """HDF5: part of it was never stored, and reads as the fill value."""
+    lacks_chunks: bool = False
+    """Zarr: the same, or else those chunks hold only zeros, which zarr does not store."""
+    names: tuple[str, ...] = ()
+    unit: str = ""
+    frame_numbers: tuple[int, ...] = ()
+    """For video: the frame that belongs to each row."""
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What attributes and sidecars say of an episode."""
+
+    fps: str = ""
+    tasks: tuple[tuple[str, int], ...] = ()
+    """Each task text, and the row from which it holds."""
+    success: bool | None = None
+    robot_type: str = ""
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Names of dimensions, for 'joint', 'state' or 'action' arrays."""
+    depth_unit: str = ""
+    simulated: bool = False
+    remarks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RawEpisode:
+    recording: str
+    label: str
+    """Its group or number in the recording; empty if it is the whole file."""
+    layout: str
+    streams: tuple[Stream, ...]
+    signature: str
+    """From file statistics: it changes whenever the content may have."""
+    sampled: bool = False
+    """Whether it shares an HDF5 file, so that a change is looked for in only some of its pictures."""
+    facts: Facts = Facts()
+    left_out: dict[str, str] = field(default_factory=dict)
+    problem: str = ""
+
+    @property
+    def source(self) -> str:
+        return f"{self.recording}:{self.label}" if self.label else self.recording
+
+    @property
+    def aliases(self) -> set[str]:
+        """The names by which settings may refer to it."""
+        file = posixpath.basename(self.recording)
+        own = posixpath.basename(self.label) or posixpath.splitext(file)[0]
+        number = own[len(own.rstrip("0123456789")) :]
+        names = {self.source, self.recording, file, posixpath.splitext(file)[0], self.label, own, number}
+        return (names | {number and str(int(number))}) - {""}
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """All that is in one recording."""
+
+    episodes: tuple[RawEpisode, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+    problem: str = ""
+    linked_files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """An episode or recording that was set aside, and why."""
+
+    source: str
+    reason: str

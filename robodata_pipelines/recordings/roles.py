@@ -1,0 +1,168 @@
+"""What a key's name says of its meaning, and the feature name that follows from it."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from robodata_pipelines.recordings.discovery import natural
+
+Role = Literal["action", "observation", "outcome", "next", "extra"]
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
+METADATA_GROUP = _words(r"meta|metadata|additional_info|config|settings|attrs")
+STATIC = _words(r"intrinsic|extrinsic|calib|distortion|(^|_)names$|^initial_state/|^compress_len$")
+RESERVED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
+_OBSERVATIONS = _words(r"(obs|observations?)([/.]|$)")
+_ACTION = _words(r"(actions?|acts?|master|leader)([/._]|$)|[^/]*_actions?$")
+_NOT_A_COMMAND = _words(r"(prev|previous|last|past)_|joint_action/")
+_NEXT = _words(r"next[_./]((obs|observations?)[/.](?=.))?")
+_EXTRA = _words(
+    r"(env_states?|sim_states?|simulator_states?|mujoco_states?|initial_state|infos?|\w+_infos?|privileged\w*|debug)(/|$)"
+    r"|(time|times|timestamps?|time_?stamps?|t|steps?|index|frame_index|task_index|is_first|is_last|first|seed|stage"
+    r"|discounts?|returns?|rtg|interventions|episode|episode_\w+|(ep|traj|demo)_(index|idx|id)|\w*demo_end_pose)$"
+)
+_OUTCOMES = {
+    "next.reward": _words(r"(next[._/])?(rewards?|rews?)"),
+    "next.done": _words(r"(next[._/])?(is_)?(dones?|terminals?|terminated|terminations?)"),
+    "next.truncated": _words(r"(next[._/])?(is_)?(truncated|truncations?|timeouts?)"),
+    "next.success": _words(r"(next[._/])?(is_)?(success|successes)"),
+}
+_PICTURE_GROUP = _words(r"(rgb_|depth_|color_)?(images?|imgs?)(_depth)?|sensor_data|vision|cameras?|videos|depths?|rgb")
+_PICTURE_LEAF = _words(r"rgb|colou?rs?|images?|img|depths?|frames|data")
+
+STATE_RULES: tuple[tuple[str, ...], ...] = (
+    ("state",),
+    ("qpos",),
+    ("agent/qpos",),
+    ("joint_action/vector",),
+    ("puppet/joint_position",),
+    ("puppet/joint_position_*",),
+    ("ee_states", "gripper_states"),
+    ("robot?_eef_pos", "robot?_eef_quat", "robot?_gripper_qpos"),
+    ("robot?_eef_pos", "robot?_eef_rot_axis_angle", "robot?_gripper_width"),
+    ("robot_state/joint_positions", "robot_state/gripper_position"),
+    *(
+        (name,)
+        for name in (
+            *("states", "agent_pos", "proprio", "robot_state", "joint_pos", "joint_positions", "joint_position"),
+            *("joint_states", "joint_state", "joint_angles", "joints", "robot_eef_pose", "observation", ""),
+            *("state_*", "state/*", "left_state right_state", "*/joint_pos", "*/qpos"),
+        )
+    ),
+)
+"""The first rule whose patterns all match forms `observation.state`. Patterns apply below the observation group."""
+ACTION_RULES: tuple[tuple[str, ...], ...] = (
+    ("action",),
+    ("actions",),
+    ("act acts",),
+    ("master/joint_position",),
+    ("master/joint_position_*",),
+    ("action/joint_position", "action/gripper_position"),
+    ("action/* actions/*",),
+    ("action_* actions_* action.*",),
+    ("*_action *_actions",),
+)
+
+
+def outcome(key: str) -> str | None:
+    return next((name for name, pattern in _OUTCOMES.items() if pattern.fullmatch(key)), None)
+
+
+def role(key: str, simulated: bool = False) -> Role:
+    """`simulated` says that a key `states` is the simulator's, as it is where observations have a group."""
+    if outcome(key):
+        return "outcome"
+    if _NEXT.match(key):
+        return "next"
+    if _OBSERVATIONS.match(key):
+        return "observation"
+    if _EXTRA.match(key) or (simulated and key.split("/")[0] == "states"):
+        return "extra"
+    return "action" if _ACTION.match(key) and not _NOT_A_COMMAND.match(key) else "observation"
+
+
+def has_observation_group(keys: Sequence[str]) -> bool:
+    return any(_OBSERVATIONS.match(key) for key in keys)
+
+
+def is_telling(group: str) -> bool:
+    """Whether a group's name says what is in it, so that it is neither an episode nor a mere wrapper."""
+    names = r"obs|observations?|next_obs\w*|actions?|states?|env_states|infos?|puppet|master|joint_action|mask"
+    return bool(re.fullmatch(names, group, re.IGNORECASE) or _PICTURE_GROUP.fullmatch(group))
+
+
+def is_core(key: str) -> bool:
+    """Whether a key must have a row for each step, so that other lengths are damage."""
+    if role(key) == "observation":
+        return any(_fits(_inner(key), rule[0]) for rule in STATE_RULES if len(rule) == 1 and "*" not in rule[0])
+    return key.lower() in ("action", "actions") or outcome(key) in ("next.reward", "next.done")
+
+
+def step_count(rows: Mapping[str, int]) -> int:
+    """The number of steps: that of the actions or rewards, or else the most common number of rows."""
+    actions = [count for key, count in rows.items() if is_core(key) and role(key) == "action"]
+    results = [count for key, count in rows.items() if role(key) == "action" or outcome(key) == "next.reward"]
+    core = [count for key, count in rows.items() if is_core(key)]
+    counts = Counter(actions or results or core or [n for n in rows.values() if n > 1] or rows.values())
+    return max(counts, key=lambda count: (counts[count], count))
+
+
+def pick(rules: Sequence[tuple[str, ...]], keys: Sequence[str]) -> list[str]:
+    """The keys of the first rule that applies. With several robots, each one's arrays stay together."""
+    for rule in rules:
+        matches = [sorted((key for key in keys if _fits(_inner(key), pattern)), key=natural) for pattern in rule]
+        if all(matches) and len({len(found) for found in matches}) == 1:
+            return [key for group in zip(*matches, strict=True) for key in group]
+    return []
+
+
+def _fits(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key.lower(), pattern) for pattern in patterns.split(" "))
+
+
+def _inner(key: str) -> str:
+    return _OBSERVATIONS.sub("", key, count=1) if _OBSERVATIONS.match(key) else key
+
+
+def _dotted(key: str) -> str:
+    return re.sub(r"[\\\x00-\x1f{}]", "_", key).replace("/", ".").strip(".")
+
+
+def without_image(name: str) -> str:
+    """lerobot demands picture-shaped statistics of any feature with this word in its name."""
+    return re.sub("images?", "pixels", name)
+
+
+def number_name(key: str, kind: Role) -> str:
+    if kind == "outcome":
+        return outcome(key) or key
+    if kind == "next":
+        key = _NEXT.sub("", key, count=1)
+    elif kind == "action":
+        key = re.sub(r"^actions?[/._](?=.)", "", key)
+    elif kind == "observation":
+        key = _inner(key) or key
+    return without_image(f"{kind}.{_dotted(key)}")
+
+
+def full_name(key: str, kind: Role) -> str:
+    """A name from the whole key, for when the short one is taken."""
+    return without_image(f"{'next' if kind == 'outcome' else kind}.{_dotted(key)}")
+
+
+def camera_name(key: str) -> str:
+    """`observations/images/top` and `obs/sensor_data/top/rgb` are both `top`."""
+    *groups, leaf = re.split("[/.]", _inner(key) or key)
+    groups = [group for group in groups if not _PICTURE_GROUP.fullmatch(group)]
+    return _dotted("_".join(groups if groups and _PICTURE_LEAF.fullmatch(leaf) else [*groups, leaf]))
+
+
+def depth_name(key: str) -> str:
+    camera = re.sub(r"_?depths?(_?(image|map|img)s?)?", "", camera_name(key), flags=re.IGNORECASE).strip("_")
+    return without_image(f"observation.depth.{camera}".rstrip("."))

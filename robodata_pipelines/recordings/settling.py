@@ -1,0 +1,49 @@
+"""Which episodes an automatic run leaves for later, because their recorder may still be writing them."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.discovery import SIDE_VIDEO
+from robodata_pipelines.recordings.kinds import apparent_kind
+from robodata_pipelines.recordings.model import Contents, RawEpisode
+from robodata_pipelines.recordings.survey import Survey
+
+
+@dataclass
+class Waiting:
+    sources: list[str] = field(default_factory=list)
+    busy: set[str] = field(default_factory=set)
+    """The recordings that are not quiet yet."""
+
+
+def is_quiet(modified: float, seconds: float, now: float) -> bool:
+    # A time far in the future is a wrong clock, and would never pass.
+    return abs(now - modified) >= seconds
+
+
+def settle(survey: Survey, seconds: float) -> tuple[Survey, Waiting]:
+    """The survey without the episodes that have to wait."""
+    now, waiting, ready = time.time(), Waiting(), dict(survey.contents)
+    videos = [entry.modified for path, entry in survey.listing.files.items() if SIDE_VIDEO.search(path)]
+    for recording in survey.listing.recordings:
+        times = [recording.modified, *(videos if recording.kind != "hdf5" else ())]
+        if recording.path not in ready or all(is_quiet(modified, seconds, now) for modified in times):
+            continue
+        contents = ready[recording.path]
+        complete = [number for number, episode in enumerate(contents.episodes) if _looks_complete(episode)]
+        settled = set(complete[:-1])
+        waiting.busy.add(recording.path)
+        later = [episode.source for number, episode in enumerate(contents.episodes) if number not in settled]
+        waiting.sources += later or [recording.path]
+        episodes = tuple(contents.episodes[number] for number in sorted(settled))
+        ready[recording.path] = replace(contents, episodes=episodes) if episodes else Contents()
+    return replace(survey, contents=ready), waiting
+
+
+def _looks_complete(episode: RawEpisode) -> bool:
+    pictures = [stream for stream in episode.streams if apparent_kind(stream) in ("camera", "depth")]
+    rows = [stream.rows for stream in episode.streams if stream in pictures or roles.is_core(stream.key)]
+    if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in pictures):
+        return False
+    return not rows or (min(rows) > 0 and max(rows) - min(rows) <= max(1, 0.05 * max(rows)))

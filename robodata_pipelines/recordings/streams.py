@@ -1,0 +1,106 @@
+"""Reads the rows of streams, keeping the files in use open."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from robodata_pipelines import pixels
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.container import Container, plain
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.storage.location import Location
+
+
+class StreamReader:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self._open: dict[str, Container] = {}
+        self._recording = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def turn_to(self, recording: str) -> None:
+        """Lets go of the files and blocks of any other recording."""
+        if recording != self._recording:
+            self.close()
+            self._recording = recording
+
+    def container(self, file: str) -> Container:
+        if file not in self._open:
+            zipped = file.lower().endswith(".zip")
+            entry = (self.folder / file).entry()
+            if zipped or (entry and entry.is_dir):
+                from robodata_pipelines.recordings.zarr_arrays import ZarrContainer
+
+                self._open[file] = ZarrContainer(self.folder, file, zipped)
+            else:
+                from robodata_pipelines.recordings.hdf5 import Hdf5Container
+
+                self._open[file] = Hdf5Container(self.folder, file, self.container)
+        return self._open[file]
+
+    def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
+        """The rows as they are stored, in blocks of a few megabytes."""
+        if not rows:
+            return
+        if stream.form == "video":
+            from robodata_pipelines.recordings.side_videos import read_frames
+
+            numbers = [stream.frame_numbers[row] for row in rows]
+            yield from (frame[None] for frame in read_frames(self.folder / stream.file, numbers))
+            return
+        position = 0
+        start, stop = stream.start + rows[0], stream.start + rows[-1] + 1
+        for block in self.container(stream.file).blocks(stream.path, start, stop, slot=stream.key):
+            wanted = block[-position % rows.step :: rows.step]
+            position += len(block)
+            if len(wanted):
+                yield wanted[stream.member] if stream.member else wanted
+
+    def values(self, stream: Stream, rows: range) -> Array:
+        """The rows as one array, with pictures decoded and text as str."""
+        blocks = [decoded(stream, block) for block in self.blocks(stream, rows)]
+        return np.concatenate(blocks) if blocks else np.empty((0, *stream.shape), stream.dtype)
+
+
+def row_bytes(block: Array) -> list[bytes]:
+    """Each row's bytes. Indexing a fixed-length string would lose its trailing zeros."""
+    if block.dtype.kind in "OT":
+        return [_bytes_of(row) for row in block.ravel()]
+    return [block[index : index + 1].tobytes() for index in range(len(block))]
+
+
+def _bytes_of(row: Any) -> bytes:
+    return row.encode() if isinstance(row, str) else row.tobytes() if isinstance(row, np.ndarray) else bytes(row)
+
+
+def decoded(stream: Stream, block: Array) -> Array:
+    if stream.form == "text":
+        return np.array([plain(row) for row in block.ravel()], dtype=object)
+    if stream.form == "encoded":
+        return np.stack([decode_row(stream, content) for content in row_bytes(block)])
+    return block.astype(stream.dtype, copy=False)
+
+
+def decode_row(stream: Stream, content: bytes, labels: bool = False) -> Array:
+    # RoboMIND stores some rows as bare pixels.
+    if len(content) == np.prod(stream.shape) * np.dtype(stream.dtype).itemsize and not pixels.is_encoded(content):
+        if not content.strip(b"\0"):
+            raise BadEpisodeError("the picture was never written")
+        return np.frombuffer(content, stream.dtype).reshape(stream.shape)
+    picture = pixels.decode(content, palette_indices=labels)
+    if picture.shape != stream.shape or picture.dtype.name != stream.dtype:
+        raise BadEpisodeError(
+            f"the picture is {picture.dtype.name} {picture.shape}, but the first is {stream.dtype} {stream.shape}"
+        )
+    return picture

@@ -1,0 +1,68 @@
+"""The dataset card, and the lines that load a dataset and train on it."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+import yaml
+
+from robodata_pipelines.dataset.features import Feature, plain_number
+from robodata_pipelines.dataset.metadata import Info
+
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]")
+
+
+def repo_id(name: str) -> str:
+    return "local/" + (re.sub(r"[^\w-]+", "_", name, flags=re.ASCII).strip("_-") or "dataset")
+
+
+def as_text(text: object) -> str:
+    """Makes users' text inert in Markdown, also inside a table."""
+    return _MARKUP.sub(lambda mark: "\\" + mark[0], " ".join(str(text).split()))
+
+
+def _table(header: list[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([as_text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def card(info: Info, episodes: int, frames: int, tasks: list[str]) -> str:
+    sizes = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
+    header = {
+        "task_categories": ["robotics"],
+        "tags": ["LeRobot", "robodata-pipelines"],
+        "size_categories": [sizes[min(max(len(str(frames)) - 3, 0), len(sizes) - 1)]],
+        "configs": [{"config_name": "default", "data_files": "data/*/*.parquet"}],
+    }
+    features = [[name, feature.dtype, list(feature.shape)] for name, feature in info.features.items()]
+    robot = f" on a robot of type {as_text(info.robot_type)}" if info.robot_type else ""
+    listed = [f"- {as_text(task)}" for task in tasks[:20]] + [f"- and {len(tasks) - 20} more"] * (len(tasks) > 20)
+    sections = (
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        "# LeRobot v3.0 dataset",
+        f"{episodes:,} episodes and {frames:,} frames at {plain_number(info.fps):g} fps{robot}. "
+        "Made with robodata-pipelines; `meta/robodata.json` gives each episode's source.",
+        "## Tasks",
+        "\n".join(listed),
+        "## Features",
+        _table(["Feature", "Type", "Shape"], features),
+    )
+    return "\n\n".join(sections) + "\n"
+
+
+def train_command(features: Mapping[str, Feature], repo: str, root: str) -> str | None:
+    """A command that trains ACT, if the dataset has what ACT needs. By default ACT fails on a depth image."""
+    pictures = {name: feature for name, feature in features.items() if feature.is_picture}
+    cameras = {name: one for name, one in pictures.items() if not one.is_depth and name.startswith("observation.")}
+    if not cameras or not {"action", "observation.state"} <= set(features):
+        return None
+    words = ["lerobot-train", f"--dataset.repo_id={repo}", f"--dataset.root={root}"]
+    words += ["--policy.type=act", "--policy.push_to_hub=false"]
+    if len(cameras) < len(pictures):
+        inputs = {"observation.state": {"type": "STATE", "shape": features["observation.state"].shape}}
+        for name, camera in cameras.items():
+            shape = camera.shape if camera.shape[0] == 3 != camera.shape[2] else (3, *camera.shape[:2])
+            inputs[name] = {"type": "VISUAL", "shape": shape}
+        words.append(f"--policy.input_features={json.dumps(inputs)}")
+    return shlex.join(words)

@@ -1,0 +1,106 @@
+"""Pinning a version for a training run, and fetching one to a local folder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robodata_pipelines.errors import RobodataError, StorageError
+from robodata_pipelines.operations.builder import lock
+from robodata_pipelines.operations.manifest import MANIFEST, Manifest, read_manifest
+from robodata_pipelines.operations.published import Published, check_apart, claim, refuse_foreign
+from robodata_pipelines.operations.results import Meter, OnProgress, storage_faults
+from robodata_pipelines.storage.disk_store import carry
+from robodata_pipelines.storage.location import LocalLocation, Location, Place, locate
+from robodata_pipelines.storage.store import check_name, current_root, open_store
+
+
+def pin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None = None) -> Path | str:
+    """The path or URL of a version that is never pruned: the current one, or the one that has this name already."""
+    with storage_faults():
+        location = locate(dataset, storage_options)
+        check_name(name, "a pin's name")
+        _manifest_of(current_root(location))
+        store = open_store(location)
+        with store.locked():
+            pinned = store.pin(name)
+    return pinned.path if isinstance(pinned, LocalLocation) else str(pinned)
+
+
+@dataclass(frozen=True)
+class PullResult:
+    status: str
+    path: str
+    version: str
+    episodes: int
+    frames: int
+    fetched_files: int
+    fetched_bytes: int
+
+
+def pull(
+    url: Place,
+    destination: Place,
+    version: str | None = None,
+    *,
+    force: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: OnProgress | None = None,
+) -> PullResult:
+    """Makes or updates a plain local copy, fetching only the files that differ. `version` is an id or a pin's name."""
+    with storage_faults():
+        origin, target = locate(url, storage_options), locate(destination)
+        if not isinstance(target, LocalLocation):
+            raise RobodataError(f"`pull` makes a local folder for lerobot, and {target} is a URL. Give a path.")
+        check_apart(origin, target)
+        root = open_store(origin).version(version) if version else current_root(origin)
+        manifest = _manifest_of(root)
+        store = open_store(target)
+        refuse_foreign(store)
+        with lock(store, progress):
+            published = claim(store, manifest.operation, force)
+            wanted = [path for path in root.walk() if path not in manifest.files and path != MANIFEST]
+            unchanged = published and published.manifest == manifest and not published.damaged | published.edited
+            fetched: list[int] = []
+            if not unchanged:
+                stage = store.stage()
+                fetched = _fetch(root, manifest, stage, published, progress)
+                for path in wanted:
+                    (root / path).copy_to(stage / path)
+                for path in published.extras if published else ():
+                    carry(target, stage, path)
+                (root / MANIFEST).copy_to(stage / MANIFEST)
+                store.publish(stage, None)
+    frames = sum(record.length for record in manifest.episodes)
+    status = "skipped" if unchanged else "written"
+    return PullResult(status, str(target), manifest.version, len(manifest.episodes), frames, len(fetched), sum(fetched))
+
+
+def _manifest_of(root: Location) -> Manifest:
+    manifest = read_manifest(root)
+    if manifest is None:
+        raise RobodataError(
+            f"{root} holds no dataset that robodata published. Check the path, or convert into it first."
+        )
+    return manifest
+
+
+def _fetch(
+    root: Location, manifest: Manifest, stage: Location, local: Published | None, progress: OnProgress | None
+) -> list[int]:
+    """Returns the sizes of the files that had to be fetched."""
+    old = local.manifest.files.items() if local else ()
+    at_hand = {one.checksum: path for path, one in old if local and local.is_sound(path) and path not in local.extras}
+    missing = {path: record for path, record in manifest.files.items() if record.checksum not in at_hand}
+    for path, record in manifest.files.items():
+        if local and path not in missing:
+            carry(local.root, stage, at_hand[record.checksum], path)
+    meter = Meter(progress, "Fetching", [record.size for record in missing.values()])
+    for number, (path, record) in enumerate(missing.items()):
+        (root / path).copy_to(stage / path)
+        if (stage / path).checksum() != record.checksum:
+            raise StorageError(
+                f"{root / path} does not match its checksum. Pull again; if it recurs, build it with `force`."
+            )
+        meter.finish(number)
+    return [record.size for record in missing.values()]

@@ -1,0 +1,19 @@
+"""The Dagster code location."""
+
+import dagster as dg
+
+from robodata_pipelines.orchestration.assets import cropped_dataset, dataset_stats, lerobot_dataset, raw_recordings
+from robodata_pipelines.orchestration.checks import CHECKS
+from robodata_pipelines.orchestration.resources import Lab
+from robodata_pipelines.orchestration.triggers import build_dataset, new_episodes_sensor, nightly_backfill
+
+defs = dg.Definitions(
+    assets=[raw_recordings, lerobot_dataset, dataset_stats, cropped_dataset],
+    asset_checks=CHECKS,
+    jobs=[build_dataset],
+    sensors=[new_episodes_sensor],
+    schedules=[nightly_backfill],
+    resources={"lab": Lab()},
+    # Episodes already run in parallel, and a process for each step would cost seconds of imports.
+    executor=dg.in_process_executor,
+)

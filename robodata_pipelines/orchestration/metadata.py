@@ -1,0 +1,124 @@
+"""What a materialization shows. Users' text goes into tables and text values, or is escaped, so it stays text."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dagster as dg
+import numpy as np
+import yaml
+from PIL import Image
+
+from robodata_pipelines.dataset.features import BOOKKEEPING
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.operations import previews
+from robodata_pipelines.operations.card import as_text
+from robodata_pipelines.operations.inspect import Look
+from robodata_pipelines.operations.results import BuildResult, StatsResult
+
+Metadata = dict[str, Any]
+_MOST_ROWS = 100
+
+
+def table(header: list[str], rows: Sequence[Sequence[object]]) -> dg.MetadataValue[Any]:
+    """The event log keeps every one of these for good, so they are cut short."""
+    shown = list(rows[:_MOST_ROWS])
+    if len(rows) > _MOST_ROWS:
+        shown.append([f"and {len(rows) - _MOST_ROWS} more", *[""] * (len(header) - 1)])
+    records = [dg.TableRecord({name: str(cell) for name, cell in zip(header, row, strict=True)}) for row in shown]
+    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(name) for name in header]))
+
+
+def picture(image: Image.Image, kind: str = "JPEG") -> dg.MetadataValue[Any]:
+    content = base64.b64encode(previews.encoded(image, kind)).decode()
+    return dg.MetadataValue.md(f"![preview](data:image/{kind.lower()};base64,{content})")
+
+
+def bullets(texts: Sequence[str]) -> dg.MetadataValue[Any]:
+    return dg.MetadataValue.md("\n".join(f"- {as_text(text)}" for text in texts[:_MOST_ROWS]))
+
+
+def remarks(result: Any) -> Metadata:
+    shown: Metadata = {
+        key: bullets(texts) for key in ("notices", "warnings", "waiting") if (texts := getattr(result, key, ()))
+    }
+    if rejected := getattr(result, "rejected", ()):
+        shown["set_aside"] = table(["Source", "Reason"], [(one.source, one.reason) for one in rejected])
+    return shown
+
+
+def of_recordings(look: Look) -> Metadata:
+    found = look.inspection
+    keys = [(one.key, one.stored, ", ".join(one.features) or f"left out: {one.reason}") for one in found.keys]
+    return {
+        "layout": dg.MetadataValue.text(found.layout),
+        "episodes": len(found.episodes),
+        "frames": found.frames,
+        "keys": table(["Key", "Stored as", "Becomes"], keys),
+        "episode_list": table(
+            ["Source", "Frames", "Task"], [(one.source, one.frames, one.task) for one in found.episodes]
+        ),
+        **({"contact_sheet": picture(look.sheet)} if look.sheet else {}),
+        **remarks(found),
+        "path": dg.MetadataValue.path(found.path),
+    }
+
+
+def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
+    features = dataset.info.features
+    columns = [dg.TableColumn(name, f"{one.dtype} {list(one.shape)}") for name, one in features.items()]
+    root = "PULLED_FOLDER" if "://" in result.path else result.path
+    shown: Metadata = {
+        "status": result.status,
+        "episodes": result.episodes,
+        "frames": result.frames,
+        "hours": round(result.frames / float(dataset.info.fps) / 3600, 5),
+        "size_mb": round(sum(entry.size for entry in dataset.files.values()) / 1e6, 2),
+        "episodes_encoded": result.converted,
+        "episodes_reused": result.reused,
+        "frames_per_second": round(result.converted_frames / max(result.seconds, 1e-3), 1),
+        "features": table(
+            ["Feature", "Type", "Shape"], [(name, one.dtype, list(one.shape)) for name, one in features.items()]
+        ),
+        **({"contact_sheet": picture(sheet)} if (sheet := previews.contact_sheet(dataset)) else {}),
+        **remarks(result),
+        "path": dg.MetadataValue.path(result.path),
+        **({"pull": dg.MetadataValue.text(f"robodata pull {result.path} {root}")} if root != result.path else {}),
+        "load": dg.MetadataValue.text(
+            "from lerobot.datasets.lerobot_dataset import LeRobotDataset; "
+            f"dataset = LeRobotDataset({result.repo_id!r}, root={root!r})"
+        ),
+        "dagster/partition_row_count": result.frames,
+        "dagster/column_schema": dg.TableSchema(columns),
+    }
+    if result.train_command:
+        shown["train"] = dg.MetadataValue.text(result.train_command)
+    if result.moved:
+        rows = [(move.source, move.old, "removed" if move.new is None else move.new) for move in result.moved]
+        shown["changed_indices"] = table(["Source", "Old index", "New index"], rows)
+    return shown
+
+
+def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:
+    keys = ("min", "q01", "q10", "q50", "q90", "q99", "max", "mean", "std")
+    features = {name: one for name, one in result.features.items() if name not in BOOKKEEPING} or result.features
+    shown: Metadata = {"episodes": result.episodes, "frames": result.frames}
+    shown["distributions"] = picture(previews.distributions(features), "PNG")
+    for name, stats in list(features.items())[:40]:
+        rows = np.array([np.ravel(stats[key]) for key in keys]).T
+        labelled = [
+            (dataset.info.features[name].dimension(n), *(f"{value:.5g}" for value in row)) for n, row in enumerate(rows)
+        ]
+        shown[f"stats of {name}"] = table(["Dimension", *keys], labelled)
+    return shown | remarks(result) | {"path": dg.MetadataValue.path(result.stats_path)}
+
+
+def make_permanent(key: str, section: str, overrides: Mapping[str, Any]) -> Metadata:
+    if not overrides:
+        return {}
+    text = yaml.safe_dump({"datasets": {key: {section: dict(overrides)}}}, default_flow_style=None, allow_unicode=True)
+    lead = "These options stand until the recordings or settings change. To keep them, add this to robodata.yaml:"
+    # An indented block, because text inside could close a fence.
+    return {
+        "make_permanent": dg.MetadataValue.md(lead + "\n\n" + "".join(f"    {line}\n" for line in text.splitlines()))
+    }

@@ -1,0 +1,142 @@
+"""Decides which assets of which datasets need a run. The sensor and the schedule both ask here."""
+
+import bisect
+import time
+from dataclasses import dataclass, field
+
+import dagster as dg
+
+from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.operations.lab import LabConfig
+from robodata_pipelines.operations.manifest import MANIFEST
+from robodata_pipelines.operations.results import storage_faults
+from robodata_pipelines.orchestration.heartbeat import is_ours
+from robodata_pipelines.orchestration.partitions import (
+    ASSETS,
+    CROPPED,
+    INPUT_TAG,
+    LEROBOT,
+    PARTITION_TAG,
+    RAW,
+    STATS,
+    datasets,
+)
+from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, read_seen
+from robodata_pipelines.recordings.discovery import discover
+from robodata_pipelines.recordings.settling import is_quiet
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.store import current_root
+
+BUDGET_SECONDS = 15
+"""Dagster ends a tick after 60."""
+_FINISHED = (dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.DagsterRunStatus.CANCELED)
+_IN_FLIGHT = [status for status in dg.DagsterRunStatus if status not in _FINISHED]
+
+
+@dataclass(frozen=True)
+class Need:
+    key: str
+    assets: tuple[str, ...]
+    fingerprint: str
+
+
+@dataclass
+class Plan:
+    needs: list[Need] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    resume_after: str = ""
+    """The last dataset looked at, if the time or the requests ran out before the end."""
+
+
+class Planner:
+    def __init__(self, lab: LabConfig, instance: dg.DagsterInstance) -> None:
+        self._lab, self._instance = lab, instance
+        self.known = set(instance.get_dynamic_partitions(datasets.name or ""))
+        runs = instance.get_runs(dg.RunsFilter(statuses=_IN_FLIGHT))
+        self._in_flight = {run.tags[PARTITION_TAG] for run in runs if is_ours(run)}
+        self._done = {asset: self._materialized(asset) for asset in ASSETS}
+
+    def _materialized(self, asset: str) -> set[str]:
+        """The partitions whose latest attempt succeeded."""
+        statuses = self._instance.get_status_by_partition(dg.AssetKey(asset), sorted(self.known), datasets) or {}
+        return {key for key, status in statuses.items() if status and status.value == "MATERIALIZED"}
+
+    def plan(self, resume_after: str = "", most: int | None = None, budget: float = BUDGET_SECONDS) -> Plan:
+        plan, deadline = Plan(remarks=self._lab.unused_sections()), time.monotonic() + budget
+        keys = sorted(self._lab.entries)
+        if not keys:
+            plan.remarks.append(f"{self._lab.raw} is missing or holds no datasets.")
+        first = bisect.bisect(keys, resume_after)
+        stopped, empty = [], []
+        for key in keys[first:] + keys[:first]:
+            need = None if key in self._in_flight else self._need_or_fault(key)
+            if need and not need.assets:
+                empty.append(key)
+            elif need and self._has_failed_enough(need):
+                stopped.append(key)
+            elif need:
+                plan.needs.append(need)
+            if time.monotonic() > deadline or len(plan.needs) == most:
+                plan.resume_after = key
+                break
+        if stopped:
+            plan.remarks.append(
+                f"Stopped after {self._lab.settings.max_failures} failures on the same input: {some(stopped)}. A "
+                "change to the recordings or settings, or a run by hand, starts them again."
+            )
+        if empty:
+            plan.remarks.append(f"No recordings in: {some(empty)}.")
+        return plan
+
+    def _need_or_fault(self, key: str) -> Need | None:
+        try:
+            with storage_faults():
+                return self._need(key)
+        except RobodataError as error:
+            # The run fails with the same message, which is how the partition turns red in the UI.
+            return Need(key, ASSETS, fingerprint(str(error)))
+
+    def _need(self, key: str) -> Need | None:
+        dataset, seen = self._lab.dataset(key), read_seen(self._lab, key)
+        listing = discover(dataset.raw)
+        if listing.is_empty and not listing.refused and (not seen.version or dataset.settings.keep_missing):
+            return Need(key, (), "")
+        inputs = inputs_of(dataset.settings, listing.signature, seen.version)
+        settle, now = self._lab.settings.settle_seconds, time.time()
+        busy = [modified for modified in listing.times if not is_quiet(modified, settle, now)]
+        settled = [one for one in listing.times if not is_quiet(one, settle, seen.at) or one > seen.at]
+        has_settled = len(settled) > len(busy) or not busy
+        stale = {asset for asset in ASSETS if seen.inputs.get(asset) != inputs[asset] or key not in self._done[asset]}
+        changed = seen.inputs.get(LEROBOT) != inputs[LEROBOT]
+        # A file that holds one episode gives nothing until it is quiet.
+        if changed and not has_settled and not seen.shared_files and seen.settings == conversion_key(dataset.settings):
+            return None
+        if seen.waiting and not changed and not has_settled and not seen.version:
+            return None
+        if (seen.waiting and has_settled) or not _is_published(dataset.lerobot):
+            stale.add(LEROBOT)
+        if seen.has_crop and not _is_published(dataset.cropped):
+            stale.add(CROPPED)
+        if stale & {RAW, LEROBOT}:
+            stale |= {STATS, CROPPED, LEROBOT, RAW}
+        assets = tuple(asset for asset in ASSETS if asset in stale)
+        return (
+            Need(key, assets, fingerprint(inputs_of(dataset.settings, listing.signature, ""))[:16]) if assets else None
+        )
+
+    def _has_failed_enough(self, need: Need) -> bool:
+        if need.key not in self.known:
+            return False
+        limit = self._lab.settings.max_failures
+        runs = self._instance.get_runs(dg.RunsFilter(tags={PARTITION_TAG: need.key}), limit=limit + 10)
+        failures = 0
+        for run in filter(is_ours, runs):
+            if run.is_success or run.tags.get(INPUT_TAG, need.fingerprint) != need.fingerprint:
+                break
+            failures += INPUT_TAG in run.tags
+        return failures >= limit
+
+
+def _is_published(location: Location) -> bool:
+    return (current_root(location) / MANIFEST).exists()

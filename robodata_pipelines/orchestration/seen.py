@@ -1,0 +1,55 @@
+"""What each asset's last successful run saw of the recordings and the settings files, not of its overrides."""
+
+from dataclasses import dataclass, field
+
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.operations.lab import LabConfig
+from robodata_pipelines.operations.manifest import dump, load
+from robodata_pipelines.orchestration.partitions import CROPPED, LEROBOT, RAW, STATS
+from robodata_pipelines.settings import DatasetSettings
+from robodata_pipelines.storage.location import Location
+
+
+@dataclass
+class Seen:
+    inputs: dict[str, str] = field(default_factory=dict)
+    """By asset."""
+    entry: str = ""
+    """The name in the raw root that the outputs were built from."""
+    at: float = 0
+    settings: str = ""
+    version: str = ""
+    """Of the converted dataset; empty while nothing is published."""
+    has_crop: bool = False
+    waiting: bool = False
+    shared_files: bool = True
+
+
+def _file(lab: LabConfig, key: str) -> Location:
+    return lab.output / ".robodata" / "seen" / f"{key}.json"
+
+
+def read_seen(lab: LabConfig, key: str) -> Seen:
+    return load(_file(lab, key).read_if_present(), Seen) or Seen()
+
+
+def write_seen(lab: LabConfig, key: str, seen: Seen) -> None:
+    _file(lab, key).write_bytes(dump(seen))
+
+
+def conversion_key(settings: DatasetSettings) -> str:
+    """Values left at their defaults do not count, so that a release with a new setting makes nothing stale."""
+    values = settings.model_dump(mode="json", exclude={"stats", "crop", "keep_versions"}, exclude_defaults=True)
+    return fingerprint(values, [key for key in values if settings.inherited(key)])
+
+
+def inputs_of(settings: DatasetSettings, recordings: str, version: str) -> dict[str, str]:
+    """A fingerprint of what each asset depends on."""
+    values = settings.model_dump(mode="json", exclude_defaults=True)
+    raw = fingerprint(recordings, conversion_key(settings))
+    return {
+        RAW: raw,
+        LEROBOT: raw,
+        STATS: fingerprint(version, values.get("stats")),
+        CROPPED: fingerprint(version, values.get("crop", {}), values.get("codec"), values.get("quality")),
+    }

@@ -34,6 +34,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 bench: .venv/installed .venv-other/installed
+	for python in .venv*/bin/python; do $$python -m compileall -q robodata_pipelines; done
 	$(BIN)/python -m benchmarks $(ARGS)
 
 pins: $(UV)

@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ import robodata_pipelines as robodata
 from robodata_pipelines import terminal
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.operations.results import OnProgress, storage_faults
+from robodata_pipelines.operations.workers import head_start, skip_pandas
 
 if TYPE_CHECKING:
     from robodata_pipelines.operations.lab import LabConfig
@@ -90,6 +92,12 @@ def _report(path: str, action: Callable[[OnProgress], Any], show: Callable[[Any]
     terminal.print_remarks(result)
     (terminal.print_json if as_json else show)(result)
     return SET_ASIDE if getattr(result, "rejected", None) and hasattr(result, "converted") else 0
+
+
+def _first_build(destination: str, workers: int | None, scheduler: str | None) -> AbstractContextManager[None]:
+    """A first build is sure to need its workers, so they start at once."""
+    is_sure = workers != 0 and not scheduler and "://" not in destination and not Path(destination).exists()
+    return head_start(workers) if is_sure else nullcontext()
 
 
 def _lab() -> "LabConfig | None":
@@ -181,7 +189,8 @@ def convert(
             progress=progress,
         )
 
-    raise typer.Exit(_report(destination, action, terminal.print_build, as_json))
+    with _first_build(destination, workers, scheduler):
+        raise typer.Exit(_report(destination, action, terminal.print_build, as_json))
 
 
 @app.command()
@@ -269,7 +278,8 @@ def crop(
             **size,
         )
 
-    raise typer.Exit(_report(destination, action, terminal.print_build, as_json))
+    with _first_build(destination, workers, scheduler):
+        raise typer.Exit(_report(destination, action, terminal.print_build, as_json))
 
 
 @app.command()
@@ -353,8 +363,6 @@ def up(
 
 
 def main() -> None:
-    from robodata_pipelines.operations.workers import skip_pandas
-
     if not any(word.startswith("--scheduler") for word in sys.argv):
         skip_pandas()
     for stream in (sys.stdout, sys.stderr):

@@ -1,6 +1,7 @@
 """Single pictures: decoding, lossless encoding and resizing. A picture is (height, width[, channels])."""
 
 import io
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -88,18 +89,32 @@ def encode_lossless(picture: Array) -> bytes:
 
 
 def resize_smooth(picture: Array, size: tuple[int, int]) -> Array:
-    """Antialiased bilinear. Pillow's is within one level of torchvision's; OpenCV's and swscale's are not."""
+    """torchvision's antialiased bilinear, rounded. OpenCV's and swscale's differ, and Pillow's takes twice as long."""
     if picture.shape[:2] == size:
         return picture
-    if picture.shape[2] != 3:
-        planes = [_pillow_resize(picture[..., channel], size) for channel in range(picture.shape[2])]
-        return np.stack(planes, axis=2)
-    return _pillow_resize(picture, size)
+    columns_first = _resize_first_axis(picture, size[0]).transpose(1, 2, 0)
+    return np.ascontiguousarray((_resize_first_axis(columns_first, size[1]) + 0.5).astype(np.uint8).transpose(2, 0, 1))
 
 
-def _pillow_resize(picture: Array, size: tuple[int, int]) -> Array:
-    image = Image.fromarray(np.ascontiguousarray(picture))
-    return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
+def _resize_first_axis(values: Array, size: int) -> Array:
+    resized = np.empty((size, values[0].size), np.float32)
+    for first, start, weights in _bands(len(values), size):
+        rows = values[start : start + weights.shape[1]].astype(np.float32, order="C")
+        np.matmul(weights, rows.reshape(len(rows), -1), out=resized[first : first + len(weights)])
+    return resized.reshape(size, *values.shape[1:])
+
+
+@lru_cache(64)
+def _bands(old: int, new: int) -> list[tuple[int, int, Array]]:
+    """The triangle filter as a matrix, in blocks that leave out its zeros: first new row, first old row, weights."""
+    scale, bands = old / new, []
+    for first in range(0, new, 16):
+        centres = (np.arange(first, min(first + 16, new))[:, None] + 0.5) * scale
+        weights = np.maximum(1 - abs(np.arange(old) + 0.5 - centres) / max(scale, 1), 0)
+        used = np.flatnonzero(weights.any(axis=0))
+        weights = weights[:, used[0] : used[-1] + 1] / weights.sum(axis=1, keepdims=True)
+        bands.append((first, int(used[0]), weights.astype(np.float32)))
+    return bands
 
 
 def resize_nearest(picture: Array, size: tuple[int, int]) -> Array:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import sys
 from importlib import resources
@@ -56,5 +57,7 @@ def serve(host: str, port: int) -> NoReturn:
     shutil.copyfile(folder / "dagster.yaml", home / "dagster.yaml")
     print(f"Dagster is starting at http://{host}:{port}\nRecordings are read from {lab.raw}", flush=True)
     os.chdir(folder)
+    # A background job inherits an ignored SIGINT, and Dagster would then ignore SIGTERM too.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     command = [sys.executable, "-m", "dagster", "dev", "--host", host, "--port", str(port), "-w", "workspace.yaml"]
     os.execve(sys.executable, command, os.environ | {"DAGSTER_HOME": str(home), CONFIG_VARIABLE: str(lab.file)})

@@ -89,13 +89,14 @@ def _unpack(summary: Summary) -> tuple[Moments, Array, Array]:
     numbers = np.frombuffer(zlib.decompress(base64.b64decode(summary.packed)), "<f8")
     if summary.is_depth:
         values, weights = np.split(numbers[5:] if len(numbers) > 5 else np.zeros(2), 2)
-        return Moments(*numbers[:5].reshape(5, 1, 1)), values, weights[None]
+        count, mean, *rest = numbers[:5].reshape(5, 1, 1)
+        return Moments(count, mean, 0 * mean, *rest), values, weights[None]
     counts = numbers.reshape(-1, 256)
     count = counts.sum(axis=1, keepdims=True)
     mean = (counts @ _LEVELS)[:, None] / count
     squares = (counts * (_LEVELS - mean) ** 2).sum(axis=1, keepdims=True)
     low, high = (counts > 0).argmax(axis=1), 255 - (counts[:, ::-1] > 0).argmax(axis=1)
-    return Moments(count, mean, squares, low[:, None] * 1.0, high[:, None] * 1.0), _LEVELS, counts
+    return Moments(count, mean, 0 * mean, squares, low[:, None] * 1.0, high[:, None] * 1.0), _LEVELS, counts
 
 
 def pool(summaries: Sequence[Summary], lengths: Sequence[int], method: str) -> FeatureStats:

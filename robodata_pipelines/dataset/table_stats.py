@@ -31,6 +31,8 @@ class Moments:
 
     count: Array
     mean: Array
+    remainder: Array
+    """What float64 cannot hold of the mean. For values like epoch seconds it matters when runs are pooled."""
     squares: Array
     """The sum of squared distances from the mean, which unlike a sum of squares does not cancel."""
     low: Array
@@ -44,17 +46,15 @@ class Moments:
         count = sizes - np.add.reduceat(missing, starts, axis=1, dtype=np.int64)
         divisor = np.maximum(count, 1)
         centred = columns.astype(np.float64)
-        mean = np.zeros(count.shape)
-        # The second round removes the rounding of the first, which matters for values like epoch seconds.
-        for _ in range(2):
-            centred[missing] = 0
-            shift = np.add.reduceat(centred, starts, axis=1) / divisor
-            centred -= np.repeat(shift, sizes, axis=1)
-            mean += shift
         centred[missing] = 0
-        squares = np.add.reduceat(np.square(centred, out=centred), starts, axis=1)
+        rough = np.add.reduceat(centred, starts, axis=1) / divisor
+        centred -= np.repeat(rough, sizes, axis=1)
+        centred[missing] = 0
+        error = np.add.reduceat(centred, starts, axis=1) / divisor
+        mean = rough + error
+        squares = np.add.reduceat(np.square(centred, out=centred), starts, axis=1) - count * error**2
         low, high = (end.reduceat(columns, starts, axis=1).astype(np.float64) for end in (np.fmin, np.fmax))
-        return cls(count, mean, squares, low, high)
+        return cls(count, mean, error - (mean - rough), np.maximum(squares, 0), low, high)
 
     @classmethod
     def joined(cls, parts: Sequence["Moments"]) -> Self:
@@ -65,10 +65,12 @@ class Moments:
         counts = self.count * weights
         count = counts.sum(axis=1, keepdims=True)
         base = np.take_along_axis(self.mean, counts.argmax(axis=1, keepdims=True), axis=1)
-        mean = base + ((self.mean - base) * counts).sum(axis=1, keepdims=True) / np.maximum(count, 1)
-        squares = (self.squares * weights + (self.mean - mean) ** 2 * counts).sum(axis=1, keepdims=True)
+        offsets = self.mean - base + self.remainder
+        offset = (offsets * counts).sum(axis=1, keepdims=True) / np.maximum(count, 1)
+        mean = base + offset
+        squares = (self.squares * weights + (offsets - offset) ** 2 * counts).sum(axis=1, keepdims=True)
         low, high = np.fmin.reduce(self.low, axis=1, keepdims=True), np.fmax.reduce(self.high, axis=1, keepdims=True)
-        return type(self)(count, mean, squares, low, high)
+        return type(self)(count, mean, offset - (mean - base), squares, low, high)
 
     def statistics(self, levels: Array, frames: Sequence[int]) -> dict[str, Array]:
         """In the order of stats.json, each (run, dimension). What has no finite value is 0, to stay valid JSON."""

@@ -203,4 +203,6 @@ def thin(picture: Array) -> Array:
     """lerobot's downsampling for statistics: every nth pixel, down to about 150, once the long side reaches 300."""
     side = max(picture.shape[:2])
     step = side // 150 if side >= 300 else 1
-    return picture[::step, ::step].copy()
+    if step == 1:
+        return picture.copy()
+    return picture[::step].take(np.arange(0, picture.shape[1], step), axis=1)

@@ -1,5 +1,6 @@
 """Encodes an episode's pictures, and joins episodes into shared files without encoding again."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from robodata_pipelines.storage.location import Location
 MAX_FILE_SECONDS = 1000
 """lerobot 0.4.4 compares times in float32, and misses frames further into a file."""
 SMALL_PICTURE = 160 * 160
+_BATCH_PIXELS = 200_000
 _ENCODERS = {"h264": "libx264", "av1": "libsvtav1", "hevc": "libx265"}
 # Limited-range BT.601, which swscale assumes in both of lerobot's decoders. The third row is unused.
 _CHROMA = np.array([[-37.797, -74.203, 112, 128 * 255], [112, -93.786, -18.214, 128 * 255], [0] * 4], np.float32) / 255
@@ -34,7 +36,7 @@ class Encoding:
     width: int
     fps: Fraction
     pix_fmt: str
-    crf: int
+    quality: int
     gop: int
 
     @classmethod
@@ -44,9 +46,9 @@ class Encoding:
         # SVT-AV1 kills the process on thin pictures, and refuses high rates.
         if codec == "av1" and not odd and min(size) >= 32 and max(size) <= min(8 * min(size), 8192) and 1 <= fps <= 240:
             return cls("av1", *size, fps, "yuv420p", quality or 30, 2)
-        # Small frames decode so fast that longer groups cost a reader next to nothing, and they pay for finer steps.
-        crf, gop = (19, 8) if size[0] * size[1] <= SMALL_PICTURE else (22, 2)
-        return cls("h264", *size, fps, "yuv444p" if odd else "yuv420p", quality or crf, gop)
+        # A small picture has no detail to spare, and costs few bytes at any quality.
+        default = 21 if size[0] * size[1] <= SMALL_PICTURE else 23
+        return cls("h264", *size, fps, "yuv444p" if odd else "yuv420p", quality or default, 4)
 
     @classmethod
     def for_depth_codes(cls, size: tuple[int, int], fps: Fraction) -> Self:
@@ -61,8 +63,11 @@ class Encoding:
         if self.codec == "hevc":
             return common | {"x265-params": "lossless=1:bframes=0:open-gop=0:ctu=16:pools=none:log-level=none"}
         if self.codec == "av1":
-            return {"g": str(self.gop), "crf": str(self.crf), "preset": "12", "svtav1-params": "lp=1"}
-        return common | {"crf": str(self.crf), "preset": "superfast", "tune": "psnr", "x264-params": "stitchable=1"}
+            return {"g": str(self.gop), "crf": str(self.quality), "preset": "12", "svtav1-params": "lp=1"}
+        # A constant quantiser needs no look-ahead, and without CABAC a frame decodes so fast that groups of four
+        # are read as quickly as lerobot's groups of two.
+        tuning = f"qp={self.quality}:cabac=0:scenecut=0:weightp=0:stitchable=1"
+        return common | {"preset": "superfast", "tune": "psnr", "x264-params": tuning}
 
     @property
     def info(self) -> dict[str, Any]:
@@ -93,7 +98,7 @@ def _open_mp4(path: Path, fps: Fraction) -> Iterator[Any]:
 def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[int, str]:
     """Returns the number of frames written, and a digest of the codec header, which joined videos must share."""
     os.environ.setdefault("SVT_LOG", "1")
-    count = 0
+    count, step = 0, 1 / encoding.fps
     with _open_mp4(path, encoding.fps) as output:
         stream = output.add_stream(_ENCODERS[encoding.codec], encoding.fps, options=encoding.options)
         stream.height, stream.width, stream.pix_fmt = encoding.height, encoding.width, encoding.pix_fmt
@@ -101,44 +106,54 @@ def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[i
         if encoding.codec != "hevc":
             stream.codec_context.colorspace, stream.codec_context.color_range = 5, 1  # BT.601, limited
         for packet in _packets(stream, pictures, encoding):
-            _mux(output, packet, stream, count, encoding.fps)
+            _mux(output, packet, stream, count, step)
             count += 1
         return count, fingerprint(bytes(stream.codec_context.extradata or b"").hex(), encoding.info)
 
 
 def _packets(stream: Any, pictures: Iterable[Array], encoding: Encoding) -> Iterator[Any]:
-    for index, picture in enumerate(pictures):
-        frame = _frame(picture, encoding.pix_fmt)
+    frames = _yuv420_frames(pictures, encoding) if encoding.pix_fmt == "yuv420p" else map(_other_frame, pictures)
+    for index, frame in enumerate(frames):
         frame.pts = index
         yield from stream.encode(frame)
     yield from stream.encode()
 
 
-def _frame(picture: Array, pix_fmt: str) -> Any:
+def _other_frame(picture: Array) -> Any:
+    import av
+
+    if picture.dtype == np.uint8:
+        return av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24").reformat(format="yuv444p")
+    frame: Any = av.VideoFrame(picture.shape[1], picture.shape[0], "gray12le")
+    np.frombuffer(frame.planes[0], np.uint16).reshape(picture.shape[0], -1)[:, : picture.shape[1]] = picture[..., 0]
+    return frame
+
+
+def _yuv420_frames(pictures: Iterable[Array], encoding: Encoding) -> Iterator[Any]:
+    """Through OpenCV, which is several times faster than swscale. Small pictures go as one tall one."""
     import av
     import cv2
 
-    picture = np.ascontiguousarray(picture)
-    if pix_fmt == "gray12le":
-        frame: Any = av.VideoFrame(picture.shape[1], picture.shape[0], pix_fmt)
-        plane = np.frombuffer(frame.planes[0], np.uint16).reshape(picture.shape[0], -1)
-        plane[:, : picture.shape[1]] = picture[..., 0]
-        return frame
-    if pix_fmt != "yuv420p":
-        return av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(format=pix_fmt)
-    # OpenCV is several times faster than swscale here. It takes each block's colour from one pixel, though, which
-    # costs up to 1.4 dB on small pictures, so the colour planes are made again from the blocks' means.
-    height, width = picture.shape[:2]
-    planes: Array = cv2.cvtColor(picture, cv2.COLOR_RGB2YUV_I420)
-    chroma = cv2.transform(cv2.resize(picture, (width // 2, height // 2), interpolation=cv2.INTER_AREA), _CHROMA)
-    for channel, plane in enumerate(planes.reshape(-1)[height * width :].reshape(2, height // 2, width // 2)):
-        cv2.extractChannel(chroma, channel, plane)
-    return av.VideoFrame.from_numpy_buffer(planes, format=pix_fmt)
+    height, width, pictures = encoding.height, encoding.width, iter(pictures)
+    # Encoders read whole vectors, past the end of a row. Other widths are copied into padded memory, or they crash.
+    wrap = av.VideoFrame.from_ndarray if width % 32 else av.VideoFrame.from_numpy_buffer
+    while batch := list(itertools.islice(pictures, max(1, _BATCH_PIXELS // (height * width)))):
+        tall = np.concatenate(batch) if len(batch) > 1 else np.ascontiguousarray(batch[0])
+        planes: Array = cv2.cvtColor(tall, cv2.COLOR_RGB2YUV_I420)
+        luma, colours = planes[: len(tall)], planes[len(tall) :].reshape(2, -1, width // 2)
+        # OpenCV takes each block's colour from one pixel. The block's mean gains 1.4 dB at 96×96, but 0.1 at 480×640.
+        if height * width <= _BATCH_PIXELS:
+            means = cv2.resize(tall, (width // 2, len(tall) // 2), interpolation=cv2.INTER_AREA)
+            colours[:] = np.moveaxis(cv2.transform(means, _CHROMA)[..., :2], 2, 0)
+        if len(batch) > 1:
+            planes = np.hstack([plane.reshape(len(batch), -1) for plane in (luma, *colours)])
+        for frame in planes.reshape(len(batch), -1, width):
+            yield wrap(frame, format="yuv420p")
 
 
-def _mux(output: Any, packet: Any, stream: Any, index: int, fps: Fraction) -> None:
+def _mux(output: Any, packet: Any, stream: Any, index: int, step: Fraction) -> None:
     packet.stream = stream
-    packet.time_base = 1 / fps
+    packet.time_base = step
     packet.pts = packet.dts = index
     packet.duration = 1
     output.mux_one(packet)
@@ -146,7 +161,7 @@ def _mux(output: Any, packet: Any, stream: Any, index: int, fps: Fraction) -> No
 
 def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) -> None:
     """Copies spans of (file, first frame, count) from videos that `encode` or `join` wrote."""
-    count, stream = 0, None
+    count, stream, step = 0, None, 1 / fps
     with _open_mp4(path, fps) as output:
         for file, first, length in spans:
             with VideoReader(file, fps) as video:
@@ -154,7 +169,7 @@ def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) 
                     stream = output.add_stream_from_template(video.stream, opaque=True)
                 stop = count + length
                 for packet in video.own_packets(first, length):
-                    _mux(output, packet, stream, count, fps)
+                    _mux(output, packet, stream, count, step)
                     count += 1
             if count != stop:
                 raise RobodataError(f"{file} lacks frames that it had when it was written. Run again with `force`.")

@@ -100,8 +100,6 @@ class _Request:
 
 
 def _convert(build: Build, listing: Listing, request: _Request) -> BuildResult:
-    if build.previous is None:
-        build.workers.warm_up()
     found = intake.survey_with_cache(listing, request.settings, build.store.cache, build.run.force)
     decisions = None
     while True:

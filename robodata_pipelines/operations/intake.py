@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,8 +82,7 @@ def survey_with_cache(
     memo = None if fresh else load(file.read_if_present(), _Memo)
     found = survey(listing, settings, memo)
     if found.memo.keys() != (memo or {}).keys():
-        with suppress(ValueError):  # A file name that is not valid Unicode has no JSON form.
-            file.write_bytes(dump(found.memo, _Memo))
+        file.write_bytes(dump(found.memo, _Memo))
     return found
 
 

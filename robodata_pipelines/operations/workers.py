@@ -1,5 +1,6 @@
 """Runs tasks in this process, in local worker processes, or on a Dask cluster. Tasks take paths, never frames."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -21,7 +22,12 @@ from robodata_pipelines.storage.location import Location, private_temp_folder
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
+_ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1") | {
+    # Otherwise glibc hands each frame's buffers back to the kernel, and faults them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+_early: list["LocalWorkers"] = []
 _held = threading.local()
 
 
@@ -68,9 +74,6 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         release_residents()
 
-    def warm_up(self) -> None:
-        """Starts the workers, for a caller that has other things to do first."""
-
     def check_access(self, *locations: Location) -> None:
         """Refuses to go on if a worker cannot see these."""
 
@@ -98,7 +101,19 @@ def open_workers(count: int | None, scheduler: str | None) -> Workers:
         from robodata_pipelines.operations.cluster import ClusterWorkers
 
         return ClusterWorkers(scheduler)
-    return Workers() if count == 0 else LocalWorkers(count)
+    return Workers() if count == 0 else _early.pop() if _early else LocalWorkers(count)
+
+
+@contextmanager
+def head_start(count: int | None) -> Iterator[None]:
+    """For a command that is about to ask for these workers: they load their modules while it loads its own."""
+    with LocalWorkers(count) as workers:
+        workers.warm_up()
+        _early.append(workers)
+        try:
+            yield
+        finally:
+            _early.clear()
 
 
 class LocalWorkers(Workers):
@@ -116,8 +131,8 @@ class LocalWorkers(Workers):
         self._lanes: list[Any] = []
 
     def __exit__(self, *_: object) -> None:
-        for lane in self._lanes:
-            lane.shutdown(kill_workers=True)
+        while self._lanes:
+            self._lanes.pop().shutdown(kill_workers=True)
         super().__exit__()
 
     def _lane(self, number: int) -> Executor:
@@ -125,7 +140,7 @@ class LocalWorkers(Workers):
 
         while len(self._lanes) <= number:
             self._lanes.append(
-                loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=_ONE_THREAD)
+                loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT)
             )
         lane: Executor = self._lanes[number]
         return lane
@@ -169,7 +184,13 @@ class LocalWorkers(Workers):
 
 def skip_pandas() -> None:
     """For processes of our own. pyarrow imports pandas wherever it is installed, at 0.2 s and 40 MB, to no use."""
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _NoPandas())
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("robodata's own processes do without pandas", name=name)
 
 
 def _start(parent: int) -> None:
@@ -184,7 +205,8 @@ def _start(parent: int) -> None:
     if hasattr(os, "fork"):
         # Blosc makes a lock. Only with this start method does it vanish with a killed worker, without a warning.
         multiprocessing.set_start_method("fork", force=True)
-    import robodata_pipelines.operations.pieces  # noqa: F401 (loaded while the parent plans)
+    for module in ("robodata_pipelines.operations.assembly", "av", "cv2"):
+        importlib.import_module(module)
 
 
 def _on_a_core(task: Task[Result], cores: int) -> Result:

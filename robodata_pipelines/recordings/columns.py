@@ -14,6 +14,7 @@ from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
 
 _DIGEST_PICTURES = 8
+_BATCH_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -119,44 +120,52 @@ class Reading:
 
     def pictures(self, column: Column, frames: range) -> Iterator[Array]:
         stream = self.streams[column.inputs[0].key]
-        numbers = iter(frames)
+        first = frames.start
         for block in self._blocks(column, 0, frames):
-            for row in row_bytes(block) if stream.form == "encoded" else decoded(stream, block):
-                number = next(numbers)
-                try:
-                    stored = decode_row(stream, row, column.kind == "labels") if isinstance(row, bytes) else row
-                    picture = self._picture(column, stored)
-                except BadEpisodeError as error:
-                    raise BadEpisodeError(f"'{stream.key}', row {number * self.step}: {error}") from None
-                yield picture
+            # Small pictures are converted several at a time, but few enough to stay in the processor's cache.
+            size = 1 if stream.form == "encoded" else max(1, _BATCH_BYTES * len(block) // block.nbytes)
+            for start in range(0, len(block), size):
+                yield from self._batch(column, stream, block[start : start + size], first + start)
+            first += len(block)
         if frames.stop == self.length and 0 < self._brightest.get(column.name, 0) <= 1:
             self.warnings.append(
                 f"'{stream.key}' is read as 0..255 but never exceeds 1, so it is black. If this episode was recorded "
                 "in 0..1, scale it like the others or `exclude` it."
             )
 
-    def _picture(self, column: Column, row: Array) -> Array:
+    def _batch(self, column: Column, stream: Stream, rows: Array, first: int) -> list[Array]:
+        try:
+            if stream.form == "encoded":
+                return self._converted(column, decode_row(stream, row_bytes(rows)[0], column.kind == "labels")[None])
+            return self._converted(column, decoded(stream, rows))
+        except BadEpisodeError as error:
+            if len(rows) == 1:
+                raise BadEpisodeError(f"'{stream.key}', row {first * self.step}: {error}") from None
+        return [self._batch(column, stream, rows[row : row + 1], first + row)[0] for row in range(len(rows))]
+
+    def _converted(self, column: Column, rows: Array) -> list[Array]:
         recipe = column.picture
         assert recipe is not None
-        picture = np.moveaxis(row, 0, 2) if recipe.geometry.channels_first else row.reshape(*row.shape[:2], -1)
-        if recipe.fourth_value is not None and (picture[..., 3] != recipe.fourth_value).any():
+        batch = np.moveaxis(rows, 1, 3) if recipe.geometry.channels_first else rows.reshape(*rows.shape[:3], -1)
+        if recipe.fourth_value is not None and (batch[..., 3] != recipe.fourth_value).any():
             raise FourthChannelVariesError(column.inputs[0].key)
-        picture = picture[..., 3:] if recipe.fourth else picture[..., :3]
+        batch = batch[..., 3:] if recipe.fourth else batch[..., :3]
         if column.kind == "camera":
-            picture = self._as_bytes(column, picture, recipe.pixel_range)
+            batch = self._as_bytes(column, batch, recipe.pixel_range)
         else:
-            picture = _cast(picture, column.dtype, column.inputs[0].key)
-        rows, columns = (-1 if recipe.flip in (axis, "both") else 1 for axis in ("vertical", "horizontal"))
-        picture = picture[::rows, ::columns]
-        if recipe.bgr and picture.shape[2] == 3:
+            batch = _cast(batch, column.dtype, column.inputs[0].key)
+        down, across = (-1 if recipe.flip in (axis, "both") else 1 for axis in ("vertical", "horizontal"))
+        pictures = list(batch[:, ::down, ::across])
+        if recipe.bgr and batch.shape[3] == 3:
             import cv2
 
-            picture = cv2.cvtColor(np.ascontiguousarray(picture), cv2.COLOR_BGR2RGB)
+            pictures = [cv2.cvtColor(np.ascontiguousarray(one), cv2.COLOR_BGR2RGB) for one in pictures]
         if recipe.size:
-            picture = (pixels.resize_smooth if column.kind == "camera" else pixels.resize_nearest)(picture, recipe.size)
-        return (
-            np.repeat(picture, 3, axis=2) if picture.shape[2] == 1 and column.kind in ("camera", "labels") else picture
-        )
+            resize = pixels.resize_smooth if column.kind == "camera" else pixels.resize_nearest
+            pictures = [resize(one, recipe.size) for one in pictures]
+        if batch.shape[3] == 1 and column.kind in ("camera", "labels"):
+            pictures = [np.repeat(one, 3, axis=2) for one in pictures]
+        return pictures
 
     def _as_bytes(self, column: Column, picture: Array, top: int) -> Array:
         if picture.dtype == np.uint8:

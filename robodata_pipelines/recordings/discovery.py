@@ -44,7 +44,7 @@ class Listing:
     """Every file that is not part of a recording."""
     lerobot_roots: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)
-    """Links that were not followed."""
+    """Links that were not followed, and names that cannot be stored."""
 
     @property
     def is_empty(self) -> bool:
@@ -168,6 +168,10 @@ class _Search:
         for name, entry in children.items():
             path = folder + name
             if is_hidden(name) or not self._may_follow(path, entry):
+                continue
+            if (printable := path.encode(errors="backslashreplace").decode()) != path:
+                if entry.is_dir or SUFFIX.search(name):
+                    listing.refused[printable] = "its name is not valid UTF-8, so no manifest can hold it. Rename it"
                 continue
             if not entry.is_dir:
                 if SUFFIX.search(name) and not name.lower().endswith(".zarr"):

@@ -1,6 +1,5 @@
 """Zarr v2 and v3 hierarchies, in a folder or a zip file."""
 
-import asyncio
 import json
 import math
 import posixpath
@@ -8,12 +7,12 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NoReturn
+from functools import cache, cached_property
+from typing import Any
 
+import numcodecs
 import numpy as np
-import zarr
-from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
+from numcodecs.compat import ensure_contiguous_ndarray
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
@@ -25,10 +24,6 @@ from robodata_pipelines.storage.location import LocalLocation, Location
 _CHUNK_NAME = re.compile(r"(?:c[./])?(\d+)(?:[./]\d+)*")
 
 
-class NotZarrError(BadEpisodeError):
-    """A zip file of something else."""
-
-
 class ZarrContainer(Container):
     def __init__(self, folder: Location, name: str, zipped: bool) -> None:
         super().__init__()
@@ -37,7 +32,7 @@ class ZarrContainer(Container):
         self._prefix = ""
         self._arrays: dict[str, Any] = {}
         self._bands: dict[str, dict[int, list[str]]] = {}
-        self._store = _ReadOnlyStore(self._get, threaded=not zipped and not isinstance(folder, LocalLocation))
+        self._is_remote = not zipped and not isinstance(folder, LocalLocation)
         if zipped:
             self._open_zip()
 
@@ -48,7 +43,7 @@ class ZarrContainer(Container):
         groups = [name for name in self._zip.namelist() if posixpath.basename(name) in ZARR_GROUP_FILES]
         if not groups:
             self.close()
-            raise NotZarrError("the zip file holds no zarr group")
+            raise BadEpisodeError("the zip file holds no zarr group")
         # Zipping the folder itself, rather than its content, puts its name in front.
         self._prefix = posixpath.join(posixpath.dirname(min(groups, key=lambda name: name.count("/"))), "")
 
@@ -109,7 +104,23 @@ class ZarrContainer(Container):
                 from imagecodecs.numcodecs import register_codecs
 
                 register_codecs(verbose=False)
-            self._arrays[path] = zarr.open_array(self._store, path=path, mode="r", zarr_format=2 if old else 3)
+
+            def get(key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+                content = self._get(key, start, stop)
+                if content is not None and ends_in_blosc and _CHUNK_NAME.fullmatch(key[len(path) + 1 :]):
+                    _check_whole(content)
+                return content
+
+            def general() -> Any:
+                from robodata_pipelines.recordings.zarr_store import open_array
+
+                return open_array(get, path, 2 if old else 3, self._is_remote)
+
+            last = metadata.get("compressor") or (metadata.get("codecs") or [{}])[-1]
+            ends_in_blosc = last.get("id", last.get("name")) == "blosc"
+            # In a bucket, zarr fetches several chunks at once, which matters more.
+            is_plain = old and not self._is_remote and _PlainArray.suits(old)
+            self._arrays[path] = _PlainArray(old, lambda key: get(f"{path}/{key}"), general) if is_plain else general()
         return self._arrays[path]
 
     def _stored(self, path: str) -> Stored:
@@ -150,34 +161,44 @@ def _holds_objects(metadata: dict[str, Any]) -> bool:
     return "pickle" in codecs or (metadata.get("dtype") == "|O" and not re.search("vlen-(utf8|bytes)", codecs))
 
 
-class _ReadOnlyStore(Store):
-    """Lets zarr read through a function, so that disks, buckets and zip files all fail and retry alike."""
+class _PlainArray:
+    """A v2 array of numbers that is chunked by rows only, as nearly every recording's is.
 
-    supports_writes = supports_deletes = supports_listing = False
+    Decoding such a chunk is one call to numcodecs. Going through zarr adds a copy of it, and 2 ms for every read.
+    """
 
-    def __init__(self, get: Callable[[str, int, int | None], bytes | None], threaded: bool) -> None:
-        super().__init__(read_only=True)
-        self._fetch, self._threaded = get, threaded
+    shards = None
 
-    def __eq__(self, other: object) -> bool:
-        return self is other
+    def __init__(
+        self, metadata: dict[str, Any], get: Callable[[str], bytes | None], general: Callable[[], Any]
+    ) -> None:
+        self.shape, self.chunks = tuple(metadata["shape"]), tuple(metadata["chunks"])
+        self.dtype = np.dtype(metadata["dtype"])
+        self._codec = metadata["compressor"] and numcodecs.get_codec(metadata["compressor"])
+        self._suffix = f"{metadata.get('dimension_separator') or '.'}0" * (len(self.shape) - 1)
+        self._get, self._general = get, cache(general)
 
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        span: tuple[int, int | None] = (0, None)
-        if isinstance(byte_range, RangeByteRequest):
-            span = byte_range.start, byte_range.end
-        elif byte_range is not None:
-            span = byte_range.offset if isinstance(byte_range, OffsetByteRequest) else -byte_range.suffix, None
-        content = await asyncio.to_thread(self._fetch, key, *span) if self._threaded else self._fetch(key, *span)
-        return None if content is None else prototype.buffer.from_bytes(content)
+    @staticmethod
+    def suits(metadata: dict[str, Any]) -> bool:
+        shape, chunks = metadata["shape"], metadata["chunks"]
+        by_rows = bool(shape) and shape[1:] == chunks[1:] and min(chunks) > 0
+        is_plain = metadata["order"] == "C" and not metadata.get("filters")
+        return by_rows and is_plain and bool(re.fullmatch(r"[<>|][biuf]\d+", str(metadata["dtype"])))
 
-    async def get_partial_values(self, prototype: Any, key_ranges: Any) -> list[Any]:
-        return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
+    def __getitem__(self, rows: slice) -> Array:
+        size, parts = self.chunks[0], []
+        for number in range(rows.start // size, -(-rows.stop // size)):
+            start, stop = max(rows.start, number * size), min(rows.stop, (number + 1) * size)
+            content = self._get(f"{number}{self._suffix}")
+            if content is None:
+                parts.append(self._general()[start:stop])  # The fill value.
+                continue
+            chunk = ensure_contiguous_ndarray(self._codec.decode(content) if self._codec else content)
+            parts.append(chunk.view(self.dtype).reshape(self.chunks)[start - number * size : stop - number * size])
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
 
-    async def exists(self, key: str) -> bool:
-        return self._fetch(key, 0, None) is not None
 
-    def _unsupported(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("Recordings are only read, and never listed through zarr.")
-
-    set = delete = list = list_dir = list_prefix = _unsupported
+def _check_whole(content: bytes) -> None:
+    """Blosc trusts the length in its header, and reads past the end of a chunk that was cut short."""
+    if len(content) < 16 or int.from_bytes(content[12:16], "little") > len(content):
+        raise ValueError("a chunk is cut short")

@@ -59,7 +59,12 @@ class DiskStore(Store):
             ready, retired = self._side.path / "ready", self._side.path / "retired"
             stage.path.rename(ready)
             self._root.rename(retired)
-            ready.rename(self._root)
+            try:
+                ready.rename(self._root)
+            except OSError:
+                # This one takes no new space, and brings the old version back.
+                os.replace(retired, self._root)
+                raise
         _flush(self._root.parent)
         if keep is not None:
             self._retain(retired, keep - 1)

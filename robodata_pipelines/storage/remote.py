@@ -81,7 +81,7 @@ class RemoteLocation(Location):
         patience = float(os.environ.get("ROBODATA_RETRY_SECONDS", "120"))
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
-            wait=tenacity.wait_exponential_jitter(initial=0.2, max=5, jitter=0.2),
+            wait=tenacity.wait_exponential(0.2, max=5) + tenacity.wait_random(0, 0.2),
             # A server that has never answered is more likely mistyped than restarting.
             stop=tenacity.stop_after_delay(patience if server in _answered else patience / 8),
             reraise=True,

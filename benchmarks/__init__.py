@@ -1,0 +1,1 @@
+"""Times robodata against the newest lerobot, on the same input and cores. Run it with `make bench`."""

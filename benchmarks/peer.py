@@ -1,0 +1,150 @@
+"""lerobot's side, and the bare encoder loop. Each job prints its result as JSON, timed after the imports."""
+
+import itertools
+import json
+import multiprocessing
+import sys
+import time
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import cv2
+import h5py
+import numpy as np
+import zarr
+
+from robodata_pipelines.dataset.video_writer import Encoding
+
+
+def episodes(source: Path):
+    """Each as feature → array, as a conversion script would read it."""
+    if source.suffix == ".zarr":
+        buffer = zarr.open_group(source, mode="r")
+        names = {"observation.images.img": "img", "observation.state": "state", "action": "action"}
+        for start, stop in itertools.pairwise([0, *buffer["meta/episode_ends"][:]]):
+            episode = {name: buffer[f"data/{key}"][start:stop] for name, key in names.items()}
+            yield episode | {"observation.images.img": episode["observation.images.img"].astype(np.uint8)}
+        return
+    for path in sorted(source.glob("*.hdf5"), key=lambda path: int(path.stem.split("_")[1])):
+        with h5py.File(path) as file:
+            cameras = {f"observation.images.{name}": one for name, one in file["observations/images"].items()}
+            yield {"observation.state": file["observations/qpos"][:], "action": file["action"][:]} | cameras
+
+
+def _value(name: str, row: np.ndarray) -> np.ndarray:
+    return cv2.imdecode(row, cv2.IMREAD_COLOR_RGB) if "images" in name and row.ndim == 1 else row
+
+
+def write(source: str, root: str, fps: str, mode: str) -> dict:
+    from lerobot.configs import RGBEncoderConfig
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    ours = Encoding.choose("h264", (480, 640), Fraction(fps))
+    extra = {key: ours.options[key] for key in ("tune", "bf", "x264-params")}
+    h264 = RGBEncoderConfig("h264", g=ours.gop, crf=None, preset=ours.options["preset"], extra_options=extra)
+    streaming = {"streaming_encoding": True, "encoder_drop_on_full": False}
+    options = {
+        "default": {"image_writer_threads": 4},
+        "streaming": streaming,
+        "h264": streaming | {"rgb_encoder": h264},
+    }
+    started, dataset = time.perf_counter(), None
+    for episode in episodes(Path(source)):
+        if dataset is None:
+            features = {
+                name: {"dtype": "float32", "shape": _value(name, one[0]).shape, "names": None}
+                for name, one in episode.items()
+            }
+            for name in (name for name in features if "images" in name):
+                features[name] |= {"dtype": "video", "names": ["height", "width", "channels"]}
+            dataset = LeRobotDataset.create("local/peer", int(fps), features, root, **options[mode])
+        for step in range(len(episode["action"])):
+            dataset.add_frame({name: _value(name, one[step]) for name, one in episode.items()} | {"task": "bench"})
+        dataset.save_episode()
+    dataset.finalize()
+    return {"seconds": time.perf_counter() - started}
+
+
+def crop(source: str, root: str) -> dict:
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+    from lerobot.rl.crop_dataset_roi import convert_lerobot_dataset_to_cropped_lerobot_dataset as cropped
+
+    started = time.perf_counter()
+    dataset = LeRobotDataset("local/peer", root=source)
+    cropped(
+        dataset, dict.fromkeys(dataset.meta.camera_keys, (0, 80, 480, 480)), "local/crop", root, task="bench"
+    ).finalize()
+    return {"seconds": time.perf_counter() - started}
+
+
+def stats(root: str) -> dict:
+    from lerobot.datasets.dataset_tools import recompute_stats
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    dataset = LeRobotDataset("local/peer", root=root)
+    started = time.perf_counter()
+    recompute_stats(dataset)
+    return {"seconds": time.perf_counter() - started}
+
+
+def quality(source: str, *roots: str) -> dict:
+    """For each dataset, through LeRobotDataset: PSNR by camera, size, and the time to read a random frame."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    datasets = [LeRobotDataset("local/peer", root=root) for root in roots]
+    errors = [{camera: [] for camera in dataset.meta.camera_keys} for dataset in datasets]
+    first = 0
+    for episode in episodes(Path(source)):
+        # An odd stride visits every place in a group of pictures equally often.
+        for step in range(-first % 7, len(episode["action"]), 7):
+            for dataset, own in zip(datasets, errors, strict=True):
+                item = dataset[first + step]
+                for camera in own:
+                    own[camera].append(
+                        np.mean((item[camera].permute(1, 2, 0).numpy() * 255 - episode[camera][step]) ** 2)
+                    )
+        first += len(episode["action"])
+    times = [[] for _ in datasets]
+    for index in np.random.default_rng(0).integers(0, first, 600).tolist():
+        for dataset, own in zip(datasets, times, strict=True):
+            started = time.perf_counter()
+            dataset[index]
+            own.append(time.perf_counter() - started)
+    return {
+        "psnr": [
+            {camera: float(10 * np.log10(255**2 / np.mean(one))) for camera, one in own.items()} for own in errors
+        ],
+        "bytes": [sum(file.stat().st_size for file in Path(root).rglob("*.mp4")) for root in roots],
+        "read_ms": [1000 * float(np.mean(own)) for own in times],
+    }
+
+
+def _bare_episode(job: tuple[Path, str]) -> None:
+    path, folder = job
+    cv2.setNumThreads(0)
+    with h5py.File(path) as file:
+        for name, pictures in file["observations/images"].items():
+            with av.open(f"{folder}/{path.stem}-{name}.mp4", "w") as output:
+                options = Encoding.choose("h264", pictures.shape[1:3], Fraction(30)).options
+                stream = output.add_stream("libx264", 30, options=options)
+                stream.height, stream.width = pictures.shape[1:3]
+                stream.codec_context.thread_count = 1
+                for picture in pictures:
+                    planes = cv2.cvtColor(picture, cv2.COLOR_RGB2YUV_I420)
+                    output.mux(stream.encode(av.VideoFrame.from_numpy_buffer(planes, format="yuv420p")))
+                output.mux(stream.encode())
+
+
+def bare(source: str, folder: str, processes: str) -> dict:
+    """Reads, converts and encodes with our settings. No tables, statistics, packing or checks."""
+    Path(folder).mkdir()
+    started = time.perf_counter()
+    with multiprocessing.get_context("fork").Pool(int(processes)) as pool:
+        pool.map(_bare_episode, [(path, folder) for path in sorted(Path(source).iterdir())], chunksize=1)
+    return {"seconds": time.perf_counter() - started}
+
+
+if __name__ == "__main__":
+    job = {"write": write, "crop": crop, "stats": stats, "quality": quality, "bare": bare}[sys.argv[1]]
+    print("\n" + json.dumps(job(*sys.argv[2:])))

@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.lerobots import NEW, OFFLINE, OLD, Lerobot, lacking
+from tests.support.servers import PROJECT, S3_ENVIRONMENT, S3Server, find_weed
+
+pytest_plugins = ["tests.support.written"]
+pytest.register_assert_rewrite("tests.support.reading")
+os.environ.update(OFFLINE | S3_ENVIRONMENT | {"DAGSTER_DISABLE_TELEMETRY": "1"})
+for name in ("ROBODATA_CONFIG", "DAGSTER_HOME", "AWS_PROFILE"):
+    os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"lerobots", "s3_server"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def raw(tmp_path):
+    (tmp_path / "raw").mkdir()
+    return tmp_path / "raw"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not os.environ.get("ROBODATA_SAMPLES"):
+        pytest.skip("ROBODATA_SAMPLES does not name a folder with the public sample recordings.")
+    return Path(os.environ["ROBODATA_SAMPLES"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def lerobots(tmp_path_factory):
+    started = {}
+
+    def get(release):
+        if release not in started:
+            started[release] = Lerobot(release, tmp_path_factory.mktemp("lerobot"))
+        return started[release]
+
+    yield get
+    for one in started.values():
+        one.stop()
+
+
+@pytest.fixture(scope="session", params=[OLD, NEW])
+def lerobot(request, lerobots):
+    return lerobots(request.param)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not find_weed():
+        lacking("SeaweedFS (`weed`) is not installed. .ci/run shows how to get it from conda-forge.")
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """An unused prefix, with the environment set up to reach it."""
+    import s3fs
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
+    s3fs.S3FileSystem.clear_instance_cache()
+    return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def old_readers(tmp_path):
+    """Runs a script with zarr 2 and datasets 3."""
+    folder = PROJECT / ".tools/old-readers"
+    if not folder.exists():
+        lacking("zarr 2 and datasets 3 are not installed. `make test` installs them.")
+
+    def run(script, *arguments):
+        environment = os.environ | {"PYTHONPATH": str(folder), "HF_HOME": str(tmp_path / "hf")}
+        done = subprocess.run(
+            [sys.executable, "-c", script, *arguments], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -1,0 +1,1 @@
+"""What the tests share: generated recordings, independent readers, lerobot, and real servers."""

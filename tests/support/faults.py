@@ -1,0 +1,59 @@
+"""Runs a conversion that is killed, or finds the disk full, at its nth change to the file system.
+
+    python -m tests.support.faults kill|full exchange|renames SOURCE DESTINATION
+
+It forks for each n that it reads from stdin, and answers with the exit status, so that imports are paid once.
+"""
+
+import errno
+import os
+import sys
+
+import av  # noqa: F401
+import cv2  # noqa: F401
+import h5py  # noqa: F401
+
+from robodata_pipelines import RobodataError, convert
+from robodata_pipelines.storage import disk_store
+
+CHANGES = {"os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "swap"}
+
+
+def build(fault, point, source, destination):
+    remaining = point
+
+    def count(event, arguments):
+        nonlocal remaining
+        writes = event == "open" and isinstance(arguments[1], str) and "w" in arguments[1]
+        if (event in CHANGES or writes) and not (fault == "full" and event in ("os.remove", "os.rmdir")):
+            remaining -= 1
+            if remaining < 0 and fault == "kill":
+                os.kill(os.getpid(), 9)
+            if remaining < 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    sys.addaudithook(count)
+    try:
+        convert(source, destination, {"keep_versions": 2}, fps=30, workers=0)
+    except RobodataError as error:
+        return 1 if "No space left" in str(error) else 2
+    return 0
+
+
+if __name__ == "__main__":
+    fault, swap, source, destination = sys.argv[1:]
+    exchange = disk_store.exchange
+
+    def audited_exchange(*paths):
+        sys.audit("swap")
+        return swap == "exchange" and exchange(*paths)
+
+    disk_store.exchange = audited_exchange
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            status = 3
+            try:
+                status = build(fault, int(line), source, destination)
+            finally:
+                os._exit(status)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

@@ -1,0 +1,86 @@
+"""Runs inside a Python that has lerobot, and answers the tests' calls. It imports nothing of ours."""
+
+import os
+import pickle
+import sys
+import traceback
+
+import numpy as np
+
+
+def _open(root, **options):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    return LeRobotDataset("local/test", root=root, **options)
+
+
+def read(root, indices=None, backend="torchcodec", keys=None):
+    """Feature → the items' values. Colour pictures come as bytes, (frame, height, width, channel)."""
+    dataset = _open(root, video_backend=backend)
+    items = [dataset[index] for index in (range(len(dataset)) if indices is None else indices)]
+    found = {"episodes": dataset.num_episodes, "frames": len(dataset), "fps": dataset.fps}
+    found["task"] = [item["task"] for item in items]
+    for key in keys or dataset.features:
+        values = np.stack([np.asarray(item[key]) for item in items])
+        is_colour = key in dataset.meta.camera_keys and values.shape[1] == 3
+        found[key] = np.rint(np.moveaxis(values, 1, 3) * 255).astype(np.uint8) if is_colour else values
+    return found
+
+
+def column(root, key):
+    return np.stack([np.asarray(value) for value in _open(root).hf_dataset.with_format(None)[key]])
+
+
+def write(root, features, episodes, fps=30, robot_type="test_arm"):
+    """With lerobot's own writer. An episode maps each feature, and 'task', to its rows."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    dataset = LeRobotDataset.create("local/test", fps, features, root=root, robot_type=robot_type)
+    for episode in episodes:
+        for step in range(len(episode["task"])):
+            dataset.add_frame({key: rows[step] for key, rows in episode.items()})
+        dataset.save_episode(parallel_encoding=False)
+    dataset.finalize()
+
+
+def merge(roots, output):
+    from lerobot.datasets.dataset_tools import merge_datasets
+
+    merge_datasets([_open(root) for root in roots], "local/merged", output)
+
+
+def delete(root, episodes, output):
+    from lerobot.datasets.dataset_tools import delete_episodes
+
+    delete_episodes(_open(root), episodes, output, "local/deleted")
+
+
+def own_quantiles(episodes):
+    from lerobot.datasets.compute_stats import aggregate_stats, compute_episode_stats
+
+    stats = [compute_episode_stats({"x": values}, {"x": {"dtype": "float32"}}) for values in episodes]
+    return aggregate_stats(stats)["x"], [one["x"] for one in stats]
+
+
+def resized(pictures, box, size, nearest=False):
+    """torchvision's crop and resize of (frame, height, width, channel)."""
+    import torch
+    from torchvision.transforms import InterpolationMode, functional
+
+    batch = functional.crop(torch.from_numpy(pictures.astype(np.float32)).permute(0, 3, 1, 2), *box)
+    mode = InterpolationMode.NEAREST if nearest else InterpolationMode.BILINEAR
+    return functional.resize(batch, list(size), mode, antialias=True).permute(0, 2, 3, 1).numpy()
+
+
+if __name__ == "__main__":
+    # Libraries print, so the answers get a channel of their own.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):
+        name, arguments, options = pickle.load(sys.stdin.buffer)
+        try:
+            answer = True, globals()[name](*arguments, **options)
+        except Exception:
+            answer = False, traceback.format_exc()
+        pickle.dump(answer, answers)
+        answers.flush()

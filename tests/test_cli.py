@@ -1,0 +1,88 @@
+"""The command line's contract: its JSON, its exit status, and its messages."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.reading import ROBODATA, Output, command
+from tests.support.recordings import TOP, aloha
+from tests.support.servers import PROJECT
+
+
+def test_the_commands_in_turn(raw, out, tmp_path):
+    aloha(raw)
+    (raw / "episode_3.hdf5").write_bytes(b"broken")
+    assert "observations/qpos" in command("inspect", raw).stdout
+    done = command("convert", raw, out, "--fps", "29,97", "--task", "Pick.", "--json")
+    (built,) = done.objects
+    assert done.returncode == 3
+    assert [built[key] for key in ("status", "episodes", "frames", "converted", "reused")] == ["written", 3, 18, 3, 0]
+    assert list(built["rejected"][0]) == ["source", "reason"]
+    assert "set aside: episode_3.hdf5" in done.stderr
+    assert command("convert", raw, out, "--fps", "30", "--strict").returncode == 1
+    (skipped,) = command("stats", out, "--json").objects
+    assert (skipped["status"], skipped["features"]) == ("skipped", Output(out).stats)
+    assert command("stats", out, "--force").stdout.startswith("written")
+    done = command("crop", out, tmp_path / "small", "--roi", f"{TOP}=0,0,32,48", "--resize", 16, 24)
+    assert (done.returncode, Output(tmp_path / "small")[TOP].shape) == (0, (18, 16, 24, 3))
+    assert command("verify", out, "--source", raw).stdout.startswith("verified")
+    assert "episode_2.hdf5" in command("inspect", out).stdout
+    assert Output(command("pin", out, "run").stdout.strip()).lengths == [6, 7, 5]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("convert", "a"),
+        ("convert", "a", "b", "--fps", "fast"),
+        ("convert", "a", "b", "--limit", "0"),
+        ("crop", "a", "b", "--roi", "top=1,2"),
+    ],
+)
+def test_wrong_usage_exits_2(arguments):
+    assert command(*arguments).returncode == 2
+
+
+def test_a_failure_is_a_sentence_and_a_json_object(tmp_path):
+    done = command("convert", tmp_path / "nowhere", tmp_path / "out", "--json")
+    assert (done.returncode, done.objects[0]["status"]) == (1, "failed")
+    assert "nowhere does not exist" in done.objects[0]["error"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_terminal_gets_progress_bars(raw, out):
+    ours, theirs = pty.openpty()
+    arguments = [ROBODATA, "convert", aloha(raw), out, "--fps", "30"]
+    with subprocess.Popen(arguments, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
+        os.close(theirs)
+        shown = b""
+        try:
+            while block := os.read(ours, 4096):
+                shown += block
+        except OSError:
+            os.close(ours)
+    assert "━" in shown.decode()
+    assert "3/3" in shown.decode()
+
+
+def test_init_writes_the_projects_own_settings_files_once(tmp_path):
+    assert command("init", tmp_path / "lab").returncode == 0
+    for name in ("workspace.yaml", "dagster.yaml"):
+        assert (tmp_path / "lab" / name).read_text() == (PROJECT / name).read_text()
+    assert (tmp_path / "lab/robodata.yaml").exists()
+    assert "never overwritten" in command("init", tmp_path / "lab").stderr
+    assert "robodata init" in command("up", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("robodata_pipelines.definitions", "torch lerobot"), ("robodata_pipelines.cli", "dagster torch lerobot")],
+)
+def test_imports_stay_light(module, unwanted):
+    script = (
+        f"import sys, {module}; from robodata_pipelines import *; print(set({unwanted.split()}) & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

@@ -1,0 +1,159 @@
+"""The pipeline under a real `dagster dev`."""
+
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+
+from tests.support.dagster_dev import LOCATION, DagsterDev
+from tests.support.lerobots import NEW, OLD, lacking
+from tests.support.reading import Output
+from tests.support.recordings import TOP, add_aloha, aloha
+from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.slow
+QUICK = {"ROBODATA_LEROBOT_PYTHON": "no-such-python"}
+"""Where the test is not about `loads_in_lerobot`, this spares importing torch twice a run."""
+
+
+@pytest.fixture
+def dev(tmp_path, request):
+    server = DagsterDev(tmp_path / "lab", *getattr(request, "param", ()))
+    yield server
+    server.stop()
+
+
+def test_the_sensor_builds_pusht(dev, samples, lerobots):
+    shutil.copytree(samples / "pusht", dev.raw / "pusht")
+    dev.configure(datasets={"pusht": {"fps": 10}})
+    assert [run["status"] for run in dev.start().finished(1)] == ["SUCCESS"]
+    assert [dev.checks(asset)["loads_in_lerobot"] for asset in ("lerobot_dataset", "cropped_dataset")] == [
+        "SUCCEEDED"
+    ] * 2
+    dev.stop()
+    source, camera = zarr.open_group(samples / "pusht/pusht_cchi_v7_replay.zarr", mode="r"), "observation.images.img"
+    ends = source["meta/episode_ends"][:]
+    # In order: each episode's first frame, then its last. The neighbours in a dataset differ from them a lot.
+    indices = np.stack([np.r_[0, ends[:-1]], ends - 1], axis=1).ravel()
+    pictures = source["data/img"].oindex[indices]
+    for release, kind, size in (
+        (OLD, "lerobot", 96),
+        (NEW, "lerobot", 96),
+        (OLD, "cropped", 128),
+        (NEW, "cropped", 128),
+    ):
+        lerobot, root = lerobots(release), dev.folder / "data" / kind / "pusht"
+        read = lerobot.read(root, indices.tolist(), keys=[camera])
+        assert (read["episodes"], read["frames"]) == (206, 25_650)
+        assert lerobot.column(root, "action").astype(np.float32).tobytes() == source["data/action"][:].tobytes()
+        expected = lerobot.resized(pictures, (0, 0, 96, 96), (size, size))
+        error = np.square(read[camera] - expected).mean(axis=(1, 2, 3))
+        assert error.max() < 20
+        for shift in (1, -1):
+            assert (error < np.square(read[camera] - np.roll(expected, shift, axis=0)).mean(axis=(1, 2, 3))).all()
+
+
+def test_a_landing_episode_and_a_reboot(dev):
+    dev.configure(settle_seconds=2, defaults={"fps": 30})
+    aloha(dev.raw / "arm")
+    dev.start(**QUICK)
+
+    def reached(count):
+        assets = ("lerobot_dataset", "dataset_stats", "cropped_dataset")
+        return dev.finished(1) and all(dev.metadata(asset, "arm")["episodes"] == count for asset in assets)
+
+    wait_for(lambda: reached(3), "the first build")
+    add_aloha(dev.raw / "arm", 3)
+    wait_for(lambda: reached(4), "the new episode")
+    assert [dev.metadata(asset, "arm")["episodes_encoded"] for asset in ("lerobot_dataset", "cropped_dataset")] == [
+        1,
+        1,
+    ]
+    assert Output(dev.folder / "data/lerobot/arm").stats["action"]["max"][0] == 3005
+    add_aloha(dev.raw / "arm", 4)
+    count = len(dev.runs())
+    wait_for(lambda: any(run["stepStats"] for run in dev.runs()[count:]), "a run to start")
+    dev.stop()
+    dev.start(**QUICK)
+    wait_for(lambda: reached(5), "the build after the reboot")
+    assert [run["status"] for run in dev.runs()] == ["SUCCESS"] * count + ["FAILURE", "SUCCESS"]
+    assert Output(dev.folder / "data/cropped/arm")["action"][-1, 0] == 4005
+
+
+def test_a_backfill_with_one_failure_and_its_reexecution_then_a_scheduled_tick(dev):
+    dev.configure(defaults={"fps": 30}, datasets={"b": {"crop": {"crop_params": {TOP: [0, 0, 99, 99]}}}})
+    dev.start(**QUICK).stop_sensor()
+    for key in "abc":
+        aloha(dev.raw / key)
+        query = """mutation($r: RepositorySelector!, $k: String!) {
+            addDynamicPartition(repositorySelector: $r, partitionsDefName: "datasets", partitionKey: $k) {
+            __typename } }"""
+        dev.ask(query, r=LOCATION, k=key)
+    assets = [{"path": [name]} for name in ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")]
+    dev.change(
+        "launchPartitionBackfill",
+        "backfillParams",
+        "LaunchBackfillParams!",
+        {"partitionNames": list("abc"), "assetSelection": assets},
+    )
+    runs = {run["tags"]["dagster/partition"]: run for run in dev.finished(3)}
+    assert {key: run["status"] for key, run in runs.items()} == {"a": "SUCCESS", "b": "FAILURE", "c": "SUCCESS"}
+
+    dev.configure(defaults={"fps": 30})
+    dev.change(
+        "launchRunReexecution",
+        "reexecutionParams",
+        "ReexecutionParams",
+        {"parentRunId": runs["b"]["id"], "strategy": "FROM_FAILURE"},
+    )
+    rerun = dev.finished(2, "b")[-1]
+    assert rerun["status"] == "SUCCESS"
+    assert {step["stepKey"] for step in rerun["stepStats"]} == {"cropped_dataset", "cropped_dataset_loads_in_lerobot"}
+
+    # The same schedule, due every minute instead of every night.
+    dev.stop()
+    add_aloha(dev.raw / "c", 3)
+    (dev.folder / "soon.py").write_text(
+        "from robodata_pipelines.definitions import defs, nightly_backfill\n"
+        "nightly_backfill._cron_schedule = '* * * * *'\n"
+    )
+    workspace = dev.folder / "workspace.yaml"
+    workspace.write_text(workspace.read_text().replace("robodata_pipelines.definitions", "soon\n      attribute: defs"))
+    dev.start(**QUICK, PYTHONPATH=str(dev.folder))
+    (scheduled,) = dev.finished(1, **{"dagster/schedule_name": "nightly_backfill"})
+    assert (scheduled["status"], scheduled["tags"]["dagster/partition"]) == ("SUCCESS", "c")
+    assert Output(dev.folder / "data/lerobot/c").lengths == [6, 7, 5, 6]
+
+
+@pytest.mark.parametrize("dev", [["--demo"]], indirect=True)
+def test_the_demo_in_a_browser(dev, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium")) or lacking("Chromium is not on the path.")
+    dev.start(**QUICK)
+    for key in ("aloha_pick_place", "move_block"):
+        wait_for(lambda key=key: dev.finished(1, key) and (dev.folder / "data/cropped" / key).exists(), "the demo")
+    before = len(dev.finished(2))
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-quic", "--disable-component-update", "--disable-sync"]
+        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page(
+            viewport={"width": 1500, "height": 1400}
+        )
+        page.set_default_timeout(90_000)
+        page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(dev.url) else route.abort())
+        address = f"{dev.url}/assets/lerobot_dataset?view=partitions&partition=move_block"
+        page.goto(address)
+        expect(page.get_by_text("episodes_encoded")).to_be_visible(timeout=90_000)
+        page.get_by_role("button", name=re.compile("^Materialize")).first.click()
+        page.get_by_role("button", name=re.compile("Launch 1 run")).click()
+        run = dev.finished(before + 1)[-1]
+        assert (run["status"], run["tags"]["dagster/partition"]) == ("SUCCESS", "move_block")
+        page.goto(address)
+        page.get_by_role("row", name=re.compile("^contact_sheet")).get_by_text("Show Markdown").click()
+        sheet = page.locator("img[src^='data:image/jpeg']")
+        expect(sheet).to_be_visible()
+        page.screenshot(path=tmp_path / "contact-sheet.png")
+        assert sheet.evaluate("image => image.naturalWidth") > 500

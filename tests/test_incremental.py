@@ -1,0 +1,411 @@
+"""Nothing already done is done again, and what is published keeps its place."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+import robodata_pipelines as robodata
+from robodata_pipelines import RobodataError, ZarrRecorder, inspect, pin, verify
+from robodata_pipelines.dataset import video_writer
+from robodata_pipelines.operations.pieces import DigestTask
+from robodata_pipelines.recordings.zarr_arrays import ZarrContainer
+from tests.support.reading import Output, convert, crop, snapshot
+from tests.support.recordings import (
+    TOP,
+    add_aloha,
+    age,
+    aloha,
+    aloha_arrays,
+    buffer,
+    buffer_arrays,
+    ids,
+    paint,
+    write_hdf5,
+)
+
+THREE = [(0, 6), (1, 7), (2, 5)]
+
+
+def as_files(raw, episodes):
+    for number, episode in enumerate(episodes):
+        write_hdf5(raw / f"episode_{number}.hdf5", buffer_arrays([episode]))
+
+
+def as_groups(raw, episodes):
+    write_hdf5(
+        raw / "all.hdf5",
+        {f"demo_{n}/{key}": one for n, episode in enumerate(episodes) for key, one in buffer_arrays([episode]).items()},
+    )
+
+
+def as_flat(raw, episodes):
+    done = np.concatenate([np.arange(length) == length - 1 for _, length in episodes])
+    write_hdf5(raw / "flat.hdf5", buffer_arrays(episodes) | {"done": done})
+
+
+def as_buffer(raw, episodes):
+    buffer(raw / "buffer.zarr", episodes)
+
+
+layouts = pytest.mark.parametrize("store", [as_files, as_groups, as_flat, as_buffer])
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """The videos that were really encoded, whatever the result claims."""
+    calls, encode = [], video_writer.encode
+    monkeypatch.setattr(video_writer, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
+    return calls
+
+
+@layouts
+def test_only_the_new_episode_is_encoded(raw, out, store, encodings):
+    store(raw, THREE[:1])
+    convert(raw)
+    store(raw, THREE)
+    assert convert(raw).result.converted == 2
+    crop(out, crop_params={TOP: (0, 0, 32, 48)})
+    encodings.clear()
+    store(raw, [*THREE, (3, 6)])
+    assert convert(raw).holds([*THREE, (3, 6)])
+    assert crop(out, crop_params={TOP: (0, 0, 32, 48)}).holds([*THREE, (3, 6)])
+    assert len(encodings) == 2
+    assert Output(out).stats["index"]["max"] == [23]
+
+
+@layouts
+def test_a_take_recorded_again_at_the_same_length_and_back(raw, store):
+    for middle in (1, 8, 1):
+        store(raw, [(0, 6), (middle, 7), (2, 5)])
+        output = convert(raw)
+        assert output.holds([(0, 6), (middle, 7), (2, 5)])
+    assert output.result.converted == 1
+
+
+@pytest.mark.parametrize("store", [as_files, as_buffer])
+def test_one_changed_picture_is_noticed_even_with_the_old_mtime(raw, store):
+    store(raw, [(0, 40)])
+    convert(raw)
+    times = {file: file.stat() for file in raw.rglob("*")}
+    if store is as_files:
+        with h5py.File(raw / "episode_0.hdf5", "a") as file:
+            file["top"][3] = paint([777])[0]
+    else:
+        zarr.open_group(raw / "buffer.zarr")["data/top"][3] = paint([777])[0]
+    for file, status in times.items():
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert convert(raw).numbers()[2:5] == [2, 777, 4]
+
+
+@layouts
+def test_touching_or_copying_encodes_and_publishes_nothing(raw, out, tmp_path, store, encodings, monkeypatch):
+    store(raw, THREE)
+    convert(raw, task="a")
+    before = snapshot(out)
+    encodings.clear()
+    copy = shutil.copytree(raw, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert convert(copy, out, task="a").result.status == "skipped"
+    assert (snapshot(out), encodings) == (before, [])
+    monkeypatch.delattr(DigestTask, "__call__")
+    assert convert(copy, out, task="a").result.status == "skipped"
+
+
+def test_an_output_survives_a_plain_copy(raw, out, tmp_path):
+    convert(aloha(raw))
+    copy = shutil.copytree(out, tmp_path / "elsewhere/copy", copy_function=shutil.copyfile)
+    add_aloha(raw, 3)
+    assert convert(raw, copy).result.converted == 1
+    assert not any(file.is_symlink() for file in copy.rglob("*"))
+
+
+def test_an_append_leaves_full_files_and_existing_frames_alone(raw, out):
+    caps = {"video_files_size_in_mb": 0.005, "data_files_size_in_mb": 0.009}
+    before = convert(aloha(raw, [6] * 7), settings=caps)
+    inodes = {file: file.stat().st_ino for file in out.glob("*/**/file-*") if "meta" not in file.parts}
+    add_aloha(raw, 7, name="a_late_file_that_sorts_first.hdf5")
+    after = convert(raw, settings=caps)
+    assert after.holds([(episode, 6) for episode in range(8)])
+    assert after.episodes[:7] == before.episodes
+    last = {max(folder.iterdir()) for folder in {file.parent for file in inodes}}
+    full = set(inodes) - last
+    assert len(full) >= 3
+    assert all(file.stat().st_ino == inodes[file] for file in full)
+    assert inspect(out).episodes[7].source == "a_late_file_that_sorts_first.hdf5"
+
+
+@pytest.mark.parametrize(
+    ("change", "videos"),
+    [
+        ({"task": "New words."}, 0),
+        ({"robot_type": "arm", "features": {"action": {"names": list("abcd")}}}, 0),
+        ({"drop": ["observations/qvel", "observations/images/wrist"]}, 0),
+        ({"rename": {"observations/images/wrist": "observation.images.hand"}}, 0),
+        ({"stats": {"video_frames_per_episode": 2}}, 0),
+        ({"video_files_size_in_mb": 0.001}, 0),
+        ({"cameras": {"wrist": {"flip": "both"}}}, 3),
+        ({"quality": 10}, 6),
+    ],
+)
+def test_a_settings_change_redoes_only_what_it_affects(raw, tmp_path, encodings, change, videos):
+    convert(aloha(raw))
+    encodings.clear()
+    output = convert(raw, settings=change)
+    assert (output.result.status, len(encodings)) == ("written", videos)
+    fresh = convert(raw, tmp_path / "fresh", change)
+    assert (output.info, output.table, output.tasks) == (fresh.info, fresh.table, fresh.tasks)
+    assert output.holds(THREE)
+
+
+@pytest.mark.parametrize("store", [as_groups, as_buffer])
+def test_a_deleted_episode_is_removed_and_later_ones_move_down(raw, store):
+    store(raw, THREE)
+    convert(raw)
+    store(raw, [THREE[0], THREE[2]])
+    output = convert(raw)
+    assert output.holds([(0, 6), (2, 5)])
+    assert ([(move.old, move.new) for move in output.result.moved], output.result.converted) == ([(1, None), (2, 1)], 0)
+
+
+def test_many_vanished_episodes_need_consent(raw, out):
+    convert(aloha(raw, [3] * 10))
+    for episode in range(4):
+        (raw / f"episode_{episode}.hdf5").unlink()
+    with pytest.raises(RobodataError, match=r"4 of the 10.*allow_removal"):
+        convert(raw)
+    assert len(Output(out).lengths) == 10
+    assert convert(raw, allow_removal=True).holds([(episode, 3) for episode in range(4, 10)])
+
+
+def test_keep_missing(raw, out):
+    keep = {"keep_missing": True}
+    convert(aloha(raw, [3] * 5))
+    for episode in range(4):
+        (raw / f"episode_{episode}.hdf5").unlink()
+    assert convert(raw, settings=keep, force=True).holds([(episode, 3) for episode in range(5)])
+    add_aloha(raw, 9, name="episode_0.hdf5")
+    output = convert(raw, settings=keep, task="Later words.")
+    assert output.holds([*((episode, 3) for episode in range(5)), (9, 6)])
+    assert set(output.tasks) == {"Later words."}
+    assert convert(raw, settings=keep, task="Later words.").result.status == "skipped"
+    with pytest.raises(RobodataError, match="cannot stay as published"):
+        convert(raw, settings=keep | {"every_nth": 2})
+    assert len(verify(out, raw, workers=0).warnings) == 4
+
+
+def test_a_lost_mount_never_shrinks_the_dataset(raw, out):
+    convert(aloha(raw))
+    before = snapshot(out)
+    shutil.rmtree(raw)
+    for message in ("does not exist", "holds no recordings"):
+        with pytest.raises(RobodataError, match=message):
+            convert(raw, allow_removal=True, force=True)
+        raw.mkdir(exist_ok=True)
+    assert snapshot(out) == before
+
+
+def test_a_published_episode_whose_source_breaks_stays(raw):
+    convert(aloha(raw))
+    (raw / "episode_1.hdf5").write_bytes(b"gone bad")
+    add_aloha(raw, 3)
+    output = convert(raw)
+    assert output.holds([*THREE, (3, 6)])
+    assert "stays" in output.result.rejected[0].reason
+
+
+def test_a_flood_of_other_episodes_does_not_evict_the_published_ones(raw):
+    add_aloha(raw, 0)
+    convert(raw)
+    for episode in (1, 2, 3):
+        add_aloha(raw, episode, size=(16, 16))
+    assert convert(raw).holds([(0, 6)])
+
+
+def test_versions_and_pins(raw, out):
+    versions = out.parent / ".out.robodata/versions"
+    options = {"keep_versions": 3, "video_files_size_in_mb": 0.001}
+    for episode in range(5):
+        add_aloha(raw, episode)
+        convert(raw, settings=options)
+        pinned = pin(out, "run-1")
+    assert [len(Output(one).lengths) for one in sorted(versions.iterdir())] == [3, 4]
+    assert Output(pinned).holds([(0, 6)])
+    video, info = f"videos/{TOP}/chunk-000/file-000.mp4", "meta/info.json"
+    assert ((out / video).stat().st_nlink, (out / info).stat().st_nlink) == (4, 1)
+    with pytest.raises(RobodataError, match="cannot be a pin's name"):
+        pin(out, "../x")
+    with pytest.raises(RobodataError, match="never changes"):
+        convert(raw, pinned)
+    convert(raw, out.parent / "plain", limit=1)
+    convert(raw, out.parent / "plain")
+    assert not (out.parent / ".plain.robodata/versions").exists()
+
+
+def test_the_manifest_records_sources_settings_and_checksums(raw, out):
+    import xxhash
+
+    convert(aloha(raw))
+    manifest = json.loads((out / "meta/robodata.json").read_text())
+    assert (manifest["format"], manifest["settings"]["fps"]) == (1, "30")
+    assert [one["source"] for one in manifest["episodes"]] == [f"episode_{n}.hdf5" for n in range(3)]
+    files = set(snapshot(out)) - {"meta/robodata.json"}
+    assert {path: one["checksum"] for path, one in manifest["files"].items()} == {
+        path: xxhash.xxh3_128_hexdigest((out / path).read_bytes()) for path in files
+    }
+    (out / "meta/robodata.json").write_text(json.dumps(manifest | {"format": 2}))
+    with pytest.raises(RobodataError, match="newer"):
+        convert(raw, force=True)
+
+
+def test_each_chunk_is_read_once_even_across_episodes(raw, monkeypatch):
+    episodes = [(episode, 7) for episode in range(12)]
+    buffer(raw / "a.zarr", episodes, rows=30)
+    keys, get = [], ZarrContainer._get
+    monkeypatch.setattr(ZarrContainer, "_get", lambda self, key, *span: keys.append(key) or get(self, key, *span))
+    assert convert(raw).holds(episodes)
+    assert [key for key in keys if key.endswith(".0.0.0")] == [f"data/top/{n}.0.0.0" for n in range(3)]
+
+
+def test_settling_is_by_episode(raw):
+    add_aloha(raw, 0)
+    age(raw)
+    add_aloha(raw, 1)
+    (raw / "episode_2.hdf5").write_bytes(b"\x89HDF half a file")
+    result = convert(raw, settle_seconds=600).result
+    assert (result.episodes, result.waiting, result.rejected) == (1, ["episode_1.hdf5", "episode_2.hdf5"], [])
+    result = convert(raw).result
+    assert (result.episodes, result.waiting, len(result.rejected)) == (2, [], 1)
+
+
+@pytest.mark.parametrize("store", [as_groups, as_flat, as_buffer])
+def test_in_a_growing_recording_only_the_last_episode_waits(raw, out, store):
+    store(raw, THREE[:1])
+    assert not robodata.convert(raw, out, fps=30, settle_seconds=600, workers=0).version
+    store(raw, THREE)
+    output = convert(raw, settle_seconds=600)
+    assert output.holds(THREE[:2])
+    assert len(output.result.waiting) == 1
+    age(raw)
+    assert convert(raw, settle_seconds=600).holds(THREE)
+
+
+def test_a_recorder_can_hold_and_reopen_its_file_while_it_is_read(raw, monkeypatch):
+    as_groups(raw, THREE)
+    encode, numbers = video_writer.encode, iter(range(3, 9))
+
+    def append_meanwhile(*arguments):
+        number = next(numbers)
+        write_hdf5(
+            raw / "all.hdf5",
+            {f"demo_{number}/{key}": one for key, one in buffer_arrays([(number, 4)]).items()},
+            mode="a",
+        )
+        return encode(*arguments)
+
+    monkeypatch.setattr(video_writer, "encode", append_meanwhile)
+    assert convert(raw).holds(THREE)
+    monkeypatch.undo()
+    with h5py.File(raw / "all.hdf5", "a"):
+        assert convert(raw).holds([*THREE, (3, 4), (4, 4), (5, 4)])
+
+
+@layouts
+def test_an_episode_that_changes_while_it_is_read_is_not_published(raw, store, monkeypatch):
+    store(raw, THREE)
+    encode, calls = video_writer.encode, []
+
+    def rerecord_meanwhile(*arguments):
+        written = encode(*arguments)
+        calls.append(1)
+        if len(calls) == 3 and store is as_files:
+            write_hdf5(raw / "episode_2.hdf5", buffer_arrays([(8, 5)]))
+        elif len(calls) == 3:
+            store(raw, [*THREE[:2], (8, 5)])
+        return written
+
+    monkeypatch.setattr(video_writer, "encode", rerecord_meanwhile)
+    output = convert(raw)
+    assert output.holds(THREE[:2])
+    assert (len(output.result.waiting), output.result.rejected) == (1, [])
+    assert convert(raw).holds([*THREE[:2], (8, 5)])
+
+
+def test_building_between_a_recorders_takes(raw):
+    with ZarrRecorder(raw / "a.zarr") as recorder:
+        for episode in range(3):
+            recorder.add_episode(
+                {"top": paint(ids(episode, 2), (480, 640)), "action": aloha_arrays(episode, 2)["action"]}
+            )
+            assert convert(raw).result.converted == 1
+    assert Output(raw.parent / "out").holds([(0, 2), (1, 2), (2, 2)])
+
+
+class Lab(RuleBasedStateMachine):
+    """Adds, changes and deletes episodes. Every build must equal a fresh one, apart from order."""
+
+    @initialize(layout=st.sampled_from(["files", "groups", "buffer"]))
+    def start(self, layout):
+        self.folder = Path(tempfile.mkdtemp())
+        self.layout, self.episodes, self.next, self.order = layout, {5: (5, 3)}, 10, []
+        self.settings = {"video_files_size_in_mb": 0.005, "data_files_size_in_mb": 0.008}
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            shutil.rmtree(self.folder)
+
+    def _new(self, length):
+        self.next += 1
+        return self.next, length
+
+    @rule(place=st.integers(0, 9), length=st.integers(1, 4))
+    def add_or_change(self, place, length):
+        self.episodes[place] = self._new(length)
+
+    @precondition(lambda self: len(self.episodes) > 1)
+    @rule(choice=st.integers(0, 9))
+    def delete(self, choice):
+        del self.episodes[sorted(self.episodes)[choice % len(self.episodes)]]
+
+    @rule(task=st.sampled_from(["a", "b"]))
+    def rebuild(self, task):
+        raw = self.folder / "raw"
+        shutil.rmtree(raw, ignore_errors=True)
+        arrays = {place: buffer_arrays([episode]) for place, episode in self.episodes.items()}
+        if self.layout == "files":
+            for place, own in arrays.items():
+                write_hdf5(raw / f"episode_{place}.hdf5", own)
+        elif self.layout == "groups":
+            write_hdf5(
+                raw / "a.h5", {f"demo_{place}/{key}": one for place, own in arrays.items() for key, one in own.items()}
+            )
+        else:
+            as_buffer(raw, [self.episodes[place] for place in sorted(self.episodes)])
+        built = convert(raw, settings=self.settings, task=task, allow_removal=True)
+        fresh = convert(raw, Path(tempfile.mkdtemp(dir=self.folder)), task=task)
+        order = [(int(one["stats/action/min"][0]) // 1000, one["length"]) for one in built.episodes]
+        assert built.holds(order)
+        assert sorted(order) == sorted(self.episodes.values())
+        assert [one for one in order if one in self.order] == [one for one in self.order if one in order]
+        assert built.result.converted == len(set(order) - set(self.order))
+        assert built.tasks == fresh.tasks
+        assert np.array_equal(
+            built[TOP][np.argsort(built["action"][:, 0])], fresh[TOP][np.argsort(fresh["action"][:, 0])]
+        )
+        for name in ("action", "observation.state", TOP):
+            for key, values in fresh.stats[name].items():
+                assert np.allclose(built.stats[name][key], values)
+        assert crop(built.root, crop_params={TOP: (0, 0, 32, 48)}, resize_size=(16, 16)).holds(order)
+        self.order = order
+
+
+TestLab = pytest.mark.slow(Lab.TestCase)
+TestLab.settings = settings(max_examples=30, stateful_step_count=25, deadline=None, derandomize=True, database=None)

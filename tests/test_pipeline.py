@@ -1,0 +1,288 @@
+"""The assets, checks and planner, on a real Dagster instance in this process."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import dagster as dg
+import pytest
+import yaml
+
+from robodata_pipelines.definitions import defs
+from robodata_pipelines.operations.lab import partition_key
+from robodata_pipelines.orchestration import heartbeat
+from robodata_pipelines.orchestration.triggers import new_episodes_sensor, nightly_backfill
+from robodata_pipelines.storage import location
+from tests.support.reading import Output
+from tests.support.recordings import TOP, add_aloha, age, aloha, buffer, vectors, write_hdf5
+
+pytestmark = pytest.mark.slow
+ALL = ["cropped_dataset", "dataset_stats", "lerobot_dataset", "raw_recordings"]
+
+
+class Lab:
+    def __init__(self, folder, instance):
+        self.folder, self.instance, self.raw, self.cursor = folder, instance, folder / "raw", None
+        self.configure()
+
+    def configure(self, **changes):
+        settings = {"raw": "raw", "output": "data", "settle_seconds": 0, "workers": 0, "defaults": {"fps": 30}}
+        (self.folder / "robodata.yaml").write_text(yaml.safe_dump(settings | changes))
+
+    def tick(self):
+        """Partition → the request for it."""
+        with dg.build_sensor_context(
+            instance_ref=self.instance.get_ref(), definitions=defs, cursor=self.cursor
+        ) as context:
+            result = new_episodes_sensor.evaluate_tick(context)
+        for request in result.dynamic_partitions_requests:
+            self.instance.add_dynamic_partitions("datasets", list(request.partition_keys))
+        self.cursor, self.skipped = result.cursor, result.skip_message
+        return {request.partition_key: request for request in result.run_requests}
+
+    def wanted(self):
+        return {
+            key: sorted(one.path[0] for one in request.asset_selection or ()) or ALL
+            for key, request in self.tick().items()
+        }
+
+    def run(self, key, assets=None, tags=None, **config):
+        self.instance.add_dynamic_partitions("datasets", [key])
+        return defs.resolve_job_def("build_dataset").execute_in_process(
+            {
+                "ops": {name: {"config": values} for name, values in config.items()},
+                "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
+            },
+            self.instance,
+            key,
+            raise_on_error=False,
+            asset_selection=assets and [dg.AssetKey.from_coercible(one) for one in assets],
+            tags=tags,
+        )
+
+    def catch_up(self):
+        return {key: self.run(key, one.asset_selection, one.tags) for key, one in self.tick().items()}
+
+    def output(self, key, kind="lerobot"):
+        return Output(self.folder / "data" / kind / key)
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bare")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    return str(folder / "bin/python")
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch, bare_python):
+    """Its `loads_in_lerobot` runs in a Python without lerobot, which answers at once."""
+    monkeypatch.setenv("ROBODATA_CONFIG", str(tmp_path / "robodata.yaml"))
+    monkeypatch.setenv("ROBODATA_LEROBOT_PYTHON", bare_python)
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/dagster.yaml").write_text("telemetry: {enabled: false}")
+    with dg.DagsterInstance.from_config(str(tmp_path / "home")) as instance:
+        yield Lab(tmp_path, instance)
+
+
+def shown(result, asset):
+    (event,) = result.asset_materializations_for_node(asset)
+    return {key: one.value for key, one in event.metadata.items()}
+
+
+def check(result, name, asset="lerobot_dataset"):
+    return next(
+        one for one in result.get_asset_check_evaluations() if (one.check_name, one.asset_key.path) == (name, [asset])
+    )
+
+
+def failure(result):
+    return result.get_step_failure_events()[0].step_failure_data.error.message
+
+
+def test_what_a_run_shows(lab):
+    aloha(lab.raw / "arm")
+    (lab.raw / "arm/![x](y).hdf5").write_bytes(b"broken")
+    lab.configure(datasets={"arm": {"task": "<img src=x> [a](b)"}})
+    result = lab.catch_up()["arm"]
+    built = shown(result, "lerobot_dataset")
+    assert [built[key] for key in ("episodes", "frames", "episodes_encoded", "episodes_reused")] == [3, 18, 3, 0]
+    assert built["hours"] == pytest.approx(18 / 30 / 3600, abs=1e-5)
+    assert f"root='{lab.folder}/data/lerobot/arm'" in built["load"]
+    for asset, key in (
+        ("raw_recordings", "contact_sheet"),
+        ("lerobot_dataset", "contact_sheet"),
+        ("cropped_dataset", "before_and_after"),
+        ("dataset_stats", "distributions"),
+    ):
+        assert shown(result, asset)[key].startswith("![preview](data:image/")
+    assert shown(result, "dataset_stats")["stats of action"].records[0].data["max"] == "2004"
+    assert shown(result, "raw_recordings")["episode_list"].records[0].data["Task"] == "<img src=x> [a](b)"
+    assert r"\<img src=x\> \[a\](b)" in (lab.folder / "data/lerobot/arm/README.md").read_text()
+    complete = check(result, "episodes_complete")
+    assert (result.success, complete.passed, complete.partition) == (True, False, "arm")
+    assert r"!\[x\](y).hdf5" in complete.description
+    assert "lerobot is not installed" in check(result, "loads_in_lerobot", "cropped_dataset").description
+    assert lab.output("arm", "cropped")[TOP].shape == (18, 128, 128, 3)
+    assert lab.wanted() == {}
+
+
+def test_the_lerobot_check_passes_and_fails(lab, lerobot, monkeypatch):
+    monkeypatch.setenv("ROBODATA_LEROBOT_PYTHON", str(lerobot.python))
+    aloha(lab.raw / "arm")
+    loaded = check(lab.run("arm", ["lerobot_dataset"]), "loads_in_lerobot")
+    assert loaded.passed
+    assert "3 episodes and 18 frames" in loaded.description
+
+    from robodata_pipelines.dataset.reader import Dataset
+    from robodata_pipelines.operations.lerobot_check import load_in_lerobot
+
+    root = lab.folder / "data/lerobot/arm"
+    monkeypatch.setattr("robodata_pipelines.operations.lerobot_check._WHOLE_TABLE_BYTES", 0)
+    assert "1 episodes and 6 frames" in load_in_lerobot(Dataset(location.locate(root))).message
+    (root / f"videos/{TOP}/chunk-000/file-000.mp4").write_bytes(b"broken")
+    assert not load_in_lerobot(Dataset(location.locate(root))).passed
+
+
+def test_the_planner_requests_only_what_is_stale(lab):
+    aloha(lab.raw / "arm")
+    lab.catch_up()
+    os.utime(lab.raw / "arm/episode_0.hdf5")
+    assert shown(lab.catch_up()["arm"], "lerobot_dataset")["status"] == "skipped"
+    assert lab.wanted() == {}
+    lab.configure(datasets={"arm": {"stats": {"quantiles": "lerobot"}}})
+    assert lab.wanted() == {"arm": ["dataset_stats"]}
+    lab.catch_up()
+    shutil.rmtree(lab.folder / "data/cropped/arm")
+    assert lab.wanted() == {"arm": ["cropped_dataset"]}
+    lab.catch_up()
+    for content in (7, 0):
+        add_aloha(lab.raw / "arm", content, name="episode_0.hdf5")
+        assert lab.wanted() == {"arm": ALL}
+        lab.catch_up()
+        assert lab.output("arm").numbers()[0] == content * 1000
+    assert lab.wanted() == {}
+
+
+def test_a_launchpad_override_stands_until_something_changes(lab):
+    aloha(lab.raw / "arm")
+    lab.catch_up()
+    result = lab.run(
+        "arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 16, 16]}, "resize_size": []}
+    )
+    assert lab.output("arm", "cropped").features[TOP]["shape"] == [16, 16, 3]
+    assert lab.wanted() == {}
+    lab.configure(**yaml.safe_load(shown(result, "cropped_dataset")["make_permanent"].split("\n\n")[1]))
+    assert shown(lab.catch_up()["arm"], "cropped_dataset")["status"] == "skipped"
+    lab.configure()
+    lab.catch_up()
+    assert lab.output("arm", "cropped").features[TOP]["shape"] == [128, 128, 3]
+    assert "outside" in failure(
+        lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}})
+    )
+    assert lab.wanted() == {"arm": ["cropped_dataset"]}
+
+
+def test_stats_samples_pictures_of_new_episodes_only(lab, monkeypatch):
+    from robodata_pipelines.operations.measuring import PictureTask
+
+    aloha(lab.raw / "arm")
+    lab.catch_up()
+    sampled, call = [], PictureTask.__call__
+    monkeypatch.setattr(PictureTask, "__call__", lambda task: sampled.append(task.pictures.episode) or call(task))
+    add_aloha(lab.raw / "arm", 3)
+    lab.catch_up()
+    assert sampled == [3, 3]
+    lab.run("arm", ["dataset_stats"], dataset_stats={"force": True})
+    assert sampled[2:] == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_no_crop_wanted_is_not_retried(lab):
+    aloha(lab.raw / "uncropped")
+    (lab.raw / "uncropped/dataset.yaml").write_text("crop: false")
+    write_hdf5(lab.raw / "blind.h5", {"action": vectors(0, 5)})
+    reasons = {key: shown(result, "cropped_dataset")["reason"] for key, result in lab.catch_up().items()}
+    assert reasons == {"blind": "The dataset has no camera.", "uncropped": "The settings say `crop: false`."}
+    assert lab.wanted() == {}
+
+
+def test_one_datasets_mistake_stops_only_it_and_not_for_ever(lab):
+    lab.configure(max_failures=2, datasets={"bad": {"fsp": 3}})
+    for name in ("bad", "good"):
+        add_aloha(lab.raw / name, 0)
+    first = lab.catch_up()
+    assert first["good"].success
+    assert "Did you mean 'fps'" in failure(first["bad"])
+    assert list(lab.catch_up()) == ["bad"]
+    assert lab.wanted() == {}
+    assert "Stopped after 2 failures" in lab.skipped
+    lab.configure()
+    assert lab.catch_up()["bad"].success
+
+
+def test_automatic_runs_wait_and_come_back(lab):
+    lab.configure(settle_seconds=600)
+    add_aloha(lab.raw / "arm", 0)
+    result = lab.catch_up()["arm"]
+    assert result.success
+    assert not result.asset_materializations_for_node("lerobot_dataset")
+    assert lab.wanted() == {}
+    age(lab.raw)
+    lab.catch_up()
+    add_aloha(lab.raw / "arm", 1)
+    assert lab.wanted() == {}
+    lab.run("arm")
+    assert (lab.output("arm").lengths, lab.wanted()) == ([6, 6], {})
+
+
+def test_a_waiting_episode_is_taken_once_it_is_quiet(lab):
+    buffer(lab.raw / "a.zarr", [(0, 3), (1, 3)])
+    lab.configure(settle_seconds=600)
+    assert "a.zarr:1" in shown(lab.catch_up()["a"], "lerobot_dataset")["waiting"]
+    assert lab.wanted() == {}
+    lab.configure(settle_seconds=0.01)
+    lab.catch_up()
+    assert (lab.output("a").lengths, lab.wanted()) == ([3, 3], {})
+
+
+def test_any_name_is_a_safe_key_and_no_key_leaves_the_roots(lab):
+    names = ["a b", "a_b", "a,b", "..x", "x..y", "抓取", "x\ny", "-", "n" * 200]
+    keys = {partition_key(name) for name in names}
+    assert len(keys) == len(names)
+    assert all(key[0].isalnum() and key.isascii() and not set(key) & set(" ,/\n") and ".." not in key for key in keys)
+    add_aloha(lab.raw / "抓 取", 0)
+    add_aloha(lab.folder / "secret", 0)
+    (key,) = lab.catch_up()
+    assert lab.output(key).tasks[0] == "抓 取"
+    assert "cannot be a dataset's partition key" in failure(lab.run("../secret"))
+
+
+def test_a_run_without_a_process_is_failed_and_one_in_flight_is_left_alone(lab):
+    add_aloha(lab.raw / "arm", 0)
+    job = defs.resolve_job_def("build_dataset")
+    run = lab.instance.create_run_for_job(job, status=dg.DagsterRunStatus.STARTED, tags={"dagster/partition": "arm"})
+    with heartbeat.beating(lab.instance, run.run_id):
+        assert lab.wanted() == {}
+    lab.instance.add_run_tags(
+        run.run_id, {heartbeat.TAG: f"{run.run_id} {time.time()} 1 0 other-{socket.gethostname()}"}
+    )
+    assert lab.wanted() == {}
+    lab.instance.add_run_tags(run.run_id, {heartbeat.TAG: f"{run.run_id} {time.time() - 999} 1 0 other-host"})
+    assert lab.wanted() == {"arm": ALL}
+    assert lab.instance.get_run_by_id(run.run_id).is_failure
+
+
+def test_a_thousand_datasets_are_all_reached_and_no_chunk_is_listed(lab, monkeypatch):
+    first = buffer(lab.raw / "d0/a.zarr", [(0, 9)])
+    for number in range(1, 1000):
+        shutil.copytree(first, lab.raw / f"d{number}/a.zarr", copy_function=os.link)
+    listed, scan = [], location._scan
+    monkeypatch.setattr(location, "_scan", lambda folder: listed.append(folder) or scan(folder))
+    ticks = [lab.tick() for _ in range(3)]
+    assert len({key for tick in ticks for key in tick}) == 75
+    with dg.build_schedule_context(instance=lab.instance, repository_def=defs.get_repository_def()) as context:
+        assert len(nightly_backfill.evaluate_tick(context).run_requests) == 1000
+    assert not [folder for folder in listed if "a.zarr/data/" in folder]

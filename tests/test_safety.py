@@ -1,0 +1,210 @@
+"""Crashes, damage and other tools never leave a broken dataset."""
+
+import errno
+import io
+import itertools
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import filelock
+import numpy as np
+import psutil
+import pytest
+
+from robodata_pipelines import RobodataError, verify
+from robodata_pipelines.operations import assembly
+from robodata_pipelines.storage.location import LocalLocation
+from tests.support.reading import ROBODATA, Output, command, convert, flip_byte, snapshot
+from tests.support.recordings import TOP, add_aloha, aloha
+from tests.support.servers import wait_for
+
+THREE = [(0, 6), (1, 7), (2, 5)]
+VIDEO, TABLE = f"videos/{TOP}/chunk-000/file-000.mp4", "data/chunk-000/file-000.parquet"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "swap"), [("kill", "exchange"), ("kill", "renames"), ("full", "exchange")])
+def test_a_fault_at_every_change_to_the_disk(raw, tmp_path, fault, swap):
+    home, out = tmp_path / "home", tmp_path / "home/out"
+    for episode in (0, 1):
+        add_aloha(raw, episode)
+        convert(raw, out, {"keep_versions": 2})
+    shutil.copytree(home, tmp_path / "saved")
+    add_aloha(raw, 8, name="episode_1.hdf5")
+    add_aloha(raw, 2)
+    old, new = [(0, 6), (1, 6)], [(0, 6), (8, 6), (2, 6)]
+    script = [sys.executable, "-m", "tests.support.faults", fault, swap, raw, out]
+    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as builds:
+        for point in itertools.count():
+            shutil.rmtree(home)
+            shutil.copytree(tmp_path / "saved", home)
+            print(point, file=builds.stdin)
+            status = int(builds.stdout.readline())
+            assert status in (0, -9 if fault == "kill" else 1)
+            finished = len(list(home.glob(".out.robodata/pieces/*.json")))
+            # Only a kill between two renames leaves no folder, until the next run completes them.
+            if out.exists() or (fault, swap) != ("kill", "renames"):
+                assert Output(out).holds(new if len(Output(out).lengths) == 3 else old)
+                verify(out, workers=0)
+            rerun = convert(raw, out, {"keep_versions": 2})
+            assert rerun.holds(new)
+            assert rerun.result.converted <= 2 - finished
+            if status == 0:
+                break
+    assert point >= 30
+
+
+def test_a_damaged_piece_is_made_again(raw, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(assembly.Assembly, "write", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            convert(aloha(raw))
+    flip_byte(next(out.parent.glob(".out.robodata/pieces/*.mp4")))
+    output = convert(raw)
+    assert (output.result.converted, output.result.reused) == (1, 2)
+    assert output.holds(THREE)
+    assert not (out.parent / ".out.robodata/pieces").exists()
+
+
+@pytest.mark.parametrize("path", [VIDEO, TABLE, "meta/episodes/chunk-000/file-000.parquet", "meta/info.json"])
+@pytest.mark.parametrize(
+    "damage", [flip_byte, lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:200])]
+)
+def test_a_damaged_output_is_rebuilt(raw, out, path, damage):
+    convert(aloha(raw))
+    good = snapshot(out)[path]
+    damage(out / path)
+    with pytest.raises(RobodataError):
+        verify(out, workers=0)
+    output = convert(raw)
+    assert (snapshot(out)[path], path in output.remarks) == (good, True)
+    assert output.holds(THREE)
+
+
+def test_damage_that_kept_its_mtime_is_found_before_repacking(raw, out, tmp_path):
+    convert(aloha(raw))
+    shutil.copy2(out / VIDEO, tmp_path / "times")
+    flip_byte(out / VIDEO)
+    shutil.copystat(tmp_path / "times", out / VIDEO)
+    add_aloha(raw, 3)
+    assert convert(raw).result.converted == 4
+    assert verify(out, raw, workers=0).episodes == 4
+
+
+def test_another_tools_change_is_replaced_only_with_force(raw, out):
+    info = convert(aloha(raw)).info
+    (out / "meta/info.json").write_text(json.dumps(info | {"robot_type": "edited"}))
+    (out / "README.md").write_text("My own card.")
+    (out / "notes.txt").write_text("Mine.")
+    with pytest.raises(RobodataError, match=r"Another tool has changed .*meta/info\.json"):
+        convert(raw)
+    assert convert(raw, force=True).info == info
+    add_aloha(raw, 3)
+    convert(raw)
+    assert [(out / name).read_text() for name in ("README.md", "notes.txt")] == ["My own card.", "Mine."]
+
+
+def test_a_damaged_manifest_needs_force(raw, out):
+    convert(aloha(raw))
+    (out / "meta/robodata.json").write_text("{")
+    with pytest.raises(RobodataError, match="damaged"):
+        convert(raw)
+    assert convert(raw, force=True).holds(THREE)
+
+
+def test_a_passing_read_error_fails_the_run_and_blames_no_episode(raw, out, monkeypatch):
+    class Failing(io.FileIO):
+        def readinto(self, buffer):
+            if self.tell() > 10_000:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().readinto(buffer)
+
+    convert(aloha(raw))
+    before, real = snapshot(out), LocalLocation.open
+    add_aloha(raw, 3)
+    monkeypatch.setattr(
+        LocalLocation, "open", lambda self: Failing(self.path) if self.name == "episode_3.hdf5" else real(self)
+    )
+    with pytest.raises(RobodataError, match="Input/output error"):
+        convert(raw)
+    assert snapshot(out) == before
+
+
+def test_where_links_fail_files_are_copied(raw, out, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "No links here")
+
+    convert(aloha(raw))
+    monkeypatch.setattr("os.link", refuse)
+    assert convert(raw, task="Other.").holds(THREE)
+
+
+def slow_build(raw, out):
+    """A command that has finished its first episodes and is busy with more."""
+    noise = np.random.default_rng(0).integers(0, 40, (60, 480, 640, 3), np.uint8)
+    for episode in range(8):
+        add_aloha(raw, episode, 60, **{"observations/images/wrist": noise})
+    arguments = [ROBODATA, "convert", raw, out, "--fps", "30", "--workers", "2"]
+    build = psutil.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    wait_for(lambda: list(out.parent.glob(".out.robodata/pieces/*.json")), "a first episode")
+    return build, build.children(recursive=True)
+
+
+def none_is_left(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return wait_for(lambda: not any(map(alive, processes)), "the workers to end", 20)
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_is_reported_with_its_episode(raw, out):
+    build, children = slow_build(raw, out)
+    next(child for child in children if "popen_loky" in " ".join(child.cmdline())).send_signal(signal.SIGSEGV)
+    errors = build.communicate(timeout=60)[1]
+    assert build.returncode == 1
+    assert "A worker died while it worked on episode_" in errors
+    assert none_is_left(children)
+    assert convert(raw).result.reused >= 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_build_frees_its_lock_and_leaves_no_worker(raw, out, number):
+    build, children = slow_build(raw, out)
+    build.send_signal(number)
+    build.communicate(timeout=60)
+    assert none_is_left(children)
+    assert not out.exists()
+    output = convert(raw)
+    assert output.result.reused >= 1
+    assert output.holds([(episode, 60) for episode in range(8)])
+
+
+@pytest.mark.slow
+def test_two_builds_take_turns(raw, out):
+    aloha(raw)
+    arguments = [ROBODATA, "convert", raw, out, "--fps", "30", "--json"]
+    with filelock.FileLock(out.parent / ".out.robodata/lock"):
+        builds = [
+            subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)
+        ]
+        assert all("Waiting for another build" in build.stderr.readline() for build in builds)
+    assert sorted(json.loads(build.communicate()[0])["status"] for build in builds) == ["skipped", "written"]
+    assert command("verify", out, "--source", raw).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard(raw, out, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import robodata_pipelines as r\nprint(r.convert('raw', 'out', fps=30, workers=2).frames)"
+    )
+    aloha(raw)
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("18\n", "")

@@ -1,0 +1,255 @@
+"""The same commands over a disk and over a real S3 server."""
+
+import json
+import subprocess
+import sys
+import threading
+
+import fsspec
+import numpy as np
+import pytest
+
+import robodata_pipelines as robodata
+from robodata_pipelines import RobodataError
+from robodata_pipelines.operations import assembly
+from robodata_pipelines.storage import bucket_store, remote
+from tests.support.reading import Output, command, convert, snapshot
+from tests.support.recordings import TOP, add_aloha, aloha, buffer, vectors, write_hdf5
+
+THREE = [(0, 6), (1, 7), (2, 5)]
+SMALL_FILES = {"video_files_size_in_mb": 0.001, "data_files_size_in_mb": 0.001}
+
+
+class Place:
+    def __init__(self, url, folder):
+        self.url, self.folder, self.is_bucket = url, folder, "://" in url
+        self.raw, self.out = f"{url}/raw", f"{url}/out"
+        self.fs = (
+            fsspec.filesystem("s3", use_listings_cache=False)
+            if self.is_bucket
+            else fsspec.filesystem("file", auto_mkdir=True)
+        )
+
+    def upload(self, folder):
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        targets = [f"{self.raw}/{file.relative_to(folder)}" for file in files]
+        self.fs.pipe({target: file.read_bytes() for file, target in zip(files, targets, strict=True)})
+
+    def convert(self, settings=None, **options):
+        return robodata.convert(self.raw, self.out, settings, **{"fps": 30, "workers": 0} | options)
+
+    def pulled(self, name="out", version=None):
+        result = robodata.pull(f"{self.url}/{name}", self.folder / f"pulled-{name}", version)
+        return Output(result.path, result)
+
+
+@pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.slow)])
+def place(request, tmp_path):
+    return Place(request.getfixturevalue("bucket") if request.param == "bucket" else str(tmp_path / "disk"), tmp_path)
+
+
+@pytest.fixture
+def in_bucket(bucket, tmp_path):
+    return Place(bucket, tmp_path)
+
+
+def test_every_command(place, raw):
+    place.upload(aloha(raw))
+    for arguments in (
+        ("inspect", place.raw),
+        ("convert", place.raw, place.out, "--fps", 30),
+        ("stats", place.out, "--force"),
+        ("crop", place.out, f"{place.url}/small", "--roi", "top=0,0,32,48"),
+        ("verify", place.out, "--source", place.raw),
+        ("verify", f"{place.url}/small", "--source", place.out),
+        ("inspect", place.out),
+    ):
+        done = command(*arguments)
+        assert done.returncode == 0, done.stderr
+        assert "dummy" not in done.stdout + done.stderr
+    assert place.pulled().holds(THREE)
+    assert place.pulled("small").holds(THREE)
+    assert "dummy" not in (place.folder / "pulled-out/meta/robodata.json").read_text()
+
+
+def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
+    place.upload(aloha(raw))
+    place.convert(SMALL_FILES)
+    first = place.pulled().result
+    add_aloha(raw, 3)
+    place.upload(raw)
+    uploads, upload = [], remote.RemoteLocation._upload
+    monkeypatch.setattr(
+        remote.RemoteLocation, "_upload", lambda self, path: uploads.append(self.path) or upload(self, path)
+    )
+    assert place.convert(SMALL_FILES).converted == 1
+    content = [path for path in uploads if "/versions/" in path and "/meta/" not in path]
+    assert [path[-12:-4] for path in content if path.endswith(".mp4")] == ["file-003"] * 2 * place.is_bucket
+    output = place.pulled()
+    assert output.holds([*THREE, (3, 6)])
+    # One data file and two videos; the card, and three files of meta/.
+    assert (first.fetched_files, output.result.fetched_files) == (14, 7)
+    assert place.pulled().result.status == place.convert(SMALL_FILES).status == "skipped"
+
+
+def test_old_versions_are_pruned_and_pins_are_not(place, raw):
+    for episode in range(4):
+        add_aloha(raw, episode)
+        place.upload(raw)
+        place.convert({"keep_versions": 2})
+        robodata.pin(place.out, "run")
+    versions = place.fs.ls(f"{place.out}/versions" if place.is_bucket else f"{place.url}/.out.robodata/versions")
+    assert len(versions) == (3 if place.is_bucket else 1)
+    assert place.pulled(version="run").holds([(0, 6)])
+    assert len(place.pulled(version=sorted(versions)[-2 if place.is_bucket else -1].split("/")[-1]).lengths) == 3
+    assert len(place.pulled().lengths) == 4
+
+
+def test_a_listing_of_more_than_a_thousand_objects(place, raw):
+    episodes = [(episode, 100) for episode in range(4)]
+    buffer(raw / "a.zarr", episodes, rows=1)
+    place.upload(raw)
+    assert len(place.fs.find(place.raw)) > 1200
+    assert not place.convert().warnings
+    assert place.pulled().holds(episodes)
+
+
+KILL = """
+import os, sys
+import robodata_pipelines
+from robodata_pipelines.storage import bucket_store, disk_store
+
+source, destination, moment = sys.argv[1:]
+def deadly(real):
+    def call(*arguments):
+        if "conditional-put" in str(arguments[0]):
+            return real(*arguments)
+        if moment == "after":
+            real(*arguments)
+        os.kill(os.getpid(), 9)
+    return call
+bucket_store.put_if, disk_store.exchange = deadly(bucket_store.put_if), deadly(disk_store.exchange)
+robodata_pipelines.convert(source, destination, fps=30, workers=0)
+"""
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_kill_during_publish(place, raw, moment):
+    place.upload(aloha(raw))
+    place.convert()
+    add_aloha(raw, 3)
+    place.upload(raw)
+    assert subprocess.run([sys.executable, "-c", KILL, place.raw, place.out, moment]).returncode == -9
+    assert place.pulled().holds(THREE if moment == "before" else [*THREE, (3, 6)])
+    assert place.convert().converted == 0
+    assert place.pulled().holds([*THREE, (3, 6)])
+    if place.is_bucket and moment == "before":
+        assert len(place.fs.ls(f"{place.out}/versions")) == 1
+        assert not place.fs.find(f"{place.out}/pieces")
+
+
+def test_a_server_restart_in_the_middle_of_a_build(in_bucket, raw, s3_server):
+    in_bucket.upload(aloha(raw))
+    restart = threading.Timer(1, s3_server.start)
+
+    def stop_once(progress):
+        if progress.stage.startswith("Encoding") and progress.done == 1:
+            s3_server.process.terminate()
+            s3_server.process.wait()
+            restart.start()
+
+    assert in_bucket.convert(progress=stop_once).converted == 3
+    restart.join()
+    assert in_bucket.pulled().holds(THREE)
+
+
+def test_the_server_honours_conditional_puts(in_bucket):
+    target = remote.RemoteLocation.parse(f"{in_bucket.url}/pointer", {})
+    assert [bucket_store.put_if(target, content, None) for content in (b"a", b"b")] == [True, False]
+    tag = target.entry().stamp
+    assert [bucket_store.put_if(target, content, tag) for content in (b"c", b"d")] == [True, False]
+    assert in_bucket.fs.cat(f"{in_bucket.url}/pointer") == b"c"
+
+
+def test_a_server_that_ignores_them_is_refused(in_bucket, raw, monkeypatch):
+    monkeypatch.setattr(bucket_store, "put_if", lambda *_: True)
+    with pytest.raises(RobodataError, match="ignores conditional puts"):
+        robodata.convert(aloha(raw), in_bucket.out, fps=30, workers=0)
+
+
+def test_two_builders_cannot_both_win(in_bucket, raw, tmp_path, monkeypatch):
+    """Another machine has another lock file, so its build runs in the middle of this one."""
+    in_bucket.upload(aloha(raw))
+    in_bucket.convert()
+    seal = assembly.seal
+
+    def seal_and_be_overtaken(*arguments):
+        manifest = seal(*arguments)
+        (tmp_path / "machine").mkdir()
+        monkeypatch.setenv("TMPDIR", str(tmp_path / "machine"))
+        assert command("convert", in_bucket.raw, in_bucket.out, "--fps", 30, "--task", "theirs").returncode == 0
+        return manifest
+
+    monkeypatch.setattr(assembly, "seal", seal_and_be_overtaken)
+    with pytest.raises(RobodataError, match="Another build published"):
+        in_bucket.convert(task="ours")
+    output = in_bucket.pulled()
+    assert (output.holds(THREE), set(output.tasks)) == (True, {"theirs"})
+
+
+def test_disks_and_buckets_mix(in_bucket, raw, out):
+    robodata.convert(aloha(raw), in_bucket.out, fps=30, workers=0)
+    in_bucket.upload(raw)
+    assert convert(in_bucket.raw, out).holds(THREE)
+    pulled, local = snapshot(in_bucket.pulled().root), snapshot(out)
+    assert {path for path in local if pulled[path] != local[path]} == {"meta/robodata.json"}
+
+
+def test_many_folders_are_listed_at_once_and_big_files_read_in_ranges(in_bucket, raw, monkeypatch):
+    for episode in range(30):
+        write_hdf5(raw / f"take_{episode}/data/trajectory.hdf5", {"action": vectors(episode, 3)})
+    write_hdf5(raw / "z.hdf5", {"action": vectors(0, 3), "img": np.zeros((3, 2000, 2000, 3), np.uint8)})
+    in_bucket.upload(raw)
+    listings, fetched, children, read = [], [], remote.RemoteLocation.children, remote.RemoteLocation.read_bytes
+    monkeypatch.setattr(remote.RemoteLocation, "children", lambda self: listings.append(1) or children(self))
+    monkeypatch.setattr(remote.RemoteLocation, "read_bytes", lambda *given: fetched.append(read(*given)) or fetched[-1])
+    assert len(robodata.inspect(in_bucket.raw).episodes) == 30
+    assert len(listings) <= 4
+    assert sum(map(len, fetched)) < 4e6
+
+
+def test_someone_elses_prefix_is_never_written(in_bucket, raw):
+    in_bucket.fs.pipe(f"{in_bucket.out}/thesis.pdf", b"mine")
+    with pytest.raises(RobodataError, match="did not make it"):
+        robodata.convert(aloha(raw), in_bucket.out, fps=30, force=True)
+    assert len(in_bucket.fs.find(in_bucket.url)) == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "options"),
+    [
+        ("s3://me:hunter2@bucket/a", {}),
+        ("s3://bucket/a", {"secret": "hunter2"}),
+        ("s3://bucket/a", {"client_kwargs": {"endpoint_url": "http://me:hunter2@127.0.0.1"}}),
+    ],
+)
+def test_credentials_outside_the_environment_are_refused_unprinted(url, options):
+    with pytest.raises(RobodataError, match="environment") as error:
+        robodata.inspect(url, storage_options=options)
+    assert "hunter2" not in str(error.value)
+
+
+def test_an_unreachable_server_is_a_clear_error(tmp_path, monkeypatch):
+    from tests.support.servers import free_ports
+
+    monkeypatch.setenv("ROBODATA_RETRY_SECONDS", "1")
+    options = {"endpoint_url": f"http://127.0.0.1:{free_ports(1)[0]}"}
+    (tmp_path / "robodata.yaml").write_text(json.dumps({"storage_options": options}))
+    done = command("convert", "s3://bucket/raw", "out", cwd=tmp_path)
+    assert (done.returncode, "Cannot reach s3://bucket/raw" in done.stderr) == (1, True)
+    assert options["endpoint_url"] in done.stderr
+
+
+def test_any_fsspec_url_can_be_read(raw, out):
+    fsspec.filesystem("memory").put(str(aloha(raw)), "/lab/arm", recursive=True)
+    assert convert("memory://lab/arm", out)[TOP].shape[0] == 18

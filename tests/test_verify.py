@@ -1,0 +1,164 @@
+"""`verify` finds each kind of fault in a dataset from any writer, and the quality check each kind of oddity."""
+
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from robodata_pipelines import RobodataError, verify
+from robodata_pipelines.dataset import video_writer
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.operations.quality import find_oddities
+from robodata_pipelines.storage.location import locate
+from tests.support.reading import convert
+from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors
+
+EPISODES, DATA = "meta/episodes/chunk-000/file-000.parquet", "data/chunk-000/file-000.parquet"
+VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
+
+
+def cell(path, column, row, value):
+    def change(root):
+        table = pq.ParquetFile(root / path).read()
+        rows = table.to_pylist()
+        rows[row][column] = value
+        pq.write_table(pa.Table.from_pylist(rows, table.schema), root / path)
+
+    return change
+
+
+def stat(feature, key, value):
+    def change(root):
+        stats = json.loads((root / "meta/stats.json").read_text())
+        stats[feature][key] = value
+        (root / "meta/stats.json").write_text(json.dumps(stats))
+
+    return change
+
+
+def other_video(lengths):
+    def change(root):
+        shutil.copy(convert(aloha(root.parent / "other/raw", lengths)).root / VIDEO, root / VIDEO)
+
+    return change
+
+
+@pytest.fixture
+def foreign(raw, out):
+    """Without the manifest, so that no checksum gives the change away."""
+    convert(aloha(raw))
+    (out / "meta/robodata.json").unlink()
+    assert not verify(out, raw, workers=0).warnings
+    return out
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (cell(EPISODES, "dataset_from_index", 1, 5), "index range 5-13"),
+        (cell(EPISODES, "data/file_index", 1, 4), "file-004.parquet, which is missing"),
+        (cell(EPISODES, f"videos/{TOP}/from_timestamp", 1, 0.21), "lacks frame 0 of episode 1"),
+        (cell(EPISODES, f"videos/{TOP}/from_timestamp", 1, 5 / 30), "overlaps"),
+        (cell(EPISODES, "tasks", 2, ["other"]), "have the tasks"),
+        (cell(DATA, "index", 7, 8), "frame 1 of episode 1 has index 8"),
+        (cell(DATA, "timestamp", 2, 0.5), "has timestamp 0.5"),
+        (cell(DATA, "task_index", 0, 3), "task_index 3"),
+        (cell(DATA, "action", 0, [1e6, 0, 0, 0]), "of 'action' disagree"),
+        (lambda root: shutil.copy(root / DATA, root / "data/chunk-000/.tmp.parquet"), "stray"),
+        (other_video((6, 7, 4)), "17 frames, but its episodes have 18"),
+        (other_video((6, 7, 6)), "19 frames, but its episodes have 18"),
+        (stat("action", "mean", [0, 0, 0, 0]), "mean of 'action'"),
+        (stat(TOP, "mean", [[[0.9]]] * 3), f"mean of '{TOP}'"),
+    ],
+)
+def test_faults(foreign, change, message):
+    change(foreign)
+    with pytest.raises(RobodataError, match=message):
+        verify(foreign, workers=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"action": vectors(1, 7, seed=5)}, "'action' is not the same in frame 0"),
+        ({"observations/images/top": paint(ids(1, 7) + 1)}, f"'{TOP}' shows another picture"),
+    ],
+)
+def test_a_source_that_differs(raw, out, changes, message):
+    convert(aloha(raw))
+    add_aloha(raw, 1, 7, **changes)
+    with pytest.raises(RobodataError, match=f"Episode 1 differs from episode_1.hdf5: {message}"):
+        verify(out, raw, workers=0)
+
+
+def test_a_build_that_fails_its_checks_is_not_published(raw, out, monkeypatch):
+    join = video_writer.join
+    monkeypatch.setattr(video_writer, "join", lambda path, spans, fps: join(path, spans[:-1], fps))
+    with pytest.raises(RobodataError, match="failed its checks"):
+        convert(aloha(raw))
+    assert not out.exists()
+
+
+def lively(episode, length=20):
+    rng = np.random.default_rng(episode)
+    arrays = {
+        key: rng.normal(size=(length, 4)).astype(np.float32)
+        for key in ("action", "observations/qpos", "observations/qvel")
+    }
+    return arrays | {"timestamp": 1.7e9 + np.arange(length) / 30}
+
+
+def oddities(raw, change=lambda episode, arrays: None, lengths=(20,) * 5):
+    for episode, length in enumerate(lengths):
+        arrays = lively(episode, length)
+        change(episode, arrays)
+        add_aloha(raw, episode, length, **arrays)
+    return find_oddities(Dataset(locate(convert(raw).root)))
+
+
+def test_sound_data_raises_no_alarm(raw):
+    assert oddities(raw) == []
+
+
+@pytest.mark.parametrize(
+    ("key", "where", "value", "episodes", "message"),
+    [
+        ("action", np.s_[3, 2], np.nan, [1], "'action', dimension 2: NaN or infinite values in episode 1."),
+        ("action", np.s_[:, 1], 2, range(5), "'action' is constant over all episodes in dimension 1 at 2."),
+        (
+            "action",
+            np.s_[:, 3],
+            1.569 + np.linspace(-5e-4, 5e-4, 20),
+            range(5),
+            "nearly constant over all episodes in dimension 3",
+        ),
+        ("observations/qpos", np.s_[14:], 0, [2], "in episode 2 (the last 6 of 20 frames)"),
+        (
+            "timestamp",
+            np.s_[9:],
+            1.7e9 + 1 + np.arange(11) / 30,
+            [3],
+            "timestamps in episode 3 (a step of 0.7333 before frame 9",
+        ),
+        ("observations/images/top", np.s_[:], 0, [4], f"Camera '{TOP}' is black in episode 4"),
+        ("observations/images/top", np.s_[10:], paint([7]), [0], f"Camera '{TOP}' is frozen in episode 0"),
+    ],
+)
+def test_oddities_name_the_episode_and_dimension(raw, key, where, value, episodes, message):
+    def change(episode, arrays):
+        if episode in episodes:
+            arrays.setdefault(key, paint(ids(episode, 20)))[where] = value
+
+    (finding,) = oddities(raw, change)
+    assert message in finding
+
+
+def test_duplicates_and_outlying_lengths(raw):
+    add_aloha(raw, 1, 20, name="episode_9.hdf5", **lively(1))
+    assert oddities(raw, lengths=(20, 20, 3, 22, 19)) == [
+        "Episodes 1, 5 are duplicates of each other.",
+        "Outlying length in episode 2 (3 frames), where 20 frames is usual.",
+    ]

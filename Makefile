@@ -12,7 +12,9 @@ install = $(UV) venv --quiet --allow-existing --python "$$($(2) -c 'import sys; 
 	$(UV) pip install --quiet --python $(1) --compile-bytecode $(3) --constraints \
 	"constraints/python$$($(2) -c 'import sys; print("3.11" if sys.version_info < (3, 12) else "3.12")').txt"
 
-.PHONY: demo up test quick lint bench pins
+.PHONY: install demo up test quick lint bench pins
+
+install: .venv/installed
 
 demo: .venv/installed
 	test -f demo/robodata.yaml || $(BIN)/robodata init --demo demo

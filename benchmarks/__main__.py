@@ -44,6 +44,10 @@ class Bench:
         self.options, self.work, self.out = options, work, work / "out"
         self.repeats = options.repeats
 
+    def medians(self, **sides) -> dict[str, float]:
+        slow = ("default", "streaming", "h264", "script", "peer", "av1")
+        return medians(self.repeats, dict.fromkeys(slow, self.options.slow_repeats or self.repeats), **sides)
+
     @cached_property
     def clips(self) -> list:
         paths = self.options.footage or [None]
@@ -82,8 +86,7 @@ class Bench:
 
     def cameras(self) -> None:
         raw, cores = self.raw, loky.cpu_count()
-        times = medians(
-            self.repeats,
+        times = self.medians(
             ours=lambda: self.convert(raw, name="ours-h264"),
             bare=lambda: peer("bare", raw, fresh(self.out), cores)["seconds"],
             two=lambda: self.convert(raw, "--workers", 2),
@@ -104,16 +107,14 @@ class Bench:
 
     def jpeg(self) -> None:
         raw = self.recordings("jpeg", self.options.episodes, jpeg=True)
-        times = medians(self.repeats, ours=lambda: self.convert(raw), default=lambda: self.write(raw, "default"))
+        times = self.medians(ours=lambda: self.convert(raw), default=lambda: self.write(raw, "default"))
         faster("JPEG in HDF5, default writer", times["ours"], times["default"], 12)
 
     def pusht(self) -> None:
         raw = self.options.pusht or self.work / "pusht.zarr"
         if not raw.exists():
             workloads.record_buffer(raw, itertools.islice(workloads.pusht_episodes(None), 206))
-        times = medians(
-            self.repeats, ours=lambda: self.convert(raw, fps=10), default=lambda: self.write(raw, "default", 10)
-        )
+        times = self.medians(ours=lambda: self.convert(raw, fps=10), default=lambda: self.write(raw, "default", 10))
         faster("Push-T, default writer", times["ours"], times["default"], 15)
         self.price("Push-T", raw, "out", "peer")
 
@@ -121,8 +122,7 @@ class Bench:
         source = self.work / "peer-av1"
         if not source.exists():
             self.write(self.raw, "streaming", name=source.name)
-        times = medians(
-            self.repeats,
+        times = self.medians(
             ours=lambda: ours("crop", source, fresh(self.out)),
             script=lambda: peer("crop", source, fresh(self.out))["seconds"],
         )
@@ -136,8 +136,8 @@ class Bench:
             """Without the manifest and the statistics, so that both sides compute and write in place."""
             return shutil.copytree(self.work / "table", fresh(self.out), ignore=shutil.ignore_patterns("robodata.json"))
 
-        times = medians(
-            self.repeats, ours=lambda: ours("stats", copy(), "--force"), peer=lambda: peer("stats", copy())["seconds"]
+        times = self.medians(
+            ours=lambda: ours("stats", copy(), "--force"), peer=lambda: peer("stats", copy())["seconds"]
         )
         faster("Stats on 1,000,000 rows, `recompute_stats`", times["ours"], times["peer"], 5)
 
@@ -163,7 +163,7 @@ class Bench:
 
             add(many, itertools.islice(episodes, 500))
             self.convert(many, fps=10, name="many-out")
-            times = medians(self.repeats, alone=alone, added=lambda: again(1), unchanged=lambda: again(0))
+            times = self.medians(alone=alone, added=lambda: again(1), unchanged=lambda: again(0))
             within(f"One episode added to 500 ({label}), against it alone", times["added"], times["alone"], 2)
             within(f"Nothing changed in those 500 ({label}), against one alone", times["unchanged"], times["alone"], 1)
 
@@ -195,6 +195,7 @@ def main() -> None:
     parser.add_argument("--pusht", type=Path, default=samples if samples.exists() else None, help="its .zarr")
     parser.add_argument("--only", default=",".join(GROUPS), help="some of: %(default)s")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--slow-repeats", type=int, help="for lerobot's runs and AV1, which take most of an hour")
     parser.add_argument("--episodes", type=int, default=12)
     parser.add_argument("--work", type=Path, help="a folder with 20 GB free, whose inputs are kept for the next run")
     options = parser.parse_args()
@@ -205,6 +206,7 @@ def main() -> None:
         sys.exit(subprocess.call([other, "-m", "benchmarks", *sys.argv[1:]]))
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("lerobot", "av"))
     print(f"{loky.cpu_count()} cores, {versions}, medians of {options.repeats}")
+    print(f"lerobot's runs and AV1: medians of {options.slow_repeats or options.repeats}")
     footage = ", ".join(path.name for path in options.footage) or "generated"
     print(f"Footage: {footage}. Push-T: {'real' if options.pusht else 'generated'}.\n")
     print("| Work | robodata | Compared with | Ratio | Target | Holds |\n|---|---|---|---|---|---|", flush=True)

@@ -69,11 +69,13 @@ def peak_megabytes(*arguments: object) -> float:
     return peak / 1e6
 
 
-def medians(repeats: int, **sides: Callable[[], float]) -> dict[str, float]:
+def medians(repeats: int, fewer: dict[str, int] | None = None, **sides: Callable[[], float]) -> dict[str, float]:
     """The sides take turns, so that a slow minute of the machine hits them alike."""
     times = {name: [] for name in sides}
-    for _ in range(repeats):
+    for turn in range(repeats):
         for name, side in sides.items():
+            if turn >= (fewer or {}).get(name, repeats):
+                continue
             times[name].append(side())
             print(f"  {name}: {times[name][-1]:.2f}", file=sys.stderr, flush=True)
     return {name: statistics.median(values) for name, values in times.items()}

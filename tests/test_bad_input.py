@@ -169,9 +169,10 @@ def test_rows_after_the_last_end_are_reported(raw):
     assert "after the last episode end" in output.remarks
 
 
-def test_a_buffer_whose_camera_runs_at_another_rate_is_refused(raw):
-    write_zarr(raw / "a.zarr", buffer_arrays([(0, 6), (1, 5)]) | {"top": paint(np.arange(33))}, [6, 11])
-    with pytest.raises(RobodataError, match="'top' has 33 rows"):
+@pytest.mark.parametrize("rows", [33, 13])
+def test_a_buffer_whose_camera_does_not_line_up_is_refused(raw, rows):
+    write_zarr(raw / "a.zarr", buffer_arrays([(0, 6), (1, 5)]) | {"top": paint(np.arange(rows))}, [6, 11])
+    with pytest.raises(RobodataError, match=f"'top' has {rows} rows"):
         convert(raw)
     assert convert(raw, settings={"drop": "top"}).lengths == [6, 5]
 

@@ -18,7 +18,7 @@ SIDE = "observation.images.side"
 
 
 def test_centre_square_by_default(lerobot, written):
-    (written / "meta/subtasks.parquet").write_bytes(b"side file")
+    (written / "meta/notes.bin").write_bytes(b"side file")
     before, source = snapshot(written), Output(written)
     output = crop(written)
     read = lerobot.read(output.root)
@@ -36,7 +36,7 @@ def test_centre_square_by_default(lerobot, written):
     assert [output.features[TOP]["info"][f"video.{key}"] for key in ("height", "width", "codec")] == [128, 128, "h264"]
     assert np.ravel(output.stats[TOP]["mean"]) == pytest.approx(read[TOP].mean(axis=(0, 1, 2)) / 255, abs=0.01)
     assert json.loads((output.root / "meta/crop_params.json").read_text())[TOP] == [0, 16, 64, 64]
-    assert (output.root / "meta/subtasks.parquet").read_bytes() == b"side file"
+    assert (output.root / "meta/notes.bin").read_bytes() == b"side file"
     assert output.result.repo_id == "local/written_cropped"
     assert verify(output.root, written, workers=0).frames == sum(LENGTHS)
     assert snapshot(written) == before

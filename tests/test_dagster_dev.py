@@ -142,12 +142,12 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page(
             viewport={"width": 1500, "height": 1400}
         )
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(60_000)
         page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(dev.url) else route.abort())
         address = f"{dev.url}/assets/lerobot_dataset?view=partitions&partition=move_block"
         page.goto(address)
         expect(page.get_by_text("episodes_encoded")).to_be_visible(timeout=90_000)
-        page.get_by_role("button", name=re.compile("^Materialize")).first.click()
+        page.get_by_test_id("materialize-button").click()
         page.get_by_role("button", name=re.compile("Launch 1 run")).click()
         run = dev.finished(before + 1)[-1]
         assert (run["status"], run["tags"]["dagster/partition"]) == ("SUCCESS", "move_block")

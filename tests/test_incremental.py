@@ -202,6 +202,46 @@ def test_keep_missing(raw, out):
     assert len(verify(out, raw, workers=0).warnings) == 4
 
 
+@pytest.mark.parametrize("between", ["nothing", "a waiting build", "a failed take"])
+def test_a_recorder_that_starts_its_numbers_again_overwrites_no_archived_episode(raw, between):
+    keep = {"keep_missing": True, "only_successful": True}
+
+    def record(episode, name, success=True):
+        write_hdf5(raw / f"episode_{name}.hdf5", buffer_arrays([(episode, 3)]), {"/": {"success": success}})
+
+    for episode in range(3):
+        record(episode, episode)
+    convert(raw, settings=keep)
+    record(7, 1)
+    assert convert(raw, settings=keep).holds([(0, 3), (7, 3), (2, 3)])
+    shutil.rmtree(raw)
+    record(5, 5)
+    age(raw)
+    record(9, 0, success=between != "a failed take")
+    if between != "nothing":
+        convert(raw, settings=keep, settle_seconds=600 * (between == "a waiting build"))
+    record(9, 0)
+    assert sorted(set(convert(raw, settings=keep)["action"][:, 0] // 1000)) == [0, 2, 5, 7, 9]
+
+
+def test_a_lost_chunk_does_not_replace_what_is_published(raw):
+    episodes = [(0, 4), (1, 4), (2, 4)]
+    convert(buffer(raw / "a.zarr", episodes).parent)
+    (raw / "a.zarr/data/action/1.0").unlink()
+    output = convert(raw)
+    assert output.holds(episodes)
+    assert "chunks of 'action' are gone" in output.result.rejected[0].reason
+    assert not convert(raw, force=True)["action"][4:8].any()
+
+
+def test_new_settings_wait_for_a_published_episode_that_is_being_rewritten(raw):
+    convert(aloha(raw))
+    age(raw)
+    add_aloha(raw, 1, 7)
+    result = convert(raw, fps=10, settle_seconds=600).result
+    assert (result.status, result.waiting) == ("skipped", ["episode_1.hdf5"])
+
+
 def test_a_lost_mount_never_shrinks_the_dataset(raw, out):
     convert(aloha(raw))
     before = snapshot(out)

@@ -339,6 +339,8 @@ def test_flat_under_one_group(raw):
         ({"done": [0, 0, 0, 1, 1, 1]}, {}, [6]),
         ({}, {"episode_length": 4}, [4, 2]),
         ({"lap": [1, 1, 2, 2, 2, 2]}, {"split_on": "lap"}, [2, 4]),
+        ({"step": [0, 1, 2, 3, 0, 1]}, {"split_on": "step"}, [4, 2]),
+        ({"trajectory": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]}, {}, [6]),
         ({"done": [0, 1, 0, 1, 0, 0]}, {"split_on": "none"}, [6]),
     ],
 )
@@ -466,3 +468,64 @@ def test_inspect_accounts_for_every_key(raw, tmp_path):
     assert [one.source for one in found.rejected] == ["episode_3.hdf5"]
     assert (tmp_path / "sheet.png").read_bytes().startswith(b"\x89PNG")
     assert convert(raw, config=tmp_path / "starter.yaml").lengths == [6, 7, 5]
+
+
+def test_episodes_with_odd_names_and_parallel_groups_are_not_lost(raw):
+    arrays = {"mask/train": np.arange(9)}
+    for number, name in enumerate(("demo_0", "demo_1 (copy)", "recovery_0")):
+        arrays |= {f"data/{name}/action": vectors(number, 4), f"images/{name}/top": paint(ids(number, 4))}
+    output = convert(write_hdf5(raw / "a.h5", arrays))
+    assert output.holds([(0, 4), (1, 4), (2, 4)])
+    assert "mask/train" in output.remarks
+
+
+def test_a_small_array_beside_the_main_group_changes_nothing(raw):
+    arrays = buffer_arrays([(0, 6), (1, 5)]) | {"done": np.arange(11) % 6 == 5}
+    write_hdf5(raw / "a.h5", {f"expert/{key}": one for key, one in arrays.items()} | {"limits": np.ones((3, 2))})
+    output = convert(raw)
+    assert output.holds([(0, 6), (1, 5)])
+    assert "limits" in output.remarks
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings"),
+    [
+        (("zed_0/x", "zed_1/x", "ee_pose"), {}),
+        (("trajectory_left/x", "trajectory_right/x", "action"), {}),
+        (("psm1/action", "psm2/action"), {"split_on": "none"}),
+    ],
+)
+def test_devices_are_not_episodes(raw, keys, settings):
+    output = convert(write_hdf5(raw / "a.h5", {key: vectors(0, 5) for key in keys}), settings=settings)
+    assert (output.lengths, len(names(output)) >= len(keys)) == ([5], True)
+
+
+def test_flat_arrays_inside_groups_with_a_preallocated_tail(raw):
+    arrays = {}
+    for first, group in ((0, "train"), (2, "val")):
+        own = buffer_arrays([(first, 3), (first + 1, 4)]) | {"done": np.isin(np.arange(7), (2, 6))}
+        arrays |= {f"{group}/{key}": np.concatenate([one, np.zeros_like(one)]) for key, one in own.items()}
+    output = convert(write_hdf5(raw / "a.h5", arrays))
+    assert output.holds([(0, 3), (1, 4), (2, 3), (3, 4)])
+    assert "7 rows are all zero" in output.remarks
+
+
+def test_a_buffer_with_a_camera_beside_data_and_facts_by_episode(raw):
+    arrays = buffer_arrays([(0, 3), (1, 4)])
+    top = arrays.pop("top")
+    group = zarr.open_group(write_zarr(raw / "a.zarr", arrays, [3, 7], attrs={"metadata": '{"fps": 15}'}))
+    group["images/top"], group["meta/success"] = top, np.array([False, True])
+    output = convert(raw, fps=None, settings={"only_successful": True})
+    assert (output.holds([(1, 4)]), output.info["fps"]) == (True, 15)
+
+
+def test_names_that_only_look_special(raw):
+    arrays = {f"{side}/action": vectors(0, 4, 2) for side in ("left_arm", "right_arm")}
+    arrays |= {"state_joints": vectors(0, 4), "state_time": np.arange(4) * 10**18, "cam2": paint(ids(0, 4)) / 255}
+    labels = np.random.default_rng(0).integers(0, 900, (4, 32, 48, 1), np.int16)
+    output = convert(
+        write_hdf5(raw / "a.h5", arrays | {"seg": labels}), settings={"cameras": {"seg": {"flip": "vertical"}}}
+    )
+    assert (output["action"].shape, output["observation.state"].shape) == ((4, 4), (4, 4))
+    assert output.numbers("observation.images.cam2") == [0, 1, 2, 3]
+    assert np.array_equal(output["observation.seg"], labels[:, ::-1])

@@ -35,7 +35,7 @@ class Lab:
     def tick(self):
         """Partition → the request for it."""
         with dg.build_sensor_context(
-            instance_ref=self.instance.get_ref(), definitions=defs, cursor=self.cursor
+            instance_ref=self.instance.get_ref(), definitions=defs, cursor=self.cursor, resources=defs.resources
         ) as context:
             result = new_episodes_sensor.evaluate_tick(context)
         for request in result.dynamic_partitions_requests:
@@ -283,6 +283,8 @@ def test_a_thousand_datasets_are_all_reached_and_no_chunk_is_listed(lab, monkeyp
     monkeypatch.setattr(location, "_scan", lambda folder: listed.append(folder) or scan(folder))
     ticks = [lab.tick() for _ in range(3)]
     assert len({key for tick in ticks for key in tick}) == 75
-    with dg.build_schedule_context(instance=lab.instance, repository_def=defs.get_repository_def()) as context:
+    with dg.build_schedule_context(
+        instance=lab.instance, repository_def=defs.get_repository_def(), resources=defs.resources
+    ) as context:
         assert len(nightly_backfill.evaluate_tick(context).run_requests) == 1000
     assert not [folder for folder in listed if "a.zarr/data/" in folder]

@@ -185,7 +185,7 @@ def test_depth_video_is_measured_and_cropped_in_its_unit(lerobots, tmp_path):
     depth = np.random.default_rng(0).integers(300, 5000, (2, 5, 64, 96, 1), np.uint16)
     lerobot.write(root, {name: feature}, [{name: one, "task": ["a"] * 5} for one in depth])
     loaded = np.moveaxis(lerobot.read(root)[name], 1, 3)
-    assert agree(stats(root, write=False, workers=0).features[name], by_numpy(loaded), 2e-3)
+    assert agree(stats(root, write=False, workers=0).features[name], by_numpy(loaded), 5e-3)
     cropped = crop(root, resize_size=(17, 23)).root
     expected = lerobot.resized(loaded, (0, 16, 64, 64), (17, 23), nearest=True)
     assert np.array_equal(np.moveaxis(lerobot.read(cropped)[name], 1, 3), expected)

@@ -99,10 +99,13 @@ def test_old_versions_are_pruned_and_pins_are_not(place, raw):
         place.convert({"keep_versions": 2})
         robodata.pin(place.out, "run")
     versions = place.fs.ls(f"{place.out}/versions" if place.is_bucket else f"{place.url}/.out.robodata/versions")
+    versions = [one for one in versions if place.fs.find(one)]
     assert len(versions) == (3 if place.is_bucket else 1)
     assert place.pulled(version="run").holds([(0, 6)])
     assert len(place.pulled(version=sorted(versions)[-2 if place.is_bucket else -1].split("/")[-1]).lengths) == 3
     assert len(place.pulled().lengths) == 4
+    with pytest.raises(RobodataError, match="kept version"):
+        robodata.stats(robodata.pin(place.out, "run"), force=True, workers=0)
 
 
 def test_a_listing_of_more_than_a_thousand_objects(place, raw):
@@ -144,7 +147,7 @@ def test_a_kill_during_publish(place, raw, moment):
     assert place.convert().converted == 0
     assert place.pulled().holds([*THREE, (3, 6)])
     if place.is_bucket and moment == "before":
-        assert len(place.fs.ls(f"{place.out}/versions")) == 1
+        assert len([one for one in place.fs.ls(f"{place.out}/versions") if place.fs.find(one)]) == 1
         assert not place.fs.find(f"{place.out}/pieces")
 
 

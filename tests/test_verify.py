@@ -39,6 +39,13 @@ def stat(feature, key, value):
     return change
 
 
+def ragged(root):
+    table = pq.ParquetFile(root / DATA).read()
+    rows = table["action"].to_pylist()
+    rows[1].append(rows[0].pop())
+    pq.write_table(table.drop_columns("action").append_column("action", pa.array(rows)), root / DATA)
+
+
 def other_video(lengths):
     def change(root):
         shutil.copy(convert(aloha(root.parent / "other/raw", lengths)).root / VIDEO, root / VIDEO)
@@ -71,6 +78,11 @@ def foreign(raw, out):
         (other_video((6, 7, 4)), "17 frames, but its episodes have 18"),
         (other_video((6, 7, 6)), "19 frames, but its episodes have 18"),
         (stat("action", "mean", [0, 0, 0, 0]), "mean of 'action'"),
+        (stat(TOP, "max", [[[255]]] * 3), f"max of '{TOP}'"),
+        (stat("action", "std", None), "std of 'action'"),
+        (cell(EPISODES, "stats/action/mean", 1, [9e9] * 4), "'stats/action/mean' disagrees"),
+        (cell(EPISODES, f"videos/{TOP}/from_timestamp", 1, float("nan")), "no complete column"),
+        (ragged, "does not hold numbers of shape"),
         (stat(TOP, "mean", [[[0.9]]] * 3), f"mean of '{TOP}'"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -48,7 +49,9 @@ class Dataset:
         self.files: dict[str, Entry] = root.walk()
         # A link to a folder is followed here, as lerobot follows it.
         for path, entry in list(self.files.items()):
-            if entry.is_dir:
+            if entry.is_broken_link:
+                del self.files[path]
+            elif entry.is_dir:
                 del self.files[path]
                 self.files |= {f"{path}/{name}": inner for name, inner in (root / path).walk().items()}
         self.episode_files = self.loaded_by_lerobot(EPISODES)
@@ -84,7 +87,9 @@ class Dataset:
         # Some writers spell the data pointers `data_chunk_index`.
         for spelling in (name, name.replace("/", "_")):
             if spelling in self.episode_table.column_names and not self.episode_table[spelling].null_count:
-                return list(self.episode_table[spelling].to_pylist())
+                values = self.episode_table[spelling].to_pylist()
+                if name == "tasks" or all(isinstance(one, int | float) and math.isfinite(one) for one in values):
+                    return list(values)
         raise self._unfinished(f"{EPISODES} has no complete column '{name}'")
 
     def _paths(self, prefix: str, template: str, camera: str = "") -> list[str]:

@@ -50,13 +50,16 @@ def image_column(encoded: Sequence[bytes]) -> pa.Array:
 def to_numpy(column: pa.Array | pa.ChunkedArray, shape: tuple[int, ...], name: str) -> Array:
     """A numeric column, however its writer nested it, as (rows, *shape). Nulls become NaN."""
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    rows = len(array)
+    rows, ragged = len(array), False
     while isinstance(array, pa.ExtensionArray) or pa.types.is_nested(array.type):
         if pa.types.is_struct(array.type):
             raise RobodataError(f"Column '{name}' holds records, but info.json declares numbers. Correct info.json.")
+        if pa.types.is_list(array.type) and len(array):
+            offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
+            ragged = ragged or bool(np.ptp(np.diff(offsets)))
         array = array.storage if isinstance(array, pa.ExtensionArray) else array.flatten()
     values: Array = array.to_numpy(zero_copy_only=False)
-    if values.size != rows * math.prod(shape) or values.dtype.kind not in "biuf":
+    if ragged or values.size != rows * math.prod(shape) or values.dtype.kind not in "biuf":
         raise RobodataError(
             f"Column '{name}' does not hold numbers of shape {list(shape)} in every row, as info.json declares. "
             "Correct info.json, or write the dataset again."

@@ -89,8 +89,9 @@ class Encoding:
 def _open_mp4(path: Path, fps: Fraction) -> Iterator[Any]:
     import av
 
-    # A frame lasts a whole number of ticks, so that a fractional rate stays exact.
-    scale = str(fps.numerator * max(1, 10_000 // fps.numerator))
+    # A frame lasts a whole number of ticks, so that a fractional rate stays exact. Doubling up to 10,000 is what
+    # FFmpeg does for lerobot's files, and lerobot's merge needs the same ticks in all.
+    scale = str(fps.numerator << (9_999 // fps.numerator).bit_length())
     with av.open(str(path), "w", "mp4", options={"video_track_timescale": scale, "movie_timescale": scale}) as output:
         yield output
 

@@ -168,6 +168,8 @@ class _TableCheck(_Check):
             if not feature.is_number:
                 continue
             values = to_numpy(block[name], feature.shape, name)
+            if values.dtype.kind == "f" and not feature.dtype.startswith("float") and (values % 1 != 0).any():
+                yield f"'{name}' holds fractions, but is declared {feature.dtype}"
             if name == "task_index":
                 pairs = np.stack([places, np.nan_to_num(values.ravel(), nan=-1).astype(np.int64)], axis=1)
                 used.update(map(tuple, pairs[np.r_[True, np.diff(pairs, axis=0).any(axis=1)]].tolist()))

@@ -2,11 +2,12 @@
 
 import itertools
 import re
-import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from robodata_pipelines.dataset import metadata
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
@@ -29,7 +30,7 @@ from robodata_pipelines.operations.recorded import codec_notices
 from robodata_pipelines.operations.results import BuildResult
 from robodata_pipelines.operations.roster import check_removal
 from robodata_pipelines.recordings.discovery import SETTINGS_FILES, Listing
-from robodata_pipelines.recordings.settling import is_quiet
+from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.settings import DatasetSettings
 from robodata_pipelines.storage.location import Location
 
@@ -66,6 +67,12 @@ class Derivation:
         self.info = replace(self.info, features=features, other=other)
         self.tasks, self.task_runs = self._tasks()
 
+    @property
+    def _home(self) -> Location:
+        """In a bucket the root changes with every version, and must not make unchanged files look new."""
+        root = self.dataset.root
+        return root.parent.parent if "://" in str(root) and root.parent.name == "versions" else root
+
     def _keeps_splits(self) -> bool:
         return "splits" in self.dataset.declared and len(self.episodes) == len(self.dataset.episodes)
 
@@ -91,7 +98,10 @@ class Derivation:
         if self.task:
             return [self.task], [[(0, episode.length)] for episode in self.episodes]
         columns = itertools.islice(self.dataset.by_episode("task_index"), len(self.episodes))
-        runs = [[(int(n), len(list(run))) for n, run in itertools.groupby(one.ravel().tolist())] for one in columns]
+        runs = [
+            [(int(n), len(list(run))) for n, run in itertools.groupby(np.nan_to_num(one, nan=-1).ravel().tolist())]
+            for one in columns
+        ]
         if unknown := {task for episode in runs for task, _ in episode} - set(range(len(self.dataset.tasks))):
             raise RobodataError(
                 f"{self.dataset.root} uses task_index {some(unknown)}, which it has no text for. Mend it."
@@ -114,7 +124,7 @@ class Derivation:
                 DerivedEpisode(
                     name=f"episode {episode.index}",
                     recording="",
-                    signature=fingerprint(str(dataset.root), stamp, first_row, places),
+                    signature=fingerprint(str(self._home), stamp, first_row, places),
                     length=episode.length,
                     tasks=tuple((self.tasks[task], count) for task, count in runs),
                     recipes=recipes,
@@ -191,7 +201,9 @@ class Derivation:
             if not is_content and path not in own and not path.startswith((".cache/", ".git/")):
                 origins[path] = path
         checksums = build.ledger.checksums(
-            {path: (dataset.root / path, dataset.files[path]) for path in origins.values()}, build.workers
+            str(self._home),
+            {path: (dataset.root / path, dataset.files[path]) for path in origins.values()},
+            build.workers,
         )
         files: dict[str, tuple[Location, str]] = {
             path: (dataset.root / one, checksums[one]) for path, one in origins.items()
@@ -221,7 +233,7 @@ def adopt(
     root = listing.folder / listing.lerobot_roots[0]
     if listing.refused:
         raise RobodataError("; ".join(f"{path}: {reason}" for path, reason in list(listing.refused.items())[:3]) + ".")
-    if not all(is_quiet(modified, settle_seconds, time.time()) for modified in listing.times):
+    if quiet_part(listing, settle_seconds)[1]:
         return build.nothing_ready(name, [root.name], [])
     dataset = Dataset(root)
     published = [record.source for record in build.previous.episodes] if build.previous else []

@@ -85,11 +85,11 @@ class Ledger:
         if digests != self._cached:
             (self._store.cache / _DIGESTS).write_bytes(dump(digests, dict[str, str]))
 
-    def checksums(self, files: Mapping[str, tuple[Location, Entry]], workers: Workers) -> dict[str, str]:
+    def checksums(self, home: str, files: Mapping[str, tuple[Location, Entry]], workers: Workers) -> dict[str, str]:
         """Of files that are copied as they are. Each is read only when its size or stamp is new."""
         note = self._store.cache / _CHECKSUMS
         known = load(note.read_if_present(), dict[str, str]) or {}
-        keys = {path: fingerprint(str(file), entry.version) for path, (file, entry) in files.items()}
+        keys = {path: fingerprint(home, path, entry.version) for path, (_, entry) in files.items()}
         unknown = [path for path, key in keys.items() if key not in known or self._force]
         found = workers.map([ChecksumTask(files[path][0]) for path in unknown], light=True)
         known |= {keys[path]: digest for path, digest in zip(unknown, found, strict=True)}
@@ -144,4 +144,8 @@ class Ledger:
         """The episode, if all its parts are at hand."""
         parts, warnings = self.reusable(source)
         record = EpisodeRecord(source.name, source.recording, source.signature, source.length, source.tasks, parts)
-        return replace(record, warnings=warnings) if len(parts) == len(source.recipes) else None
+        return (
+            replace(record, warnings=warnings, absent_chunks=source.absent_chunks)
+            if len(parts) == len(source.recipes)
+            else None
+        )

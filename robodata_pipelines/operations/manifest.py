@@ -50,6 +50,8 @@ class EpisodeRecord:
     missing: bool = False
     """Its source is gone, and `keep_missing` keeps it."""
     warnings: tuple[str, ...] = ()
+    absent_chunks: tuple[str, ...] = ()
+    """The keys that were read as zeros in part, because zarr chunks were not stored."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,6 +47,7 @@ class Source(ABC):
     session: str
     """Names the pass over the sources, so that a worker knows whether the files it holds open are current."""
     sampled: bool = False
+    absent_chunks: tuple[str, ...] = ()
 
     @abstractmethod
     def digest(self, part: str) -> str: ...

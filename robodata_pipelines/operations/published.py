@@ -1,7 +1,7 @@
 """The state of an existing output: whether it is ours, and which files are damaged or were changed by another tool."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from robodata_pipelines.dataset.metadata import EPISODES
@@ -50,9 +50,9 @@ def examine(root: Location, manifest: Manifest, thorough: bool = False) -> Publi
             else:
                 published.damaged.add(path)
     for path, entry in published.entries.items():
-        if path in manifest.files or path == MANIFEST or entry.is_dir:
+        if path in manifest.files or path == MANIFEST or entry.is_broken_link:
             continue
-        if not path.startswith(_CONTENT_FOLDERS):
+        if not path.startswith(_CONTENT_FOLDERS) and not entry.is_dir:
             published.extras.add(path)
         elif not path.endswith((".DS_Store", ".tmp", "Thumbs.db")):
             published.edited.add(path)
@@ -96,6 +96,8 @@ def claim(store: Store, operation: str, force: bool) -> Published | None:
             f"{store.location} was made by {manifest.operation}, not by {operation}. Choose another destination, or "
             "replace it with `force`."
         )
+    if manifest.operation != operation:
+        return replace(published, manifest=replace(manifest, episodes=[], schema="", decisions={}))
     if published.edited and not force:
         raise RobodataError(
             f"Another tool has changed {store.location}: {some(sorted(published.edited))}. Move it away to keep those "

@@ -20,7 +20,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.columns import Column, Reading
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS
 from robodata_pipelines.recordings.model import Stream
-from robodata_pipelines.recordings.plan import Plan
+from robodata_pipelines.recordings.plan import Plan, absent_chunks
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.settings import DatasetSettings
 from robodata_pipelines.storage.location import Location
@@ -119,6 +119,7 @@ def episodes_of(plan: Plan, folder: Location, settings: DatasetSettings) -> tupl
             features=features,
             session=session,
             sampled=episode.raw.sampled,
+            absent_chunks=absent_chunks(episode.raw.streams, episode.columns),
             folder=folder,
             streams=episode.raw.streams,
             columns=episode.columns,

@@ -38,11 +38,11 @@ def draw_up(
     sources: Sequence[Source],
     ledger: Ledger,
     settings: DatasetSettings,
-    excluded: Collection[str],
+    excluded: Mapping[str, str],
     is_held_up: Callable[[EpisodeRecord], bool],
     allow_removal: bool,
 ) -> Roster:
-    """`is_held_up` tells a source that is there but cannot be used now from one that is gone."""
+    """`is_held_up` tells a source that cannot be used now from one that is gone. `excluded` gives signatures."""
     seats = [Seat(None, record, index) for index, record in enumerate(published)]
     new = _seat(sources, seats, ledger, settings.keep_missing)
     roster = Roster([])
@@ -51,8 +51,11 @@ def draw_up(
     for seat in seats:
         assert seat.old is not None
         if seat.source is None:
-            unwanted = seat.old.source in excluded or is_excluded(_as_raw(seat.old), settings)
-            gone = not unwanted and not is_held_up(seat.old)
+            # Where recordings are archived, a file with the same name need not be the same take.
+            signature = excluded.get(seat.old.source)
+            failed = signature == seat.old.signature if settings.keep_missing else signature is not None
+            unwanted = failed or is_excluded(_as_raw(seat.old), settings)
+            gone = not unwanted and (seat.old.missing or not is_held_up(seat.old))
             if unwanted or (gone and not settings.keep_missing):
                 roster.removed.append(Move(seat.old.source, seat.old_index, None))
                 vanished += [seat.old.source] * gone
@@ -93,8 +96,12 @@ def _seat(sources: Sequence[Source], seats: list[Seat], ledger: Ledger, keep_mis
 
     def same_name(source: Source) -> list[Seat]:
         seat = by_name.get(source.name)
-        # After archiving, a recorder starts its numbers again. That is a new episode, not a correction.
-        return [seat] if seat and seat.old and not (keep_missing and seat.old.missing) else []
+        return [seat] if seat and seat.old and (not keep_missing or is_correction(seat)) else []
+
+    def is_correction(seat: Seat) -> bool:
+        """After archiving, a recorder starts its numbers again. Only a lone change among the others is a retake."""
+        present = [one for one in seats if one.old and not one.old.missing]
+        return len(present) > 1 and [one for one in present if one.source is None] == [seat]
 
     for candidates in (unchanged, same_content, same_name):
         unseated = []

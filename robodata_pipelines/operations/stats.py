@@ -22,7 +22,7 @@ from robodata_pipelines.operations.results import OnProgress, StatsResult, stora
 from robodata_pipelines.operations.workers import open_workers
 from robodata_pipelines.settings import StatsSettings
 from robodata_pipelines.storage.disk_store import carry
-from robodata_pipelines.storage.location import LocalLocation, Location, Place, locate
+from robodata_pipelines.storage.location import Location, Place, locate
 from robodata_pipelines.storage.store import Store, current_root, open_store
 
 
@@ -93,7 +93,7 @@ class StatsJob:
     def refresh(self, all_pictures: bool, keep_versions: int | None = None) -> StatsResult:
         """Recomputes and writes. Unless `all_pictures`, it decodes only the episodes that it has not before."""
         root = current_root(self.location)
-        if not (root / MANIFEST).exists() or (root == self.location and not isinstance(root, LocalLocation)):
+        if not (root / MANIFEST).exists():
             return self._in_place(Dataset(root))
         store = open_store(self.location)
         with lock(store, self._progress):

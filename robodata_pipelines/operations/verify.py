@@ -10,6 +10,7 @@ from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import some
 from robodata_pipelines.operations import checks, intake, measuring, source_check
 from robodata_pipelines.operations.manifest import Manifest, read_manifest
@@ -66,7 +67,10 @@ def verify(
                 options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
                 exact = options.model_copy(update={"quantiles": "exact"})
                 measurement = measuring.measure(opened, measuring.measurable(opened), exact, pool, progress=progress)
-                for text, is_certain in _stats_findings(opened, measurement, manifest):
+                for text, is_certain in (
+                    *_stats_findings(opened, measurement, manifest),
+                    *_episode_findings(opened, measurement),
+                ):
                     (problems if is_certain else warnings).append(f"{text} {_REMEDY}")
                 warnings += measurement.warnings
                 done.append("statistics")
@@ -105,13 +109,31 @@ def _stats_findings(
         if feature.is_picture:
             slack = dict.fromkeys(("mean", "std"), 0.1 * size if feature.is_depth else 0.06)
         wrong = [key for key in slack if key in stored[name] and not _agrees(stored[name][key], true[key], slack[key])]
+        wrong += [key for key in ("min", "max", "mean", "std") if np.shape(stored[name].get(key, 0)) != true[key].shape]
+        if feature.is_picture and not feature.is_depth and not wrong and np.max(stored[name]["max"]) > 1 >= size.max():
+            wrong.append("max")
         overflowed = feature.is_picture or feature.dtype in ("uint8", "int8", "uint16", "int16", "bool")
         excusable = {*QUANTILES, *(["std"] if overflowed and not manifest else [])}
         if measured.not_finite.any() and not manifest:
             excusable |= set(slack)
         if wrong:
             is_fault = bool(set(wrong) - excusable) and name not in BOOKKEEPING
-            yield f"In {STATS}, {some(wrong, 10)} of '{name}' disagree with the data.", is_fault
+            yield f"In {STATS}, {some(dict.fromkeys(wrong), 10)} of '{name}' disagree with the data.", is_fault
+
+
+def _episode_findings(dataset: Dataset, measurement: measuring.Measurement) -> Iterator[tuple[str, bool]]:
+    """lerobot's delete and split rebuild stats.json from these columns."""
+    start = 0
+    for path in dataset.episode_files:
+        table = read_table(dataset.root / path)
+        for name, measured in measurement.features.items():
+            column, true = f"stats/{name}/mean", measured.episodes["mean"][start : start + table.num_rows]
+            is_exact = dataset.info.features[name].is_number and not measured.not_finite.any()
+            if column in table.column_names and is_exact and name not in BOOKKEEPING:
+                slack = 1e-3 * np.maximum(abs(measured.whole["min"]), abs(measured.whole["max"])) + 1e-6
+                if not _agrees(table[column].to_pylist(), true, slack):
+                    yield f"In {path}, '{column}' disagrees with the data.", True
+        start += table.num_rows
 
 
 def _agrees(stored: Any, true: Any, slack: Any) -> bool:

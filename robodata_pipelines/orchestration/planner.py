@@ -24,7 +24,7 @@ from robodata_pipelines.orchestration.partitions import (
 )
 from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, read_seen
 from robodata_pipelines.recordings.discovery import discover
-from robodata_pipelines.recordings.settling import is_quiet
+from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import current_root
 
@@ -103,10 +103,8 @@ class Planner:
         if listing.is_empty and not listing.refused and (not seen.version or dataset.settings.keep_missing):
             return Need(key, (), "")
         inputs = inputs_of(dataset.settings, listing.signature, seen.version)
-        settle, now = self._lab.settings.settle_seconds, time.time()
-        busy = [modified for modified in listing.times if not is_quiet(modified, settle, now)]
-        settled = [one for one in listing.times if not is_quiet(one, settle, seen.at) or one > seen.at]
-        has_settled = len(settled) > len(busy) or not busy
+        quiet, busy = quiet_part(listing, self._lab.settings.settle_seconds)
+        has_settled = quiet != seen.quiet or not busy
         stale = {asset for asset in ASSETS if seen.inputs.get(asset) != inputs[asset] or key not in self._done[asset]}
         changed = seen.inputs.get(LEROBOT) != inputs[LEROBOT]
         # A file that holds one episode gives nothing until it is quiet.
@@ -122,7 +120,9 @@ class Planner:
             stale |= {STATS, CROPPED, LEROBOT, RAW}
         assets = tuple(asset for asset in ASSETS if asset in stale)
         return (
-            Need(key, assets, fingerprint(inputs_of(dataset.settings, listing.signature, ""))[:16]) if assets else None
+            Need(key, assets, fingerprint(inputs_of(dataset.settings, listing.signature, ""), quiet)[:16])
+            if assets
+            else None
         )
 
     def _has_failed_enough(self, need: Need) -> bool:

@@ -16,7 +16,8 @@ class Seen:
     """By asset."""
     entry: str = ""
     """The name in the raw root that the outputs were built from."""
-    at: float = 0
+    quiet: str = ""
+    """A fingerprint of the files that had settled."""
     settings: str = ""
     version: str = ""
     """Of the converted dataset; empty while nothing is published."""

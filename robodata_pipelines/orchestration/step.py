@@ -1,6 +1,5 @@
 """What every asset does around its operation: load the dataset, report progress, and record what it saw."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,6 +16,7 @@ from robodata_pipelines.orchestration.partitions import INPUT_TAG
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
 from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, read_seen, write_seen
 from robodata_pipelines.recordings.discovery import discover
+from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.storage.store import current_root
 
 
@@ -24,7 +24,7 @@ class Step:
     def __init__(self, context: dg.AssetExecutionContext, lab: LabConfig) -> None:
         self._context, self.lab = context, lab
         self.dataset = lab.dataset(context.partition_key)
-        self._recordings, self._started = "", time.time()
+        self._recordings = self._quiet = ""
 
     @property
     def settle_seconds(self) -> float:
@@ -49,7 +49,8 @@ class Step:
             raise RobodataError(
                 f"'{dataset.key}' was built from {built_from}, and now {dataset.raw.name} has that name. Rename one."
             )
-        self._recordings = discover(dataset.raw).signature
+        listing = discover(dataset.raw)
+        self._recordings, self._quiet = listing.signature, quiet_part(listing, self.lab.settings.settle_seconds)[0]
 
     @cached_property
     def converted(self) -> tuple[Dataset, str]:
@@ -74,7 +75,7 @@ class Step:
         seen.inputs[asset] = inputs_of(self.dataset.settings, self._recordings, version)[asset]
         seen.version = version or seen.version
         if "waiting" in facts:
-            facts |= {"at": self._started, "entry": self.dataset.raw.name, "version": version}
+            facts |= {"quiet": self._quiet, "entry": self.dataset.raw.name, "version": version}
             facts |= {"settings": conversion_key(self.dataset.settings)}
         vars(seen).update(facts)
         write_seen(self.lab, self.dataset.key, seen)

@@ -65,8 +65,10 @@ class Listing:
         return fingerprint(recordings, {path: e.signature for path, e in self._side_files().items()}, self.refused)
 
     @property
-    def times(self) -> list[float]:
-        return [one.modified for one in self.recordings] + [entry.modified for entry in self._side_files().values()]
+    def times(self) -> dict[str, float]:
+        """When each recording and side file was last written, by its path and signature."""
+        recordings = {f"{one.path} {one.signature}": one.modified for one in self.recordings}
+        return recordings | {f"{path} {one.signature}": one.modified for path, one in self._side_files().items()}
 
 
 def is_hidden(name: str) -> bool:
@@ -199,7 +201,7 @@ class _Search:
 
     def _may_follow(self, path: str, entry: Entry) -> bool:
         listing = self._listing
-        if entry.is_link and (entry.stamp == "broken" or not listing.folder.contains(listing.folder / path)):
+        if entry.is_link and (entry.is_broken_link or not listing.folder.contains(listing.folder / path)):
             listing.refused[path] = "it is a link that leads outside the dataset's folder, or nowhere. Copy the file in"
             return False
         return True

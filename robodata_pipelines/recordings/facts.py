@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from robodata_pipelines.pixels import Array
@@ -51,6 +52,17 @@ class FactFinder:
         lists = (sidecar["episodes"] for sidecar in sidecars if isinstance(sidecar.get("episodes"), list))
         self._listed = {str(one.get("episode_id")): one for listed in lists for one in listed if isinstance(one, dict)}
 
+    @cached_property
+    def _by_episode(self) -> dict[str, list[Any]]:
+        """A buffer's arrays with a value for each episode."""
+        ends = self._tree.arrays.get("meta/episode_ends")
+        stored = {key: self._tree.arrays.get(f"meta/{key}") for key in (*SUCCESS_KEYS, *TASK_KEYS)}
+        return {
+            key: plain(self._read(one).tolist())
+            for key, one in stored.items()
+            if one and ends and one.shape == ends.shape
+        }
+
     def of(self, cut: Cut) -> Facts:
         if cut.group not in self._facts:
             self._facts[cut.group] = self._combine(self._notes_from(cut.group))
@@ -64,6 +76,8 @@ class FactFinder:
             values = self._tree.attrs.get("", {}).get(name)
             if cut.span and isinstance(values, list) and int(number[0]) < len(values):
                 own[key] = values[int(number[0])]
+        for key, values in self._by_episode.items() if cut.span else ():
+            own |= {key: values[int(number[0])]} if int(number[0]) < len(values) else {}
         success = _success([own])
         return replace(facts, tasks=_tasks([own]) or facts.tasks, success=facts.success if success is None else success)
 
@@ -74,6 +88,8 @@ class FactFinder:
                 | {name.lower(): plain(self._read(stored)) for name, stored in self._small.get(path, {}).items()}
                 for path in (group, *self._asides[group])
             ]
+            packed = (_parsed(one) for note in own for key, one in note.items() if roles.METADATA_GROUP.fullmatch(key))
+            own += [_lowered(note) for note in packed if isinstance(note, dict)]
             above = self._notes_from(posixpath.dirname(group)) if group else list(map(_lowered, self._sidecars))
             self._notes[group] = [*own, *above]
         return self._notes[group]

@@ -9,6 +9,7 @@ import filelock
 import h5py
 
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.layouts.base import ONE_EPISODE
 from robodata_pipelines.recordings.recorder import Recorder, chunk_rows
 
 
@@ -46,7 +47,7 @@ class Hdf5Recorder(Recorder):
 
     def _commit(self, steps: int, task: str | None, success: bool | None) -> None:
         assert self._file is not None
-        facts = {"fps": self._fps, "task": task, "success": success}
+        facts = {"fps": self._fps, "task": task, "success": success, ONE_EPISODE: True}
         self._file.attrs.update({name: value for name, value in facts.items() if value is not None})
         self._file.close()
         with self._partial.open("r+b") as file:

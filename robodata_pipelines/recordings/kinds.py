@@ -20,7 +20,8 @@ _CAMERA = re.compile(r"cam|view|frame|video|vision", re.IGNORECASE)
 _DEPTH = re.compile(r"depth", re.IGNORECASE)
 LABEL_WORDS = re.compile(r"seg|mask|label|instance|semantic|class", re.IGNORECASE)
 _NUMBERS = re.compile(
-    r"point|cloud|pcd|xyz|normal|flow|intrinsic|extrinsic|matrix|pose|position|cam2|feat|embed|latent|token", re.I
+    r"(?<!view)point|cloud|pcd|xyz|normals?($|_)|flow|intrinsic|extrinsic|matrix|pose$|position|cam2[a-z]|feat|embed|latent",
+    re.I,
 )
 _SAMPLE_BYTES = 256 << 20
 

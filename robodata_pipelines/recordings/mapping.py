@@ -13,7 +13,7 @@ from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.pixels import check_size
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.columns import Column, Input, Picture
-from robodata_pipelines.recordings.kinds import Geometry, Kind, Sampler, apparent_kind, geometry
+from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, Sampler, apparent_kind, geometry
 from robodata_pipelines.recordings.model import Facts, Stream
 from robodata_pipelines.settings import CameraSettings, DatasetSettings, FeatureSettings
 
@@ -209,13 +209,24 @@ class Mapper:
                 short = roles.full_name(key, "extra" if short == ACTION else role)
             if short in self._columns:
                 short = roles.full_name(key, "extra")
-            self._add(self._numbers(name or short, [Input(key)]))
+            self._add(self._following_cameras(self._numbers(name or short, [Input(key)]), stream))
         elif role in ("next", "extra") and not name:
             why = "it shows the next step" if role == "next" else "it is not among the observations"
             self._mapped.left_out[key] = f"{why}, and lerobot feeds every camera to the policy. `rename` keeps it"
         else:
             check_size(picture.height, picture.width)
             self._carry_picture(stream, kind, picture, name)
+
+    def _following_cameras(self, column: Column, stream: Stream) -> Column:
+        """Labels that are too wide for a PNG still have to line up with their camera."""
+        shape = geometry(stream.shape)
+        if shape is None or shape.channels == 4 or not LABEL_WORDS.search(stream.key):
+            return column
+        options = self._camera_settings(stream)
+        if options.flip == "none" and not options.resize:
+            return column
+        size = (*(options.resize or (shape.height, shape.width)), *([shape.channels] if len(stream.shape) == 3 else []))
+        return replace(column, shape=size, picture=Picture(shape, flip=options.flip, size=options.resize))
 
     def _carry_picture(self, stream: Stream, kind: Kind, shape: Geometry, name: str | None) -> None:
         key, options, notices = stream.key, self._camera_settings(stream), self._mapped.notices

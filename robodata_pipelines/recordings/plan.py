@@ -13,6 +13,7 @@ from robodata_pipelines.recordings.alignment import Aligned, align, not_per_step
 from robodata_pipelines.recordings.columns import Column
 from robodata_pipelines.recordings.discovery import SUFFIX
 from robodata_pipelines.recordings.kinds import Decisions, Sampler
+from robodata_pipelines.recordings.layouts.base import SINGLE_VALUE
 from robodata_pipelines.recordings.mapping import Mapped, Mapper, names_stream, parse_input
 from robodata_pipelines.recordings.model import RawEpisode, Rejection, Stream
 from robodata_pipelines.recordings.streams import StreamReader
@@ -33,8 +34,8 @@ class PlannedEpisode:
 class Plan:
     episodes: list[PlannedEpisode] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
-    excluded: set[str] = field(default_factory=set)
-    """Sources that the settings leave out."""
+    excluded: dict[str, str] = field(default_factory=dict)
+    """The sources that the settings leave out, with their signatures."""
     fps: Fraction | None = None
     """The rate of the recordings, before `every_nth`."""
     robot_type: str | None = None
@@ -72,6 +73,11 @@ def make_plan(
     if candidates:
         _report(candidates, settings, plan)
         _add_episodes(candidates, settings, name, plan)
+    footage = [path for path in survey.listing.files if path.lower().endswith((".mp4", ".avi", ".mkv", ".svo"))]
+    if footage and plan.episodes and not any(column.picture for column in plan.columns):
+        plan.notices.append(
+            f"There is no camera in the recordings, and the videos beside them are not read: {some(footage, 3)}."
+        )
     order = {episode.source: number for number, episode in enumerate(episodes)}
     plan.rejected.sort(key=lambda rejection: order.get(rejection.source, -1))
     plan.notices, plan.warnings = list(dict.fromkeys(plan.notices)), list(dict.fromkeys(plan.warnings))
@@ -108,6 +114,8 @@ def _wanted(survey: Survey, settings: DatasetSettings, plan: Plan) -> list[RawEp
         if contents.problem:
             problems[path] = contents.problem
         plan.left_out |= contents.left_out
+        if unread := [key for key, why in contents.left_out.items() if why != SINGLE_VALUE and "`drop`" not in why]:
+            remarks[f"Left out, as no part of an episode's steps: {some(unread, 8)}."].append(path)
         for notice in contents.notices:
             remarks[notice].append(path)
     plan.notices += [f"{some(paths, 2)}: {notice}" for notice, paths in remarks.items()]
@@ -125,7 +133,7 @@ def _wanted(survey: Survey, settings: DatasetSettings, plan: Plan) -> list[RawEp
     wanted = []
     for episode in episodes:
         if is_excluded(episode, settings):
-            plan.excluded.add(episode.source)
+            plan.excluded[episode.source] = episode.signature
         elif episode.problem or (settings.only_successful and episode.facts.success is None):
             reason = episode.problem or "it does not say whether it succeeded, which `only_successful` needs"
             plan.rejected.append(Rejection(episode.source, reason))
@@ -242,6 +250,12 @@ def _alike(candidates: list[_Candidate], published: str, plan: Plan) -> list[_Ca
     return fitting
 
 
+def absent_chunks(streams: Iterable[Stream], columns: Iterable[Column]) -> tuple[str, ...]:
+    """The pictures, actions and states that lack zarr chunks. Chunks of zeros are usual only in other arrays."""
+    vital = {one.inputs[0].key for one in columns if one.picture or one.name in ("action", "observation.state")}
+    return tuple(stream.key for stream in streams if stream.lacks_chunks and stream.key in vital)
+
+
 def _fully_written(candidates: list[_Candidate], plan: Plan) -> list[_Candidate]:
     """A recorder that creates its arrays at full size leaves zeros when it is interrupted."""
     written = {stream.key for one in candidates for stream in one.aligned.streams if not stream.unwritten}
@@ -255,7 +269,7 @@ def _fully_written(candidates: list[_Candidate], plan: Plan) -> list[_Candidate]
             plan.rejected.append(Rejection(candidate.raw.source, reason))
             continue
         fitting.append(candidate)
-        for key in holes + [one.key for one in streams if one.lacks_chunks and one.key in pictures]:
+        for key in (*holes, *absent_chunks(streams, candidate.mapped.columns)):
             doubtful[key].append(candidate.raw.source)
     plan.warnings += [
         f"Part of '{key}' is not stored, and reads as zeros, in {some(sources)}. If it is not meant to, copy it again."
@@ -290,11 +304,17 @@ def _report(candidates: list[_Candidate], settings: DatasetSettings, plan: Plan)
     plan.notices += [*first.mapped.notices, *first.raw.facts.remarks]
     plan.warnings += first.mapped.warnings
     lost = first.raw.left_out | {key: why for key, why in first.mapped.left_out.items() if "`drop`" not in why}
-    plan.notices += [f"'{key}' is left out: {why}." for key, why in lost.items() if "single value" not in why]
+    plan.notices += [f"'{key}' is left out: {why}." for key, why in lost.items() if why != SINGLE_VALUE]
     if longer := dict.fromkeys(key for one in candidates for key in one.aligned.one_longer):
         plan.notices.append(f"{some(longer)}: one row more than there are steps (T+1); the last is dropped.")
     if trimmed := [one.raw.source for one in candidates if one.aligned.trimmed]:
         plan.notices.append(f"`length_tolerance` cut {some(trimmed)} to the shortest array.")
+    outcomes = [one.name for one in first.mapped.columns if roles.outcome(one.inputs[0].key)]
+    if outcomes and (settings.every_nth > 1 or settings.action_from_next_state):
+        plan.warnings.append(
+            f"`every_nth` and `action_from_next_state` drop steps, often an episode's last. What {some(outcomes)} "
+            "hold for those steps is dropped with them."
+        )
     stored = first.raw.facts.robot_type
     plan.robot_type = (stored if stored and settings.inherited("robot_type") else settings.robot_type or stored) or None
 

@@ -10,6 +10,7 @@ from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.container import Stored, Tree
 from robodata_pipelines.recordings.facts import name_list, unit_of
+from robodata_pipelines.recordings.layouts.base import SINGLE_VALUE
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, row_bytes
 
@@ -17,11 +18,11 @@ _SMALLEST_PICTURE_FILE = 60
 _SENSOR_SIZES = ((480, 640), (720, 1280), (1080, 1920), (480, 848), (360, 640), (240, 320))
 
 
-def probe(key: str, path: str, tree: Tree, reader: StreamReader) -> dict[str, Stream | str]:
+def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[str, Stream | str]:
     """A stream for the array, or for each field of its records; or the reason why it is left out."""
-    stored = tree.arrays[path]
+    path = stored.path
     if not stored.shape:
-        return {key: "it is a single value, not one for each step"}
+        return {key: SINGLE_VALUE}
     attrs = tree.attrs.get(posixpath.dirname(path), {}) | tree.attrs.get(path, {})
     names = (name_list(tree.attrs.get(path, {}).get(name)) for name in ("names", "columns", "labels", "joint_names"))
     base = Stream(

@@ -70,6 +70,8 @@ class Recorder(ABC):
         self.end_episode(task, success)
 
     def end_episode(self, task: str | None = None, success: bool | None = None) -> None:
+        if not isinstance(task or self._task, str | None):
+            raise RobodataError("`task` must be text. The take is still open.")
         if not self._steps:
             raise RobodataError("The take has no steps. Call `add_step` first.")
         try:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, suggest
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.alignment import align, not_per_step
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.model import Stream
@@ -63,7 +64,7 @@ class LazyArray:
             return self[:][index]
         if isinstance(first, slice):
             return self._take(np.arange(*first.indices(len(self))))[(slice(None), *rest)]
-        rows = np.asarray(first)
+        rows = np.asarray(first, None if np.size(first) else int)
         rows = np.arange(len(self))[rows] if rows.dtype == bool else rows.astype(int, casting="same_kind")
         if ((rows < -len(self)) | (rows >= len(self))).any():
             raise IndexError(f"Row {first} is outside the {len(self)} that there are.")
@@ -105,7 +106,9 @@ class ReplayBuffer(Mapping[str, Any]):
             try:
                 if episode.problem:
                     raise BadEpisodeError(episode.problem)
-                aligned = align(episode.streams, static, 0)
+                aligned = align(
+                    [one for one in episode.streams if one.key in wanted or roles.is_core(one.key)], static, 0
+                )
             except BadEpisodeError as error:
                 problems.append(f"{episode.source}: {error}")
                 continue

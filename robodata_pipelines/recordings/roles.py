@@ -19,7 +19,8 @@ METADATA_GROUP = _words(r"meta|metadata|additional_info|config|settings|attrs")
 STATIC = _words(r"intrinsic|extrinsic|calib|distortion|(^|_)names$|^initial_state/|^compress_len$")
 RESERVED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
 _OBSERVATIONS = _words(r"(obs|observations?)([/.]|$)")
-_ACTION = _words(r"(actions?|acts?|master|leader)([/._]|$)|[^/]*_actions?$")
+_ACTION = _words(r"(actions?|acts?|master|leader)([/._]|$)|[^/]*_actions?$|.*/actions?$")
+_CLOCK = _words(r"(^|[/._])(time|times|timestamps?|stamp|t|mask|valid|is_pad)(_n?s|_ms)?$")
 _NOT_A_COMMAND = _words(r"(prev|previous|last|past)_|joint_action/")
 _NEXT = _words(r"next[_./]((obs|observations?)[/.](?=.))?")
 _EXTRA = _words(
@@ -67,6 +68,7 @@ ACTION_RULES: tuple[tuple[str, ...], ...] = (
     ("action/* actions/*",),
     ("action_* actions_* action.*",),
     ("*_action *_actions",),
+    ("*/action */actions",),
 )
 
 
@@ -115,6 +117,7 @@ def step_count(rows: Mapping[str, int]) -> int:
 
 def pick(rules: Sequence[tuple[str, ...]], keys: Sequence[str]) -> list[str]:
     """The keys of the first rule that applies. With several robots, each one's arrays stay together."""
+    keys = [key for key in keys if not _CLOCK.search(key)]
     for rule in rules:
         matches = [sorted((key for key in keys if _fits(_inner(key), pattern)), key=natural) for pattern in rule]
         if all(matches) and len({len(found) for found in matches}) == 1:

@@ -3,8 +3,9 @@
 import time
 from dataclasses import dataclass, field, replace
 
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.discovery import SIDE_VIDEO
+from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing
 from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.survey import Survey
@@ -20,6 +21,13 @@ class Waiting:
 def is_quiet(modified: float, seconds: float, now: float) -> bool:
     # A time far in the future is a wrong clock, and would never pass.
     return abs(now - modified) >= seconds
+
+
+def quiet_part(listing: Listing, seconds: float) -> tuple[str, bool]:
+    """A fingerprint of the files that are quiet, and whether any other is still busy."""
+    now, times = time.time(), listing.times
+    quiet = sorted(name for name, modified in times.items() if is_quiet(modified, seconds, now))
+    return fingerprint(quiet), len(quiet) < len(times)
 
 
 def settle(survey: Survey, seconds: float) -> tuple[Survey, Waiting]:

@@ -77,7 +77,7 @@ class _Surveyor:
         self._recording, self._listing, self._settings = recording, listing, settings
         self._reader, self._tree = reader, tree
         self._notices: list[str] = []
-        self._probed: dict[str, dict[str, Stream | str]] = {}
+        self._probed: dict[tuple[str, str, str], dict[str, Stream | str]] = {}
         self._facts = FactFinder(recording.path, tree, self._read, self._sidecars())
         self._linked = sorted({stored.file for stored in tree.arrays.values()} - {recording.path})
         self._signature = fingerprint(recording.signature, [(listing.folder / file).entry() for file in self._linked])
@@ -146,11 +146,11 @@ class _Surveyor:
 
     def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, str], dict[str, str]]:
         streams, left_out, states = [], {}, {}
-        for array_key in cut.arrays:
-            path = posixpath.join(cut.group, array_key)
-            if path not in self._probed:
-                self._probed[path] = probe(array_key, path, self._tree, self._reader)
-            for key, stream in self._probed[path].items():
+        for array_key, stored in cut.arrays.items():
+            place = array_key, stored.file, stored.path
+            if place not in self._probed:
+                self._probed[place] = probe(array_key, stored, self._tree, self._reader)
+            for key, stream in self._probed[place].items():
                 if isinstance(stream, str):
                     left_out[key] = stream
                     continue

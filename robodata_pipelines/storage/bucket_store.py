@@ -65,6 +65,11 @@ class BucketStore(Store):
         self._next = _number(self._history[0]) + 1 if self._history else 1
 
     def _lock_path(self) -> Path:
+        if not self._history and (self.location / "meta/info.json").exists():
+            raise RobodataError(
+                f"{self.location} is a kept version or a plain copy, and has no {POINTER}. It is never changed: work "
+                "on the dataset's own URL, or on a local copy."
+            )
         return private_temp_folder() / f"{fingerprint(str(self.location))}.lock"
 
     @property

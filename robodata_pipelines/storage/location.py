@@ -30,6 +30,10 @@ class Entry:
     ctime: int = 0
 
     @property
+    def is_broken_link(self) -> bool:
+        return self.is_link and not self.stamp
+
+    @property
     def version(self) -> str:
         """For published files, whose ctime moves whenever another version links to them."""
         return f"{self.size}:{self.stamp}"
@@ -231,7 +235,7 @@ def _scan(folder: str) -> dict[str, Entry]:
             status = item.stat()
         except OSError as error:
             if item.is_symlink():
-                entries[item.name] = Entry(0, 0, "broken", is_link=True)
+                entries[item.name] = Entry(0, 0, "", is_link=True)
             elif not isinstance(error, FileNotFoundError):
                 raise
             continue

@@ -39,6 +39,10 @@ def write(root, features, episodes, fps=30, robot_type="test_arm"):
     for episode in episodes:
         for step in range(len(episode["task"])):
             dataset.add_frame({key: rows[step] for key, rows in episode.items()})
+        # With numpy 2.4, lerobot 0.4.4 cannot save the arrays of shape (1,) that it demands.
+        for rows in (getattr(dataset, "episode_buffer", None) or {}).values():
+            if isinstance(rows, list) and rows and np.shape(rows[0]) == (1,):
+                rows[:] = [row[0] for row in rows]
         dataset.save_episode(parallel_encoding=False)
     dataset.finalize()
 

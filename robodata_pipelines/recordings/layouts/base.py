@@ -9,6 +9,9 @@ from robodata_pipelines.recordings.container import Stored, Tree
 from robodata_pipelines.settings import DatasetSettings
 
 Value = TypeVar("Value")
+ONE_EPISODE = "one_episode"
+"""A root attribute by which a file says that it is not to be split."""
+SINGLE_VALUE = "it is a single value, not one for each step"
 
 
 @dataclass(frozen=True)

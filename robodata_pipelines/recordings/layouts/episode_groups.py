@@ -3,11 +3,13 @@
 import posixpath
 import re
 from collections import defaultdict
+from dataclasses import replace
 
-from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.container import Stored
 from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.layouts import flat
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
 
 Arrays = dict[str, Stored]
@@ -17,7 +19,7 @@ _EPISODE = re.compile(
 )
 _STEP = re.compile(r"(time_?)?step|frame|t", re.IGNORECASE)
 _PART = re.compile(
-    r"cam|robot|arm|sensor|agent|hand|finger|joint|leg|grip|view|imu|obj|left|right|_index|leader|follower|master|puppet",
+    r"cam|robot|arm|sensor|agent|hand|finger|joint|leg|grip|view|imu|obj|left|right|_index|leader|follower",
     re.IGNORECASE,
 )
 
@@ -33,10 +35,43 @@ def split(recording: Opened) -> Split | None:
             found.setdefault(path, {})
     if not found:
         return None
-    used = {f"{group}/{key}" for group, arrays in found.items() for key in arrays}
-    left_out = {path: "it is outside the episodes' groups" for path in tree.arrays if path not in used}
-    cuts = [Cut(group, group, found[group]) for group in sorted(found, key=natural)]
-    return Split("one group an episode", cuts, left_out)
+    _adopt_parallel_arrays(found, tree.arrays)
+    cuts, notices = [], []
+    for group in sorted(found, key=natural):
+        # A group such as `train` may hold flat arrays of many episodes.
+        settings, is_named = recording.settings, _is_named(posixpath.basename(group))
+        may_be_flat = settings.split_on or settings.episode_length or not (is_named or re.search(r"\d", group))
+        inner = flat.split_arrays(recording, group, found[group]) if may_be_flat else None
+        cuts += (
+            [replace(cut, label=posixpath.join(group, cut.label).rstrip("/")) for cut in inner.cuts]
+            if inner
+            else [Cut(group, group, found[group])]
+        )
+        notices += inner.notices if inner else []
+    unnamed = [group for group in found if not _is_named(name := posixpath.basename(group)) and not name[0].isdigit()]
+    if unnamed and len({max((one.rows for one in found[group].values()), default=0) for group in found}) == 1:
+        notices.append(
+            f"The groups {some(unnamed, 3)} are taken as episodes. If they are parts of one, set `split_on: none`."
+        )
+    return Split("one group an episode", cuts, notices=notices)
+
+
+def _adopt_parallel_arrays(found: dict[str, Arrays], arrays: Arrays) -> None:
+    """`images/demo_3/top` belongs to `data/demo_3`, under the key `images/top`."""
+    homes = {posixpath.basename(group): group for group in found}
+    if len(homes) < len(found):
+        return
+    for path, array in arrays.items():
+        parts = path.split("/")
+        for place, part in enumerate(parts[:-1]):
+            if part in homes and "/".join(parts[: place + 1]) != homes[part]:
+                found[homes[part]].setdefault("/".join(parts[:place] + parts[place + 1 :]), array)
+
+
+def _is_named(name: str) -> bool:
+    return bool(
+        _EPISODE.fullmatch(_stem(name) or "") or (_EPISODE.fullmatch(name.split("_")[0]) and re.search(r"\d", name))
+    )
 
 
 def _stem(name: str) -> str | None:
@@ -55,20 +90,19 @@ def _episodes_in(parent: str, arrays: Arrays) -> dict[str, Arrays]:
         if not _EPISODE.fullmatch(_stem(name) or "") and (deeper := _episodes_in(posixpath.join(parent, name), inner)):
             found |= deeper
             del groups[name]
-    named = [name for name in groups if _EPISODE.fullmatch(_stem(name) or "") or _EPISODE.fullmatch(name.split("_")[0])]
-    if len(named) == 1 and _stem(named[0]) is None and not re.search(r"\d", named[0]):
-        named = []
-    chosen = named or _unnamed_episodes(groups, arrays)
+    named = [name for name in groups if _is_named(name)]
+    key_sets = {frozenset(groups[name]) for name in named}
+    chosen = [name for name in groups if frozenset(groups[name]) in key_sets] or _unnamed_episodes(groups, arrays)
     return found | {posixpath.join(parent, name): groups[name] for name in chosen}
 
 
 def _unnamed_episodes(groups: dict[str, Arrays], arrays: Arrays) -> list[str]:
     """Groups with other names are episodes if they are alike and no steps are stored beside them."""
-    steps = [name for name in groups if _STEP.fullmatch(_stem(name) or "")]
-    if len(steps) > 1:
+    by_step = [name for name in groups if _STEP.fullmatch(_stem(name) or "")]
+    if len(by_step) > 1:
         raise BadEpisodeError(
-            f"it has one group for each step ({steps[0]}, {steps[1]}, ...). Stack each key into one array, with time "
-            "on the first axis"
+            f"it has one group for each step ({by_step[0]}, {by_step[1]}, ...). Stack each key into one array, with "
+            "time on the first axis"
         )
     with_action = [name for name, inner in groups.items() if any(roles.role(key) == "action" for key in inner)]
     numbered = [name for name in groups if _stem(name) is not None]
@@ -78,6 +112,10 @@ def _unnamed_episodes(groups: dict[str, Arrays], arrays: Arrays) -> list[str]:
     stems = {_stem(name) for name in chosen} - {None}
     chosen += [name for name in numbered if name not in chosen and _stem(name) in stems]
     beside = [path for path, array in arrays.items() if path.partition("/")[0] not in chosen and array.rows > 1]
-    if any(roles.is_core(path) for path in beside) or (len(chosen) == 1 and (beside or not numbered)):
+    steps = {array.rows for name in chosen for array in groups[name].values()}
+    beside_steps = any(roles.is_core(path) or arrays[path].rows in steps for path in beside)
+    # Numbered groups without actions, all of one length, are cameras or sensors.
+    is_devices = not with_action and len(steps) == 1 and any(map(_stem, chosen))
+    if beside_steps or is_devices or (len(chosen) == 1 and (beside or not numbered)):
         return []
     return chosen

@@ -19,10 +19,14 @@ _ENDS = re.compile(r"is_last|episode_(terminals?|end|dones?)|end_of_episode", re
 
 
 def split(recording: Opened) -> Split | None:
-    settings = recording.settings
     group = main_group(recording.tree)
-    arrays = {key: array for key, array in below(group, recording.tree.arrays).items() if array.rows}
-    if not arrays or settings.split_on in ((), ("none",)):
+    return split_arrays(recording, group, below(group, recording.tree.arrays))
+
+
+def split_arrays(recording: Opened, group: str, stored: dict[str, Stored]) -> Split | None:
+    settings = recording.settings
+    arrays = {key: array for key, array in stored.items() if array.rows}
+    if not arrays:
         return None
     total = roles.step_count({key: array.rows for key, array in arrays.items()})
     notices: list[str] = []
@@ -31,7 +35,7 @@ def split(recording: Opened) -> Split | None:
     else:
         ends, how = _marked_ends(recording, arrays, total, notices)
     if not ends - {0, total}:
-        return Split("one file an episode", [Cut("", group, arrays)], notices=notices) if notices else None
+        return Split("one file an episode", [Cut("", group, stored)], notices=notices) if notices else None
     per_step = {}
     for key, array in arrays.items():
         has_last_observation = array.rows == total + 1 and roles.role(key) in ("observation", "extra")
@@ -44,13 +48,24 @@ def split(recording: Opened) -> Split | None:
             )
     if longer := [key for key, array in per_step.items() if array.rows > total]:
         notices.append(f"{', '.join(longer)}: more rows than there are steps; the last are left out.")
-    bounds = itertools.pairwise(sorted(ends | {0, total}))
+    bounds = list(itertools.pairwise(sorted(ends | {0, total})))
+    if total not in ends and not settings.episode_length and _is_blank(recording, per_step, bounds[-1][0]):
+        notices.append(f"The last {total - bounds.pop()[0]} rows are all zero, as if preallocated, and are left out.")
+    if single := sum(stop - start == 1 for start, stop in bounds):
+        notices.append(
+            f"Splitting {how} gives {single} episodes of one row. If they are none, choose other columns with "
+            "`split_on`, or set `split_on: none`."
+        )
     cuts = [Cut(str(number), group, per_step, span) for number, span in enumerate(bounds)]
-    used = {array.path for array in per_step.values()}
-    left_out = {
-        path: "it has no row for each step" for path, one in recording.tree.arrays.items() if one.path not in used
-    }
+    left_out = {posixpath.join(group, key): "it has no row for each step" for key in arrays if key not in per_step}
     return Split(f"flat arrays, split {how}", cuts, left_out, notices)
+
+
+def _is_blank(recording: Opened, arrays: dict[str, Stored], start: int) -> bool:
+    signals = [
+        one for key, one in arrays.items() if roles.is_core(key) and not roles.outcome(key) and one.row_bytes < 4096
+    ]
+    return len(signals) > 1 and not any(recording.read(one)[start:].any() for one in signals)
 
 
 def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notices: list[str]) -> tuple[set[int], str]:
@@ -65,14 +80,13 @@ def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notic
                 f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], columns)}"
             )
         values = {key: recording.read(columns[key]).ravel() for key in chosen}
-        ends = [
-            _changes(one) if _INDEX.fullmatch(key) or not _is_flag(one) else _flagged(key, one)
-            for key, one in values.items()
-        ]
+        ends = [_chosen_ends(key, one) for key, one in values.items()]
         return set().union(*ends), f"on {', '.join(chosen)}"
     for key in columns:
         if _INDEX.fullmatch(posixpath.basename(key)):
-            return _changes(recording.read(columns[key]).ravel()), f"on {key}"
+            index = recording.read(columns[key]).ravel()
+            if (index == np.floor(index)).all():
+                return _changes(index), f"on {key}"
     if "observations/qpos" in arrays:
         return set(), ""  # ALOHA's recorders write one episode to a file, whatever flags were added to it.
     flags = {}
@@ -85,6 +99,16 @@ def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notic
             elif flag.any() and not flag[flag.argmax() :].all():
                 flags[key] = flag
     return set().union(*(_flagged(key, flag) for key, flag in flags.items())), f"on {', '.join(flags)}"
+
+
+def _chosen_ends(key: str, values: Array) -> set[int]:
+    if _INDEX.fullmatch(key):
+        return _changes(values)
+    if _is_flag(values):
+        return _flagged(key, values)
+    # A counter or a clock that starts again.
+    rises = values[1:] > values[:-1]
+    return set((np.flatnonzero(~rises) + 1).tolist()) if rises.mean() > 0.5 else _changes(values)
 
 
 def _is_flag(values: Array) -> bool:

@@ -31,12 +31,17 @@ def split(recording: Opened) -> Split | None:
         )
     total = max(ends, default=0)
     arrays = {key: one for key, one in arrays.items() if not len(ends) == one.rows < total or roles.is_core(key)}
+    inside = {id(array) for array in arrays.values()}
+    beside = {key: one for key, one in below(root, tree.arrays).items() if id(one) not in inside and key not in paths}
+    arrays |= {key: one for key, one in beside.items() if len(ends) < total == one.rows and key not in arrays}
     _check_rates(arrays, ends)
-    used = {array.path for array in arrays.values()} | set(paths)
-    left_out = {path: "it has no row for each step" for path in tree.arrays if path not in used}
     notices = []
     if longer := [f"'{key}' ({array.rows - total})" for key, array in arrays.items() if array.rows > total]:
         notices.append(f"Rows after the last episode end belong to no episode, and are left out: {some(longer)}.")
+        if len({array.rows for array in arrays.values()}) > 1:
+            notices.append(
+                "Its arrays differ in length. Unless a take is being appended, check that their rows line up."
+            )
     most = max((array.rows for array in arrays.values()), default=0)
     cuts, start = [], 0
     for number, end in enumerate(ends):
@@ -49,7 +54,7 @@ def split(recording: Opened) -> Split | None:
             problem = "'episode_ends' runs backwards before it, so its start is unknown. Mend the buffer"
         cuts.append(Cut(str(number), group, arrays, (start, max(start, end)), problem))
         start = max(start, end)
-    return Split("replay buffer", cuts, left_out, notices)
+    return Split("replay buffer", cuts, notices=notices)
 
 
 def _looks_interrupted(recording: Opened) -> bool:
@@ -70,14 +75,16 @@ def _read_ends(recording: Opened, stored: Stored) -> list[int]:
 
 def _check_rates(arrays: dict[str, Stored], ends: list[int]) -> None:
     """Extra rows are normal while a take is appended. These patterns of them mean that rows do not line up."""
-    if len(ends) < 2 or ends[-1] < 1:
+    if not ends or ends[-1] < 1:
         return
     total = ends[-1]
     exact = [key for key, array in arrays.items() if array.rows == total]
     only_results_fit = all(roles.role(key) in ("action", "outcome") for key in exact)
     for key, array in arrays.items():
-        faster = array.rows > total and array.rows % total == 0
-        if exact and (faster or (only_results_fit and array.rows == total + len(ends))):
+        is_picture = len(array.shape) == 4
+        faster = array.rows > total and array.rows % total == 0 and (is_picture or len(ends) > 1)
+        one_more_each = len(ends) > 1 and array.rows == total + len(ends) and (is_picture or only_results_fit)
+        if exact and (faster or one_more_each):
             raise BadEpisodeError(
                 f"'{key}' has {array.rows} rows and '{exact[0]}' has {total}, so they cannot be paired step by step. "
                 "Store one row a step in every array, or `drop` this one"

@@ -19,7 +19,11 @@ def split(recording: Opened) -> Split:
 
 def main_group(tree: Tree) -> str:
     """The group that holds all arrays, unless its name says what they are, as `observations` does."""
-    folders = [posixpath.dirname(path) for path, array in tree.arrays.items() if array.rows > 1]
+    longest = max((array.rows for array in tree.arrays.values()), default=0)
+    leaves = {path: array.rows for path, array in tree.arrays.items() if roles.is_core(posixpath.basename(path))}
+    # A calibration or a table of limits beside the group does not count.
+    least = max(2, min(leaves.values(), default=longest) * 0.8)
+    folders = [posixpath.dirname(path) for path, array in tree.arrays.items() if array.rows >= least]
     folders = [folder for folder in folders if not roles.METADATA_GROUP.fullmatch(folder)]
     parts = posixpath.commonpath(folders).split("/") if folders else []
     telling = [index for index, part in enumerate(parts) if roles.is_telling(part)]

@@ -147,12 +147,12 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         address = f"{dev.url}/assets/lerobot_dataset?view=partitions&partition=move_block"
         page.goto(address)
         expect(page.get_by_text("episodes_encoded")).to_be_visible(timeout=90_000)
-        page.get_by_test_id("materialize-button").click()
-        page.get_by_role("button", name=re.compile("Launch 1 run")).click()
+        page.locator("button", has_text="Materialize").first.click()
+        page.locator("button", has_text="Launch 1 run").click()
         run = dev.finished(before + 1)[-1]
         assert (run["status"], run["tags"]["dagster/partition"]) == ("SUCCESS", "move_block")
         page.goto(address)
-        page.get_by_role("row", name=re.compile("^contact_sheet")).get_by_text("Show Markdown").click()
+        page.locator("tr", has_text="contact_sheet").get_by_text("Show Markdown").click()
         sheet = page.locator("img[src^='data:image/jpeg']")
         expect(sheet).to_be_visible()
         page.screenshot(path=tmp_path / "contact-sheet.png")

@@ -33,6 +33,8 @@ class Place:
     def upload(self, folder):
         files = [file for file in folder.rglob("*") if file.is_file()]
         targets = [f"{self.raw}/{file.relative_to(folder)}" for file in files]
+        # Otherwise each of the concurrent requests would build a client of its own.
+        self.fs.exists(self.raw)
         self.fs.pipe({target: file.read_bytes() for file, target in zip(files, targets, strict=True)})
 
     def convert(self, settings=None, **options):
@@ -99,7 +101,7 @@ def test_old_versions_are_pruned_and_pins_are_not(place, raw):
         place.convert({"keep_versions": 2})
         robodata.pin(place.out, "run")
     versions = place.fs.ls(f"{place.out}/versions" if place.is_bucket else f"{place.url}/.out.robodata/versions")
-    versions = [one for one in versions if place.fs.find(one)]
+    versions = [one for one in versions if place.fs.exists(f"{one}/meta/info.json")]
     assert len(versions) == (3 if place.is_bucket else 1)
     assert place.pulled(version="run").holds([(0, 6)])
     assert len(place.pulled(version=sorted(versions)[-2 if place.is_bucket else -1].split("/")[-1]).lengths) == 3
@@ -147,8 +149,8 @@ def test_a_kill_during_publish(place, raw, moment):
     assert place.convert().converted == 0
     assert place.pulled().holds([*THREE, (3, 6)])
     if place.is_bucket and moment == "before":
-        assert len([one for one in place.fs.ls(f"{place.out}/versions") if place.fs.find(one)]) == 1
-        assert not place.fs.find(f"{place.out}/pieces")
+        assert len(place.fs.glob(f"{place.out}/versions/*/meta/info.json")) == 1
+        assert not [path for path in place.fs.find(place.out) if "/pieces/" in path]
 
 
 def test_a_server_restart_in_the_middle_of_a_build(in_bucket, raw, s3_server):

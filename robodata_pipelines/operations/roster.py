@@ -48,6 +48,9 @@ def draw_up(
     roster = Roster([])
     vanished = []
     names = {source.name for source in sources}
+    # When others have just gone, a name that is being written again most likely went with them.
+    absent = (seat.old for seat in seats if seat.old and not seat.source and seat.old.source not in excluded)
+    was_archived = settings.keep_missing and any(not old.missing and not is_held_up(old) for old in absent)
     for seat in seats:
         assert seat.old is not None
         if seat.source is None:
@@ -55,7 +58,7 @@ def draw_up(
             signature = excluded.get(seat.old.source)
             failed = signature == seat.old.signature if settings.keep_missing else signature is not None
             unwanted = failed or is_excluded(_as_raw(seat.old), settings)
-            gone = not unwanted and (seat.old.missing or not is_held_up(seat.old))
+            gone = not unwanted and (seat.old.missing or was_archived or not is_held_up(seat.old))
             if unwanted or (gone and not settings.keep_missing):
                 roster.removed.append(Move(seat.old.source, seat.old_index, None))
                 vanished += [seat.old.source] * gone

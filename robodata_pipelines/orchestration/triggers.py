@@ -17,10 +17,10 @@ build_dataset = dg.define_asset_job(
 )
 
 
-def _request(need: Need) -> dg.RunRequest:
-    # No run key: Dagster never repeats one, so neither a failed run nor content that returns would be requested again.
+def _request(need: Need, run_key: str | None = None) -> dg.RunRequest:
+    """A schedule needs run keys, and forgets them after the tick. A sensor would never request one again."""
     selection = None if need.assets == ASSETS else [dg.AssetKey(asset) for asset in need.assets]
-    return dg.RunRequest(partition_key=need.key, asset_selection=selection, tags={INPUT_TAG: need.fingerprint})
+    return dg.RunRequest(run_key, partition_key=need.key, asset_selection=selection, tags={INPUT_TAG: need.fingerprint})
 
 
 @dg.sensor(job=build_dataset, minimum_interval_seconds=5, default_status=dg.DefaultSensorStatus.RUNNING)
@@ -55,6 +55,6 @@ def nightly_backfill(context: dg.ScheduleEvaluationContext, lab: Lab) -> list[dg
     context.instance.add_dynamic_partitions(
         datasets.name or "", [one.key for one in plan.needs if one.key not in planner.known]
     )
-    return [_request(need) for need in plan.needs] or dg.SkipReason(
+    return [_request(need, need.key) for need in plan.needs] or dg.SkipReason(
         " ".join(plan.remarks) or "Every dataset is up to date."
     )

@@ -88,7 +88,8 @@ class S3Server:
         try:
             if not self.fs.exists("bucket"):
                 self.fs.mkdir("bucket")
-            self.fs.pipe_file("bucket/ready", b"ready")
+            # Large enough to need a volume, which waits for the election of a master.
+            self.fs.pipe_file("bucket/ready", os.urandom(1 << 20))
         except OSError:
             return False
         return True

@@ -1,7 +1,6 @@
 """The pipeline under a real `dagster dev`."""
 
 import os
-import re
 import shutil
 
 import numpy as np

@@ -1,0 +1,65 @@
+"""Memory stays flat, and builds share the machine's cores."""
+
+import itertools
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import h5py
+import pytest
+
+from robodata_pipelines.operations.workers import open_workers
+from tests.support.recordings import paint, vectors
+
+pytestmark = pytest.mark.slow
+PEAK = """
+import sys, robodata_pipelines
+robodata_pipelines.convert(sys.argv[1], sys.argv[1] + "-out", fps=30, workers=0)
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_memory_grows_with_neither_the_episodes_nor_their_length(tmp_path):
+    def peak(name, episodes, length):
+        (folder := tmp_path / name).mkdir()
+        with h5py.File(folder / "0.h5", "w") as file:
+            file["action"] = vectors(0, length)
+            pictures = file.create_dataset(
+                "top", (length, 240, 320, 3), "u1", chunks=(1, 240, 320, 3), compression="lzf"
+            )
+            for start in range(0, length, 50):
+                pictures[start : start + 50] = paint(range(start, start + 50), (240, 320))
+        for number in range(1, episodes):
+            os.link(folder / "0.h5", folder / f"{number}.h5")
+        return int(subprocess.run([sys.executable, "-c", PEAK, folder], capture_output=True, check=True).stdout)
+
+    base = peak("base", 5, 100)
+    assert max(peak("many", 50, 100), peak("long", 1, 2000)) < 1.2 * base
+
+
+@dataclass
+class Nap:
+    subject: str = "a nap"
+
+    def __call__(self):
+        started = time.monotonic()
+        time.sleep(0.1)
+        return started, time.monotonic()
+
+
+def test_two_builds_on_a_machine_of_one_core_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+    def build(_):
+        with open_workers(None, None) as workers:
+            return workers.map([Nap()] * 15)
+
+    with ThreadPoolExecutor(2) as threads:
+        spans = sorted(span for spans in threads.map(build, range(2)) for span in spans)
+    assert len(spans) == 30
+    assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))

@@ -24,8 +24,9 @@ def row(work: str, mine: str, theirs: str, ratio: str, target: str = "", holds: 
     print(f"| {work} | {mine} | {theirs} | {ratio} | {target} | {verdict} |", flush=True)
 
 
-def faster(work: str, mine: float, theirs: float, target: float) -> None:
-    row(work, f"{mine:.2f} s", f"{theirs:.1f} s", f"{theirs / mine:.2f}× faster", f"{target}×", theirs / mine >= target)
+def faster(work: str, mine: float, theirs: float, target: float | None = None) -> None:
+    verdict = (f"{target}×", theirs / mine >= target) if target else ()
+    row(work, f"{mine:.2f} s", f"{theirs:.1f} s", f"{theirs / mine:.2f}× faster", *verdict)
 
 
 def within(work: str, mine: float, theirs: float, target: float, unit: str = "s") -> None:
@@ -45,7 +46,7 @@ class Bench:
         self.repeats = options.repeats
 
     def medians(self, **sides) -> dict[str, float]:
-        slow = ("default", "streaming", "h264", "script", "peer", "av1")
+        slow = ("default", "streaming", "h264", "script", "peer", "av1", "bare_av1")
         return medians(self.repeats, dict.fromkeys(slow, self.options.slow_repeats or self.repeats), **sides)
 
     @cached_property
@@ -91,7 +92,9 @@ class Bench:
             bare=lambda: peer("bare", raw, fresh(self.out), cores)["seconds"],
             two=lambda: self.convert(raw, "--workers", 2),
             one=lambda: self.convert(raw, "--workers", 1),
+            bare_one=lambda: peer("bare", raw, fresh(self.out), 1)["seconds"],
             av1=lambda: self.convert(raw, "--codec", "av1"),
+            bare_av1=lambda: peer("bare", raw, fresh(self.out), cores, "av1")["seconds"],
             default=lambda: self.write(raw, "default", name="peer-av1"),
             streaming=lambda: self.write(raw, "streaming"),
             h264=lambda: self.write(raw, "h264"),
@@ -102,8 +105,10 @@ class Bench:
         self.price("Cameras", raw, "ours-h264", "peer-av1")
         faster("AV1 on both sides, default writer", times["av1"], times["default"], 4)
         faster("AV1 on both sides, streaming writer", times["av1"], times["streaming"], 2)
+        faster("The limit: a bare AV1 loop, streaming writer", times["bare_av1"], times["streaming"])
         faster("H.264 on both sides, streaming writer", times["ours"], times["h264"], 2)
         faster("Two workers against one", times["two"], times["one"], 1.8)
+        faster(f"The limit: a bare loop in {cores} processes against one", times["bare"], times["bare_one"])
 
     def jpeg(self) -> None:
         raw = self.recordings("jpeg", self.options.episodes, jpeg=True)

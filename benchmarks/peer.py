@@ -120,14 +120,14 @@ def quality(source: str, *roots: str) -> dict:
     }
 
 
-def _bare_episode(job: tuple[Path, str]) -> None:
-    path, folder = job
+def _bare_episode(job: tuple[Path, str, str]) -> None:
+    path, folder, codec = job
     cv2.setNumThreads(0)
     with h5py.File(path) as file:
         for name, pictures in file["observations/images"].items():
             with av.open(f"{folder}/{path.stem}-{name}.mp4", "w") as output:
-                options = Encoding.choose("h264", pictures.shape[1:3], Fraction(30)).options
-                stream = output.add_stream("libx264", 30, options=options)
+                options = Encoding.choose(codec, pictures.shape[1:3], Fraction(30)).options
+                stream = output.add_stream({"h264": "libx264", "av1": "libsvtav1"}[codec], 30, options=options)
                 stream.height, stream.width = pictures.shape[1:3]
                 stream.codec_context.thread_count = 1
                 for picture in pictures:
@@ -136,12 +136,12 @@ def _bare_episode(job: tuple[Path, str]) -> None:
                 output.mux(stream.encode())
 
 
-def bare(source: str, folder: str, processes: str) -> dict:
+def bare(source: str, folder: str, processes: str, codec: str = "h264") -> dict:
     """Reads, converts and encodes with our settings. No tables, statistics, packing or checks."""
     Path(folder).mkdir()
     started = time.perf_counter()
     with multiprocessing.get_context("fork").Pool(int(processes)) as pool:
-        pool.map(_bare_episode, [(path, folder) for path in sorted(Path(source).iterdir())], chunksize=1)
+        pool.map(_bare_episode, [(path, folder, codec) for path in sorted(Path(source).iterdir())], chunksize=1)
     return {"seconds": time.perf_counter() - started}
 
 

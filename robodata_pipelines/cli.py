@@ -15,7 +15,7 @@ import robodata_pipelines as robodata
 from robodata_pipelines import terminal
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.operations.results import OnProgress, storage_faults
-from robodata_pipelines.operations.workers import head_start, skip_pandas
+from robodata_pipelines.operations.workers import head_start, preload, skip_pandas
 
 if TYPE_CHECKING:
     from robodata_pipelines.operations.lab import LabConfig
@@ -171,6 +171,7 @@ def convert(
     """Convert recordings to a LeRobot v3.0 dataset. Only new or changed episodes are encoded."""
 
     def action(progress: OnProgress) -> Any:
+        preload("robodata_pipelines.operations.convert")
         return robodata.convert(
             source,
             destination,
@@ -209,6 +210,7 @@ def stats(
 
     def one(dataset: str) -> int:
         def action(progress: OnProgress) -> Any:
+            preload("robodata_pipelines.operations.stats")
             return robodata.stats(
                 dataset,
                 features=None if features is None else [name.strip() for name in features.split(",") if name.strip()],
@@ -263,6 +265,7 @@ def crop(
     size: dict[str, Any] = {"resize_size": resize} if resize or no_resize else {}
 
     def action(progress: OnProgress) -> Any:
+        preload("robodata_pipelines.operations.crop")
         return robodata.crop(
             source,
             destination,

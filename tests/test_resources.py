@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import h5py
+import numpy as np
 import pytest
 
 from robodata_pipelines.operations.workers import open_workers
-from tests.support.recordings import paint, vectors
+from tests.support.reading import convert
+from tests.support.recordings import add_aloha, paint, vectors
 
 pytestmark = pytest.mark.slow
 PEAK = """
@@ -39,6 +41,18 @@ def test_memory_grows_with_neither_the_episodes_nor_their_length(tmp_path):
 
     base = peak("base", 5, 100)
     assert max(peak("many", 50, 100), peak("long", 1, 2000)) < 1.2 * base
+
+
+def test_large_episodes_are_divided_among_workers_but_count_and_fail_whole(raw):
+    for episode in range(3):
+        wrist = np.full((40, 480, 640), 0.5, np.float16)[..., None].repeat(3, 3)
+        wrist[17] = 200 if episode == 1 else 0.5
+        add_aloha(raw, episode, 40, **{"observations/images/wrist": wrist})
+    reports = []
+    output = convert(raw, settings={"cameras": {"wrist": {"pixel_range": 1}}}, workers=2, progress=reports.append)
+    assert [(one.done, one.total) for one in reports if one.stage == "Encoding episodes"] == [(n, 3) for n in range(4)]
+    assert [(one.source, "row 17" in one.reason) for one in output.result.rejected] == [("episode_1.hdf5", True)]
+    assert output.holds([(0, 40), (2, 40)])
 
 
 @dataclass

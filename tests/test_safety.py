@@ -149,7 +149,8 @@ def slow_build(raw, out):
         add_aloha(raw, episode, 60, **{"observations/images/wrist": noise})
     arguments = [ROBODATA, "convert", raw, out, "--fps", "30", "--workers", "2"]
     build = psutil.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
-    wait_for(lambda: list(out.parent.glob(".out.robodata/pieces/*.json")), "a first episode")
+    # Each of the two workers makes an episode in three pieces.
+    wait_for(lambda: len(list(out.parent.glob(".out.robodata/pieces/*.json"))) >= 5, "a first episode")
     return build, build.children(recursive=True)
 
 

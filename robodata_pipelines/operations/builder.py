@@ -19,6 +19,9 @@ from robodata_pipelines.recordings.model import Rejection
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.store import Store, open_store
 
+_DIVIDED_PIXELS = 10_000_000
+"""Beyond this, each camera of an episode is a task of its own, so that no worker idles long while the last one ends."""
+
 
 @dataclass(frozen=True)
 class RunOptions:
@@ -74,19 +77,17 @@ class Build:
             else:
                 at_hand = self.ledger.reusable(source)[0]
                 missing.append((source, [part for part in source.recipes if part not in at_hand]))
-        # With fewer episodes than workers, each camera is a task of its own.
-        divided = len(missing) < self.workers.count and len(sources) < self.workers.count
         tasks = [
             PieceTask(source, parts, self.store.pieces, sample_frames)
             for source, wanted in missing
-            for parts in ([[part] for part in wanted] if divided else [wanted])
+            for parts in ([[part] for part in wanted] if source.pixels(wanted) > _DIVIDED_PIXELS else [wanted])
         ]
-        stage = "Encoding episodes" if not divided else "Encoding"
-        meter = Meter(self.run.progress, stage, [task.source.length for task in tasks], len(outcomes))
+        work = [task.source.length + task.source.pixels(task.parts) for task in tasks]
+        meter = Meter(self.run.progress, "Encoding episodes", work, len(outcomes), [task.subject for task in tasks])
         light = not any(one.is_picture for source, _ in missing[:1] for one in source.features.values())
         for task, outcome in zip(tasks, self.workers.map(tasks, meter, light and len(tasks) < 200), strict=True):
             if isinstance(outcome, Failure):
-                outcomes[task.source.name] = outcome
+                outcomes.setdefault(task.source.name, outcome)
             else:
                 self.ledger.add_made(outcome)
         for source, _ in missing:

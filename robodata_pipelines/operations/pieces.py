@@ -49,6 +49,11 @@ class Source(ABC):
     sampled: bool = False
     absent_chunks: tuple[str, ...] = ()
 
+    def pixels(self, parts: Iterable[str]) -> int:
+        """How many the videos among these parts hold."""
+        videos = (self.encodings[part] for part in parts if part != TABLE)
+        return self.length * sum(video.height * video.width for video in videos)
+
     @abstractmethod
     def digest(self, part: str) -> str: ...
 

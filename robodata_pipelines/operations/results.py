@@ -1,7 +1,8 @@
 """What the operations report, while they run and when they end."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -46,21 +47,29 @@ def throttled(write: Callable[[str], object], seconds: float) -> OnProgress:
 
 
 class Meter:
-    """Counts one stage's steps, and estimates the time left from the work in each."""
+    """Counts one stage's steps, and estimates the time left from the work in each.
 
-    def __init__(self, report: OnProgress | None, stage: str, work: list[int], reused: int = 0) -> None:
+    Steps with the same name in `items` count as one, which is done when all of them are.
+    """
+
+    def __init__(
+        self, report: OnProgress | None, stage: str, work: list[int], reused: int = 0, items: Sequence[object] = ()
+    ) -> None:
         self._report, self._stage, self._work, self._reused = report, stage, work, reused
+        self._items = items or range(len(work))
+        self._open = Counter(self._items)
         self._total, self._finished, self._done = sum(work), 0, 0
         self._started = time.monotonic()
         if report and work:
-            report(Progress(stage, 0, len(work), reused))
+            report(Progress(stage, 0, len(self._open), reused))
 
     def finish(self, step: int) -> None:
-        self._done += 1
+        self._open[self._items[step]] -= 1
+        self._done += not self._open[self._items[step]]
         self._finished += self._work[step]
         left = (time.monotonic() - self._started) * (self._total - self._finished) / max(self._finished, 1)
-        if self._report:
-            self._report(Progress(self._stage, self._done, len(self._work), self._reused, left))
+        if self._report and not self._open[self._items[step]]:
+            self._report(Progress(self._stage, self._done, len(self._open), self._reused, left))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs tasks in this process, in local worker processes, or on a Dask cluster. Tasks take paths, never frames."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -187,6 +188,17 @@ def skip_pandas() -> None:
     sys.meta_path.insert(0, _NoPandas())
 
 
+def preload(*modules: str) -> None:
+    """For processes of our own. The cycle collector would spend a seventh of the start on objects that all stay."""
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 class _NoPandas:
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
@@ -205,8 +217,7 @@ def _start(parent: int) -> None:
     if hasattr(os, "fork"):
         # Blosc makes a lock. Only with this start method does it vanish with a killed worker, without a warning.
         multiprocessing.set_start_method("fork", force=True)
-    for module in ("robodata_pipelines.operations.assembly", "av", "cv2"):
-        importlib.import_module(module)
+    preload("robodata_pipelines.operations.assembly", "robodata_pipelines.operations.recorded", "av", "cv2")
 
 
 def _on_a_core(task: Task[Result], cores: int) -> Result:

@@ -68,7 +68,7 @@ class VideoReader:
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.stream.height, self.stream.width
+        return self.stream.codec_context.height, self.stream.codec_context.width
 
     def _seek(self, time: float) -> None:
         self._container.seek(max(0, int((time + 0.25 / self._fps) / self._tick)), stream=self.stream)

@@ -102,14 +102,15 @@ def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[i
     count, step = 0, 1 / encoding.fps
     with _open_mp4(path, encoding.fps) as output:
         stream = output.add_stream(_ENCODERS[encoding.codec], encoding.fps, options=encoding.options)
-        stream.height, stream.width, stream.pix_fmt = encoding.height, encoding.width, encoding.pix_fmt
-        stream.codec_context.thread_count = 1
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = encoding.height, encoding.width, encoding.pix_fmt
+        codec.thread_count = 1
         if encoding.codec != "hevc":
-            stream.codec_context.colorspace, stream.codec_context.color_range = 5, 1  # BT.601, limited
+            codec.colorspace, codec.color_range = 5, 1  # BT.601, limited
         for packet in _packets(stream, pictures, encoding):
             _mux(output, packet, stream, count, step)
             count += 1
-        return count, fingerprint(bytes(stream.codec_context.extradata or b"").hex(), encoding.info)
+        return count, fingerprint(bytes(codec.extradata or b"").hex(), encoding.info)
 
 
 def _packets(stream: Any, pictures: Iterable[Array], encoding: Encoding) -> Iterator[Any]:

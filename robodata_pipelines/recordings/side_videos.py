@@ -30,7 +30,8 @@ def describe(folder: Location, file: str, camera: str, rows: int, clock: Array |
     """Gives each row the frame nearest to its time: from the recorded clock, or else from the rate."""
     with _opened(folder / file) as container:
         video = container.streams.video[0]
-        frames, rate, shape = video.frames, float(video.average_rate), (video.height, video.width, 3)
+        frames, rate = video.frames, float(video.average_rate)
+        shape = video.codec_context.height, video.codec_context.width, 3
     check_size(*shape[:2])
     if clock is not None:
         times = clock - clock[0]

@@ -7,9 +7,10 @@ SOURCES := pyproject.toml $(wildcard constraints/*.txt)
 # lerobot 0.4.4 is the last for Python 3.11, so the conformance tests need a second Python for the other release.
 OTHER_PYTHON ?= $(shell $(PYTHON) .ci/other_python.py)
 
-# $(call install,ENVIRONMENT,PYTHON,REQUIREMENTS). Without bytecode, each import of lerobot takes 20 s.
+# $(call install,ENVIRONMENT,PYTHON). Without bytecode, each import of lerobot takes 20 s.
 install = $(UV) venv --quiet --allow-existing --python "$$($(2) -c 'import sys; print(sys.executable)')" $(1) && \
-	$(UV) pip install --quiet --python $(1) --compile-bytecode $(3) --constraints \
+	$(UV) pip install --quiet --python $(1) --compile-bytecode \
+	--editable . --requirements pyproject.toml --all-extras --group dev --constraints \
 	"constraints/python$$($(2) -c 'import sys; print("3.11" if sys.version_info < (3, 12) else "3.12")').txt"
 
 .PHONY: install demo up test quick lint bench pins
@@ -50,14 +51,14 @@ $(UV):
 
 .venv/installed: $(SOURCES) | $(UV)
 	@echo "Installing into .venv. With lerobot and torch, the first time downloads several gigabytes."
-	$(call install,.venv,$(PYTHON),--editable . --requirements pyproject.toml --all-extras --group dev)
+	$(call install,.venv,$(PYTHON))
 	touch $@
 
 .venv-other/installed: $(SOURCES) | $(UV)
 ifeq ($(OTHER_PYTHON),)
 	@echo "No second Python was found, so only one lerobot release is tested. Name one with OTHER_PYTHON=..."
 else
-	$(call install,.venv-other,$(OTHER_PYTHON),--editable ".[lerobot]" --group dev)
+	$(call install,.venv-other,$(OTHER_PYTHON))
 	touch $@
 endif
 

@@ -1,5 +1,6 @@
 """The `robodata` command: arguments in, results out. Each command imports only what it runs."""
 
+import os
 import re
 import signal
 import sys
@@ -7,18 +8,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import robodata_pipelines as robodata
-from robodata_pipelines import terminal
+from robodata_pipelines import surroundings, terminal
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.operations.results import OnProgress, storage_faults
 from robodata_pipelines.operations.workers import head_start, preload, skip_pandas
-
-if TYPE_CHECKING:
-    from robodata_pipelines.operations.lab import LabConfig
 
 FAILED, SET_ASIDE = 1, 3
 app = typer.Typer(
@@ -100,40 +98,6 @@ def _first_build(destination: str, workers: int | None, scheduler: str | None) -
     return head_start(workers) if is_sure else nullcontext()
 
 
-def _lab() -> "LabConfig | None":
-    from robodata_pipelines.operations.lab import LabConfig, config_path
-
-    return LabConfig.load() if config_path().is_file() else None
-
-
-def _storage(*places: str | None) -> dict[str, Any] | None:
-    """URLs take their options from robodata.yaml, where there is one."""
-    lab = _lab() if any("://" in (place or "") for place in places) else None
-    return lab.settings.storage_options if lab else None
-
-
-def _lab_settings(source: str, destination: str | None = None) -> Any:
-    """For one of the pipeline's own datasets: its settings from robodata.yaml, so that both build the same."""
-    from robodata_pipelines.storage.location import locate
-
-    lab = _lab()
-    if lab is None:
-        return None
-    origin = locate(source, lab.settings.storage_options)
-    keys = [origin.name] if origin.parent == lab.output / "lerobot" else []
-    if origin.parent == lab.raw:
-        keys = [key for key, name in lab.entries.items() if name == origin.name]
-    if not keys:
-        return None
-    dataset = lab.dataset(keys[0])
-    is_pipeline_output = destination and locate(destination, lab.settings.storage_options) in (
-        dataset.lerobot,
-        dataset.cropped,
-    )
-    keeps = is_pipeline_output or not dataset.settings.inherited("keep_versions")
-    return dataset.settings if keeps else dataset.settings.model_copy(update={"keep_versions": None})
-
-
 @app.command()
 def inspect(
     source: Annotated[str, typer.Argument(metavar="SRC", help="Recordings, or a dataset; a path or a URL.")],
@@ -147,7 +111,13 @@ def inspect(
 
     def action(_: OnProgress) -> Any:
         files = {"config": config, "write_config": write_config, "contact_sheet": contact_sheet}
-        return robodata.inspect(source, _lab_settings(source), fps=fps, storage_options=_storage(source), **files)
+        return robodata.inspect(
+            source,
+            surroundings.settings_for(source),
+            fps=fps,
+            storage_options=surroundings.storage_options(source),
+            **files,
+        )
 
     raise typer.Exit(_report(source, action, terminal.print_inspection, as_json))
 
@@ -175,7 +145,7 @@ def convert(
         return robodata.convert(
             source,
             destination,
-            _lab_settings(source, destination),
+            surroundings.settings_for(source, destination),
             config=config,
             fps=fps,
             task=task,
@@ -184,10 +154,8 @@ def convert(
             limit=limit,
             force=force,
             allow_removal=allow_removal,
-            workers=workers,
-            scheduler=scheduler,
-            storage_options=_storage(source, destination),
             progress=progress,
+            **surroundings.where(workers, scheduler, source, destination),
         )
 
     with _first_build(destination, workers, scheduler):
@@ -218,10 +186,8 @@ def stats(
                 quantiles=quantiles,
                 write=not no_write,
                 force=force,
-                workers=workers,
-                scheduler=scheduler,
-                storage_options=_storage(dataset),
                 progress=progress,
+                **surroundings.where(workers, scheduler, dataset),
             )
 
         return _report(dataset, action, terminal.print_stats, as_json)
@@ -269,15 +235,13 @@ def crop(
         return robodata.crop(
             source,
             destination,
-            _lab_settings(source, destination),
+            surroundings.settings_for(source, destination),
             crop_params=boxes or None,
             task=task,
             codec=codec,
             force=force,
-            workers=workers,
-            scheduler=scheduler,
-            storage_options=_storage(source, destination),
             progress=progress,
+            **surroundings.where(workers, scheduler, source, destination),
             **size,
         )
 
@@ -297,8 +261,8 @@ def verify(
     """Check a dataset from any writer."""
 
     def action(progress: OnProgress) -> Any:
-        where = {"workers": workers, "scheduler": scheduler, "storage_options": _storage(dataset, source)}
-        return robodata.verify(dataset, source, config=config, progress=progress, **where)  # type: ignore[arg-type]
+        where = surroundings.where(workers, scheduler, dataset, source)
+        return robodata.verify(dataset, source, config=config, progress=progress, **where)
 
     raise typer.Exit(_report(dataset, action, terminal.print_verified, as_json))
 
@@ -308,7 +272,10 @@ def pin(dataset: OneDataset, name: Annotated[str, typer.Argument(metavar="NAME")
     """Print the path of a version that is never pruned, for a training run."""
 
     def action(_: OnProgress) -> Any:
-        return {"status": "written", "path": str(robodata.pin(dataset, name, storage_options=_storage(dataset)))}
+        return {
+            "status": "written",
+            "path": str(robodata.pin(dataset, name, storage_options=surroundings.storage_options(dataset))),
+        }
 
     raise typer.Exit(_report(dataset, action, lambda result: print(result["path"]), as_json))
 
@@ -324,7 +291,9 @@ def pull(
     """Make or update a local copy that lerobot opens, fetching only what changed."""
 
     def action(progress: OnProgress) -> Any:
-        return robodata.pull(url, destination, version, force=force, storage_options=_storage(url), progress=progress)
+        return robodata.pull(
+            url, destination, version, force=force, storage_options=surroundings.storage_options(url), progress=progress
+        )
 
     def show(result: Any) -> None:
         fetched = f"{result.fetched_files} files, {result.fetched_bytes / 1e6:,.1f} MB"
@@ -366,8 +335,9 @@ def up(
 
 
 def main() -> None:
-    if not any(word.startswith("--scheduler") for word in sys.argv):
-        skip_pandas()
+    skip_pandas()
+    # Dask logs a traceback for each lost connection, ahead of our own sentence on it.
+    os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # So that workers are stopped and the stage is removed, as on Ctrl-C.

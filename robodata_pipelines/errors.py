@@ -16,6 +16,10 @@ class StorageError(RobodataError):
     """The storage failed, which says nothing about the data on it."""
 
 
+class UnreachableError(StorageError):
+    """A server did not answer, or refused, after every retry."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid choice and lists them all."""
     choices = list(valid)

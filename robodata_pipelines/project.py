@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.operations.lab import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
+from robodata_pipelines.operations.lab import LabConfig
+from robodata_pipelines.settings_files import CONFIG_FILE, CONFIG_VARIABLE
 from robodata_pipelines.storage.location import LocalLocation
 
 _FILES = (CONFIG_FILE, "workspace.yaml", "dagster.yaml")

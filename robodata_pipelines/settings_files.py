@@ -1,9 +1,11 @@
 """Reads settings as people type them, lays the files over each other, and says on which line a mistake is."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
@@ -17,6 +19,8 @@ KeyPath = tuple[str, ...]
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 20
 # Here an explicit null means something; elsewhere it is a key that was left blank.
+CONFIG_VARIABLE = "ROBODATA_CONFIG"
+CONFIG_FILE = "robodata.yaml"
 _NULL_MATTERS = ("resize_size", "storage_options")
 
 
@@ -28,8 +32,12 @@ class Layer:
     values: Mapping[str, Any]
     lines: Mapping[KeyPath, int] = field(default_factory=dict)
     is_default: bool = False
+    faults: Mapping[KeyPath, RobodataError] = field(default_factory=dict)
+    """Mistakes in one dataset's section, which are raised only for that dataset."""
 
     def section(self, *path: str, is_default: bool = False) -> "Layer":
+        if path in self.faults:
+            raise RobodataError(str(self.faults[path]))
         values: Any = self.values
         for key in path:
             values = values.get(key) or {}
@@ -43,6 +51,10 @@ class Layer:
             if path[:size] in self.lines:
                 return f"{self.origin}, line {self.lines[path[:size]]}"
         return self.origin
+
+
+def config_path() -> Path:
+    return Path(os.environ.get(CONFIG_VARIABLE) or CONFIG_FILE).expanduser().absolute()
 
 
 def arguments(**values: object) -> Layer:
@@ -77,7 +89,7 @@ def parse(content: bytes, origin: str) -> Layer:
     values = None if node is None else reader.read(node, ())
     if not isinstance(values, dict | None):
         raise RobodataError(f"{origin}, line 1: expected `key: value` pairs, with a space after each colon.")
-    return Layer(origin, values or {}, reader.lines)
+    return Layer(origin, values or {}, reader.lines, faults=reader.faults)
 
 
 def _decode(content: bytes, origin: str) -> str:
@@ -97,6 +109,7 @@ class _NodeReader:
     def __init__(self, origin: str) -> None:
         self.origin = origin
         self.lines: dict[KeyPath, int] = {}
+        self.faults: dict[KeyPath, RobodataError] = {}
         self.count = 0
 
     def read(self, node: yaml.Node, path: KeyPath) -> Any:
@@ -121,7 +134,10 @@ class _NodeReader:
             if not isinstance(key, str):
                 raise self._error(key_node, "a key must be plain text")
             if key in values:
-                raise self._error(key_node, f"'{key}' is given twice. Keep one")
+                error = self._error(key_node, f"'{key}' is given twice. Keep one")
+                if path[:1] != ("datasets",):
+                    raise error
+                self.faults[(*path, key)[:2]] = error
             if key_node.tag.endswith(":merge"):
                 bases = self.read(value_node, (*path, key))
                 for base in reversed(bases if isinstance(bases, list) else [bases]):

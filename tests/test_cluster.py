@@ -8,7 +8,7 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from tests.support.dagster_dev import DagsterDev
-from tests.support.reading import Output, convert, crop, snapshot
+from tests.support.reading import Output, command, convert, crop, snapshot
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import PROJECT, DaskCluster, free_ports, kill
 from tests.test_storage import Place
@@ -58,7 +58,7 @@ def test_a_worker_with_another_version(clusters, raw, tmp_path):
     package = shutil.copytree(PROJECT / "robodata_pipelines", tmp_path / "other/robodata_pipelines")
     (package / "__init__.py").write_text((package / "__init__.py").read_text().replace(robodata.__version__, "9.9"))
     cluster = clusters(workers=0)
-    cluster.add_worker({"PYTHONPATH": str(package.parent)})
+    cluster.add_worker(environment={"PYTHONPATH": str(package.parent)})
     with pytest.raises(RobodataError, match=r"another version of robodata-pipelines \(9\.9"):
         convert(aloha(raw), scheduler=cluster.address)
 
@@ -67,6 +67,33 @@ def test_a_worker_that_cannot_see_the_storage(clusters, bucket, raw):
     cluster = clusters(workers=1, environment={"AWS_SECRET_ACCESS_KEY": "another-dummy"})
     with pytest.raises(RobodataError, match="cannot see s3://"):
         robodata.convert(aloha(raw), bucket, fps=30, scheduler=cluster.address)
+
+
+def test_a_late_worker_that_cannot_see_the_storage_sets_no_episode_aside(clusters, raw, out, tmp_path, monkeypatch):
+    """The path leads to the recordings only from the first worker's folder, as a mount would."""
+    cluster = clusters(workers=1)
+    aloha(tmp_path / "dask/raw", [6] * 12)
+    monkeypatch.chdir(tmp_path / "dask")
+
+    def replace_worker(progress):
+        if progress.stage.startswith("Encoding") and progress.done == 1:
+            cluster.add_worker(cwd=tmp_path.parent)
+            kill(cluster.workers[0])
+
+    with pytest.raises(RobodataError, match="cannot see /proc/self/cwd/raw"):
+        robodata.convert("/proc/self/cwd/raw", out, fps=30, scheduler=cluster.address, progress=replace_worker)
+    assert not out.exists()
+
+
+def test_commands_use_the_labs_cluster_for_the_labs_folders(clusters, raw, tmp_path, monkeypatch):
+    cluster = clusters(workers=1)
+    aloha(raw / "arm")
+    (tmp_path / "robodata.yaml").write_text(f"{{raw: raw, output: data, scheduler: '{cluster.address}'}}")
+    monkeypatch.setenv("ROBODATA_CONFIG", str(tmp_path / "robodata.yaml"))
+    assert command("convert", raw / "arm", tmp_path / "data/lerobot/arm", "--fps", 30).returncode == 0
+    cluster.stop()
+    assert "Cannot reach the Dask scheduler" in command("verify", tmp_path / "data/lerobot/arm").stderr
+    assert command("convert", raw / "arm", tmp_path / "trial", "--fps", 30).returncode == 0
 
 
 def test_dagster_the_bucket_and_the_cluster_together(clusters, bucket, s3_server, raw, tmp_path, monkeypatch):

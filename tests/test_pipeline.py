@@ -16,7 +16,7 @@ from robodata_pipelines.operations.lab import partition_key
 from robodata_pipelines.orchestration import heartbeat
 from robodata_pipelines.orchestration.triggers import new_episodes_sensor, nightly_backfill
 from robodata_pipelines.storage import location
-from tests.support.reading import Output
+from tests.support.reading import Output, convert
 from tests.support.recordings import TOP, add_aloha, age, aloha, buffer, vectors, write_hdf5
 
 pytestmark = pytest.mark.slow
@@ -42,6 +42,12 @@ class Lab:
             self.instance.add_dynamic_partitions("datasets", list(request.partition_keys))
         self.cursor, self.skipped = result.cursor, result.skip_message
         return {request.partition_key: request for request in result.run_requests}
+
+    def nightly(self):
+        with dg.build_schedule_context(
+            instance=self.instance, repository_def=defs.get_repository_def(), resources=defs.resources
+        ) as context:
+            return nightly_backfill.evaluate_tick(context).run_requests or []
 
     def wanted(self):
         return {
@@ -175,15 +181,58 @@ def test_a_launchpad_override_stands_until_something_changes(lab):
     )
     assert lab.output("arm", "cropped").features[TOP]["shape"] == [16, 16, 3]
     assert lab.wanted() == {}
+    failed = lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}})
+    assert "outside" in failure(failed)
+    assert lab.catch_up()["arm"].success
+    assert lab.output("arm", "cropped").features[TOP]["shape"] == [16, 16, 3]
     lab.configure(**yaml.safe_load(shown(result, "cropped_dataset")["make_permanent"].split("\n\n")[1]))
     assert shown(lab.catch_up()["arm"], "cropped_dataset")["status"] == "skipped"
     lab.configure()
     lab.catch_up()
     assert lab.output("arm", "cropped").features[TOP]["shape"] == [128, 128, 3]
-    assert "outside" in failure(
-        lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}})
-    )
-    assert lab.wanted() == {"arm": ["cropped_dataset"]}
+    (lab.raw / "arm/dataset.yaml").write_text("crop: {resize_size: [64, 64]}")
+    result = lab.run("arm", ["cropped_dataset"], cropped_dataset={"resize_size": [96, 96]})
+    lead, text = shown(result, "cropped_dataset")["make_permanent"].split("\n\n")
+    assert ("dataset.yaml" in lead, yaml.safe_load(text)) == (True, {"crop": {"resize_size": [96, 96]}})
+
+
+def test_the_planner_follows_what_happens_to_the_outputs(lab):
+    aloha(lab.raw / "arm")
+    lab.catch_up()
+    convert(lab.raw / "arm", lab.folder / "data/lerobot/arm", task="By hand.")
+    assert lab.wanted() == {"arm": ["cropped_dataset", "dataset_stats"]}
+    lab.catch_up()
+    assert (lab.output("arm", "cropped").tasks[0], lab.wanted(), lab.nightly()) == ("By hand.", {}, [])
+    (lab.folder / "data/lerobot/arm/data/chunk-000/file-000.parquet").unlink()
+    (request,) = lab.nightly()
+    lab.run("arm", request.asset_selection, request.tags)
+    assert lab.output("arm").holds([(0, 6), (1, 7), (2, 5)])
+    lab.configure(datasets={"arm": {"crop": False}})
+    assert "no longer follows" in shown(lab.catch_up()["arm"], "cropped_dataset")["reason"]
+
+
+def test_a_run_that_fails_after_its_last_asset_is_repeated(lab, monkeypatch):
+    add_aloha(lab.raw / "arm", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("robodata_pipelines.orchestration.checks.find_oddities", lambda _: 1 / 0)
+        assert not lab.catch_up()["arm"].success
+    assert lab.catch_up()["arm"].success
+    assert lab.wanted() == {}
+
+
+def test_a_key_given_twice_a_foreign_name_and_a_vanished_folder_stop_no_other_dataset(lab):
+    for name in ("good", "twice"):
+        add_aloha(lab.raw / name, 0)
+    shutil.copytree(lab.raw / "good", lab.raw / os.fsdecode(b"caf\xe9"))
+    with (lab.folder / "robodata.yaml").open("a") as file:
+        file.write("max_failures: 1\ndatasets:\n  twice: {fps: 10, fps: 20}\n")
+    foreign, good, twice = (result for _, result in sorted(lab.catch_up().items()))
+    assert good.success
+    assert "'fps' is given twice" in failure(twice)
+    assert "not valid UTF-8" in failure(foreign)
+    shutil.rmtree(lab.raw / "good")
+    assert lab.wanted() == {}
+    assert "their outputs stay as they are: good." in lab.skipped
 
 
 def test_stats_samples_pictures_of_new_episodes_only(lab, monkeypatch):
@@ -248,6 +297,36 @@ def test_a_waiting_episode_is_taken_once_it_is_quiet(lab):
     assert (lab.output("a").lengths, lab.wanted()) == ([3, 3], {})
 
 
+def test_a_half_copied_buffer_waits_although_the_copy_keeps_old_times(lab, tmp_path):
+    episodes = [(1, 4), (2, 4), (3, 4)]
+    whole = buffer(tmp_path / "whole.zarr", episodes, version=3)
+    age(whole)
+    copy = shutil.copytree(whole, lab.raw / "a.zarr")
+    late = sorted(file for file in copy.glob("data/top/c/**/*") if file.is_file())
+    for file in late:
+        file.unlink()
+    age(lab.raw)
+    lab.configure(settle_seconds=600)
+    for file in late:
+        assert lab.catch_up()["a"].success
+        assert not (lab.folder / "data/lerobot/a").exists() or lab.output("a").holds(episodes[:1])
+        shutil.copy2(whole / file.relative_to(copy), file)
+    lab.catch_up()
+    assert (lab.output("a").holds(episodes), lab.wanted()) == (True, {})
+
+
+def test_chunks_that_come_after_a_build_are_found_at_night(lab, tmp_path):
+    episodes = [(1, 4), (2, 4)]
+    chunk = buffer(lab.raw / "a.zarr", episodes, version=3) / "data/top/c/1/0/0/0"
+    chunk.rename(tmp_path / "late")
+    lab.catch_up()
+    assert lab.wanted() == {}
+    (tmp_path / "late").rename(chunk)
+    (request,) = lab.nightly()
+    lab.run("a", request.asset_selection, request.tags)
+    assert (lab.output("a").holds(episodes), lab.nightly()) == (True, [])
+
+
 def test_any_name_is_a_safe_key_and_no_key_leaves_the_roots(lab):
     names = ["a b", "a_b", "a,b", "..x", "x..y", "抓取", "x\ny", "-", "n" * 200]
     keys = {partition_key(name) for name in names}
@@ -283,8 +362,5 @@ def test_a_thousand_datasets_are_all_reached_and_no_chunk_is_listed(lab, monkeyp
     monkeypatch.setattr(location, "_scan", lambda folder: listed.append(folder) or scan(folder))
     ticks = [lab.tick() for _ in range(3)]
     assert len({key for tick in ticks for key in tick}) == 75
-    with dg.build_schedule_context(
-        instance=lab.instance, repository_def=defs.get_repository_def(), resources=defs.resources
-    ) as context:
-        assert len(nightly_backfill.evaluate_tick(context).run_requests) == 1000
+    assert len(lab.nightly()) == 1000
     assert not [folder for folder in listed if "a.zarr/data/" in folder]

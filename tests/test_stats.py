@@ -293,3 +293,16 @@ def test_one_failure_does_not_stop_the_rest(raw, out):
     done = command("stats", raw, out, "--json", "--no-write", "--features", "action")
     assert (done.returncode, [one["status"] for one in done.objects]) == (1, ["failed", "computed"])
     assert list(done.objects[1]["features"]) == ["action"]
+
+
+def test_nan_in_an_entry_that_was_not_asked_for_never_becomes_a_number(raw, out):
+    state = convert(aloha(raw))["observation.state"]
+    (out / "meta/robodata.json").unlink()
+    stored = json.loads((out / "meta/stats.json").read_text())
+    stored["observation.state"]["mean"][0] = float("nan")
+    (out / "meta/stats.json").write_text(json.dumps(stored))
+    skipped = stats(out, workers=0)
+    assert ("observation.state" in skipped.features, "NaN" in skipped.warnings[0]) == (False, True)
+    assert "recomputed too" in stats(out, features=["action"], force=True, workers=0).warnings[0]
+    stored = json.loads((out / "meta/stats.json").read_text())
+    np.testing.assert_allclose(stored["observation.state"]["mean"], state.mean(axis=0, dtype=np.float64))

@@ -1,6 +1,8 @@
 """The same commands over a disk and over a real S3 server."""
 
+import io
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -13,7 +15,10 @@ import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.operations import assembly
 from robodata_pipelines.storage import bucket_store, remote
-from tests.support.reading import Output, command, convert, snapshot
+from robodata_pipelines.storage.location import locate
+from robodata_pipelines.storage.ranged_file import RangedFile
+from robodata_pipelines.storage.store import current_root
+from tests.support.reading import ROBODATA, Output, command, convert, snapshot
 from tests.support.recordings import TOP, add_aloha, aloha, buffer, vectors, write_hdf5
 
 THREE = [(0, 6), (1, 7), (2, 5)]
@@ -258,3 +263,75 @@ def test_an_unreachable_server_is_a_clear_error(tmp_path, monkeypatch):
 def test_any_fsspec_url_can_be_read(raw, out):
     fsspec.filesystem("memory").put(str(aloha(raw)), "/lab/arm", recursive=True)
     assert convert("memory://lab/arm", out)[TOP].shape[0] == 18
+
+
+@pytest.mark.parametrize("key", ["out/versions/1/model.ckpt", "out/pieces/2024/a.bin", "out"])
+def test_objects_that_only_look_like_ours_are_left_alone(in_bucket, raw, key):
+    in_bucket.upload(aloha(raw))
+    in_bucket.fs.pipe(f"{in_bucket.url}/{key}", b"mine")
+    with pytest.raises(RobodataError, match="did not make it"):
+        in_bucket.convert(force=True)
+    assert in_bucket.fs.cat(f"{in_bucket.url}/{key}") == b"mine"
+
+
+@pytest.mark.parametrize("url", ["s3://", "S3://bucket//x", "s3://bucket/../x"])
+def test_a_url_with_an_empty_part(raw, url):
+    with pytest.raises(RobodataError, match="s3://BUCKET/FOLDER"):
+        robodata.convert(aloha(raw), url, fps=30, workers=0)
+
+
+def test_pull_replaces_another_dataset_only_with_force(place, raw, tmp_path):
+    place.upload(aloha(raw))
+    place.convert()
+    add_aloha(tmp_path / "other", 8)
+    mine = convert(tmp_path / "other", tmp_path / "mine").root
+    with pytest.raises(RobodataError, match="would be lost"):
+        robodata.pull(place.out, mine)
+    assert Output(mine).holds([(8, 6)])
+    robodata.pull(place.out, mine, force=True)
+    place.fs.rm(f"{place.raw}/episode_0.hdf5")
+    place.convert()
+    assert Output(robodata.pull(place.out, mine).path).holds(THREE[1:])
+
+
+def test_pull_brings_an_edited_card_and_notes(place, raw):
+    place.upload(aloha(raw))
+    place.convert()
+    root = str(current_root(locate(place.out)))
+    for text in (b"First.", b"Second."):
+        place.fs.pipe({f"{root}/README.md": text, f"{root}/NOTES.md": text})
+        pulled = place.pulled().root
+        assert [(pulled / name).read_bytes() for name in ("README.md", "NOTES.md")] == [text, text]
+    assert place.pulled().result.status == "skipped"
+
+
+def test_pull_follows_a_publish_that_prunes_its_version(in_bucket, raw, out):
+    in_bucket.upload(aloha(raw))
+    in_bucket.convert()
+    add_aloha(raw, 3)
+    in_bucket.upload(raw)
+    robodata.pull(in_bucket.out, out, progress=lambda progress: progress.done == 1 and in_bucket.convert())
+    assert Output(out).holds([*THREE, (3, 6)])
+
+
+def test_a_builder_whose_pieces_the_winner_cleared_is_told_so(in_bucket, raw, tmp_path):
+    def overtake(progress):
+        if progress.stage.startswith("Encoding") and progress.done == 2:
+            arguments = [ROBODATA, "convert", in_bucket.raw, in_bucket.out, "--fps", "30", "--limit", "1"]
+            subprocess.run(arguments, env=os.environ | {"TMPDIR": str(tmp_path)}, check=True)
+
+    in_bucket.upload(aloha(raw))
+    with pytest.raises(RobodataError, match="Another build published"):
+        in_bucket.convert(progress=overtake)
+    assert in_bucket.pulled().holds(THREE[:1])
+
+
+def test_ranged_reads_give_the_right_bytes_in_few_requests():
+    rng, requests = np.random.default_rng(0), []
+    content = rng.bytes(40_000_001)
+    file = io.BufferedReader(RangedFile(lambda a, b: requests.append(b - a) or content[a:b], len(content)))
+    assert b"".join(iter(lambda: file.read(300_007), b"")) == content
+    assert len(requests) < 12
+    for start, size in zip(rng.integers(0, len(content), 300), 2 ** rng.uniform(0, 22, 300), strict=True):
+        file.seek(start)
+        assert file.read(int(size)) == content[start : start + int(size)]

@@ -14,7 +14,7 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.operations.quality import find_oddities
 from robodata_pipelines.storage.location import locate
 from tests.support.reading import convert
-from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors
+from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors, write_hdf5
 
 EPISODES, DATA = "meta/episodes/chunk-000/file-000.parquet", "data/chunk-000/file-000.parquet"
 VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
@@ -174,3 +174,9 @@ def test_duplicates_and_outlying_lengths(raw):
         "Episodes 1, 5 are duplicates of each other.",
         "Outlying length in episode 2 (3 frames), where 20 frames is usual.",
     ]
+
+
+def test_a_clock_that_stands_still_for_most_of_an_episode(raw):
+    write_hdf5(raw / "a.h5", {"action": vectors(0, 20), "timestamp": np.minimum(np.arange(20), 4) / 30})
+    findings = find_oddities(Dataset(locate(convert(raw).root)))
+    assert any("a step of 0 before frame 5" in finding for finding in findings)

@@ -181,12 +181,28 @@ class Dataset:
         return [str(text) for text in self.task_table["task" if "task" in texts else texts[-1]].to_pylist()]
 
     def stored_stats(self) -> Stats | None:
-        """The content of stats.json; None if it is missing or unreadable."""
+        """The content of stats.json, but for its spoiled entries; None if it is missing or unreadable."""
+        stats = self._read_stats()
+        return stats and {name: one for name, one in stats.items() if _is_finite(one)}
+
+    def spoiled_stats(self) -> list[str]:
+        """The features whose entry holds NaN or infinity, as lerobot writes them."""
+        return [name for name, one in (self._read_stats() or {}).items() if not _is_finite(one)]
+
+    def _read_stats(self) -> Stats | None:
         try:
-            stats = json.loads((self.root / STATS).read_if_present() or b"null", parse_constant=lambda _: 0.0)
+            stats = json.loads((self.root / STATS).read_if_present() or b"null")
         except ValueError:
             return None
         return stats if isinstance(stats, dict) and all(isinstance(one, dict) for one in stats.values()) else None
+
+
+def _is_finite(entry: object) -> bool:
+    try:
+        json.dumps(entry, allow_nan=False)
+    except ValueError:
+        return False
+    return True
 
 
 def read_feature(runs: Sequence[tuple[Location, int, int]], name: str, feature: Feature) -> Generator[Array]:

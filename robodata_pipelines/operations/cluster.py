@@ -1,18 +1,20 @@
 """Sends tasks to a dask.distributed cluster, after checking that its workers can do them."""
 
 import itertools
+import socket
 import time
+import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import robodata_pipelines
 from robodata_pipelines.errors import RobodataError, missing_extra
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.operations.workers import Result, Task, Workers, worker_died
+from robodata_pipelines.operations.workers import Result, Task, Workers, allow_pandas, worker_died
 from robodata_pipelines.storage.location import Location
 
 _CONNECT_SECONDS = 8
@@ -23,11 +25,13 @@ class ClusterWorkers(Workers):
     is_remote = True
 
     def __init__(self, address: str) -> None:
+        allow_pandas()
         try:
             import distributed
         except ImportError:
             raise missing_extra("dask", "A `scheduler`") from None
-        self._address = address
+        self._address, self._session = address, uuid.uuid4().hex
+        self._needed: tuple[Location, ...] = ()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
@@ -60,13 +64,11 @@ class ClusterWorkers(Workers):
                 )
 
     def check_access(self, *locations: Location) -> None:
+        self._needed += locations
         for location in locations:
             for worker, seen in self._client.run(location.exists, on_error="return").items():
                 if seen is not True:
-                    raise RobodataError(
-                        f"The Dask worker {worker} cannot see {location}{f' ({seen})' if seen else ''}. Mount the "
-                        "storage at the same path on every worker, or give them the bucket's credentials."
-                    )
+                    raise _cannot_see(worker, f"{location} ({seen})" if seen else location)
 
     def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
         from distributed import KilledWorker
@@ -78,7 +80,7 @@ class ClusterWorkers(Workers):
         while True:
             # A few at a time, so that the builds that share a cluster take turns.
             for number, task in itertools.islice(pending, max(0, 2 * self.count - len(running))):
-                running[executor.submit(_checked, task, release())] = number
+                running[executor.submit(_checked, task, release(), self._needed, self._session)] = number
             if not running:
                 return
             done = wait(running, timeout=2, return_when=FIRST_COMPLETED).done
@@ -123,10 +125,26 @@ def _other_release(who: str, found: str) -> RobodataError:
     )
 
 
-def _checked(task: Task[Result], expected: str) -> Result:
-    """A worker may have joined after the first check."""
+def _cannot_see(worker: str, what: object) -> RobodataError:
+    return RobodataError(
+        f"The Dask worker {worker} cannot see {what}. Mount the storage at the same path on every worker, or give "
+        "them the bucket's credentials."
+    )
+
+
+@lru_cache(64)
+def _check_access(needed: tuple[Location, ...], session: str) -> None:
+    """Once for each session. Without it, a missing mount would look like missing recordings."""
+    for location in needed:
+        if not location.exists():
+            raise _cannot_see(f"on {socket.gethostname()}", location)
+
+
+def _checked(task: Task[Result], expected: str, needed: tuple[Location, ...], session: str) -> Result:
+    """A worker may have joined after the first checks."""
     if release() != expected:
         raise RobodataError(
             f"A Dask worker has robodata-pipelines {release()}, not {expected}. Install the same version."
         )
+    _check_access(needed, session)
     return task()

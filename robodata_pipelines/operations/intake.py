@@ -14,7 +14,7 @@ from robodata_pipelines.recordings.discovery import SETTINGS_FILES, SUFFIX, List
 from robodata_pipelines.recordings.kinds import Decisions
 from robodata_pipelines.recordings.model import Contents, Rejection
 from robodata_pipelines.recordings.plan import Plan, make_plan
-from robodata_pipelines.recordings.settling import Waiting, settle
+from robodata_pipelines.recordings.settling import Waiting, settle, watch_chunks
 from robodata_pipelines.recordings.survey import Survey, survey
 from robodata_pipelines.settings import DatasetSettings
 from robodata_pipelines.settings_files import Layer
@@ -83,6 +83,11 @@ def survey_with_cache(
     found = survey(listing, settings, memo)
     if found.memo.keys() != (memo or {}).keys():
         file.write_bytes(dump(found.memo, _Memo))
+    note = cache / "incomplete.json"
+    before = load(note.read_if_present(), dict[str, float]) or {}
+    found, first_seen = watch_chunks(found, before)
+    if first_seen != before:
+        note.write_bytes(dump(first_seen, dict[str, float]))
     return found
 
 

@@ -1,6 +1,5 @@
 """A lab's robodata.yaml: its raw and output roots, and the datasets that lie in the raw one."""
 
-import os
 import re
 import unicodedata
 from collections import Counter
@@ -15,17 +14,11 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.operations import intake
 from robodata_pipelines.recordings.discovery import SUFFIX, is_hidden
 from robodata_pipelines.settings import DatasetSettings, LabSettings
-from robodata_pipelines.settings_files import Layer
+from robodata_pipelines.settings_files import CONFIG_VARIABLE, Layer, config_path
 from robodata_pipelines.storage.location import Location, locate
 from robodata_pipelines.storage.store import SAFE_NAME, check_name
 
-CONFIG_VARIABLE = "ROBODATA_CONFIG"
-CONFIG_FILE = "robodata.yaml"
 DEFAULT_KEEP_VERSIONS = 3
-
-
-def config_path() -> Path:
-    return Path(os.environ.get(CONFIG_VARIABLE) or CONFIG_FILE).expanduser().absolute()
 
 
 def partition_key(name: str) -> str:

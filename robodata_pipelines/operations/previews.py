@@ -103,7 +103,7 @@ def before_and_after(source: Dataset, cropped: Dataset, boxes: Mapping[str, tupl
 
 
 def distributions(stats: Stats, most_features: int = 12, most_dimensions: int = 16) -> Image.Image:
-    """A box plot for each dimension: the range, q01 to q99, q10 to q90, and the median."""
+    """A box plot for each dimension, on its own scale: the range, q01 to q99, q10 to q90, and the median."""
     keys = ("min", "q01", "q10", "q50", "q90", "q99", "max")
     panels = {
         name: np.array([np.ravel(one[key]) for key in keys], np.float64).T[:most_dimensions]
@@ -116,10 +116,12 @@ def distributions(stats: Stats, most_features: int = 12, most_dimensions: int = 
     for name, rows in panels.items():
         column = heights.index(min(heights))
         left, y = column * width + 30, heights[column] + line // 2
-        low, high = rows.min(), rows.max()
         draw.text((left - 22, y), name, _INK, ImageFont.load_default(13))
-        for dimension, row in enumerate(left + (rows / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (width - 50)):
-            middle = y + (dimension + 2) * line
+        for dimension, values in enumerate(rows):
+            middle, low, high = y + (dimension + 2) * line, values.min(), values.max()
+            row = left + 60 + (values / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (width - 170)
+            draw.text((left + 55, middle - 7), f"{low:.4g}", _INK, font, anchor="ra")
+            draw.text((left + width - 105, middle - 7), f"{high:.4g}", _INK, font)
             draw.text((left - 22, middle - 7), str(dimension), _INK, font)
             draw.line((row[0], middle, row[6], middle), _INK)
             for start, stop, half, colour in ((1, 5, 2, _PALE), (2, 4, 4, _ACCENT)):
@@ -127,10 +129,7 @@ def distributions(stats: Stats, most_features: int = 12, most_dimensions: int = 
                     (min(row[start], row[stop]), middle - half, max(row[start], row[stop]), middle + half), colour
                 )
             draw.line((row[3], middle - 5, row[3], middle + 5), (255, 150, 0), 2)
-        bottom = y + (len(rows) + 1.6) * line
-        draw.text((left, bottom), f"{low:.4g}", _INK, font)
-        draw.text((left + width - 50, bottom), f"{high:.4g}", _INK, font, anchor="ra")
-        heights[column] += (len(rows) + 4) * line
+        heights[column] += (len(rows) + 3) * line
     return page.crop((0, 0, page.width, max(*heights, line)))
 
 

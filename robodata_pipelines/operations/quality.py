@@ -78,7 +78,7 @@ def _number_findings(dataset: Dataset, name: str, feature: Feature, hashers: lis
 
 def _gap(times: Array) -> str:
     steps = np.diff(times).astype(np.float64)
-    usual = float(np.median(steps)) if len(steps) > 2 else 0
+    usual = float(np.median(steps[steps > 0])) if len(steps) > 2 and (steps > 0).any() else 0
     odd = np.flatnonzero((steps > 1.75 * usual) | (steps <= 0)) if usual > 0 else np.empty(0, int)
     return f"a step of {steps[odd[0]]:.4g} before frame {odd[0] + 1}, where {usual:.4g} is usual" if len(odd) else ""
 

@@ -55,7 +55,8 @@ def stats(
             return job.result(opened, "computed", job.measure(opened))
         if not force and opened.stored_stats():
             notice = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
-            return replace(job.result(opened, "skipped", Measurement()), notices=[notice])
+            warnings = _about_spoiled(opened.spoiled_stats(), "they are left out here. Mend them with `--force`")
+            return replace(job.result(opened, "skipped", Measurement()), notices=[notice], warnings=warnings)
         return job.refresh(all_pictures=True)
 
 
@@ -72,6 +73,10 @@ def choose_features(info: Info, wanted: Sequence[str] | None) -> list[str]:
     return [name for name in valid if wanted is None or name in wanted]
 
 
+def _about_spoiled(names: Sequence[str], outcome: str) -> list[str]:
+    return [f"{STATS} has NaN or infinity for {some(names)}, so {outcome}."] if names else []
+
+
 class StatsJob:
     def __init__(
         self,
@@ -86,9 +91,14 @@ class StatsJob:
 
     def measure(self, dataset: Dataset, known: measuring.Summaries | None = None) -> Measurement:
         names = choose_features(dataset.info, self._options.features)
+        # These can be neither kept in valid JSON nor dropped.
+        spoiled = [name for name in dataset.spoiled_stats() if name in measuring.measurable(dataset)]
+        extra = [name for name in spoiled if name not in names]
         with open_workers(self._workers, self._scheduler) as workers:
             workers.check_access(dataset.root)
-            return measuring.measure(dataset, names, self._options, workers, known, self._progress)
+            measurement = measuring.measure(dataset, names + extra, self._options, workers, known, self._progress)
+        measurement.warnings.extend(_about_spoiled(extra, "they were recomputed too"))
+        return measurement
 
     def refresh(self, all_pictures: bool, keep_versions: int | None = None) -> StatsResult:
         """Recomputes and writes. Unless `all_pictures`, it decodes only the episodes that it has not before."""

@@ -99,7 +99,9 @@ def _stats_findings(
     for name, measured in measurement.features.items():
         feature, true = dataset.info.features[name], measured.whole
         if name not in stored:
-            if name not in BOOKKEEPING:
+            if name in dataset.spoiled_stats():
+                yield f"{STATS} has NaN or infinity for '{name}'.", True
+            elif name not in BOOKKEEPING:
                 yield f"{STATS} has no entry for '{name}'.", name in ("action", "observation.state")
             continue
         size = np.maximum(np.abs(true["min"]), np.abs(true["max"]))

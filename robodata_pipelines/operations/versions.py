@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.errors import RobodataError, StorageError
+from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.operations.builder import lock
 from robodata_pipelines.operations.manifest import MANIFEST, Manifest, read_manifest
-from robodata_pipelines.operations.published import Published, check_apart, claim, refuse_foreign
+from robodata_pipelines.operations.published import Published, check_apart, claim, examine, refuse_foreign
 from robodata_pipelines.operations.results import Meter, OnProgress, storage_faults
 from robodata_pipelines.storage.disk_store import carry
 from robodata_pipelines.storage.location import LocalLocation, Location, Place, locate
@@ -53,27 +54,61 @@ def pull(
         if not isinstance(target, LocalLocation):
             raise RobodataError(f"`pull` makes a local folder for lerobot, and {target} is a URL. Give a path.")
         check_apart(origin, target)
-        root = open_store(origin).version(version) if version else current_root(origin)
-        manifest = _manifest_of(root)
-        store = open_store(target)
-        refuse_foreign(store)
-        with lock(store, progress):
-            published = claim(store, manifest.operation, force)
-            wanted = [path for path in root.walk() if path not in manifest.files and path != MANIFEST]
-            unchanged = published and published.manifest == manifest and not published.damaged | published.edited
-            fetched: list[int] = []
-            if not unchanged:
-                stage = store.stage()
-                fetched = _fetch(root, manifest, stage, published, progress)
-                for path in wanted:
-                    (root / path).copy_to(stage / path)
-                for path in published.extras if published else ():
-                    carry(target, stage, path)
-                (root / MANIFEST).copy_to(stage / MANIFEST)
-                store.publish(stage, None)
+        while True:
+            root = open_store(origin).version(version) if version else current_root(origin)
+            try:
+                return _pull(origin, root, target, force, progress)
+            except (FileNotFoundError, RobodataError) as error:
+                # A publish may have pruned the version that was being fetched.
+                if version or isinstance(error, UnreachableError) or current_root(origin) == root:
+                    raise
+
+
+def _pull(origin: Location, root: Location, target: Location, force: bool, progress: OnProgress | None) -> PullResult:
+    manifest, store = _manifest_of(root), open_store(target)
+    refuse_foreign(store)
+    with lock(store, progress):
+        local, note = claim(store, manifest.operation, force), store.cache / "pulled"
+        if local and not force and note.read_if_present() != _receipt(origin, local.manifest):
+            _refuse_loss(local, manifest, origin)
+        remote = examine(root, manifest)
+        unchanged = local is not None and _is_same(local, remote)
+        fetched: list[int] = []
+        if not unchanged:
+            stage = store.stage()
+            fetched = _fetch(remote, stage, local, progress)
+            for path in local.extras - remote.extras if local else ():
+                carry(target, stage, path)
+            for path in (*remote.extras, MANIFEST):
+                (root / path).copy_to(stage / path)
+            store.publish(stage, None)
+        note.write_bytes(_receipt(origin, manifest))
     frames = sum(record.length for record in manifest.episodes)
     status = "skipped" if unchanged else "written"
     return PullResult(status, str(target), manifest.version, len(manifest.episodes), frames, len(fetched), sum(fetched))
+
+
+def _receipt(origin: Location, manifest: Manifest) -> bytes:
+    return fingerprint(str(origin), manifest.version).encode()
+
+
+def _refuse_loss(local: Published, manifest: Manifest, origin: Location) -> None:
+    """For a folder that is not known to be a copy of `origin`."""
+    held, coming = (
+        {frozenset(part.id for part in episode.parts.values()) for episode in one.episodes}
+        for one in (local.manifest, manifest)
+    )
+    if held - coming:
+        raise RobodataError(
+            f"{local.root} holds episodes that were not pulled from {origin}, and would be lost. Choose another "
+            "destination, or replace it with `force`."
+        )
+
+
+def _is_same(local: Published, remote: Published) -> bool:
+    if local.manifest != remote.manifest or local.damaged or local.edited or remote.extras - local.extras:
+        return False
+    return all((local.root / path).checksum() == (remote.root / path).checksum() for path in remote.extras)
 
 
 def _manifest_of(root: Location) -> Manifest:
@@ -85,14 +120,13 @@ def _manifest_of(root: Location) -> Manifest:
     return manifest
 
 
-def _fetch(
-    root: Location, manifest: Manifest, stage: Location, local: Published | None, progress: OnProgress | None
-) -> list[int]:
+def _fetch(remote: Published, stage: Location, local: Published | None, progress: OnProgress | None) -> list[int]:
     """Returns the sizes of the files that had to be fetched."""
+    root, files = remote.root, {path: one for path, one in remote.manifest.files.items() if path not in remote.extras}
     old = local.manifest.files.items() if local else ()
     at_hand = {one.checksum: path for path, one in old if local and local.is_sound(path) and path not in local.extras}
-    missing = {path: record for path, record in manifest.files.items() if record.checksum not in at_hand}
-    for path, record in manifest.files.items():
+    missing = {path: record for path, record in files.items() if record.checksum not in at_hand}
+    for path, record in files.items():
         if local and path not in missing:
             carry(local.root, stage, at_hand[record.checksum], path)
     meter = Meter(progress, "Fetching", [record.size for record in missing.values()])

@@ -188,6 +188,11 @@ def skip_pandas() -> None:
     sys.meta_path.insert(0, _NoPandas())
 
 
+def allow_pandas() -> None:
+    """Dask looks for it."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _NoPandas)]
+
+
 def preload(*modules: str) -> None:
     """For processes of our own. The cycle collector would spend a seventh of the start on objects that all stay."""
     gc.disable()

@@ -12,7 +12,7 @@ from robodata_pipelines.operations import previews
 from robodata_pipelines.operations.convert import convert
 from robodata_pipelines.operations.crop import crop
 from robodata_pipelines.operations.inspect import look
-from robodata_pipelines.operations.manifest import DamagedManifestError, read_manifest
+from robodata_pipelines.operations.manifest import MANIFEST, DamagedManifestError, read_manifest
 from robodata_pipelines.operations.stats import StatsJob
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.checks import EPISODES_COMPLETE, episodes_complete
@@ -76,11 +76,12 @@ def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: L
     """Statistics of every feature, recomputed from the published files, with true quantiles."""
     with step_of(context, lab) as step:
         dataset, (converted, version) = step.dataset, step.converted
-        settings = settings_files.overridden(dataset.settings, [Layer("The Launchpad", {"stats": config.overrides()})])
+        overrides = step.overrides(STATS, config.overrides())
+        settings = settings_files.overridden(dataset.settings, [Layer("The Launchpad", {"stats": overrides})])
         result = StatsJob(dataset.lerobot, settings.stats, **step.where).refresh(config.force, settings.keep_versions)
         step.log(result)
         step.record(STATS, version)
-    shown = metadata.of_stats(result, converted) | metadata.make_permanent(dataset.key, "stats", config.overrides())
+        shown = metadata.of_stats(result, converted) | metadata.make_permanent(dataset, "stats", overrides)
     return dg.MaterializeResult(data_version=dg.DataVersion(fingerprint(result.features)[:16]), metadata=shown)
 
 
@@ -88,12 +89,19 @@ def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: L
 def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: Lab) -> dg.MaterializeResult[None]:
     """A copy with each camera cropped and resized: by default the centre square, at 128×128."""
     with step_of(context, lab) as step:
-        dataset, (converted, version), overrides = step.dataset, step.converted, config.overrides()
+        dataset, (converted, version), overrides = (
+            step.dataset,
+            step.converted,
+            step.overrides(CROPPED, config.overrides()),
+        )
         settings = settings_files.overridden(
             dataset.settings, [Layer("The Launchpad", {"crop": overrides} if overrides else {})]
         )
         if settings.crop is None or not converted.info.pictures:
             reason = "The settings say `crop: false`." if settings.crop is None else "The dataset has no camera."
+            if (current_root(dataset.cropped) / MANIFEST).exists():
+                reason += f" The older crop at {dataset.cropped} no longer follows the dataset: delete it."
+                context.log.warning(reason)
             step.record(CROPPED, version, has_crop=False)
             return dg.MaterializeResult(
                 data_version=dg.DataVersion("skipped"), metadata={"status": "skipped", "reason": reason}
@@ -102,6 +110,6 @@ def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: 
         step.log(build)
         cropped = Dataset(current_root(dataset.cropped))
         shown = {"before_and_after": metadata.picture(previews.before_and_after(converted, cropped, build.boxes))}
-        shown |= metadata.of_build(build, cropped) | metadata.make_permanent(dataset.key, "crop", overrides)
+        shown |= metadata.of_build(build, cropped) | metadata.make_permanent(dataset, "crop", overrides)
         step.record(CROPPED, version, has_crop=True)
     return dg.MaterializeResult(data_version=dg.DataVersion(build.version), metadata=shown | {"repo_id": build.repo_id})

@@ -14,6 +14,8 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.operations import previews
 from robodata_pipelines.operations.card import as_text
 from robodata_pipelines.operations.inspect import Look
+from robodata_pipelines.operations.intake import folder_layers
+from robodata_pipelines.operations.lab import LabDataset
 from robodata_pipelines.operations.results import BuildResult, StatsResult
 
 Metadata = dict[str, Any]
@@ -113,11 +115,16 @@ def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:
     return shown | remarks(result) | {"path": dg.MetadataValue.path(result.stats_path)}
 
 
-def make_permanent(key: str, section: str, overrides: Mapping[str, Any]) -> Metadata:
+def make_permanent(dataset: LabDataset, section: str, overrides: Mapping[str, Any]) -> Metadata:
     if not overrides:
         return {}
-    text = yaml.safe_dump({"datasets": {key: {section: dict(overrides)}}}, default_flow_style=None, allow_unicode=True)
-    lead = "These options stand until the recordings or settings change. To keep them, add this to robodata.yaml:"
+    values: dict[str, Any] = {section: dict(overrides)}
+    # The folder's own file outranks robodata.yaml.
+    is_in_folder = any(section in layer.values for layer in folder_layers(dataset.raw))
+    values = values if is_in_folder else {"datasets": {dataset.key: values}}
+    text = yaml.safe_dump(values, default_flow_style=None, allow_unicode=True)
+    file = "the dataset.yaml in its raw folder" if is_in_folder else "robodata.yaml"
+    lead = f"These options stand until the recordings or settings change. To keep them, merge this into {file}:"
     # An indented block, because text inside could close a fence.
     return {
         "make_permanent": dg.MetadataValue.md(lead + "\n\n" + "".join(f"    {line}\n" for line in text.splitlines()))

@@ -1,6 +1,7 @@
 """Decides which assets of which datasets need a run. The sensor and the schedule both ask here."""
 
 import bisect
+import itertools
 import time
 from dataclasses import dataclass, field
 
@@ -9,7 +10,8 @@ import dagster as dg
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.operations.lab import LabConfig
-from robodata_pipelines.operations.manifest import MANIFEST
+from robodata_pipelines.operations.manifest import MANIFEST, read_manifest
+from robodata_pipelines.operations.published import CARD
 from robodata_pipelines.operations.results import storage_faults
 from robodata_pipelines.orchestration.heartbeat import is_ours
 from robodata_pipelines.orchestration.partitions import (
@@ -22,7 +24,7 @@ from robodata_pipelines.orchestration.partitions import (
     STATS,
     datasets,
 )
-from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, read_seen
+from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, published_version, read_seen
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.storage.location import Location
@@ -50,11 +52,14 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, lab: LabConfig, instance: dg.DagsterInstance) -> None:
-        self._lab, self._instance = lab, instance
+    def __init__(self, lab: LabConfig, instance: dg.DagsterInstance, thorough: bool = False) -> None:
+        """`thorough` also looks into the outputs, which costs too much for every few seconds."""
+        self._lab, self._instance, self._thorough = lab, instance, thorough
         self.known = set(instance.get_dynamic_partitions(datasets.name or ""))
         runs = instance.get_runs(dg.RunsFilter(statuses=_IN_FLIGHT))
         self._in_flight = {run.tags[PARTITION_TAG] for run in runs if is_ours(run)}
+        runs = instance.get_runs(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE]), limit=50)
+        self._failed_lately = {run.tags[PARTITION_TAG] for run in runs if is_ours(run)}
         self._done = {asset: self._materialized(asset) for asset in ASSETS}
 
     def _materialized(self, asset: str) -> set[str]:
@@ -63,10 +68,12 @@ class Planner:
         return {key for key, status in statuses.items() if status and status.value == "MATERIALIZED"}
 
     def plan(self, resume_after: str = "", most: int | None = None, budget: float = BUDGET_SECONDS) -> Plan:
-        plan, deadline = Plan(remarks=self._lab.unused_sections()), time.monotonic() + budget
-        keys = sorted(self._lab.entries)
+        keys, deadline = sorted(self._lab.entries), time.monotonic() + budget
         if not keys:
-            plan.remarks.append(f"{self._lab.raw} is missing or holds no datasets.")
+            return Plan(remarks=[f"{self._lab.raw} is missing or holds no datasets. Any outputs stay as they are."])
+        plan = Plan(remarks=self._lab.unused_sections())
+        if gone := sorted(self.known - {*keys}):
+            plan.remarks.append(f"Gone from {self._lab.raw}, so their outputs stay as they are: {some(gone)}.")
         first = bisect.bisect(keys, resume_after)
         stopped, empty = [], []
         for key in keys[first:] + keys[:first]:
@@ -102,7 +109,8 @@ class Planner:
         listing = discover(dataset.raw)
         if listing.is_empty and not listing.refused and (not seen.version or dataset.settings.keep_missing):
             return Need(key, (), "")
-        inputs = inputs_of(dataset.settings, listing.signature, seen.version)
+        version = published_version(dataset.lerobot, seen)
+        inputs = inputs_of(dataset.settings, listing.signature, version)
         quiet, busy = quiet_part(listing, self._lab.settings.settle_seconds)
         has_settled = quiet != seen.quiet or not busy
         stale = {asset for asset in ASSETS if seen.inputs.get(asset) != inputs[asset] or key not in self._done[asset]}
@@ -112,10 +120,12 @@ class Planner:
             return None
         if seen.waiting and not changed and not has_settled and not seen.version:
             return None
-        if (seen.waiting and has_settled) or not _is_published(dataset.lerobot):
+        if (seen.waiting and has_settled) or not version or (self._thorough and _is_doubtful(dataset.lerobot)):
             stale.add(LEROBOT)
-        if seen.has_crop and not _is_published(dataset.cropped):
+        if seen.has_crop and (not _is_published(dataset.cropped) or (self._thorough and _is_doubtful(dataset.cropped))):
             stale.add(CROPPED)
+        if not stale and key in self._failed_lately and self._lost_its_checks(key):
+            stale.add(LEROBOT)
         if stale & {RAW, LEROBOT}:
             stale |= {STATS, CROPPED, LEROBOT, RAW}
         assets = tuple(asset for asset in ASSETS if asset in stale)
@@ -124,6 +134,11 @@ class Planner:
             if assets
             else None
         )
+
+    def _lost_its_checks(self, key: str) -> bool:
+        """A run can fail after its last asset."""
+        runs = filter(is_ours, self._instance.get_runs(dg.RunsFilter(tags={PARTITION_TAG: key}), limit=5))
+        return any(run.status == dg.DagsterRunStatus.FAILURE for run in itertools.islice(runs, 1))
 
     def _has_failed_enough(self, need: Need) -> bool:
         if need.key not in self.known:
@@ -140,3 +155,14 @@ class Planner:
 
 def _is_published(location: Location) -> bool:
     return (current_root(location) / MANIFEST).exists()
+
+
+def _is_doubtful(location: Location) -> bool:
+    """Whether files are lost or have another size, or the recordings lacked zarr chunks that may have come since."""
+    root = current_root(location)
+    manifest, sizes = read_manifest(root), {path: entry.size for path, entry in root.walk().items()}
+    return (
+        manifest is None
+        or any(sizes.get(path) != file.size for path, file in manifest.files.items() if path != CARD)
+        or any(episode.absent_chunks and not episode.missing for episode in manifest.episodes)
+    )

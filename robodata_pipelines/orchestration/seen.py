@@ -1,13 +1,15 @@
 """What each asset's last successful run saw of the recordings and the settings files, not of its overrides."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.operations.lab import LabConfig
-from robodata_pipelines.operations.manifest import dump, load
+from robodata_pipelines.operations.manifest import MANIFEST, dump, load, read_manifest
 from robodata_pipelines.orchestration.partitions import CROPPED, LEROBOT, RAW, STATS
 from robodata_pipelines.settings import DatasetSettings
 from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.store import current_root
 
 
 @dataclass
@@ -21,6 +23,10 @@ class Seen:
     settings: str = ""
     version: str = ""
     """Of the converted dataset; empty while nothing is published."""
+    stamp: str = ""
+    """Of its manifest, which saves reading that to find out whether a command has published another version."""
+    overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By asset: the Launchpad's options that stand."""
     has_crop: bool = False
     waiting: bool = False
     shared_files: bool = True
@@ -36,6 +42,15 @@ def read_seen(lab: LabConfig, key: str) -> Seen:
 
 def write_seen(lab: LabConfig, key: str, seen: Seen) -> None:
     _file(lab, key).write_bytes(dump(seen))
+
+
+def published_version(dataset: Location, seen: Seen | None = None) -> str:
+    """Empty if nothing is published."""
+    root = current_root(dataset)
+    if seen and (entry := (root / MANIFEST).entry()) and entry.signature == seen.stamp:
+        return seen.version
+    manifest = read_manifest(root)
+    return manifest.version if manifest else ""
 
 
 def conversion_key(settings: DatasetSettings) -> str:

@@ -10,11 +10,11 @@ import dagster as dg
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.operations.lab import LabConfig
-from robodata_pipelines.operations.manifest import read_manifest
+from robodata_pipelines.operations.manifest import MANIFEST, read_manifest
 from robodata_pipelines.operations.results import throttled
 from robodata_pipelines.orchestration.partitions import INPUT_TAG
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
-from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, read_seen, write_seen
+from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, published_version, read_seen, write_seen
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.storage.store import current_root
@@ -25,12 +25,23 @@ class Step:
         self._context, self.lab = context, lab
         self.dataset = lab.dataset(context.partition_key)
         self._recordings = self._quiet = ""
+        self._overrides: dict[str, Any] = {}
+
+    @property
+    def _is_automatic(self) -> bool:
+        """A re-execution has the planner's tags, but a person asked for it."""
+        return INPUT_TAG in self._context.run.tags and not self._context.run.parent_run_id
 
     @property
     def settle_seconds(self) -> float:
-        """Only the planner's runs wait. A re-execution has their tags, but a person asked for it."""
-        run = self._context.run
-        return self.lab.settings.settle_seconds if INPUT_TAG in run.tags and not run.parent_run_id else 0
+        return self.lab.settings.settle_seconds if self._is_automatic else 0
+
+    def overrides(self, asset: str, given: dict[str, Any]) -> dict[str, Any]:
+        """The Launchpad's options. The planner's runs keep the last that worked, until the asset's inputs change."""
+        seen = read_seen(self.lab, self.dataset.key)
+        unchanged = seen.inputs.get(asset) == inputs_of(self.dataset.settings, "", self.converted[1])[asset]
+        self._overrides = seen.overrides.get(asset, {}) if self._is_automatic and unchanged else given
+        return self._overrides
 
     @property
     def where(self) -> dict[str, Any]:
@@ -73,7 +84,12 @@ class Step:
     def record(self, asset: str, version: str = "", **facts: Any) -> None:
         seen = read_seen(self.lab, self.dataset.key)
         seen.inputs[asset] = inputs_of(self.dataset.settings, self._recordings, version)[asset]
-        seen.version = version or seen.version
+        seen.overrides[asset] = self._overrides
+        if version:
+            entry = (current_root(self.dataset.lerobot) / MANIFEST).entry()
+            # The stamp is taken first, so that it never vouches for a version that came after this step's.
+            is_current = published_version(self.dataset.lerobot) == version
+            seen.version, seen.stamp = version, entry.signature if entry and is_current else ""
         if "waiting" in facts:
             facts |= {"quiet": self._quiet, "entry": self.dataset.raw.name, "version": version}
             facts |= {"settings": conversion_key(self.dataset.settings)}

@@ -44,11 +44,11 @@ def new_episodes_sensor(context: dg.SensorEvaluationContext, lab: Lab) -> dg.Sen
 
 @dg.schedule(job=build_dataset, cron_schedule="0 2 * * *", default_status=dg.DefaultScheduleStatus.RUNNING)
 def nightly_backfill(context: dg.ScheduleEvaluationContext, lab: Lab) -> list[dg.RunRequest] | dg.SkipReason:
-    """At 02:00 UTC, requests whatever the sensor would. It keeps a lab current that has the sensor off by day."""
+    """At 02:00 UTC, requests whatever the sensor would, and the datasets whose outputs have lost files."""
     fail_dead_runs(context.instance)
     with plain_failures():
         config = lab.load()
-        planner = Planner(config, context.instance)
+        planner = Planner(config, context.instance, thorough=True)
         # A schedule has no cursor. Should its time run out, starting elsewhere each night still reaches every dataset.
         keys = sorted(config.entries) or [""]
         plan = planner.plan(keys[int(time.time() // 86400) * 7919 % len(keys)], budget=2 * BUDGET_SECONDS)

@@ -19,6 +19,7 @@ SUFFIX = re.compile(r"\.(hdf5|h5|hdf|he5|zarr\.zip|zarr|zip)$", re.IGNORECASE)
 SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
 _LEROBOT_INFO = "meta/info.json"
 _HDF5_MAGIC = b"\x89HDF"
+_NOT_UTF8 = "its name is not valid UTF-8, so no manifest can hold it. Rename it"
 _natural = natsort_keygen(alg=ns.IGNORECASE)
 
 
@@ -75,11 +76,17 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "@eaDir")
 
 
+def _printable(name: str) -> str:
+    return name.encode(errors="backslashreplace").decode()
+
+
 def discover(source: Location) -> Listing:
     """`source` is a recording or a folder of them."""
     entry = source.entry()
     if entry is None:
         raise RobodataError(f"{source} does not exist. Check the path, and that its disk is mounted.")
+    if (printable := _printable(source.name)) != source.name:
+        raise RobodataError(f"{printable}: {_NOT_UTF8}.")
     children = source.children() if entry.is_dir else {}
     if entry.is_dir and not _is_zarr(source.name, children):
         listing = Listing(source)
@@ -133,7 +140,9 @@ def _zarr_metadata(group: Location, children: dict[str, Entry], depth: int) -> d
         if name == "episode_ends":
             inner = child.walk()
         elif metadata := _array_metadata(child):
-            inner = {"": entry, "metadata": metadata}
+            # Zarr v3 keeps its chunks one folder further down.
+            chunks = (child / "c").entry() if isinstance(child, LocalLocation) else None
+            inner = {"": entry, "metadata": metadata} | ({"c": chunks} if chunks else {})
         elif any((child / marker).exists() for marker in ZARR_GROUP_FILES):
             inner = _zarr_metadata(child, child.children(), depth + 1)
         else:
@@ -171,9 +180,9 @@ class _Search:
             path = folder + name
             if is_hidden(name) or not self._may_follow(path, entry):
                 continue
-            if (printable := path.encode(errors="backslashreplace").decode()) != path:
+            if (printable := _printable(path)) != path:
                 if entry.is_dir or SUFFIX.search(name):
-                    listing.refused[printable] = "its name is not valid UTF-8, so no manifest can hold it. Rename it"
+                    listing.refused[printable] = _NOT_UTF8
                 continue
             if not entry.is_dir:
                 if SUFFIX.search(name) and not name.lower().endswith(".zarr"):

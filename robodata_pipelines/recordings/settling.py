@@ -1,13 +1,14 @@
 """Which episodes an automatic run leaves for later, because their recorder may still be writing them."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing
 from robodata_pipelines.recordings.kinds import apparent_kind
-from robodata_pipelines.recordings.model import Contents, RawEpisode
+from robodata_pipelines.recordings.model import Contents, RawEpisode, Stream
 from robodata_pipelines.recordings.survey import Survey
 
 
@@ -49,9 +50,29 @@ def settle(survey: Survey, seconds: float) -> tuple[Survey, Waiting]:
     return replace(survey, contents=ready), waiting
 
 
+def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Survey, dict[str, float]]:
+    """Dates each buffer that lacks chunks by when it was first seen as it is now, and returns those times too.
+
+    It may be half copied, and no file's time tells: a copy can keep the times, and a bucket's folders have none.
+    """
+    recordings, times = [], {}
+    for recording in survey.listing.recordings:
+        episodes = survey.contents.get(recording.path, Contents()).episodes if recording.kind == "zarr" else ()
+        if any(stream.lacks_chunks and _is_vital(stream) for episode in episodes for stream in episode.streams):
+            state = fingerprint(recording.path, recording.signature, [episode.signature for episode in episodes])
+            times[state] = first_seen.get(state, time.time())
+            recording = replace(recording, modified=times[state])
+        recordings.append(recording)
+    return replace(survey, listing=replace(survey.listing, recordings=recordings)), times
+
+
+def _is_vital(stream: Stream) -> bool:
+    return apparent_kind(stream) in ("camera", "depth") or roles.is_core(stream.key)
+
+
 def _looks_complete(episode: RawEpisode) -> bool:
-    pictures = [stream for stream in episode.streams if apparent_kind(stream) in ("camera", "depth")]
-    rows = [stream.rows for stream in episode.streams if stream in pictures or roles.is_core(stream.key)]
-    if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in pictures):
+    vital = list(filter(_is_vital, episode.streams))
+    rows = [stream.rows for stream in vital]
+    if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in vital):
         return False
     return not rows or (min(rows) > 0 and max(rows) - min(rows) <= max(1, 0.05 * max(rows)))

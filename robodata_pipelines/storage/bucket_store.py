@@ -1,6 +1,7 @@
 """Versions in a bucket: each is a whole tree under its own prefix, and a pointer names the current one."""
 
 import json
+import re
 import uuid
 from pathlib import Path
 
@@ -8,11 +9,12 @@ from robodata_pipelines.errors import RobodataError, StorageError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.storage.location import Location, private_temp_folder
 from robodata_pipelines.storage.remote import RemoteLocation, error_code
-from robodata_pipelines.storage.store import SAFE_NAME, Store, check_name
+from robodata_pipelines.storage.store import Store, check_name
 
 POINTER = "current.json"
 FORMAT = 1
-_OURS = ("versions", "pieces", "cache", "pins")
+_NUMBERED = {"versions": re.compile(r"(\d{6,})-[0-9a-f]{12}"), "pieces": re.compile(r"(\d{6,})")}
+_OURS = (*_NUMBERED, "cache", "pins")
 
 
 def follow_pointer(location: Location) -> Location:
@@ -27,16 +29,17 @@ def _history(content: bytes, location: Location) -> list[str]:
         if pointer["format"] > FORMAT:
             raise RobodataError(f"{location} was written by a newer robodata-pipelines. Upgrade this one.")
         history = [pointer["version"], *pointer["older"]]
-        if all(SAFE_NAME.fullmatch(name) and _number(name) for name in history):
+        if all(map(_number, history)):
             return history
     except (ValueError, KeyError, TypeError):
         pass
     raise RobodataError(f"{location / POINTER} is not a pointer that robodata wrote. Restore it, or use another URL.")
 
 
-def _number(name: str) -> int:
-    number = name.split("-")[0]
-    return int(number) if number.isdigit() else 0
+def _number(name: str, folder: str = "versions") -> int:
+    """0 for a name that is not ours."""
+    found = _NUMBERED[folder].fullmatch(name)
+    return int(found[1]) if found else 0
 
 
 class BucketStore(Store):
@@ -84,9 +87,11 @@ class BucketStore(Store):
         if self._history:
             return self.location / "versions" / self._history[0]
         names = set(self.location.children())
-        if names.issubset(_OURS) and all(_number(name) for name in (self.location / "versions").children()):
-            return None
-        return self.location
+        if not names:
+            entry = self.location.entry()
+            return self.location if entry and not entry.is_dir and entry.size else None
+        inner = ((name, folder) for folder in _NUMBERED for name in (self.location / folder).children())
+        return None if names.issubset(_OURS) and all(_number(*one) for one in inner) else self.location
 
     def version(self, name: str) -> Location:
         kept = {version: version for version in self._history} | self._pins()
@@ -106,13 +111,17 @@ class BucketStore(Store):
         # A put whose reply was lost is refused when it is repeated, although it won.
         if not put_if(pointer, content, self._tag) and pointer.read_if_present() != content:
             stage.remove()
-            raise StorageError(f"Another build published {self.location} first, so this one did not. Run it again.")
-        kept = {stage.name, *older, *self._pins().values()}
-        for folder in ("versions", "pieces"):
-            for name in (self.location / folder).children():
-                if name not in kept and 0 < _number(name) <= self._next:
-                    (self.location / folder / name).remove()
+            raise self.overtaken()
         self._begin()
+        kept = {stage.name, *older, *self._pins().values()}
+        for folder in _NUMBERED:
+            for name in (self.location / folder).children():
+                if name not in kept and 0 < _number(name, folder) <= _number(stage.name):
+                    (self.location / folder / name).remove()
+
+    def is_overtaken(self) -> bool:
+        entry = (self.location / POINTER).entry()
+        return entry is not None and entry.stamp != self._tag
 
     def pin(self, name: str) -> Location:
         check_name(name, "a pin's name")

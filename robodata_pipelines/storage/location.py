@@ -127,7 +127,7 @@ def locate(place: Place, options: Mapping[str, Any] | None = None, base: Path | 
     text = os.fspath(place).removeprefix("file://")
     if not text:
         raise RobodataError("A path is empty. Give a folder, a file or a URL.")
-    if re.match(r"[a-z][a-z0-9+]*://", text):
+    if re.match(r"[a-z][a-z0-9+]+://", text, re.IGNORECASE):
         from robodata_pipelines.storage.remote import RemoteLocation
 
         return RemoteLocation.parse(text, options or {})

@@ -15,16 +15,15 @@ from typing import IO, Any, Self, TypeVar
 
 import fsspec
 import tenacity
-from fsspec.caching import BlockCache
 
-from robodata_pipelines.errors import RobodataError, StorageError, missing_extra
+from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, missing_extra
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location
+from robodata_pipelines.storage.ranged_file import RangedFile
 
 Result = TypeVar("Result")
 _SECRET = re.compile(r"secret|token|password|^key$|_key$|key_id|credential|connection_string", re.IGNORECASE)
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, TypeError, NotImplementedError)
 _FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
-_BLOCK = 1 << 20
 _answered: set[tuple[str, str]] = set()
 
 
@@ -42,9 +41,12 @@ class RemoteLocation(Location):
                 f"A {protocol}:// URL holds a login or a query, which would end up in logs. Put credentials in the "
                 "environment, and other options under `storage_options`."
             )
+        protocol = "s3" if protocol.lower() == "s3a" else protocol.lower()
+        if protocol == "s3" and {"", ".", ".."} & {*path.rstrip("/").split("/")}:
+            raise RobodataError(f"{url} has an empty part, or dots for one. Write it as s3://BUCKET/FOLDER.")
         _refuse_secrets(options)
-        location = cls("s3" if protocol == "s3a" else protocol, path.rstrip("/"), json.dumps(options, sort_keys=True))
-        return replace(location, path=location.fs._strip_protocol(url).rstrip("/"))
+        location = cls(protocol, path.rstrip("/"), json.dumps(options, sort_keys=True))
+        return replace(location, path=location.fs._strip_protocol(f"{protocol}://{path}").rstrip("/"))
 
     def __str__(self) -> str:
         return self.path if "://" in self.path else f"{self.protocol}://{self.path}"
@@ -92,7 +94,7 @@ class RemoteLocation(Location):
             _answered.add(server)
             raise
         except Exception as error:
-            raise StorageError(
+            raise UnreachableError(
                 f"Cannot reach {self}: {error}. Check the server, `storage_options` and the credentials in the "
                 "environment, then run again."
             ) from error
@@ -130,7 +132,7 @@ class RemoteLocation(Location):
         entry = self.entry()
         if entry is None:
             raise FileNotFoundError(2, "No such object", str(self))
-        return io.BufferedReader(_RangedFile(self, entry.size))
+        return io.BufferedReader(RangedFile(self.read_bytes, entry.size))
 
     def write_bytes(self, content: bytes) -> None:
         self._write(lambda: self.fs.pipe_file(self.path, content))
@@ -208,32 +210,3 @@ def _entry(info: Mapping[str, Any]) -> Entry:
     time = next((info[key] for key in ("LastModified", "mtime", "last_modified", "created") if info.get(key)), 0)
     modified = time.timestamp() if isinstance(time, datetime) else float(time)
     return Entry(int(info["size"]), modified, str(info.get("ETag") or info.get("etag") or modified).strip('"'))
-
-
-class _RangedFile(io.RawIOBase):
-    """Small reads share cached blocks, as HDF5's scattered metadata needs. Large ones are one request each."""
-
-    def __init__(self, location: RemoteLocation, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
-        self._blocks = BlockCache(_BLOCK, lambda start, stop: location.read_bytes(start, min(stop, size)), size, 16)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        start, stop = self._position, min(self._position + len(view), self._size)
-        if start >= stop:
-            return 0
-        fetch = self._location.read_bytes if stop - start > 2 * _BLOCK else self._blocks._fetch
-        content = fetch(start, stop)
-        view[: len(content)] = content
-        self._position += len(content)
-        return len(content)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
 from robodata_pipelines.storage.location import LocalLocation, Location
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
@@ -49,6 +49,13 @@ class Store(ABC):
     def pin(self, name: str) -> Location:
         """Keeps the current version under a name, or finds the one that has it."""
 
+    def is_overtaken(self) -> bool:
+        """Whether a build that the lock does not reach has published meanwhile, and cleared this one's work."""
+        return False
+
+    def overtaken(self) -> StorageError:
+        return StorageError(f"Another build published {self.location} first, so this one did not. Run it again.")
+
     @abstractmethod
     def _lock_path(self) -> Path: ...
 
@@ -69,6 +76,10 @@ class Store(ABC):
         try:
             self._begin()
             yield
+        except (OSError, RobodataError) as error:
+            if not isinstance(error, UnreachableError) and self.is_overtaken():
+                raise self.overtaken() from error
+            raise
         finally:
             lock.release()
 

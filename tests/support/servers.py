@@ -124,14 +124,16 @@ class DaskCluster:
         for _ in range(workers):
             self.add_worker()
 
-    def _start(self, role, *flags, environment=None):
+    def _start(self, role, *flags, environment=None, cwd=None):
         local = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
         command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *flags, *local]
-        return start(command, self._folder / "log", env=self._environment | (environment or {}), cwd=self._folder)
+        return start(
+            command, self._folder / "log", env=self._environment | (environment or {}), cwd=cwd or self._folder
+        )
 
-    def add_worker(self, environment=None):
+    def add_worker(self, **options):
         joined = self._joined()
-        self.workers.append(self._start("worker", self.address, "--nthreads", 1, "--no-nanny", environment=environment))
+        self.workers.append(self._start("worker", self.address, "--nthreads", 1, "--no-nanny", **options))
         wait_for(lambda: self._joined() > joined, "a Dask worker")
 
     def _joined(self):

@@ -81,8 +81,12 @@ class S3Server:
         flags += [f"-{name}={port}" for name, port in self._ports.items()]
         command = [find_weed(), "server", *flags]
         self.process = start(command, self.folder / "log", env=os.environ | S3_ENVIRONMENT, cwd=self.folder)
-        wait_for(lambda: listens(self._ports["s3.port"]), "SeaweedFS")
-        wait_for(self._takes_writes, "SeaweedFS to take writes")
+        try:
+            wait_for(lambda: listens(self._ports["s3.port"]), "SeaweedFS")
+            wait_for(self._takes_writes, "SeaweedFS to take writes")
+        except BaseException:
+            self.stop()
+            raise
 
     def _takes_writes(self):
         try:

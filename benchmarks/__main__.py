@@ -16,7 +16,7 @@ import loky
 from benchmarks import scale_out, workloads
 from benchmarks.timing import fresh, medians, ours, peak_megabytes, peer
 
-GROUPS = ("cameras", "jpeg", "pusht", "crop", "stats", "append", "memory", "scale")
+GROUPS = ("cameras", "longer", "jpeg", "pusht", "crop", "stats", "append", "memory", "scale")
 
 
 def row(work: str, mine: str, theirs: str, ratio: str, target: str = "", holds: bool | None = None) -> None:
@@ -109,6 +109,18 @@ class Bench:
         faster("H.264 on both sides, streaming writer", times["ours"], times["h264"], 2)
         faster("Two workers against one", times["two"], times["one"], 1.8)
         faster(f"The limit: a bare loop in {cores} processes against one", times["bare"], times["bare_one"])
+
+    def longer(self) -> None:
+        """The two ratios that start-up weighs on, with the same episodes three times over."""
+        raw, label = fresh(self.work / "longer"), f"{3 * self.options.episodes} episodes"
+        workloads.repeated(self.raw, raw, 3)
+        times = self.medians(
+            two=lambda: self.convert(raw, "--workers", 2),
+            bare=lambda: peer("bare", raw, fresh(self.out), 2)["seconds"],
+            one=lambda: self.convert(raw, "--workers", 1),
+        )
+        within(f"{label}, against a bare encoder loop", times["two"], times["bare"], 1.25)
+        faster(f"{label}, two workers against one", times["two"], times["one"], 1.8)
 
     def jpeg(self) -> None:
         raw = self.recordings("jpeg", self.options.episodes, jpeg=True)

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from robodata_pipelines.build.result import BuildResult, Progress, StatsResult, VerifyResult
     from robodata_pipelines.errors import RobodataError
     from robodata_pipelines.operations.convert import convert
     from robodata_pipelines.operations.crop import crop
     from robodata_pipelines.operations.inspect import Inspection, inspect
-    from robodata_pipelines.operations.results import BuildResult, Progress, StatsResult, VerifyResult
     from robodata_pipelines.operations.stats import stats
     from robodata_pipelines.operations.verify import verify
     from robodata_pipelines.operations.versions import PullResult, pin, pull
-    from robodata_pipelines.recordings.hdf5_recorder import Hdf5Recorder
-    from robodata_pipelines.recordings.replay_buffer import ReplayBuffer, SequenceSampler
-    from robodata_pipelines.recordings.zarr_recorder import ZarrRecorder
+    from robodata_pipelines.recorders.hdf5_recorder import Hdf5Recorder
+    from robodata_pipelines.recorders.replay_buffer import ReplayBuffer, SequenceSampler
+    from robodata_pipelines.recorders.zarr_recorder import ZarrRecorder
 
 __all__ = [
     "BuildResult",
@@ -48,13 +48,13 @@ _HOMES = {
     "operations.convert": ("convert",),
     "operations.crop": ("crop",),
     "operations.inspect": ("Inspection", "inspect"),
-    "operations.results": ("BuildResult", "Progress", "StatsResult", "VerifyResult"),
+    "build.result": ("BuildResult", "Progress", "StatsResult", "VerifyResult"),
     "operations.stats": ("stats",),
     "operations.verify": ("verify",),
     "operations.versions": ("PullResult", "pin", "pull"),
-    "recordings.hdf5_recorder": ("Hdf5Recorder",),
-    "recordings.replay_buffer": ("ReplayBuffer", "SequenceSampler"),
-    "recordings.zarr_recorder": ("ZarrRecorder",),
+    "recorders.hdf5_recorder": ("Hdf5Recorder",),
+    "recorders.replay_buffer": ("ReplayBuffer", "SequenceSampler"),
+    "recorders.zarr_recorder": ("ZarrRecorder",),
 }
 
 

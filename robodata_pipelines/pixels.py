@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.settings import MAX_PICTURE_SIDE
+from robodata_pipelines.settings.options import MAX_PICTURE_SIDE
 
 Array = NDArray[Any]
 MAX_PICTURE_PIXELS = 64_000_000

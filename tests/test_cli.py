@@ -79,7 +79,7 @@ def test_init_writes_the_projects_own_settings_files_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("robodata_pipelines.definitions", "torch lerobot"), ("robodata_pipelines.cli", "dagster torch lerobot")],
+    [("robodata_pipelines.definitions", "torch lerobot"), ("robodata_pipelines.cli.commands", "dagster torch lerobot")],
 )
 def test_imports_stay_light(module, unwanted):
     script = (

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import yaml
 
-from robodata_pipelines import settings
 from robodata_pipelines.definitions import defs
-from robodata_pipelines.operations.lab import LabConfig
+from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.recordings import layouts
+from robodata_pipelines.settings import options as settings
 from tests.support.reading import command, convert, crop
 from tests.support.recordings import TOP, WRIST, aloha, buffer_arrays, paint, write_hdf5
 from tests.support.servers import PROJECT

@@ -16,9 +16,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError, ZarrRecorder, inspect, pin, verify
+from robodata_pipelines.build.pieces import DigestTask
 from robodata_pipelines.dataset import video_writer
-from robodata_pipelines.operations.pieces import DigestTask
-from robodata_pipelines.recordings.zarr_arrays import ZarrContainer
+from robodata_pipelines.recordings.formats.zarr_arrays import ZarrContainer
 from tests.support.reading import Output, convert, crop, snapshot
 from tests.support.recordings import (
     TOP,

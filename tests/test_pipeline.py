@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from robodata_pipelines.definitions import defs
-from robodata_pipelines.operations.lab import partition_key
+from robodata_pipelines.lab.config import partition_key
 from robodata_pipelines.orchestration import heartbeat
 from robodata_pipelines.orchestration.triggers import new_episodes_sensor, nightly_backfill
 from robodata_pipelines.storage import location
@@ -143,11 +143,11 @@ def test_the_lerobot_check_passes_and_fails(lab, lerobot, monkeypatch):
     assert loaded.passed
     assert "3 episodes and 18 frames" in loaded.description
 
+    from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
     from robodata_pipelines.dataset.reader import Dataset
-    from robodata_pipelines.operations.lerobot_check import load_in_lerobot
 
     root = lab.folder / "data/lerobot/arm"
-    monkeypatch.setattr("robodata_pipelines.operations.lerobot_check._WHOLE_TABLE_BYTES", 0)
+    monkeypatch.setattr("robodata_pipelines.analysis.lerobot_check._WHOLE_TABLE_BYTES", 0)
     assert "1 episodes and 6 frames" in load_in_lerobot(Dataset(location.locate(root))).message
     (root / f"videos/{TOP}/chunk-000/file-000.mp4").write_bytes(b"broken")
     assert not load_in_lerobot(Dataset(location.locate(root))).passed
@@ -236,7 +236,7 @@ def test_a_key_given_twice_a_foreign_name_and_a_vanished_folder_stop_no_other_da
 
 
 def test_stats_samples_pictures_of_new_episodes_only(lab, monkeypatch):
-    from robodata_pipelines.operations.measuring import PictureTask
+    from robodata_pipelines.analysis.measuring import PictureTask
 
     aloha(lab.raw / "arm")
     lab.catch_up()

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from robodata_pipelines import RobodataError, verify
-from robodata_pipelines.operations import assembly
+from robodata_pipelines.build import assembly
 from robodata_pipelines.storage.location import LocalLocation
 from tests.support.reading import ROBODATA, Output, command, convert, flip_byte, snapshot
 from tests.support.recordings import TOP, add_aloha, aloha

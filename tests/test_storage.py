@@ -13,7 +13,7 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
-from robodata_pipelines.operations import assembly
+from robodata_pipelines.build import assembly
 from robodata_pipelines.storage import bucket_store, remote
 from robodata_pipelines.storage.location import locate
 from robodata_pipelines.storage.ranged_file import RangedFile

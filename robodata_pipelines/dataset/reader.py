@@ -17,7 +17,7 @@ from robodata_pipelines.dataset.metadata import DATA_PATH, EPISODES, INFO, STATS
 from robodata_pipelines.dataset.tables import TableReader, open_parquet, read_table, readable, to_numpy
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.settings import parse_rate
+from robodata_pipelines.settings.options import parse_rate
 from robodata_pipelines.storage.location import Entry, Location
 
 _STANDARD_KEYS = {

@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from robodata_pipelines import settings_files
+from robodata_pipelines.build.loop import RunOptions, open_build
+from robodata_pipelines.build.result import BuildResult, OnProgress, storage_faults
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.operations import intake
-from robodata_pipelines.operations.builder import RunOptions, open_build
-from robodata_pipelines.operations.conversion import Request, convert_recordings
-from robodata_pipelines.operations.derive import adopt
-from robodata_pipelines.operations.intake import GivenSettings
-from robodata_pipelines.operations.results import BuildResult, OnProgress, storage_faults
+from robodata_pipelines.inputs import folder as intake
+from robodata_pipelines.inputs.folder import GivenSettings
+from robodata_pipelines.inputs.lerobot import adopt
+from robodata_pipelines.inputs.recordings import Request, convert_recordings
+from robodata_pipelines.settings import layers as settings_files
 from robodata_pipelines.storage.location import Place, locate
 
 

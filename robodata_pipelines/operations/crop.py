@@ -7,20 +7,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from robodata_pipelines import settings_files
+from robodata_pipelines.build.loop import RunOptions, open_build
+from robodata_pipelines.build.result import BuildResult, OnProgress, storage_faults
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import TableReader
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.operations.builder import RunOptions, open_build
-from robodata_pipelines.operations.crop_plan import plan_crops
-from robodata_pipelines.operations.derive import Derivation
-from robodata_pipelines.operations.manifest import DamagedManifestError, read_manifest
-from robodata_pipelines.operations.published import check_apart
-from robodata_pipelines.operations.results import BuildResult, OnProgress, storage_faults
-from robodata_pipelines.recordings.kinds import LABEL_WORDS
-from robodata_pipelines.settings import CropSettings, DatasetSettings
+from robodata_pipelines.inputs.lerobot import Derivation
+from robodata_pipelines.published.manifest import DamagedManifestError, read_manifest
+from robodata_pipelines.published.state import check_apart
+from robodata_pipelines.recordings.mapping.kinds import LABEL_WORDS
+from robodata_pipelines.settings import layers as settings_files
+from robodata_pipelines.settings.options import CropSettings, DatasetSettings
 from robodata_pipelines.storage.location import Place, locate
 from robodata_pipelines.storage.store import current_root
+from robodata_pipelines.transforms.crop import plan_crops
 
 _PIXEL_WORDS = re.compile(r"intrinsic|bbox|bounding|keypoints?_?2d|pixel|(^|[._])(uv|box|boxes)($|[._])|mask|seg", re.I)
 

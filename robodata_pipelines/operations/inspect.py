@@ -8,19 +8,20 @@ from typing import Any
 
 from PIL import Image
 
-from robodata_pipelines import settings_files
+from robodata_pipelines.analysis import previews
+from robodata_pipelines.build.result import storage_faults
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.operations import intake, previews
-from robodata_pipelines.operations.intake import GivenSettings, Intake
-from robodata_pipelines.operations.manifest import Manifest, read_manifest
-from robodata_pipelines.operations.results import storage_faults
-from robodata_pipelines.recordings.columns import FourthChannelVariesError, Reading
+from robodata_pipelines.inputs import folder as intake
+from robodata_pipelines.inputs.folder import GivenSettings, Intake
+from robodata_pipelines.published.manifest import Manifest, read_manifest
 from robodata_pipelines.recordings.discovery import Listing
+from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError, Reading
 from robodata_pipelines.recordings.model import Rejection
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.settings import DatasetSettings
+from robodata_pipelines.settings import layers as settings_files
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location, Place, locate
 from robodata_pipelines.storage.store import current_root
 

@@ -7,28 +7,29 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from robodata_pipelines import pixels, settings_files
+from robodata_pipelines import pixels
+from robodata_pipelines.analysis.measuring import Pictures
+from robodata_pipelines.build.pieces import Source, Trace
+from robodata_pipelines.build.result import Meter, OnProgress
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import sample_indices
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some
-from robodata_pipelines.operations import intake
-from robodata_pipelines.operations.crop_plan import CameraCrop
-from robodata_pipelines.operations.derive import Derivation
-from robodata_pipelines.operations.manifest import Manifest
-from robodata_pipelines.operations.measuring import Pictures
-from robodata_pipelines.operations.pieces import Source, Trace
-from robodata_pipelines.operations.recorded import episodes_of
-from robodata_pipelines.operations.results import Meter, OnProgress
-from robodata_pipelines.operations.workers import Workers
+from robodata_pipelines.inputs import folder as intake
+from robodata_pipelines.inputs.lerobot import Derivation
+from robodata_pipelines.inputs.mapped import episodes_of
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.columns import FourthChannelVariesError
+from robodata_pipelines.published.manifest import Manifest
+from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
 from robodata_pipelines.recordings.survey import survey
-from robodata_pipelines.settings import DatasetSettings
-from robodata_pipelines.settings_files import Layer
+from robodata_pipelines.settings import layers as settings_files
+from robodata_pipelines.settings.layers import Layer
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import current_root
+from robodata_pipelines.transforms.crop import CameraCrop
+from robodata_pipelines.workers.tasks import Workers
 
 _PICTURES = 8
 _COARSE = 16

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from robodata_pipelines import settings_files
+from robodata_pipelines.analysis import measuring
+from robodata_pipelines.analysis.measuring import Measurement
+from robodata_pipelines.build.assembly import seal, stats_options
+from robodata_pipelines.build.loop import lock
+from robodata_pipelines.build.result import OnProgress, StatsResult, storage_faults
 from robodata_pipelines.dataset.features import INDEX_COLUMNS
 from robodata_pipelines.dataset.metadata import EPISODES, STATS, Info, Stats, with_episode_stats
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import RobodataError, some, suggest
-from robodata_pipelines.operations import measuring
-from robodata_pipelines.operations.assembly import seal, stats_options
-from robodata_pipelines.operations.builder import lock
-from robodata_pipelines.operations.manifest import MANIFEST, read_manifest
-from robodata_pipelines.operations.measuring import Measurement
-from robodata_pipelines.operations.published import Published, examine
-from robodata_pipelines.operations.results import OnProgress, StatsResult, storage_faults
-from robodata_pipelines.operations.workers import open_workers
-from robodata_pipelines.settings import StatsSettings
+from robodata_pipelines.published.manifest import MANIFEST, read_manifest
+from robodata_pipelines.published.state import Published, examine
+from robodata_pipelines.settings import layers as settings_files
+from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.disk_store import carry
 from robodata_pipelines.storage.location import Location, Place, locate
 from robodata_pipelines.storage.store import Store, current_root, open_store
+from robodata_pipelines.workers.tasks import open_workers
 
 
 def stats(

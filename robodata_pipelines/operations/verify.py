@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from robodata_pipelines.analysis import checks, measuring
+from robodata_pipelines.build.result import OnProgress, VerificationError, VerifyResult, storage_faults
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import some
-from robodata_pipelines.operations import checks, intake, measuring, source_check
-from robodata_pipelines.operations.manifest import Manifest, read_manifest
-from robodata_pipelines.operations.published import examine
-from robodata_pipelines.operations.results import OnProgress, VerificationError, VerifyResult, storage_faults
-from robodata_pipelines.operations.workers import open_workers
-from robodata_pipelines.settings import StatsSettings
+from robodata_pipelines.inputs import folder as intake
+from robodata_pipelines.operations import source_check
+from robodata_pipelines.published.manifest import Manifest, read_manifest
+from robodata_pipelines.published.state import examine
+from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.location import Place, locate
 from robodata_pipelines.storage.store import current_root
+from robodata_pipelines.workers.tasks import open_workers
 
 _REMEDY = "`robodata stats --force` recomputes it."
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from robodata_pipelines.build.loop import lock
+from robodata_pipelines.build.result import Meter, OnProgress, storage_faults
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.operations.builder import lock
-from robodata_pipelines.operations.manifest import MANIFEST, Manifest, read_manifest
-from robodata_pipelines.operations.published import Published, check_apart, claim, examine, refuse_foreign
-from robodata_pipelines.operations.results import Meter, OnProgress, storage_faults
+from robodata_pipelines.published.manifest import MANIFEST, Manifest, read_manifest
+from robodata_pipelines.published.state import Published, check_apart, claim, examine, refuse_foreign
 from robodata_pipelines.storage.disk_store import carry
 from robodata_pipelines.storage.location import LocalLocation, Location, Place, locate
 from robodata_pipelines.storage.store import check_name, current_root, open_store

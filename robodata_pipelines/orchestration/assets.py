@@ -5,23 +5,23 @@ from contextlib import suppress
 
 import dagster as dg
 
-from robodata_pipelines import settings_files
+from robodata_pipelines.analysis import previews
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.operations import previews
+from robodata_pipelines.lab.seen import conversion_key
 from robodata_pipelines.operations.convert import convert
 from robodata_pipelines.operations.crop import crop
 from robodata_pipelines.operations.inspect import look
-from robodata_pipelines.operations.manifest import MANIFEST, DamagedManifestError, read_manifest
 from robodata_pipelines.operations.stats import StatsJob
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.checks import EPISODES_COMPLETE, episodes_complete
 from robodata_pipelines.orchestration.partitions import CROPPED, LEROBOT, RAW, STATS, datasets
 from robodata_pipelines.orchestration.resources import Lab
 from robodata_pipelines.orchestration.run_config import BuildConfig, CropConfig, StatsConfig
-from robodata_pipelines.orchestration.seen import conversion_key
 from robodata_pipelines.orchestration.step import step_of
-from robodata_pipelines.settings_files import Layer
+from robodata_pipelines.published.manifest import MANIFEST, DamagedManifestError, read_manifest
+from robodata_pipelines.settings import layers as settings_files
+from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.storage.store import current_root, open_store
 
 GROUP = "robot_data"

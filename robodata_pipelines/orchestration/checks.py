@@ -4,15 +4,15 @@ import warnings
 
 import dagster as dg
 
+from robodata_pipelines.analysis.findings.numbers import find_oddities
+from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
+from robodata_pipelines.build.card import as_text
+from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.operations.card import as_text
-from robodata_pipelines.operations.lerobot_check import load_in_lerobot
-from robodata_pipelines.operations.quality import find_oddities
-from robodata_pipelines.operations.results import BuildResult
+from robodata_pipelines.lab.seen import read_seen
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.partitions import CROPPED, LEROBOT, datasets
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
-from robodata_pipelines.orchestration.seen import read_seen
 from robodata_pipelines.storage.store import current_root
 
 # Without a partitions definition, a check's results would not say which dataset they are about.

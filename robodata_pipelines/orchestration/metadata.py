@@ -9,14 +9,14 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from robodata_pipelines.analysis import previews
+from robodata_pipelines.build.card import as_text
+from robodata_pipelines.build.result import BuildResult, StatsResult
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.operations import previews
-from robodata_pipelines.operations.card import as_text
+from robodata_pipelines.inputs.folder import folder_layers
+from robodata_pipelines.lab.config import LabDataset
 from robodata_pipelines.operations.inspect import Look
-from robodata_pipelines.operations.intake import folder_layers
-from robodata_pipelines.operations.lab import LabDataset
-from robodata_pipelines.operations.results import BuildResult, StatsResult
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 import dagster as dg
 
+from robodata_pipelines.build.result import storage_faults
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.operations.lab import LabConfig
-from robodata_pipelines.operations.manifest import MANIFEST, read_manifest
-from robodata_pipelines.operations.published import CARD
-from robodata_pipelines.operations.results import storage_faults
+from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.lab.seen import conversion_key, inputs_of, published_version, read_seen
 from robodata_pipelines.orchestration.heartbeat import is_ours
 from robodata_pipelines.orchestration.partitions import (
     ASSETS,
@@ -24,7 +23,8 @@ from robodata_pipelines.orchestration.partitions import (
     STATS,
     datasets,
 )
-from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, published_version, read_seen
+from robodata_pipelines.published.manifest import MANIFEST, read_manifest
+from robodata_pipelines.published.state import CARD
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.storage.location import Location

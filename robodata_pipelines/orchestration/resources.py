@@ -7,9 +7,9 @@ from typing import Self
 
 import dagster as dg
 
+from robodata_pipelines.build.result import storage_faults
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.operations.lab import LabConfig
-from robodata_pipelines.operations.results import storage_faults
+from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.orchestration.heartbeat import beating
 
 

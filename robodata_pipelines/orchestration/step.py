@@ -7,14 +7,14 @@ from typing import Any
 
 import dagster as dg
 
+from robodata_pipelines.build.result import throttled
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.operations.lab import LabConfig
-from robodata_pipelines.operations.manifest import MANIFEST, read_manifest
-from robodata_pipelines.operations.results import throttled
+from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.lab.seen import conversion_key, inputs_of, published_version, read_seen, write_seen
 from robodata_pipelines.orchestration.partitions import INPUT_TAG
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
-from robodata_pipelines.orchestration.seen import conversion_key, inputs_of, published_version, read_seen, write_seen
+from robodata_pipelines.published.manifest import MANIFEST, read_manifest
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.storage.store import current_root

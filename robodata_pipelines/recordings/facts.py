@@ -13,10 +13,10 @@ from typing import Any
 
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.container import MAX_KEYS, Stored, Tree, plain
+from robodata_pipelines.recordings.formats.container import MAX_KEYS, Stored, Tree, plain
 from robodata_pipelines.recordings.layouts.base import Cut
 from robodata_pipelines.recordings.model import Facts
-from robodata_pipelines.settings import parse_rate
+from robodata_pipelines.settings.options import parse_rate
 
 Note = Mapping[str, Any]
 _CONTROL_RATES = ("control_freq", "control_hz", "control_frequency", "control_rate")

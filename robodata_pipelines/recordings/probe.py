@@ -8,8 +8,8 @@ import numpy as np
 
 from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.recordings.container import Stored, Tree
 from robodata_pipelines.recordings.facts import name_list, unit_of
+from robodata_pipelines.recordings.formats.container import Stored, Tree
 from robodata_pipelines.recordings.layouts.base import SINGLE_VALUE
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, row_bytes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing
-from robodata_pipelines.recordings.kinds import apparent_kind
+from robodata_pipelines.recordings.mapping.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Contents, RawEpisode, Stream
 from robodata_pipelines.recordings.survey import Survey
 

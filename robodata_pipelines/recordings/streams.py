@@ -8,7 +8,7 @@ import numpy as np
 from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.container import Container, plain
+from robodata_pipelines.recordings.formats.container import Container, plain
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.storage.location import Location
 
@@ -40,11 +40,11 @@ class StreamReader:
             zipped = file.lower().endswith(".zip")
             entry = (self.folder / file).entry()
             if zipped or (entry and entry.is_dir):
-                from robodata_pipelines.recordings.zarr_arrays import ZarrContainer
+                from robodata_pipelines.recordings.formats.zarr_arrays import ZarrContainer
 
                 self._open[file] = ZarrContainer(self.folder, file, zipped)
             else:
-                from robodata_pipelines.recordings.hdf5 import Hdf5Container
+                from robodata_pipelines.recordings.formats.hdf5 import Hdf5Container
 
                 self._open[file] = Hdf5Container(self.folder, file, self.container)
         return self._open[file]
@@ -54,7 +54,7 @@ class StreamReader:
         if not rows:
             return
         if stream.form == "video":
-            from robodata_pipelines.recordings.side_videos import read_frames
+            from robodata_pipelines.recordings.formats.side_videos import read_frames
 
             numbers = [stream.frame_numbers[row] for row in rows]
             yield from (frame[None] for frame in read_frames(self.folder / stream.file, numbers))

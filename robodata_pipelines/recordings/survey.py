@@ -14,15 +14,16 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings import layouts, side_videos
-from robodata_pipelines.recordings.container import MAX_KEYS, Stored, Tree
+from robodata_pipelines.recordings import layouts
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, sidecar_paths
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS, TASK_KEYS, FactFinder
+from robodata_pipelines.recordings.formats import side_videos
+from robodata_pipelines.recordings.formats.container import MAX_KEYS, Stored, Tree
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
 from robodata_pipelines.recordings.model import Contents, Facts, RawEpisode, Stream
 from robodata_pipelines.recordings.probe import probe
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.settings import DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings
 
 _MAX_SIDECAR_BYTES = 256 << 20
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.container import Stored, Tree
-from robodata_pipelines.settings import DatasetSettings
+from robodata_pipelines.recordings.formats.container import Stored, Tree
+from robodata_pipelines.settings.options import DatasetSettings
 
 Value = TypeVar("Value")
 ONE_EPISODE = "one_episode"

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.container import Stored
 from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.formats.container import Stored
 from robodata_pipelines.recordings.layouts import flat
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
 

@@ -9,7 +9,7 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.container import Stored
+from robodata_pipelines.recordings.formats.container import Stored
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
 from robodata_pipelines.recordings.layouts.whole_file import main_group
 

@@ -4,7 +4,7 @@ import posixpath
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.container import MAX_OBJECTS, Stored
+from robodata_pipelines.recordings.formats.container import MAX_OBJECTS, Stored
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
 
 

@@ -1,0 +1,1 @@
+"""Reads a finished dataset: statistics, structural checks, findings and previews."""

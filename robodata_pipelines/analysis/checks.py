@@ -1,0 +1,218 @@
+"""The structural checks of a v3.0 dataset. Every build runs them on its new files, and `verify` on all."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from robodata_pipelines import pixels
+from robodata_pipelines.build.result import Meter, OnProgress
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.metadata import INFO, TASKS, Info
+from robodata_pipelines.dataset.reader import Dataset, Episode
+from robodata_pipelines.dataset.tables import TableReader, to_numpy
+from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.errors import RobodataError, StorageError, some
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import Task, Workers
+
+TOLERANCE_SECONDS = 1e-4
+"""lerobot's default for finding a frame."""
+
+
+def find_problems(
+    dataset: Dataset,
+    workers: Workers,
+    files: Collection[str] | None = None,
+    copied: Collection[str] = (),
+    progress: OnProgress | None = None,
+) -> list[str]:
+    """Checks the metadata, and the content of `files` (default: all). `copied` videos may hold unused frames."""
+    problems = [*_index_problems(dataset), *_file_problems(dataset), *_task_problems(dataset)]
+    firsts = np.cumsum([0, *(episode.length for episode in dataset.episodes)]).tolist()
+    listed = dataset.episode_column("tasks") if "tasks" in dataset.episode_table.column_names else None
+    tables, videos = defaultdict(list), defaultdict(list)
+    for episode in dataset.episodes:
+        tables[episode.data_file].append(episode)
+        for camera, span in episode.videos.items():
+            videos[span.file, camera].append(episode)
+    tasks: list[Task[list[str]]] = [
+        _VideoCheck(path, dataset.root / path, camera, episodes, dataset.info, path in copied, files is None)
+        for (path, camera), episodes in videos.items()
+        if files is None or path in files
+    ]
+    tasks += [
+        _TableCheck(
+            path,
+            dataset.root / path,
+            episodes,
+            [firsts[episode.index] for episode in episodes],
+            dataset.info,
+            dataset.tasks,
+            listed and [listed[episode.index] for episode in episodes],
+        )
+        for path, episodes in tables.items()
+        if files is None or path in files
+    ]
+    found = workers.map(tasks, Meter(progress, "Verifying", [1] * len(tasks)), light=not videos and len(tasks) < 3)
+    return problems + [problem for one in found for problem in one]
+
+
+def _index_problems(dataset: Dataset) -> Iterator[str]:
+    ranges = zip(dataset.episode_column("dataset_from_index"), dataset.episode_column("dataset_to_index"), strict=True)
+    first = 0
+    for episode, (start, stop) in zip(dataset.episodes, ranges, strict=True):
+        if (start, stop) != (first, first + episode.length):
+            yield f"Episode {episode.index} has the index range {start}-{stop}, not {first}-{first + episode.length}."
+        first += episode.length
+    if absent := [name for name in BOOKKEEPING if name not in dataset.info.features]:
+        yield f"{INFO} does not declare {some(absent)}."
+
+
+def _file_problems(dataset: Dataset) -> Iterator[str]:
+    pointed = [path for path, _ in itertools.groupby(episode.data_file for episode in dataset.episodes)]
+    loaded = dataset.loaded_by_lerobot("data/")
+    for path in sorted(set(loaded) - set(pointed)):
+        yield f"{path} is a stray file: no episode points to it, but lerobot loads its rows. Remove it."
+    if pointed != sorted(set(pointed) & set(loaded)):
+        yield "The data files' names do not sort in the order of their episodes, which is how lerobot reads them."
+
+
+def _task_problems(dataset: Dataset) -> Iterator[str]:
+    table = dataset.task_table
+    if "task_index" not in table.column_names or table["task_index"].to_pylist() != list(range(table.num_rows)):
+        yield f"{TASKS} does not number its rows 0, 1, 2, ..., and lerobot looks tasks up by position."
+    if dataset.declared.get("total_tasks") != table.num_rows:
+        yield f"{INFO} gives total_tasks {dataset.declared.get('total_tasks')}, but {TASKS} has {table.num_rows}."
+
+
+def declares(feature: Feature, size: tuple[int, ...]) -> bool:
+    """Both orders of the shape occur, under either order of names."""
+    return size in (feature.shape[:2], feature.shape[1:])
+
+
+@dataclass(frozen=True)
+class _Check:
+    subject: str
+    file: Location
+
+    def __call__(self) -> list[str]:
+        try:
+            return [f"{self.subject}: {problem}." for problem in itertools.islice(self.problems(), 10)]
+        except StorageError:
+            raise
+        except RobodataError as error:
+            return [str(error)]
+
+    def problems(self) -> Iterator[str]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _TableCheck(_Check):
+    episodes: list[Episode]
+    firsts: list[int]
+    info: Info
+    tasks: list[str]
+    listed_tasks: list[list[str]] | None
+
+    def problems(self) -> Iterator[str]:
+        declared = {name: feature for name, feature in self.info.features.items() if feature.dtype != "video"}
+        lengths = np.array([episode.length for episode in self.episodes])
+        with closing(TableReader(self.file)) as reader:
+            names = set(reader.schema.names)
+            if names != set(declared) or reader.rows != lengths.sum():
+                yield from (f"it has a column '{name}' that {INFO} does not declare" for name in names - set(declared))
+                yield from (f"it lacks the column '{name}'" for name in set(declared) - names)
+                if reader.rows != lengths.sum():
+                    yield f"it has {reader.rows} rows, but the episodes that point to it have {lengths.sum()}"
+                return
+            used: set[tuple[int, int]] = set()
+            start, ends = 0, np.cumsum(lengths)
+            for block in reader.read(0, reader.rows):
+                rows = np.arange(start, start + block.num_rows)
+                places = np.searchsorted(ends, rows, side="right")
+                yield from self._block_problems(block, declared, places, rows - (ends - lengths)[places], used)
+                start += block.num_rows
+        texts = defaultdict(set)
+        for place, task in sorted(used):
+            if 0 <= task < len(self.tasks):
+                texts[place].add(self.tasks[task])
+            else:
+                yield f"episode {self.episodes[place].index} has task_index {task}, which {TASKS} lacks"
+        for place, listed in enumerate(self.listed_tasks or ()):
+            if texts[place] and texts[place] != set(listed):
+                yield f"the rows of episode {self.episodes[place].index} have the tasks {texts[place]}, not {listed}"
+
+    def _block_problems(
+        self,
+        block: pa.Table,
+        declared: dict[str, Feature],
+        places: pixels.Array,
+        frames: pixels.Array,
+        used: set[tuple[int, int]],
+    ) -> Iterator[str]:
+        indices = np.array([episode.index for episode in self.episodes])[places]
+        expected = {"episode_index": indices, "frame_index": frames, "index": np.array(self.firsts)[places] + frames}
+        # Without video, nothing is looked up by time.
+        expected |= {"timestamp": frames / float(self.info.fps)} if self.info.videos else {}
+        for name, feature in declared.items():
+            if feature.dtype == "image":
+                content = (block[name][0].as_py() or {}).get("bytes") or b""
+                if not declares(feature, size := pixels.decode(content).shape[:2]):
+                    yield f"'{name}' holds pictures of {size}, but its shape is {list(feature.shape)}"
+            if not feature.is_number:
+                continue
+            values = to_numpy(block[name], feature.shape, name)
+            if values.dtype.kind == "f" and not feature.dtype.startswith("float") and (values % 1 != 0).any():
+                yield f"'{name}' holds fractions, but is declared {feature.dtype}"
+            if name == "task_index":
+                pairs = np.stack([places, np.nan_to_num(values.ravel(), nan=-1).astype(np.int64)], axis=1)
+                used.update(map(tuple, pairs[np.r_[True, np.diff(pairs, axis=0).any(axis=1)]].tolist()))
+            elif name in expected:
+                slack = TOLERANCE_SECONDS + expected[name] * 2.0**-23 if name == "timestamp" else 0
+                for row in np.flatnonzero(~(np.abs(values.ravel() - expected[name]) <= slack))[:1]:
+                    place = f"frame {frames[row]} of episode {indices[row]}"
+                    yield f"{place} has {name} {values.flat[row]}, not {expected[name][row]}"
+
+
+@dataclass(frozen=True)
+class _VideoCheck(_Check):
+    camera: str
+    episodes: list[Episode]
+    info: Info
+    may_hold_more: bool
+    every_episode: bool
+
+    def problems(self) -> Iterator[str]:
+        fps, feature = float(self.info.fps), self.info.features[self.camera]
+        with VideoReader(self.file, self.info.fps, feature.is_depth_video) as video:
+            if not declares(feature, video.size):
+                yield f"its pictures are {video.size}, but the shape of '{self.camera}' is {list(feature.shape)}"
+            times = np.append(video.frame_times(), np.inf)
+            taken = np.zeros(len(times), bool)
+            ends: list[float] = []
+            for episode in self.episodes:
+                span = episode.videos[self.camera]
+                wanted = span.start + np.arange(episode.length) / fps
+                found = np.minimum(np.searchsorted(times, wanted - TOLERANCE_SECONDS), len(times) - 1)
+                absent = np.flatnonzero(~(times[found] - wanted <= TOLERANCE_SECONDS))
+                if len(absent):
+                    yield f"it lacks frame {absent[0]} of episode {episode.index}, at {wanted[absent[0]]:.4f} s"
+                    continue
+                if not abs((span.stop - span.start) * fps - episode.length) <= 0.5:
+                    yield f"episode {episode.index} has {episode.length} rows, but spans {span.start}-{span.stop} s"
+                if taken[found].any():
+                    yield f"the span of episode {episode.index} overlaps another episode's"
+                taken[found] = True
+                ends += [wanted[0], wanted[-1]]
+            rows = sum(episode.length for episode in self.episodes)
+            if len(times) - 1 < rows or (len(times) - 1 > rows and not self.may_hold_more):
+                yield f"it has {len(times) - 1} frames, but its episodes have {rows} rows"
+            # A build has just written every packet under one header, so decoding the file's two ends is enough.
+            for _ in video.frames_at(sorted(set(ends if self.every_episode else ends[:1] + ends[-1:]))):
+                pass

@@ -1,0 +1,1 @@
+"""Data that loads but would spoil training."""

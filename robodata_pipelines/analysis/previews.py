@@ -1,0 +1,139 @@
+"""Small pictures for people: contact sheets, crops before and after, and plots of distributions."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from robodata_pipelines.analysis.measuring import Pictures
+from robodata_pipelines.dataset.metadata import Stats
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.video_reader import sample_indices
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.workers.tasks import release_residents
+
+COLUMNS = 5
+MOST_CAMERAS = 8
+_TILE, _GAP, _CAPTION = 144, 6, 18
+_PAPER, _INK, _ACCENT, _PALE = (250, 250, 250), (35, 35, 45), (79, 67, 221), (190, 185, 245)
+
+
+@dataclass(frozen=True)
+class Tile:
+    picture: Array
+    caption: str
+    box: tuple[int, int, int, int] | None = None
+
+
+def _visible(picture: Array) -> Image.Image:
+    """Depth and labels are stretched to their own range."""
+    if picture.dtype != np.uint8 or 0 < picture.max() < 32:
+        values = np.nan_to_num(picture.astype(np.float32), posinf=0, neginf=0)
+        picture = ((values - values.min()) / (np.ptp(values) or 1) * 255).astype(np.uint8)
+    return Image.fromarray(
+        np.ascontiguousarray(picture[..., :3] if picture.shape[2] >= 3 else picture[..., 0])
+    ).convert("RGB")
+
+
+def _thumbnail(tile: Tile) -> Image.Image:
+    image = _visible(tile.picture)
+    scale = min(_TILE / image.height, 2 * _TILE / image.width)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    image = image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR)
+    if tile.box:
+        top, left, height, width = (side * scale for side in tile.box)
+        corner = max(left, left + width - 1), max(top, top + height - 1)
+        ImageDraw.Draw(image).rectangle((left, top, *corner), outline=(255, 40, 40), width=2)
+    return image
+
+
+def sheet(rows: Mapping[str, Sequence[Tile]]) -> Image.Image:
+    thumbnails = {title: [_thumbnail(tile) for tile in tiles] for title, tiles in rows.items()}
+    widths = [sum(max(image.width, _TILE) + _GAP for image in images) for images in thumbnails.values()]
+    row_height = _TILE + 2 * _CAPTION + _GAP
+    page = Image.new("RGB", (max(360, *widths) + _GAP, len(rows) * row_height + _GAP), _PAPER)
+    draw = ImageDraw.Draw(page)
+    for number, (title, images) in enumerate(thumbnails.items()):
+        x, y = _GAP, _GAP + number * row_height
+        draw.text((x, y), title, _INK, ImageFont.load_default(13))
+        for tile, image in zip(rows[title], images, strict=True):
+            page.paste(image, (x, y + _CAPTION))
+            draw.text((x, y + _CAPTION + _TILE + 2), tile.caption, _INK, ImageFont.load_default(11))
+            x += max(image.width, _TILE) + _GAP
+    return page
+
+
+def spread(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    """Pairs of episode and frame, from the start of the first episode to the end of the last."""
+    episodes = np.linspace(0, len(lengths) - 1, COLUMNS).round().astype(int).tolist()
+    return list(dict.fromkeys((one, (lengths[one] - 1) * n // (COLUMNS - 1)) for n, one in enumerate(episodes)))
+
+
+def _picture(dataset: Dataset, camera: str, episode: int, frame: int) -> Array:
+    try:
+        return next(Pictures.of(dataset, camera, dataset.episodes[episode]).at([frame]))
+    finally:
+        release_residents()
+
+
+def contact_sheet(dataset: Dataset) -> Image.Image | None:
+    places = spread([episode.length for episode in dataset.episodes])
+    rows = {
+        camera: [Tile(_picture(dataset, camera, *place), "episode {}, frame {}".format(*place)) for place in places]
+        for camera in dataset.info.pictures[:MOST_CAMERAS]
+    }
+    return sheet(rows) if rows else None
+
+
+def before_and_after(source: Dataset, cropped: Dataset, boxes: Mapping[str, tuple[int, int, int, int]]) -> Image.Image:
+    rows = {}
+    for camera, box in list(boxes.items())[:MOST_CAMERAS]:
+        tiles = []
+        for episode in sample_indices(len(cropped.episodes), 2):
+            frame = cropped.episodes[episode].length // 2
+            before, after = (_picture(dataset, camera, episode, frame) for dataset in (source, cropped))
+            tiles += [
+                Tile(before, "before, {} x {}".format(*before.shape), box),
+                Tile(after, "after, {} x {}".format(*after.shape)),
+            ]
+        rows[f"{camera}, box {list(box)}"] = tiles
+    return sheet(rows)
+
+
+def distributions(stats: Stats, most_features: int = 12, most_dimensions: int = 16) -> Image.Image:
+    """A box plot for each dimension, on its own scale: the range, q01 to q99, q10 to q90, and the median."""
+    keys = ("min", "q01", "q10", "q50", "q90", "q99", "max")
+    panels = {
+        name: np.array([np.ravel(one[key]) for key in keys], np.float64).T[:most_dimensions]
+        for name, one in list(stats.items())[:most_features]
+    }
+    line, width, font = 13, 390, ImageFont.load_default(11)
+    heights = [0, 0]
+    page = Image.new("RGB", (2 * width, len(panels) * (most_dimensions + 4) * line + line), _PAPER)
+    draw = ImageDraw.Draw(page)
+    for name, rows in panels.items():
+        column = heights.index(min(heights))
+        left, y = column * width + 30, heights[column] + line // 2
+        draw.text((left - 22, y), name, _INK, ImageFont.load_default(13))
+        for dimension, values in enumerate(rows):
+            middle, low, high = y + (dimension + 2) * line, values.min(), values.max()
+            row = left + 60 + (values / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (width - 170)
+            draw.text((left + 55, middle - 7), f"{low:.4g}", _INK, font, anchor="ra")
+            draw.text((left + width - 105, middle - 7), f"{high:.4g}", _INK, font)
+            draw.text((left - 22, middle - 7), str(dimension), _INK, font)
+            draw.line((row[0], middle, row[6], middle), _INK)
+            for start, stop, half, colour in ((1, 5, 2, _PALE), (2, 4, 4, _ACCENT)):
+                draw.rectangle(
+                    (min(row[start], row[stop]), middle - half, max(row[start], row[stop]), middle + half), colour
+                )
+            draw.line((row[3], middle - 5, row[3], middle + 5), (255, 150, 0), 2)
+        heights[column] += (len(rows) + 3) * line
+    return page.crop((0, 0, page.width, max(*heights, line)))
+
+
+def encoded(image: Image.Image, kind: str = "JPEG") -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, quality=75, optimize=True)
+    return file.getvalue()

@@ -1,0 +1,149 @@
+"""Decides which episodes share a file, and joins their parts without encoding anything again."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from robodata_pipelines.build.part_cache import is_piece
+from robodata_pipelines.dataset import video_writer
+from robodata_pipelines.dataset.metadata import Info, file_path
+from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, to_arrow
+from robodata_pipelines.errors import StorageError
+from robodata_pipelines.hashing import checksum, fingerprint
+from robodata_pipelines.published.manifest import TABLE, EpisodeRecord, FileRecord, Part
+from robodata_pipelines.storage.location import Location
+
+TaskRuns = list[tuple[int, int]]
+Span = tuple[Location, int, int]
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """The values of the index columns in one data file."""
+
+    first_episode: int
+    first_index: int
+    lengths: list[int]
+    tasks: TaskRuns
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The episodes that share one output file."""
+
+    part: str
+    number: int
+    episodes: range
+    content: str
+    numbering: Numbering | None
+
+    @property
+    def path(self) -> str:
+        return file_path(None if self.part == TABLE else self.part, self.number)
+
+
+def bundle(
+    part: str, records: Sequence[EpisodeRecord], tasks: Sequence[TaskRuns], info: Info, keep_breaks: bool
+) -> list[Bundle]:
+    """Fills files in order, so an append changes only the last. Old breaks keep a change from spreading further."""
+    most_bytes = (info.data_files_size_in_mb if part == TABLE else info.video_files_size_in_mb) * 2**20
+    most_frames = float("inf") if part == TABLE else video_writer.MAX_FILE_SECONDS * info.fps
+    starts, size, frames = [], 0, 0
+    for index, record in enumerate(records):
+        own = record.parts[part]
+        size, frames = size + own.size, frames + record.length
+        began_a_file = keep_breaks and not is_piece(own) and own.start == 0
+        fits = size <= most_bytes and frames <= most_frames and own.header == records[index - 1].parts[part].header
+        if not index or began_a_file or not fits:
+            starts.append(index)
+            size, frames = own.size, record.length
+    bundles, first_index = [], 0
+    for number, (start, stop) in enumerate(zip(starts, [*starts[1:], len(records)], strict=True)):
+        lengths = [record.length for record in records[start:stop]]
+        runs = [run for episode in tasks[start:stop] for run in episode]
+        numbering = Numbering(start, first_index, lengths, runs) if part == TABLE else None
+        stamps = (start, first_index, runs) if numbering else None
+        content = fingerprint([record.parts[part].id for record in records[start:stop]], stamps)
+        bundles.append(Bundle(part, number, range(start, stop), content, numbering))
+        first_index += sum(lengths)
+    return bundles
+
+
+def spans_of(bundle: Bundle, records: Sequence[EpisodeRecord], locate: Callable[[Part], Location]) -> list[Span]:
+    spans: list[Span] = []
+    for record in (records[index] for index in bundle.episodes):
+        part = record.parts[bundle.part]
+        file = locate(part)
+        if spans and spans[-1][0] == file and sum(spans[-1][1:]) == part.start:
+            spans[-1] = file, spans[-1][1], spans[-1][2] + record.length
+        else:
+            spans.append((file, part.start, record.length))
+    return spans
+
+
+@dataclass(frozen=True)
+class PackTask:
+    target: Location
+    bundle: Bundle
+    spans: list[Span]
+    info: Info
+
+    @property
+    def subject(self) -> str:
+        return self.bundle.path
+
+    def __call__(self) -> FileRecord:
+        with self.target.writing() as path:
+            if self.bundle.numbering:
+                self._join_tables(path, self.bundle.numbering)
+            else:
+                video_writer.join(path, self.spans, Fraction(self.info.fps))
+            with path.open("rb") as written:
+                digest = checksum(written)
+                return FileRecord(written.tell(), "", digest, self.bundle.content)
+
+    def _join_tables(self, path: Path, numbering: Numbering) -> None:
+        episode_ends = np.cumsum(numbering.lengths)
+        task_indices, task_lengths = np.array(numbering.tasks, np.int64).T
+        task_ends = np.cumsum(task_lengths)
+        with TableWriter(path, hub_metadata(self.info.features)) as writer:
+            for file, start, count in self.spans:
+                with closing(TableReader(file)) as reader:
+                    for block in reader.read(start, count):
+                        rows = np.arange(writer.rows, writer.rows + block.num_rows)
+                        numbers = {
+                            "episode_index": numbering.first_episode + np.searchsorted(episode_ends, rows, "right"),
+                            "index": numbering.first_index + rows,
+                            "task_index": task_indices[np.searchsorted(task_ends, rows, "right")],
+                        }
+                        columns = dict(zip(block.column_names, block.columns, strict=True))
+                        for name, values in numbers.items():
+                            # A copy of another writer's dataset keeps that writer's types.
+                            dtype = columns[name].type.to_pandas_dtype() if name in columns else np.int64
+                            columns[name] = to_arrow(values.astype(dtype))
+                        writer.write(pa.table(columns))
+
+
+@dataclass(frozen=True)
+class CopyTask:
+    """Takes over a file of the source as it is."""
+
+    source: Location
+    target: Location
+    content: str
+
+    @property
+    def subject(self) -> str:
+        return str(self.source)
+
+    def __call__(self) -> FileRecord:
+        self.source.copy_to(self.target)
+        with self.target.open() as copy:
+            if checksum(copy) != self.content:
+                raise StorageError(f"{self.source} changed while it was copied. Run again with `force`.")
+            return FileRecord(copy.tell(), "", self.content, self.content)

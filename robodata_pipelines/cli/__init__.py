@@ -1,0 +1,5 @@
+"""The `robodata` command."""
+
+from robodata_pipelines.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,134 @@
+"""What the commands show: progress on stderr, and results as text or JSON on stdout."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from robodata_pipelines.build.result import (
+    BuildResult,
+    OnProgress,
+    Progress,
+    StatsResult,
+    VerifyResult,
+    throttled,
+)
+
+if TYPE_CHECKING:
+    from robodata_pipelines.operations.inspect import Inspection
+
+_MOST_EPISODES = 20
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bars() -> Iterator[OnProgress]:
+    """Bars on a terminal, and a line now and then anywhere else."""
+    if not sys.stderr.isatty():
+        yield throttled(say, seconds=10)
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+    )
+    bars = progress.Progress(
+        *columns, progress.TextColumn("{task.fields[left]}"), console=Console(stderr=True), transient=True
+    )
+    tasks: dict[str, progress.TaskID] = {}
+
+    def update(step: Progress) -> None:
+        if step.stage not in tasks:
+            tasks[step.stage] = bars.add_task(step.stage, total=step.total or None, left="")
+        bars.update(tasks[step.stage], completed=step.done, left=step.time_left)
+
+    with bars:
+        yield update
+
+
+def print_json(result: Any) -> None:
+    fields = result if isinstance(result, dict) else {"status": "computed"} | dataclasses.asdict(result)
+    print(json.dumps(fields), flush=True)
+
+
+def print_remarks(result: Any) -> None:
+    for notice in getattr(result, "notices", ()):
+        say(f"notice: {notice}")
+    for warning in getattr(result, "warnings", ()):
+        say(f"warning: {warning}")
+    for rejection in getattr(result, "rejected", ()):
+        say(f"set aside: {rejection.source}: {rejection.reason}.")
+    for source in getattr(result, "waiting", ()):
+        say(f"waiting: {source} is still being written. The next run takes it.")
+
+
+def print_build(result: BuildResult) -> None:
+    counts = f"{result.episodes:,} episodes, {result.frames:,} frames"
+    if result.status == "skipped":
+        print(f"skipped: {result.path} is up to date ({counts}). --force builds it again.")
+        return
+    print(f"written: {result.path} (repo id {result.repo_id})")
+    print(
+        f"  {counts}, {result.size_bytes / 1e6:,.1f} MB; "
+        f"{result.converted:,} converted and {result.reused:,} reused in {result.seconds:.1f} s"
+    )
+    for camera, box in result.boxes.items():
+        print(f"  {camera}: box {list(box)}, now {'×'.join(map(str, result.features[camera]['shape'][:2]))}")
+    for move in result.moved:
+        print(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
+    if result.train_command:
+        print(f"Train on it:\n  {result.train_command}")
+
+
+def print_stats(result: StatsResult) -> None:
+    import numpy as np
+
+    def short(values: Any) -> str:
+        flat = np.ravel(values)
+        return " ".join(f"{value:.4g}" for value in flat[:3]) + " …" * (len(flat) > 3)
+
+    print(
+        f"{result.status}: {result.stats_path or result.path} ({result.episodes:,} episodes, {result.frames:,} frames)"
+    )
+    keys = ("min", "mean", "max", "std")
+    _table(
+        ("feature", *keys),
+        [(name, *(short(one.get(key, [])) for key in keys)) for name, one in result.features.items()],
+    )
+
+
+def print_verified(result: VerifyResult) -> None:
+    print(
+        f"verified: {result.path} ({result.episodes:,} episodes, {result.frames:,} frames; {', '.join(result.checks)})"
+    )
+
+
+def print_inspection(result: "Inspection") -> None:
+    rate = f"{result.fps:g} fps" if result.fps else "rate unknown"
+    print(f"{result.path}\n{result.layout}: {len(result.episodes):,} episodes, {result.frames:,} frames, {rate}\n")
+    becomes = [
+        (one.key, one.stored, f"{', '.join(one.features)}" if one.features else f"left out: {one.reason}", one.kind)
+        for one in result.keys
+    ]
+    _table(("key", "stored as", "becomes", "kind"), becomes)
+    print()
+    shown = result.episodes if result.layout.startswith("LeRobot") else result.episodes[:_MOST_EPISODES]
+    _table(("index", "source", "frames", "task"), [(one.index, one.source, one.frames, one.task) for one in shown])
+    if len(shown) < len(result.episodes):
+        print(f"and {len(result.episodes) - len(shown):,} more; --json lists all")
+
+
+def _table(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
+    """Plain columns that never cut or wrap a name, so that it can be copied and searched for."""
+    cells = [[" ".join(str(cell).split()) for cell in row] for row in (header, *rows)]
+    widths = [max(len(row[column]) for row in cells if len(row[column]) <= 60) for column in range(len(header))]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,97 @@
+"""A lab's robodata.yaml: its raw and output roots, and the datasets that lie in the raw one."""
+
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from robodata_pipelines.errors import RobodataError, suggest
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.inputs import folder as intake
+from robodata_pipelines.recordings.discovery import SUFFIX, is_hidden
+from robodata_pipelines.settings import layers as settings_files
+from robodata_pipelines.settings.layers import CONFIG_VARIABLE, Layer, config_path
+from robodata_pipelines.settings.options import DatasetSettings, LabSettings
+from robodata_pipelines.storage.location import Location, locate
+from robodata_pipelines.storage.store import SAFE_NAME, check_name
+
+DEFAULT_KEEP_VERSIONS = 3
+
+
+def partition_key(name: str) -> str:
+    """A safe name is its own key. Any other gets a readable stem and a digest, so that no two share a key."""
+    if SAFE_NAME.fullmatch(name):
+        return name
+    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', letters).strip('_')[:60] or 'dataset'}-{fingerprint(name)[:8]}"
+
+
+@dataclass(frozen=True)
+class LabDataset:
+    key: str
+    raw: Location
+    lerobot: Location
+    cropped: Location
+    settings: DatasetSettings
+
+
+class LabConfig:
+    def __init__(self, file: Path, layer: Layer) -> None:
+        self._layer = layer
+        self.file = file
+        self.settings = settings_files.validate(LabSettings, [layer])
+        self.raw = locate(self.settings.raw, self.settings.storage_options, file.parent)
+        self.output = locate(self.settings.output, self.settings.storage_options, file.parent)
+
+    @classmethod
+    def load(cls, file: Path | None = None) -> Self:
+        file = file or config_path()
+        if not file.is_file():
+            raise RobodataError(f"{file} does not exist. Make one with `robodata init`, or set {CONFIG_VARIABLE}.")
+        return cls(file, settings_files.parse(file.read_bytes(), str(file)))
+
+    @cached_property
+    def entries(self) -> dict[str, str]:
+        """The names of the folders and recordings in the raw root, by partition key."""
+        children = self.raw.children()
+        names = sorted(
+            name for name, one in children.items() if not is_hidden(name) and (one.is_dir or SUFFIX.search(name))
+        )
+        names = [name for name in names if not any((self.raw / name).contains(one) for one in self._outputs)]
+        stems = Counter(SUFFIX.sub("", name) for name in names)
+        return {
+            partition_key(name if stems[SUFFIX.sub("", name)] > 1 else SUFFIX.sub("", name)): name for name in names
+        }
+
+    @cached_property
+    def _outputs(self) -> list[Location]:
+        """Where the output root lies inside the raw one, it is no dataset."""
+        return [self.output / kind for kind in ("lerobot", "cropped")] if self.raw.contains(self.output) else []
+
+    def unused_sections(self) -> list[str]:
+        known = {one for key, name in self.entries.items() for one in (key, name, SUFFIX.sub("", name))}
+        return [
+            f"{self._layer.where(('datasets', name))}: there is no dataset '{name}'. {suggest(name, self.entries)}"
+            for name in self.settings.datasets
+            if name not in known
+        ]
+
+    def layers(self, name: str, key: str = "") -> list[Layer]:
+        """From robodata.yaml, for the dataset with this file or folder name."""
+        own = [one for one in dict.fromkeys((SUFFIX.sub("", name), name, key)) if one in self.settings.datasets]
+        kept = Layer("The pipeline", {"keep_versions": DEFAULT_KEEP_VERSIONS}, is_default=True)
+        return [
+            kept,
+            self._layer.section("defaults", is_default=True),
+            *(self._layer.section("datasets", one) for one in own),
+        ]
+
+    def dataset(self, key: str) -> LabDataset:
+        """A dataset whose raw folder is gone still has outputs, and so is not an error here."""
+        check_name(key, "a dataset's partition key")
+        raw = self.raw / self.entries.get(key, key)
+        settings = settings_files.dataset_settings([*self.layers(raw.name, key), *intake.folder_layers(raw)])
+        return LabDataset(key, raw, self.output / "lerobot" / key, self.output / "cropped" / key, settings)

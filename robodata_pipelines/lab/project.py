@@ -1,0 +1,64 @@
+"""A lab's folder: writing its three settings files, and serving it with `dagster dev`."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+from importlib import resources
+from pathlib import Path
+from typing import NoReturn
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.settings.layers import CONFIG_FILE, CONFIG_VARIABLE
+from robodata_pipelines.storage.location import LocalLocation
+
+_FILES = (CONFIG_FILE, "workspace.yaml", "dagster.yaml")
+
+
+def _template(name: str) -> str:
+    return (resources.files("robodata_pipelines") / "templates" / name).read_text("utf-8")
+
+
+def init(folder: Path, demo: bool = False) -> None:
+    if existing := [name for name in _FILES if (folder / name).exists()]:
+        raise RobodataError(
+            f"{folder} already has {' and '.join(existing)}, which is never overwritten. Use a new folder."
+        )
+    (folder / "data" / "raw").mkdir(parents=True, exist_ok=True)
+    if demo:
+        from robodata_pipelines.lab.demo import record_demo
+
+        record_demo(folder / "data" / "raw")
+    for name in _FILES:
+        text = _template(name)
+        (folder / name).write_text(text.replace("settle_seconds: 30", "settle_seconds: 3 ") if demo else text, "utf-8")
+
+
+def serve(host: str, port: int) -> NoReturn:
+    """Becomes `dagster dev`, so that signals reach it."""
+    lab = LabConfig.load()
+    folder = lab.file.parent
+    # A missing raw folder elsewhere may be a lost mount, which must not be papered over.
+    if isinstance(lab.raw, LocalLocation) and lab.raw.path == folder / "data" / "raw":
+        lab.raw.path.mkdir(parents=True, exist_ok=True)
+    for name in _FILES:
+        if name != CONFIG_FILE and not (folder / name).exists():
+            (folder / name).write_text(_template(name), "utf-8")
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise RobodataError(
+            f"Cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}). Choose another with --port."
+        ) from None
+    # Dagster reads its settings only from its home, and leaves other files there.
+    home = folder / ".dagster"
+    home.mkdir(exist_ok=True)
+    shutil.copyfile(folder / "dagster.yaml", home / "dagster.yaml")
+    print(f"Dagster is starting at http://{host}:{port}\nRecordings are read from {lab.raw}", flush=True)
+    os.chdir(folder)
+    # A background job inherits an ignored SIGINT, and Dagster would then ignore SIGTERM too.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    command = [sys.executable, "-m", "dagster", "dev", "--host", host, "--port", str(port), "-w", "workspace.yaml"]
+    os.execve(sys.executable, command, os.environ | {"DAGSTER_HOME": str(home), CONFIG_VARIABLE: str(lab.file)})

@@ -1,0 +1,1 @@
+"""The manifest, its migration, and the state of an output."""

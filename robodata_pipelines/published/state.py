@@ -1,0 +1,127 @@
+"""The state of an existing output: whether it is ours, and which files are damaged or were changed by another tool."""
+
+import json
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+from robodata_pipelines.dataset.metadata import EPISODES
+from robodata_pipelines.dataset.tables import open_parquet, readable
+from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.errors import RobodataError, StorageError, some
+from robodata_pipelines.published.manifest import MANIFEST, DamagedManifestError, Manifest, read_manifest
+from robodata_pipelines.storage.location import Entry, Location
+from robodata_pipelines.storage.store import Store
+
+CARD = "README.md"
+_CONTENT_FOLDERS = ("data/", "videos/", EPISODES)
+
+
+@dataclass
+class Published:
+    root: Location
+    manifest: Manifest
+    entries: dict[str, Entry]
+    damaged: set[str] = field(default_factory=set)
+    edited: set[str] = field(default_factory=set)
+    extras: set[str] = field(default_factory=set)
+    """Files that a user put beside ours, such as notes or a card of their own. Every later version keeps them."""
+    checked: set[str] = field(default_factory=set)
+    """Files whose checksums were compared."""
+
+    def is_sound(self, path: str) -> bool:
+        return path in self.manifest.files and path not in self.damaged and path not in self.edited
+
+
+def examine(root: Location, manifest: Manifest, thorough: bool = False) -> Published:
+    """Compares sizes and stamps, and the checksums of the files that differ in those, or of all if `thorough`."""
+    published = Published(root, manifest, root.walk())
+    for path, record in manifest.files.items():
+        entry = published.entries.get(path)
+        if entry is None:
+            published.damaged.add(path)
+        elif thorough or (entry.size, entry.stamp) != (record.size, record.stamp):
+            published.checked.add(path)
+            if entry.size == record.size and (root / path).checksum() == record.checksum:
+                continue
+            if path == CARD:
+                published.extras.add(path)
+            elif _is_well_formed(root / path, same_size=entry.size == record.size):
+                published.edited.add(path)
+            else:
+                published.damaged.add(path)
+    for path, entry in published.entries.items():
+        if path in manifest.files or path == MANIFEST or entry.is_broken_link:
+            continue
+        if not path.startswith(_CONTENT_FOLDERS) and not entry.is_dir:
+            published.extras.add(path)
+        elif not path.endswith((".DS_Store", ".tmp", "Thumbs.db")):
+            published.edited.add(path)
+    return published
+
+
+def _is_well_formed(file: Location, same_size: bool) -> bool:
+    """A tool leaves a file that opens and, unless it is JSON, has another size. Damage does not."""
+    try:
+        if file.name.endswith(".json"):
+            json.loads(file.read_bytes())
+            return True
+        if file.name.endswith(".parquet"):
+            with readable(file):
+                open_parquet(file).close()
+        elif file.name.endswith(".mp4"):
+            VideoReader(file, Fraction(1)).close()
+    except StorageError:
+        raise
+    except (ValueError, RobodataError):
+        return False
+    return not same_size
+
+
+def claim(store: Store, operation: str, force: bool) -> Published | None:
+    """The version that a build may replace. None if there is none, or none that it can use."""
+    root = store.current()
+    if root is None:
+        return None
+    try:
+        manifest = read_manifest(root)
+    except DamagedManifestError:
+        if not force:
+            raise
+        return None
+    if manifest is None:
+        raise _not_ours(store.location)
+    published = examine(root, manifest, thorough=force)
+    if manifest.operation != operation and not force:
+        raise RobodataError(
+            f"{store.location} was made by {manifest.operation}, not by {operation}. Choose another destination, or "
+            "replace it with `force`."
+        )
+    if manifest.operation != operation:
+        return replace(published, manifest=replace(manifest, episodes=[], schema="", decisions={}))
+    if published.edited and not force:
+        raise RobodataError(
+            f"Another tool has changed {store.location}: {some(sorted(published.edited))}. Move it away to keep those "
+            "changes, or replace them with `force`."
+        )
+    return published
+
+
+def refuse_foreign(store: Store) -> None:
+    """For before the lock is taken, so that a refusal leaves nothing beside someone else's folder."""
+    if (root := store.current()) and not (root / MANIFEST).exists() and store.current() == root:
+        raise _not_ours(store.location)
+
+
+def _not_ours(location: Location) -> RobodataError:
+    return RobodataError(
+        f"{location} exists and robodata did not make it, so it is never overwritten, even with `force`. Choose a new "
+        "or empty folder."
+    )
+
+
+def check_apart(source: Location, destination: Location) -> None:
+    if source.contains(destination) or destination.contains(source):
+        where = "inside" if source.contains(destination) else "around"
+        raise RobodataError(
+            f"The destination {destination} is {where} the source {source}. Choose a folder apart from it."
+        )

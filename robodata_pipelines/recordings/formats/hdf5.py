@@ -1,0 +1,141 @@
+"""HDF5 files. They are read through a Python file, so the library takes no lock and follows no link by itself."""
+
+import math
+import posixpath
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import h5py
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.formats.container import MAX_NESTING, Container, Stored, Tree, plain, reading
+from robodata_pipelines.storage.location import Location
+
+_BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
+_MAX_REVISITS = 20_000
+
+
+class _DeadEndError(Exception):
+    """A link that is not followed."""
+
+
+class Hdf5Container(Container):
+    def __init__(self, folder: Location, name: str, open_other: Callable[[str], Container]) -> None:
+        super().__init__()
+        self._folder, self._name, self._open_other = folder, name, open_other
+        self._datasets: dict[str, tuple[h5py.Dataset, Stored]] = {}
+        with reading("the file"):
+            self._bytes = (folder / name).open()
+            try:
+                self._file = h5py.File(self._bytes, "r", rdcc_nbytes=0)
+            except BaseException:
+                self._bytes.close()
+                raise
+
+    def close(self) -> None:
+        self._file.close()
+        self._bytes.close()
+
+    def tree(self) -> Tree:
+        tree = Tree()
+        with reading("the file's structure"):
+            self._walk(tree, self._file["/"], "", "", (), {})
+        return tree
+
+    def _walk(
+        self, tree: Tree, group: h5py.Group, real: str, path: str, above: tuple[Any, ...], visits: dict[Any, int]
+    ) -> None:
+        """`real` is the group's path in this file, and `path` the one by which links led to it."""
+        identity = (self._name, hash(group.id))
+        if identity in above:
+            tree.skipped[path] = "a link back to a group that holds it"
+            return
+        visits[identity] = visits.get(identity, 0) + 1
+        visits[None] = visits.get(None, 0) + (visits[identity] > 1)
+        if visits[None] > _MAX_REVISITS:
+            raise BadEpisodeError(f"its links repeat groups beyond the limit of {_MAX_REVISITS:,} times. Remove them")
+        tree.attrs[path] = _attributes(group)
+        for name in group:
+            child_path = posixpath.join(path, plain(name))
+            tree.check_room(child_path)
+            try:
+                owner, child_real = self._follow(group, real, name, 0)
+            except _DeadEndError as reason:
+                tree.skipped[child_path] = str(reason)
+                continue
+            child = owner._file[child_real or "/"]
+            if isinstance(child, h5py.Group):
+                owner._walk(tree, child, child_real, child_path, (*above, identity), visits)
+            elif isinstance(child, h5py.Dataset):
+                if child.is_virtual or child.external:
+                    tree.skipped[child_path] = "its rows are in other files (virtual or external storage). Copy them in"
+                    continue
+                tree.arrays[child_path] = owner._describe(child, child_real)
+                if attrs := _attributes(child):
+                    tree.attrs[child_path] = attrs
+
+    def _follow(self, group: h5py.Group, real: str, name: str, hops: int) -> tuple["Hdf5Container", str]:
+        link = group.get(name, getlink=True) if isinstance(group, h5py.Group) else None
+        if isinstance(link, h5py.HardLink):
+            return self, posixpath.join(real, name)
+        if link is None or hops > MAX_NESTING:
+            raise _DeadEndError("a link that leads nowhere")
+        owner, target = self, posixpath.join(real, link.path)
+        if isinstance(link, h5py.ExternalLink):
+            file = posixpath.normpath(posixpath.join(posixpath.dirname(self._name), link.filename))
+            if file.startswith(("/", "..")) or not self._folder.contains(self._folder / file):
+                raise _DeadEndError("a link that leads outside the dataset's folder, which is not followed")
+            try:
+                other = self._open_other(file)
+            except BadEpisodeError as error:
+                raise BadEpisodeError(f"'{name}' is a link into {file}, and {error}") from None
+            if not isinstance(other, Hdf5Container):
+                raise _DeadEndError("a link that leads nowhere")
+            owner, target = other, link.path
+        real = ""
+        for part in filter(lambda part: part not in ("", "."), target.split("/")):
+            owner, real = owner._follow(owner._file[real or "/"], real, part, hops + 1)
+        return owner, real
+
+    def _describe(self, dataset: h5py.Dataset, path: str) -> Stored:
+        shape, chunks = dataset.shape or (), dataset.chunks
+        if chunks:
+            needed = math.prod(-(-side // chunk) for side, chunk in zip(shape, chunks, strict=True))
+            unwritten = dataset.id.get_num_chunks() < needed
+        else:
+            unwritten = bool(shape and math.prod(shape)) and not dataset.id.get_storage_size()
+        stored = Stored(self._name, path, shape, dataset.dtype, chunks, unwritten)
+        stored.check_limits()
+        return stored
+
+    def _open(self, path: str) -> tuple[h5py.Dataset, Stored]:
+        if path not in self._datasets:
+            if len(self._datasets) > 256:
+                self._datasets.clear()
+            dataset = self._file[path]
+            layout = dataset.id.get_create_plist()
+            if any(layout.get_filter(index)[0] not in _BUILT_IN_FILTERS for index in range(layout.get_nfilters())):
+                import hdf5plugin  # noqa: F401 (registers Blosc, zstd, LZ4 and others)
+            stored = Stored(self._name, path, dataset.shape or (), dataset.dtype, dataset.chunks)
+            stored.check_limits()
+            self._datasets[path] = dataset, stored
+        return self._datasets[path]
+
+    def _stored(self, path: str) -> Stored:
+        return self._open(path)[1]
+
+    def _slice(self, path: str, start: int, stop: int) -> Array:
+        dataset, stored = self._open(path)
+        return np.asarray(dataset[start:stop] if stored.shape else dataset[()])
+
+
+def _attributes(node: h5py.Group | h5py.Dataset) -> dict[str, Any]:
+    attrs = {}
+    for name in node.attrs if len(node.attrs) else ():
+        # Such as MATLAB's references, which numpy has no type for.
+        with suppress(TypeError):
+            attrs[plain(name)] = plain(node.attrs[name])
+    return attrs

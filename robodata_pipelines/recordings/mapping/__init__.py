@@ -1,0 +1,1 @@
+"""From the arrays of episodes and the settings to features."""

@@ -1,0 +1,79 @@
+"""Decides which arrays have a row for each step, and how many steps an episode has."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from robodata_pipelines.errors import BadEpisodeError, some
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.mapping.kinds import apparent_kind
+from robodata_pipelines.recordings.model import Stream
+
+Streams = Sequence[Stream]
+
+
+@dataclass(frozen=True)
+class Aligned:
+    steps: int
+    streams: tuple[Stream, ...]
+    one_longer: tuple[str, ...]
+    """Observations with T+1 rows."""
+    trimmed: bool
+    """Whether `length_tolerance` cut rows off."""
+
+
+def _steps(streams: Streams) -> int:
+    rows = {stream.key: stream.rows for stream in streams if not roles.STATIC.search(stream.key)}
+    pictures = {stream.key: stream.rows for stream in streams if apparent_kind(stream) == "camera" and stream.rows > 1}
+    if pictures and not any(roles.is_core(key) or roles.role(key) == "action" for key in rows):
+        rows = pictures
+    return roles.step_count(rows or {stream.key: stream.rows for stream in streams})
+
+
+def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, str]:
+    """The keys to leave out, with reasons. One episode cannot tell a calibration from a cut-off array; all can."""
+    seen: dict[str, list[tuple[Stream, int]]] = defaultdict(list)
+    for streams in filter(None, episodes):
+        steps = _steps(streams)
+        for stream in streams:
+            seen[stream.key].append((stream, steps))
+    reasons = {}
+    for key, cases in seen.items():
+        stream, steps = cases[0]
+        if key == "compress_len":
+            reasons[key] = "it only gives the sizes of the encoded pictures"
+        elif key.startswith("initial_state/") or not _is_per_step(cases, tolerance):
+            reasons[key] = f"it has {stream.rows} rows for {steps} steps, so not one for each"
+    return reasons
+
+
+def _is_per_step(cases: list[tuple[Stream, int]], tolerance: int) -> bool:
+    first = cases[0][0]
+    is_picture = apparent_kind(first) in ("camera", "depth", "labels")
+    if roles.is_core(first.key) or (is_picture and any(stream.rows > 1 for stream, _ in cases)):
+        return True
+    fitting = sum(-tolerance <= stream.rows - steps <= max(tolerance, 1) for stream, steps in cases)
+    is_fixed = len({stream.rows for stream, _ in cases}) == 1 and len({steps for _, steps in cases}) > 1
+    if roles.STATIC.search(first.key) or is_fixed or first.form == "text":
+        return fitting == len(cases) or (first.rows > 4 and 2 * fitting >= len(cases))
+    return fitting > 0 or any(stream.rows > 1 and abs(stream.rows - steps) <= 0.2 * steps for stream, steps in cases)
+
+
+def align(streams: Streams, static: Mapping[str, str], tolerance: int) -> Aligned:
+    streams = [stream for stream in streams if stream.key not in static]
+    if not streams:
+        raise BadEpisodeError("it has no arrays with a row for each step. Record it again, or `exclude` it")
+    steps = _steps(streams)
+    longer = [one.key for one in streams if one.rows == steps + 1 and roles.role(one.key) in ("observation", "extra")]
+    rows = {stream.key: stream.rows - (stream.key in longer) for stream in streams}
+    shortest, longest = min(rows.values()), max(rows.values())
+    if longest - shortest > tolerance:
+        usual = next(key for key, count in rows.items() if count == steps)
+        odd = some(f"'{key}' has {count}" for key, count in rows.items() if count != steps)
+        raise BadEpisodeError(
+            f"its arrays have unequal lengths: '{usual}' has {steps} rows, but {odd}. Record it again, `drop` the "
+            f"key, or set `length_tolerance: {longest - shortest}` if the arrays start together"
+        )
+    if not shortest:
+        raise BadEpisodeError("it has no steps. Record it again, or `exclude` it")
+    return Aligned(shortest, tuple(streams), tuple(longer), longest > shortest)

@@ -1,0 +1,201 @@
+"""The recipe for one feature, and how it turns a stream's rows into the feature's values."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from robodata_pipelines import pixels
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.hashing import Hasher, fingerprint
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.mapping.kinds import RANGE_MARGIN, Geometry, Kind
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
+
+_DIGEST_PICTURES = 8
+_BATCH_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Input:
+    key: str
+    part: tuple[int | None, int | None, int | None] | None = None
+    """A slice of the last axis."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    geometry: Geometry
+    fourth: bool = False
+    """Whether this is the fourth channel, rather than the first three."""
+    fourth_value: float | None = None
+    """What the fourth channel holds throughout, if it is left out for that reason."""
+    pixel_range: int = 255
+    bgr: bool = False
+    flip: str = "none"
+    size: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind
+    inputs: tuple[Input, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    picture: Picture | None = None
+    ahead: int = 0
+    """Row i of the feature comes from step i + ahead."""
+    is_video: bool = False
+    quality: int | None = None
+    names: tuple[str, ...] = field(default=(), compare=False)
+    unit: str = ""
+
+
+class FourthChannelVariesError(Exception):
+    """A fourth channel that was constant in the sample is not. The build goes again, and keeps it."""
+
+
+@dataclass
+class Reading:
+    """Reads one episode's columns, and takes a digest of what it reads."""
+
+    reader: StreamReader
+    streams: Mapping[str, Stream]
+    length: int
+    step: int
+    sampled: bool
+    warnings: list[str] = field(default_factory=list)
+    _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
+    _brightest: dict[str, float] = field(default_factory=dict)
+
+    def _blocks(self, column: Column, number: int, frames: range) -> Iterator[Array]:
+        stream = self.streams[column.inputs[number].key]
+        hasher = self._hashers.setdefault((column.name, number), Hasher(f"{stream.dtype} {stream.shape}".encode()))
+        wanted = self._digested(column)
+        rows = range((frames.start + column.ahead) * self.step, (frames.stop + column.ahead) * self.step, self.step)
+        position = frames.start
+        for block in self.reader.blocks(stream, rows):
+            part = block if wanted is None else block[[n - position for n in wanted if 0 <= n - position < len(block)]]
+            if part.dtype.kind in "OT":
+                for content in row_bytes(part):
+                    hasher.update(len(content).to_bytes(8, "little") + content)
+            else:
+                hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            position += len(block)
+            yield block
+
+    def _digested(self, column: Column) -> list[int] | None:
+        if not self.sampled or column.picture is None:
+            return None
+        return sorted({(self.length - 1) * n // (_DIGEST_PICTURES - 1) for n in range(_DIGEST_PICTURES)})
+
+    def skim(self, column: Column) -> None:
+        """Reads only what the digest needs."""
+        wanted = self._digested(column)
+        for number in range(len(column.inputs)):
+            for frames in [range(self.length)] if wanted is None else [range(n, n + 1) for n in wanted]:
+                for _ in self._blocks(column, number, frames):
+                    pass
+
+    def digest(self) -> str:
+        """Free of the features' names, so that renaming a camera keeps its video."""
+        return fingerprint([hasher.hexdigest() for hasher in self._hashers.values()])
+
+    def values(self, column: Column, frames: range) -> Array:
+        """A numeric or text column."""
+        if column.picture:
+            return np.stack(list(self.pictures(column, frames))).reshape(-1, *column.shape)
+        parts = []
+        for number, source in enumerate(column.inputs):
+            stream = self.streams[source.key]
+            values = np.concatenate([decoded(stream, block) for block in self._blocks(column, number, frames)])
+            if source.part:
+                values = values.reshape(len(values), *(stream.shape or (1,)))[..., slice(*source.part)]
+            parts.append(values if column.kind == "text" else _cast(values, column.dtype, source.key))
+        if len(parts) > 1:
+            parts = [np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)]
+        return parts[0].reshape(-1, *column.shape)
+
+    def pictures(self, column: Column, frames: range) -> Iterator[Array]:
+        stream = self.streams[column.inputs[0].key]
+        first = frames.start
+        for block in self._blocks(column, 0, frames):
+            # Small pictures are converted several at a time, but few enough to stay in the processor's cache.
+            size = 1 if stream.form == "encoded" else max(1, _BATCH_BYTES * len(block) // block.nbytes)
+            for start in range(0, len(block), size):
+                yield from self._batch(column, stream, block[start : start + size], first + start)
+            first += len(block)
+        if frames.stop == self.length and 0 < self._brightest.get(column.name, 0) <= 1:
+            self.warnings.append(
+                f"'{stream.key}' is read as 0..255 but never exceeds 1, so it is black. If this episode was recorded "
+                "in 0..1, scale it like the others or `exclude` it."
+            )
+
+    def _batch(self, column: Column, stream: Stream, rows: Array, first: int) -> list[Array]:
+        try:
+            if stream.form == "encoded":
+                return self._converted(column, decode_row(stream, row_bytes(rows)[0], column.kind == "labels")[None])
+            return self._converted(column, decoded(stream, rows))
+        except BadEpisodeError as error:
+            if len(rows) == 1:
+                raise BadEpisodeError(f"'{stream.key}', row {first * self.step}: {error}") from None
+        return [self._batch(column, stream, rows[row : row + 1], first + row)[0] for row in range(len(rows))]
+
+    def _converted(self, column: Column, rows: Array) -> list[Array]:
+        recipe = column.picture
+        assert recipe is not None
+        batch = np.moveaxis(rows, 1, 3) if recipe.geometry.channels_first else rows.reshape(*rows.shape[:3], -1)
+        if recipe.fourth_value is not None and (batch[..., 3] != recipe.fourth_value).any():
+            raise FourthChannelVariesError(column.inputs[0].key)
+        batch = batch[..., 3:] if recipe.fourth else batch[..., :3]
+        if column.kind == "camera":
+            batch = self._as_bytes(column, batch, recipe.pixel_range)
+        else:
+            batch = _cast(batch, column.dtype, column.inputs[0].key)
+        down, across = (-1 if recipe.flip in (axis, "both") else 1 for axis in ("vertical", "horizontal"))
+        pictures = list(batch[:, ::down, ::across])
+        if recipe.bgr and batch.shape[3] == 3:
+            import cv2
+
+            pictures = [cv2.cvtColor(np.ascontiguousarray(one), cv2.COLOR_BGR2RGB) for one in pictures]
+        if recipe.size:
+            resize = pixels.resize_smooth if column.kind == "camera" else pixels.resize_nearest
+            pictures = [resize(one, recipe.size) for one in pictures]
+        if batch.shape[3] == 1 and column.kind in ("camera", "labels"):
+            pictures = [np.repeat(one, 3, axis=2) for one in pictures]
+        return pictures
+
+    def _as_bytes(self, column: Column, picture: Array, top: int) -> Array:
+        if picture.dtype == np.uint8:
+            return picture
+        low, high = float(picture.min()), float(picture.max())
+        if not -RANGE_MARGIN * top <= low <= high <= (1 + RANGE_MARGIN) * top:
+            key, other = column.inputs[0].key, 255 if top == 1 else 1
+            raise BadEpisodeError(
+                f"it has values from {low:.4g} to {high:.4g}, but this camera's pictures are in 0..{top}. Correct "
+                f"the episode; or, if all are like it, set `cameras: {{{key}: {{pixel_range: {other}}}}}`"
+                f", or `kinds: {{{key}: numeric}}` if they are no pixels"
+            )
+        if top == 255 and picture.dtype.kind == "f":
+            self._brightest[column.name] = max(high, self._brightest.get(column.name, 0))
+        import cv2
+
+        values = np.ascontiguousarray(np.maximum(picture, 0) if low < 0 else picture, dtype=np.float32)
+        return cv2.convertScaleAbs(values.reshape(len(values), -1), alpha=255 / top).reshape(picture.shape)
+
+
+def _cast(values: Array, dtype: str, key: str) -> Array:
+    """Floats may be rounded to a narrower float. Any other change of a value is refused."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        if values.dtype.kind == "f" and cast.dtype.kind == "f":
+            changed = np.isinf(cast) & np.isfinite(values)
+        else:
+            changed = (cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))
+    if changed.any():
+        raise BadEpisodeError(f"'{key}' holds {values[changed][0]}, which {dtype} cannot. Choose a wider `dtype`")
+    return cast

@@ -1,0 +1,315 @@
+"""Gives every stream its feature, or a reason why it has none, from its name, its kind and the settings."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError, some
+from robodata_pipelines.pixels import check_size
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.mapping.columns import Column, Input, Picture
+from robodata_pipelines.recordings.mapping.kinds import LABEL_WORDS, Geometry, Kind, Sampler, apparent_kind, geometry
+from robodata_pipelines.recordings.model import Facts, Stream
+from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
+
+STATE, ACTION = "observation.state", "action"
+_SLICED = re.compile(r"(.+?)\s*\[\s*(?:(?::|\.\.\.)\s*,\s*)?(-?\d+|-?\d*\s*:\s*-?\d*(?::-?[1-9]\d*)?)\s*\]")
+_JOINTS = re.compile(r"qpos|qvel|joint|effort|state|action", re.IGNORECASE)
+
+
+@dataclass
+class Mapped:
+    columns: list[Column] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    used: set[tuple[str, str]] = field(default_factory=set)
+    """The entries of the settings that applied to something."""
+
+
+def names_stream(pattern: str, stream: Stream, *other_names: str) -> bool:
+    """A setting may give a key, its path in the file, a group above it or a glob."""
+    pattern = pattern.strip("/")
+    names = (stream.key, stream.path, *other_names)
+    return any(name == pattern or name.startswith(f"{pattern}/") or fnmatchcase(name, pattern) for name in names)
+
+
+def parse_input(text: str) -> Input:
+    """`qpos`, `qpos[3]` or `qpos[0:6]`."""
+    sliced = _SLICED.fullmatch(text)
+    if not sliced:
+        return Input(text)
+    numbers = [int(part) if part.strip() else None for part in sliced[2].split(":")]
+    if len(numbers) == 1:
+        numbers.append((numbers[0] or 0) + 1 or None)
+    return Input(sliced[1], (numbers[0], numbers[1], numbers[2] if len(numbers) > 2 else None))
+
+
+class Mapper:
+    """For one set of streams. Episodes whose streams are alike share the result."""
+
+    def __init__(self, streams: Sequence[Stream], facts: Facts, settings: DatasetSettings, sampler: Sampler) -> None:
+        self._streams = {stream.key: stream for stream in streams}
+        self._facts, self._settings, self._sampler = facts, settings, sampler
+        self._simulated = facts.simulated or roles.has_observation_group(list(self._streams))
+        self._mapped = Mapped()
+        self._columns: dict[str, Column] = {}
+        self._consumed: set[str] = set()
+
+    def run(self) -> Mapped:
+        settings, mapped = self._settings, self._mapped
+        for name, feature in settings.features.items():
+            if feature.sources:
+                self._define(name, feature)
+        for key, stream in self._streams.items():
+            if self._entries("drop", settings.drop, stream):
+                mapped.left_out[key] = "`drop` names it"
+        rest = [stream for key, stream in self._streams.items() if key not in {*mapped.left_out, *self._consumed}]
+        kinds = {stream.key: self._kind(stream) for stream in rest}
+        renamed = {}
+        for stream in rest:
+            for pattern in self._entries("rename", settings.rename, stream):
+                renamed[stream.key] = settings.rename[pattern]
+        vectors = [key for key, kind in kinds.items() if kind == "numeric" and len(self._streams[key].shape) < 2]
+        for name, role, rules in ((STATE, "observation", roles.STATE_RULES), (ACTION, "action", roles.ACTION_RULES)):
+            taken = name in self._columns or name in renamed.values()
+            if not taken and not (name == ACTION and settings.action_from_next_state):
+                self._form(name, roles.pick(rules, [k for k in vectors if self._role(k) == role and k not in renamed]))
+        for stream in sorted(rest, key=lambda stream: stream.key not in renamed):
+            if stream.key not in self._consumed:
+                self._carry(stream, kinds[stream.key], renamed.get(stream.key))
+        self._finish()
+        mapped.columns = sorted(self._columns.values(), key=lambda one: (one.name not in (ACTION, STATE), one.name))
+        return mapped
+
+    def _role(self, key: str) -> roles.Role:
+        return roles.role(key, self._simulated)
+
+    def _entries(self, setting: str, patterns: Iterable[str], stream: Stream) -> list[str]:
+        """The entries of a setting that name a stream, the general ones first."""
+        names = [roles.number_name(stream.key, self._role(stream.key))]
+        if geometry(stream.shape):
+            camera = roles.camera_name(stream.key)
+            names += [self._settings.rename.get(stream.key, camera)]
+            is_depth = apparent_kind(stream) == "depth"
+            names += [roles.depth_name(stream.key)] if is_depth else [camera, f"observation.images.{camera}"]
+            names = [name for name in names if not (is_depth and name == camera and setting != "cameras")]
+        found = [pattern for pattern in patterns if names_stream(pattern, stream, *names)]
+        self._mapped.used |= {(setting, pattern) for pattern in found}
+        return sorted(found, key=lambda pattern: ("*" not in pattern, len(pattern)))
+
+    def _camera_settings(self, stream: Stream) -> CameraSettings:
+        values: dict[str, Any] = {}
+        for pattern in self._entries("cameras", self._settings.cameras, stream):
+            values |= self._settings.cameras[pattern].model_dump(exclude_unset=True)
+        return CameraSettings(**values)
+
+    def _kind(self, stream: Stream) -> Kind:
+        picture = geometry(stream.shape)
+        if patterns := self._entries("kinds", self._settings.kinds, stream):
+            kind = self._settings.kinds[patterns[-1]]
+            fits = picture and (kind != "depth" or picture.channels == 1)
+            if stream.form == "text" or (kind != "numeric" and not fits):
+                raise BadEpisodeError(
+                    f"`kinds` makes '{stream.key}' {kind}, but its rows have shape {stream.shape}. Remove that entry"
+                )
+            return kind
+        apparent = apparent_kind(stream)
+        if apparent != "camera" or picture is None or self._role(stream.key) == "next":
+            return apparent
+        if picture.channels == 1 and self._sampler.looks_like_labels(stream):
+            return "labels" if stream.dtype == "uint8" else "numeric"
+        if stream.dtype == "uint8" or self._camera_settings(stream).pixel_range or self._sampler.pixel_range(stream):
+            return "camera"
+        self._mapped.notices.append(
+            f"'{stream.key}' is shaped like pictures, but its values are no pixels in 0..1 or 0..255, so it stays "
+            "numeric. `kinds` can make it depth or a camera."
+        )
+        return "numeric"
+
+    def _add(self, column: Column) -> None:
+        name = column.name
+        if name in self._columns:
+            raise BadEpisodeError(
+                f"both '{self._columns[name].inputs[0].key}' and '{column.inputs[0].key}' would become '{name}'. "
+                "Give one another name with `rename`"
+            )
+        if name in roles.RESERVED or re.search(r"[/\\{}\x00-\x1f]|^\.", name):
+            raise BadEpisodeError(f"lerobot allows no feature named '{name}'. Choose another name, without slashes")
+        if "image" in name and column.kind in ("numeric", "text"):
+            raise BadEpisodeError(f"lerobot expects a picture in '{name}'. Choose a name without the word 'image'")
+        self._columns[name] = column
+
+    def _numbers(self, name: str, inputs: Sequence[Input]) -> Column:
+        streams = [self._streams[source.key] for source in inputs]
+        shapes = []
+        names: list[str] = []
+        for source, stream in zip(inputs, streams, strict=True):
+            shape, own = stream.shape or (1,), self._names(stream)
+            if source.part:
+                kept = range(shape[-1])[slice(*source.part)]
+                if not kept or any(abs(end or 0) > shape[-1] for end in source.part[:2]):
+                    raise BadEpisodeError(f"'{name}' slices '{source.key}' outside its {shape[-1]} values. Correct it")
+                shape, own = (*shape[:-1], len(kept)), own[slice(*source.part)]
+            shapes.append(shape)
+            size = math.prod(shape)
+            numbered = [f"{source.key.rsplit('/', 1)[-1]}_{index}" for index in range(size)] if len(inputs) > 1 else []
+            names += own or numbered
+        shape = shapes[0] if len(inputs) == 1 else (sum(map(math.prod, shapes)),)
+        dtype = np.result_type(*(stream.dtype for stream in streams)).name
+        return Column(
+            name, "numeric", tuple(inputs), shape, "float32" if dtype == "float16" else dtype, names=(*names,)
+        )
+
+    def _names(self, stream: Stream) -> tuple[str, ...]:
+        stored = self._facts.names
+        candidates = [stream.names, stored.get("action" if self._role(stream.key) == "action" else "state", ())]
+        candidates = candidates if roles.is_core(stream.key) else candidates[:1]
+        if _JOINTS.search(stream.key) and not re.search("ee_|eef|pose", stream.key):
+            candidates.append(stored.get("joint", ()))
+        return next((names for names in candidates if (len(names),) == (stream.shape or (1,))), ())
+
+    def _define(self, name: str, feature: FeatureSettings) -> None:
+        inputs = []
+        for text in feature.sources:
+            source = Input(text) if text in self._streams else parse_input(text)
+            found = [key for key, stream in self._streams.items() if source.key.strip("/") in (key, stream.path)]
+            if not found or self._streams[found[0]].form == "text":
+                raise BadEpisodeError(
+                    f"'{name}' is made from '{source.key}', which is none of its numeric keys with a row for each "
+                    f"step ({some(self._streams, 30)}). Correct `features`"
+                )
+            inputs.append(replace(source, key=found[0]))
+        self._add(self._numbers(name, inputs))
+        if len(inputs) == 1 and not inputs[0].part:
+            self._consumed.add(inputs[0].key)
+
+    def _form(self, name: str, keys: list[str]) -> None:
+        if keys:
+            self._add(self._numbers(name, [Input(key) for key in keys]))
+        if len(keys) == 1:
+            self._consumed.add(keys[0])
+        elif keys:
+            self._mapped.notices.append(f"'{name}' joins {', '.join(keys)}. `features` can choose otherwise.")
+
+    def _carry(self, stream: Stream, kind: Kind, name: str | None) -> None:
+        key, role = stream.key, self._role(stream.key)
+        picture = geometry(stream.shape)
+        if kind == "text":
+            self._add(Column(name or roles.number_name(key, "extra"), "text", (Input(key),), (1,), "string"))
+        elif kind == "numeric" or picture is None or (kind == "labels" and stream.dtype not in ("uint8", "bool")):
+            # An action of several axes, such as a chunk of them, is still the action.
+            short = ACTION if key.lower() in ("action", "actions") else roles.number_name(key, role)
+            if short in self._columns or (short == ACTION and self._settings.action_from_next_state):
+                short = roles.full_name(key, "extra" if short == ACTION else role)
+            if short in self._columns:
+                short = roles.full_name(key, "extra")
+            self._add(self._following_cameras(self._numbers(name or short, [Input(key)]), stream))
+        elif role in ("next", "extra") and not name:
+            why = "it shows the next step" if role == "next" else "it is not among the observations"
+            self._mapped.left_out[key] = f"{why}, and lerobot feeds every camera to the policy. `rename` keeps it"
+        else:
+            check_size(picture.height, picture.width)
+            self._carry_picture(stream, kind, picture, name)
+
+    def _following_cameras(self, column: Column, stream: Stream) -> Column:
+        """Labels that are too wide for a PNG still have to line up with their camera."""
+        shape = geometry(stream.shape)
+        if shape is None or shape.channels == 4 or not LABEL_WORDS.search(stream.key):
+            return column
+        options = self._camera_settings(stream)
+        if options.flip == "none" and not options.resize:
+            return column
+        size = (*(options.resize or (shape.height, shape.width)), *([shape.channels] if len(stream.shape) == 3 else []))
+        return replace(column, shape=size, picture=Picture(shape, flip=options.flip, size=options.resize))
+
+    def _carry_picture(self, stream: Stream, kind: Kind, shape: Geometry, name: str | None) -> None:
+        key, options, notices = stream.key, self._camera_settings(stream), self._mapped.notices
+        recipe = Picture(shape, flip=options.flip, size=options.resize)
+        size, inputs = options.resize or (shape.height, shape.width), (Input(key),)
+        if kind == "depth":
+            unit = options.depth_unit or self._settings.depth_unit or stream.unit or self._facts.depth_unit
+            if self._settings.inherited("depth_unit"):
+                unit = options.depth_unit or stream.unit or self._facts.depth_unit or unit
+            if stream.dtype == "float64":
+                notices.append(f"'{key}' is rounded to float32, as lerobot delivers it. `kinds: numeric` keeps it all.")
+            if not unit:
+                notices.append(f"'{key}' is depth in a unit that is not stored. `depth_unit` can say m or mm.")
+            name = name or roles.depth_name(key)
+            name = name if name not in self._columns else roles.full_name(key, "observation")
+            self._add(Column(name, "depth", inputs, (*size, 1), "float32", recipe, unit=unit))
+            return
+        name = name or roles.camera_name(key)
+        name = name if name.startswith(("observation.", "next.", "extra.")) else f"observation.images.{name}"
+        if name in self._columns and key not in self._settings.rename:
+            name = "observation.images." + re.sub(r"\W", "_", key)
+        if shape.channels == 4:
+            constant = self._sampler.constant_fourth(stream, shape)
+            if constant is None:
+                self._add_mask(stream, name, size, replace(recipe, fourth=True))
+            else:
+                notices.append(f"The fourth channel of '{key}' is {constant:g} throughout, and is left out.")
+                recipe = replace(recipe, fourth_value=constant)
+        if kind == "camera" and stream.dtype != "uint8":
+            top = options.pixel_range or self._sampler.pixel_range(stream)
+            if top is None:
+                raise BadEpisodeError(f"'{key}' is not in 0..1 or 0..255. Set its `pixel_range`, or make it numeric")
+            notices.append(f"'{key}' holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).")
+            recipe = replace(recipe, pixel_range=top)
+        if stream.form == "encoded" and kind == "camera" and "color_order" not in options.model_fields_set:
+            notices.append(
+                "Some recorders store JPEGs with red and blue exchanged, which the bytes do not show. Look at the "
+                "contact sheet of `robodata inspect`, and set `color_order` for the cameras."
+            )
+        recipe = replace(recipe, bgr=options.color_order == "bgr" and kind == "camera")
+        is_video = kind == "camera" and options.storage == "video"
+        quality = (options.quality or self._settings.quality) if is_video else None
+        self._add(Column(name, kind, inputs, (*size, 3), "uint8", recipe, is_video=is_video, quality=quality))
+
+    def _add_mask(self, stream: Stream, camera: str, size: tuple[int, int], recipe: Picture) -> None:
+        inputs = (Input(stream.key),)
+        if stream.dtype == "uint8":
+            self._add(Column(f"{camera}_mask", "labels", inputs, (*size, 3), "uint8", recipe))
+        else:
+            name = roles.without_image(f"{camera}_mask".replace(".images.", "."))
+            self._add(Column(name, "numeric", inputs, size, np.promote_types(stream.dtype, "float32").name, recipe))
+
+    def _finish(self) -> None:
+        columns, settings, warnings = self._columns, self._settings, self._mapped.warnings
+        self._adjust(STATE)
+        if settings.action_from_next_state:
+            if STATE not in columns:
+                raise BadEpisodeError(f"`action_from_next_state` needs '{STATE}'. Define it under `features`")
+            self._add(replace(columns[STATE], name=ACTION, ahead=1))
+        for name in settings.features:
+            self._adjust(name)
+        if not columns:
+            raise BadEpisodeError("nothing is left of it to convert. Check `drop`")
+        if STATE not in columns:
+            warnings.append(
+                f"No array is evidently the robot's state, and most policies need one. Set "
+                f"`features: {{{STATE}: {{from: [KEY, ...]}}}}`."
+            )
+        if ACTION not in columns:
+            warnings.append(
+                "The recordings have no action, so no policy can be trained on them as they are. Set "
+                "`action_from_next_state: true`, or `features: {action: {from: [KEY, ...]}}`."
+            )
+
+    def _adjust(self, name: str) -> None:
+        feature, column = self._settings.features.get(name), self._columns.get(name)
+        if feature is None or column is None:
+            return
+        self._mapped.used.add(("features", name))
+        if column.kind != "numeric":
+            raise BadEpisodeError(f"`features` sets '{name}', which is not numeric. Use `cameras` for pictures")
+        if feature.names and len(feature.names) != column.shape[-1]:
+            raise BadEpisodeError(
+                f"`features` gives '{name}' {len(feature.names)} names for {column.shape[-1]} values. Correct them"
+            )
+        self._columns[name] = replace(column, dtype=feature.dtype or column.dtype, names=feature.names or column.names)

@@ -1,0 +1,150 @@
+"""Sends tasks to a dask.distributed cluster, after checking that its workers can do them."""
+
+import itertools
+import socket
+import time
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import robodata_pipelines
+from robodata_pipelines.errors import RobodataError, missing_extra
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import Result, Task, Workers, allow_pandas, worker_died
+
+_CONNECT_SECONDS = 8
+_NO_WORKER_SECONDS = 120
+
+
+class ClusterWorkers(Workers):
+    is_remote = True
+
+    def __init__(self, address: str) -> None:
+        allow_pandas()
+        try:
+            import distributed
+        except ImportError:
+            raise missing_extra("dask", "A `scheduler`") from None
+        self._address, self._session = address, uuid.uuid4().hex
+        self._needed: tuple[Location, ...] = ()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
+                self._client: Any = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise RobodataError(
+                f"Cannot reach the Dask scheduler at {address} ({error}). Check that it runs, and that the address "
+                "has the form tcp://HOST:PORT."
+            ) from None
+        try:
+            self._check_workers()
+        except BaseException:
+            self._client.close()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+        super().__exit__()
+
+    def _check_workers(self) -> None:
+        try:
+            self._client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+        except TimeoutError:
+            raise RobodataError(f"The Dask cluster at {self._address} has no workers. Start some.") from None
+        self.count = sum(self._client.nthreads().values())
+        for worker, found in self._client.run(release, on_error="return").items():
+            if found != release():
+                raise _other_release(
+                    f"The Dask worker {worker}", "none that loads" if isinstance(found, Exception) else found
+                )
+
+    def check_access(self, *locations: Location) -> None:
+        self._needed += locations
+        for location in locations:
+            for worker, seen in self._client.run(location.exists, on_error="return").items():
+                if seen is not True:
+                    raise _cannot_see(worker, f"{location} ({seen})" if seen else location)
+
+    def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
+        from distributed import KilledWorker
+
+        executor = self._client.get_executor(pure=False)
+        pending = iter(enumerate(tasks))
+        running: dict[Future[Result], int] = {}
+        alive = time.monotonic()
+        while True:
+            # A few at a time, so that the builds that share a cluster take turns.
+            for number, task in itertools.islice(pending, max(0, 2 * self.count - len(running))):
+                running[executor.submit(_checked, task, release(), self._needed, self._session)] = number
+            if not running:
+                return
+            done = wait(running, timeout=2, return_when=FIRST_COMPLETED).done
+            if done or self._has_workers():
+                alive = time.monotonic()
+            elif time.monotonic() - alive > _NO_WORKER_SECONDS:
+                raise self._lost("has lost all its workers")
+            for future in done:
+                number = running.pop(future)
+                try:
+                    yield number, future.result()
+                except KilledWorker:
+                    raise worker_died(tasks[number].subject) from None
+                except CancelledError:
+                    raise self._lost("dropped the work") from None
+                except ImportError as error:
+                    raise _other_release("The Dask scheduler or a worker", f"none that loads: {error}") from None
+
+    def _has_workers(self) -> bool:
+        try:
+            threads = sum(self._client.nthreads().values())
+        except (OSError, RuntimeError, AttributeError):
+            raise self._lost("no longer answers") from None
+        self.count = threads or self.count
+        return bool(threads)
+
+    def _lost(self, what: str) -> RobodataError:
+        return RobodataError(f"The Dask cluster at {self._address} {what}. Finished episodes are kept: run again.")
+
+
+@cache
+def release() -> str:
+    """The version, and a digest of the source, since two installs from git can share a version."""
+    sources = sorted(Path(robodata_pipelines.__file__).parent.rglob("*.py"))
+    return f"{robodata_pipelines.__version__}+{fingerprint([path.read_text('utf-8') for path in sources])[:8]}"
+
+
+def _other_release(who: str, found: str) -> RobodataError:
+    return RobodataError(
+        f"{who} has another version of robodata-pipelines ({found}) than this machine ({release()}). Install the "
+        "same one on the scheduler and every worker, and restart them."
+    )
+
+
+def _cannot_see(worker: str, what: object) -> RobodataError:
+    return RobodataError(
+        f"The Dask worker {worker} cannot see {what}. Mount the storage at the same path on every worker, or give "
+        "them the bucket's credentials."
+    )
+
+
+@lru_cache(64)
+def _check_access(needed: tuple[Location, ...], session: str) -> None:
+    """Once for each session. Without it, a missing mount would look like missing recordings."""
+    for location in needed:
+        if not location.exists():
+            raise _cannot_see(f"on {socket.gethostname()}", location)
+
+
+def _checked(task: Task[Result], expected: str, needed: tuple[Location, ...], session: str) -> Result:
+    """A worker may have joined after the first checks."""
+    if release() != expected:
+        raise RobodataError(
+            f"A Dask worker has robodata-pipelines {release()}, not {expected}. Install the same version."
+        )
+    _check_access(needed, session)
+    return task()

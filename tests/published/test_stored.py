@@ -10,7 +10,7 @@ from tests.support.reading import convert
 from tests.support.recordings import add_aloha
 
 
-@pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", sorted((Path(__file__).parents[1] / "stored").iterdir()), ids=lambda path: path.name)
 def test_a_stored_output(stored, raw, out):
     """Each was converted from `aloha(raw)` with `fps=30` and the task 'Pick.'."""
     shutil.copytree(stored, out)

@@ -7,11 +7,11 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
+from tests.storage.test_storage import Place
 from tests.support.dagster_dev import DagsterDev
 from tests.support.reading import Output, command, convert, crop, snapshot
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import PROJECT, DaskCluster, free_ports, kill
-from tests.test_storage import Place
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 import zarr
 
-from robodata_pipelines.dataset.video_writer import Encoding
+from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 
 
 def episodes(source: Path):
@@ -40,7 +40,7 @@ def write(source: str, root: str, fps: str, mode: str) -> dict:
     from lerobot.configs import RGBEncoderConfig
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
-    ours = Encoding.choose("h264", (480, 640), Fraction(fps))
+    ours = Encoding.choose("h264", (480, 640), Fraction(fps), None, DefaultQuality())
     extra = {key: ours.options[key] for key in ("tune", "bf", "x264-params")}
     h264 = RGBEncoderConfig("h264", g=ours.gop, crf=None, preset=ours.options["preset"], extra_options=extra)
     streaming = {"streaming_encoding": True, "encoder_drop_on_full": False}
@@ -126,7 +126,7 @@ def _bare_episode(job: tuple[Path, str, str]) -> None:
     with h5py.File(path) as file:
         for name, pictures in file["observations/images"].items():
             with av.open(f"{folder}/{path.stem}-{name}.mp4", "w") as output:
-                options = Encoding.choose(codec, pictures.shape[1:3], Fraction(30)).options
+                options = Encoding.choose(codec, pictures.shape[1:3], Fraction(30), None, DefaultQuality()).options
                 stream = output.add_stream({"h264": "libx264", "av1": "libsvtav1"}[codec], 30, options=options)
                 stream.height, stream.width = pictures.shape[1:3]
                 stream.codec_context.thread_count = 1

@@ -1,69 +1,35 @@
 """Raw HDF5 and zarr robot recordings to LeRobot v3.0 datasets.
 
-The names below are the whole Python interface; every submodule but `definitions` is private. They load on first use,
-so that a command or a worker imports only what it needs.
+The names below are the whole Python interface; every submodule but `definitions` is private. `deferred` loads them.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from robodata_pipelines import deferred
+from robodata_pipelines.release import __version__ as __version__
 
 if TYPE_CHECKING:
-    from robodata_pipelines.build.result import BuildResult, Progress, StatsResult, VerifyResult
-    from robodata_pipelines.errors import RobodataError
-    from robodata_pipelines.operations.convert import convert
-    from robodata_pipelines.operations.crop import crop
-    from robodata_pipelines.operations.inspect import Inspection, inspect
-    from robodata_pipelines.operations.stats import stats
-    from robodata_pipelines.operations.verify import verify
-    from robodata_pipelines.operations.versions import PullResult, pin, pull
-    from robodata_pipelines.recorders.hdf5_recorder import Hdf5Recorder
-    from robodata_pipelines.recorders.replay_buffer import ReplayBuffer, SequenceSampler
-    from robodata_pipelines.recorders.zarr_recorder import ZarrRecorder
+    from robodata_pipelines.build.result import BuildResult as BuildResult
+    from robodata_pipelines.errors import RobodataError as RobodataError
+    from robodata_pipelines.operations.convert import convert as convert
+    from robodata_pipelines.operations.crop import crop as crop
+    from robodata_pipelines.operations.inspect import Inspection as Inspection
+    from robodata_pipelines.operations.inspect import inspect as inspect
+    from robodata_pipelines.operations.stats import StatsResult as StatsResult
+    from robodata_pipelines.operations.stats import stats as stats
+    from robodata_pipelines.operations.verify import VerifyResult as VerifyResult
+    from robodata_pipelines.operations.verify import verify as verify
+    from robodata_pipelines.operations.versions import PullResult as PullResult
+    from robodata_pipelines.operations.versions import pin as pin
+    from robodata_pipelines.operations.versions import pull as pull
+    from robodata_pipelines.progress import Progress as Progress
+    from robodata_pipelines.recorders.hdf5_recorder import Hdf5Recorder as Hdf5Recorder
+    from robodata_pipelines.recorders.replay_buffer import ReplayBuffer as ReplayBuffer
+    from robodata_pipelines.recorders.replay_buffer import SequenceSampler as SequenceSampler
+    from robodata_pipelines.recorders.zarr_recorder import ZarrRecorder as ZarrRecorder
+else:
+    __all__ = sorted(name for names in deferred.PUBLIC.values() for name in names)
+    __getattr__ = deferred.public
 
-__all__ = [
-    "BuildResult",
-    "Hdf5Recorder",
-    "Inspection",
-    "Progress",
-    "PullResult",
-    "ReplayBuffer",
-    "RobodataError",
-    "SequenceSampler",
-    "StatsResult",
-    "VerifyResult",
-    "ZarrRecorder",
-    "convert",
-    "crop",
-    "inspect",
-    "pin",
-    "pull",
-    "stats",
-    "verify",
-]
-
-_HOMES = {
-    "errors": ("RobodataError",),
-    "operations.convert": ("convert",),
-    "operations.crop": ("crop",),
-    "operations.inspect": ("Inspection", "inspect"),
-    "build.result": ("BuildResult", "Progress", "StatsResult", "VerifyResult"),
-    "operations.stats": ("stats",),
-    "operations.verify": ("verify",),
-    "operations.versions": ("PullResult", "pin", "pull"),
-    "recorders.hdf5_recorder": ("Hdf5Recorder",),
-    "recorders.replay_buffer": ("ReplayBuffer", "SequenceSampler"),
-    "recorders.zarr_recorder": ("ZarrRecorder",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,7 +1,8 @@
 """The errors that users see. Each message gives the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RobodataError(Exception):
@@ -18,6 +19,12 @@ class StorageError(RobodataError):
 
 class UnreachableError(StorageError):
     """A server did not answer, or refused, after every retry."""
+
+
+class VerificationError(RobodataError):
+    def __init__(self, message: str, problems: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.problems = problems or []
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
@@ -40,3 +47,16 @@ def missing_extra(extra: str, purpose: str) -> RobodataError:
         f"{purpose} needs the '{extra}' extra. Install it with `pip install \".[{extra}]\"` in a clone of the "
         f'project, or with `pip install "robodata-pipelines[{extra}] @ git+URL"`.'
     )
+
+
+@contextmanager
+def storage_faults() -> Iterator[None]:
+    """Gives a failing disk the same kind of error as any other fault that a user can put right."""
+    try:
+        yield
+    except OSError as error:
+        where = f" at {error.filename}" if error.filename else ""
+        raise StorageError(
+            f"The storage failed{where}: {error.strerror or error}. Nothing published was harmed. Check its space, "
+            "permissions and mount, then run again: finished episodes are kept."
+        ) from error

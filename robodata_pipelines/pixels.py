@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from robodata_pipelines.deferred import simplejpeg
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.settings.options import MAX_PICTURE_SIDE
 
@@ -63,8 +64,6 @@ def _open(content: bytes) -> Image.Image:
 
 def _decode_jpeg(content: bytes) -> Array:
     # Pillow and OpenCV fill the rest of a damaged JPEG with grey, without an error.
-    import simplejpeg
-
     height, width, colours, _ = simplejpeg.decode_jpeg_header(content, strict=False)
     check_size(int(height), int(width))
     space = "GRAY" if colours == "Gray" else "RGB"

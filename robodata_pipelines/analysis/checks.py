@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines import pixels
-from robodata_pipelines.build.result import Meter, OnProgress
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import INFO, TASKS, Info
-from robodata_pipelines.dataset.reader import Dataset, Episode
+from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError, some
+from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Task, Workers
 
@@ -114,7 +114,7 @@ class _Check:
 
 @dataclass(frozen=True)
 class _TableCheck(_Check):
-    episodes: list[Episode]
+    episodes: list[StoredEpisode]
     firsts: list[int]
     info: Info
     tasks: list[str]
@@ -183,7 +183,7 @@ class _TableCheck(_Check):
 @dataclass(frozen=True)
 class _VideoCheck(_Check):
     camera: str
-    episodes: list[Episode]
+    episodes: list[StoredEpisode]
     info: Info
     may_hold_more: bool
     every_episode: bool

@@ -1,84 +1,32 @@
 """Computes a dataset's statistics on the workers, and writes them. Builds and `stats` both come here."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 
 import numpy as np
 
-from robodata_pipelines import pixels
-from robodata_pipelines.build.result import Meter, OnProgress
 from robodata_pipelines.dataset import metadata, picture_stats, table_stats
-from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.features import INDEX_COLUMNS, Feature
+from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.picture_stats import Summary
-from robodata_pipelines.dataset.reader import Dataset, Episode, VideoSpan, read_feature
+from robodata_pipelines.dataset.pictures import Pictures
+from robodata_pipelines.dataset.reader import Dataset, read_feature
 from robodata_pipelines.dataset.table_stats import FeatureStats
-from robodata_pipelines.dataset.tables import TableReader, read_table
-from robodata_pipelines.dataset.video_reader import VideoReader, sample_indices, thin
-from robodata_pipelines.errors import BadEpisodeError, RobodataError, some
-from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.manifest import TABLE, EpisodeRecord
+from robodata_pipelines.dataset.tables import read_table
+from robodata_pipelines.dataset.video_reader import sample_indices, thin
+from robodata_pipelines.errors import RobodataError, some, suggest
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.published.records import TABLE, EpisodeRecord
+from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import Workers, resident
+from robodata_pipelines.workers.tasks import Workers
 
 Summaries = dict[tuple[str, int], Summary]
 """By feature and episode."""
 _LIGHT_VALUES = 20_000_000
-
-
-@dataclass(frozen=True)
-class Pictures:
-    """One camera's pictures in one episode of a dataset, whether they are video or images."""
-
-    name: str
-    feature: Feature
-    episode: int
-    length: int
-    file: Location
-    stamp: str
-    fps: Fraction
-    span: VideoSpan | None
-    first_row: int
-
-    @classmethod
-    def of(cls, dataset: Dataset, name: str, episode: Episode) -> "Pictures":
-        span = episode.videos.get(name)
-        path = span.file if span else episode.data_file
-        file, stamp, first_row = dataset.root / path, dataset.files[path].version, 0
-        if span is None:
-            first_row = dataset.row_starts[episode.index]
-        feature = dataset.info.features[name]
-        return cls(name, feature, episode.index, episode.length, file, stamp, dataset.info.fps, span, first_row)
-
-    def video(self) -> VideoReader:
-        """Stays open for the next episode, since opening a long mp4 reads its whole index."""
-        key = (self.file, self.stamp, self.fps, self.feature.is_depth_video)
-        return resident(
-            f"video {self.name}", key, lambda: VideoReader(self.file, self.fps, self.feature.is_depth_video)
-        )
-
-    def at(self, frames: Sequence[int]) -> Iterator[Array]:
-        """The frames with these rising numbers."""
-        if self.span:
-            yield from self.video().frames_at([self.span.start + frame / self.fps for frame in frames])
-            return
-        reader = resident(f"images {self.name}", (self.file, self.stamp), lambda: TableReader(self.file, [self.name]))
-        for frame in frames:
-            for block in reader.read(self.first_row + frame, 1):
-                yield self.decode(block[self.name][0].as_py(), frame)
-
-    def decode(self, cell: Mapping[str, bytes] | None, frame: int) -> Array:
-        try:
-            if not isinstance(cell, Mapping) or not cell.get("bytes"):
-                raise BadEpisodeError("the picture is not embedded in the table")
-            return pixels.decode(cell["bytes"])
-        except BadEpisodeError as error:
-            raise RobodataError(
-                f"{self.file}, '{self.name}', episode {self.episode}, frame {frame}: {error}. Write the dataset again."
-            ) from None
 
 
 @dataclass(frozen=True)
@@ -90,7 +38,7 @@ class PictureTask:
     def subject(self) -> str:
         return f"episode {self.pictures.episode} of {self.pictures.name}"
 
-    def __call__(self) -> tuple[Summary, list[str]]:
+    def __call__(self) -> tuple[Summary, list[Remark]]:
         pictures = self.pictures
         repairs: list[str] = []
         if pictures.span:
@@ -102,7 +50,8 @@ class PictureTask:
         if len({picture.shape for picture in sample}) > 1:
             raise RobodataError(f"The pictures in {self.subject} differ in size. Write the dataset again.")
         summary = picture_stats.summarise(pictures.feature, sample, decoded=True)
-        return summary, [f"The video of {self.subject} disagrees with its metadata: {repair}." for repair in repairs]
+        texts = (f"The video of {self.subject} disagrees with its metadata: {repair}." for repair in repairs)
+        return summary, [warning("video_disagrees", text, features=[pictures.name]) for text in texts]
 
 
 @dataclass(frozen=True)
@@ -122,7 +71,7 @@ class TableTask:
 class Measurement:
     features: dict[str, FeatureStats] = field(default_factory=dict)
     summaries: Summaries = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
 
     @property
     def stats(self) -> metadata.Stats:
@@ -136,16 +85,22 @@ class Measurement:
     def not_finite(self) -> dict[str, int]:
         return {name: int(stats.not_finite.sum()) for name, stats in self.features.items() if stats.not_finite.any()}
 
-    @property
-    def notices(self) -> list[str]:
-        return [
-            f"'{name}' is too large for exact quantiles, so they come from a seeded sample of {rows:,} rows."
-            for name, rows in self.sampled.items()
-        ]
-
 
 def measurable(dataset: Dataset) -> list[str]:
     return [name for name, feature in dataset.info.features.items() if feature.is_number or feature.is_picture]
+
+
+def choose_features(info: Info, wanted: Sequence[str] | None) -> list[str]:
+    valid = [
+        name for name, one in info.features.items() if (one.is_number or one.is_picture) and name not in INDEX_COLUMNS
+    ]
+    if wanted is not None and not wanted:
+        raise RobodataError(f"`features` is empty. Leave it out for all, or choose from: {some(valid, 40)}.")
+    for name in wanted or ():
+        if name not in valid:
+            why = "gets no statistics of its own" if name in info.features else "is not a feature of this dataset"
+            raise RobodataError(f"'{name}' {why}. {suggest(name, valid)}")
+    return [name for name in valid if wanted is None or name in wanted]
 
 
 def measure(
@@ -170,7 +125,7 @@ def measure(
     meter = Meter(progress, "Sampling pictures", [1] * len(pictures))
     for task, (summary, repairs) in zip(pictures, workers.map(pictures, meter), strict=True):
         result.summaries[task.pictures.name, task.pictures.episode] = summary
-        result.warnings += repairs
+        result.remarks += repairs
     numbers = [name for name in names if name not in cameras]
     runs = dataset.runs() if numbers else []
     tables = [TableTask(name, features[name], runs, lengths, options.quantiles) for name in numbers]
@@ -184,9 +139,11 @@ def measure(
             result.features[name] = measured[numbers.index(name)]
     for name, total in result.not_finite.items():
         episodes = some(np.flatnonzero(result.features[name].not_finite.any(axis=1)))
-        result.warnings.append(
-            f"'{name}' has {total:,} NaN or infinite values (episodes {episodes}), left out of its statistics."
-        )
+        text = f"'{name}' has {total:,} NaN or infinite values (episodes {episodes}), left out of its statistics."
+        result.remarks.append(warning("not_finite", text, features=[name]))
+    for name, rows in result.sampled.items():
+        text = f"'{name}' is too large for exact quantiles, so they come from a seeded sample of {rows:,} rows."
+        result.remarks.append(notice("sampled_quantiles", text, features=[name]))
     return result
 
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from robodata_pipelines.analysis.measuring import Pictures
 from robodata_pipelines.dataset.metadata import Stats
+from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.video_reader import sample_indices
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.workers.tasks import release_residents
 
 COLUMNS = 5
 MOST_CAMERAS = 8
@@ -71,17 +70,10 @@ def spread(lengths: Sequence[int]) -> list[tuple[int, int]]:
     return list(dict.fromkeys((one, (lengths[one] - 1) * n // (COLUMNS - 1)) for n, one in enumerate(episodes)))
 
 
-def _picture(dataset: Dataset, camera: str, episode: int, frame: int) -> Array:
-    try:
-        return next(Pictures.of(dataset, camera, dataset.episodes[episode]).at([frame]))
-    finally:
-        release_residents()
-
-
 def contact_sheet(dataset: Dataset) -> Image.Image | None:
     places = spread([episode.length for episode in dataset.episodes])
     rows = {
-        camera: [Tile(_picture(dataset, camera, *place), "episode {}, frame {}".format(*place)) for place in places]
+        camera: [Tile(picture_at(dataset, camera, *place), "episode {}, frame {}".format(*place)) for place in places]
         for camera in dataset.info.pictures[:MOST_CAMERAS]
     }
     return sheet(rows) if rows else None
@@ -93,7 +85,7 @@ def before_and_after(source: Dataset, cropped: Dataset, boxes: Mapping[str, tupl
         tiles = []
         for episode in sample_indices(len(cropped.episodes), 2):
             frame = cropped.episodes[episode].length // 2
-            before, after = (_picture(dataset, camera, episode, frame) for dataset in (source, cropped))
+            before, after = (picture_at(dataset, camera, episode, frame) for dataset in (source, cropped))
             tiles += [
                 Tile(before, "before, {} x {}".format(*before.shape), box),
                 Tile(after, "after, {} x {}".format(*after.shape)),

@@ -1,175 +1,175 @@
-"""The steps that convert and crop share: lock, make the missing episodes, assemble, and publish."""
+"""The loop behind every output: take an offer, order it, make the missing parts, assemble, and publish."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Literal
 
-from robodata_pipelines.build import card
-from robodata_pipelines.build.assembly import Assembly, Blueprint, stats_options
-from robodata_pipelines.build.part_cache import Ledger
-from robodata_pipelines.build.pieces import Failure, PieceTask, Source
-from robodata_pipelines.build.result import BuildResult, Meter, OnProgress, Progress
+from robodata_pipelines.build.assembly import Assembly, DamageFoundError, with_new_notes
+from robodata_pipelines.build.blueprint import Blueprint
+from robodata_pipelines.build.card import repo_id
+from robodata_pipelines.build.guards import Keeper, distrust_lost_chunks, refuse_if_strict
+from robodata_pipelines.build.making import make
+from robodata_pipelines.build.offer import Input, Offer, Precedent, Transform
+from robodata_pipelines.build.order import draw_up
+from robodata_pipelines.build.part_cache import PartCache
+from robodata_pipelines.build.result import BuildResult, result_of, with_records
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.published.manifest import EpisodeRecord, Manifest
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.published.records import Manifest, Origin
 from robodata_pipelines.published.state import Published, check_apart, claim, refuse_foreign
-from robodata_pipelines.recordings.model import Rejection
-from robodata_pipelines.storage.location import LocalLocation, Location
-from robodata_pipelines.storage.store import Store, open_store
-from robodata_pipelines.workers.tasks import Workers, open_workers
-
-_DIVIDED_PIXELS = 10_000_000
-"""Beyond this, each camera of an episode is a task of its own, so that no worker idles long while the last one ends."""
+from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
+from robodata_pipelines.recordings.mapping.kinds import fourth_varies
+from robodata_pipelines.remarks import Level, Remark, concerned, notice, reasons, render, sentences, warning
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.places import open_store
+from robodata_pipelines.storage.store import Store
+from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.tasks import Workers
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """How a build runs. None of it changes what the output holds."""
+    """How one build runs. These are arguments, not settings: the next build does not remember them."""
 
     force: bool = False
     workers: int | None = None
     scheduler: str | None = None
     progress: OnProgress | None = None
-    keep_versions: int | None = None
+    allow_removal: bool = False
+    limit: int | None = None
     started: float = field(default_factory=time.monotonic)
 
-
-@contextmanager
-def lock(store: Store, progress: OnProgress | None) -> Iterator[None]:
-    with store.locked(
-        lambda: progress(Progress(f"Waiting for another build of {store.location}")) if progress else None
-    ):
-        yield
+    def __post_init__(self) -> None:
+        if self.limit is not None and self.limit < 1:
+            raise RobodataError(f"`limit` must be at least 1, not {self.limit}.")
 
 
-@contextmanager
-def open_build(source: Location, destination: Location, operation: str, run: RunOptions) -> Iterator["Build"]:
-    check_apart(source, destination)
+def build(
+    operation: str, source: Input, transforms: Sequence[Transform], destination: Location, run: RunOptions
+) -> BuildResult:
+    """Publishes the input's episodes at `destination`, each changed by the transforms in turn."""
+    check_apart(source.location, destination)
     store = open_store(destination)
     refuse_foreign(store)
-    with lock(store, run.progress), open_workers(run.workers, run.scheduler) as workers:
+    with store.locked(run.progress), open_workers(run.workers, run.scheduler) as workers:
         if workers.is_remote:
             probe = store.cache / "seen-by-workers"
             probe.write_bytes(b"")
-            workers.check_access(source, probe)
-        yield Build(store, claim(store, operation, run.force), workers, operation, run)
+            workers.check_access(source.location, probe)
+        attempts = _Build(operation, source, store, claim(store, operation, run.force), workers, run)
+        precedent = Precedent.of(attempts.previous, store.cache, run.force)
+        while True:
+            offer = source.offer(precedent)
+            for transform in transforms:
+                offer = transform(offer)
+            try:
+                return attempts.attempt(offer)
+            except DamageFoundError:
+                precedent = replace(precedent, decisions=offer.decisions)
+            except FourthChannelVariesError as error:
+                precedent = replace(precedent, decisions=fourth_varies(offer.decisions, str(error)))
 
 
-class Build:
-    def __init__(self, store: Store, published: Published | None, workers: Workers, operation: str, run: RunOptions):
-        self.store, self.published, self.workers, self.run = store, published, workers, run
-        self.ledger = Ledger(store, published, run.force)
-        self._operation = operation
-        self.made: set[str] = set()
+@dataclass
+class _Build:
+    """One build, while it holds its output's lock. It takes another attempt if the first finds out something new."""
+
+    operation: str
+    source: Input
+    store: Store
+    published: Published | None
+    workers: Workers
+    run: RunOptions
+    converted: set[str] = field(default_factory=set)
 
     @property
     def previous(self) -> Manifest | None:
         return self.published.manifest if self.published else None
 
-    def make(self, sources: Sequence[Source], sample_frames: int) -> dict[str, EpisodeRecord | Failure]:
-        """Every source's record, after making the parts that are not at hand."""
-        outcomes: dict[str, EpisodeRecord | Failure] = {}
-        missing = []
-        for source in sources:
-            if record := self.ledger.record(source):
-                outcomes[source.name] = record
-            else:
-                at_hand = self.ledger.reusable(source)[0]
-                missing.append((source, [part for part in source.recipes if part not in at_hand]))
-        tasks = [
-            PieceTask(source, parts, self.store.pieces, sample_frames)
-            for source, wanted in missing
-            for parts in ([[part] for part in wanted] if source.pixels(wanted) > _DIVIDED_PIXELS else [wanted])
-        ]
-        work = [task.source.length + task.source.pixels(task.parts) for task in tasks]
-        meter = Meter(self.run.progress, "Encoding episodes", work, len(outcomes), [task.subject for task in tasks])
-        light = not any(one.is_picture for source, _ in missing[:1] for one in source.features.values())
-        for task, outcome in zip(tasks, self.workers.map(tasks, meter, light and len(tasks) < 200), strict=True):
-            if isinstance(outcome, Failure):
-                outcomes.setdefault(task.source.name, outcome)
-            else:
-                self.ledger.add_made(outcome)
-        for source, _ in missing:
-            if source.name not in outcomes:
-                outcomes[source.name] = self.ledger.record(source) or Failure("it changed while it was read. Run again")
-                self.made.add(source.name)
-        return outcomes
+    def attempt(self, offer: Offer) -> BuildResult:
+        run, remarks = self.run, list(offer.remarks)
+        if offer.settings.keep_missing and not run.allow_removal and self.store.current() and not self.previous:
+            raise RobodataError(
+                f"Without its manifest, {self.store.location} can be built only from the recordings that are present, "
+                "and archived episodes would be lost. Copy it away first, then run with `allow_removal`."
+            )
+        if not offer.episodes:
+            return self._nothing_ready(remarks)
+        refuse_if_strict(offer.settings, remarks)
+        cache = PartCache(self.store, self.published, offer.former_recipes, run.force)
+        remarks += cache.corrections
+        cache.take_digests(offer.episodes, self.workers, run.progress)
+        order = draw_up(cache.published, offer, cache.twins, run.allow_removal)
+        if run.limit and run.limit < len(offer.episodes):
+            first = {episode.source for episode in offer.episodes[: run.limit]}
+            order.seats = [seat for seat in order.seats if seat.old or (seat.episode and seat.episode.source in first)]
+            text = f"A trial of the first {run.limit} of {len(offer.episodes)} episodes; a full run reuses them."
+            remarks.append(notice("trial", text))
+        remarks += [] if run.force else distrust_lost_chunks(order, cache.twins)
+        # Before hours of encoding, find out whether the episodes without a source can stay.
+        keep = Keeper(offer, self.previous, cache.is_sound)
+        if keep.must_wait([seat for seat in order.seats if not seat.episode], remarks, run.allow_removal):
+            return self._nothing_ready(remarks)
+        videos = (file for episode in order.episodes for file, _, _ in episode.copies.values())
+        cache.take_checksums({*videos, *offer.extras.files.values()}, self.workers)
+        made = make(order.episodes, self.source, cache, self.workers, run.progress)
+        self.converted |= made.new
+        remarks += made.remarks
+        refuse_if_strict(offer.settings, remarks)
+        unmade = [seat for seat in order.seats if seat.episode and seat.episode.source not in made.records]
+        if keep.must_wait(unmade, remarks, run.allow_removal) or not made.records:
+            return self._nothing_ready(remarks)
+        records, moved = order.fill(made.records, keep)
+        blueprint = Blueprint(offer, records, cache)
+        result = replace(result_of(blueprint, self.store.location, self.source.name, self.converted), moved=moved)
+        return self._publish(blueprint, cache, result, with_records(remarks, blueprint))
 
-    def publish(self, blueprint: Blueprint, sources: Sequence[Source], name: str, **report: Any) -> BuildResult:
-        """Publishes the blueprint, unless that is what is published. `report` goes into the result."""
-        result = self._result(blueprint, name, report)
-        if self._is_published(blueprint):
-            self.ledger.remember(sources)
-            assert self.previous is not None
-            return self._finished(replace(result, status="skipped"), self.previous)
-        assembly = Assembly(blueprint, self.published, self.ledger, self.workers, self.run.progress)
-        assembly.check_inputs()
-        stage = self.store.stage()
-        try:
-            manifest, measurement = assembly.write(stage, self._operation)
-        except BaseException:
-            if isinstance(stage, LocalLocation):
-                with suppress(OSError):
-                    stage.remove()
-            raise
-        self.store.publish(stage, self.run.keep_versions)
-        damaged = sorted(self.published.damaged) if self.published else []
-        repaired = [f"Damaged or missing files were rebuilt: {some(damaged)}."] if damaged else []
-        notices, warnings = result.notices + measurement.notices, result.warnings + measurement.warnings + repaired
-        return self._finished(replace(result, notices=notices, warnings=warnings), manifest)
+    def _publish(
+        self, blueprint: Blueprint, cache: PartCache, result: BuildResult, remarks: list[Remark]
+    ) -> BuildResult:
+        manifest, keep = self.previous, blueprint.offer.settings.keep_versions
+        damaged = self.published.damaged if self.published else set()
+        is_same = manifest is not None and not self.run.force and not damaged and blueprint.is_content_of(manifest)
+        place = self.source.location.seen_from(self.store.location)
+        wanted = blueprint.manifest(self.operation, Origin(place, blueprint.offer.state))
+        if manifest and is_same and _notes(manifest) == _notes(wanted):
+            cache.remember(blueprint.offer.episodes)
+        else:
+            with self.store.staging() as stage:
+                if self.published and is_same:
+                    manifest = with_new_notes(stage, self.published, wanted)
+                else:
+                    assembly = Assembly(blueprint, self.published, cache, self.workers, self.run.progress)
+                    manifest, measured = assembly.write(stage, wanted)
+                    remarks += measured
+            # New notes alone must not push an old version out.
+            self.store.publish(stage, keep + 1 if keep and is_same else keep)
+        if damaged:
+            remarks.append(warning("repaired", f"Damaged or missing files were rebuilt: {some(sorted(damaged))}."))
+        size, seconds = sum(file.size for file in manifest.files.values()), time.monotonic() - self.run.started
+        status: Literal["skipped", "written"] = "skipped" if is_same else "written"
+        return render(replace(result, status=status, size_bytes=size, seconds=seconds), remarks)
 
-    def nothing_ready(self, name: str, waiting: list[str], rejected: list[Rejection]) -> BuildResult:
+    def _nothing_ready(self, remarks: Sequence[Remark]) -> BuildResult:
+        if not concerned(remarks, Level.WAITING):
+            why = (
+                reasons(remarks) or " ".join(sentences(remarks, Level.NOTICE)) or "Its recordings hold no episodes yet."
+            )
+            raise RobodataError(f"{self.source.location} has no usable episode, so nothing was published. {why}")
         episodes = self.previous.episodes if self.previous else []
-        return BuildResult(
+        result = BuildResult(
             status="skipped",
             path=str(self.store.location),
-            repo_id=card.repo_id(name),
+            repo_id=repo_id(self.source.name),
             version=self.previous.version if self.previous else "",
             episodes=len(episodes),
             frames=sum(record.length for record in episodes),
             reused=len(episodes),
-            rejected=rejected,
-            waiting=waiting,
         )
+        return render(result, [remark for remark in remarks if remark.level in (Level.SET_ASIDE, Level.WAITING)])
 
-    def _is_published(self, blueprint: Blueprint) -> bool:
-        if self.published is None or self.run.force or self.published.damaged:
-            return False
-        manifest, options = self.published.manifest, stats_options(blueprint.stats)
-        origins = [[(one.source, one.missing) for one in records] for records in (manifest.episodes, blueprint.records)]
-        # Statistics that were asked for with other options stand until the settings change.
-        same_stats = options in (manifest.stats_options, manifest.settings.get("stats"))
-        return manifest.version == blueprint.version and origins[0] == origins[1] and same_stats
 
-    def _result(self, blueprint: Blueprint, name: str, report: dict[str, Any]) -> BuildResult:
-        records, info, location = blueprint.records, blueprint.info, self.store.location
-        if not records:
-            raise RobodataError("No episode is left to publish. Check `exclude` and `only_successful`.")
-        converted = sum(record.source in self.made for record in records)
-        warnings = [*report.pop("warnings", ()), *(f"{one.source}: {text}" for one in records for text in one.warnings)]
-        if info.videos and (long := [record.source for record in records if record.length / info.fps > 2048]):
-            warnings.append(
-                f"lerobot keeps time in float32, and misses frames after 2,048 s of an episode ({some(long)}). Split "
-                "them with `episode_length`, or load the dataset with `tolerance_s=1e-3`."
-            )
-        root = str(location) if isinstance(location, LocalLocation) else "PULLED_FOLDER"
-        return BuildResult(
-            status="written",
-            path=str(location),
-            repo_id=card.repo_id(name),
-            episodes=len(records),
-            frames=blueprint.frames,
-            converted=converted,
-            converted_frames=sum(record.length for record in records if record.source in self.made),
-            reused=len(records) - converted,
-            fps=float(info.fps),
-            features={name: feature.to_json() for name, feature in info.features.items()},
-            train_command=card.train_command(info.features, card.repo_id(name), root),
-            warnings=warnings,
-            **report,
-        )
-
-    def _finished(self, result: BuildResult, manifest: Manifest) -> BuildResult:
-        size = sum(file.size for file in manifest.files.values())
-        return replace(result, version=manifest.version, size_bytes=size, seconds=time.monotonic() - self.run.started)
+def _notes(manifest: Manifest) -> object:
+    """What a manifest says that can change while the dataset's files stay the same."""
+    return manifest.format, [record.attributes for record in manifest.episodes]

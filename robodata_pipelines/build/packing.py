@@ -1,6 +1,7 @@
 """Decides which episodes share a file, and joins their parts without encoding anything again."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from robodata_pipelines.build.part_cache import is_piece
+from robodata_pipelines.build.part_cache import PartCache
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.metadata import Info, file_path
 from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, to_arrow
 from robodata_pipelines.errors import StorageError
 from robodata_pipelines.hashing import checksum, fingerprint
-from robodata_pipelines.published.manifest import TABLE, EpisodeRecord, FileRecord, Part
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord
 from robodata_pipelines.storage.location import Location
 
 TaskRuns = list[tuple[int, int]]
@@ -38,9 +39,11 @@ class Bundle:
 
     part: str
     number: int
-    episodes: range
+    episodes: Sequence[int]
     content: str
-    numbering: Numbering | None
+    numbering: Numbering | None = None
+    origin: tuple[Location, str] | None = None
+    """For video that is cut out of another writer's file: that file, and its checksum."""
 
     @property
     def path(self) -> str:
@@ -57,7 +60,7 @@ def bundle(
     for index, record in enumerate(records):
         own = record.parts[part]
         size, frames = size + own.size, frames + record.length
-        began_a_file = keep_breaks and not is_piece(own) and own.start == 0
+        began_a_file = keep_breaks and not own.is_piece and own.start == 0
         fits = size <= most_bytes and frames <= most_frames and own.header == records[index - 1].parts[part].header
         if not index or began_a_file or not fits:
             starts.append(index)
@@ -74,15 +77,23 @@ def bundle(
     return bundles
 
 
-def spans_of(bundle: Bundle, records: Sequence[EpisodeRecord], locate: Callable[[Part], Location]) -> list[Span]:
+def sharing_a_file(camera: str, records: Sequence[EpisodeRecord]) -> dict[str, list[int]]:
+    """For a camera that is copied: the episodes in each of its files. Those stay together."""
+    groups = defaultdict(list)
+    for index, record in enumerate(records):
+        groups[record.parts[camera].file].append(index)
+    return groups
+
+
+def spans_of(bundle: Bundle, records: Sequence[EpisodeRecord], cache: PartCache, fps: Fraction) -> list[Span]:
     spans: list[Span] = []
     for record in (records[index] for index in bundle.episodes):
         part = record.parts[bundle.part]
-        file = locate(part)
-        if spans and spans[-1][0] == file and sum(spans[-1][1:]) == part.start:
+        file, start = cache.locate(part.file)[0], round(part.span[0] * fps) if part.span else part.start
+        if spans and spans[-1][0] == file and sum(spans[-1][1:]) == start:
             spans[-1] = file, spans[-1][1], spans[-1][2] + record.length
         else:
-            spans.append((file, part.start, record.length))
+            spans.append((file, start, record.length))
     return spans
 
 
@@ -103,6 +114,8 @@ class PackTask:
                 self._join_tables(path, self.bundle.numbering)
             else:
                 video_writer.join(path, self.spans, Fraction(self.info.fps))
+            if self.bundle.origin and self.bundle.origin[0].checksum() != self.bundle.origin[1]:
+                raise _changed(self.bundle.origin[0])
             with path.open("rb") as written:
                 digest = checksum(written)
                 return FileRecord(written.tell(), "", digest, self.bundle.content)
@@ -145,5 +158,9 @@ class CopyTask:
         self.source.copy_to(self.target)
         with self.target.open() as copy:
             if checksum(copy) != self.content:
-                raise StorageError(f"{self.source} changed while it was copied. Run again with `force`.")
+                raise _changed(self.source)
             return FileRecord(copy.tell(), "", self.content, self.content)
+
+
+def _changed(file: Location) -> StorageError:
+    return StorageError(f"{file} changed while it was copied. Run again with `force`.")

@@ -1,151 +1,156 @@
 """Knows what has been made before, published or as pieces, and which of it still matches the sources."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from robodata_pipelines.build.pieces import ChecksumTask, DigestTask, Failure, Source
-from robodata_pipelines.build.result import Meter, OnProgress
+from robodata_pipelines.build.offer import Episode, SourceFile
+from robodata_pipelines.build.pieces import ChecksumTask, DigestTask, Failure
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.manifest import TABLE, EpisodeRecord, Part, dump, load
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.published.records import COPIED, TABLE, EpisodeRecord, Part, dump, load
 from robodata_pipelines.published.state import Published
-from robodata_pipelines.storage.location import Entry, Location
+from robodata_pipelines.remarks import Remark
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.tasks import Workers
 
 _DIGESTS, _CHECKSUMS = "digests.json", "checksums.json"
 
 
-def is_piece(part: Part) -> bool:
-    return "/" not in part.file
-
-
-class Ledger:
+class PartCache:
     """A signature says what may have changed, and costs a stat. A digest says what did, and costs a read."""
 
-    def __init__(self, store: Store, published: Published | None, force: bool) -> None:
-        self._store, self._published, self._force = store, published, force
-        self._pieces = store.pieces
+    def __init__(
+        self, store: Store, published: Published | None, former: Mapping[str, str | Remark], force: bool
+    ) -> None:
+        self._notes, self.pieces = store.cache, store.pieces
+        self._published, self._former, self._force = published, former, force
         self._by_content: dict[tuple[int, str, str], list[EpisodeRecord]] = defaultdict(list)
         self._records: list[EpisodeRecord] = []
         self._cached = load((store.cache / _DIGESTS).read_if_present(), dict[str, str]) or {}
         self._digests = dict(self._cached)
         self._sound_pieces: dict[str, bool] = {}
-        for record in published.manifest.episodes if published else ():
-            self._add(record)
-        for name in self._pieces.walk():
-            if name.endswith(".json") and (piece := load((self._pieces / name).read_if_present(), EpisodeRecord)):
+        self._copied: dict[str, tuple[Location, str]] = {}
+        self.corrections: list[Remark] = []
+        self.published = [self._add(record) for record in (published.manifest.episodes if published else ())]
+        old = (part for record in self.published for part in record.parts.values() if part.recipe == COPIED)
+        self._summaries = {} if force else {part.id: part.pictures for part in old}
+        for name in self.pieces.walk():
+            if name.endswith(".json") and (piece := load((self.pieces / name).read_if_present(), EpisodeRecord)):
                 self._add(piece)
 
-    def _add(self, record: EpisodeRecord) -> None:
+    def _add(self, record: EpisodeRecord) -> EpisodeRecord:
+        for name, part in record.parts.items():
+            if isinstance(today := self._former.get(part.recipe), str):
+                record = replace(record, parts=record.parts | {name: replace(part, recipe=today)})
+            elif today:
+                self.corrections.append(replace(today, episodes=(record.source,)))
         self._records.append(record)
         for part in record.parts.values():
-            self._digests[fingerprint(record.source, record.signature, record.length, part.recipe)] = part.digest
+            self._digests[_key(record, part.recipe)] = part.digest
             self._by_content[record.length, part.recipe, part.digest].append(record)
+        return record
 
     def add_made(self, record: EpisodeRecord) -> None:
         self._add(record)
         self._sound_pieces |= {part.file: True for part in record.parts.values()}
 
-    def digests(self, source: Source) -> dict[str, str]:
-        known = {part: self._digests.get(self._key(source, part)) for part in source.recipes}
+    def digests(self, episode: Episode) -> dict[str, str]:
+        known = {part: self._digests.get(_key(episode, recipe)) for part, recipe in episode.recipes.items()}
         return {part: digest for part, digest in known.items() if digest}
 
-    @staticmethod
-    def _key(source: Source, part: str) -> str:
-        return fingerprint(source.name, source.signature, source.length, source.recipes[part])
-
-    def take_digests(self, sources: Sequence[Source], workers: Workers, progress: OnProgress | None) -> None:
-        """Reads the sources that may be something made before. The others get their digests as they are made."""
-        current = {(source.name, source.signature) for source in sources}
-        unexplained = {
-            (record.length, part.recipe)
-            for record in self._records
-            if (record.source, record.signature) not in current
-            for part in record.parts.values()
-        }
+    def take_digests(self, episodes: Sequence[Episode], workers: Workers, progress: OnProgress | None) -> None:
+        """Reads the episodes that may be something made before. The others get their digests as they are made."""
+        current = {(episode.source, episode.signature) for episode in episodes}
+        moved = (record for record in self._records if (record.source, record.signature) not in current)
+        unexplained = {(record.length, part.recipe) for record in moved for part in record.parts.values()}
         tasks = []
-        for source in sources:
-            known = self.digests(source)
-            parts = [one for one, recipe in source.recipes.items() if (source.length, recipe) in unexplained]
+        for episode in episodes:
+            parts = [one for one, recipe in episode.recipes.items() if (episode.length, recipe) in unexplained]
+            known = self.digests(episode) if parts else {}
             if parts := [part for part in parts if part not in known]:
-                tasks.append(DigestTask(source, parts))
-        meter = Meter(progress, "Looking for changes", [task.source.length for task in tasks])
+                tasks.append(DigestTask(episode, parts))
+        meter = Meter(progress, "Looking for changes", [task.episode.length for task in tasks])
         for task, digests in zip(tasks, workers.map(tasks, meter, light=len(tasks) <= 4), strict=True):
             if not isinstance(digests, Failure):
-                self._digests |= {self._key(task.source, part): digest for part, digest in digests.items()}
+                self._digests |= {_key(task.episode, task.episode.recipes[part]): digests[part] for part in digests}
 
-    def remember(self, sources: Sequence[Source]) -> None:
+    def remember(self, episodes: Sequence[Episode]) -> None:
         """For a build that publishes nothing, so that files that were only touched are not read again."""
-        published = {
-            (one.source, one.signature) for one in (self._published.manifest.episodes if self._published else ())
+        published = {(record.source, record.signature) for record in self.published}
+        touched = (episode for episode in episodes if (episode.source, episode.signature) not in published)
+        digests = {
+            _key(one, one.recipes[part]): digest for one in touched for part, digest in self.digests(one).items()
         }
-        touched = [source for source in sources if (source.name, source.signature) not in published]
-        digests = {self._key(source, part): one for source in touched for part, one in self.digests(source).items()}
         if digests != self._cached:
-            (self._store.cache / _DIGESTS).write_bytes(dump(digests, dict[str, str]))
+            (self._notes / _DIGESTS).write_bytes(dump(digests, dict[str, str]))
 
-    def checksums(self, home: str, files: Mapping[str, tuple[Location, Entry]], workers: Workers) -> dict[str, str]:
-        """Of files that are copied as they are. Each is read only when its size or stamp is new."""
-        note = self._store.cache / _CHECKSUMS
-        known = load(note.read_if_present(), dict[str, str]) or {}
-        keys = {path: fingerprint(home, path, entry.version) for path, (_, entry) in files.items()}
-        unknown = [path for path, key in keys.items() if key not in known or self._force]
-        found = workers.map([ChecksumTask(files[path][0]) for path in unknown], light=True)
-        known |= {keys[path]: digest for path, digest in zip(unknown, found, strict=True)}
-        if unknown:
-            note.write_bytes(dump({key: known[key] for key in keys.values()}, dict[str, str]))
-        return {path: known[key] for path, key in keys.items()}
+    def take_checksums(self, files: Collection[SourceFile], workers: Workers) -> None:
+        """Of the files that are copied. Each is read only when its signature is new."""
+        note = self._notes / _CHECKSUMS
+        known = (load(note.read_if_present(), dict[str, str]) or {}) if files and not self._force else {}
+        if unknown := [file for file in files if file.signature not in known]:
+            found = workers.map([ChecksumTask(file.location) for file in unknown], light=True)
+            known |= {file.signature: checksum for file, checksum in zip(unknown, found, strict=True)}
+            note.write_bytes(dump({file.signature: known[file.signature] for file in files}, dict[str, str]))
+        self._copied = {path_of(file): (file.location, known[file.signature]) for file in files}
 
-    def twins(self, source: Source) -> list[EpisodeRecord]:
+    def twins(self, episode: Episode) -> list[EpisodeRecord]:
         """The records made from the same content, as far as their recipes allow a comparison."""
-        digests = {source.recipes[part]: digest for part, digest in self.digests(source).items()}
-        found = {id(one): one for pair in digests.items() for one in self._by_content.get((source.length, *pair), ())}
+        digests = {episode.recipes[part]: digest for part, digest in self.digests(episode).items()}
+        found = {id(one): one for pair in digests.items() for one in self._by_content.get((episode.length, *pair), ())}
         twins = []
         for record in found.values():
             own = {(part.recipe, part.digest) for part in record.parts.values()}
             common = {recipe for recipe, _ in own} & set(digests)
             # A few equal pictures do not make two episodes the same; their numbers have to agree too.
-            convincing = record.source == source.name or not source.sampled or source.recipes[TABLE] in common
+            convincing = record.source == episode.source or not episode.sampled or episode.recipes[TABLE] in common
             if convincing and all((recipe, digests[recipe]) in own for recipe in common):
                 twins.append(record)
         return twins
 
-    def reusable(self, source: Source) -> tuple[dict[str, Part], tuple[str, ...]]:
-        """The parts that need not be made, and the warnings from when they were."""
-        twins = self.twins(source) if source.sampled else None
+    def at_hand(self, episode: Episode) -> EpisodeRecord:
+        """The episode with the parts that need not be made, and the warnings from when they were."""
+        twins = self.twins(episode) if episode.sampled else None
         parts: dict[str, Part] = {}
-        warnings: dict[str, None] = {}
-        for name, digest in self.digests(source).items():
-            wanted = source.recipes[name], digest
-            records = self._by_content.get((source.length, *wanted), []) if twins is None else twins
-            for record in sorted(records, key=lambda record: record.source != source.name):
-                is_own = (record.source, record.signature) == (source.name, source.signature)
+        warnings: dict[Remark, None] = {}
+        for name, digest in self.digests(episode).items():
+            wanted = episode.recipes[name], digest
+            records = self._by_content.get((episode.length, *wanted), []) if twins is None else twins
+            for record in sorted(records, key=lambda record: record.source != episode.source):
+                is_own = (record.source, record.signature) == (episode.source, episode.signature)
                 matching = sorted(record.parts.items(), key=lambda item: item[0] != name)
                 part = next((part for _, part in matching if (part.recipe, part.digest) == wanted), None)
-                if part and (not self._force or (is_own and is_piece(part))) and self.is_sound(part):
+                if part and (not self._force or (is_own and part.is_piece)) and self.is_sound(part):
                     parts[name] = part
-                    warnings |= dict.fromkeys(record.warnings if set(record.parts) <= {*source.recipes} else ())
+                    warnings |= dict.fromkeys(record.warnings if {*record.parts} <= {TABLE, *episode.features} else ())
                     break
-        return parts, tuple(warnings)
+        for name, (file, start, stop) in episode.copies.items():
+            identity = fingerprint(self.locate(path_of(file))[1], start, stop, episode.length)
+            summary = self._summaries.get(identity, {})
+            parts[name] = Part(identity, COPIED, identity, path_of(file), 0, 0, pictures=summary, span=(start, stop))
+        return episode.record(parts, warnings)
 
     def is_sound(self, part: Part) -> bool:
-        if not is_piece(part):
+        if not part.is_piece:
             return bool(self._published and self._published.is_sound(part.file))
         if part.file not in self._sound_pieces:
-            file = self._pieces / part.file
+            file = self.pieces / part.file
             self._sound_pieces[part.file] = file.exists() and file.checksum() == part.id
         return self._sound_pieces[part.file]
 
-    def locate(self, part: Part) -> Location:
-        return (self._pieces if is_piece(part) or self._published is None else self._published.root) / part.file
+    def locate(self, path: str) -> tuple[Location, str]:
+        """Where the file that a part names lies: in the input, published, or as a piece. And its checksum, if known."""
+        if self._published and path in self._published.manifest.files:
+            return self._published.root / path, self._published.manifest.files[path].checksum
+        return self._copied.get(path) or (self.pieces / path, "")
 
-    def record(self, source: Source) -> EpisodeRecord | None:
-        """The episode, if all its parts are at hand."""
-        parts, warnings = self.reusable(source)
-        record = EpisodeRecord(source.name, source.recording, source.signature, source.length, source.tasks, parts)
-        return (
-            replace(record, warnings=warnings, absent_chunks=source.absent_chunks)
-            if len(parts) == len(source.recipes)
-            else None
-        )
+
+def path_of(file: SourceFile) -> str:
+    """What a part calls a file of the input, until it is published."""
+    return f"input/{file.signature}"
+
+
+def _key(episode: Episode | EpisodeRecord, recipe: str) -> str:
+    return fingerprint(episode.source, episode.signature, episode.length, recipe)

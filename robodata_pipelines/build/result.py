@@ -1,75 +1,13 @@
-"""What the operations report, while they run and when they end."""
+"""What a build reports when it ends."""
 
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from datetime import timedelta
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from robodata_pipelines.errors import RobodataError, StorageError
-from robodata_pipelines.recordings.model import Rejection
-
-
-@dataclass(frozen=True)
-class Progress:
-    stage: str
-    done: int = 0
-    total: int = 0
-    reused: int = 0
-    seconds_left: float | None = None
-
-    @property
-    def time_left(self) -> str:
-        return f"{timedelta(seconds=round(self.seconds_left))} left" if self.seconds_left else ""
-
-    def __str__(self) -> str:
-        details = [f"{self.done}/{self.total}", f"{self.reused} reused" * bool(self.reused), self.time_left]
-        return f"{self.stage}: {', '.join(filter(None, details))}" if self.total else self.stage
-
-
-OnProgress = Callable[[Progress], None]
-
-
-def throttled(write: Callable[[str], object], seconds: float) -> OnProgress:
-    """Writes a line when a stage starts and then every few seconds, and when the encoding ends."""
-    last = 0.0
-
-    def report(progress: Progress) -> None:
-        nonlocal last
-        is_encoded = progress.done == progress.total and progress.stage.startswith("Encoding")
-        if not progress.done or is_encoded or time.monotonic() - last >= seconds:
-            last = time.monotonic()
-            write(str(progress))
-
-    return report
-
-
-class Meter:
-    """Counts one stage's steps, and estimates the time left from the work in each.
-
-    Steps with the same name in `items` count as one, which is done when all of them are.
-    """
-
-    def __init__(
-        self, report: OnProgress | None, stage: str, work: list[int], reused: int = 0, items: Sequence[object] = ()
-    ) -> None:
-        self._report, self._stage, self._work, self._reused = report, stage, work, reused
-        self._items = items or range(len(work))
-        self._open = Counter(self._items)
-        self._total, self._finished, self._done = sum(work), 0, 0
-        self._started = time.monotonic()
-        if report and work:
-            report(Progress(stage, 0, len(self._open), reused))
-
-    def finish(self, step: int) -> None:
-        self._open[self._items[step]] -= 1
-        self._done += not self._open[self._items[step]]
-        self._finished += self._work[step]
-        left = (time.monotonic() - self._started) * (self._total - self._finished) / max(self._finished, 1)
-        if self._report and not self._open[self._items[step]]:
-            self._report(Progress(self._stage, self._done, len(self._open), self._reused, left))
+from robodata_pipelines.build.blueprint import Blueprint
+from robodata_pipelines.build.card import repo_id, train_command
+from robodata_pipelines.remarks import Level, Rejection, Remark, notice, warning
+from robodata_pipelines.storage.location import LocalLocation, Location
 
 
 @dataclass(frozen=True)
@@ -83,7 +21,7 @@ class Move:
 
 @dataclass(frozen=True, kw_only=True)
 class BuildResult:
-    """Of `convert` and `crop`."""
+    """What `convert` and `crop` return: what is published now, what had to be made for it, and what to know."""
 
     status: Literal["written", "skipped"]
     path: str
@@ -108,46 +46,43 @@ class BuildResult:
     train_command: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class StatsResult:
-    status: Literal["written", "skipped", "computed"]
-    path: str
-    stats_path: str
-    episodes: int
-    frames: int
-    features: dict[str, dict[str, Any]]
-    """Each feature's statistics, as stats.json has them."""
-    recomputed: list[str] = field(default_factory=list)
-    sampled: dict[str, int] = field(default_factory=dict)
-    """The features whose quantiles come from a sample, and its rows."""
-    not_finite: dict[str, int] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+def result_of(blueprint: Blueprint, location: Location, name: str, converted: Collection[str]) -> BuildResult:
+    records, info = blueprint.records, blueprint.info
+    new = [record for record in records if record.source in converted]
+    root = str(location) if isinstance(location, LocalLocation) else "PULLED_FOLDER"
+    return BuildResult(
+        status="written",
+        path=str(location),
+        repo_id=repo_id(name),
+        version=blueprint.version,
+        episodes=len(records),
+        frames=blueprint.frames,
+        converted=len(new),
+        converted_frames=sum(record.length for record in new),
+        reused=len(records) - len(new),
+        fps=float(info.fps),
+        features={name: feature.to_json() for name, feature in info.features.items()},
+        train_command=train_command(info.features, repo_id(name), root),
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class VerifyResult:
-    path: str
-    episodes: int
-    frames: int
-    checks: list[str]
-    warnings: list[str]
-
-
-class VerificationError(RobodataError):
-    def __init__(self, message: str, problems: list[str] | None = None) -> None:
-        super().__init__(message)
-        self.problems = problems or []
-
-
-@contextmanager
-def storage_faults() -> Iterator[None]:
-    """Gives a failing disk the same kind of error as any other fault that a user can put right."""
-    try:
-        yield
-    except OSError as error:
-        where = f" at {error.filename}" if error.filename else ""
-        raise StorageError(
-            f"The storage failed{where}: {error.strerror or error}. Nothing published was harmed. Check its space, "
-            "permissions and mount, then run again: finished episodes are kept."
-        ) from error
+def with_records(remarks: Sequence[Remark], blueprint: Blueprint) -> list[Remark]:
+    """The remarks, and what there is to say of the episodes that the next version has."""
+    records, info = blueprint.records, blueprint.info
+    held = {record.source for record in records}
+    remarks = [
+        replace(one, text=f"{one.text}. What was published of it stays")
+        if one.level == Level.SET_ASIDE and one.episodes[0] in held
+        else one
+        for one in remarks
+    ]
+    remarks += [replace(one, episodes=(record.source,)) for record in records for one in record.warnings]
+    if kept := [record.source for record in records if record.missing]:
+        remarks.append(notice("kept", f"`keep_missing` keeps {len(kept)} episodes whose recordings are gone.", kept))
+    if info.videos and (long := [record.source for record in records if record.length / info.fps > 2048]):
+        text = (
+            "lerobot keeps time in float32, and misses frames after 2,048 s of an episode. Split them with "
+            "`episode_length`, or load the dataset with `tolerance_s=1e-3`."
+        )
+        remarks.append(warning("too_long", text, long))
+    return remarks

@@ -7,16 +7,19 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import robodata_pipelines as robodata
-from robodata_pipelines.build.result import OnProgress, storage_faults
-from robodata_pipelines.cli import surroundings, terminal
-from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.workers.tasks import head_start, preload, skip_pandas
+from robodata_pipelines.cli import terminal
+from robodata_pipelines.deferred import options, project, surroundings
+from robodata_pipelines.errors import RobodataError, VerificationError, storage_faults
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.workers.local import preload, skip_pandas
+from robodata_pipelines.workers.startup import head_start
 
 FAILED, SET_ASIDE = 1, 3
 app = typer.Typer(
@@ -40,10 +43,8 @@ class Quantiles(StrEnum):
 
 
 def _checked_rate(text: str | None) -> str | None:
-    from robodata_pipelines.settings.options import parse_rate
-
     try:
-        return text and str(parse_rate(text))
+        return text and str(options.parse_rate(text))
     except ValueError as error:
         raise typer.BadParameter(f"{error}.") from None
 
@@ -74,6 +75,11 @@ def _common(
     pass
 
 
+@cache
+def _around() -> Any:
+    return surroundings.Surroundings()
+
+
 def _report(path: str, action: Callable[[OnProgress], Any], show: Callable[[Any], None], as_json: bool) -> int:
     """Runs one dataset's work, prints the outcome, and returns the exit status."""
     try:
@@ -82,7 +88,7 @@ def _report(path: str, action: Callable[[OnProgress], Any], show: Callable[[Any]
     except RobodataError as error:
         terminal.say(f"failed: {error}")
         if as_json:
-            problems = {"problems": error.problems} if hasattr(error, "problems") else {}
+            problems = {"problems": error.problems} if isinstance(error, VerificationError) else {}
             terminal.print_json(
                 {"status": "failed", "path": re.sub(r"://[^/]*@|\?.*", "://", path), "error": str(error)} | problems
             )
@@ -113,9 +119,9 @@ def inspect(
         files = {"config": config, "write_config": write_config, "contact_sheet": contact_sheet}
         return robodata.inspect(
             source,
-            surroundings.settings_for(source),
+            _around().settings_for(source),
             fps=fps,
-            storage_options=surroundings.storage_options(source),
+            storage_options=_around().storage_options(source),
             **files,
         )
 
@@ -145,7 +151,7 @@ def convert(
         return robodata.convert(
             source,
             destination,
-            surroundings.settings_for(source, destination),
+            _around().settings_for(source, destination),
             config=config,
             fps=fps,
             task=task,
@@ -155,7 +161,7 @@ def convert(
             force=force,
             allow_removal=allow_removal,
             progress=progress,
-            **surroundings.where(workers, scheduler, source, destination),
+            **_around().where(workers, scheduler, source, destination),
         )
 
     with _first_build(destination, workers, scheduler):
@@ -187,7 +193,7 @@ def stats(
                 write=not no_write,
                 force=force,
                 progress=progress,
-                **surroundings.where(workers, scheduler, dataset),
+                **_around().where(workers, scheduler, dataset),
             )
 
         return _report(dataset, action, terminal.print_stats, as_json)
@@ -235,13 +241,13 @@ def crop(
         return robodata.crop(
             source,
             destination,
-            surroundings.settings_for(source, destination),
+            _around().settings_for(source, destination, crops=True),
             crop_params=boxes or None,
             task=task,
             codec=codec,
             force=force,
             progress=progress,
-            **surroundings.where(workers, scheduler, source, destination),
+            **_around().where(workers, scheduler, source, destination),
             **size,
         )
 
@@ -261,7 +267,7 @@ def verify(
     """Check a dataset from any writer."""
 
     def action(progress: OnProgress) -> Any:
-        where = surroundings.where(workers, scheduler, dataset, source)
+        where = _around().where(workers, scheduler, dataset, source)
         return robodata.verify(dataset, source, config=config, progress=progress, **where)
 
     raise typer.Exit(_report(dataset, action, terminal.print_verified, as_json))
@@ -274,7 +280,7 @@ def pin(dataset: OneDataset, name: Annotated[str, typer.Argument(metavar="NAME")
     def action(_: OnProgress) -> Any:
         return {
             "status": "written",
-            "path": str(robodata.pin(dataset, name, storage_options=surroundings.storage_options(dataset))),
+            "path": str(robodata.pin(dataset, name, storage_options=_around().storage_options(dataset))),
         }
 
     raise typer.Exit(_report(dataset, action, lambda result: print(result["path"]), as_json))
@@ -292,7 +298,7 @@ def pull(
 
     def action(progress: OnProgress) -> Any:
         return robodata.pull(
-            url, destination, version, force=force, storage_options=surroundings.storage_options(url), progress=progress
+            url, destination, version, force=force, storage_options=_around().storage_options(url), progress=progress
         )
 
     def show(result: Any) -> None:
@@ -308,7 +314,6 @@ def init(
     demo: Annotated[bool, typer.Option("--demo", help="Also record two small datasets into it.")] = False,
 ) -> None:
     """Write robodata.yaml, workspace.yaml and dagster.yaml into a new folder."""
-    from robodata_pipelines.lab import project
 
     def show(_: object) -> None:
         print(
@@ -324,7 +329,6 @@ def up(
     host: Annotated[str, typer.Option(help="The UI has no login: whoever reaches it can run builds.")] = "127.0.0.1",
 ) -> None:
     """Serve the pipeline for the robodata.yaml in this folder, or at ROBODATA_CONFIG."""
-    from robodata_pipelines.lab import project
 
     try:
         with storage_faults():

@@ -1,53 +1,46 @@
 """What a command takes from the robodata.yaml around it, if there is one."""
 
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
-from robodata_pipelines.storage.location import locate
-
-if TYPE_CHECKING:
-    from robodata_pipelines.lab.config import LabConfig
-
-
-def _lab() -> "LabConfig | None":
-    from robodata_pipelines.settings.layers import config_path
-
-    if not config_path().is_file():
-        return None
-    from robodata_pipelines.lab.config import LabConfig
-
-    return LabConfig.load()
+from robodata_pipelines.lab.config import LabConfig, config_path
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.places import locate
 
 
-def storage_options(*places: str | None) -> dict[str, Any] | None:
-    """URLs take their options from robodata.yaml, where there is one."""
-    lab = _lab() if any("://" in (place or "") for place in places) else None
-    return lab.settings.storage_options if lab else None
+class Surroundings:
+    """For one command. It loads robodata.yaml once, and only if it needs it."""
 
+    @cached_property
+    def _lab(self) -> LabConfig | None:
+        return LabConfig.load() if config_path().is_file() else None
 
-def settings_for(source: str, destination: str | None = None) -> Any:
-    """For one of the pipeline's own datasets: its settings from robodata.yaml, so that both build the same."""
-    lab = _lab()
-    if lab is None:
-        return None
-    origin = locate(source, lab.settings.storage_options)
-    keys = [origin.name] if origin.parent == lab.output / "lerobot" else []
-    if origin.parent == lab.raw:
-        keys = [key for key, name in lab.entries.items() if name == origin.name]
-    if not keys:
-        return None
-    dataset = lab.dataset(keys[0])
-    is_pipeline_output = destination and locate(destination, lab.settings.storage_options) in (
-        dataset.lerobot,
-        dataset.cropped,
-    )
-    keeps = is_pipeline_output or not dataset.settings.inherited("keep_versions")
-    return dataset.settings if keeps else dataset.settings.model_copy(update={"keep_versions": None})
+    def storage_options(self, *places: str | None) -> dict[str, Any] | None:
+        """URLs take their options from robodata.yaml."""
+        has_url = any("://" in (place or "") for place in places)
+        return self._lab.settings.storage_options if has_url and self._lab else None
 
+    def settings_for(self, source: str, destination: str | None = None, crops: bool = False) -> DatasetSettings | None:
+        """For one of the pipeline's own datasets: its settings, so that both build the same.
 
-def where(workers: int | None, scheduler: str | None, *places: str | None) -> dict[str, Any]:
-    """The arguments that say where an operation runs. The lab's cluster can see only the lab's own folders."""
-    if workers is None and scheduler is None and (lab := _lab()):
-        locations = [locate(place, lab.settings.storage_options) for place in places if place]
-        if all(lab.raw.contains(one) or lab.output.contains(one) for one in locations):
-            scheduler = lab.settings.scheduler
-    return {"workers": workers, "scheduler": scheduler, "storage_options": storage_options(*places)}
+        A converted dataset has had them applied already, so it gets them only for what `crops` it.
+        """
+        if (lab := self._lab) is None:
+            return None
+        origin = locate(source, lab.settings.storage_options)
+        keys = [origin.name] if crops and origin.parent == lab.output / "lerobot" else []
+        if origin.parent == lab.raw:
+            keys = [key for key, name in lab.entries.items() if name == origin.name]
+        if not keys:
+            return None
+        dataset, target = lab.dataset(keys[0]), destination and locate(destination, lab.settings.storage_options)
+        keeps = target in (dataset.lerobot, dataset.cropped) or not dataset.settings.inherited("keep_versions")
+        return dataset.settings if keeps else dataset.settings.model_copy(update={"keep_versions": None})
+
+    def where(self, workers: int | None, scheduler: str | None, *places: str | None) -> dict[str, Any]:
+        """The arguments that say where an operation runs. The lab's cluster can see only the lab's own folders."""
+        if workers is None and scheduler is None and (lab := self._lab):
+            locations = [locate(place, lab.settings.storage_options) for place in places if place]
+            if all(lab.raw.contains(one) or lab.output.contains(one) for one in locations):
+                scheduler = lab.settings.scheduler
+        return {"workers": workers, "scheduler": scheduler, "storage_options": self.storage_options(*places)}

@@ -5,21 +5,12 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from robodata_pipelines.build.result import (
-    BuildResult,
-    OnProgress,
-    Progress,
-    StatsResult,
-    VerifyResult,
-    throttled,
-)
-
-if TYPE_CHECKING:
-    from robodata_pipelines.operations.inspect import Inspection
-
-_MOST_EPISODES = 20
+import robodata_pipelines as robodata
+from robodata_pipelines.deferred import rich_console, rich_progress
+from robodata_pipelines.progress import OnProgress, Progress, throttled
+from robodata_pipelines.remarks import lines
 
 
 def say(text: str) -> None:
@@ -32,18 +23,18 @@ def progress_bars() -> Iterator[OnProgress]:
     if not sys.stderr.isatty():
         yield throttled(say, seconds=10)
         return
-    from rich import progress
-    from rich.console import Console
-
     columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
+        rich_progress.TextColumn("{task.description}", markup=False),
+        rich_progress.BarColumn(),
+        rich_progress.MofNCompleteColumn(),
     )
-    bars = progress.Progress(
-        *columns, progress.TextColumn("{task.fields[left]}"), console=Console(stderr=True), transient=True
+    bars = rich_progress.Progress(
+        *columns,
+        rich_progress.TextColumn("{task.fields[left]}"),
+        console=rich_console.Console(stderr=True),
+        transient=True,
     )
-    tasks: dict[str, progress.TaskID] = {}
+    tasks: dict[str, int] = {}
 
     def update(step: Progress) -> None:
         if step.stage not in tasks:
@@ -59,18 +50,12 @@ def print_json(result: Any) -> None:
     print(json.dumps(fields), flush=True)
 
 
-def print_remarks(result: Any) -> None:
-    for notice in getattr(result, "notices", ()):
-        say(f"notice: {notice}")
-    for warning in getattr(result, "warnings", ()):
-        say(f"warning: {warning}")
-    for rejection in getattr(result, "rejected", ()):
-        say(f"set aside: {rejection.source}: {rejection.reason}.")
-    for source in getattr(result, "waiting", ()):
-        say(f"waiting: {source} is still being written. The next run takes it.")
+def print_remarks(result: object) -> None:
+    for level, text in lines(result):
+        say(f"{level}: {text}")
 
 
-def print_build(result: BuildResult) -> None:
+def print_build(result: "robodata.BuildResult") -> None:
     counts = f"{result.episodes:,} episodes, {result.frames:,} frames"
     if result.status == "skipped":
         print(f"skipped: {result.path} is up to date ({counts}). --force builds it again.")
@@ -88,11 +73,11 @@ def print_build(result: BuildResult) -> None:
         print(f"Train on it:\n  {result.train_command}")
 
 
-def print_stats(result: StatsResult) -> None:
-    import numpy as np
-
+def print_stats(result: "robodata.StatsResult") -> None:
     def short(values: Any) -> str:
-        flat = np.ravel(values)
+        flat = values if isinstance(values, list) else [values]
+        while flat and isinstance(flat[0], list):
+            flat = [value for inner in flat for value in inner]
         return " ".join(f"{value:.4g}" for value in flat[:3]) + " …" * (len(flat) > 3)
 
     print(
@@ -105,13 +90,13 @@ def print_stats(result: StatsResult) -> None:
     )
 
 
-def print_verified(result: VerifyResult) -> None:
+def print_verified(result: "robodata.VerifyResult") -> None:
     print(
         f"verified: {result.path} ({result.episodes:,} episodes, {result.frames:,} frames; {', '.join(result.checks)})"
     )
 
 
-def print_inspection(result: "Inspection") -> None:
+def print_inspection(result: "robodata.Inspection") -> None:
     rate = f"{result.fps:g} fps" if result.fps else "rate unknown"
     print(f"{result.path}\n{result.layout}: {len(result.episodes):,} episodes, {result.frames:,} frames, {rate}\n")
     becomes = [
@@ -120,7 +105,7 @@ def print_inspection(result: "Inspection") -> None:
     ]
     _table(("key", "stored as", "becomes", "kind"), becomes)
     print()
-    shown = result.episodes if result.layout.startswith("LeRobot") else result.episodes[:_MOST_EPISODES]
+    shown = result.episodes[: result._most_shown]
     _table(("index", "source", "frames", "task"), [(one.index, one.source, one.frames, one.task) for one in shown])
     if len(shown) < len(result.episodes):
         print(f"and {len(result.episodes) - len(shown):,} more; --json lists all")

@@ -1,5 +1,6 @@
 """A feature as info.json declares it."""
 
+import re
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Self
@@ -49,14 +50,24 @@ class Feature:
         """lerobot 0.7.1's 12-bit codes. Older datasets flag ordinary RGB video as depth."""
         return self.is_depth and self.dtype == "video" and "video.depth_max" in self.info
 
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names of a vector's values, if it has one for each."""
+        names: Any = next(iter(self.names.values()), None) if isinstance(self.names, dict) else self.names
+        return tuple(map(str, names)) if isinstance(names, list) and (len(names),) == self.shape else ()
+
     def dimension(self, index: int) -> str:
         """A readable name for one place on the last axis."""
-        names: Any = next(iter(self.names.values()), None) if isinstance(self.names, dict) else self.names
-        named = isinstance(names, list) and len(self.shape) == 1 and len(names) == self.shape[0]
-        return f"{index} ({names[index]})" if named else str(index)
+        return f"{index} ({self.dimensions[index]})" if self.dimensions else str(index)
 
-    def with_size(self, height: int, width: int, channels: int) -> Self:
-        return replace(self, shape=(height, width, channels), names=PICTURE_AXES)
+    def remade(self, shape: tuple[int, ...], video: dict[str, Any] | None) -> Self:
+        """A camera whose pictures are written anew. `video` is what its new encoding declares, if it is a video."""
+        old = (self.other.get("video_info") or {}) | self.info
+        # What the source's encoder was set to no longer holds. What its values mean still does.
+        info = {key: one for key, one in old.items() if not re.match(r"video\.(?!.*(depth|shift|log))", key)}
+        info |= video | ({"video.is_depth_map": True} if self.is_depth else {}) if video else {}
+        other = {key: value for key, value in self.other.items() if key != "video_info"}
+        return replace(self, shape=shape, names=PICTURE_AXES, info=info, other=other)
 
     def depth_of(self, codes: Array) -> Array:
         """The codes of a depth video as distances, in the feature's own unit."""

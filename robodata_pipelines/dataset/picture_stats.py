@@ -10,6 +10,7 @@ import numpy as np
 from robodata_pipelines.dataset import quantiles
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.table_stats import FeatureStats, Moments, columns_of
+from robodata_pipelines.deferred import cv2
 from robodata_pipelines.pixels import Array
 
 _LEVELS = np.arange(256.0)
@@ -36,8 +37,6 @@ class Summary:
 
 def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Summary:
     """From an episode's sampled and thinned pictures."""
-    import cv2
-
     stack = feature.depth_of(np.stack(pictures)) if feature.is_depth_video else np.stack(pictures)
     is_depth = stack.dtype != np.uint8 or (feature.is_depth and stack.shape[3] == 1)
     not_finite = 0
@@ -60,8 +59,6 @@ def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Sum
 
 
 def _frozen(stack: Array, decoded: bool) -> float:
-    import cv2
-
     if len(stack) < 3:
         return 0.0
     if decoded and stack.dtype == np.uint8:

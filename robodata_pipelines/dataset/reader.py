@@ -34,7 +34,7 @@ class VideoSpan:
 
 
 @dataclass(frozen=True, slots=True)
-class Episode:
+class StoredEpisode:
     index: int
     length: int
     data_file: str
@@ -99,7 +99,7 @@ class Dataset:
         except (KeyError, IndexError, ValueError, AttributeError):
             raise self._unfinished(f"its path template {template!r} is not one of v3.0") from None
 
-    def _parse_episodes(self) -> list[Episode]:
+    def _parse_episodes(self) -> list[StoredEpisode]:
         spans = {
             camera: list(
                 map(
@@ -114,7 +114,7 @@ class Dataset:
         files = self._paths("data", self.declared.get("data_path") or DATA_PATH)
         columns = zip(self.episode_column("episode_index"), self.episode_column("length"), files, strict=True)
         return [
-            Episode(int(index), int(length), file, {camera: spans[camera][row] for camera in spans})
+            StoredEpisode(int(index), int(length), file, {camera: spans[camera][row] for camera in spans})
             for row, (index, length, file) in enumerate(columns)
         ]
 
@@ -180,16 +180,18 @@ class Dataset:
             raise self._unfinished(f"{TASKS} has no task texts")
         return [str(text) for text in self.task_table["task" if "task" in texts else texts[-1]].to_pylist()]
 
+    @cached_property
     def stored_stats(self) -> Stats | None:
         """The content of stats.json, but for its spoiled entries; None if it is missing or unreadable."""
-        stats = self._read_stats()
-        return stats and {name: one for name, one in stats.items() if _is_finite(one)}
+        return self._stats and {name: one for name, one in self._stats.items() if name not in self.spoiled_stats}
 
+    @cached_property
     def spoiled_stats(self) -> list[str]:
         """The features whose entry holds NaN or infinity, as lerobot writes them."""
-        return [name for name, one in (self._read_stats() or {}).items() if not _is_finite(one)]
+        return [name for name, one in (self._stats or {}).items() if not _is_finite(one)]
 
-    def _read_stats(self) -> Stats | None:
+    @cached_property
+    def _stats(self) -> Stats | None:
         try:
             stats = json.loads((self.root / STATS).read_if_present() or b"null")
         except ValueError:

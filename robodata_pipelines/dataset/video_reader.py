@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from robodata_pipelines.deferred import av
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.pixels import Array
@@ -33,8 +34,6 @@ class VideoReader:
         self._open()
 
     def _open(self) -> None:
-        import av
-
         with self._readable():
             source = str(self.file.path) if isinstance(self.file, LocalLocation) else self.file.open()
             self._container = av.open(source, "r", "mp4" if self.file.name.endswith(".mp4") else None)
@@ -55,8 +54,6 @@ class VideoReader:
 
     @contextmanager
     def _readable(self) -> Iterator[None]:
-        import av
-
         try:
             yield
         except av.FFmpegError as error:
@@ -142,8 +139,6 @@ class VideoReader:
 
     def _scan(self, first: int, last: int, count: int) -> list[Array]:
         """Counts packets instead of trusting times, and decodes from the last key frame before the span."""
-        import av
-
         self.close()
         self._open()
         backlog: list[Any] = []
@@ -171,12 +166,25 @@ class VideoReader:
         return (packet for packet in self._container.demux(self.stream) if packet.size and packet.pts is not None)
 
     def own_packets(self, first: int, length: int) -> Iterator[Any]:
-        """The packets of a span in a video of ours: in order, one a frame, and starting on a key frame."""
+        """The packets of a span that is stored in order, one packet a frame, and starts on a key frame."""
         with self._readable():
             if first:
                 self._seek(first / self._fps)
             packets = (packet for packet in self._packets() if round(packet.pts * self._tick * self._fps) >= first)
             yield from itertools.islice(packets, length)
+
+    def can_cut(self, spans: Sequence[tuple[float, int]]) -> bool:
+        """Whether it holds more than these spans of (start, frames), and `own_packets` can take each out whole."""
+        if len(self._container.streams) > 1 or self.stream.frames <= sum(length for _, length in spans):
+            return False
+        with self._readable():
+            times, is_key = np.array([(one.pts * self._tick, one.is_keyframe) for one in self._packets()]).T
+        in_order = np.allclose(times, np.arange(len(times)) / self._fps, rtol=0, atol=1e-4)
+        firsts = [(round(start * self._fps), start, length) for start, length in spans]
+        return in_order and all(
+            0 <= first <= len(times) - length and is_key[first] and abs(times[first] - start) < 1e-4
+            for first, start, length in firsts
+        )
 
     def frame_times(self) -> Array:
         """When each frame is shown, without decoding."""

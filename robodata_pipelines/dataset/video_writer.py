@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,9 +13,12 @@ import numpy as np
 
 from robodata_pipelines.dataset.features import plain_number
 from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.deferred import av, cv2
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recipes import RecipeStep, step
+from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.storage.location import Location
 
 MAX_FILE_SECONDS = 1000
@@ -25,6 +28,16 @@ _BATCH_PIXELS = 200_000
 _ENCODERS = {"h264": "libx264", "av1": "libsvtav1", "hevc": "libx265"}
 # Limited-range BT.601, which swscale assumes in both of lerobot's decoders. The third row is unused.
 _CHROMA = np.array([[-37.797, -74.203, 112, 128 * 255], [112, -93.786, -18.214, 128 * 255], [0] * 4], np.float32) / 255
+
+
+@dataclass(frozen=True)
+class DefaultQuality:
+    """For where the settings give none. Each dataset keeps those that it began with, so better ones redo nothing."""
+
+    h264: int = 23
+    small_h264: int = 21
+    """A small picture has no detail to spare, and costs few bytes at any quality."""
+    av1: int = 30
 
 
 @dataclass(frozen=True)
@@ -40,14 +53,15 @@ class Encoding:
     gop: int
 
     @classmethod
-    def choose(cls, codec: str, size: tuple[int, int], fps: Fraction, quality: int | None = None) -> Self:
+    def choose(
+        cls, codec: str, size: tuple[int, int], fps: Fraction, quality: int | None, defaults: DefaultQuality
+    ) -> Self:
         """The wanted codec if it can keep this size, else H.264."""
         odd = bool(size[0] % 2 or size[1] % 2)
         # SVT-AV1 kills the process on thin pictures, and refuses high rates.
         if codec == "av1" and not odd and min(size) >= 32 and max(size) <= min(8 * min(size), 8192) and 1 <= fps <= 240:
-            return cls("av1", *size, fps, "yuv420p", quality or 30, 2)
-        # A small picture has no detail to spare, and costs few bytes at any quality.
-        default = 21 if size[0] * size[1] <= SMALL_PICTURE else 23
+            return cls("av1", *size, fps, "yuv420p", quality or defaults.av1, 2)
+        default = defaults.small_h264 if size[0] * size[1] <= SMALL_PICTURE else defaults.h264
         return cls("h264", *size, fps, "yuv444p" if odd else "yuv420p", quality or default, 4)
 
     @classmethod
@@ -55,6 +69,10 @@ class Encoding:
         if min(size) < 16:
             raise RobodataError(f"Depth video cannot be {size[0]}×{size[1]}: HEVC needs 16 a side. Crop it larger.")
         return cls("hevc", *size, fps, "gray12le", 0, 2)
+
+    @property
+    def step(self) -> RecipeStep:
+        return step("encode", 1, self, "codec", "height", "width", "fps", "quality")
 
     @property
     def options(self) -> dict[str, str]:
@@ -87,8 +105,6 @@ class Encoding:
 
 @contextmanager
 def _open_mp4(path: Path, fps: Fraction) -> Iterator[Any]:
-    import av
-
     # A frame lasts a whole number of ticks, so that a fractional rate stays exact. Doubling up to 10,000 is what
     # FFmpeg does for lerobot's files, and lerobot's merge needs the same ticks in all.
     scale = str(fps.numerator << (9_999 // fps.numerator).bit_length())
@@ -99,7 +115,7 @@ def _open_mp4(path: Path, fps: Fraction) -> Iterator[Any]:
 def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[int, str]:
     """Returns the number of frames written, and a digest of the codec header, which joined videos must share."""
     os.environ.setdefault("SVT_LOG", "1")
-    count, step = 0, 1 / encoding.fps
+    count, tick = 0, 1 / encoding.fps
     with _open_mp4(path, encoding.fps) as output:
         stream = output.add_stream(_ENCODERS[encoding.codec], encoding.fps, options=encoding.options)
         codec = stream.codec_context
@@ -108,7 +124,7 @@ def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[i
         if encoding.codec != "hevc":
             codec.colorspace, codec.color_range = 5, 1  # BT.601, limited
         for packet in _packets(stream, pictures, encoding):
-            _mux(output, packet, stream, count, step)
+            _mux(output, packet, stream, count, tick)
             count += 1
         return count, fingerprint(bytes(codec.extradata or b"").hex(), encoding.info)
 
@@ -122,8 +138,6 @@ def _packets(stream: Any, pictures: Iterable[Array], encoding: Encoding) -> Iter
 
 
 def _other_frame(picture: Array) -> Any:
-    import av
-
     if picture.dtype == np.uint8:
         return av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24").reformat(format="yuv444p")
     frame: Any = av.VideoFrame(picture.shape[1], picture.shape[0], "gray12le")
@@ -133,12 +147,10 @@ def _other_frame(picture: Array) -> Any:
 
 def _yuv420_frames(pictures: Iterable[Array], encoding: Encoding) -> Iterator[Any]:
     """Through OpenCV, which is several times faster than swscale. Small pictures go as one tall one."""
-    import av
-    import cv2
-
     height, width, pictures = encoding.height, encoding.width, iter(pictures)
     # Encoders read whole vectors, past the end of a row. Other widths are copied into padded memory, or they crash.
-    wrap = av.VideoFrame.from_ndarray if width % 32 else av.VideoFrame.from_numpy_buffer
+    # Without a copy, PyAV also rounds the height down to a multiple of four, and so misreads the colour planes.
+    wrap = av.VideoFrame.from_ndarray if width % 32 or height % 4 else av.VideoFrame.from_numpy_buffer
     while batch := list(itertools.islice(pictures, max(1, _BATCH_PIXELS // (height * width)))):
         tall = np.concatenate(batch) if len(batch) > 1 else np.ascontiguousarray(batch[0])
         planes: Array = cv2.cvtColor(tall, cv2.COLOR_RGB2YUV_I420)
@@ -153,17 +165,17 @@ def _yuv420_frames(pictures: Iterable[Array], encoding: Encoding) -> Iterator[An
             yield wrap(frame, format="yuv420p")
 
 
-def _mux(output: Any, packet: Any, stream: Any, index: int, step: Fraction) -> None:
+def _mux(output: Any, packet: Any, stream: Any, index: int, tick: Fraction) -> None:
     packet.stream = stream
-    packet.time_base = step
+    packet.time_base = tick
     packet.pts = packet.dts = index
     packet.duration = 1
     output.mux_one(packet)
 
 
 def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) -> None:
-    """Copies spans of (file, first frame, count) from videos that `encode` or `join` wrote."""
-    count, stream, step = 0, None, 1 / fps
+    """Copies spans of (file, first frame, count) that start on a key frame and are stored in showing order."""
+    count, stream, tick = 0, None, 1 / fps
     with _open_mp4(path, fps) as output:
         for file, first, length in spans:
             with VideoReader(file, fps) as video:
@@ -171,7 +183,14 @@ def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) 
                     stream = output.add_stream_from_template(video.stream, opaque=True)
                 stop = count + length
                 for packet in video.own_packets(first, length):
-                    _mux(output, packet, stream, count, step)
+                    _mux(output, packet, stream, count, tick)
                     count += 1
             if count != stop:
                 raise RobodataError(f"{file} lacks frames that it had when it was written. Run again with `force`.")
+
+
+def codec_notices(encodings: Mapping[str, Encoding], wanted: str) -> Iterator[Remark]:
+    for name, encoding in encodings.items():
+        if wanted == "av1" and encoding.codec == "h264":
+            text = f"'{name}' is H.264, since the AV1 encoder is not safe at {encoding.height}×{encoding.width}."
+            yield notice("codec_fallback", text, features=[name])

@@ -1,254 +1,216 @@
-"""Builds one v3.0 dataset from another: with cropped cameras, or adopted as it is."""
+"""Episodes from a LeRobot v3.0 dataset. Video that no setting touches is offered for copying."""
 
-import itertools
-import re
-import uuid
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cache, cached_property, partial
+from typing import Self
 
-import numpy as np
-
-from robodata_pipelines.analysis.measuring import Pictures
-from robodata_pipelines.build import card
-from robodata_pipelines.build.assembly import Blueprint, Copied, DamageFoundError, stats_options
-from robodata_pipelines.build.loop import Build
-from robodata_pipelines.build.order import check_removal
-from robodata_pipelines.build.packing import TaskRuns
-from robodata_pipelines.build.pieces import Failure
-from robodata_pipelines.build.result import BuildResult
-from robodata_pipelines.dataset import metadata
-from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
-from robodata_pipelines.dataset.metadata import Info, Pointer
-from robodata_pipelines.dataset.reader import Dataset, Episode
-from robodata_pipelines.dataset.video_writer import Encoding
+from robodata_pipelines.build.card import card
+from robodata_pipelines.build.offer import Extras, Input, Offer, Precedent, SourceFile
+from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number
+from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
+from robodata_pipelines.dataset.pictures import picture_at
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.video_writer import Encoding, codec_notices
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.inputs.lerobot_content import DerivedEpisode
-from robodata_pipelines.inputs.mapped import codec_notices
-from robodata_pipelines.published.manifest import MANIFEST, TABLE, EpisodeRecord, Part
+from robodata_pipelines.inputs.lerobot_content import DatasetContent, DatasetReader
+from robodata_pipelines.inputs.lerobot_mapper import DeclaredMapper
+from robodata_pipelines.inputs.lerobot_survey import extra_columns, survey_dataset
+from robodata_pipelines.inputs.mapped import Intake, encoding_of, episode_of, feature_of, offer_of, recipes_of
+from robodata_pipelines.published import format1
+from robodata_pipelines.published.manifest import EPISODE_LISTS, MANIFEST, DamagedManifestError, read_manifest
+from robodata_pipelines.published.records import TABLE
 from robodata_pipelines.published.state import CARD
-from robodata_pipelines.recordings.discovery import SETTINGS_FILES, Listing
-from robodata_pipelines.recordings.settling import quiet_part
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.recordings.discovery import Listing
+from robodata_pipelines.recordings.mapping.kinds import LABEL_WORDS, Decisions, Sampler
+from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
+from robodata_pipelines.recordings.model import Contents
+from robodata_pipelines.recordings.survey import Survey
+from robodata_pipelines.remarks import Remark, notice, warning
+from robodata_pipelines.settings.files import SETTINGS_FILES
+from robodata_pipelines.settings.options import SHAPING, SIZE_CAPS, DatasetSettings
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.transforms.crop import CameraCrop, first_picture
+from robodata_pipelines.storage.places import current_root
 
-CROP_PARAMS = "meta/crop_params.json"
-_REWRITTEN = (metadata.INFO, metadata.STATS, metadata.TASKS, MANIFEST, *SETTINGS_FILES)
-_OWN_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*")
-_ADOPTION_SETTINGS = {
-    *("task", "robot_type", "strict", "keep_versions", "stats", "crop", "codec", "quality"),
-    *("data_files_size_in_mb", "video_files_size_in_mb"),
+_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, *SETTINGS_FILES)
+_NOT_SIDE_FILES = ("data/", "videos/", "images/", EPISODES, EPISODE_LISTS, ".cache/", ".git/")
+_NOT_IN_FORMAT_1 = {
+    *SHAPING,
+    *SIZE_CAPS,
+    "depth_unit",
+    "tasks",
+    "exclude",
+    "only_successful",
+    "split_on",
+    "episode_length",
 }
 
 
 @dataclass
-class Derivation:
+class DatasetInput(Input):
+    """A dataset from any writer. `mends_axes` gives names to a camera's axes where they lack them."""
+
     dataset: Dataset
-    info: Info
-    settings: DatasetSettings
-    crops: Mapping[str, CameraCrop] = field(default_factory=dict)
-    task: str | None = None
-    limit: int | None = None
-    notices: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    mends_axes: bool = True
 
     def __post_init__(self) -> None:
-        if absent := [name for name in BOOKKEEPING if name not in self.info.features]:
-            raise RobodataError(f"{self.dataset.root} does not declare {some(absent)}. Write it again.")
-        self.episodes = self.dataset.episodes[: self.limit]
-        self.encodings = {name: self._encoding(name) for name in self.info.videos if name in self.crops}
-        self.notices += codec_notices(self.encodings, self.settings.codec)
-        features = {
-            name: self._cropped(name, one) if name in self.crops else one for name, one in self.info.features.items()
-        }
-        other = self.info.other | ({"splits": self.dataset.declared["splits"]} if self._keeps_splits() else {})
-        self.info = replace(self.info, features=features, other=other)
-        self.tasks, self.task_runs = self._tasks()
+        dataset, info, manifest = self.dataset, self.dataset.info, None
+        if absent := [name for name in BOOKKEEPING if name not in info.features]:
+            raise RobodataError(f"{dataset.root} does not declare {some(absent)}. Write it again.")
+        with suppress(DamagedManifestError):
+            manifest = read_manifest(dataset.root)
+        records, known = (manifest.episodes, manifest.labels) if manifest else ([], [])
+        self.records = records if [one.length for one in records] == [one.length for one in dataset.episodes] else []
+        """Its episodes' sources, if robodata made it and no other tool has changed them."""
+        images = (name for name in info.pictures if name not in info.videos)
+        self.labels = [name for name in images if LABEL_WORDS.search(name) or name in known]
+        # Declared shapes come in both orders and are sometimes wrong, so sizes are taken from the pixels.
+        self.pictures = {camera: picture_at(dataset, camera, 0, 0).copy() for camera in info.pictures}
+        self._signatures = {path: entry.link_signature for path, entry in dataset.files.items()}
 
-    @property
-    def _home(self) -> Location:
-        """In a bucket the root changes with every version, and must not make unchanged files look new."""
-        root = self.dataset.root
-        return root.parent.parent if "://" in str(root) and root.parent.name == "versions" else root
+    @classmethod
+    def unchanged(cls, location: Location, name: str, settings: DatasetSettings) -> Self:
+        """The dataset as it is. Of the settings, only those for the output's statistics and versions count."""
+        return cls(location, name, settings.only("stats", "keep_versions"), Dataset(current_root(location)), False)
 
-    def _keeps_splits(self) -> bool:
-        return "splits" in self.dataset.declared and len(self.episodes) == len(self.dataset.episodes)
+    def take_in(self, precedent: Precedent) -> Intake:
+        dataset, info = self.dataset, self.dataset.info
+        self._applied, decisions, remarks = self._settings_to_apply(precedent)
+        found = list(survey_dataset(dataset, self.records, self.pictures, self._applied, str(self.location)))
+        self._tables = {episode.source: rows for episode, rows in found}
+        surveyed = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in found))})
+        mapper = partial(DeclaredMapper, info.features, self.labels)
+        with DatasetReader(dataset.root, info, self._signatures) as reader:
+            plan = make_plan(surveyed, self._applied, self.name, Sampler(reader, decisions), mapper=mapper)
+        plan.remarks += remarks
+        return Intake(plan, surveyed.episodes, reader)
 
-    def _encoding(self, camera: str) -> Encoding:
-        size, fps = self.crops[camera].size, self.info.fps
-        if self.info.features[camera].is_depth_video:
-            return Encoding.for_depth_codes(size, fps)
-        return Encoding.choose(self.settings.codec, size, fps, self.settings.quality)
-
-    def _cropped(self, name: str, feature: Feature) -> Feature:
-        crop, encoding = self.crops[name], self.encodings.get(name)
-        old = (feature.other.get("video_info") or {}) | feature.info
-        # What the source's encoder was set to no longer holds. What its values mean still does.
-        info = {
-            key: one for key, one in old.items() if not key.startswith("video.") or re.search("depth|shift|log", key)
-        }
-        if encoding:
-            info |= encoding.info | ({"video.is_depth_map": True} if feature.is_depth else {})
-        other = {key: value for key, value in feature.other.items() if key != "video_info"}
-        return replace(feature, info=info, other=other).with_size(*crop.size, crop.source_shape[2])
-
-    def _tasks(self) -> tuple[list[str], list[TaskRuns]]:
-        if self.task:
-            return [self.task], [[(0, episode.length)] for episode in self.episodes]
-        columns = itertools.islice(self.dataset.by_episode("task_index"), len(self.episodes))
-        runs = [
-            [(int(n), len(list(run))) for n, run in itertools.groupby(np.nan_to_num(one, nan=-1).ravel().tolist())]
-            for one in columns
-        ]
-        if unknown := {task for episode in runs for task, _ in episode} - set(range(len(self.dataset.tasks))):
-            raise RobodataError(
-                f"{self.dataset.root} uses task_index {some(unknown)}, which it has no text for. Mend it."
-            )
-        return self.dataset.tasks, runs
-
-    def sources(self) -> list[DerivedEpisode]:
-        dataset, session = self.dataset, uuid.uuid4().hex
-        images = {name: asdict(crop) for name, crop in self.crops.items() if name not in self.encodings}
-        recipes = {TABLE: fingerprint(images)}
-        recipes |= {
-            name: fingerprint(name, asdict(self.crops[name]), asdict(one)) for name, one in self.encodings.items()
-        }
-        sources = []
-        for episode, runs in zip(self.episodes, self.task_runs, strict=True):
-            pictures = {name: Pictures.of(dataset, name, episode) for name in self.crops}
-            stamp, first_row = dataset.files[episode.data_file].version, dataset.row_starts[episode.index]
-            places = {name: (one.stamp, one.span and one.span.start) for name, one in pictures.items()}
-            sources.append(
-                DerivedEpisode(
-                    name=f"episode {episode.index}",
-                    recording="",
-                    signature=fingerprint(str(self._home), stamp, first_row, places),
-                    length=episode.length,
-                    tasks=tuple((self.tasks[task], count) for task, count in runs),
-                    recipes=recipes,
-                    encodings=self.encodings,
-                    features=self.info.features,
-                    session=session,
-                    table=dataset.root / episode.data_file,
-                    table_stamp=stamp,
-                    first_row=first_row,
-                    pictures=pictures,
-                    crops=dict(self.crops),
-                )
-            )
-        return sources
-
-    def publish(self, build: Build, name: str) -> BuildResult:
-        sources, copied = self.sources(), self._copied(build)
-        build.ledger.take_digests(sources, build.workers, build.run.progress)
-        boxes = {camera: crop.box for camera, crop in self.crops.items()}
-        settings: dict[str, Any] = {"task": self.task, "stats": stats_options(self.settings.stats)}
-        settings |= {"crops": {camera: asdict(crop) for camera, crop in self.crops.items()}}
-        old = (part for record in (build.previous.episodes if build.previous else ()) for part in record.parts.values())
-        summaries = {} if build.run.force else {part.id: part.pictures for part in old}
-        while True:
-            outcomes = build.make(sources, self.settings.stats.video_frames_per_episode)
-            records = []
-            for episode, source in zip(self.episodes, sources, strict=True):
-                outcome = outcomes[source.name]
-                if isinstance(outcome, Failure):
-                    raise RobodataError(f"{self.dataset.root}, {source.name}: {outcome.reason}.")
-                records.append(self._with_copied_videos(outcome, episode, copied, summaries))
-            blueprint = Blueprint(
-                info=self.info,
-                records=records,
-                stats=self.settings.stats,
-                settings=settings,
-                tasks=self.tasks,
-                task_runs=self.task_runs,
-                copied=copied,
-                notes={CROP_PARAMS: boxes} if boxes else {},
-            )
-            try:
-                return build.publish(
-                    blueprint, sources, name, boxes=boxes, notices=self.notices, warnings=self.warnings
-                )
-            except DamageFoundError:
-                continue
-
-    def _with_copied_videos(
-        self, record: EpisodeRecord, episode: Episode, copied: Copied, summaries: Mapping[str, Any]
-    ) -> EpisodeRecord:
-        parts = dict(record.parts)
-        for camera, pointers in copied.videos.items():
-            pointer = pointers[episode.index]
-            path = metadata.file_path(camera, pointer.number)
-            identity = fingerprint(copied.files[path][1], pointer.from_timestamp, pointer.to_timestamp, episode.length)
-            parts[camera] = Part(identity, "copied", identity, path, 0, 0, pictures=summaries.get(identity, {}))
-        return replace(record, parts=parts)
-
-    def _copied(self, build: Build) -> Copied:
-        """Whole video files of the cameras left as they are, and every side file."""
-        dataset = self.dataset
-        origins: dict[str, str] = {}
-        videos: dict[str, list[Pointer]] = {}
-        for camera in self.info.videos:
-            if camera not in self.crops:
-                spans = [episode.videos[camera] for episode in self.episodes]
-                numbers = {file: number for number, file in enumerate(dict.fromkeys(span.file for span in spans))}
-                origins |= {metadata.file_path(camera, number): file for file, number in numbers.items()}
-                videos[camera] = [Pointer(numbers[span.file], span.start, span.stop) for span in spans]
-        own = {*_REWRITTEN, *([CROP_PARAMS] if self.crops else ()), *([CARD] if _has_our_card(dataset) else ())}
-        for path in dataset.files:
-            is_content = path.startswith(("data/", "videos/", "images/", metadata.EPISODES))
-            if not is_content and path not in own and not path.startswith((".cache/", ".git/")):
-                origins[path] = path
-        checksums = build.ledger.checksums(
-            str(self._home),
-            {path: (dataset.root / path, dataset.files[path]) for path in origins.values()},
-            build.workers,
+    def _settings_to_apply(self, precedent: Precedent) -> tuple[DatasetSettings, Decisions, list[Remark]]:
+        """An output of format 1 was made without most settings. It stays so until they change, or until `force`."""
+        settings, decisions = self.settings, dict(precedent.decisions)
+        given = settings.model_dump(mode="json", include=_NOT_IN_FORMAT_1, exclude_unset=True)
+        if settings.fps == self.dataset.info.fps or settings.inherited("fps"):
+            given.pop("fps", None)
+        if (
+            decisions.pop(format1.UNAPPLIED, "") not in (format1.ANY, fingerprint(given))
+            or precedent.force
+            or not given
+        ):
+            return settings, decisions, []
+        text = (
+            f"The dataset was published without applying {some(sorted(given), 20)}, and stays so, since policies may "
+            "be trained on it. `force` applies them."
         )
-        files: dict[str, tuple[Location, str]] = {
-            path: (dataset.root / one, checksums[one]) for path, one in origins.items()
+        applied = settings.only(*settings.model_fields_set - _NOT_IN_FORMAT_1)
+        return applied, decisions | {format1.UNAPPLIED: fingerprint(given)}, [warning("unapplied_settings", text)]
+
+    def offer(self, precedent: Precedent) -> Offer:
+        taken, dataset, source = self.take_in(precedent), self.dataset, self.dataset.info
+        plan, settings = taken.plan, self._applied
+        offer = offer_of(plan, settings, precedent, fingerprint([one.signature for one in taken.found]))
+        if not plan.episodes or not plan.fps:
+            return offer
+        fps, columns = plan.fps / settings.every_nth, plan.columns
+        keeps_rate = fps == source.fps and settings.every_nth == 1
+        is_retimed = not keeps_rate or len(taken.found) > len(dataset.episodes)
+        copied = {one.name: one.inputs[0].key for one in columns if one.is_video and one.as_stored and keeps_rate}
+        made = (column for column in columns if column.is_video and column.name not in copied)
+        encodings = {one.name: encoding_of(one, fps, settings.codec, precedent.default_quality) for one in made}
+        features = self._features(plan, encodings, fps, is_retimed)
+        recipes = recipes_of(columns, encodings, fps, settings.every_nth, is_retimed=is_retimed)
+        content = partial(DatasetContent, dataset.root, "", features, fps, settings.every_nth, False)
+        episodes, file = [], cache(self._file)
+        for planned in plan.episodes:
+            streams, rows = {one.key: one for one in planned.raw.streams}, self._tables[planned.raw.source]
+            reader = DatasetReader(
+                dataset.root, source, {one.file: self._signatures[one.file] for one in (rows, *streams.values())}
+            )
+            stored, copies = dataset.episodes[self._indices[planned.raw.recording]], {}
+            for name, key in copied.items():
+                start, is_whole = streams[key].seconds, planned.length == stored.length
+                stop = stored.videos[key].stop if is_whole else start + planned.length / fps
+                copies[name] = file(streams[key].file), start if rows.seconds else stored.videos[key].start, stop
+            episodes.append(
+                replace(episode_of(content(planned, reader, rows, is_retimed), recipes, encodings), copies=copies)
+            )
+        caps = {cap: getattr(settings if cap in settings.model_fields_set else source, cap) for cap in SIZE_CAPS}
+        same_rows = not is_retimed and sum(episode.length for episode in episodes) == dataset.frames
+        is_same = same_rows and {(one.name, one.as_stored) for one in columns} == {
+            (one.key, True) for one in taken.found[0].streams
         }
-        extra = [name for name in dataset.episode_table.column_names if not _OWN_COLUMNS.fullmatch(name)]
-        columns = dataset.episode_table.select(extra).slice(0, len(self.episodes)) if extra else None
-        stats = {name: one for name, one in (dataset.stored_stats() or {}).items() if name not in self.info.features}
-        return Copied(files, videos, columns, stats)
+        extras = self._extras()
+        if not is_same and (side := sorted(extras.files)):
+            text = f"{some(side)} are copied as they are, so they describe the source's episodes and features."
+            plan.remarks.append(warning("side_files", text))
+        if copied:
+            text = f"This is a LeRobot v3.0 dataset already, so {some(copied)} are copied without encoding."
+            plan.remarks += [notice("copied", text, features=copied)] * self.mends_axes
+        return replace(
+            offer,
+            info=replace(source, fps=fps, features=features, robot_type=plan.robot_type or source.robot_type, **caps),
+            episodes=episodes,
+            remarks=[*plan.remarks, *codec_notices(encodings, settings.codec)],
+            is_ordered=not settings.keep_missing,
+            tasks=dataset.tasks if same_rows and not settings.given("task") and not settings.tasks else (),
+            former_recipes={format1.recipes_of_dataset({}, {})[TABLE]: recipes[TABLE]} if is_same else {},
+            extras=extras,
+        )
 
+    def _features(
+        self, plan: Plan, encodings: Mapping[str, Encoding], fps: Fraction, is_retimed: bool
+    ) -> dict[str, Feature]:
+        """In the source's order. A feature that is not made anew keeps all that its writer declared."""
+        declared, features = self.dataset.info.features, {}
+        order = {key: place for place, key in enumerate(declared)}
+        for column in plan.columns:
+            name, key, encoding = column.name, column.inputs[0].key, encodings.get(column.name)
+            feature = declared[key]
+            if encoding and feature.is_depth_video:
+                feature = feature.remade(column.shape, encoding.info)
+            elif encoding or not column.as_stored:
+                feature = feature_of(column, encoding)
+            elif column.names != feature.dimensions and feature.is_number:
+                feature = replace(feature, names=list(column.names))
+            elif feature.is_picture and not feature.names and self.mends_axes:
+                feature = replace(feature, shape=column.shape, names=PICTURE_AXES)
+                text = f"'{name}' had no axis names, on which training crashes, and now has them."
+                plan.remarks.append(notice("axis_names", text, features=[name]))
+            features[name] = (
+                replace(feature, info=feature.info | {"depth_unit": column.unit}) if column.unit else feature
+            )
+            order.setdefault(name, order[key])
+        renewed = ("timestamp", "frame_index") if is_retimed else ()
+        features |= {name: BOOKKEEPING[name] if name in renewed else declared[name] for name in BOOKKEEPING}
+        for name in (name for name, feature in features.items() if is_retimed and "fps" in feature.other):
+            features[name] = replace(features[name], other=features[name].other | {"fps": plain_number(fps)})
+        return {name: features[name] for name in sorted(features, key=order.__getitem__)}
 
-def _has_our_card(dataset: Dataset) -> bool:
-    """Ours would describe the source rather than the copy. Anyone else's is a side file."""
-    text = card.card(dataset.info, len(dataset.episodes), dataset.frames, dataset.tasks)
-    return (dataset.root / CARD).read_if_present() == text.encode()
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return {f"episode {episode.index}": episode.index for episode in self.dataset.episodes}
 
+    def _file(self, path: str) -> SourceFile:
+        """In a bucket the root changes with every version, so the signature is taken of the dataset's own place."""
+        return SourceFile(self.dataset.root / path, fingerprint(str(self.location), path, self._signatures[path]))
 
-def adopt(
-    build: Build,
-    listing: Listing,
-    settings: DatasetSettings,
-    name: str,
-    limit: int | None,
-    allow_removal: bool,
-    settle_seconds: float,
-) -> BuildResult:
-    """Takes over a dataset that lerobot recorded. Its videos are copied, and its statistics computed afresh."""
-    root = listing.folder / listing.lerobot_roots[0]
-    if listing.refused:
-        raise RobodataError("; ".join(f"{path}: {reason}" for path, reason in list(listing.refused.items())[:3]) + ".")
-    if quiet_part(listing, settle_seconds)[1]:
-        return build.nothing_ready(name, [root.name], [])
-    dataset = Dataset(root)
-    published = [record.source for record in build.previous.episodes] if build.previous else []
-    check_removal(published[len(dataset.episodes) :], len(published), allow_removal)
-    features = dict(dataset.info.features)
-    notices = ["This is a LeRobot v3.0 dataset already, so it is adopted without re-encoding."]
-    for camera in dataset.info.pictures:
-        if not features[camera].names:
-            features[camera] = features[camera].with_size(*first_picture(dataset, camera).shape)
-            notices.append(f"'{camera}' had no axis names, on which training crashes, and now has them.")
-    given = {key for key in settings.model_fields_set - _ADOPTION_SETTINGS if not settings.inherited(key)}
-    given -= {"fps"} if settings.fps == dataset.info.fps else set()
-    warnings = [f"These settings do not apply to an adopted dataset: {some(sorted(given), 20)}."] if given else []
-    robot = dataset.info.robot_type if settings.inherited("robot_type") else settings.robot_type
-    info = replace(dataset.info, features=features, robot_type=robot or dataset.info.robot_type or settings.robot_type)
-    task = None if settings.inherited("task") else settings.task
-    limit = limit and max(limit, len(published))
-    return Derivation(dataset, info, settings, {}, task, limit, notices, warnings).publish(build, name)
+    def _extras(self) -> Extras:
+        dataset, columns = self.dataset, extra_columns(self.dataset)
+        # Our card would describe the source rather than the copy. Anyone else's is a side file.
+        ours = card(dataset.info, len(dataset.episodes), dataset.frames, dataset.tasks).encode()
+        own = {*_REWRITTEN, *([CARD] if (dataset.root / CARD).read_if_present() == ours else ())}
+        return Extras(
+            {
+                path: self._file(path)
+                for path in dataset.files
+                if path not in own and not path.startswith(_NOT_SIDE_FILES)
+            },
+            stats={
+                name: one for name, one in (dataset.stored_stats or {}).items() if name not in dataset.info.features
+            },
+            splits=dataset.declared.get("splits"),
+            episode_columns=columns if columns.num_columns else None,
+            indices=self._indices,
+        )

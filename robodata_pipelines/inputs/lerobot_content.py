@@ -1,96 +1,137 @@
-"""Episodes of a v3.0 dataset as sources for the builder."""
+"""Reads the episodes of a LeRobot v3.0 dataset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from robodata_pipelines.analysis.measuring import Pictures
-from robodata_pipelines.build.pieces import Block, Source, Trace
-from robodata_pipelines.dataset.features import INDEX_COLUMNS, Feature
-from robodata_pipelines.dataset.tables import BLOCK_BYTES, TableReader, to_numpy
+from robodata_pipelines.build.offer import Block, Trace
+from robodata_pipelines.dataset.features import BOOKKEEPING, INDEX_COLUMNS, Feature
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.dataset.pictures import Pictures
+from robodata_pipelines.dataset.reader import VideoSpan
+from robodata_pipelines.dataset.tables import TableReader, to_arrow, to_numpy
 from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.hashing import Hasher, fingerprint
+from robodata_pipelines.inputs.mapped import MappedContent
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.manifest import TABLE
+from robodata_pipelines.published.records import TABLE
+from robodata_pipelines.recordings.mapping.columns import Reading, exact_cast
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.transforms.crop import CameraCrop
-from robodata_pipelines.workers.tasks import resident
+from robodata_pipelines.workers.tasks import release_residents, resident
 
 
-@dataclass(frozen=True, kw_only=True)
-class DerivedEpisode(Source):
-    table: Location
-    table_stamp: str
-    first_row: int
-    pictures: dict[str, Pictures]
-    """The cameras that are cropped."""
-    crops: dict[str, CameraCrop]
+class DatasetReader(StreamReader):
+    """Reads features as streams. `signatures` are those of its files when the dataset was opened."""
 
-    def _blocks(self) -> Iterator[pa.Table]:
-        reader = resident("table", (self.table, self.table_stamp), lambda: TableReader(self.table))
-        return reader.read(self.first_row, self.length)
+    def __init__(self, folder: Location, info: Info, signatures: Mapping[str, str]) -> None:
+        super().__init__(folder)
+        self.info, self._signatures = info, signatures
+
+    def close(self) -> None:
+        release_residents()
+
+    def turn_to(self, recording: str) -> None:
+        """Episodes share files, so those stay open."""
+
+    def pictures(self, stream: Stream) -> Pictures:
+        feature, signature = self.info.features[stream.key], self._signatures[stream.file]
+        span = VideoSpan(stream.file, stream.seconds, 0)
+        return Pictures(
+            stream.key, feature, 0, stream.rows, self.folder / stream.file, signature, self.info.fps, span, 0
+        )
+
+    def tables(self, slot: str, table: Stream, rows: range, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        """Each slot reads on from where it stopped, so a file's episodes cost one pass."""
+        key = self.folder / table.file, self._signatures[table.file], columns
+        reader, position = resident(f"table {slot}", key, lambda: TableReader(self.folder / table.file, columns)), 0
+        for block in reader.read(table.start + rows[0], rows[-1] + 1 - rows[0]):
+            wanted = np.arange(-position % rows.step, block.num_rows, rows.step)
+            position += block.num_rows
+            yield block.take(to_arrow(wanted)) if rows.step > 1 else block
+
+    def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
+        key, feature = stream.key, self.info.features[stream.key]
+        if feature.dtype == "video":
+            yield from (picture[None] for picture in self.pictures(stream).at(rows))
+            return
+        for column in (table[key] for table in self.tables(f"column {key}", stream, rows, [key]) if table.num_rows):
+            if feature.is_number:
+                yield exact_cast(to_numpy(column, stream.shape, key), stream.dtype, key)
+            else:
+                yield np.array(list(_contents(column, feature, key)), object)
+
+    def check_unchanged(self, path: str) -> None:
+        entry = (self.folder / path).entry()
+        if entry is None or entry.link_signature != self._signatures[path]:
+            raise StorageError(f"{self.folder / path} changed while it was read, so nothing was published. Run again.")
+
+
+@dataclass(frozen=True)
+class DatasetContent(MappedContent):
+    """Hands on the columns that no setting changes, with their writer's types. `table` stands for its rows."""
+
+    reader: DatasetReader
+    table: Stream
+    is_retimed: bool
+
+    def _reader(self) -> StreamReader:
+        return self.reader
+
+    def _digest(self, part: str, reading: Reading) -> str:
+        return self.digest(part)
 
     def digest(self, part: str) -> str:
-        if part != TABLE:
-            pictures = self.pictures[part]
-            assert pictures.span is not None
-            digest = pictures.video().digest(pictures.span.start, self.length)
-            _check_unchanged(pictures.file, pictures.stamp)
-            return digest
-        hashers: dict[str, Hasher] = {}
-        for block in self._blocks():
-            self._hash(block, hashers)
-        return self._table_digest(hashers)
-
-    def _hash(self, block: pa.Table, hashers: dict[str, Hasher]) -> None:
         """By value, so that neither the place in the file nor the grouping of rows matters."""
-        for name in block.column_names:
-            if name not in INDEX_COLUMNS:
-                hasher = hashers.setdefault(name, Hasher(str(block[name].type).encode()))
-                for content in _contents(block[name], self.features.get(name), name):
-                    hasher.update(content)
-
-    def _table_digest(self, hashers: dict[str, Hasher]) -> str:
-        _check_unchanged(self.table, self.table_stamp)
-        return fingerprint({name: hasher.hexdigest() for name, hasher in hashers.items()})
-
-    def rows(self, trace: Trace) -> Iterator[Block]:
+        reader, features, digests = self.reader, self.reader.info.features, {}
+        keys = {source.key for column in self._columns(part) for source in column.inputs}
+        for stream in (
+            one for one in self.planned.raw.streams if one.key in keys and features[one.key].dtype == "video"
+        ):
+            digests[stream.key] = reader.pictures(stream).video().digest(stream.seconds, stream.rows)
+            reader.check_unchanged(stream.file)
+            if part != TABLE:
+                return digests[stream.key]
         hashers: dict[str, Hasher] = {}
-        images = {name: pictures for name, pictures in self.pictures.items() if pictures.span is None}
-        # Decoded pictures are far larger than the rows that they came in.
-        size = max(1, BLOCK_BYTES // max(1, sum(4 * int(np.prod(self.crops[name].size)) for name in images)))
-        frame = 0
-        for table in self._blocks():
-            self._hash(table, hashers)
-            for start in range(0, table.num_rows, size):
-                rows = table.slice(start, size)
-                self._check_times(rows, frame)
-                block: Block = dict(zip(rows.column_names, rows.columns, strict=True))
-                for name, pictures in images.items():
-                    cells = enumerate(rows[name].to_pylist(), frame)
-                    block[name] = [self.crops[name].apply(pictures.decode(cell, n)).copy() for n, cell in cells]
-                frame += rows.num_rows
-                yield block
-        trace.digest = self._table_digest(hashers)
+        for block in reader.tables(
+            f"digest {part}", self.table, range(self.table.rows), None if part == TABLE else [*keys]
+        ):
+            for name in (name for name in block.column_names if name not in INDEX_COLUMNS):
+                hasher = hashers.setdefault(name, Hasher(str(block[name].type).encode()))
+                for content in _contents(block[name], features.get(name), name):
+                    hasher.update(content)
+        reader.check_unchanged(self.table.file)
+        return fingerprint(digests | {name: hasher.hexdigest() for name, hasher in hashers.items()})
 
-    def _check_times(self, rows: pa.Table, frame: int) -> None:
-        for encoding in list(self.encodings.values())[:1]:
-            frames = to_numpy(rows["timestamp"], (), "timestamp").astype(np.float64) * float(encoding.fps)
-            if not (np.abs(frames - np.arange(frame, frame + rows.num_rows)) < 0.5).all():
-                raise RobodataError(
-                    f"The timestamps of {self.name} in {self.table} are not frame_index / fps, so its rows and frames "
-                    "cannot be paired. Write the source again."
-                )
+    def _block(self, reading: Reading, frames: range) -> Block:
+        rows = range(frames.start * self.every_nth, frames.stop * self.every_nth, self.every_nth)
+        stored, info = pa.concat_tables(self.reader.tables("rows", self.table, rows)), self.reader.info
+        times = to_numpy(stored["timestamp"], (), "timestamp") - self.table.seconds if info.videos else None
+        if times is not None and not (np.abs(times.astype(np.float64) * float(info.fps) - rows) < 0.5).all():
+            raise RobodataError(
+                f"The timestamps of {self.planned.raw.source} in {self.folder / self.table.file} are not frame_index / "
+                "fps, so its rows and frames cannot be paired. Write the source again."
+            )
+        names = {one.inputs[0].key: one.name for one in self._columns(TABLE) if one.as_stored}
+        # A column that info.json does not declare goes on too, for the build's checks to name.
+        names |= {key: key for key in stored.column_names if key in BOOKKEEPING or key not in info.features}
+        made = super()._block(reading, frames)
+        block = {names[key]: stored[key] for key in stored.column_names if key in names}
+        return block | {name: one for name, one in made.items() if self.is_retimed or name not in BOOKKEEPING}
 
     def frames(self, camera: str, trace: Trace) -> Iterator[Array]:
-        yield from self.frames_at(camera, range(self.length))
+        yield from self.frames_at(camera, range(self.planned.length))
         trace.digest = self.digest(camera)
 
     def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
-        pictures = self.pictures[camera].at(frames)
-        return map(self.crops[camera].apply, pictures) if camera in self.crops else pictures
+        column, reading = self._columns(camera)[0], self._reading()
+        if column.as_stored:
+            pictures = self.reader.pictures(reading.streams[column.inputs[0].key])
+            return pictures.at([frame * self.every_nth for frame in frames])
+        return reading.pictures(column, frames) if isinstance(frames, range) else super().frames_at(camera, frames)
 
 
 def _contents(column: pa.ChunkedArray, feature: Feature | None, name: str) -> Iterator[bytes]:
@@ -100,9 +141,3 @@ def _contents(column: pa.ChunkedArray, feature: Feature | None, name: str) -> It
     for cell in column.to_pylist():
         is_image = isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes)
         yield cell["bytes"] if is_image else repr(cell).encode()
-
-
-def _check_unchanged(file: Location, stamp: str) -> None:
-    entry = file.entry()
-    if entry is None or entry.version != stamp:
-        raise StorageError(f"{file} changed while it was read, so nothing was published. Run again.")

@@ -1,5 +1,6 @@
 """A lab's robodata.yaml: its raw and output roots, and the datasets that lie in the raw one."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -10,15 +11,22 @@ from typing import Self
 
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.inputs import folder as intake
-from robodata_pipelines.recordings.discovery import SUFFIX, is_hidden
-from robodata_pipelines.settings import layers as settings_files
-from robodata_pipelines.settings.layers import CONFIG_VARIABLE, Layer, config_path
+from robodata_pipelines.recordings.formats import ending, stem
+from robodata_pipelines.recordings.formats.container import is_hidden
+from robodata_pipelines.settings.files import folder_layers, parse
+from robodata_pipelines.settings.layers import Layer, dataset_settings, validate
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings
-from robodata_pipelines.storage.location import Location, locate
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.places import locate
 from robodata_pipelines.storage.store import SAFE_NAME, check_name
 
+CONFIG_VARIABLE = "ROBODATA_CONFIG"
+CONFIG_FILE = "robodata.yaml"
 DEFAULT_KEEP_VERSIONS = 3
+
+
+def config_path() -> Path:
+    return Path(os.environ.get(CONFIG_VARIABLE) or CONFIG_FILE).expanduser().absolute()
 
 
 def partition_key(name: str) -> str:
@@ -42,7 +50,7 @@ class LabConfig:
     def __init__(self, file: Path, layer: Layer) -> None:
         self._layer = layer
         self.file = file
-        self.settings = settings_files.validate(LabSettings, [layer])
+        self.settings = validate(LabSettings, [layer])
         self.raw = locate(self.settings.raw, self.settings.storage_options, file.parent)
         self.output = locate(self.settings.output, self.settings.storage_options, file.parent)
 
@@ -51,20 +59,16 @@ class LabConfig:
         file = file or config_path()
         if not file.is_file():
             raise RobodataError(f"{file} does not exist. Make one with `robodata init`, or set {CONFIG_VARIABLE}.")
-        return cls(file, settings_files.parse(file.read_bytes(), str(file)))
+        return cls(file, parse(file.read_bytes(), str(file)))
 
     @cached_property
     def entries(self) -> dict[str, str]:
         """The names of the folders and recordings in the raw root, by partition key."""
         children = self.raw.children()
-        names = sorted(
-            name for name, one in children.items() if not is_hidden(name) and (one.is_dir or SUFFIX.search(name))
-        )
+        names = sorted(name for name, one in children.items() if not is_hidden(name) and (one.is_dir or ending(name)))
         names = [name for name in names if not any((self.raw / name).contains(one) for one in self._outputs)]
-        stems = Counter(SUFFIX.sub("", name) for name in names)
-        return {
-            partition_key(name if stems[SUFFIX.sub("", name)] > 1 else SUFFIX.sub("", name)): name for name in names
-        }
+        stems = Counter(stem(name) for name in names)
+        return {partition_key(name if stems[stem(name)] > 1 else stem(name)): name for name in names}
 
     @cached_property
     def _outputs(self) -> list[Location]:
@@ -72,7 +76,7 @@ class LabConfig:
         return [self.output / kind for kind in ("lerobot", "cropped")] if self.raw.contains(self.output) else []
 
     def unused_sections(self) -> list[str]:
-        known = {one for key, name in self.entries.items() for one in (key, name, SUFFIX.sub("", name))}
+        known = {one for key, name in self.entries.items() for one in (key, name, stem(name))}
         return [
             f"{self._layer.where(('datasets', name))}: there is no dataset '{name}'. {suggest(name, self.entries)}"
             for name in self.settings.datasets
@@ -81,7 +85,7 @@ class LabConfig:
 
     def layers(self, name: str, key: str = "") -> list[Layer]:
         """From robodata.yaml, for the dataset with this file or folder name."""
-        own = [one for one in dict.fromkeys((SUFFIX.sub("", name), name, key)) if one in self.settings.datasets]
+        own = [one for one in dict.fromkeys((stem(name), name, key)) if one in self.settings.datasets]
         kept = Layer("The pipeline", {"keep_versions": DEFAULT_KEEP_VERSIONS}, is_default=True)
         return [
             kept,
@@ -93,5 +97,5 @@ class LabConfig:
         """A dataset whose raw folder is gone still has outputs, and so is not an error here."""
         check_name(key, "a dataset's partition key")
         raw = self.raw / self.entries.get(key, key)
-        settings = settings_files.dataset_settings([*self.layers(raw.name, key), *intake.folder_layers(raw)])
+        settings = dataset_settings([*self.layers(raw.name, key), *folder_layers(raw)])
         return LabDataset(key, raw, self.output / "lerobot" / key, self.output / "cropped" / key, settings)

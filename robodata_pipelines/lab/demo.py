@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
+from robodata_pipelines.deferred import cv2
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recorders.hdf5_recorder import Hdf5Recorder
 from robodata_pipelines.recorders.zarr_recorder import ZarrRecorder

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.lab.config import LabConfig
-from robodata_pipelines.settings.layers import CONFIG_FILE, CONFIG_VARIABLE
+from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
+from robodata_pipelines.lab.demo import record_demo
 from robodata_pipelines.storage.location import LocalLocation
 
 _FILES = (CONFIG_FILE, "workspace.yaml", "dagster.yaml")
@@ -28,8 +28,6 @@ def init(folder: Path, demo: bool = False) -> None:
         )
     (folder / "data" / "raw").mkdir(parents=True, exist_ok=True)
     if demo:
-        from robodata_pipelines.lab.demo import record_demo
-
         record_demo(folder / "data" / "raw")
     for name in _FILES:
         text = _template(name)

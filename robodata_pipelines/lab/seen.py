@@ -5,11 +5,13 @@ from typing import Any
 
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.config import LabConfig
-from robodata_pipelines.orchestration.partitions import CROPPED, LEROBOT, RAW, STATS
-from robodata_pipelines.published.manifest import MANIFEST, dump, load, read_manifest
+from robodata_pipelines.published.manifest import MANIFEST, read_root
+from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.store import current_root
+from robodata_pipelines.storage.places import current_root
+
+RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
 
 
 @dataclass
@@ -44,13 +46,14 @@ def write_seen(lab: LabConfig, key: str, seen: Seen) -> None:
     _file(lab, key).write_bytes(dump(seen))
 
 
-def published_version(dataset: Location, seen: Seen | None = None) -> str:
-    """Empty if nothing is published."""
-    root = current_root(dataset)
-    if seen and (entry := (root / MANIFEST).entry()) and entry.signature == seen.stamp:
-        return seen.version
-    manifest = read_manifest(root)
-    return manifest.version if manifest else ""
+def published_version(dataset: Location, seen: Seen) -> tuple[str, str]:
+    """The version, empty if nothing is published; and the stamp that vouches for it."""
+    folder = current_root(dataset)
+    # The stamp is taken first, so that it never vouches for a version that came before it.
+    stamp = entry.signature if (entry := (folder / MANIFEST).entry()) else ""
+    if stamp and stamp == seen.stamp:
+        return seen.version, stamp
+    return root.version if (root := read_root(folder)) else "", stamp
 
 
 def conversion_key(settings: DatasetSettings) -> str:

@@ -4,15 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from robodata_pipelines.build.loop import RunOptions, open_build
-from robodata_pipelines.build.result import BuildResult, OnProgress, storage_faults
-from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.inputs import folder as intake
-from robodata_pipelines.inputs.folder import GivenSettings
-from robodata_pipelines.inputs.lerobot import adopt
-from robodata_pipelines.inputs.recordings import Request, convert_recordings
-from robodata_pipelines.settings import layers as settings_files
-from robodata_pipelines.storage.location import Place, locate
+from robodata_pipelines.build.loop import RunOptions, build
+from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.errors import storage_faults
+from robodata_pipelines.inputs.folder import FolderInput
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.settings.files import config_layers, resolve_settings
+from robodata_pipelines.settings.layers import GivenSettings, arguments
+from robodata_pipelines.storage.places import Place, locate
 
 
 def convert(
@@ -41,17 +40,7 @@ def convert(
     """
     with storage_faults():
         origin, target = locate(source, storage_options), locate(destination, storage_options)
-        layers = [intake.file_layer(config, storage_options)] if config else []
-        given = settings_files.arguments(fps=fps, task=task, codec=codec, strict=strict)
-        resolved = intake.resolve_settings(origin, settings, *layers, given)
-        if limit is not None and limit < 1:
-            raise RobodataError(f"`limit` must be at least 1, not {limit}.")
-        run = RunOptions(force, workers, scheduler, progress, resolved.keep_versions)
-        request = Request(origin, resolved, limit, allow_removal, settle_seconds)
-        request.listing()
-        with open_build(origin, target, "convert", run) as build:
-            # Listed again, since the wait for the lock may have been long.
-            listing = request.listing()
-            if listing.lerobot_roots:
-                return adopt(build, listing, resolved, request.name, limit, allow_removal, settle_seconds)
-            return convert_recordings(build, listing, request)
+        given = arguments(fps=fps, task=task, codec=codec, strict=strict)
+        resolved = resolve_settings(origin, settings, *config_layers(config, storage_options), given)
+        run = RunOptions(force, workers, scheduler, progress, allow_removal, limit)
+        return build("convert", FolderInput(origin, resolved, settle_seconds), [], target, run)

@@ -3,27 +3,25 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 from PIL import Image
 
 from robodata_pipelines.analysis import previews
-from robodata_pipelines.build.result import storage_faults
-from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.errors import BadEpisodeError, RobodataError
+from robodata_pipelines.build.offer import Precedent
+from robodata_pipelines.errors import BadEpisodeError, RobodataError, storage_faults
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.inputs import folder as intake
-from robodata_pipelines.inputs.folder import GivenSettings, Intake
-from robodata_pipelines.published.manifest import Manifest, read_manifest
-from robodata_pipelines.recordings.discovery import Listing
-from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError, Reading
-from robodata_pipelines.recordings.model import Rejection
-from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.settings import layers as settings_files
+from robodata_pipelines.inputs.folder import FolderInput
+from robodata_pipelines.inputs.lerobot import DatasetInput
+from robodata_pipelines.inputs.mapped import Intake
+from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
+from robodata_pipelines.recordings.model import Omission
+from robodata_pipelines.remarks import Rejection, Remark, reasons, render, warning
+from robodata_pipelines.settings.files import config_layers, resolve_settings
+from robodata_pipelines.settings.layers import GivenSettings, arguments
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Location, Place, locate
-from robodata_pipelines.storage.store import current_root
+from robodata_pipelines.storage.places import Place, locate
 
 
 @dataclass(frozen=True)
@@ -56,15 +54,23 @@ class Inspection:
     waiting: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    _most_shown: ClassVar[int | None] = 20
 
     @property
     def frames(self) -> int:
         return sum(episode.frames for episode in self.episodes)
 
 
+class _DatasetInspection(Inspection):
+    """Of a dataset. Its list of episodes is where people look an index up, so a terminal shows all of it."""
+
+    _most_shown = None
+
+
 @dataclass(frozen=True)
 class Look:
     inspection: Inspection
+    remarks: list[Remark]
     sheet: Image.Image | None
     fingerprint: str
     shared_files: bool = False
@@ -87,15 +93,14 @@ def inspect(
     """
     with storage_faults():
         origin = locate(source, storage_options)
-        layers = [intake.file_layer(config, storage_options)] if config else []
-        resolved = intake.resolve_settings(origin, settings, *layers, settings_files.arguments(fps=fps))
+        resolved = resolve_settings(origin, settings, *config_layers(config, storage_options), arguments(fps=fps))
         if write_config and locate(write_config, storage_options).exists():
             raise RobodataError(f"{write_config} exists, and is not overwritten. Choose another name.")
         if contact_sheet and not os.fspath(contact_sheet).lower().endswith((".jpg", ".jpeg", ".png")):
             raise RobodataError(f"The contact sheet {contact_sheet} needs a name that ends in .jpg or .png.")
-        seen = look(origin, resolved, with_sheet=bool(contact_sheet))
+        seen = look(FolderInput(origin, resolved), bool(contact_sheet), Precedent())
         if not seen.inspection.episodes:
-            why = intake.reasons(seen.inspection.rejected) or "Its recordings hold no episodes yet."
+            why = reasons(seen.remarks) or "Its recordings hold no episodes yet."
             raise RobodataError(f"{origin} has no usable episode. {why}")
         if write_config:
             locate(write_config, storage_options).write_bytes(starter_config(seen.inspection).encode())
@@ -103,110 +108,83 @@ def inspect(
             kind = "PNG" if os.fspath(contact_sheet).lower().endswith(".png") else "JPEG"
             locate(contact_sheet, storage_options).write_bytes(previews.encoded(seen.sheet, kind))
         elif contact_sheet:
-            seen.inspection.warnings.append("There is no camera, so no contact sheet was written.")
-        return seen.inspection
+            seen.remarks.append(warning("no_camera", "There is no camera, so no contact sheet was written."))
+        return render(seen.inspection, seen.remarks)
 
 
-def look(
-    origin: Location,
-    settings: DatasetSettings,
-    with_sheet: bool,
-    cache: Location | None = None,
-    previous: Manifest | None = None,
-    settle_seconds: float = 0,
-) -> Look:
-    listing = intake.find_recordings(current_root(origin))
-    if listing.lerobot_roots:
-        return _look_at_dataset(origin, listing, with_sheet)
-    found = intake.survey_with_cache(listing, settings, cache)
-    taken = intake.take_in(found, settings, intake.dataset_name(origin), previous, settle_seconds)
-    plan = taken.plan
-    inspection = Inspection(
-        path=str(origin),
-        layout="; ".join(dict.fromkeys(episode.layout for episode in found.episodes)),
+def look(folder: FolderInput, with_sheet: bool, precedent: Precedent) -> Look:
+    source, settings = folder.found, folder.settings
+    taken = source.take_in(precedent)
+    plan, keys = taken.plan, _keys(taken)
+    names = {episode.raw.source: episode.raw.source for episode in plan.episodes}
+    if isinstance(source, DatasetInput):
+        for stored in source.dataset.episodes:
+            record = source.records[stored.index] if source.records else None
+            names[f"episode {stored.index}"] = (
+                record.source + " (gone)" * record.missing if record else stored.data_file
+            )
+        keys = {
+            name: replace(keys.get(name, KeyAccount(name, "", [name])), stored=f"{one.dtype} {list(one.shape)}")
+            for name, one in source.dataset.info.features.items()
+        }
+    elif plan.episodes and not plan.fps:
+        plan.remarks.append(warning("no_rate", source.no_rate()))
+    sheet = _sheet(taken, settings) if with_sheet else None
+    inspection = (_DatasetInspection if isinstance(source, DatasetInput) else Inspection)(
+        path=str(folder.location),
+        layout="; ".join(dict.fromkeys(episode.layout for episode in taken.found)),
         fps=float(plan.fps / settings.every_nth) if plan.fps else None,
         episodes=[
-            EpisodeAccount(n, one.raw.source, one.length, one.tasks[0][0]) for n, one in enumerate(plan.episodes)
+            EpisodeAccount(index, names[one.raw.source], one.length, one.tasks[0][0])
+            for index, one in enumerate(plan.episodes)
         ],
-        keys=_keys(taken),
-        rejected=plan.rejected,
-        waiting=taken.waiting.sources,
-        notices=plan.notices,
-        warnings=plan.warnings + ([str(intake.no_rate(origin))] if plan.episodes and not plan.fps else []),
+        keys=list(keys.values()),
     )
-    sheet = _raw_sheet(taken, settings, inspection.warnings) if with_sheet else None
     signatures = fingerprint([(one.raw.source, one.raw.signature) for one in plan.episodes])
-    return Look(inspection, sheet, signatures, any(episode.label for episode in found.episodes))
+    state = folder.listing.signature if isinstance(source, DatasetInput) else signatures
+    return Look(inspection, plan.remarks, sheet, state, any(episode.label for episode in taken.found))
 
 
-def _keys(taken: Intake) -> list[KeyAccount]:
+def _keys(taken: Intake) -> dict[str, KeyAccount]:
     plan = taken.plan
-    episodes = [one.raw for one in plan.episodes[:1]] or [one for one in taken.survey.episodes if one.streams][:1]
+    episodes = [one.raw for one in plan.episodes[:1]] or [one for one in taken.found if one.streams][:1]
     keys = {}
     for stream in (stream for episode in episodes for stream in episode.streams):
         columns = [column for column in plan.columns if any(source.key == stream.key for source in column.inputs)]
         stored = f"{stream.dtype} {list(stream.shape)}" + (f" {stream.form}" if stream.form != "array" else "")
         kind = ", ".join(dict.fromkeys(column.kind for column in columns))
-        reason = "" if columns else plan.left_out.get(stream.key, "no episode is usable")
+        reason = "" if columns else plan.left_out.get(stream.key, Omission("no episode is usable")).reason
         keys[stream.key] = KeyAccount(
             stream.key, "text" if stream.form == "text" else stored, [one.name for one in columns], kind, reason
         )
-    return [
-        *keys.values(),
-        *(KeyAccount(key, "", [], reason=why) for key, why in plan.left_out.items() if key not in keys),
-    ]
+    return keys | {
+        key: KeyAccount(key, "", [], reason=why.reason) for key, why in plan.left_out.items() if key not in keys
+    }
 
 
-def _raw_sheet(taken: Intake, settings: DatasetSettings, warnings: list[str]) -> Image.Image | None:
+def _sheet(taken: Intake, settings: DatasetSettings) -> Image.Image | None:
     """The pictures as they would be stored, with flips and colour order applied."""
-    episodes = taken.plan.episodes
+    episodes, remarks = taken.plan.episodes, taken.plan.remarks
     cameras = [one.name for one in taken.plan.columns if one.picture and one.kind != "numeric"][: previews.MOST_CAMERAS]
     rows: dict[str, list[previews.Tile]] = {}
-    with StreamReader(taken.survey.listing.folder) as reader:
+    with taken.reader as reader:
         for index, frame in previews.spread([episode.length for episode in episodes]) if cameras else ():
             episode = episodes[index]
             reader.turn_to(episode.raw.recording)
-            streams = {stream.key: stream for stream in episode.raw.streams}
-            reading = Reading(reader, streams, episode.length, settings.every_nth, sampled=False)
             for column in (column for column in episode.columns if column.name in cameras):
                 try:
-                    picture = next(reading.pictures(column, range(frame, frame + 1)))
-                except BadEpisodeError as error:
-                    warnings.append(f"{episode.raw.source}: {error}.")
-                except FourthChannelVariesError as error:
-                    warnings.append(f"The fourth channel of '{error}' varies after all, so converting will keep it.")
-                else:
-                    rows.setdefault(column.name, []).append(
-                        previews.Tile(picture.copy(), f"episode {index}, frame {frame}")
+                    picture = next(
+                        episode.reading(reader, settings.every_nth).pictures(column, range(frame, frame + 1))
                     )
+                except BadEpisodeError as error:
+                    remarks.append(warning("unreadable", str(error), [episode.raw.source], [column.name]))
+                except FourthChannelVariesError as error:
+                    text = f"The fourth channel of '{error}' varies after all, so converting will keep it."
+                    remarks.append(warning("alpha", text, features=[column.name]))
+                else:
+                    tile = previews.Tile(picture.copy(), f"episode {index}, frame {frame}")
+                    rows.setdefault(column.name, []).append(tile)
     return previews.sheet(rows) if rows else None
-
-
-def _look_at_dataset(origin: Location, listing: Listing, with_sheet: bool) -> Look:
-    dataset = Dataset(listing.folder / listing.lerobot_roots[0])
-    manifest = read_manifest(dataset.root)
-    records = manifest.episodes if manifest and len(manifest.episodes) == len(dataset.episodes) else None
-    episodes = [
-        EpisodeAccount(
-            episode.index,
-            records[episode.index].source + " (gone)" * records[episode.index].missing
-            if records
-            else episode.data_file,
-            episode.length,
-            dataset.tasks[int(tasks.flat[0])] if 0 <= tasks.flat[0] < len(dataset.tasks) else "",
-        )
-        for episode, tasks in zip(dataset.episodes, dataset.by_episode("task_index"), strict=True)
-    ]
-    inspection = Inspection(
-        path=str(origin),
-        layout="LeRobot v3.0 dataset",
-        fps=float(dataset.info.fps),
-        episodes=episodes,
-        keys=[
-            KeyAccount(name, f"{one.dtype} {list(one.shape)}", [name]) for name, one in dataset.info.features.items()
-        ],
-    )
-    return Look(inspection, previews.contact_sheet(dataset) if with_sheet else None, listing.signature)
 
 
 def starter_config(inspection: Inspection) -> str:

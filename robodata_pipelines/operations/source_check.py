@@ -1,34 +1,33 @@
 """Compares a dataset with what it was made from: every number, and a sample of the pictures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines import pixels
-from robodata_pipelines.analysis.measuring import Pictures
-from robodata_pipelines.build.pieces import Source, Trace
-from robodata_pipelines.build.result import Meter, OnProgress
+from robodata_pipelines.build.offer import Episode, Offer, Precedent, Trace
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import sample_indices
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some
-from robodata_pipelines.inputs import folder as intake
-from robodata_pipelines.inputs.lerobot import Derivation
-from robodata_pipelines.inputs.mapped import episodes_of
+from robodata_pipelines.inputs.folder import FolderInput
+from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.manifest import Manifest
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.published.records import Manifest
+from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
-from robodata_pipelines.recordings.survey import survey
-from robodata_pipelines.settings import layers as settings_files
-from robodata_pipelines.settings.layers import Layer
+from robodata_pipelines.remarks import Remark, reasons, warning
+from robodata_pipelines.settings.files import resolve_settings
+from robodata_pipelines.settings.layers import Layer, arguments, overridden, restored
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.store import current_root
-from robodata_pipelines.transforms.crop import CameraCrop
+from robodata_pipelines.transforms.crop import Crop
 from robodata_pipelines.workers.tasks import Workers
 
 _PICTURES = 8
@@ -43,23 +42,26 @@ def compare(
     origin: Location,
     layers: list[Layer],
     workers: Workers,
-    warnings: list[str],
+    remarks: list[Remark],
     progress: OnProgress | None,
 ) -> list[str]:
-    sources = _sources(dataset, manifest, origin, layers)
-    by_name = {source.name: source for source in sources}
+    offer = _offer(dataset, manifest, origin, layers)
+    by_name = {episode.source: episode for episode in offer.episodes}
     names = [record.source for record in manifest.episodes] if manifest else list(by_name)
     if len(names) != len(dataset.episodes):
         return [f"The source has {len(names)} usable episodes, but the dataset has {len(dataset.episodes)}."]
-    if unpublished := [name for name in by_name if name not in set(names)]:
-        warnings.append(f"The source has episodes that the dataset lacks: {some(unpublished)}.")
-    common = [name for name in sources[0].features if name in dataset.info.features and name not in BOOKKEEPING]
+    if unpublished := sorted(by_name.keys() - set(names), key=natural):
+        remarks.append(
+            warning("unpublished", "The source has these episodes, but the dataset lacks them.", unpublished)
+        )
+    common = [name for name in offer.info.features if name in dataset.info.features and name not in BOOKKEEPING]
     if not common:
         raise RobodataError(
             f"No feature of the dataset has a name that {origin} maps to. Give the mapping with --config."
         )
     if unmatched := [name for name in dataset.info.features if name not in (*common, *BOOKKEEPING)]:
-        warnings.append(f"These features have no counterpart in the source, and were not compared: {some(unmatched)}.")
+        text = f"These features have no counterpart in the source, and were not compared: {some(unmatched)}."
+        remarks.append(warning("not_compared", text, features=unmatched))
     problems, tasks = [], []
     for episode, name in zip(dataset.episodes, names, strict=True):
         if name in by_name:
@@ -68,45 +70,33 @@ def compare(
             table = dataset.root / episode.data_file, dataset.row_starts[episode.index]
             tasks.append(_Comparison(by_name[name], episode.index, episode.length, table, features, pictures))
         elif manifest and manifest.episodes[episode.index].missing:
-            warnings.append(f"Episode {episode.index} was kept without its source {name}, and was not compared.")
+            text = f"Episode {episode.index} was kept without this source, and was not compared."
+            remarks.append(warning("not_compared", text, [name]))
         else:
             problems.append(f"Episode {episode.index} came from {name}, which is now gone or unusable.")
     found = workers.map(tasks, Meter(progress, "Comparing with the source", [task.length for task in tasks]))
     return problems + [problem for one in found for problem in one]
 
 
-def _sources(dataset: Dataset, manifest: Manifest | None, origin: Location, layers: list[Layer]) -> Sequence[Source]:
-    listing = intake.find_recordings(current_root(origin))
-    if listing.lerobot_roots:
-        original = Dataset(listing.folder / listing.lerobot_roots[0])
-        crops = {
-            name: CameraCrop(tuple(one["box"]), tuple(one["size"]), tuple(one["source_shape"]), one["nearest"])
-            for name, one in (manifest.settings.get("crops", {}) if manifest else {}).items()
-        }
-        sources = Derivation(original, original.info, DatasetSettings(), crops).sources()
-        every = [{name: Pictures.of(original, name, one) for name in original.info.videos} for one in original.episodes]
-        return [
-            replace(source, pictures=videos | source.pictures) for source, videos in zip(sources, every, strict=True)
-        ]
+def _offer(dataset: Dataset, manifest: Manifest | None, origin: Location, layers: list[Layer]) -> Offer:
+    """What a build of the dataset would be given now."""
     if manifest and manifest.operation == "crop":
-        raise RobodataError("This dataset is a crop. Give the LeRobot dataset that it was cut from as the source.")
-    if manifest and not layers:
-        # As defaults, so that an entry that no longer applies to anything is no error.
-        stored = Layer("The manifest", manifest.settings, is_default=True)
-        settings = settings_files.dataset_settings([stored])
-    else:
-        settings = intake.resolve_settings(origin, None, *layers)
-    rate = settings_files.arguments(fps=dataset.info.fps * settings.every_nth)
-    settings = settings_files.overridden(settings, [rate])
-    plan = intake.take_in(survey(listing, settings), settings, origin.name, manifest).plan
-    if not plan.episodes:
-        raise RobodataError(f"{origin} has no usable episode to compare with. {intake.reasons(plan.rejected)}")
-    return episodes_of(plan, listing.folder, settings)[1]
+        found = FolderInput(origin, DatasetSettings()).found
+        if not isinstance(found, DatasetInput):
+            raise RobodataError("This dataset is a crop. Give the LeRobot dataset that it was cut from as the source.")
+        return Crop.checked(manifest.made_with, found.dataset, found.pictures, found.labels)(found.offer(Precedent()))
+    # As defaults, so that an entry that no longer applies to anything is no error.
+    settings = restored(manifest.settings, None) if manifest and not layers else resolve_settings(origin, None, *layers)
+    settings = overridden(settings, [arguments(fps=dataset.info.fps * settings.every_nth)])
+    offer = FolderInput(origin, settings).offer(Precedent.of(manifest))
+    if not offer.episodes:
+        raise RobodataError(f"{origin} has no usable episode to compare with. {reasons(offer.remarks)}")
+    return offer
 
 
 @dataclass(frozen=True)
 class _Comparison:
-    source: Source
+    offered: Episode
     index: int
     length: int
     table: tuple[Location, int]
@@ -115,22 +105,22 @@ class _Comparison:
 
     @property
     def subject(self) -> str:
-        return self.source.name
+        return self.offered.source
 
     def __call__(self) -> list[str]:
         try:
-            differences = [f"it has {self.length} frames, not {self.source.length}"]
-            if self.source.length == self.length:
+            differences = [f"it has {self.length} frames, not {self.offered.length}"]
+            if self.offered.length == self.length:
                 differences = list(dict([*self._numbers(), *self._pictures()]).values())
         except (BadEpisodeError, FourthChannelVariesError) as error:
             differences = [f"the source cannot be read as before ({error})"]
-        return [f"Episode {self.index} differs from {self.source.name}: {text}." for text in differences]
+        return [f"Episode {self.index} differs from {self.offered.source}: {text}." for text in differences]
 
     def _numbers(self) -> Iterator[tuple[str, str]]:
         stored = [name for name, feature in self.features.items() if feature.dtype != "video"]
         frame, reported = 0, set()
         with closing(TableReader(self.table[0], stored)) as reader:
-            for block in self.source.rows(Trace()):
+            for block in self.offered.content.rows(Trace()):
                 count = len(block["frame_index"])
                 rows = pa.concat_tables(reader.read(self.table[1] + frame, count))
                 for name in (name for name in stored if name in block and name not in reported):
@@ -149,7 +139,7 @@ class _Comparison:
             ]
         elif feature.is_number:
             ours = to_numpy(stored, feature.shape, name).reshape(len(stored), -1)
-            theirs = to_numpy(wanted, self.source.features[name].shape, name).reshape(len(stored), -1)
+            theirs = to_numpy(wanted, self.offered.features[name].shape, name).reshape(len(stored), -1)
             if ours.shape != theirs.shape:
                 return 0
             # Other converters narrow float64.
@@ -162,10 +152,12 @@ class _Comparison:
     def _pictures(self) -> Iterator[tuple[str, str]]:
         frames = sample_indices(self.length, _PICTURES)
         for name, pictures in self.pictures.items():
-            if self.source.features[name].dtype != "video":
+            if self.offered.features[name].dtype != "video":
                 continue
             stored = [picture.copy() for picture in pictures.at(frames)]
-            for frame, picture, wanted in zip(frames, stored, self.source.frames_at(name, frames), strict=True):
+            for frame, picture, wanted in zip(
+                frames, stored, self.offered.content.frames_at(name, frames), strict=True
+            ):
                 if not _alike(picture, wanted, exactly=picture.dtype != np.uint8):
                     yield name, f"'{name}' shows another picture in frame {frame}"
                     break

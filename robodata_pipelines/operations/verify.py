@@ -2,28 +2,39 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from robodata_pipelines.analysis import checks, measuring
-from robodata_pipelines.build.result import OnProgress, VerificationError, VerifyResult, storage_faults
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import read_table
-from robodata_pipelines.errors import some
-from robodata_pipelines.inputs import folder as intake
+from robodata_pipelines.errors import VerificationError, some, storage_faults
 from robodata_pipelines.operations import source_check
-from robodata_pipelines.published.manifest import Manifest, read_manifest
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.published.manifest import read_manifest
+from robodata_pipelines.published.records import COPIED, Manifest
 from robodata_pipelines.published.state import examine
+from robodata_pipelines.remarks import Remark, render, warning
+from robodata_pipelines.settings.files import config_layers
 from robodata_pipelines.settings.options import StatsSettings
-from robodata_pipelines.storage.location import Place, locate
-from robodata_pipelines.storage.store import current_root
-from robodata_pipelines.workers.tasks import open_workers
+from robodata_pipelines.storage.places import Place, current_root, locate
+from robodata_pipelines.workers.startup import open_workers
 
 _REMEDY = "`robodata stats --force` recomputes it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyResult:
+    path: str
+    episodes: int
+    frames: int
+    checks: list[str]
+    warnings: list[str]
 
 
 def verify(
@@ -46,7 +57,7 @@ def verify(
         opened = Dataset(current_root(location))
         manifest = read_manifest(opened.root)
         problems: list[str] = []
-        warnings: list[str] = []
+        remarks: list[Remark] = []
         done = ["metadata", "tables", "videos"]
         if manifest:
             published = examine(opened.root, manifest, thorough=True)
@@ -58,12 +69,11 @@ def verify(
                 for path in sorted(published.edited)
             ]
             done.append("checksums")
-        copied = [
-            part.file for one in (manifest.episodes if manifest else ()) for part in one.parts.values() if not part.size
-        ]
+        parts = (part for record in (manifest.episodes if manifest else ()) for part in record.parts.values())
+        copied = {part.file for part in parts if part.recipe == COPIED}
         with open_workers(workers, scheduler) as pool:
             pool.check_access(opened.root)
-            structural = checks.find_problems(opened, pool, copied=set(copied), progress=progress)
+            structural = checks.find_problems(opened, pool, copied=copied, progress=progress)
             problems += structural
             if not structural:
                 options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
@@ -73,35 +83,36 @@ def verify(
                     *_stats_findings(opened, measurement, manifest),
                     *_episode_findings(opened, measurement),
                 ):
-                    (problems if is_certain else warnings).append(f"{text} {_REMEDY}")
-                warnings += measurement.warnings
+                    problems += [f"{text} {_REMEDY}"] * is_certain
+                    remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {_REMEDY}")]
+                remarks += measurement.remarks
                 done.append("statistics")
             if source is not None and not structural:
-                layers = [intake.file_layer(config, storage_options)] if config else []
-                origin = locate(source, storage_options)
-                problems += source_check.compare(opened, manifest, origin, layers, pool, warnings, progress)
+                layers, origin = config_layers(config, storage_options), locate(source, storage_options)
+                problems += source_check.compare(opened, manifest, origin, layers, pool, remarks, progress)
                 done.append("source")
     if problems:
         listed = "".join(f"\n- {problem}" for problem in problems[:20])
         more = f"\n- and {len(problems) - 20} more" if len(problems) > 20 else ""
         raise VerificationError(f"{location} failed verification:{listed}{more}", problems)
-    return VerifyResult(
-        path=str(location), episodes=len(opened.episodes), frames=opened.frames, checks=done, warnings=warnings
+    result = VerifyResult(
+        path=str(location), episodes=len(opened.episodes), frames=opened.frames, checks=done, warnings=[]
     )
+    return render(result, remarks)
 
 
 def _stats_findings(
     dataset: Dataset, measurement: measuring.Measurement, manifest: Manifest | None
 ) -> Iterator[tuple[str, bool]]:
     """Each finding, and whether it is a fault. What lerobot's own writer gets wrong by design is only a warning."""
-    stored = dataset.stored_stats()
+    stored = dataset.stored_stats
     if stored is None:
         yield f"{STATS} is missing or unreadable, and training needs it.", STATS in dataset.files
         return
     for name, measured in measurement.features.items():
         feature, true = dataset.info.features[name], measured.whole
         if name not in stored:
-            if name in dataset.spoiled_stats():
+            if name in dataset.spoiled_stats:
                 yield f"{STATS} has NaN or infinity for '{name}'.", True
             elif name not in BOOKKEEPING:
                 yield f"{STATS} has no entry for '{name}'.", name in ("action", "observation.state")

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.build.loop import lock
-from robodata_pipelines.build.result import Meter, OnProgress, storage_faults
-from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
+from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, storage_faults
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.manifest import MANIFEST, Manifest, read_manifest
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.published.manifest import MANIFEST, read_manifest
+from robodata_pipelines.published.records import Manifest
 from robodata_pipelines.published.state import Published, check_apart, claim, examine, refuse_foreign
 from robodata_pipelines.storage.disk_store import carry
-from robodata_pipelines.storage.location import LocalLocation, Location, Place, locate
-from robodata_pipelines.storage.store import check_name, current_root, open_store
+from robodata_pipelines.storage.location import LocalLocation, Location
+from robodata_pipelines.storage.places import Place, current_root, locate, open_store
+from robodata_pipelines.storage.store import check_name
 
 
 def pin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None = None) -> Path | str:
@@ -67,7 +68,7 @@ def pull(
 def _pull(origin: Location, root: Location, target: Location, force: bool, progress: OnProgress | None) -> PullResult:
     manifest, store = _manifest_of(root), open_store(target)
     refuse_foreign(store)
-    with lock(store, progress):
+    with store.locked(progress):
         local, note = claim(store, manifest.operation, force), store.cache / "pulled"
         if local and not force and note.read_if_present() != _receipt(origin, local.manifest):
             _refuse_loss(local, manifest, origin)

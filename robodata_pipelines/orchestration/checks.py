@@ -4,16 +4,17 @@ import warnings
 
 import dagster as dg
 
-from robodata_pipelines.analysis.findings.numbers import find_oddities
+from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
 from robodata_pipelines.build.card import as_text
 from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.lab.seen import read_seen
+from robodata_pipelines.lab.seen import CROPPED, LEROBOT, read_seen
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.partitions import CROPPED, LEROBOT, datasets
+from robodata_pipelines.orchestration.partitions import datasets
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
-from robodata_pipelines.storage.store import current_root
+from robodata_pipelines.remarks import Level, lines, sentences
+from robodata_pipelines.storage.places import current_root
 
 # Without a partitions definition, a check's results would not say which dataset they are about.
 warnings.filterwarnings("ignore", ".*partitions_def on an AssetCheckSpec", dg.PreviewWarning)
@@ -24,14 +25,14 @@ EPISODES_COMPLETE = dg.AssetCheckSpec(
 
 
 def episodes_complete(build: BuildResult) -> dg.AssetCheckResult:
-    reasons = " ".join(f"{one.source}: {one.reason}." for one in build.rejected[:3])
+    reasons = " ".join([text for level, text in lines(build) if level == Level.SET_ASIDE][:3])
     return dg.AssetCheckResult(
         check_name=EPISODES_COMPLETE.name,
         passed=not build.rejected,
         description=as_text(f"{len(build.rejected)} set aside. {reasons}")
         if reasons
         else "Every finished episode is in.",
-        metadata={key: value for key, value in metadata.remarks(build).items() if key in ("set_aside", "waiting")},
+        metadata={key: value for key, value in metadata.of_remarks(build).items() if key in ("set_aside", "waiting")},
     )
 
 
@@ -59,7 +60,8 @@ def _loads_in_lerobot(asset: str) -> dg.AssetChecksDefinition:
 def data_quality(context: dg.AssetCheckExecutionContext, lab: Lab) -> dg.AssetCheckResult:
     """Warns of NaN, constant dimensions, frozen or black cameras, zero tails, gaps, duplicates and odd lengths."""
     with plain_failures():
-        findings = find_oddities(Dataset(current_root(lab.load().dataset(context.partition_key).lerobot)))
+        dataset = Dataset(current_root(lab.load().dataset(context.partition_key).lerobot))
+        findings = sentences(find_oddities(dataset), Level.FINDING)
     return dg.AssetCheckResult(
         passed=not findings,
         severity=dg.AssetCheckSeverity.WARN,

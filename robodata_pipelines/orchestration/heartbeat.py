@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 import dagster as dg
 import psutil
 
-from robodata_pipelines.orchestration.partitions import ASSETS, JOB, PARTITION_TAG
+from robodata_pipelines.lab.seen import ASSETS
+from robodata_pipelines.orchestration.partitions import JOB, PARTITION_TAG
 
 TAG = ".dagster/robodata_heartbeat"
 """The UI hides tags with this prefix."""

@@ -11,12 +11,14 @@ from PIL import Image
 
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.build.card import as_text
-from robodata_pipelines.build.result import BuildResult, StatsResult
+from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.inputs.folder import folder_layers
 from robodata_pipelines.lab.config import LabDataset
 from robodata_pipelines.operations.inspect import Look
+from robodata_pipelines.operations.stats import StatsResult
+from robodata_pipelines.remarks import render
+from robodata_pipelines.settings.files import folder_layers
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100
@@ -40,7 +42,7 @@ def bullets(texts: Sequence[str]) -> dg.MetadataValue[Any]:
     return dg.MetadataValue.md("\n".join(f"- {as_text(text)}" for text in texts[:_MOST_ROWS]))
 
 
-def remarks(result: Any) -> Metadata:
+def of_remarks(result: Any) -> Metadata:
     shown: Metadata = {
         key: bullets(texts) for key in ("notices", "warnings", "waiting") if (texts := getattr(result, key, ()))
     }
@@ -50,7 +52,7 @@ def remarks(result: Any) -> Metadata:
 
 
 def of_recordings(look: Look) -> Metadata:
-    found = look.inspection
+    found = render(look.inspection, look.remarks)
     keys = [(one.key, one.stored, ", ".join(one.features) or f"left out: {one.reason}") for one in found.keys]
     return {
         "layout": dg.MetadataValue.text(found.layout),
@@ -61,7 +63,7 @@ def of_recordings(look: Look) -> Metadata:
             ["Source", "Frames", "Task"], [(one.source, one.frames, one.task) for one in found.episodes]
         ),
         **({"contact_sheet": picture(look.sheet)} if look.sheet else {}),
-        **remarks(found),
+        **of_remarks(found),
         "path": dg.MetadataValue.path(found.path),
     }
 
@@ -83,7 +85,7 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
             ["Feature", "Type", "Shape"], [(name, one.dtype, list(one.shape)) for name, one in features.items()]
         ),
         **({"contact_sheet": picture(sheet)} if (sheet := previews.contact_sheet(dataset)) else {}),
-        **remarks(result),
+        **of_remarks(result),
         "path": dg.MetadataValue.path(result.path),
         **({"pull": dg.MetadataValue.text(f"robodata pull {result.path} {root}")} if root != result.path else {}),
         "load": dg.MetadataValue.text(
@@ -112,7 +114,7 @@ def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:
             (dataset.info.features[name].dimension(n), *(f"{value:.5g}" for value in row)) for n, row in enumerate(rows)
         ]
         shown[f"stats of {name}"] = table(["Dimension", *keys], labelled)
-    return shown | remarks(result) | {"path": dg.MetadataValue.path(result.stats_path)}
+    return shown | of_remarks(result) | {"path": dg.MetadataValue.path(result.stats_path)}
 
 
 def make_permanent(dataset: LabDataset, section: str, overrides: Mapping[str, Any]) -> Metadata:

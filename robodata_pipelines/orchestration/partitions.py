@@ -4,7 +4,6 @@ import dagster as dg
 
 datasets = dg.DynamicPartitionsDefinition(name="datasets")
 
-RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
 JOB = "build_dataset"
 PARTITION_TAG = "dagster/partition"
 INPUT_TAG = "robodata/input"

@@ -7,8 +7,7 @@ from typing import Self
 
 import dagster as dg
 
-from robodata_pipelines.build.result import storage_faults
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.orchestration.heartbeat import beating
 

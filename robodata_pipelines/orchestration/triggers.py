@@ -4,8 +4,9 @@ import time
 
 import dagster as dg
 
+from robodata_pipelines.lab.seen import ASSETS
 from robodata_pipelines.orchestration.heartbeat import fail_dead_runs
-from robodata_pipelines.orchestration.partitions import ASSETS, INPUT_TAG, JOB, datasets
+from robodata_pipelines.orchestration.partitions import INPUT_TAG, JOB, datasets
 from robodata_pipelines.orchestration.planner import BUDGET_SECONDS, Need, Planner
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
 
@@ -35,9 +36,7 @@ def new_episodes_sensor(context: dg.SensorEvaluationContext, lab: Lab) -> dg.Sen
     return dg.SensorResult(
         run_requests=[_request(need) for need in plan.needs],
         dynamic_partitions_requests=[datasets.build_add_request(new)] if new else [],
-        skip_reason=None
-        if plan.needs
-        else " ".join(plan.remarks) or "Every dataset is up to date, running or settling.",
+        skip_reason=None if plan.needs else " ".join(plan.notes) or "Every dataset is up to date, running or settling.",
         cursor=plan.resume_after or " ",
     )
 
@@ -56,5 +55,5 @@ def nightly_backfill(context: dg.ScheduleEvaluationContext, lab: Lab) -> list[dg
         datasets.name or "", [one.key for one in plan.needs if one.key not in planner.known]
     )
     return [_request(need, need.key) for need in plan.needs] or dg.SkipReason(
-        " ".join(plan.remarks) or "Every dataset is up to date."
+        " ".join(plan.notes) or "Every dataset is up to date."
     )

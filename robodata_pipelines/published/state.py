@@ -8,8 +8,19 @@ from robodata_pipelines.dataset.metadata import EPISODES
 from robodata_pipelines.dataset.tables import open_parquet, readable
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError, some
-from robodata_pipelines.published.manifest import MANIFEST, DamagedManifestError, Manifest, read_manifest
+from robodata_pipelines.hashing import Hasher
+from robodata_pipelines.published.manifest import (
+    EPISODE_LISTS,
+    MANIFEST,
+    DamagedManifestError,
+    episode_lists,
+    read_manifest,
+    write_root,
+)
+from robodata_pipelines.published.records import FORMAT, FileRecord, Manifest
+from robodata_pipelines.release import __version__
 from robodata_pipelines.storage.location import Entry, Location
+from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.storage.store import Store
 
 CARD = "README.md"
@@ -50,7 +61,7 @@ def examine(root: Location, manifest: Manifest, thorough: bool = False) -> Publi
             else:
                 published.damaged.add(path)
     for path, entry in published.entries.items():
-        if path in manifest.files or path == MANIFEST or entry.is_broken_link:
+        if path in manifest.files or path == MANIFEST or path.startswith(EPISODE_LISTS) or entry.is_broken_link:
             continue
         if not path.startswith(_CONTENT_FOLDERS) and not entry.is_dir:
             published.extras.add(path)
@@ -125,3 +136,30 @@ def check_apart(source: Location, destination: Location) -> None:
         raise RobodataError(
             f"The destination {destination} is {where} the source {source}. Choose a folder apart from it."
         )
+
+
+def seal(stage: Location, manifest: Manifest, published: Published | None) -> Manifest:
+    """Finishes a staged version: writes its episode lists, records every file, and brings over the user's own."""
+    known, extras, lists = dict(manifest.files), published.extras if published else set(), []
+    for path, content in episode_lists(manifest.episodes):
+        if published and published.is_sound(path):
+            (published.root / path).share_with(stage / path)
+        else:
+            (stage / path).write_bytes(content)
+        known[path] = FileRecord(len(content), "", Hasher(content).hexdigest())
+        lists.append(path)
+    files = {
+        path: replace(known.get(path) or FileRecord(entry.size, "", (stage / path).checksum()), stamp=entry.stamp)
+        for path, entry in sorted(stage.walk().items())
+        if path not in extras
+    }
+    for path in extras if published else ():
+        (published.root / path).copy_to(stage / path)  # type: ignore[union-attr]
+    manifest = replace(manifest, format=FORMAT, tool=__version__, files=files, episode_lists=lists)
+    write_root(stage, manifest)
+    return manifest
+
+
+def is_published(location: Location) -> bool:
+    """Whether robodata has published a dataset at this place."""
+    return (current_root(location) / MANIFEST).exists()

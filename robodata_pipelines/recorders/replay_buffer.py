@@ -18,7 +18,8 @@ from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import survey
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Location, locate
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.places import locate
 
 
 class _Files:

@@ -3,6 +3,8 @@
 import json
 import posixpath
 import re
+import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,12 +12,13 @@ from natsort import natsort_keygen, ns
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.recordings.formats import ending, stem
+from robodata_pipelines.recordings.formats.container import is_hidden
+from robodata_pipelines.recordings.formats.zarr_arrays import ZARR_GROUP_FILES
+from robodata_pipelines.settings.files import SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location
 
 MAX_FOLDER_DEPTH = 32
-SETTINGS_FILES = ("dataset.yaml", "dataset.yml")
-ZARR_GROUP_FILES = (".zgroup", "zarr.json")
-SUFFIX = re.compile(r"\.(hdf5|h5|hdf|he5|zarr\.zip|zarr|zip)$", re.IGNORECASE)
 SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
 _LEROBOT_INFO = "meta/info.json"
 _HDF5_MAGIC = b"\x89HDF"
@@ -31,7 +34,7 @@ def natural(name: str) -> tuple[object, ...]:
 @dataclass(frozen=True)
 class Recording:
     path: str
-    kind: Literal["hdf5", "zarr", "zip"]
+    kind: Literal["file", "zarr", "zip"]
     signature: str
     modified: float
 
@@ -46,6 +49,7 @@ class Listing:
     lerobot_roots: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)
     """Links that were not followed, and names that cannot be stored."""
+    taken: float = field(default_factory=time.time)
 
     @property
     def is_empty(self) -> bool:
@@ -72,21 +76,22 @@ class Listing:
         return recordings | {f"{path} {one.signature}": one.modified for path, one in self._side_files().items()}
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "@eaDir")
-
-
 def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def discover(source: Location) -> Listing:
-    """`source` is a recording or a folder of them."""
+def require(source: Location) -> Entry:
     entry = source.entry()
     if entry is None:
         raise RobodataError(f"{source} does not exist. Check the path, and that its disk is mounted.")
     if (printable := _printable(source.name)) != source.name:
         raise RobodataError(f"{printable}: {_NOT_UTF8}.")
+    return entry
+
+
+def discover(source: Location) -> Listing:
+    """`source` is a recording or a folder of them."""
+    entry = require(source)
     children = source.children() if entry.is_dir else {}
     if entry.is_dir and not _is_zarr(source.name, children):
         listing = Listing(source)
@@ -98,7 +103,7 @@ def discover(source: Location) -> Listing:
         listing.recordings.append(_zarr_recording(source.name, source, children))
         videos = {f"videos/{path}": video for path, video in (source.parent / "videos").walk().items()}
         listing.files |= {path: video for path, video in videos.items() if not video.is_link}
-    elif SUFFIX.search(source.name) or source.read_bytes(0, 4) == _HDF5_MAGIC:
+    elif ending(source.name) or source.read_bytes(0, 4) == _HDF5_MAGIC:
         listing.recordings.append(_file_recording(source.name, entry))
     for path in sidecar_paths(source.name):
         if ".." not in path and (sidecar := (source.parent / path).entry()):
@@ -106,22 +111,34 @@ def discover(source: Location) -> Listing:
     return listing
 
 
+def look_again(listing: Listing, paths: Collection[str]) -> Listing:
+    """Some of a listing's recordings and their side files as they are now, without listing the folder again."""
+    folder, recordings = listing.folder, []
+    for old in (recording for recording in listing.recordings if recording.path in paths):
+        if (entry := (folder / old.path).entry()) and entry.is_dir:
+            recordings.append(_zarr_recording(old.path, folder / old.path, (folder / old.path).children()))
+        elif entry:
+            recordings.append(_file_recording(old.path, entry))
+    sidecars = {sidecar for path in paths for sidecar in sidecar_paths(path)}
+    files = {path: (folder / path).entry() for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)}
+    return Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})
+
+
 def sidecar_paths(recording: str) -> list[str]:
     """Where JSON about a recording may be, the most specific first."""
     folder, name = posixpath.split(recording)
-    stem = SUFFIX.sub("", name)
-    names = (f"{stem}.json", f"../instructions/{stem}.json", "metadata.json", "meta.json", "info.json")
+    names = (f"{stem(name)}.json", f"../instructions/{stem(name)}.json", "metadata.json", "meta.json", "info.json")
     return [posixpath.normpath(posixpath.join(folder, name)) for name in names]
 
 
 def _is_zarr(name: str, children: dict[str, Entry]) -> bool:
     if any(marker in children for marker in ZARR_GROUP_FILES):
         return True
-    return name.lower().endswith(".zarr") and not any(SUFFIX.search(child) for child in children)
+    return name.lower().endswith(".zarr") and not any(ending(child) for child in children)
 
 
 def _file_recording(path: str, entry: Entry) -> Recording:
-    return Recording(path, "zip" if path.lower().endswith(".zip") else "hdf5", entry.signature, entry.modified)
+    return Recording(path, "zip" if path.lower().endswith(".zip") else "file", entry.signature, entry.modified)
 
 
 def _zarr_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
@@ -181,11 +198,11 @@ class _Search:
             if is_hidden(name) or not self._may_follow(path, entry):
                 continue
             if (printable := _printable(path)) != path:
-                if entry.is_dir or SUFFIX.search(name):
+                if entry.is_dir or ending(name):
                     listing.refused[printable] = _NOT_UTF8
                 continue
             if not entry.is_dir:
-                if SUFFIX.search(name) and not name.lower().endswith(".zarr"):
+                if ending(name) and not name.lower().endswith(".zarr"):
                     listing.recordings.append(_file_recording(path, entry))
                 else:
                     listing.files[path] = entry

@@ -1,7 +1,8 @@
-"""Finds the rate, task, success and names in attributes, small arrays and JSON sidecars."""
+"""Finds the rate, task, success, names and other notes in attributes, small arrays and JSON sidecars."""
 
 import itertools
 import json
+import math
 import posixpath
 import re
 from collections import defaultdict
@@ -15,7 +16,8 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, Stored, Tree, plain
 from robodata_pipelines.recordings.layouts.base import Cut
-from robodata_pipelines.recordings.model import Facts
+from robodata_pipelines.recordings.model import Attributes, Facts
+from robodata_pipelines.remarks import notice
 from robodata_pipelines.settings.options import parse_rate
 
 Note = Mapping[str, Any]
@@ -30,6 +32,12 @@ SUCCESS_KEYS = ("success", "is_success", "successful")
 _NAMES = {"joint": "joint_names", "state": "state_names", "action": "action_names"}
 _WANTED = {*_CONTROL_RATES, *_PLAIN_RATES, *TASK_KEYS, *SUCCESS_KEYS, *_NAMES.values(), "robot_type", "depth_unit"}
 _UNITS = {"m": r"m|met(er|re)s?", "mm": r"mm|millimet(er|re)s?"}
+_UPSIDE_DOWN = notice(
+    "upside_down",
+    "The recording says that its pictures are stored bottom row first. They are kept so; "
+    '`cameras: {"*": {flip: vertical}}` turns them upright.',
+)
+_MOST_ATTRIBUTES, _LONGEST_ATTRIBUTE = 200, 500
 
 
 class FactFinder:
@@ -78,8 +86,9 @@ class FactFinder:
                 own[key] = values[int(number[0])]
         for key, values in self._by_episode.items() if cut.span else ():
             own |= {key: values[int(number[0])]} if int(number[0]) < len(values) else {}
-        success = _success([own])
-        return replace(facts, tasks=_tasks([own]) or facts.tasks, success=facts.success if success is None else success)
+        success = facts.success if _success([own]) is None else _success([own])
+        attributes = facts.attributes | scalars(_lowered(own))
+        return replace(facts, tasks=_tasks([own]) or facts.tasks, success=success, attributes=attributes)
 
     def _notes_from(self, group: str) -> list[Note]:
         if group not in self._notes:
@@ -106,12 +115,6 @@ class FactFinder:
         for above, folder in itertools.pairwise(folders):
             if not tasks and folder in ("success_episodes", "failed_episodes"):
                 tasks = ((above.replace("_", " "), 0),)
-        remarks = []
-        if _first(notes, ("macros_image_convention",)) == "opengl":
-            remarks.append(
-                "The recording says that its pictures are stored bottom row first. They are kept so; "
-                '`cameras: {"*": {flip: vertical}}` turns them upright.'
-            )
         names = {kind: name_list(_first(notes, (key,))) for kind, key in _NAMES.items()}
         robot = _first(notes, ("robot_type", "robot_name", "robot"))
         return Facts(
@@ -122,8 +125,21 @@ class FactFinder:
             {kind: found for kind, found in names.items() if found},
             unit_of(_first(notes, ("depth_unit", "depth_units"))),
             _first(notes, ("env_args", "env_info", "model_file")) is not None,
-            tuple(remarks),
+            (_UPSIDE_DOWN,) if _first(notes, ("macros_image_convention",)) == "opengl" else (),
+            {key: value for note in reversed(notes) for key, value in scalars(note).items()},
         )
+
+
+def scalars(note: Note) -> Attributes:
+    """The single numbers and short texts of a note. Long ones are whole documents, such as a simulator's scene."""
+    found: Attributes = {}
+    for key, value in zip(note, map(_single, note.values()), strict=True):
+        is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+        if len(found) < _MOST_ATTRIBUTES and (
+            is_number or (isinstance(value, str) and len(value) <= _LONGEST_ATTRIBUTE)
+        ):
+            found[plain(key)] = plain(value)
+    return found
 
 
 def _lowered(note: Note) -> dict[str, Any]:

@@ -4,7 +4,26 @@ import posixpath
 from dataclasses import dataclass, field
 from typing import Literal
 
+from robodata_pipelines.remarks import Remark
+
 Form = Literal["array", "encoded", "text", "video"]
+
+
+Attributes = dict[str, bool | int | float | str]
+"""What is noted of an episode as a whole, such as who recorded it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Omission:
+    """Why an array becomes no feature."""
+
+    reason: str
+    is_expected: bool = False
+    """Whether it goes without saying, so that a build gives no notice."""
+
+
+DROPPED = Omission("`drop` names it", is_expected=True)
+SINGLE_VALUE = Omission("it is a single value, not one for each step", is_expected=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +51,8 @@ class Stream:
     unit: str = ""
     frame_numbers: tuple[int, ...] = ()
     """For video: the frame that belongs to each row."""
+    seconds: float = 0
+    """For a video of a LeRobot dataset: the time of the first row in its file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +68,8 @@ class Facts:
     """Names of dimensions, for 'joint', 'state' or 'action' arrays."""
     depth_unit: str = ""
     simulated: bool = False
-    remarks: tuple[str, ...] = ()
+    remarks: tuple[Remark, ...] = ()
+    attributes: Attributes = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +84,9 @@ class RawEpisode:
     sampled: bool = False
     """Whether it shares an HDF5 file, so that a change is looked for in only some of its pictures."""
     facts: Facts = Facts()
-    left_out: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, Omission] = field(default_factory=dict)
     problem: str = ""
+    other_names: tuple[str, ...] = ()
 
     @property
     def source(self) -> str:
@@ -76,7 +99,7 @@ class RawEpisode:
         own = posixpath.basename(self.label) or posixpath.splitext(file)[0]
         number = own[len(own.rstrip("0123456789")) :]
         names = {self.source, self.recording, file, posixpath.splitext(file)[0], self.label, own, number}
-        return (names | {number and str(int(number))}) - {""}
+        return (names | {*self.other_names, number and str(int(number))}) - {""}
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +107,7 @@ class Contents:
     """All that is in one recording."""
 
     episodes: tuple[RawEpisode, ...] = ()
-    left_out: dict[str, str] = field(default_factory=dict)
-    notices: tuple[str, ...] = ()
+    left_out: dict[str, Omission] = field(default_factory=dict)
+    notices: tuple[Remark, ...] = ()
     problem: str = ""
     linked_files: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Rejection:
-    """An episode or recording that was set aside, and why."""
-
-    source: str
-    reason: str

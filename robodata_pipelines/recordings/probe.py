@@ -10,15 +10,14 @@ from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.facts import name_list, unit_of
 from robodata_pipelines.recordings.formats.container import Stored, Tree
-from robodata_pipelines.recordings.layouts.base import SINGLE_VALUE
-from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.model import SINGLE_VALUE, Omission, Stream
 from robodata_pipelines.recordings.streams import StreamReader, row_bytes
 
 _SMALLEST_PICTURE_FILE = 60
 _SENSOR_SIZES = ((480, 640), (720, 1280), (1080, 1920), (480, 848), (360, 640), (240, 320))
 
 
-def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[str, Stream | str]:
+def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[str, Stream | Omission]:
     """A stream for the array, or for each field of its records; or the reason why it is left out."""
     path = stored.path
     if not stored.shape:
@@ -37,10 +36,9 @@ def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[st
         names=next(filter(None, names), ()),
         unit=unit_of(attrs.get("unit") or attrs.get("units") or attrs.get("depth_unit")),
     )
-    if not stored.dtype.names:
-        return {key: _typed(base, stored.dtype, stored, reader)}
-    members = (replace(base, key=f"{key}/{name}", member=name) for name in stored.dtype.names)
-    return {member.key: _typed(member, stored.dtype[member.member], stored, reader) for member in members}
+    members = {replace(base, key=f"{key}/{name}", member=name): stored.dtype[name] for name in stored.dtype.names or ()}
+    typed = {one.key: _typed(one, dtype, stored, reader) for one, dtype in (members or {base: stored.dtype}).items()}
+    return {name: Omission(one) if isinstance(one, str) else one for name, one in typed.items()}
 
 
 def _typed(stream: Stream, dtype: np.dtype[Any], stored: Stored, reader: StreamReader) -> Stream | str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Literal
 
 from robodata_pipelines.recordings.discovery import natural
@@ -72,10 +73,12 @@ ACTION_RULES: tuple[tuple[str, ...], ...] = (
 )
 
 
+@lru_cache(4096)
 def outcome(key: str) -> str | None:
     return next((name for name, pattern in _OUTCOMES.items() if pattern.fullmatch(key)), None)
 
 
+@lru_cache(4096)
 def role(key: str, simulated: bool = False) -> Role:
     """`simulated` says that a key `states` is the simulator's, as it is where observations have a group."""
     if outcome(key):
@@ -99,6 +102,7 @@ def is_telling(group: str) -> bool:
     return bool(re.fullmatch(names, group, re.IGNORECASE) or _PICTURE_GROUP.fullmatch(group))
 
 
+@lru_cache(4096)
 def is_core(key: str) -> bool:
     """Whether a key must have a row for each step, so that other lengths are damage."""
     if role(key) == "observation":

@@ -2,21 +2,13 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing
-from robodata_pipelines.recordings.mapping.kinds import apparent_kind
-from robodata_pipelines.recordings.model import Contents, RawEpisode, Stream
+from robodata_pipelines.recordings.mapping.kinds import is_vital
+from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.survey import Survey
-
-
-@dataclass
-class Waiting:
-    sources: list[str] = field(default_factory=list)
-    busy: set[str] = field(default_factory=set)
-    """The recordings that are not quiet yet."""
 
 
 def is_quiet(modified: float, seconds: float, now: float) -> bool:
@@ -26,28 +18,28 @@ def is_quiet(modified: float, seconds: float, now: float) -> bool:
 
 def quiet_part(listing: Listing, seconds: float) -> tuple[str, bool]:
     """A fingerprint of the files that are quiet, and whether any other is still busy."""
-    now, times = time.time(), listing.times
+    now, times = listing.taken, listing.times
     quiet = sorted(name for name, modified in times.items() if is_quiet(modified, seconds, now))
     return fingerprint(quiet), len(quiet) < len(times)
 
 
-def settle(survey: Survey, seconds: float) -> tuple[Survey, Waiting]:
-    """The survey without the episodes that have to wait."""
-    now, waiting, ready = time.time(), Waiting(), dict(survey.contents)
+def settle(survey: Survey, seconds: float) -> tuple[Survey, list[str], set[str]]:
+    """The survey without the episodes that have to wait; those episodes; and the recordings that are not quiet."""
+    now, waiting, busy, ready = time.time(), [], set(), dict(survey.contents)
     videos = [entry.modified for path, entry in survey.listing.files.items() if SIDE_VIDEO.search(path)]
     for recording in survey.listing.recordings:
-        times = [recording.modified, *(videos if recording.kind != "hdf5" else ())]
+        times = [recording.modified, *(videos if recording.kind != "file" else ())]
         if recording.path not in ready or all(is_quiet(modified, seconds, now) for modified in times):
             continue
         contents = ready[recording.path]
         complete = [number for number, episode in enumerate(contents.episodes) if _looks_complete(episode)]
         settled = set(complete[:-1])
-        waiting.busy.add(recording.path)
+        busy.add(recording.path)
         later = [episode.source for number, episode in enumerate(contents.episodes) if number not in settled]
-        waiting.sources += later or [recording.path]
+        waiting += later or [recording.path]
         episodes = tuple(contents.episodes[number] for number in sorted(settled))
         ready[recording.path] = replace(contents, episodes=episodes) if episodes else Contents()
-    return replace(survey, contents=ready), waiting
+    return replace(survey, contents=ready), waiting, busy
 
 
 def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Survey, dict[str, float]]:
@@ -58,7 +50,7 @@ def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Surve
     recordings, times = [], {}
     for recording in survey.listing.recordings:
         episodes = survey.contents.get(recording.path, Contents()).episodes if recording.kind == "zarr" else ()
-        if any(stream.lacks_chunks and _is_vital(stream) for episode in episodes for stream in episode.streams):
+        if any(stream.lacks_chunks and is_vital(stream) for episode in episodes for stream in episode.streams):
             state = fingerprint(recording.path, recording.signature, [episode.signature for episode in episodes])
             times[state] = first_seen.get(state, time.time())
             recording = replace(recording, modified=times[state])
@@ -66,12 +58,8 @@ def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Surve
     return replace(survey, listing=replace(survey.listing, recordings=recordings)), times
 
 
-def _is_vital(stream: Stream) -> bool:
-    return apparent_kind(stream) in ("camera", "depth") or roles.is_core(stream.key)
-
-
 def _looks_complete(episode: RawEpisode) -> bool:
-    vital = list(filter(_is_vital, episode.streams))
+    vital = list(filter(is_vital, episode.streams))
     rows = [stream.rows for stream in vital]
     if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in vital):
         return False

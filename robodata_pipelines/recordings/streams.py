@@ -8,7 +8,9 @@ import numpy as np
 from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.formats import CONTAINERS, ending
 from robodata_pipelines.recordings.formats.container import Container, plain
+from robodata_pipelines.recordings.formats.side_videos import read_frames
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.storage.location import Location
 
@@ -37,16 +39,10 @@ class StreamReader:
 
     def container(self, file: str) -> Container:
         if file not in self._open:
-            zipped = file.lower().endswith(".zip")
+            # Whatever its name, a folder is zarr, and a file that discovery took for its first bytes is HDF5.
             entry = (self.folder / file).entry()
-            if zipped or (entry and entry.is_dir):
-                from robodata_pipelines.recordings.formats.zarr_arrays import ZarrContainer
-
-                self._open[file] = ZarrContainer(self.folder, file, zipped)
-            else:
-                from robodata_pipelines.recordings.formats.hdf5 import Hdf5Container
-
-                self._open[file] = Hdf5Container(self.folder, file, self.container)
+            kind = CONTAINERS[".zarr" if entry and entry.is_dir else ending(file) or ".hdf5"]
+            self._open[file] = kind(self.folder, file, self.container)
         return self._open[file]
 
     def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
@@ -54,8 +50,6 @@ class StreamReader:
         if not rows:
             return
         if stream.form == "video":
-            from robodata_pipelines.recordings.formats.side_videos import read_frames
-
             numbers = [stream.frame_numbers[row] for row in rows]
             yield from (frame[None] for frame in read_frames(self.folder / stream.file, numbers))
             return

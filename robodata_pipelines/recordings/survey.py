@@ -18,11 +18,13 @@ from robodata_pipelines.recordings import layouts
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, sidecar_paths
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS, TASK_KEYS, FactFinder
 from robodata_pipelines.recordings.formats import side_videos
-from robodata_pipelines.recordings.formats.container import MAX_KEYS, Stored, Tree
+from robodata_pipelines.recordings.formats.container import MAX_KEYS, NotARecordingError, Stored, Tree
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
-from robodata_pipelines.recordings.model import Contents, Facts, RawEpisode, Stream
+from robodata_pipelines.recordings.model import DROPPED, Contents, Facts, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.probe import probe
 from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.release import release
+from robodata_pipelines.remarks import notice
 from robodata_pipelines.settings.options import DatasetSettings
 
 _MAX_SIDECAR_BYTES = 256 << 20
@@ -46,6 +48,7 @@ def survey(listing: Listing, settings: DatasetSettings, memo: Mapping[str, Conte
         for recording in listing.recordings:
             sidecars = {path: listing.files[path] for path in sidecar_paths(recording.path) if path in listing.files}
             key = fingerprint(
+                release(),
                 recording.path,
                 recording.signature,
                 {path: entry.signature for path, entry in sidecars.items()},
@@ -53,7 +56,7 @@ def survey(listing: Listing, settings: DatasetSettings, memo: Mapping[str, Conte
             )
             contents = (memo or {}).get(key) or _contents(recording, listing, settings, reader)
             found.contents[recording.path] = contents
-            if recording.kind == "hdf5" and not contents.linked_files and not contents.problem:
+            if recording.kind == "file" and not contents.linked_files and not contents.problem:
                 found.memo[key] = contents
     for path in {path for contents in found.contents.values() for path in contents.linked_files}:
         found.contents.pop(path, None)
@@ -66,8 +69,8 @@ def _contents(recording: Recording, listing: Listing, settings: DatasetSettings,
         tree = reader.container(recording.path).tree()
         return _Surveyor(recording, listing, settings, reader, tree).contents()
     except BadEpisodeError as error:
-        if recording.kind == "zip" and ".zarr" not in recording.path.lower() and "zip file" in str(error):
-            return Contents(notices=(f"It was ignored: {error}.",))
+        if isinstance(error, NotARecordingError) and ".zarr" not in recording.path.lower():
+            return Contents(notices=(notice("not_a_recording", f"It was ignored: {error}.", [recording.path]),))
         return Contents(problem=str(error))
 
 
@@ -77,8 +80,8 @@ class _Surveyor:
     ) -> None:
         self._recording, self._listing, self._settings = recording, listing, settings
         self._reader, self._tree = reader, tree
-        self._notices: list[str] = []
-        self._probed: dict[tuple[str, str, str], dict[str, Stream | str]] = {}
+        self._notices: list[tuple[str, str]] = []
+        self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
         self._facts = FactFinder(recording.path, tree, self._read, self._sidecars())
         self._linked = sorted({stored.file for stored in tree.arrays.values()} - {recording.path})
         self._signature = fingerprint(recording.signature, [(listing.folder / file).entry() for file in self._linked])
@@ -93,18 +96,20 @@ class _Surveyor:
                 try:
                     note = json.loads((self._listing.folder / path).read_if_present() or b"")
                 except (ValueError, RecursionError):
-                    self._notices.append(f"{path} is not valid JSON, so no rate, task or success was taken from it.")
+                    self._notices.append(("bad_sidecar", f"{path} is not valid JSON, so nothing was taken from it."))
                     continue
                 notes += [note] if isinstance(note, dict) else []
         return notes
 
     def contents(self) -> Contents:
         split = self._split()
-        videos = self._side_videos() if split.layout == "replay buffer" else {}
+        videos = self._side_videos() if split.has_side_videos else {}
         episodes = tuple(self._episode(cut, split.layout, videos.get(cut.label, {})) for cut in split.cuts)
-        skipped = [f"'{path}' is left out: {reason}." for path, reason in self._tree.skipped.items()]
-        notices = (*self._notices, *split.notices, *skipped[:20])
-        return Contents(episodes, split.left_out | self._tree.skipped, notices, linked_files=tuple(self._linked))
+        skipped = {path: Omission(reason) for path, reason in self._tree.skipped.items()}
+        self._notices += [("layout", text) for text in split.notices]
+        self._notices += [("left_out", f"'{path}' is left out: {why.reason}.") for path, why in skipped.items()][:20]
+        notices = tuple(notice(kind, text, [self._recording.path]) for kind, text in self._notices)
+        return Contents(episodes, split.left_out | skipped, notices, linked_files=tuple(self._linked))
 
     def _split(self) -> Split:
         try:
@@ -115,7 +120,7 @@ class _Surveyor:
             dropped = [path for path in self._tree.arrays if any(fnmatchcase(path, one) for one in patterns)]
             kept = {path: stored for path, stored in self._tree.arrays.items() if path not in dropped}
             split = layouts.split(Opened(replace(self._tree, arrays=kept), self._read, self._settings))
-            return replace(split, left_out=split.left_out | dict.fromkeys(dropped, "`drop` names it"))
+            return replace(split, left_out=split.left_out | dict.fromkeys(dropped, DROPPED))
 
     def _side_videos(self) -> dict[str, dict[str, str]]:
         folder = posixpath.dirname(self._recording.path)
@@ -128,7 +133,7 @@ class _Surveyor:
         return videos
 
     def _episode(self, cut: Cut, layout: str, videos: dict[str, str]) -> RawEpisode:
-        shares_file = bool(cut.label) and self._recording.kind == "hdf5"
+        shares_file = bool(cut.label) and self._recording.kind == "file"
         episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature, shares_file)
         try:
             if cut.problem:
@@ -145,14 +150,14 @@ class _Surveyor:
         signature = fingerprint(states or self._signature, cut.span, files)
         return replace(episode, streams=tuple(streams), signature=signature, facts=facts, left_out=left_out)
 
-    def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, str], dict[str, str]]:
+    def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, Omission], dict[str, str]]:
         streams, left_out, states = [], {}, {}
         for array_key, stored in cut.arrays.items():
             place = array_key, stored.file, stored.path
             if place not in self._probed:
                 self._probed[place] = probe(array_key, stored, self._tree, self._reader)
             for key, stream in self._probed[place].items():
-                if isinstance(stream, str):
+                if isinstance(stream, Omission):
                     left_out[key] = stream
                     continue
                 start, stop = cut.span or (0, stream.rows)

@@ -1,27 +1,18 @@
-"""Reads settings as people type them, lays the files over each other, and says on which line a mistake is."""
+"""Lays the settings from files and arguments over each other, and says on which line a mistake is."""
 
-import codecs
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.settings.options import DatasetSettings, UnknownKeyError
 
 Model = TypeVar("Model", bound=BaseModel)
+GivenSettings = DatasetSettings | Mapping[str, Any] | None
 KeyPath = tuple[str, ...]
-MAX_VALUES = 1_000_000
-MAX_DEPTH = 20
-# Here an explicit null means something; elsewhere it is a key that was left blank.
-CONFIG_VARIABLE = "ROBODATA_CONFIG"
-CONFIG_FILE = "robodata.yaml"
-_NULL_MATTERS = ("resize_size", "storage_options")
 
 
 @dataclass(frozen=True)
@@ -53,10 +44,6 @@ class Layer:
         return self.origin
 
 
-def config_path() -> Path:
-    return Path(os.environ.get(CONFIG_VARIABLE) or CONFIG_FILE).expanduser().absolute()
-
-
 def arguments(**values: object) -> Layer:
     """The arguments that a caller gave, as the topmost layer."""
     return Layer("Arguments", {key: value for key, value in values.items() if value is not None})
@@ -66,95 +53,6 @@ def layer_of(settings: BaseModel | Mapping[str, Any] | None) -> Layer:
     if isinstance(settings, BaseModel):
         return Layer("Settings", settings.model_dump(exclude_unset=True, by_alias=True))
     return Layer("Settings", settings or {})
-
-
-def parse(content: bytes, origin: str) -> Layer:
-    text = _decode(content, origin)
-    try:
-        node = yaml.compose(text, Loader=yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        unclosed = error.context_mark and re.search("flow|quoted|simple key", error.context or "")
-        mark = error.context_mark if unclosed else error.problem_mark
-        line = mark.line + 1 if mark else 1
-        raise RobodataError(
-            f"{origin}, line {line}: this is not valid YAML ({error.problem}). Write `key: value`, indent with "
-            "spaces rather than tabs, and put text that holds a colon or starts with * in quotes."
-        ) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise RobodataError(f"{origin}, line {line}: remove the control character U+{error.character:04X}.") from None
-    except RecursionError:
-        raise RobodataError(f"{origin}: the settings are nested too deeply. Flatten them.") from None
-    reader = _NodeReader(origin)
-    values = None if node is None else reader.read(node, ())
-    if not isinstance(values, dict | None):
-        raise RobodataError(f"{origin}, line 1: expected `key: value` pairs, with a space after each colon.")
-    return Layer(origin, values or {}, reader.lines, faults=reader.faults)
-
-
-def _decode(content: bytes, origin: str) -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise RobodataError(f"{origin}, line {line}: the file is not UTF-8. Save it as UTF-8.") from None
-    # Text copied from a web page has no-break spaces, and editors leave tabs at the ends of lines.
-    return re.sub(r"[ \t]+(?=\r|\n|$)", "", text.replace("\u00a0", " "))
-
-
-class _NodeReader:
-    """Keeps every scalar as text for pydantic to convert, since YAML reads `no` as false and `010` as 8."""
-
-    def __init__(self, origin: str) -> None:
-        self.origin = origin
-        self.lines: dict[KeyPath, int] = {}
-        self.faults: dict[KeyPath, RobodataError] = {}
-        self.count = 0
-
-    def read(self, node: yaml.Node, path: KeyPath) -> Any:
-        self.count += 1
-        if self.count > MAX_VALUES or len(path) > MAX_DEPTH:
-            raise self._error(node, "the settings are too large or refer to themselves. Write them out plainly")
-        if isinstance(node, yaml.SequenceNode):
-            return [self.read(item, (*path, str(index))) for index, item in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, path)
-        if node.tag.endswith(":null"):
-            return None
-        if path[:1] == ("storage_options",) and node.tag.endswith((":bool", ":int", ":float")):
-            return yaml.safe_load(node.value)
-        return node.value
-
-    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        values: dict[str, Any] = {}
-        for key_node, value_node in node.value:
-            key = key_node.value
-            if not isinstance(key, str):
-                raise self._error(key_node, "a key must be plain text")
-            if key in values:
-                error = self._error(key_node, f"'{key}' is given twice. Keep one")
-                if path[:1] != ("datasets",):
-                    raise error
-                self.faults[(*path, key)[:2]] = error
-            if key_node.tag.endswith(":merge"):
-                bases = self.read(value_node, (*path, key))
-                for base in reversed(bases if isinstance(bases, list) else [bases]):
-                    if not isinstance(base, dict):
-                        raise self._error(key_node, "`<<` must refer to `key: value` pairs")
-                    merged |= base
-                continue
-            self.lines[(*path, key)] = key_node.start_mark.line + 1
-            values[key] = self.read(value_node, (*path, key))
-        return {
-            key: value
-            for key, value in (merged | values).items()
-            if value is not None or key.isdigit() or any(part in _NULL_MATTERS for part in (*path, key))
-        }
-
-    def _error(self, node: yaml.Node, problem: str) -> RobodataError:
-        return RobodataError(f"{self.origin}, line {node.start_mark.line + 1}: {problem}.")
 
 
 def validate(model: type[Model], layers: Sequence[Layer]) -> Model:
@@ -228,3 +126,10 @@ def overridden(settings: DatasetSettings, layers: Sequence[Layer]) -> DatasetSet
     result = validate(DatasetSettings, [layer_of(settings), *layers])
     result._inherited = settings._inherited - {path for layer in layers for path in _paths(layer.values)}
     return result
+
+
+def restored(values: Mapping[str, Any], inherited: Iterable[KeyPath] | None) -> DatasetSettings:
+    """Settings as a manifest stores them. Without `inherited`, all count as coming from `defaults`."""
+    settings = validate(DatasetSettings, [Layer("The manifest", values)])
+    settings._inherited = frozenset(_paths(values) if inherited is None else inherited)
+    return settings

@@ -1,8 +1,8 @@
-"""The one definition of every option. `settings_files` reads them from YAML."""
+"""The one definition of every option. `files` reads them from YAML."""
 
 import re
 from fractions import Fraction
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -53,13 +53,27 @@ Box = tuple[Offset, Offset, Side, Side]
 Quality = Annotated[int, Field(ge=1, le=51)]
 Lowered = BeforeValidator(_lowered)
 Codec = Annotated[Literal["h264", "av1"], Lowered]
-Kind = Annotated[Literal["camera", "depth", "labels", "numeric"], Lowered]
+GivenKind = Annotated[Literal["camera", "depth", "labels", "numeric"], Lowered]
 Unit = Annotated[Literal["m", "mm"], Lowered]
 NumberType = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"
 ]
 
 DEFAULT_CROP_SIZE = (128, 128)
+SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
+SHAPING = (
+    "fps",
+    "rename",
+    "drop",
+    "features",
+    "kinds",
+    "cameras",
+    "every_nth",
+    "action_from_next_state",
+    "codec",
+    "quality",
+)
+"""The dataset settings that shape an episode's parts."""
 
 
 class Options(BaseModel):
@@ -118,6 +132,11 @@ class StatsSettings(Options):
     video_frames_per_episode: int = Field(default=32, gt=0)
     quantiles: Annotated[Literal["exact", "lerobot"], Lowered] = "exact"
 
+    @property
+    def method(self) -> dict[str, Any]:
+        """The options that change the values, as a manifest stores them."""
+        return self.model_dump(exclude={"features"})
+
 
 class CropSettings(Options):
     roi_mode: Annotated[Literal["center_square", "manual"], Lowered] | None = None
@@ -151,7 +170,7 @@ class DatasetSettings(Options):
     rename: dict[str, Text] = {}
     drop: Texts = ()
     features: dict[str, FeatureSettings] = {}
-    kinds: dict[str, Kind] = {}
+    kinds: dict[str, GivenKind] = {}
     cameras: dict[str, CameraSettings] = {}
     depth_unit: Unit | None = None
     every_nth: int = Field(default=1, gt=0)
@@ -182,6 +201,16 @@ class DatasetSettings(Options):
     def inherited(self, *path: str) -> bool:
         """Whether a value comes from `defaults`, which is written for many datasets and so binds less."""
         return path in self._inherited
+
+    def given(self, name: str) -> bool:
+        """Whether a setting was written for this very dataset."""
+        return name in self.model_fields_set and not self.inherited(name)
+
+    def only(self, *names: str) -> Self:
+        """These settings as they are, and all others at their defaults."""
+        kept = type(self).model_validate({name: getattr(self, name) for name in self.model_fields_set & {*names}})
+        kept._inherited = frozenset(path for path in self._inherited if path[0] in names)
+        return kept
 
 
 class LabSettings(Options):

@@ -1,19 +1,17 @@
 """One small interface over local paths and fsspec URLs."""
 
 import os
-import re
 import shutil
 import stat
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
-from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import checksum
 
 
@@ -34,7 +32,7 @@ class Entry:
         return self.is_link and not self.stamp
 
     @property
-    def version(self) -> str:
+    def link_signature(self) -> str:
         """For published files, whose ctime moves whenever another version links to them."""
         return f"{self.size}:{self.stamp}"
 
@@ -113,25 +111,13 @@ class Location(ABC):
         """Like `copy_to`, for a file that will never change, so that both may use the same bytes."""
         self.copy_to(target)
 
+    def seen_from(self, other: "Location") -> str:
+        """Its text, for storing at `other`. Between folders it is relative, so it holds no user's name and can move."""
+        are_local = isinstance(self, LocalLocation) and isinstance(other, LocalLocation)
+        return os.path.relpath(str(self), str(other)) if are_local else str(self)
+
     def contains(self, other: "Location") -> bool:
         return f"{other.resolved()}/".startswith(f"{self.resolved().rstrip('/')}/")
-
-
-Place = str | os.PathLike[str] | Location
-
-
-def locate(place: Place, options: Mapping[str, Any] | None = None, base: Path | None = None) -> Location:
-    """A path or URL as a location. A relative path starts from `base`, or else the working directory."""
-    if isinstance(place, Location):
-        return place
-    text = os.fspath(place).removeprefix("file://")
-    if not text:
-        raise RobodataError("A path is empty. Give a folder, a file or a URL.")
-    if re.match(r"[a-z][a-z0-9+]+://", text, re.IGNORECASE):
-        from robodata_pipelines.storage.remote import RemoteLocation
-
-        return RemoteLocation.parse(text, options or {})
-    return LocalLocation(Path(os.path.abspath((base or Path()) / os.path.expanduser(text))))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from fsspec.caching import BlockCache
+from robodata_pipelines.deferred import fsspec
 
 _BLOCK = 1 << 20
 _SMALL = 64 << 10
@@ -17,7 +17,7 @@ class RangedFile(io.RawIOBase):
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size, self._position = fetch, size, 0
-        self._blocks = BlockCache(_BLOCK, lambda start, stop: fetch(start, min(stop, size)), size, 16)
+        self._blocks = fsspec.caching.BlockCache(_BLOCK, lambda start, stop: fetch(start, min(stop, size)), size, 16)
         self._window, self._window_start, self._consumed = b"", 0, 0
 
     def readable(self) -> bool:

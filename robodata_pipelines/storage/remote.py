@@ -13,14 +13,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
-import fsspec
-import tenacity
-
+from robodata_pipelines.deferred import fsspec, tenacity
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, missing_extra
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location
 from robodata_pipelines.storage.ranged_file import RangedFile
 
-Result = TypeVar("Result")
+Reply = TypeVar("Reply")
 _SECRET = re.compile(r"secret|token|password|^key$|_key$|key_id|credential|connection_string", re.IGNORECASE)
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, TypeError, NotImplementedError)
 _FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
@@ -77,7 +75,7 @@ class RemoteLocation(Location):
     def __truediv__(self, relative: str) -> Self:
         return replace(self, path=f"{self.path}/{relative}") if relative else self
 
-    def request(self, action: Callable[[], Result]) -> Result:
+    def request(self, action: Callable[[], Reply]) -> Reply:
         """Runs a request, and repeats it while its failure may pass."""
         server = (self.protocol, self.options)
         patience = float(os.environ.get("ROBODATA_RETRY_SECONDS", "120"))
@@ -89,7 +87,7 @@ class RemoteLocation(Location):
             reraise=True,
         )
         try:
-            result = retrying(action)
+            result: Reply = retrying(action)
         except (FileNotFoundError, FileExistsError):
             _answered.add(server)
             raise

@@ -2,13 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
+from robodata_pipelines.progress import OnProgress, Progress
 from robodata_pipelines.storage.location import LocalLocation, Location
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
@@ -49,6 +50,18 @@ class Store(ABC):
     def pin(self, name: str) -> Location:
         """Keeps the current version under a name, or finds the one that has it."""
 
+    @contextmanager
+    def staging(self) -> Iterator[Location]:
+        """A stage that frees its space on a disk if writing it fails. In a bucket, the next publish clears it."""
+        stage = self.stage()
+        try:
+            yield stage
+        except BaseException:
+            if isinstance(stage, LocalLocation):
+                with suppress(OSError):
+                    stage.remove()
+            raise
+
     def is_overtaken(self) -> bool:
         """Whether a build that the lock does not reach has published meanwhile, and cleared this one's work."""
         return False
@@ -64,14 +77,14 @@ class Store(ABC):
         """Called once the lock is held."""
 
     @contextmanager
-    def locked(self, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+    def locked(self, progress: OnProgress | None = None) -> Iterator[None]:
         """The system frees this lock when its holder dies."""
         lock = filelock.FileLock(self._lock_path())
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
-            if on_wait:
-                on_wait()
+            if progress:
+                progress(Progress(f"Waiting for another build of {self.location}"))
             lock.acquire()
         try:
             self._begin()
@@ -82,25 +95,6 @@ class Store(ABC):
             raise
         finally:
             lock.release()
-
-
-def open_store(location: Location) -> Store:
-    if isinstance(location, LocalLocation):
-        from robodata_pipelines.storage.disk_store import DiskStore
-
-        return DiskStore(location)
-    from robodata_pipelines.storage.bucket_store import BucketStore
-
-    return BucketStore(location)
-
-
-def current_root(location: Location) -> Location:
-    """Where a reader finds the dataset at this place: in a bucket, behind its pointer."""
-    if isinstance(location, LocalLocation):
-        return location
-    from robodata_pipelines.storage.bucket_store import follow_pointer
-
-    return follow_pointer(location)
 
 
 def check_name(name: str, what: str) -> None:

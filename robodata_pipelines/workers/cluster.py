@@ -1,5 +1,6 @@
 """Sends tasks to a dask.distributed cluster, after checking that its workers can do them."""
 
+import importlib.util
 import itertools
 import socket
 import time
@@ -7,15 +8,15 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
-import robodata_pipelines
+from robodata_pipelines.deferred import distributed
 from robodata_pipelines.errors import RobodataError, missing_extra
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.release import release
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import Result, Task, Workers, allow_pandas, worker_died
+from robodata_pipelines.workers.local import allow_pandas
+from robodata_pipelines.workers.tasks import Result, Task, Workers, worker_died
 
 _CONNECT_SECONDS = 8
 _NO_WORKER_SECONDS = 120
@@ -26,10 +27,8 @@ class ClusterWorkers(Workers):
 
     def __init__(self, address: str) -> None:
         allow_pandas()
-        try:
-            import distributed
-        except ImportError:
-            raise missing_extra("dask", "A `scheduler`") from None
+        if importlib.util.find_spec("distributed") is None:
+            raise missing_extra("dask", "A `scheduler`")
         self._address, self._session = address, uuid.uuid4().hex
         self._needed: tuple[Location, ...] = ()
         try:
@@ -71,8 +70,6 @@ class ClusterWorkers(Workers):
                     raise _cannot_see(worker, f"{location} ({seen})" if seen else location)
 
     def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
-        from distributed import KilledWorker
-
         executor = self._client.get_executor(pure=False)
         pending = iter(enumerate(tasks))
         running: dict[Future[Result], int] = {}
@@ -92,7 +89,7 @@ class ClusterWorkers(Workers):
                 number = running.pop(future)
                 try:
                     yield number, future.result()
-                except KilledWorker:
+                except distributed.KilledWorker:
                     raise worker_died(tasks[number].subject) from None
                 except CancelledError:
                     raise self._lost("dropped the work") from None
@@ -109,13 +106,6 @@ class ClusterWorkers(Workers):
 
     def _lost(self, what: str) -> RobodataError:
         return RobodataError(f"The Dask cluster at {self._address} {what}. Finished episodes are kept: run again.")
-
-
-@cache
-def release() -> str:
-    """The version, and a digest of the source, since two installs from git can share a version."""
-    sources = sorted(Path(robodata_pipelines.__file__).parent.rglob("*.py"))
-    return f"{robodata_pipelines.__version__}+{fingerprint([path.read_text('utf-8') for path in sources])[:8]}"
 
 
 def _other_release(who: str, found: str) -> RobodataError:

@@ -1,34 +1,15 @@
-"""Runs tasks in this process, in local worker processes, or on a Dask cluster. Tasks take paths, never frames."""
+"""What a task is, and how tasks run in this process. Tasks take paths, never frames."""
 
-import gc
-import importlib
-import multiprocessing
-import os
-import signal
-import sys
 import threading
-import time
-import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
-from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol, Self, TypeVar
 
-import filelock
-
-from robodata_pipelines.build.result import Meter
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.storage.location import Location, private_temp_folder
+from robodata_pipelines.progress import Meter
+from robodata_pipelines.storage.location import Location
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
-_ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1") | {
-    # Otherwise glibc hands each frame's buffers back to the kernel, and faults them in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-}
-_early: list["LocalWorkers"] = []
 _held = threading.local()
 
 
@@ -93,161 +74,3 @@ class Workers:
 
     def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
         return ((number, task()) for number, task in enumerate(tasks))
-
-
-def open_workers(count: int | None, scheduler: str | None) -> Workers:
-    if count is not None and count < 0:
-        raise RobodataError(f"`workers` must be 0 (this process) or more, not {count}.")
-    if scheduler:
-        from robodata_pipelines.workers.cluster import ClusterWorkers
-
-        return ClusterWorkers(scheduler)
-    return Workers() if count == 0 else _early.pop() if _early else LocalWorkers(count)
-
-
-@contextmanager
-def head_start(count: int | None) -> Iterator[None]:
-    """For a command that is about to ask for these workers: they load their modules while it loads its own."""
-    with LocalWorkers(count) as workers:
-        workers.warm_up()
-        _early.append(workers)
-        try:
-            yield
-        finally:
-            _early.clear()
-
-
-class LocalWorkers(Workers):
-    """Each process has an executor of its own, which gives it neighbouring episodes and tells whose worker died.
-
-    They come from loky because it does not run the caller's script again in each worker.
-    """
-
-    def __init__(self, count: int | None) -> None:
-        import loky
-
-        self.count = count or loky.cpu_count()
-        # Without a set number, all builds on this machine share its cores.
-        self._cores = 0 if count else self.count
-        self._lanes: list[Any] = []
-
-    def __exit__(self, *_: object) -> None:
-        while self._lanes:
-            self._lanes.pop().shutdown(kill_workers=True)
-        super().__exit__()
-
-    def _lane(self, number: int) -> Executor:
-        import loky
-
-        while len(self._lanes) <= number:
-            self._lanes.append(
-                loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT)
-            )
-        lane: Executor = self._lanes[number]
-        return lane
-
-    def warm_up(self) -> None:
-        for number in range(min(self.count, 2)):
-            self._lane(number).submit(int)
-
-    def _is_ready(self) -> bool:
-        return bool(self._lanes)
-
-    def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
-        lanes = min(self.count, len(tasks))
-        queues = [deque(range(len(tasks) * n // lanes, len(tasks) * (n + 1) // lanes)) for n in range(lanes)]
-        running: dict[Future[Result], tuple[int, int]] = {}
-
-        def start(lane: int) -> None:
-            if not queues[lane]:
-                longest = max(queues, key=len)
-                queues[lane].extendleft(longest.pop() for _ in range((len(longest) + 1) // 2))
-            if queues[lane]:
-                number = queues[lane].popleft()
-                try:
-                    running[self._lane(lane).submit(_on_a_core, tasks[number], self._cores)] = lane, number
-                except BrokenExecutor:
-                    raise worker_died(tasks[number].subject) from None
-
-        # loky replaces a worker that has grown by 300 MB, as one holding a large chunk has, and warns of it.
-        warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
-        for lane in range(lanes):
-            start(lane)
-        while running:
-            for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-                lane, number = running.pop(future)
-                if isinstance(future.exception(), BrokenExecutor):
-                    raise worker_died(tasks[number].subject)
-                result = future.result()
-                start(lane)
-                yield number, result
-
-
-def skip_pandas() -> None:
-    """For processes of our own. pyarrow imports pandas wherever it is installed, at 0.2 s and 40 MB, to no use."""
-    sys.meta_path.insert(0, _NoPandas())
-
-
-def allow_pandas() -> None:
-    """Dask looks for it."""
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _NoPandas)]
-
-
-def preload(*modules: str) -> None:
-    """For processes of our own. The cycle collector would spend a seventh of the start on objects that all stay."""
-    gc.disable()
-    try:
-        for module in modules:
-            importlib.import_module(module)
-        gc.freeze()
-    finally:
-        gc.enable()
-
-
-class _NoPandas:
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("robodata's own processes do without pandas", name=name)
-
-
-def _start(parent: int) -> None:
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=follow_parent, daemon=True).start()
-    skip_pandas()
-    if hasattr(os, "fork"):
-        # Blosc makes a lock. Only with this start method does it vanish with a killed worker, without a warning.
-        multiprocessing.set_start_method("fork", force=True)
-    preload("robodata_pipelines.build.assembly", "robodata_pipelines.inputs.mapped", "av", "cv2")
-
-
-def _on_a_core(task: Task[Result], cores: int) -> Result:
-    with _core(cores) if cores else nullcontext():
-        return task()
-
-
-@contextmanager
-def _core(cores: int) -> Iterator[None]:
-    """Waits for one of the machine's cores. The turnstile keeps a busy build from taking its core straight back."""
-    folder = private_temp_folder()
-    locks = (filelock.FileLock(folder / f"core-{number}.lock") for number in range(cores))
-    with filelock.FileLock(folder / "turnstile.lock").acquire(poll_interval=0.002):
-        candidates = list(locks)
-        while not (lock := next(filter(_try, candidates), None)):
-            time.sleep(0.01)
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _try(lock: filelock.BaseFileLock) -> bool:
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        return False
-    return True

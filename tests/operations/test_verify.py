@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from robodata_pipelines import RobodataError, verify
-from robodata_pipelines.analysis.findings.numbers import find_oddities
+from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.storage.location import locate
+from robodata_pipelines.storage.places import locate
 from tests.support.reading import convert
 from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors, write_hdf5
 

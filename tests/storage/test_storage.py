@@ -15,9 +15,8 @@ import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.build import assembly
 from robodata_pipelines.storage import bucket_store, remote
-from robodata_pipelines.storage.location import locate
+from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.ranged_file import RangedFile
-from robodata_pipelines.storage.store import current_root
 from tests.support.reading import ROBODATA, Output, command, convert, snapshot
 from tests.support.recordings import TOP, add_aloha, aloha, buffer, vectors, write_hdf5
 

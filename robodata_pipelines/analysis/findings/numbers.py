@@ -1,79 +1,62 @@
-"""Looks for data that loads but would spoil training."""
+"""Findings in the numeric features: NaN, all-zero tails, gaps in clocks, constant dimensions and duplicates."""
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 import numpy as np
 
-from robodata_pipelines.analysis.measuring import summaries_in
+from robodata_pipelines.analysis.findings.evidence import Evidence
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
-from robodata_pipelines.dataset.reader import Dataset, Rows, read_feature
+from robodata_pipelines.dataset.reader import Rows, read_feature
 from robodata_pipelines.errors import some
 from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.manifest import TABLE, EpisodeRecord, read_manifest
+from robodata_pipelines.published.records import TABLE
+from robodata_pipelines.remarks import Remark
 
 _CLOCK = re.compile(r"(^|[._])(time|times|timestamps?|time_stamps?|stamp|t)(_n?s|_ms|_us)?$", re.IGNORECASE)
 _VECTOR = 1024
 _ZERO_TAIL = 3
 
 
-def find_oddities(dataset: Dataset) -> list[str]:
-    """Sentences that name the feature, the dimension and the episodes."""
-    manifest = read_manifest(dataset.root)
-    records = manifest.episodes if manifest else []
+def in_rows(evidence: Evidence) -> Iterator[Remark]:
+    """Whatever needs every row, in one pass over each feature."""
+    dataset = evidence.dataset
     hashers = [Hasher() for _ in dataset.episodes]
-    findings: list[str] = []
     for name, feature in dataset.info.features.items():
         if feature.is_number and name not in BOOKKEEPING:
-            findings += _number_findings(dataset, name, feature, hashers)
-    findings += _constant_dimensions(dataset)
-    findings += _camera_findings(records, manifest.labels if manifest else ())
-    copies = defaultdict(list)
+            with closing(read_feature(dataset.runs(), name, feature)) as blocks:
+                rows = Rows(blocks)
+                for episode, hasher in zip(dataset.episodes, hashers, strict=True):
+                    for kind, text, detail in _in_episode(name, feature, rows.take(episode.length), hasher):
+                        yield evidence.finding(kind, text, episode.index, name, detail)
+    firsts: dict[object, int] = {}
     for index, hasher in enumerate(hashers):
-        parts = records[index].parts.items() if records else ()
+        parts = evidence.records[index].parts.items() if evidence.records else ()
         videos = [part.pictures[""].packed if "" in part.pictures else part.id for name, part in parts if name != TABLE]
         images = [one.packed for name, part in parts if name == TABLE for one in part.pictures.values()]
-        copies[hasher.hexdigest(), dataset.episodes[index].length, *videos, *images].append(index)
-    findings += [
-        f"Episodes {some(same, 10)} are duplicates of each other." for same in copies.values() if len(same) > 1
-    ]
-    return findings + _outlying_lengths([episode.length for episode in dataset.episodes])
+        first = firsts.setdefault((hasher.hexdigest(), dataset.episodes[index].length, *videos, *images), index)
+        if first != index:
+            yield evidence.finding("duplicate", f"A duplicate of episode {first}.", index)
 
 
-def _episodes(indices: Sequence[object]) -> str:
-    return f"episode{'s' * (len(indices) > 1)} {some(indices, 10)}"
-
-
-def _number_findings(dataset: Dataset, name: str, feature: Feature, hashers: list[Hasher]) -> Iterator[str]:
-    broken: dict[int, list[int]] = defaultdict(list)
-    tails, gaps = [], []
-    is_signal = name in ("action", "observation.state")
-    with closing(read_feature(dataset.runs(), name, feature)) as blocks:
-        rows = Rows(blocks)
-        for episode, hasher in zip(dataset.episodes, hashers, strict=True):
-            dimensions, small = set(), []
-            for block in rows.take(episode.length):
-                hasher.update(block.tobytes())
-                dimensions |= set(np.flatnonzero(~np.isfinite(block.reshape(-1, block.shape[-1])).all(axis=0)).tolist())
-                small += [block.reshape(len(block), -1)] if math.prod(feature.shape) <= _VECTOR else []
-            for dimension in dimensions:
-                broken[dimension].append(episode.index)
-            values = np.concatenate(small) if small else np.ones((1, 1))
-            zeros = int(np.argmax(np.append(values[::-1].any(axis=1), True)))
-            if is_signal and zeros >= _ZERO_TAIL and values.shape[1] > 1:
-                tails.append(f"{episode.index} (the last {zeros} of {episode.length} frames)")
-            if _CLOCK.search(name) and values.shape[1] == 1 and (gap := _gap(values.ravel())):
-                gaps.append(f"{episode.index} ({gap})")
-    for dimension, indices in sorted(broken.items())[:10]:
-        yield f"'{name}', dimension {feature.dimension(dimension)}: NaN or infinite values in {_episodes(indices)}."
-    if tails:
-        yield f"'{name}' has an all-zero tail, as an interrupted save leaves, in {_episodes(tails)}."
-    if gaps:
-        yield f"'{name}' has gaps in its timestamps in {_episodes(gaps)}."
+def _in_episode(name: str, feature: Feature, blocks: Iterable[Array], hasher: Hasher) -> Iterator[tuple[str, str, str]]:
+    dimensions, small = set(), []
+    for block in blocks:
+        hasher.update(block.tobytes())
+        dimensions |= set(np.flatnonzero(~np.isfinite(block.reshape(-1, block.shape[-1])).all(axis=0)).tolist())
+        small += [block.reshape(len(block), -1)] if math.prod(feature.shape) <= _VECTOR else []
+    for dimension in sorted(dimensions)[:10]:
+        yield "not_finite", f"'{name}' has NaN or infinite values in dimension {feature.dimension(dimension)}.", ""
+    values = np.concatenate(small) if small else np.ones((1, 1))
+    zeros = int(np.argmax(np.append(values[::-1].any(axis=1), True)))
+    if name in ("action", "observation.state") and zeros >= _ZERO_TAIL and values.shape[1] > 1:
+        detail = f"the last {zeros} of {len(values)} frames"
+        yield "zero_tail", f"'{name}' has an all-zero tail, as an interrupted save leaves.", detail
+    if _CLOCK.search(name) and values.shape[1] == 1 and (gap := _gap(values.ravel())):
+        yield "time_gap", f"'{name}' has gaps in its timestamps.", gap
 
 
 def _gap(times: Array) -> str:
@@ -83,10 +66,10 @@ def _gap(times: Array) -> str:
     return f"a step of {steps[odd[0]]:.4g} before frame {odd[0] + 1}, where {usual:.4g} is usual" if len(odd) else ""
 
 
-def _constant_dimensions(dataset: Dataset) -> Iterator[str]:
+def constant_dimensions(evidence: Evidence) -> Iterator[Remark]:
     """Normalising divides by the std or by q99 - q01, so these blow up at the slightest change."""
-    for name, stats in (dataset.stored_stats() or {}).items():
-        feature = dataset.info.features.get(name)
+    for name, stats in (evidence.dataset.stored_stats or {}).items():
+        feature = evidence.dataset.info.features.get(name)
         if not feature or not feature.is_number or not name.startswith(("action", "observation.")):
             continue
         low, high, first, last = (np.ravel(stats.get(key, 0)) for key in ("min", "max", "q01", "q99"))
@@ -96,27 +79,5 @@ def _constant_dimensions(dataset: Dataset) -> Iterator[str]:
                 places = some(
                     (f"{feature.dimension(int(one))} at {first[one]:.4g}" for one in np.flatnonzero(chosen)), 10
                 )
-                yield f"'{name}' is {kind} over all episodes in dimension {places}."
-
-
-def _camera_findings(records: Sequence[EpisodeRecord], labels: Sequence[str]) -> Iterator[str]:
-    found = defaultdict(list)
-    for (camera, index), summary in summaries_in(records).items():
-        if camera not in labels and max(summary.black, summary.frozen) >= 0.25:
-            share, state = (summary.black, "black") if summary.black >= 0.25 else (summary.frozen, "frozen")
-            found[camera, state].append(f"{index} ({share:.0%} of the sampled frames)")
-    for (camera, state), indices in found.items():
-        yield f"Camera '{camera}' is {state} in {_episodes(indices)}."
-
-
-def _outlying_lengths(lengths: list[int]) -> list[str]:
-    usual = float(np.median(lengths))
-    spread = float(np.median(np.abs(np.subtract(lengths, usual))))
-    odd = [
-        f"{index} ({length} frames)"
-        for index, length in enumerate(lengths)
-        if not usual / 2.5 <= length <= usual * 2.5 and abs(length - usual) > 4 * spread
-    ]
-    return (
-        [f"Outlying length in {_episodes(odd)}, where {usual:g} frames is usual."] if odd and len(lengths) > 3 else []
-    )
+                text = f"'{name}' is {kind} over all episodes in dimension {places}."
+                yield evidence.finding(kind.replace(" ", "_"), text, feature=name)

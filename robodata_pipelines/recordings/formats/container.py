@@ -1,9 +1,9 @@
-"""What HDF5 and zarr have in common: a tree of arrays with attributes, read a band of rows at a time."""
+"""What all file formats have in common: a tree of arrays with attributes, read a band of rows at a time."""
 
 import errno
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.storage.location import Location
 
 MAX_NESTING = 32
 MAX_OBJECTS = 2_000_000
@@ -75,8 +76,12 @@ class Tree:
             raise BadEpisodeError(f"it holds more than the limit of {MAX_OBJECTS:,} arrays and groups. Split it")
 
 
+class NotARecordingError(BadEpisodeError):
+    """A file whose ending does not promise a recording, such as any .zip, holds none."""
+
+
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def reading(what: str, blame: type[BadEpisodeError] = BadEpisodeError) -> Iterator[None]:
     """Blames the recording for whatever a library raises, unless the storage itself has failed."""
     try:
         yield
@@ -86,14 +91,19 @@ def reading(what: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno not in _ABOUT_THE_FILE:
             raise
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
-        raise BadEpisodeError(
-            f"{what} cannot be read ({cause or type(error).__name__}). Copy or record it again"
-        ) from None
+        raise blame(f"{what} cannot be read ({cause or type(error).__name__}). Copy or record it again") from None
 
 
 class Container(ABC):
-    def __init__(self) -> None:
+    """One open recording in some file format. `open_other` opens another in the folder, for links between files."""
+
+    def __init__(self, folder: Location, name: str, open_other: Callable[[str], "Container"]) -> None:
+        self.folder, self.name, self.location, self.open_other = folder, name, folder / name, open_other
         self._held: dict[str, tuple[str, int, Array]] = {}
+        self._open_file()
+
+    @abstractmethod
+    def _open_file(self) -> None: ...
 
     @abstractmethod
     def tree(self) -> Tree: ...
@@ -161,3 +171,7 @@ def plain(value: Any) -> Any:
         # h5py gives bytes that are not UTF-8 as surrogates, which no file can hold.
         return value.encode(errors="replace").decode()
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "@eaDir")

@@ -2,17 +2,15 @@
 
 import math
 import posixpath
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import h5py
 import numpy as np
 
+from robodata_pipelines.deferred import h5py, hdf5plugin
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats.container import MAX_NESTING, Container, Stored, Tree, plain, reading
-from robodata_pipelines.storage.location import Location
 
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
 _MAX_REVISITS = 20_000
@@ -23,12 +21,10 @@ class _DeadEndError(Exception):
 
 
 class Hdf5Container(Container):
-    def __init__(self, folder: Location, name: str, open_other: Callable[[str], Container]) -> None:
-        super().__init__()
-        self._folder, self._name, self._open_other = folder, name, open_other
-        self._datasets: dict[str, tuple[h5py.Dataset, Stored]] = {}
+    def _open_file(self) -> None:
+        self._datasets: dict[str, tuple[Any, Stored]] = {}
         with reading("the file"):
-            self._bytes = (folder / name).open()
+            self._bytes = self.location.open()
             try:
                 self._file = h5py.File(self._bytes, "r", rdcc_nbytes=0)
             except BaseException:
@@ -46,10 +42,10 @@ class Hdf5Container(Container):
         return tree
 
     def _walk(
-        self, tree: Tree, group: h5py.Group, real: str, path: str, above: tuple[Any, ...], visits: dict[Any, int]
+        self, tree: Tree, group: Any, real: str, path: str, above: tuple[Any, ...], visits: dict[Any, int]
     ) -> None:
         """`real` is the group's path in this file, and `path` the one by which links led to it."""
-        identity = (self._name, hash(group.id))
+        identity = (self.name, hash(group.id))
         if identity in above:
             tree.skipped[path] = "a link back to a group that holds it"
             return
@@ -77,7 +73,7 @@ class Hdf5Container(Container):
                 if attrs := _attributes(child):
                     tree.attrs[child_path] = attrs
 
-    def _follow(self, group: h5py.Group, real: str, name: str, hops: int) -> tuple["Hdf5Container", str]:
+    def _follow(self, group: Any, real: str, name: str, hops: int) -> tuple["Hdf5Container", str]:
         link = group.get(name, getlink=True) if isinstance(group, h5py.Group) else None
         if isinstance(link, h5py.HardLink):
             return self, posixpath.join(real, name)
@@ -85,11 +81,11 @@ class Hdf5Container(Container):
             raise _DeadEndError("a link that leads nowhere")
         owner, target = self, posixpath.join(real, link.path)
         if isinstance(link, h5py.ExternalLink):
-            file = posixpath.normpath(posixpath.join(posixpath.dirname(self._name), link.filename))
-            if file.startswith(("/", "..")) or not self._folder.contains(self._folder / file):
+            file = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), link.filename))
+            if file.startswith(("/", "..")) or not self.folder.contains(self.folder / file):
                 raise _DeadEndError("a link that leads outside the dataset's folder, which is not followed")
             try:
-                other = self._open_other(file)
+                other = self.open_other(file)
             except BadEpisodeError as error:
                 raise BadEpisodeError(f"'{name}' is a link into {file}, and {error}") from None
             if not isinstance(other, Hdf5Container):
@@ -100,26 +96,26 @@ class Hdf5Container(Container):
             owner, real = owner._follow(owner._file[real or "/"], real, part, hops + 1)
         return owner, real
 
-    def _describe(self, dataset: h5py.Dataset, path: str) -> Stored:
+    def _describe(self, dataset: Any, path: str) -> Stored:
         shape, chunks = dataset.shape or (), dataset.chunks
         if chunks:
             needed = math.prod(-(-side // chunk) for side, chunk in zip(shape, chunks, strict=True))
             unwritten = dataset.id.get_num_chunks() < needed
         else:
             unwritten = bool(shape and math.prod(shape)) and not dataset.id.get_storage_size()
-        stored = Stored(self._name, path, shape, dataset.dtype, chunks, unwritten)
+        stored = Stored(self.name, path, shape, dataset.dtype, chunks, unwritten)
         stored.check_limits()
         return stored
 
-    def _open(self, path: str) -> tuple[h5py.Dataset, Stored]:
+    def _open(self, path: str) -> tuple[Any, Stored]:
         if path not in self._datasets:
             if len(self._datasets) > 256:
                 self._datasets.clear()
             dataset = self._file[path]
             layout = dataset.id.get_create_plist()
             if any(layout.get_filter(index)[0] not in _BUILT_IN_FILTERS for index in range(layout.get_nfilters())):
-                import hdf5plugin  # noqa: F401 (registers Blosc, zstd, LZ4 and others)
-            stored = Stored(self._name, path, dataset.shape or (), dataset.dtype, dataset.chunks)
+                hdf5plugin.get_filters()  # Importing it registers Blosc, zstd, LZ4 and others.
+            stored = Stored(self.name, path, dataset.shape or (), dataset.dtype, dataset.chunks)
             stored.check_limits()
             self._datasets[path] = dataset, stored
         return self._datasets[path]
@@ -132,7 +128,7 @@ class Hdf5Container(Container):
         return np.asarray(dataset[start:stop] if stored.shape else dataset[()])
 
 
-def _attributes(node: h5py.Group | h5py.Dataset) -> dict[str, Any]:
+def _attributes(node: Any) -> dict[str, Any]:
     attrs = {}
     for name in node.attrs if len(node.attrs) else ():
         # Such as MATLAB's references, which numpy has no type for.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from robodata_pipelines.deferred import av
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array, check_size
 from robodata_pipelines.recordings.formats.container import reading
@@ -16,8 +17,6 @@ from robodata_pipelines.storage.location import Location
 
 @contextmanager
 def _opened(file: Location) -> Iterator[Any]:
-    import av
-
     with reading(f"the video {file.parent.name}/{file.name}"), file.open() as source:
         try:
             with av.open(source, "r", "mp4") as container:

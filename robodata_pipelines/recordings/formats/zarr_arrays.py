@@ -10,40 +10,46 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
-import numcodecs
 import numpy as np
-from numcodecs.compat import ensure_contiguous_ndarray
 
+from robodata_pipelines.deferred import image_codecs, numcodecs
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.discovery import ZARR_GROUP_FILES, is_hidden
-from robodata_pipelines.recordings.formats.container import Container, Stored, Tree, reading
-from robodata_pipelines.storage.location import LocalLocation, Location
+from robodata_pipelines.recordings.formats import zarr_store
+from robodata_pipelines.recordings.formats.container import (
+    Container,
+    NotARecordingError,
+    Stored,
+    Tree,
+    is_hidden,
+    reading,
+)
+from robodata_pipelines.storage.location import LocalLocation
 
+ZARR_GROUP_FILES = (".zgroup", "zarr.json")
 _CHUNK_NAME = re.compile(r"(?:c[./])?(\d+)(?:[./]\d+)*")
 
 
 class ZarrContainer(Container):
-    def __init__(self, folder: Location, name: str, zipped: bool) -> None:
-        super().__init__()
-        self._location, self._name = folder / name, name
+    def _open_file(self) -> None:
+        zipped = self.name.lower().endswith(".zip")
         self._zip: zipfile.ZipFile | None = None
         self._prefix = ""
         self._arrays: dict[str, Any] = {}
         self._bands: dict[str, dict[int, list[str]]] = {}
-        self._is_remote = not zipped and not isinstance(folder, LocalLocation)
+        self._is_remote = not zipped and not isinstance(self.folder, LocalLocation)
         if zipped:
             self._open_zip()
 
     def _open_zip(self) -> None:
-        with reading("the zip file"):
-            self._bytes = self._location.open()
+        with reading("the zip file", NotARecordingError):
+            self._bytes = self.location.open()
             self._zip = zipfile.ZipFile(self._bytes)
         groups = [name for name in self._zip.namelist() if posixpath.basename(name) in ZARR_GROUP_FILES]
         if not groups:
             self.close()
-            raise BadEpisodeError("the zip file holds no zarr group")
+            raise NotARecordingError("the zip file holds no zarr group")
         # Zipping the folder itself, rather than its content, puts its name in front.
         self._prefix = posixpath.join(posixpath.dirname(min(groups, key=lambda name: name.count("/"))), "")
 
@@ -56,7 +62,7 @@ class ZarrContainer(Container):
         try:
             if self._zip:
                 return self._zip.read(self._prefix + key)[start:stop]
-            return (self._location / key).read_bytes(start, stop)
+            return (self.location / key).read_bytes(start, stop)
         except (KeyError, FileNotFoundError, NotADirectoryError):
             return None
 
@@ -65,9 +71,9 @@ class ZarrContainer(Container):
         if self._zip:
             members = (member for member in self._zip.infolist() if member.filename.startswith(self._prefix))
             return {one.filename[len(self._prefix) :]: f"{one.file_size}:{one.CRC}" for one in members}
-        files = self._location.walk()
+        files = self.location.walk()
         for path, entry in files.items():
-            if entry.is_link and (entry.is_dir or not self._location.contains(self._location / path)):
+            if entry.is_link and (entry.is_dir or not self.location.contains(self.location / path)):
                 raise BadEpisodeError(f"'{path}' is a link, which is not followed. Copy its content in")
         return {path: entry.signature for path, entry in files.items()}
 
@@ -101,9 +107,7 @@ class ZarrContainer(Container):
             if _holds_objects(metadata):
                 raise BadEpisodeError(f"'{path}' holds Python objects. Store numbers or text instead")
             if "imagecodecs_" in json.dumps(metadata):
-                from imagecodecs.numcodecs import register_codecs
-
-                register_codecs(verbose=False)
+                image_codecs.register_codecs(verbose=False)
 
             def get(key: str, start: int = 0, stop: int | None = None) -> bytes | None:
                 content = self._get(key, start, stop)
@@ -112,9 +116,7 @@ class ZarrContainer(Container):
                 return content
 
             def general() -> Any:
-                from robodata_pipelines.recordings.formats.zarr_store import open_array
-
-                return open_array(get, path, 2 if old else 3, self._is_remote)
+                return zarr_store.open_array(get, path, 2 if old else 3, self._is_remote)
 
             last = metadata.get("compressor") or (metadata.get("codecs") or [{}])[-1]
             ends_in_blosc = last.get("id", last.get("name")) == "blosc"
@@ -125,7 +127,7 @@ class ZarrContainer(Container):
 
     def _stored(self, path: str) -> Stored:
         array = self._open(path)
-        stored = Stored(self._name, path, array.shape, array.dtype, array.chunks or None)
+        stored = Stored(self.name, path, array.shape, array.dtype, array.chunks or None)
         stored.check_limits()
         return stored
 
@@ -193,7 +195,7 @@ class _PlainArray:
             if content is None:
                 parts.append(self._general()[start:stop])  # The fill value.
                 continue
-            chunk = ensure_contiguous_ndarray(self._codec.decode(content) if self._codec else content)
+            chunk = numcodecs.compat.ensure_contiguous_ndarray(self._codec.decode(content) if self._codec else content)
             parts.append(chunk.view(self.dtype).reshape(self.chunks)[start - number * size : stop - number * size])
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
 

@@ -4,7 +4,8 @@ import posixpath
 from dataclasses import replace
 
 from robodata_pipelines.recordings.layouts import episode_groups, flat, replay_buffer, whole_file
-from robodata_pipelines.recordings.layouts.base import ONE_EPISODE, SINGLE_VALUE, Opened, Split
+from robodata_pipelines.recordings.layouts.base import ONE_EPISODE, Opened, Split
+from robodata_pipelines.recordings.model import SINGLE_VALUE, Omission
 
 LAYOUTS = (replay_buffer.split, episode_groups.split, flat.split)
 
@@ -18,7 +19,7 @@ def split(recording: Opened) -> Split:
         id(array) for arrays in {id(cut.arrays): cut.arrays for cut in found.cuts}.values() for array in arrays.values()
     }
     unused = {
-        path: "it lies outside the episodes" if array.rows > 1 else SINGLE_VALUE
+        path: Omission("it lies outside the episodes") if array.rows > 1 else SINGLE_VALUE
         for path, array in recording.tree.arrays.items()
         if id(array) not in used and posixpath.basename(path) != "episode_ends"
     }

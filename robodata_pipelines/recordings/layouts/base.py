@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats.container import Stored, Tree
+from robodata_pipelines.recordings.model import Omission
 from robodata_pipelines.settings.options import DatasetSettings
 
 Value = TypeVar("Value")
 ONE_EPISODE = "one_episode"
 """A root attribute by which a file says that it is not to be split."""
-SINGLE_VALUE = "it is a single value, not one for each step"
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,10 @@ class Cut:
 class Split:
     layout: str
     cuts: list[Cut]
-    left_out: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, Omission] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    has_side_videos: bool = False
+    """Whether `videos/<episode>/<camera>.mp4` beside the recording belongs to it."""
 
 
 def below(group: str, items: Mapping[str, Value]) -> dict[str, Value]:

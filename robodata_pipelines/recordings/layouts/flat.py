@@ -12,10 +12,12 @@ from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats.container import Stored
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
 from robodata_pipelines.recordings.layouts.whole_file import main_group
+from robodata_pipelines.recordings.model import Omission
 
 _INDEX = re.compile(r"(episode|ep|traj|trajectory|demo)(s|_?(index|indices|idx|idxs|id|ids|num|number))?", re.I)
 _STARTS = re.compile(r"(is_)?first|episode_starts?", re.IGNORECASE)
 _ENDS = re.compile(r"is_last|episode_(terminals?|end|dones?)|end_of_episode", re.IGNORECASE)
+_NOT_PER_STEP = Omission("it has no row for each step")
 
 
 def split(recording: Opened) -> Split | None:
@@ -57,7 +59,7 @@ def split_arrays(recording: Opened, group: str, stored: dict[str, Stored]) -> Sp
             "`split_on`, or set `split_on: none`."
         )
     cuts = [Cut(str(number), group, per_step, span) for number, span in enumerate(bounds)]
-    left_out = {posixpath.join(group, key): "it has no row for each step" for key in arrays if key not in per_step}
+    left_out = {posixpath.join(group, key): _NOT_PER_STEP for key in arrays if key not in per_step}
     return Split(f"flat arrays, split {how}", cuts, left_out, notices)
 
 
@@ -80,7 +82,7 @@ def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notic
                 f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], columns)}"
             )
         values = {key: recording.read(columns[key]).ravel() for key in chosen}
-        ends = [_chosen_ends(key, one) for key, one in values.items()]
+        ends = [chosen_ends(key, one) for key, one in values.items()]
         return set().union(*ends), f"on {', '.join(chosen)}"
     for key in columns:
         if _INDEX.fullmatch(posixpath.basename(key)):
@@ -101,7 +103,7 @@ def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notic
     return set().union(*(_flagged(key, flag) for key, flag in flags.items())), f"on {', '.join(flags)}"
 
 
-def _chosen_ends(key: str, values: Array) -> set[int]:
+def chosen_ends(key: str, values: Array) -> set[int]:
     if _INDEX.fullmatch(key):
         return _changes(values)
     if _is_flag(values):

@@ -54,7 +54,7 @@ def split(recording: Opened) -> Split | None:
             problem = "'episode_ends' runs backwards before it, so its start is unknown. Mend the buffer"
         cuts.append(Cut(str(number), group, arrays, (start, max(start, end)), problem))
         start = max(start, end)
-    return Split("replay buffer", cuts, notices=notices)
+    return Split("replay buffer", cuts, notices=notices, has_side_videos=True)
 
 
 def _looks_interrupted(recording: Opened) -> bool:

@@ -1,13 +1,13 @@
 """Decides which arrays have a row for each step, and how many steps an episode has."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.mapping.kinds import apparent_kind
-from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.model import Omission, Stream
 
 Streams = Sequence[Stream]
 
@@ -30,7 +30,7 @@ def _steps(streams: Streams) -> int:
     return roles.step_count(rows or {stream.key: stream.rows for stream in streams})
 
 
-def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, str]:
+def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, Omission]:
     """The keys to leave out, with reasons. One episode cannot tell a calibration from a cut-off array; all can."""
     seen: dict[str, list[tuple[Stream, int]]] = defaultdict(list)
     for streams in filter(None, episodes):
@@ -41,9 +41,9 @@ def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, str]:
     for key, cases in seen.items():
         stream, steps = cases[0]
         if key == "compress_len":
-            reasons[key] = "it only gives the sizes of the encoded pictures"
+            reasons[key] = Omission("it only gives the sizes of the encoded pictures")
         elif key.startswith("initial_state/") or not _is_per_step(cases, tolerance):
-            reasons[key] = f"it has {stream.rows} rows for {steps} steps, so not one for each"
+            reasons[key] = Omission(f"it has {stream.rows} rows for {steps} steps, so not one for each")
     return reasons
 
 
@@ -59,7 +59,7 @@ def _is_per_step(cases: list[tuple[Stream, int]], tolerance: int) -> bool:
     return fitting > 0 or any(stream.rows > 1 and abs(stream.rows - steps) <= 0.2 * steps for stream, steps in cases)
 
 
-def align(streams: Streams, static: Mapping[str, str], tolerance: int) -> Aligned:
+def align(streams: Streams, static: Collection[str], tolerance: int) -> Aligned:
     streams = [stream for stream in streams if stream.key not in static]
     if not streams:
         raise BadEpisodeError("it has no arrays with a row for each step. Record it again, or `exclude` it")

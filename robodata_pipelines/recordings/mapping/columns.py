@@ -1,4 +1,4 @@
-"""The recipe for one feature, and how it turns a stream's rows into the feature's values."""
+"""How one feature is made, and the reading that turns a stream's rows into the feature's values."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -6,19 +6,22 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from robodata_pipelines import pixels
+from robodata_pipelines.deferred import cv2
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.recordings.mapping.kinds import RANGE_MARGIN, Geometry, Kind
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
+from robodata_pipelines.remarks import Remark, warning
 
 _DIGEST_PICTURES = 8
 _BATCH_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Input:
+class KeySlice:
     key: str
     part: tuple[int | None, int | None, int | None] | None = None
     """A slice of the last axis."""
@@ -36,12 +39,18 @@ class Picture:
     flip: str = "none"
     size: tuple[int, int] | None = None
 
+    @property
+    def step(self) -> RecipeStep:
+        """The size is declared by the column's shape, and the stored shape by the digest."""
+        channels_first = self.geometry.channels_first
+        return step("picture", 1, self, "fourth", "fourth_value", "pixel_range", "bgr", "flip", first=channels_first)
+
 
 @dataclass(frozen=True)
 class Column:
     name: str
     kind: Kind
-    inputs: tuple[Input, ...]
+    inputs: tuple[KeySlice, ...]
     shape: tuple[int, ...]
     dtype: str
     picture: Picture | None = None
@@ -51,6 +60,14 @@ class Column:
     quality: int | None = None
     names: tuple[str, ...] = field(default=(), compare=False)
     unit: str = ""
+    as_stored: bool = False
+    """Whether it is a feature of a LeRobot dataset whose values no setting changes."""
+
+    @property
+    def step(self) -> RecipeStep:
+        """Names and units only label the data, so changing them makes nothing again."""
+        keys, picture = [(one.key, one.part) for one in self.inputs], self.picture and self.picture.step
+        return step("column", 1, self, "kind", "shape", "dtype", "ahead", "as_stored", keys=keys, picture=picture)
 
 
 class FourthChannelVariesError(Exception):
@@ -64,9 +81,9 @@ class Reading:
     reader: StreamReader
     streams: Mapping[str, Stream]
     length: int
-    step: int
+    every_nth: int
     sampled: bool
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Remark] = field(default_factory=list)
     _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
     _brightest: dict[str, float] = field(default_factory=dict)
 
@@ -74,7 +91,11 @@ class Reading:
         stream = self.streams[column.inputs[number].key]
         hasher = self._hashers.setdefault((column.name, number), Hasher(f"{stream.dtype} {stream.shape}".encode()))
         wanted = self._digested(column)
-        rows = range((frames.start + column.ahead) * self.step, (frames.stop + column.ahead) * self.step, self.step)
+        rows = range(
+            (frames.start + column.ahead) * self.every_nth,
+            (frames.stop + column.ahead) * self.every_nth,
+            self.every_nth,
+        )
         position = frames.start
         for block in self.reader.blocks(stream, rows):
             part = block if wanted is None else block[[n - position for n in wanted if 0 <= n - position < len(block)]]
@@ -113,7 +134,7 @@ class Reading:
             values = np.concatenate([decoded(stream, block) for block in self._blocks(column, number, frames)])
             if source.part:
                 values = values.reshape(len(values), *(stream.shape or (1,)))[..., slice(*source.part)]
-            parts.append(values if column.kind == "text" else _cast(values, column.dtype, source.key))
+            parts.append(values if column.kind == "text" else exact_cast(values, column.dtype, source.key))
         if len(parts) > 1:
             parts = [np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)]
         return parts[0].reshape(-1, *column.shape)
@@ -128,10 +149,11 @@ class Reading:
                 yield from self._batch(column, stream, block[start : start + size], first + start)
             first += len(block)
         if frames.stop == self.length and 0 < self._brightest.get(column.name, 0) <= 1:
-            self.warnings.append(
+            text = (
                 f"'{stream.key}' is read as 0..255 but never exceeds 1, so it is black. If this episode was recorded "
                 "in 0..1, scale it like the others or `exclude` it."
             )
+            self.warnings.append(warning("black_camera", text, features=[column.name]))
 
     def _batch(self, column: Column, stream: Stream, rows: Array, first: int) -> list[Array]:
         try:
@@ -140,29 +162,27 @@ class Reading:
             return self._converted(column, decoded(stream, rows))
         except BadEpisodeError as error:
             if len(rows) == 1:
-                raise BadEpisodeError(f"'{stream.key}', row {first * self.step}: {error}") from None
+                raise BadEpisodeError(f"'{stream.key}', row {first * self.every_nth}: {error}") from None
         return [self._batch(column, stream, rows[row : row + 1], first + row)[0] for row in range(len(rows))]
 
     def _converted(self, column: Column, rows: Array) -> list[Array]:
-        recipe = column.picture
-        assert recipe is not None
-        batch = np.moveaxis(rows, 1, 3) if recipe.geometry.channels_first else rows.reshape(*rows.shape[:3], -1)
-        if recipe.fourth_value is not None and (batch[..., 3] != recipe.fourth_value).any():
+        how = column.picture
+        assert how is not None
+        batch = np.moveaxis(rows, 1, 3) if how.geometry.channels_first else rows.reshape(*rows.shape[:3], -1)
+        if how.fourth_value is not None and (batch[..., 3] != how.fourth_value).any():
             raise FourthChannelVariesError(column.inputs[0].key)
-        batch = batch[..., 3:] if recipe.fourth else batch[..., :3]
+        batch = batch[..., 3:] if how.fourth else batch[..., :3]
         if column.kind == "camera":
-            batch = self._as_bytes(column, batch, recipe.pixel_range)
+            batch = self._as_bytes(column, batch, how.pixel_range)
         else:
-            batch = _cast(batch, column.dtype, column.inputs[0].key)
-        down, across = (-1 if recipe.flip in (axis, "both") else 1 for axis in ("vertical", "horizontal"))
+            batch = exact_cast(batch, column.dtype, column.inputs[0].key)
+        down, across = (-1 if how.flip in (axis, "both") else 1 for axis in ("vertical", "horizontal"))
         pictures = list(batch[:, ::down, ::across])
-        if recipe.bgr and batch.shape[3] == 3:
-            import cv2
-
+        if how.bgr and batch.shape[3] == 3:
             pictures = [cv2.cvtColor(np.ascontiguousarray(one), cv2.COLOR_BGR2RGB) for one in pictures]
-        if recipe.size:
+        if how.size:
             resize = pixels.resize_smooth if column.kind == "camera" else pixels.resize_nearest
-            pictures = [resize(one, recipe.size) for one in pictures]
+            pictures = [resize(one, how.size) for one in pictures]
         if batch.shape[3] == 1 and column.kind in ("camera", "labels"):
             pictures = [np.repeat(one, 3, axis=2) for one in pictures]
         return pictures
@@ -180,13 +200,11 @@ class Reading:
             )
         if top == 255 and picture.dtype.kind == "f":
             self._brightest[column.name] = max(high, self._brightest.get(column.name, 0))
-        import cv2
-
         values = np.ascontiguousarray(np.maximum(picture, 0) if low < 0 else picture, dtype=np.float32)
         return cv2.convertScaleAbs(values.reshape(len(values), -1), alpha=255 / top).reshape(picture.shape)
 
 
-def _cast(values: Array, dtype: str, key: str) -> Array:
+def exact_cast(values: Array, dtype: str, key: str) -> Array:
     """Floats may be rounded to a narrower float. Any other change of a value is refused."""
     if values.dtype == dtype:
         return values

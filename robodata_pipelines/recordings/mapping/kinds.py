@@ -9,7 +9,8 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.model import RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 
 Kind = Literal["camera", "depth", "labels", "numeric", "text"]
@@ -77,11 +78,9 @@ Decisions = dict[str, str]
 class Sampler:
     """Looks at frames from across a dataset, once for each question."""
 
-    def __init__(
-        self, reader: StreamReader, streams: Callable[[Stream], Sequence[tuple[str, Stream]]], known: Decisions
-    ):
-        self._reader, self._streams = reader, streams
-        self.decisions = dict(known)
+    def __init__(self, reader: StreamReader, known: Decisions) -> None:
+        self._reader, self.decisions = reader, dict(known)
+        self.episodes: Sequence[RawEpisode] = ()
 
     def _decide(self, question: str, stream: Stream, judge: Callable[[Iterator[Array]], str]) -> str:
         key = f"{question} of {stream.key}" + ("" if stream.dtype.startswith("float") else f" as {stream.dtype}")
@@ -90,7 +89,8 @@ class Sampler:
         return self.decisions[key]
 
     def _frames(self, like: Stream) -> Iterator[Array]:
-        streams = self._streams(like)
+        every = ((episode.recording, stream) for episode in self.episodes for stream in episode.streams)
+        streams = [(file, one) for file, one in every if (one.key, one.shape) == (like.key, like.shape) and one.rows]
         ends = np.cumsum([stream.rows for _, stream in streams])
         cost = max(like.chunk_bytes, int(np.prod(like.shape)) * np.dtype(like.dtype).itemsize)
         count = int(np.clip(_SAMPLE_BYTES // cost, 3, 64))
@@ -157,3 +157,8 @@ def _judge_range(frames: Iterator[Array]) -> str:
         return "1"
     # Fractions that reach only a few units are metres or forces, rather than a very dark camera.
     return "255" if high > 16 or whole else "none"
+
+
+def is_vital(stream: Stream) -> bool:
+    """Pictures, actions and states: a policy learns from these, and no recorder leaves them all zero."""
+    return apparent_kind(stream) in ("camera", "depth") or roles.is_core(stream.key)

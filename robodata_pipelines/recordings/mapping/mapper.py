@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,22 +12,29 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.pixels import check_size
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.mapping.columns import Column, Input, Picture
+from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
 from robodata_pipelines.recordings.mapping.kinds import LABEL_WORDS, Geometry, Kind, Sampler, apparent_kind, geometry
-from robodata_pipelines.recordings.model import Facts, Stream
+from robodata_pipelines.recordings.mapping.selection import specificity
+from robodata_pipelines.recordings.model import DROPPED, Facts, Omission, Stream
+from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
 
 STATE, ACTION = "observation.state", "action"
 _SLICED = re.compile(r"(.+?)\s*\[\s*(?:(?::|\.\.\.)\s*,\s*)?(-?\d+|-?\d*\s*:\s*-?\d*(?::-?[1-9]\d*)?)\s*\]")
 _JOINTS = re.compile(r"qpos|qvel|joint|effort|state|action", re.IGNORECASE)
+_LACKING = {
+    STATE: "No array is evidently the robot's state, and most policies need one. Set "
+    "`features: {observation.state: {from: [KEY, ...]}}`.",
+    ACTION: "The recordings have no action, so no policy can be trained on them as they are. Set "
+    "`action_from_next_state: true`, or `features: {action: {from: [KEY, ...]}}`.",
+}
 
 
 @dataclass
 class Mapped:
     columns: list[Column] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    left_out: dict[str, Omission] = field(default_factory=dict)
+    remarks: list[Remark] = field(default_factory=list)
     used: set[tuple[str, str]] = field(default_factory=set)
     """The entries of the settings that applied to something."""
 
@@ -39,19 +46,25 @@ def names_stream(pattern: str, stream: Stream, *other_names: str) -> bool:
     return any(name == pattern or name.startswith(f"{pattern}/") or fnmatchcase(name, pattern) for name in names)
 
 
-def parse_input(text: str) -> Input:
+def parse_slice(text: str) -> KeySlice:
     """`qpos`, `qpos[3]` or `qpos[0:6]`."""
     sliced = _SLICED.fullmatch(text)
     if not sliced:
-        return Input(text)
+        return KeySlice(text)
     numbers = [int(part) if part.strip() else None for part in sliced[2].split(":")]
     if len(numbers) == 1:
         numbers.append((numbers[0] or 0) + 1 or None)
-    return Input(sliced[1], (numbers[0], numbers[1], numbers[2] if len(numbers) > 2 else None))
+    return KeySlice(sliced[1], (numbers[0], numbers[1], numbers[2] if len(numbers) > 2 else None))
 
 
 class Mapper:
     """For one set of streams. Episodes whose streams are alike share the result."""
+
+    SIGNALS: Mapping[str, tuple[roles.Role, Sequence[tuple[str, ...]]]] = {
+        STATE: ("observation", roles.STATE_RULES),
+        ACTION: ("action", roles.ACTION_RULES),
+    }
+    """The features that are looked for among the arrays, by their role and names."""
 
     def __init__(self, streams: Sequence[Stream], facts: Facts, settings: DatasetSettings, sampler: Sampler) -> None:
         self._streams = {stream.key: stream for stream in streams}
@@ -68,7 +81,7 @@ class Mapper:
                 self._define(name, feature)
         for key, stream in self._streams.items():
             if self._entries("drop", settings.drop, stream):
-                mapped.left_out[key] = "`drop` names it"
+                mapped.left_out[key] = DROPPED
         rest = [stream for key, stream in self._streams.items() if key not in {*mapped.left_out, *self._consumed}]
         kinds = {stream.key: self._kind(stream) for stream in rest}
         renamed = {}
@@ -76,7 +89,7 @@ class Mapper:
             for pattern in self._entries("rename", settings.rename, stream):
                 renamed[stream.key] = settings.rename[pattern]
         vectors = [key for key, kind in kinds.items() if kind == "numeric" and len(self._streams[key].shape) < 2]
-        for name, role, rules in ((STATE, "observation", roles.STATE_RULES), (ACTION, "action", roles.ACTION_RULES)):
+        for name, (role, rules) in self.SIGNALS.items():
             taken = name in self._columns or name in renamed.values()
             if not taken and not (name == ACTION and settings.action_from_next_state):
                 self._form(name, roles.pick(rules, [k for k in vectors if self._role(k) == role and k not in renamed]))
@@ -86,6 +99,9 @@ class Mapper:
         self._finish()
         mapped.columns = sorted(self._columns.values(), key=lambda one: (one.name not in (ACTION, STATE), one.name))
         return mapped
+
+    def _notice(self, kind: str, text: str, *features: str) -> None:
+        self._mapped.remarks.append(notice(kind, text, features=features))
 
     def _role(self, key: str) -> roles.Role:
         return roles.role(key, self._simulated)
@@ -101,10 +117,9 @@ class Mapper:
             names = [name for name in names if not (is_depth and name == camera and setting != "cameras")]
         found = [pattern for pattern in patterns if names_stream(pattern, stream, *names)]
         self._mapped.used |= {(setting, pattern) for pattern in found}
-        return sorted(found, key=lambda pattern: ("*" not in pattern, len(pattern)))
+        return sorted(found, key=specificity)
 
-    def _camera_settings(self, stream: Stream) -> CameraSettings:
-        values: dict[str, Any] = {}
+    def _camera_settings(self, stream: Stream, **values: Any) -> CameraSettings:
         for pattern in self._entries("cameras", self._settings.cameras, stream):
             values |= self._settings.cameras[pattern].model_dump(exclude_unset=True)
         return CameraSettings(**values)
@@ -119,16 +134,20 @@ class Mapper:
                     f"`kinds` makes '{stream.key}' {kind}, but its rows have shape {stream.shape}. Remove that entry"
                 )
             return kind
-        apparent = apparent_kind(stream)
+        return self._found_kind(stream)
+
+    def _found_kind(self, stream: Stream) -> Kind:
+        apparent, picture = apparent_kind(stream), geometry(stream.shape)
         if apparent != "camera" or picture is None or self._role(stream.key) == "next":
             return apparent
         if picture.channels == 1 and self._sampler.looks_like_labels(stream):
             return "labels" if stream.dtype == "uint8" else "numeric"
         if stream.dtype == "uint8" or self._camera_settings(stream).pixel_range or self._sampler.pixel_range(stream):
             return "camera"
-        self._mapped.notices.append(
+        self._notice(
+            "not_pixels",
             f"'{stream.key}' is shaped like pictures, but its values are no pixels in 0..1 or 0..255, so it stays "
-            "numeric. `kinds` can make it depth or a camera."
+            "numeric. `kinds` can make it depth or a camera.",
         )
         return "numeric"
 
@@ -145,7 +164,7 @@ class Mapper:
             raise BadEpisodeError(f"lerobot expects a picture in '{name}'. Choose a name without the word 'image'")
         self._columns[name] = column
 
-    def _numbers(self, name: str, inputs: Sequence[Input]) -> Column:
+    def _numbers(self, name: str, inputs: Sequence[KeySlice]) -> Column:
         streams = [self._streams[source.key] for source in inputs]
         shapes = []
         names: list[str] = []
@@ -177,7 +196,7 @@ class Mapper:
     def _define(self, name: str, feature: FeatureSettings) -> None:
         inputs = []
         for text in feature.sources:
-            source = Input(text) if text in self._streams else parse_input(text)
+            source = KeySlice(text) if text in self._streams else parse_slice(text)
             found = [key for key, stream in self._streams.items() if source.key.strip("/") in (key, stream.path)]
             if not found or self._streams[found[0]].form == "text":
                 raise BadEpisodeError(
@@ -191,17 +210,17 @@ class Mapper:
 
     def _form(self, name: str, keys: list[str]) -> None:
         if keys:
-            self._add(self._numbers(name, [Input(key) for key in keys]))
+            self._add(self._numbers(name, [KeySlice(key) for key in keys]))
         if len(keys) == 1:
             self._consumed.add(keys[0])
         elif keys:
-            self._mapped.notices.append(f"'{name}' joins {', '.join(keys)}. `features` can choose otherwise.")
+            self._notice("joined", f"'{name}' joins {', '.join(keys)}. `features` can choose otherwise.", name)
 
     def _carry(self, stream: Stream, kind: Kind, name: str | None) -> None:
         key, role = stream.key, self._role(stream.key)
         picture = geometry(stream.shape)
         if kind == "text":
-            self._add(Column(name or roles.number_name(key, "extra"), "text", (Input(key),), (1,), "string"))
+            self._add(Column(name or roles.number_name(key, "extra"), "text", (KeySlice(key),), (1,), "string"))
         elif kind == "numeric" or picture is None or (kind == "labels" and stream.dtype not in ("uint8", "bool")):
             # An action of several axes, such as a chunk of them, is still the action.
             short = ACTION if key.lower() in ("action", "actions") else roles.number_name(key, role)
@@ -209,10 +228,12 @@ class Mapper:
                 short = roles.full_name(key, "extra" if short == ACTION else role)
             if short in self._columns:
                 short = roles.full_name(key, "extra")
-            self._add(self._following_cameras(self._numbers(name or short, [Input(key)]), stream))
+            self._add(self._following_cameras(self._numbers(name or short, [KeySlice(key)]), stream))
         elif role in ("next", "extra") and not name:
             why = "it shows the next step" if role == "next" else "it is not among the observations"
-            self._mapped.left_out[key] = f"{why}, and lerobot feeds every camera to the policy. `rename` keeps it"
+            self._mapped.left_out[key] = Omission(
+                f"{why}, and lerobot feeds every camera to the policy. `rename` keeps it"
+            )
         else:
             check_size(picture.height, picture.width)
             self._carry_picture(stream, kind, picture, name)
@@ -229,77 +250,81 @@ class Mapper:
         return replace(column, shape=size, picture=Picture(shape, flip=options.flip, size=options.resize))
 
     def _carry_picture(self, stream: Stream, kind: Kind, shape: Geometry, name: str | None) -> None:
-        key, options, notices = stream.key, self._camera_settings(stream), self._mapped.notices
-        recipe = Picture(shape, flip=options.flip, size=options.resize)
-        size, inputs = options.resize or (shape.height, shape.width), (Input(key),)
+        key, options = stream.key, self._camera_settings(stream)
+        how = Picture(shape, flip=options.flip, size=options.resize)
+        size, inputs = options.resize or (shape.height, shape.width), (KeySlice(key),)
         if kind == "depth":
-            unit = options.depth_unit or self._settings.depth_unit or stream.unit or self._facts.depth_unit
-            if self._settings.inherited("depth_unit"):
-                unit = options.depth_unit or stream.unit or self._facts.depth_unit or unit
-            if stream.dtype == "float64":
-                notices.append(f"'{key}' is rounded to float32, as lerobot delivers it. `kinds: numeric` keeps it all.")
-            if not unit:
-                notices.append(f"'{key}' is depth in a unit that is not stored. `depth_unit` can say m or mm.")
+            unit = self._unit(stream, options)
             name = name or roles.depth_name(key)
             name = name if name not in self._columns else roles.full_name(key, "observation")
-            self._add(Column(name, "depth", inputs, (*size, 1), "float32", recipe, unit=unit))
+            if stream.dtype == "float64":
+                text = f"'{key}' is rounded to float32, as lerobot delivers it. `kinds: numeric` keeps it all."
+                self._notice("depth_rounded", text, name)
+            if not unit:
+                text = f"'{key}' is depth in a unit that is not stored. `depth_unit` can say m or mm."
+                self._notice("no_depth_unit", text, name)
+            self._add(Column(name, "depth", inputs, (*size, 1), "float32", how, unit=unit))
             return
-        name = name or roles.camera_name(key)
-        name = name if name.startswith(("observation.", "next.", "extra.")) else f"observation.images.{name}"
-        if name in self._columns and key not in self._settings.rename:
-            name = "observation.images." + re.sub(r"\W", "_", key)
+        name = self._camera_name(key, name)
         if shape.channels == 4:
             constant = self._sampler.constant_fourth(stream, shape)
             if constant is None:
-                self._add_mask(stream, name, size, replace(recipe, fourth=True))
+                self._add_mask(stream, name, size, replace(how, fourth=True))
             else:
-                notices.append(f"The fourth channel of '{key}' is {constant:g} throughout, and is left out.")
-                recipe = replace(recipe, fourth_value=constant)
+                self._notice(
+                    "alpha", f"The fourth channel of '{key}' is {constant:g} throughout, and is left out.", name
+                )
+                how = replace(how, fourth_value=constant)
         if kind == "camera" and stream.dtype != "uint8":
             top = options.pixel_range or self._sampler.pixel_range(stream)
             if top is None:
                 raise BadEpisodeError(f"'{key}' is not in 0..1 or 0..255. Set its `pixel_range`, or make it numeric")
-            notices.append(f"'{key}' holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).")
-            recipe = replace(recipe, pixel_range=top)
+            self._notice("range", f"'{key}' holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).", name)
+            how = replace(how, pixel_range=top)
         if stream.form == "encoded" and kind == "camera" and "color_order" not in options.model_fields_set:
-            notices.append(
+            self._notice(
+                "color_order",
                 "Some recorders store JPEGs with red and blue exchanged, which the bytes do not show. Look at the "
-                "contact sheet of `robodata inspect`, and set `color_order` for the cameras."
+                "contact sheet of `robodata inspect`, and set `color_order` for the cameras.",
+                name,
             )
-        recipe = replace(recipe, bgr=options.color_order == "bgr" and kind == "camera")
+        how = replace(how, bgr=options.color_order == "bgr" and kind == "camera")
         is_video = kind == "camera" and options.storage == "video"
         quality = (options.quality or self._settings.quality) if is_video else None
-        self._add(Column(name, kind, inputs, (*size, 3), "uint8", recipe, is_video=is_video, quality=quality))
+        self._add(Column(name, kind, inputs, (*size, 3), "uint8", how, is_video=is_video, quality=quality))
 
-    def _add_mask(self, stream: Stream, camera: str, size: tuple[int, int], recipe: Picture) -> None:
-        inputs = (Input(stream.key),)
+    def _unit(self, stream: Stream, options: CameraSettings) -> str:
+        stored, given = stream.unit or self._facts.depth_unit, self._settings.depth_unit or ""
+        return options.depth_unit or (stored or given if self._settings.inherited("depth_unit") else given or stored)
+
+    def _camera_name(self, key: str, given: str | None) -> str:
+        name = given or roles.camera_name(key)
+        name = name if name.startswith(("observation.", "next.", "extra.")) else f"observation.images.{name}"
+        is_taken = name in self._columns and key not in self._settings.rename
+        return "observation.images." + re.sub(r"\W", "_", key) if is_taken else name
+
+    def _add_mask(self, stream: Stream, camera: str, size: tuple[int, int], how: Picture) -> None:
+        inputs = (KeySlice(stream.key),)
         if stream.dtype == "uint8":
-            self._add(Column(f"{camera}_mask", "labels", inputs, (*size, 3), "uint8", recipe))
+            self._add(Column(f"{camera}_mask", "labels", inputs, (*size, 3), "uint8", how))
         else:
             name = roles.without_image(f"{camera}_mask".replace(".images.", "."))
-            self._add(Column(name, "numeric", inputs, size, np.promote_types(stream.dtype, "float32").name, recipe))
+            self._add(Column(name, "numeric", inputs, size, np.promote_types(stream.dtype, "float32").name, how))
 
     def _finish(self) -> None:
-        columns, settings, warnings = self._columns, self._settings, self._mapped.warnings
+        columns, settings = self._columns, self._settings
         self._adjust(STATE)
         if settings.action_from_next_state:
             if STATE not in columns:
                 raise BadEpisodeError(f"`action_from_next_state` needs '{STATE}'. Define it under `features`")
-            self._add(replace(columns[STATE], name=ACTION, ahead=1))
+            self._add(replace(columns[STATE], name=ACTION, ahead=1, as_stored=False))
         for name in settings.features:
             self._adjust(name)
         if not columns:
             raise BadEpisodeError("nothing is left of it to convert. Check `drop`")
-        if STATE not in columns:
-            warnings.append(
-                f"No array is evidently the robot's state, and most policies need one. Set "
-                f"`features: {{{STATE}: {{from: [KEY, ...]}}}}`."
-            )
-        if ACTION not in columns:
-            warnings.append(
-                "The recordings have no action, so no policy can be trained on them as they are. Set "
-                "`action_from_next_state: true`, or `features: {action: {from: [KEY, ...]}}`."
-            )
+        self._mapped.remarks += [
+            warning("no_signal", _LACKING[name], features=[name]) for name in self.SIGNALS if name not in columns
+        ]
 
     def _adjust(self, name: str) -> None:
         feature, column = self._settings.features.get(name), self._columns.get(name)
@@ -312,4 +337,7 @@ class Mapper:
             raise BadEpisodeError(
                 f"`features` gives '{name}' {len(feature.names)} names for {column.shape[-1]} values. Correct them"
             )
-        self._columns[name] = replace(column, dtype=feature.dtype or column.dtype, names=feature.names or column.names)
+        dtype, names = feature.dtype or column.dtype, feature.names or column.names
+        self._columns[name] = replace(
+            column, dtype=dtype, names=names, as_stored=column.as_stored and dtype == column.dtype
+        )

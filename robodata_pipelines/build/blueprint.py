@@ -1,0 +1,82 @@
+"""All that a version is made of, before any of it is written."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import pyarrow as pa
+
+from robodata_pipelines.build.offer import Offer
+from robodata_pipelines.build.packing import Bundle, TaskRuns, sharing_a_file
+from robodata_pipelines.build.part_cache import PartCache, path_of
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.published.records import COPIED, EpisodeRecord, Manifest, Origin
+from robodata_pipelines.release import __version__
+
+
+class Blueprint:
+    """The records in their final order, with what follows from them: task numbers, copied files and the version."""
+
+    def __init__(self, offer: Offer, records: list[EpisodeRecord], cache: PartCache) -> None:
+        self.offer, self.info, self.records, extras = offer, offer.info, records, offer.extras
+        self.frames = sum(record.length for record in records)
+        self.tasks, self.task_runs = number_tasks(records, offer.tasks)
+        self.declared = self.info.to_json(len(records), self.frames, len(self.tasks))
+        indices = [None if record.missing else extras.indices.get(record.recording) for record in records]
+        if extras.splits and indices == list(extras.indices.values()):
+            self.declared["splits"] = extras.splits
+        self.episode_columns = extras.episode_columns and extras.episode_columns.take(pa.array(indices, pa.int64()))
+        self.files = {path: cache.locate(path_of(file)) for path, file in extras.files.items()}
+        """The files that are copied, by their new paths: where each lies now, and its checksum."""
+        self.copied: list[Bundle] = []
+        for camera in (camera for camera in self.info.videos if records[0].parts[camera].recipe == COPIED):
+            for number, (file, episodes) in enumerate(sharing_a_file(camera, records).items()):
+                content = fingerprint([records[index].parts[camera].id for index in episodes])
+                self.copied.append(Bundle(camera, number, episodes, content, origin=cache.locate(file)))
+                self.files[self.copied[-1].path] = cache.locate(file)
+
+    @cached_property
+    def version(self) -> str:
+        """Dagster's history holds it, so the same content must give the same version in every release."""
+        parts = [{name: part.id for name, part in record.parts.items()} for record in self.records]
+        files = {path: checksum for path, (_, checksum) in self.files.items()}
+        columns = self.episode_columns.to_pydict() if self.episode_columns else None
+        notes = self.offer.extras.json_files
+        return fingerprint(self.declared, parts, self.tasks, self.task_runs, files, columns, notes)[:16]
+
+    def is_content_of(self, manifest: Manifest) -> bool:
+        origins = [[(one.source, one.missing) for one in records] for records in (manifest.episodes, self.records)]
+        # Statistics that were asked for with other options stand until the settings change.
+        same_stats = self.offer.settings.stats.method in (manifest.stats_options, manifest.made_with.stats.method)
+        return manifest.version == self.version and origins[0] == origins[1] and same_stats
+
+    def manifest(self, operation: str, origin: Origin) -> Manifest:
+        """Still without the places of the parts, and without the files."""
+        offer, settings = self.offer, self.offer.settings
+        return Manifest(
+            tool=__version__,
+            operation=operation,
+            version=self.version,
+            origins=[origin],
+            settings=settings.model_dump(mode="json", exclude_unset=True, by_alias=True),
+            inherited=sorted(settings._inherited),
+            stats_options=settings.stats.method,
+            features=features_key(self.info),
+            schema=offer.schema,
+            decisions=offer.decisions,
+            default_quality=offer.default_quality,
+            labels=list(offer.labels),
+            episodes=self.records,
+            files={},
+        )
+
+
+def features_key(info: Info) -> str:
+    return fingerprint({name: (feature.dtype, feature.shape) for name, feature in info.features.items()}, info.fps)
+
+
+def number_tasks(records: Sequence[EpisodeRecord], given: Sequence[str]) -> tuple[list[str], list[TaskRuns]]:
+    """Those that are given, then the others by first appearance, so that an append renumbers none."""
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(given))}
+    runs = [[(numbers.setdefault(text, len(numbers)), count) for text, count in record.tasks] for record in records]
+    return list(numbers), runs

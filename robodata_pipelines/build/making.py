@@ -1,0 +1,62 @@
+"""Has the workers make the parts that are not at hand, and keeps only what is sure to be right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from robodata_pipelines.build.offer import Episode, Input
+from robodata_pipelines.build.part_cache import PartCache
+from robodata_pipelines.build.pieces import DigestTask, Failure, PieceTask
+from robodata_pipelines.progress import ENCODING, Meter, OnProgress
+from robodata_pipelines.published.records import EpisodeRecord
+from robodata_pipelines.remarks import Remark, set_aside, still_written
+from robodata_pipelines.workers.tasks import Workers
+
+_DIVIDED_PIXELS = 10_000_000
+"""Beyond this, each camera of an episode is a task of its own, so that no worker idles long while the last one ends."""
+
+
+@dataclass
+class Made:
+    """The episodes that are whole, by source; those of which a part had to be made; and remarks on the others."""
+
+    records: dict[str, EpisodeRecord] = field(default_factory=dict)
+    new: set[str] = field(default_factory=set)
+    remarks: list[Remark] = field(default_factory=list)
+
+
+def make(
+    episodes: Sequence[Episode], source: Input, cache: PartCache, workers: Workers, progress: OnProgress | None
+) -> Made:
+    """What changed while it was read waits, and what failed is set aside."""
+    made, tasks, failed = Made(), [], dict[str, str]()
+    sample = source.settings.stats.video_frames_per_episode
+    for episode in episodes:
+        made.records[episode.source] = cache.at_hand(episode)
+        if wanted := [part for part in episode.recipes if part not in made.records[episode.source].parts]:
+            divided = [[part] for part in wanted] if episode.pixels(wanted) > _DIVIDED_PIXELS else [wanted]
+            tasks += [PieceTask(episode, parts, cache.pieces, sample) for parts in divided]
+    read = list({task.subject: task.episode for task in tasks}.values())
+    work = [task.episode.length + task.episode.pixels(task.parts) for task in tasks]
+    meter = Meter(progress, ENCODING, work, len(episodes) - len(read), [task.subject for task in tasks])
+    light = len(tasks) < 200 and not any(one.is_picture for first in read[:1] for one in first.features.values())
+    for task, outcome in zip(tasks, workers.map(tasks, meter, light), strict=True):
+        if isinstance(outcome, Failure):
+            failed[task.subject] = failed.get(task.subject, outcome.reason)
+        else:
+            cache.add_made(outcome)
+    for episode in read:
+        made.records[episode.source] = cache.at_hand(episode)
+        if episode.source not in failed and not {*episode.recipes} <= {*made.records[episode.source].parts}:
+            failed[episode.source] = "it changed while it was read. Run again"
+    changed = source.changed(read) if read else {}
+    doubtful = [one for one in read if changed.get(one.source) is False and one.source not in failed]
+    digests = workers.map([DigestTask(one, list(one.recipes), afresh=True) for one in doubtful], light=True)
+    for episode, now in zip(doubtful, digests, strict=True):
+        changed[episode.source] = now != cache.digests(episode)
+    for name in (episode.source for episode in read):
+        if changed.get(name) or name in failed:
+            del made.records[name]
+            made.remarks.append(still_written([name]) if changed.get(name) else set_aside("failed", name, failed[name]))
+        else:
+            made.new.add(name)
+    return made

@@ -1,0 +1,184 @@
+"""What the loop is given: an input offers episodes, and each transform turns that offer into another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Self
+
+import pyarrow as pa
+
+from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.metadata import Info, Stats
+from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, ManifestRoot, Part
+from robodata_pipelines.recordings.mapping.kinds import Decisions
+from robodata_pipelines.recordings.model import Attributes
+from robodata_pipelines.remarks import Remark
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.location import Location
+
+Block = dict[str, "pa.Array | pa.ChunkedArray | list[Array]"]
+"""Some rows: Arrow columns, and lists of pictures for the image columns that are to be encoded."""
+
+
+@dataclass
+class Trace:
+    """What reading a part found out, once it has been read to the end."""
+
+    digest: str = ""
+    warnings: list[Remark] = field(default_factory=list)
+
+
+class Content(ABC):
+    """Reads one episode's rows and pictures, in a worker. It holds locations and no data, so it pickles cheaply."""
+
+    @abstractmethod
+    def digest(self, part: str) -> str:
+        """A fingerprint of the source data behind a part. Reading the part leaves the same one in the trace."""
+
+    @abstractmethod
+    def rows(self, trace: Trace) -> Iterator[Block]: ...
+
+    @abstractmethod
+    def frames(self, camera: str, trace: Trace) -> Iterator[Array]: ...
+
+    @abstractmethod
+    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]: ...
+
+
+@dataclass(frozen=True)
+class Wrapped(Content):
+    """Hands another content on as it is. A transform overrides `rows`, or `picture` for the frames of videos."""
+
+    inner: Content
+
+    def picture(self, camera: str, picture: Array) -> Array:
+        return picture
+
+    def digest(self, part: str) -> str:
+        return self.inner.digest(part)
+
+    def rows(self, trace: Trace) -> Iterator[Block]:
+        return self.inner.rows(trace)
+
+    def frames(self, camera: str, trace: Trace) -> Iterator[Array]:
+        return (self.picture(camera, one) for one in self.inner.frames(camera, trace))
+
+    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
+        return (self.picture(camera, one) for one in self.inner.frames_at(camera, frames))
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file of the input that goes into the output as it is. `signature` changes whenever it may have."""
+
+    location: Location
+    signature: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """An episode that is offered. Its parts are its table and a video for each camera: made, or copied."""
+
+    source: str
+    recording: str
+    signature: str
+    length: int
+    tasks: tuple[tuple[str, int], ...]
+    attributes: Attributes
+    content: Content
+    features: dict[str, Feature]
+    recipes: dict[str, str]
+    """For each part that is made."""
+    encodings: dict[str, Encoding]
+    copies: dict[str, tuple[SourceFile, float, float]] = field(default_factory=dict)
+    """For each video that is copied: its file, and when it starts and stops there."""
+    sampled: bool = False
+    absent_chunks: tuple[str, ...] = ()
+
+    def pixels(self, parts: Iterable[str]) -> int:
+        """How many the videos among these parts hold."""
+        videos = (self.encodings[part] for part in parts if part != TABLE)
+        return self.length * sum(video.height * video.width for video in videos)
+
+    def record(self, parts: dict[str, Part], warnings: Iterable[Remark]) -> EpisodeRecord:
+        known = self.source, self.recording, self.signature, self.length, self.tasks
+        return EpisodeRecord(*known, parts, False, tuple(warnings), self.absent_chunks, self.attributes)
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a dataset holds beside its episodes, and hands on to the output."""
+
+    files: dict[str, SourceFile] = field(default_factory=dict)
+    json_files: dict[str, Any] = field(default_factory=dict)
+    stats: Stats = field(default_factory=dict)
+    splits: object = None
+    episode_columns: pa.Table | None = None
+    indices: dict[str, int] = field(default_factory=dict)
+    """For every episode of that dataset, by name: its row in `episode_columns`, and its number in `splits`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """The episodes that are ready, what they have in common, and what the input says of the others."""
+
+    settings: DatasetSettings
+    """As they were applied. The manifest records them."""
+    state: str = ""
+    info: Info = field(default_factory=lambda: Info(Fraction(1), {}))
+    episodes: Sequence[Episode] = ()
+    remarks: Sequence[Remark] = ()
+    excluded: Mapping[str, str] = field(default_factory=dict)
+    """The sources that the settings leave out, with their signatures."""
+    busy: Collection[str] = ()
+    unread: Collection[str] = ()
+    """Recordings that are still being written; and recordings or folders that could not be looked into."""
+    is_ordered: bool = False
+    """Whether the output follows this order. If not, published episodes keep their places."""
+    tasks: Sequence[str] = ()
+    """Tasks that keep their numbers."""
+    schema: str = ""
+    decisions: Decisions = field(default_factory=dict)
+    default_quality: DefaultQuality = field(default_factory=DefaultQuality)
+    labels: Sequence[str] = ()
+    former_recipes: Mapping[str, str | Remark] = field(default_factory=dict)
+    """Recipes of older releases. Each has the one that stands for the same part today, or why that part is wrong."""
+    extras: Extras = field(default_factory=Extras)
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """What earlier builds have settled, and an input has to follow. `cache` holds notes to save time."""
+
+    schema: str = ""
+    decisions: Decisions = field(default_factory=dict)
+    default_quality: DefaultQuality = field(default_factory=DefaultQuality)
+    cache: Location | None = None
+    force: bool = False
+
+    @classmethod
+    def of(cls, root: ManifestRoot | None, cache: Location | None = None, force: bool = False) -> Self:
+        quality = root.default_quality if root and not force else DefaultQuality()
+        return cls(root.schema if root else "", root.decisions if root else {}, quality, cache, force)
+
+
+@dataclass
+class Input(ABC):
+    """Where a build's episodes come from. `name` becomes the repo id, and the task where no other is known."""
+
+    location: Location
+    name: str
+    settings: DatasetSettings
+
+    @abstractmethod
+    def offer(self, precedent: Precedent) -> Offer: ...
+
+    def changed(self, episodes: Sequence[Episode]) -> dict[str, bool]:
+        """Those whose sources are no longer as offered: True if that is certain, False if only a digest can tell."""
+        return {}
+
+
+Transform = Callable[[Offer], Offer]

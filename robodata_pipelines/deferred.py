@@ -1,0 +1,59 @@
+"""Every import that waits until its first use, so that a command or a worker loads only what it runs.
+
+Together these take seconds to load, and no run needs them all. Import a name from here and use it as the module.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+
+class _Deferred:
+    """Stands for a module, and imports it when an attribute is first asked for."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self._module), name)
+
+
+if TYPE_CHECKING:
+    import av as av
+    import cv2 as cv2
+else:
+    # Only for pictures and video.
+    av, cv2 = _Deferred("av"), _Deferred("cv2")
+simplejpeg = _Deferred("simplejpeg")
+# Each for one kind of recording. `zarr_store` subclasses zarr, which plain zarr v2 arrays do without.
+h5py, hdf5plugin, numcodecs = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs"))
+image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")
+# For buckets, for worker processes, and for a cluster. `distributed` is an extra, and may not be installed.
+fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
+# For the command, which shows its help and starts its workers before it loads numpy and pydantic.
+rich_console, rich_progress = _Deferred("rich.console"), _Deferred("rich.progress")
+surroundings, project, options = (
+    _Deferred(f"{__package__}.{name}") for name in ("cli.surroundings", "lab.project", "settings.options")
+)
+
+PUBLIC = {
+    "errors": ("RobodataError",),
+    "progress": ("Progress",),
+    "build.result": ("BuildResult",),
+    "operations.convert": ("convert",),
+    "operations.crop": ("crop",),
+    "operations.inspect": ("Inspection", "inspect"),
+    "operations.stats": ("StatsResult", "stats"),
+    "operations.verify": ("VerifyResult", "verify"),
+    "operations.versions": ("PullResult", "pin", "pull"),
+    "recorders.hdf5_recorder": ("Hdf5Recorder",),
+    "recorders.replay_buffer": ("ReplayBuffer", "SequenceSampler"),
+    "recorders.zarr_recorder": ("ZarrRecorder",),
+}
+"""The package's public names, by module. A recorder on a robot thus never loads the converter."""
+
+
+def public(name: str) -> Any:
+    for module, names in PUBLIC.items():
+        if name in names:
+            return getattr(_Deferred(f"{__package__}.{module}"), name)
+    raise AttributeError(f"module {__package__!r} has no attribute {name!r}")

@@ -1,0 +1,96 @@
+"""Describes a LeRobot v3.0 dataset in the terms of a recording, so that the same plan applies the settings to it."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.errors import RobodataError, some, suggest
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.inputs.mapped import SUCCESS
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.published.records import EpisodeRecord
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.facts import scalars
+from robodata_pipelines.recordings.formats import stem
+from robodata_pipelines.recordings.layouts.flat import chosen_ends
+from robodata_pipelines.recordings.model import Facts, Form, RawEpisode, Stream
+from robodata_pipelines.settings.options import DatasetSettings
+
+LAYOUT = "LeRobot v3.0 dataset"
+_OWN_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*")
+
+
+def extra_columns(dataset: Dataset) -> pa.Table:
+    """What its writer added to meta/episodes."""
+    return dataset.episode_table.select(
+        [one for one in dataset.episode_table.column_names if not _OWN_COLUMNS.fullmatch(one)]
+    )
+
+
+def survey_dataset(
+    dataset: Dataset,
+    records: Sequence[EpisodeRecord],
+    pictures: Mapping[str, Array],
+    settings: DatasetSettings,
+    home: str,
+) -> Iterator[tuple[RawEpisode, Stream]]:
+    """Each episode, with a stream that stands for its rows. `records` are from its manifest, if it has one."""
+    info, fps = dataset.info, float(dataset.info.fps)
+    streams = [_stream(name, one, pictures.get(name)) for name, one in info.features.items() if name not in BOOKKEEPING]
+    flags = [one.key for one in streams if one.shape == (1,) and one.form == "array"]
+    splitting = [] if settings.split_on in (None, ("none",)) else list(settings.split_on or ())
+    if (unknown := [key for key in splitting if key not in flags]) and not settings.inherited("split_on"):
+        raise RobodataError(f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], flags)}")
+    successes = [key for key in flags if roles.outcome(key) == SUCCESS][: settings.only_successful]
+    read = {key: dataset.by_episode(key) for key in ("task_index", *successes, *splitting) if key not in unknown}
+    noted = extra_columns(dataset).to_pylist()
+    for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
+        values = {key: next(column).ravel() for key, column in read.items()}
+        record = records[episode.index] if records else None
+        attributes = (record.attributes if record else {}) | scalars(noted[episode.index] if noted else {})
+        stored = attributes.get("success")
+        success = bool((values[successes[0]] > 0).any()) if successes else stored if isinstance(stored, bool) else None
+        facts = Facts(str(info.fps), (), success, info.robot_type or "", attributes=attributes)
+        places = {name: (dataset.files[one.file].link_signature, one.start) for name, one in episode.videos.items()}
+        signature = fingerprint(home, dataset.files[episode.data_file].link_signature, first_row, places)
+        # `episode_3` would be ambiguous where the episodes are known by the names of their recordings.
+        names = (record.source, stem(record.source)) if record else (f"episode_{episode.index}",)
+        ends = {end for key in splitting if key in values for end in chosen_ends(key, values[key])}
+        ends = set(range(0, episode.length, settings.episode_length)) if settings.episode_length else ends
+        spans = list(itertools.pairwise(sorted(ends | {0, episode.length})))
+        for number, (start, stop) in enumerate(spans):
+            rows = Stream("", episode.data_file, "", stop - start, (), "", start=first_row + start, seconds=start / fps)
+            own = tuple(
+                replace(one, file=video.file, rows=rows.rows, seconds=video.start + rows.seconds)
+                if (video := episode.videos.get(one.key))
+                else replace(one, file=rows.file, rows=rows.rows, start=rows.start)
+                for one in streams
+            )
+            label, mark = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
+            tasks = replace(facts, tasks=_tasks(dataset, values["task_index"][start:stop]))
+            yield RawEpisode(f"episode {episode.index}", label, LAYOUT, own, mark, facts=tasks, other_names=names), rows
+
+
+def _stream(name: str, feature: Feature, picture: Array | None) -> Stream:
+    if picture is not None:
+        form: Form = "encoded" if feature.dtype == "image" else "array"
+        return Stream(
+            name, "", name, 0, picture.shape, picture.dtype.name, form, unit=feature.info.get("depth_unit", "")
+        )
+    if feature.is_number:
+        return Stream(name, "", name, 0, feature.shape or (1,), feature.dtype, names=feature.dimensions)
+    return Stream(name, "", name, 0, (), "object", "text")
+
+
+def _tasks(dataset: Dataset, indices: Array) -> tuple[tuple[str, int], ...]:
+    """Each task text, and the row from which it holds."""
+    firsts = np.flatnonzero(np.r_[True, indices[1:] != indices[:-1]])
+    if unknown := [one for one in indices[firsts].tolist() if not 0 <= one < len(dataset.tasks)]:
+        raise RobodataError(f"{dataset.root} uses task_index {some(unknown)}, which it has no text for. Mend it.")
+    return tuple((dataset.tasks[int(indices[row])], row) for row in firsts.tolist())

@@ -1,0 +1,138 @@
+"""What a manifest holds. Users store these, so a change to a field needs a new FORMAT and a migration."""
+
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from robodata_pipelines.dataset.picture_stats import Summary
+from robodata_pipelines.dataset.video_writer import DefaultQuality
+from robodata_pipelines.recordings.mapping.kinds import Decisions
+from robodata_pipelines.recordings.model import Attributes
+from robodata_pipelines.remarks import Remark
+from robodata_pipelines.settings.layers import restored
+from robodata_pipelines.settings.options import DatasetSettings
+
+Stored = TypeVar("Stored")
+FORMAT = 2
+TABLE = "/table"
+"""The name of the part that holds an episode's rows. No feature has a slash in its name."""
+COPIED = "copied"
+"""The recipe of a video that was taken from another dataset without encoding."""
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """An episode's rows, or one camera's video of it."""
+
+    id: str
+    """The checksum of the piece that it was made as."""
+    recipe: str
+    """What shaped it: see `recipes`."""
+    digest: str
+    """Of the source data that it was made from."""
+    file: str
+    start: int
+    size: int
+    header: str = ""
+    pictures: dict[str, Summary] = field(default_factory=dict)
+    """By feature for pictures in a table, and under '' for a video."""
+    span: tuple[float, float] | None = None
+    """For a copied video: when it starts and stops in its file, in seconds."""
+
+    @property
+    def is_piece(self) -> bool:
+        """Whether it was made, but is not published yet."""
+        return "/" not in self.file
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeRecord:
+    """One episode: where it came from, and its parts by name."""
+
+    source: str
+    recording: str
+    signature: str
+    length: int
+    tasks: tuple[tuple[str, int], ...]
+    parts: dict[str, Part]
+    missing: bool = False
+    """Its source is gone, and `keep_missing` keeps it."""
+    warnings: tuple[Remark, ...] = ()
+    absent_chunks: tuple[str, ...] = ()
+    """The keys that were read as zeros in part, because zarr chunks were not stored."""
+    attributes: Attributes = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    """One published file, as it was written."""
+
+    size: int
+    stamp: str
+    checksum: str
+    content: str = ""
+    """Equal in two versions when one can take the file over from the other."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an output was made from: its URL or its path from the output, and a fingerprint of its state then."""
+
+    place: str
+    state: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManifestRoot:
+    """All of a manifest but its episodes. `format` is the one in which it was stored."""
+
+    format: int = FORMAT
+    tool: str
+    operation: str
+    version: str
+    origins: list[Origin]
+    settings: dict[str, Any]
+    inherited: list[tuple[str, ...]] | None
+    """The settings that came from `defaults`; None if that is not known."""
+    stats_options: dict[str, Any]
+    """Those behind stats.json, which `robodata stats` may have changed since the build."""
+    features: str
+    schema: str
+    decisions: Decisions
+    default_quality: DefaultQuality
+    labels: list[str]
+    """The image features whose values are classes."""
+    episode_lists: list[str] = field(default_factory=list)
+    files: dict[str, FileRecord]
+
+    @cached_property
+    def made_with(self) -> DatasetSettings:
+        return restored(self.settings, self.inherited)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(ManifestRoot):
+    """Where each episode of an output came from, how it was made, where it lies, and each file's checksum."""
+
+    episodes: list[EpisodeRecord]
+
+
+@cache
+def adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def dump(value: object, kind: Any = None) -> bytes:
+    kind = kind or type(value)
+    return adapter(kind).dump_json(value)
+
+
+def load(content: bytes | None, kind: type[Stored]) -> Stored | None:
+    """None for content that is absent or damaged."""
+    try:
+        value: Stored = adapter(kind).validate_json(content or b"")  # type: ignore[arg-type]
+    except ValueError:
+        return None
+    return value

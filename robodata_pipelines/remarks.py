@@ -1,0 +1,97 @@
+"""What we tell users, as data, and the one renderer behind the terminal, the JSON and Dagster."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TypeVar
+
+from robodata_pipelines.errors import some
+
+Shown = TypeVar("Shown")
+
+
+class Level(StrEnum):
+    """How much a remark matters. Its value starts the remark's line on a terminal."""
+
+    NOTICE = "notice"
+    WARNING = "warning"
+    SET_ASIDE = "set aside"
+    WAITING = "waiting"
+    FINDING = "finding"
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """One thing to tell the user. Code may branch on any field but `text` and `detail`."""
+
+    level: Level
+    kind: str
+    text: str
+    episodes: tuple[str, ...] = ()
+    """The sources that it concerns. The renderer puts them in front of the text."""
+    features: tuple[str, ...] = ()
+    detail: str = ""
+    """What holds for these episodes alone, where the text holds for others too."""
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """An episode or recording that was set aside, and why, as results list it."""
+
+    source: str
+    reason: str
+
+
+def notice(kind: str, text: str, episodes: Iterable[str] = (), features: Iterable[str] = ()) -> Remark:
+    return Remark(Level.NOTICE, kind, text, tuple(episodes), tuple(features))
+
+
+def warning(kind: str, text: str, episodes: Iterable[str] = (), features: Iterable[str] = ()) -> Remark:
+    return Remark(Level.WARNING, kind, text, tuple(episodes), tuple(features))
+
+
+def set_aside(kind: str, source: str, reason: str) -> Remark:
+    return Remark(Level.SET_ASIDE, kind, reason, (source,))
+
+
+def still_written(sources: Iterable[str]) -> Remark:
+    return Remark(Level.WAITING, "still_written", "", tuple(sources))
+
+
+def concerned(remarks: Iterable[Remark], level: Level) -> list[str]:
+    """The episodes that the remarks of one level name."""
+    return [source for remark in remarks if remark.level == level for source in remark.episodes]
+
+
+def sentences(remarks: Iterable[Remark], level: Level) -> list[str]:
+    """The remarks of one level. Those that say the same of several episodes become one sentence."""
+    groups: dict[str, dict[str, None]] = {}
+    for remark in (remark for remark in remarks if remark.level == level):
+        names = (f"{source} ({remark.detail})" if remark.detail else source for source in remark.episodes)
+        groups.setdefault(remark.text.removesuffix("."), {}).update(dict.fromkeys(names))
+    return [f"{some(names)}: {text}." if names else f"{text}." for text, names in groups.items()]
+
+
+def reasons(remarks: Iterable[Remark]) -> str:
+    """The first few reasons why episodes were set aside, for an error message."""
+    return " ".join(sentences(remarks, Level.SET_ASIDE)[:3])
+
+
+def render(result: Shown, remarks: Sequence[Remark]) -> Shown:
+    """A result with the remarks in its public fields, as far as it has those fields."""
+    shown = {
+        "notices": sentences(remarks, Level.NOTICE),
+        "warnings": sentences(remarks, Level.WARNING),
+        "rejected": [Rejection(one.episodes[0], one.text) for one in remarks if one.level == Level.SET_ASIDE],
+        "waiting": concerned(remarks, Level.WAITING),
+    }
+    return replace(result, **{name: one for name, one in shown.items() if hasattr(result, name)})  # type: ignore[type-var]
+
+
+def lines(result: object) -> Iterator[tuple[Level, str]]:
+    """What `render` put into a result, as lines for a terminal or a log."""
+    yield from ((Level.NOTICE, text) for text in getattr(result, "notices", ()))
+    yield from ((Level.WARNING, text) for text in getattr(result, "warnings", ()))
+    yield from ((Level.SET_ASIDE, f"{one.source}: {one.reason}.") for one in getattr(result, "rejected", ()))
+    for source in getattr(result, "waiting", ()):
+        yield Level.WAITING, f"{source} is still being written. The next run takes it."

@@ -1,0 +1,132 @@
+"""Reads settings files as people type them."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.settings.layers import GivenSettings, KeyPath, Layer, dataset_settings, layer_of, overridden
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.places import locate
+
+SETTINGS_FILES = ("dataset.yaml", "dataset.yml")
+MAX_VALUES = 1_000_000
+MAX_DEPTH = 20
+# Here an explicit null means something; elsewhere it is a key that was left blank.
+_NULL_MATTERS = ("resize_size", "storage_options")
+
+
+def parse(content: bytes, origin: str) -> Layer:
+    try:
+        node = yaml.compose(content, Loader=_Loader)
+    except yaml.MarkedYAMLError as error:
+        unclosed = error.context_mark and re.search("flow|quoted|simple key", error.context or "")
+        mark = error.context_mark if unclosed else error.problem_mark
+        line = mark.line + 1 if mark else 1
+        raise RobodataError(
+            f"{origin}, line {line}: this is not valid YAML ({error.problem}). Write `key: value`, indent with "
+            "spaces rather than tabs, and put text that holds a colon or starts with * in quotes."
+        ) from None
+    except yaml.reader.ReaderError as error:
+        problem, position = "the file is not UTF-8. Save it as UTF-8", error.position
+        if error.encoding == "unicode":
+            problem = f"remove the control character U+{error.character:04X}"
+            position = content.find(chr(error.character).encode())
+        line = content.count(b"\n", 0, position) + 1
+        raise RobodataError(f"{origin}, line {line}: {problem}.") from None
+    except RecursionError:
+        raise RobodataError(f"{origin}: the settings are nested too deeply. Flatten them.") from None
+    reader = _NodeReader(origin)
+    values = None if node is None else reader.read(node, ())
+    if not isinstance(values, dict | None):
+        raise RobodataError(f"{origin}, line 1: expected `key: value` pairs, with a space after each colon.")
+    return Layer(origin, values or {}, reader.lines, faults=reader.faults)
+
+
+class _Loader(yaml.SafeLoader):
+    """Forgives the no-break spaces in text copied from a web page, and the tabs that editors leave at line ends."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.buffer = re.sub(r"[ \t]+(?=[\r\n\0])", "", self.buffer.replace("\u00a0", " "))
+
+
+class _NodeReader:
+    """Keeps every scalar as text for pydantic to convert, since YAML reads `no` as false and `010` as 8."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.lines: dict[KeyPath, int] = {}
+        self.faults: dict[KeyPath, RobodataError] = {}
+        self.count = 0
+
+    def read(self, node: yaml.Node, path: KeyPath) -> Any:
+        self.count += 1
+        if self.count > MAX_VALUES or len(path) > MAX_DEPTH:
+            raise self._error(node, "the settings are too large or refer to themselves. Write them out plainly")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(item, (*path, str(index))) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if node.tag.endswith(":null"):
+            return None
+        if path[:1] == ("storage_options",) and node.tag.endswith((":bool", ":int", ":float")):
+            return yaml.safe_load(node.value)
+        return node.value
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        values: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key = key_node.value
+            if not isinstance(key, str):
+                raise self._error(key_node, "a key must be plain text")
+            if key in values:
+                error = self._error(key_node, f"'{key}' is given twice. Keep one")
+                if path[:1] != ("datasets",):
+                    raise error
+                self.faults[(*path, key)[:2]] = error
+            if key_node.tag.endswith(":merge"):
+                bases = self.read(value_node, (*path, key))
+                for base in reversed(bases if isinstance(bases, list) else [bases]):
+                    if not isinstance(base, dict):
+                        raise self._error(key_node, "`<<` must refer to `key: value` pairs")
+                    merged |= base
+                continue
+            self.lines[(*path, key)] = key_node.start_mark.line + 1
+            values[key] = self.read(value_node, (*path, key))
+        return {
+            key: value
+            for key, value in (merged | values).items()
+            if value is not None or key.isdigit() or any(part in _NULL_MATTERS for part in (*path, key))
+        }
+
+    def _error(self, node: yaml.Node, problem: str) -> RobodataError:
+        return RobodataError(f"{self.origin}, line {node.start_mark.line + 1}: {problem}.")
+
+
+def folder_layers(source: Location) -> list[Layer]:
+    """The dataset.yaml in a dataset's folder, if it has one."""
+    found = [(source / name, content) for name in SETTINGS_FILES if (content := (source / name).read_if_present())]
+    if len(found) > 1:
+        raise RobodataError(f"{source} has both {' and '.join(SETTINGS_FILES)}. Keep one.")
+    return [parse(content, str(file)) for file, content in found]
+
+
+def config_layers(path: str | os.PathLike[str] | None, options: Mapping[str, Any] | None) -> list[Layer]:
+    """The file that `--config` names, if it names one."""
+    content = locate(path, options).read_if_present() if path else None
+    if path and content is None:
+        raise RobodataError(f"The settings file {path} does not exist. Check the path.")
+    return [parse(content, str(path))] if content else []
+
+
+def resolve_settings(source: Location | None, given: GivenSettings, *above: Layer) -> DatasetSettings:
+    """A `DatasetSettings` is taken as complete. A mapping lies over the folder's dataset.yaml."""
+    if not isinstance(given, DatasetSettings):
+        return dataset_settings([*(folder_layers(source) if source else ()), layer_of(given), *above])
+    return overridden(given, above)

@@ -1,0 +1,31 @@
+"""Chooses the workers for a run, and starts them early where that pays."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.workers.cluster import ClusterWorkers
+from robodata_pipelines.workers.local import LocalWorkers
+from robodata_pipelines.workers.tasks import Workers
+
+_early: list[LocalWorkers] = []
+
+
+def open_workers(count: int | None, scheduler: str | None) -> Workers:
+    if count is not None and count < 0:
+        raise RobodataError(f"`workers` must be 0 (this process) or more, not {count}.")
+    if scheduler:
+        return ClusterWorkers(scheduler)
+    return Workers() if count == 0 else _early.pop() if _early else LocalWorkers(count)
+
+
+@contextmanager
+def head_start(count: int | None) -> Iterator[None]:
+    """For a command that is about to ask for these workers: they load their modules while it loads its own."""
+    with LocalWorkers(count) as workers:
+        workers.warm_up()
+        _early.append(workers)
+        try:
+            yield
+        finally:
+            _early.clear()

@@ -22,6 +22,8 @@ class UnreachableError(StorageError):
 
 
 class VerificationError(RobodataError):
+    """A dataset failed its checks. `problems` has a sentence for each fault."""
+
     def __init__(self, message: str, problems: list[str] | None = None) -> None:
         super().__init__(message)
         self.problems = problems or []

@@ -12,6 +12,8 @@ ENCODING = "Encoding episodes"
 
 @dataclass(frozen=True)
 class Progress:
+    """How far one stage of an operation has come. `total` is 0 for a stage whose steps are not counted."""
+
     stage: str
     done: int = 0
     total: int = 0

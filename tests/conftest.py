@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from robodata_pipelines.dataset import video_writer
 from tests.support.lerobots import NEW, OFFLINE, OLD, Lerobot, lacking
 from tests.support.servers import PROJECT, S3_ENVIRONMENT, S3Server, find_weed
 
@@ -94,3 +95,11 @@ def old_readers(tmp_path):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """The videos that were really encoded, whatever the result claims."""
+    calls, encode = [], video_writer.encode
+    monkeypatch.setattr(video_writer, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
+    return calls

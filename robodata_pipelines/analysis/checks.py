@@ -97,6 +97,8 @@ def declares(feature: Feature, size: tuple[int, ...]) -> bool:
 
 @dataclass(frozen=True)
 class _Check:
+    """A task that looks into one file, and answers with a sentence for each problem. `subject` is its path."""
+
     subject: str
     file: Location
 
@@ -114,6 +116,8 @@ class _Check:
 
 @dataclass(frozen=True)
 class _TableCheck(_Check):
+    """Compares a data file's rows with what the metadata says of them. `firsts` are its episodes' first indices."""
+
     episodes: list[StoredEpisode]
     firsts: list[int]
     info: Info
@@ -182,6 +186,8 @@ class _TableCheck(_Check):
 
 @dataclass(frozen=True)
 class _VideoCheck(_Check):
+    """Looks for a frame at the time of every row. `every_episode` decodes each one's first and last frame too."""
+
     camera: str
     episodes: list[StoredEpisode]
     info: Info

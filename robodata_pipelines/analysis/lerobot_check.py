@@ -18,6 +18,8 @@ _TIMEOUT_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether lerobot could load a dataset, and a sentence that says what it found."""
+
     installed: bool
     passed: bool
     message: str

@@ -31,6 +31,8 @@ _LIGHT_VALUES = 20_000_000
 
 @dataclass(frozen=True)
 class PictureTask:
+    """Decodes `count` frames of one camera in one episode, and sums them up."""
+
     pictures: Pictures
     count: int
 
@@ -56,6 +58,8 @@ class PictureTask:
 
 @dataclass(frozen=True)
 class TableTask:
+    """Measures the numeric feature that `subject` names, over all episodes."""
+
     subject: str
     feature: Feature
     runs: list[tuple[Location, int, int]]
@@ -69,6 +73,8 @@ class TableTask:
 
 @dataclass
 class Measurement:
+    """The statistics of some features, and the summaries of pictures from which the cameras' were pooled."""
+
     features: dict[str, FeatureStats] = field(default_factory=dict)
     summaries: Summaries = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)

@@ -21,6 +21,8 @@ _PAPER, _INK, _ACCENT, _PALE = (250, 250, 250), (35, 35, 45), (79, 67, 221), (19
 
 @dataclass(frozen=True)
 class Tile:
+    """One picture on a sheet, with a caption and perhaps a crop's box drawn on it."""
+
     picture: Array
     caption: str
     box: tuple[int, int, int, int] | None = None

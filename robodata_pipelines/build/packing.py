@@ -99,6 +99,8 @@ def spans_of(bundle: Bundle, records: Sequence[EpisodeRecord], cache: PartCache,
 
 @dataclass(frozen=True)
 class PackTask:
+    """Writes one output file from spans of (file, first row or frame, count)."""
+
     target: Location
     bundle: Bundle
     spans: list[Span]

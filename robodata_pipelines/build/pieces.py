@@ -22,11 +22,15 @@ from robodata_pipelines.workers.tasks import release_residents
 
 @dataclass(frozen=True)
 class Failure:
+    """A task's answer when its episode cannot be used. The other tasks go on."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class DigestTask:
+    """Reads the source data behind some parts, to tell whether it has changed. `afresh` reopens the files."""
+
     episode: Episode
     parts: Sequence[str]
     afresh: bool = False
@@ -46,6 +50,8 @@ class DigestTask:
 
 @dataclass(frozen=True)
 class ChecksumTask:
+    """Reads a whole file for its checksum."""
+
     file: Location
 
     @property
@@ -58,6 +64,8 @@ class ChecksumTask:
 
 @dataclass(frozen=True)
 class PieceTask:
+    """Makes some parts of one episode as files in `folder`, and then a note that says they are whole."""
+
     episode: Episode
     parts: Sequence[str]
     folder: Location

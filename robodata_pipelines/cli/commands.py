@@ -33,11 +33,15 @@ app = typer.Typer(
 
 
 class Codec(StrEnum):
+    """The choices of `--codec`."""
+
     h264 = "h264"
     av1 = "av1"
 
 
 class Quantiles(StrEnum):
+    """The choices of `--quantiles`."""
+
     exact = "exact"
     lerobot = "lerobot"
 

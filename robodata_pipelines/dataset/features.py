@@ -15,6 +15,8 @@ _DEPTH_CODES = 4095
 
 @dataclass(frozen=True)
 class Feature:
+    """A column or a camera of a dataset: its type, the shape of one row, and the names of its axes or values."""
+
     dtype: str
     shape: tuple[int, ...]
     names: Any = None

@@ -28,6 +28,8 @@ _STANDARD_KEYS = {
 
 @dataclass(frozen=True, slots=True)
 class VideoSpan:
+    """The video file that holds an episode's frames, and when they start and stop in it, in seconds."""
+
     file: str
     start: float
     stop: float
@@ -35,6 +37,8 @@ class VideoSpan:
 
 @dataclass(frozen=True, slots=True)
 class StoredEpisode:
+    """One row of meta/episodes: where an episode's rows and each camera's frames lie."""
+
     index: int
     length: int
     data_file: str
@@ -42,6 +46,8 @@ class StoredEpisode:
 
 
 class Dataset:
+    """The metadata of a LeRobot dataset, and the list of its files. Rows and frames are read only on demand."""
+
     def __init__(self, root: Location) -> None:
         self.root = root
         self.declared = _read_info(root)

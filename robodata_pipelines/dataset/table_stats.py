@@ -16,6 +16,8 @@ _BATCH_VALUES = 500_000
 
 @dataclass(frozen=True)
 class FeatureStats:
+    """One feature's minimum, maximum, mean, std, count and quantiles, by the names that stats.json gives them."""
+
     whole: dict[str, Array]
     episodes: dict[str, Array]
     """The same statistics, with the episodes along a new first axis."""

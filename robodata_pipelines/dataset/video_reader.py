@@ -28,6 +28,8 @@ class MissingFrameError(RobodataError):
 
 
 class VideoReader:
+    """One open video file. It gives RGB pictures or, with `depth_codes`, the 12-bit values of depth video."""
+
     def __init__(self, file: Location, fps: Fraction, depth_codes: bool = False) -> None:
         self.file, self._fps, self._depth_codes = file, float(fps), depth_codes
         self._declared_fps = self._fps

@@ -39,6 +39,8 @@ def partition_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class LabDataset:
+    """One dataset of a lab: its partition key, its raw folder, its two outputs and its settings."""
+
     key: str
     raw: Location
     lerobot: Location
@@ -47,6 +49,8 @@ class LabDataset:
 
 
 class LabConfig:
+    """A robodata.yaml as it was when it was loaded."""
+
     def __init__(self, file: Path, layer: Layer) -> None:
         self._layer = layer
         self.file = file

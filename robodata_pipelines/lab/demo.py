@@ -20,6 +20,8 @@ _STEEL, _ORANGE, _DARK = (226, 229, 235), (244, 128, 36), (52, 57, 70)
 
 @dataclass(frozen=True)
 class _Moment:
+    """The drawn scene at one step."""
+
     joints: Array
     """Shoulder, elbow and wrist in radians, then how far the gripper is open."""
     tip: Array

@@ -16,6 +16,8 @@ RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "d
 
 @dataclass
 class Seen:
+    """One dataset's note in `<output>/.robodata/seen`. Users store these, so a new field needs a default."""
+
     inputs: dict[str, str] = field(default_factory=dict)
     """By asset."""
     entry: str = ""

@@ -1,1 +1,1 @@
-"""What users ask for: convert, stats, crop, inspect, verify, pin and pull, and the builder that they share."""
+"""One module for each public function. Those that write a dataset choose an input and transforms, and call `build`."""

@@ -17,6 +17,8 @@ from robodata_pipelines.transforms.crop import Crop
 
 
 class _Unset(Enum):
+    """The default of an argument for which None means something else."""
+
     UNSET = "from the settings"
 
 

@@ -26,6 +26,8 @@ from robodata_pipelines.storage.places import Place, locate
 
 @dataclass(frozen=True)
 class EpisodeAccount:
+    """One episode, as `inspect` lists it."""
+
     index: int
     source: str
     frames: int
@@ -34,6 +36,8 @@ class EpisodeAccount:
 
 @dataclass(frozen=True)
 class KeyAccount:
+    """One array of the recordings, and the features that it becomes."""
+
     key: str
     stored: str
     """The type and shape of one row."""
@@ -45,6 +49,8 @@ class KeyAccount:
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
+    """What `inspect` returns: the episodes and keys that it found, and what to know before converting."""
+
     path: str
     layout: str
     fps: float | None
@@ -69,6 +75,8 @@ class _DatasetInspection(Inspection):
 
 @dataclass(frozen=True)
 class Look:
+    """An inspection with what Dagster needs beside it: a contact sheet, and a fingerprint of the episodes."""
+
     inspection: Inspection
     remarks: list[Remark]
     sheet: Image.Image | None

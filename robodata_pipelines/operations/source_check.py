@@ -96,6 +96,8 @@ def _offer(dataset: Dataset, manifest: Manifest | None, origin: Location, layers
 
 @dataclass(frozen=True)
 class _Comparison:
+    """A task that compares one published episode with the one that its source offers now."""
+
     offered: Episode
     index: int
     length: int

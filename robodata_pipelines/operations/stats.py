@@ -28,6 +28,8 @@ from robodata_pipelines.workers.startup import open_workers
 
 @dataclass(frozen=True, kw_only=True)
 class StatsResult:
+    """What `stats` returns: the statistics, and whether they were written."""
+
     status: Literal["written", "skipped", "computed"]
     path: str
     stats_path: str

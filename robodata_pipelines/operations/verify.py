@@ -30,6 +30,8 @@ _REMEDY = "`robodata stats --force` recomputes it."
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyResult:
+    """What `verify` returns when it finds no fault: the kinds of check that it ran, and any warnings."""
+
     path: str
     episodes: int
     frames: int

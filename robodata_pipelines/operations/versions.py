@@ -31,6 +31,8 @@ def pin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None 
 
 @dataclass(frozen=True)
 class PullResult:
+    """What `pull` returns: the version that the local folder now holds, and how much had to be fetched."""
+
     status: str
     path: str
     version: str

@@ -23,6 +23,8 @@ _IN_FLIGHT = [status for status in dg.DagsterRunStatus if status not in _FINISHE
 
 @dataclass(frozen=True)
 class Need:
+    """The assets of one dataset that need a run, and a fingerprint of the input that they would be built from."""
+
     key: str
     assets: tuple[str, ...]
     fingerprint: str
@@ -30,6 +32,8 @@ class Need:
 
 @dataclass
 class Requests:
+    """What one tick found: the runs to request, and notes on the datasets that get none."""
+
     needs: list[Need] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     resume_after: str = ""
@@ -37,6 +41,8 @@ class Requests:
 
 
 class Planner:
+    """Compares each dataset's state with Dagster's history of runs, for one tick."""
+
     def __init__(self, lab: LabConfig, instance: dg.DagsterInstance, thorough: bool = False) -> None:
         """`thorough` also looks into the outputs, which costs too much for every few seconds."""
         self._lab, self._instance, self._thorough = lab, instance, thorough

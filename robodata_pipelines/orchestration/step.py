@@ -29,6 +29,8 @@ from robodata_pipelines.remarks import Level, lines
 
 
 class Step:
+    """One asset's work on one dataset, in one run."""
+
     def __init__(self, context: dg.AssetExecutionContext, lab: LabConfig) -> None:
         self._context, self.lab = context, lab
         self.dataset = lab.dataset(context.partition_key)

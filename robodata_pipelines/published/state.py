@@ -29,6 +29,8 @@ _CONTENT_FOLDERS = ("data/", "videos/", EPISODES)
 
 @dataclass
 class Published:
+    """An output's manifest, and how the files that are there now differ from it."""
+
     root: Location
     manifest: Manifest
     entries: dict[str, Entry]

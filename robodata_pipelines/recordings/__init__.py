@@ -1,1 +1,1 @@
-"""The raw side: containers, layouts, the mapping to features, recorders and the sampler. It knows no v3.0."""
+"""The raw side: file formats, the layouts of episodes in them, and the mapping of arrays to features."""

@@ -33,6 +33,8 @@ def natural(name: str) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class Recording:
+    """A file or zarr folder that may hold episodes. Its signature changes whenever its content may have."""
+
     path: str
     kind: Literal["file", "zarr", "zip"]
     signature: str
@@ -41,6 +43,8 @@ class Recording:
 
 @dataclass
 class Listing:
+    """The recordings and other files in a folder, at the time `taken`."""
+
     folder: Location
     """Paths start from here. For a lone recording it is the folder around it."""
     recordings: list[Recording] = field(default_factory=list)
@@ -179,6 +183,8 @@ def _array_metadata(folder: Location) -> Entry | None:
 
 
 class _Search:
+    """Walks a folder, and adds what it finds to a listing."""
+
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self._known: dict[str, dict[str, Entry]] = {}

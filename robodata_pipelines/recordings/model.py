@@ -74,6 +74,8 @@ class Facts:
 
 @dataclass(frozen=True, slots=True)
 class RawEpisode:
+    """One episode as it is stored. `problem` says why it cannot be used, if it cannot."""
+
     recording: str
     label: str
     """Its group or number in the recording; empty if it is the whole file."""

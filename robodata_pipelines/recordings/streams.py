@@ -16,6 +16,8 @@ from robodata_pipelines.storage.location import Location
 
 
 class StreamReader:
+    """Opens the recordings in one folder as they are needed."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._open: dict[str, Container] = {}

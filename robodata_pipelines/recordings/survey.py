@@ -32,6 +32,8 @@ _MAX_SIDECAR_BYTES = 256 << 20
 
 @dataclass
 class Survey:
+    """A listing, and the contents of each recording in it, by path."""
+
     listing: Listing
     contents: dict[str, Contents] = field(default_factory=dict)
     memo: dict[str, Contents] = field(default_factory=dict)
@@ -75,6 +77,8 @@ def _contents(recording: Recording, listing: Listing, settings: DatasetSettings,
 
 
 class _Surveyor:
+    """Cuts one open recording into episodes, and describes each."""
+
     def __init__(
         self, recording: Recording, listing: Listing, settings: DatasetSettings, reader: StreamReader, tree: Tree
     ) -> None:

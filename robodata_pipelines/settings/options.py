@@ -77,6 +77,8 @@ SHAPING = (
 
 
 class Options(BaseModel):
+    """A group of settings that refuses any key it does not know."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", populate_by_name=True, coerce_numbers_to_str=True, defer_build=True
     )
@@ -95,6 +97,8 @@ class Options(BaseModel):
 
 
 class UnknownKeyError(ValueError):
+    """A settings key that does not exist. The message suggests the nearest one."""
+
     def __init__(self, key: str, valid: list[str]) -> None:
         hint = "Inside { }, put a value that holds a comma in quotes." if key.isdigit() else suggest(key, valid)
         super().__init__(f"unknown key. {hint}")
@@ -102,6 +106,8 @@ class UnknownKeyError(ValueError):
 
 
 class CameraSettings(Options):
+    """One entry of `cameras`: how a camera's pictures are stored, and what to do to them."""
+
     color_order: Annotated[Literal["rgb", "bgr"], Lowered] = "rgb"
     flip: Annotated[Literal["none", "vertical", "horizontal", "both"], Lowered] = "none"
     resize: Size | None = None
@@ -122,12 +128,16 @@ class CameraSettings(Options):
 
 
 class FeatureSettings(Options):
+    """One entry of `features`: the keys that a numeric feature is joined from, its type and its names."""
+
     sources: Texts = Field(default=(), alias="from")
     dtype: NumberType | None = None
     names: Texts | None = None
 
 
 class StatsSettings(Options):
+    """`stats`: which features are measured, and how."""
+
     features: Texts | None = None
     video_frames_per_episode: int = Field(default=32, gt=0)
     quantiles: Annotated[Literal["exact", "lerobot"], Lowered] = "exact"
@@ -139,6 +149,8 @@ class StatsSettings(Options):
 
 
 class CropSettings(Options):
+    """`crop`: a box and a size for each camera."""
+
     roi_mode: Annotated[Literal["center_square", "manual"], Lowered] | None = None
     crop_params: dict[str, Box] = {}
     resize_size: Size | dict[str, Size | None] | None = DEFAULT_CROP_SIZE

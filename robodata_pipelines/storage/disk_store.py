@@ -16,6 +16,8 @@ SIDE_SUFFIX = ".robodata"
 
 
 class DiskStore(Store):
+    """Publishes by exchanging the dataset's folder for a staged one."""
+
     def __init__(self, location: LocalLocation) -> None:
         # If the place is a link, the folder that it leads to is the one to swap.
         self._root = Path(location.resolved())

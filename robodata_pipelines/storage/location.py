@@ -122,6 +122,8 @@ class Location(ABC):
 
 @dataclass(frozen=True)
 class LocalLocation(Location):
+    """A file or folder on this machine, or on a disk that it has mounted."""
+
     path: Path
 
     def __str__(self) -> str:

@@ -27,6 +27,8 @@ _answered: set[tuple[str, str]] = set()
 
 @dataclass(frozen=True)
 class RemoteLocation(Location):
+    """An object or a prefix behind a URL. `options` are fsspec's, as JSON."""
+
     protocol: str
     path: str
     options: str = field(repr=False)

@@ -23,6 +23,8 @@ _NO_WORKER_SECONDS = 120
 
 
 class ClusterWorkers(Workers):
+    """The workers of a Dask cluster that somebody else has started."""
+
     is_remote = True
 
     def __init__(self, address: str) -> None:

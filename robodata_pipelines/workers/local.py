@@ -112,6 +112,8 @@ def preload(*modules: str) -> None:
 
 
 class _NoPandas:
+    """An import hook that makes pandas look uninstalled."""
+
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
             raise ModuleNotFoundError("robodata's own processes do without pandas", name=name)

@@ -14,6 +14,8 @@ _held = threading.local()
 
 
 class Task(Protocol[Result_co]):
+    """A piece of work that can be pickled and sent to another process."""
+
     @property
     def subject(self) -> str:
         """What it works on, for when its worker dies."""

@@ -1,6 +1,5 @@
 """Nothing already done is done again, and what is published keeps its place."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -58,14 +57,6 @@ def as_buffer(raw, episodes):
 
 
 layouts = pytest.mark.parametrize("store", [as_files, as_groups, as_flat, as_buffer])
-
-
-@pytest.fixture
-def encodings(monkeypatch):
-    """The videos that were really encoded, whatever the result claims."""
-    calls, encode = [], video_writer.encode
-    monkeypatch.setattr(video_writer, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
-    return calls
 
 
 @layouts
@@ -288,22 +279,6 @@ def test_versions_and_pins(raw, out):
     convert(raw, out.parent / "plain", limit=1)
     convert(raw, out.parent / "plain")
     assert not (out.parent / ".plain.robodata/versions").exists()
-
-
-def test_the_manifest_records_sources_settings_and_checksums(raw, out):
-    import xxhash
-
-    convert(aloha(raw))
-    manifest = json.loads((out / "meta/robodata.json").read_text())
-    assert (manifest["format"], manifest["settings"]["fps"]) == (1, "30")
-    assert [one["source"] for one in manifest["episodes"]] == [f"episode_{n}.hdf5" for n in range(3)]
-    files = set(snapshot(out)) - {"meta/robodata.json"}
-    assert {path: one["checksum"] for path, one in manifest["files"].items()} == {
-        path: xxhash.xxh3_128_hexdigest((out / path).read_bytes()) for path in files
-    }
-    (out / "meta/robodata.json").write_text(json.dumps(manifest | {"format": 2}))
-    with pytest.raises(RobodataError, match="newer"):
-        convert(raw, force=True)
 
 
 def test_each_chunk_is_read_once_even_across_episodes(raw, monkeypatch):

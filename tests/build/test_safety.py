@@ -2,7 +2,6 @@
 
 import errno
 import io
-import itertools
 import json
 import shutil
 import signal
@@ -16,8 +15,12 @@ import pytest
 
 from robodata_pipelines import RobodataError, verify
 from robodata_pipelines.build import assembly
+from robodata_pipelines.published.manifest import read_manifest
+from robodata_pipelines.published.state import examine
 from robodata_pipelines.storage.location import LocalLocation
-from tests.support.reading import ROBODATA, Output, command, convert, flip_byte, snapshot
+from robodata_pipelines.storage.places import locate
+from tests.support.faults import with_faults
+from tests.support.reading import ROBODATA, Output, command, content, convert, flip_byte, snapshot
 from tests.support.recordings import TOP, add_aloha, aloha
 from tests.support.servers import wait_for
 
@@ -32,29 +35,19 @@ def test_a_fault_at_every_change_to_the_disk(raw, tmp_path, fault, swap):
     for episode in (0, 1):
         add_aloha(raw, episode)
         convert(raw, out, {"keep_versions": 2})
-    shutil.copytree(home, tmp_path / "saved")
     add_aloha(raw, 8, name="episode_1.hdf5")
     add_aloha(raw, 2)
-    old, new = [(0, 6), (1, 6)], [(0, 6), (8, 6), (2, 6)]
-    script = [sys.executable, "-m", "tests.support.faults", fault, swap, raw, out]
-    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as builds:
-        for point in itertools.count():
-            shutil.rmtree(home)
-            shutil.copytree(tmp_path / "saved", home)
-            print(point, file=builds.stdin)
-            status = int(builds.stdout.readline())
-            assert status in (0, -9 if fault == "kill" else 1)
-            finished = len(list(home.glob(".out.robodata/pieces/*.json")))
-            # Only a kill between two renames leaves no folder, until the next run completes them.
-            if out.exists() or (fault, swap) != ("kill", "renames"):
-                assert Output(out).holds(new if len(Output(out).lengths) == 3 else old)
-                verify(out, workers=0)
-            rerun = convert(raw, out, {"keep_versions": 2})
-            assert rerun.holds(new)
-            assert rerun.result.converted <= 2 - finished
-            if status == 0:
-                break
-    assert point >= 30
+    fresh = convert(raw, tmp_path / "fresh")
+    assert (Output(out).holds([(0, 6), (1, 6)]), fresh.holds([(0, 6), (8, 6), (2, 6)])) == (True, True)
+    old, new = content(out), content(fresh.root)
+    for _ in with_faults(fault, swap, raw, out, home):
+        finished = len(list(home.glob(".out.robodata/pieces/*.json")))
+        # Only a kill between two renames leaves no folder, until the next run completes them.
+        if out.exists() or (fault, swap) != ("kill", "renames"):
+            assert content(out) in (old, new)
+            assert not examine(locate(out), read_manifest(locate(out)), thorough=True).damaged
+        assert convert(raw, out, {"keep_versions": 2}).result.converted <= 2 - finished
+        assert content(out) == new
 
 
 def test_a_damaged_piece_is_made_again(raw, out, monkeypatch):

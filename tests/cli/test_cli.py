@@ -16,7 +16,7 @@ def test_the_commands_in_turn(raw, out, tmp_path):
     aloha(raw)
     (raw / "episode_3.hdf5").write_bytes(b"broken")
     assert "observations/qpos" in command("inspect", raw).stdout
-    done = command("convert", raw, out, "--fps", "29,97", "--task", "Pick.", "--json")
+    done = command("convert", raw, out, "--fps", "29,97", "--task", "Pick.", "--json", fresh=True)
     (built,) = done.objects
     assert done.returncode == 3
     assert [built[key] for key in ("status", "episodes", "frames", "converted", "reused")] == ["written", 3, 18, 3, 0]
@@ -47,7 +47,7 @@ def test_wrong_usage_exits_2(arguments):
 
 
 def test_a_failure_is_a_sentence_and_a_json_object(tmp_path):
-    done = command("convert", tmp_path / "nowhere", tmp_path / "out", "--json")
+    done = command("convert", tmp_path / "nowhere", tmp_path / "out", "--json", fresh=True)
     assert (done.returncode, done.objects[0]["status"]) == (1, "failed")
     assert "nowhere does not exist" in done.objects[0]["error"]
     assert not list(tmp_path.iterdir())
@@ -74,7 +74,7 @@ def test_init_writes_the_projects_own_settings_files_once(tmp_path):
         assert (tmp_path / "lab" / name).read_text() == (PROJECT / name).read_text()
     assert (tmp_path / "lab/robodata.yaml").exists()
     assert "never overwritten" in command("init", tmp_path / "lab").stderr
-    assert "robodata init" in command("up", cwd=tmp_path).stderr
+    assert "robodata init" in command("up", cwd=tmp_path, fresh=True).stderr
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,8 @@ def test_late_episodes_of_a_shared_file(lerobot, raw, out, backend):
 
 @backends
 @pytest.mark.parametrize(
-    ("codec", "size"), [("h264", (96, 192)), ("h264", (720, 1280)), ("h264", (47, 63)), ("av1", (96, 192))]
+    ("codec", "size"),
+    [("h264", (96, 192)), ("h264", (720, 1280)), ("h264", (47, 63)), ("h264", (90, 160)), ("av1", (96, 192))],
 )
 def test_colour_chart(lerobot, raw, out, backend, codec, size):
     """A wrong matrix or range would be off by 15 levels or more."""

@@ -1,7 +1,6 @@
 """Statistics against numpy, and against lerobot 0.4.4 where its quantiles are asked for."""
 
 import json
-import tracemalloc
 
 import av
 import numpy as np
@@ -10,32 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from robodata_pipelines import RobodataError, stats
-from robodata_pipelines.dataset import table_stats, video_reader
+from robodata_pipelines.dataset import video_reader
 from tests.support.lerobots import NEW, OLD
 from tests.support.reading import Output, command, convert, crop, snapshot
 from tests.support.recordings import TOP, add_aloha, aloha, vectors, write_hdf5
+from tests.support.statistics import LEVELS, agree, by_numpy
 from tests.support.written import LENGTHS, STILL
-
-LEVELS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-
-
-def by_numpy(values):
-    flat = np.asarray(values, np.float64).reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
-    expected = {
-        "min": flat.min(0),
-        "max": flat.max(0),
-        "mean": flat.mean(0),
-        "std": flat.std(0),
-        "count": [len(values)],
-    }
-    return expected | {name: np.quantile(flat, level, axis=0) for name, level in LEVELS.items()}
-
-
-def agree(found, expected, tolerance=1e-9):
-    assert set(found) == set(expected)
-    for name, values in expected.items():
-        assert np.ravel(found[name]) == pytest.approx(values, rel=tolerance, abs=tolerance), name
-    return True
 
 
 def of_episode(output, episode, feature):
@@ -87,26 +66,6 @@ def test_skip_narrow_and_no_write(written):
             stats(written, features=[name])
 
 
-@pytest.mark.parametrize(
-    "episodes",
-    [
-        [np.random.default_rng(n).random(100) + 5 * n for n in range(3)],
-        [np.arange(50.0) ** 2],
-        [np.float32([10000, 10001, 10002])],
-        [1.7e9 + np.arange(100) / 30, 1.7e9 + 4 + np.arange(7) / 30],
-        [np.stack([np.full(99, 2.0), 1.569 + np.linspace(-5e-4, 5e-4, 99)], 1).astype(np.float32)],
-        [np.random.default_rng(0).integers(0, 65536, (40, 2), np.uint16), np.uint16([[1, 2]])],
-        [np.random.default_rng(0).normal(size=(length, 3)) for length in (5, 200_000, 3)],
-    ],
-    ids=["disjoint", "short", "large offset", "epoch", "constant", "uint16", "longer than a batch"],
-)
-def test_tables_equal_numpy(raw, episodes):
-    output = table(raw, episodes)
-    assert agree(output.stats["action"], by_numpy(np.concatenate(episodes)))
-    for number, values in enumerate(episodes):
-        assert agree(of_episode(output, number, "action"), by_numpy(values))
-
-
 def test_nan_and_infinity_are_left_out_and_reported(raw, out):
     values = np.array([[1, np.nan], [np.inf, np.nan], [3, np.nan], [-np.inf, np.nan]])
     output = table(raw, [values])
@@ -119,22 +78,6 @@ def test_nan_and_infinity_are_left_out_and_reported(raw, out):
     ]
     assert stats(out, write=False, workers=0).not_finite == {"action": 6}
     assert "6 NaN or infinite" in output.remarks
-
-
-@pytest.mark.slow
-def test_ten_million_rows_are_exact_in_bounded_memory():
-    def blocks():
-        return (np.random.default_rng(n).random((100_000, 14), np.float32) for n in range(100))
-
-    tracemalloc.start()
-    found = table_stats.measure(blocks(), (14,), [5000] * 2000, "exact")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    last = np.concatenate([block[:, 13].astype(np.float64) for block in blocks()])
-    assert [found.whole[name][13] for name in LEVELS] == pytest.approx(
-        np.quantile(last, list(LEVELS.values())), abs=1e-12
-    )
-    assert (found.sampled_rows, peak < 150e6) == (0, True)
 
 
 def test_large_arrays_use_a_seeded_sample_and_say_so(raw, out, monkeypatch):

@@ -1,20 +1,16 @@
-"""`verify` finds each kind of fault in a dataset from any writer, and the quality check each kind of oddity."""
+"""`verify` finds each kind of fault in a dataset from any writer."""
 
 import json
 import shutil
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from robodata_pipelines import RobodataError, verify
-from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.dataset import video_writer
-from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.storage.places import locate
 from tests.support.reading import convert
-from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors, write_hdf5
+from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors
 
 EPISODES, DATA = "meta/episodes/chunk-000/file-000.parquet", "data/chunk-000/file-000.parquet"
 VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
@@ -112,71 +108,3 @@ def test_a_build_that_fails_its_checks_is_not_published(raw, out, monkeypatch):
     with pytest.raises(RobodataError, match="failed its checks"):
         convert(aloha(raw))
     assert not out.exists()
-
-
-def lively(episode, length=20):
-    rng = np.random.default_rng(episode)
-    arrays = {
-        key: rng.normal(size=(length, 4)).astype(np.float32)
-        for key in ("action", "observations/qpos", "observations/qvel")
-    }
-    return arrays | {"timestamp": 1.7e9 + np.arange(length) / 30}
-
-
-def oddities(raw, change=lambda episode, arrays: None, lengths=(20,) * 5):
-    for episode, length in enumerate(lengths):
-        arrays = lively(episode, length)
-        change(episode, arrays)
-        add_aloha(raw, episode, length, **arrays)
-    return find_oddities(Dataset(locate(convert(raw).root)))
-
-
-def test_sound_data_raises_no_alarm(raw):
-    assert oddities(raw) == []
-
-
-@pytest.mark.parametrize(
-    ("key", "where", "value", "episodes", "message"),
-    [
-        ("action", np.s_[3, 2], np.nan, [1], "'action', dimension 2: NaN or infinite values in episode 1."),
-        ("action", np.s_[:, 1], 2, range(5), "'action' is constant over all episodes in dimension 1 at 2."),
-        (
-            "action",
-            np.s_[:, 3],
-            1.569 + np.linspace(-5e-4, 5e-4, 20),
-            range(5),
-            "nearly constant over all episodes in dimension 3",
-        ),
-        ("observations/qpos", np.s_[14:], 0, [2], "in episode 2 (the last 6 of 20 frames)"),
-        (
-            "timestamp",
-            np.s_[9:],
-            1.7e9 + 1 + np.arange(11) / 30,
-            [3],
-            "timestamps in episode 3 (a step of 0.7333 before frame 9",
-        ),
-        ("observations/images/top", np.s_[:], 0, [4], f"Camera '{TOP}' is black in episode 4"),
-        ("observations/images/top", np.s_[10:], paint([7]), [0], f"Camera '{TOP}' is frozen in episode 0"),
-    ],
-)
-def test_oddities_name_the_episode_and_dimension(raw, key, where, value, episodes, message):
-    def change(episode, arrays):
-        if episode in episodes:
-            arrays.setdefault(key, paint(ids(episode, 20)))[where] = value
-
-    (finding,) = oddities(raw, change)
-    assert message in finding
-
-
-def test_duplicates_and_outlying_lengths(raw):
-    add_aloha(raw, 1, 20, name="episode_9.hdf5", **lively(1))
-    assert oddities(raw, lengths=(20, 20, 3, 22, 19)) == [
-        "Episodes 1, 5 are duplicates of each other.",
-        "Outlying length in episode 2 (3 frames), where 20 frames is usual.",
-    ]
-
-
-def test_a_clock_that_stands_still_for_most_of_an_episode(raw):
-    write_hdf5(raw / "a.h5", {"action": vectors(0, 20), "timestamp": np.minimum(np.arange(20), 4) / 30})
-    findings = find_oddities(Dataset(locate(convert(raw).root)))
-    assert any("a step of 0 before frame 5" in finding for finding in findings)

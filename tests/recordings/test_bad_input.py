@@ -189,7 +189,7 @@ def test_a_chunk_that_is_cut_short(raw, version):
 
 def test_a_missing_picture_chunk_is_not_silent(raw):
     (buffer(raw / "a.zarr", [(0, 4), (1, 4)]) / "data/top/1.0.0.0").unlink()
-    assert "reads as zeros, in a.zarr:1" in convert(raw).remarks
+    assert "a.zarr:1: Part of 'top' is not stored" in convert(raw).remarks
 
 
 def test_a_buffer_without_its_ends_is_not_one_long_episode(raw):

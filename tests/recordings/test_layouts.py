@@ -447,7 +447,7 @@ def test_hdf5_plugin_filter(raw, out):
         for key, values in aloha_arrays(0, 6).items():
             file.create_dataset(key, data=values, **hdf5plugin.Blosc(cname="zstd"))
     # In a new process, where nothing has registered the filter yet.
-    assert command("convert", raw, out, "--fps", 30).returncode == 0
+    assert command("convert", raw, out, "--fps", 30, fresh=True).returncode == 0
     assert Output(out).holds([(0, 6)])
 
 

@@ -128,10 +128,12 @@ def test_odd_and_tiny_sizes_keep_their_size(raw, out, codec):
         (32, 256),
         (256, 32),
         (34, 50),
+        (2, 32),
+        (90, 160),
     ]
     cameras = {f"images/c{h}x{w}": np.full((3, h, w, 3), (200, 120, 40), np.uint8) for h, w in sizes}
     write_hdf5(raw / "a.h5", cameras | {"action": vectors(0, 3)})
-    assert command("convert", raw, out, "--fps", 30, "--codec", codec).returncode == 0
+    assert command("convert", raw, out, "--fps", 30, "--codec", codec, fresh=True).returncode == 0
     output = Output(out)
     for height, width in sizes:
         pictures = output[f"observation.images.c{height}x{width}"]

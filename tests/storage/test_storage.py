@@ -17,7 +17,7 @@ from robodata_pipelines.build import assembly
 from robodata_pipelines.storage import bucket_store, remote
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.ranged_file import RangedFile
-from tests.support.reading import ROBODATA, Output, command, convert, snapshot
+from tests.support.reading import ROBODATA, Output, command, content, convert
 from tests.support.recordings import TOP, add_aloha, aloha, buffer, vectors, write_hdf5
 
 THREE = [(0, 6), (1, 7), (2, 5)]
@@ -93,8 +93,8 @@ def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
     assert [path[-12:-4] for path in content if path.endswith(".mp4")] == ["file-003"] * 2 * place.is_bucket
     output = place.pulled()
     assert output.holds([*THREE, (3, 6)])
-    # One data file and two videos; the card, and three files of meta/.
-    assert (first.fetched_files, output.result.fetched_files) == (14, 7)
+    # One data file and two videos; the card, three files of meta/, and one episode list.
+    assert (first.fetched_files, output.result.fetched_files) == (17, 11)
     assert place.pulled().result.status == place.convert(SMALL_FILES).status == "skipped"
 
 
@@ -196,7 +196,10 @@ def test_two_builders_cannot_both_win(in_bucket, raw, tmp_path, monkeypatch):
         manifest = seal(*arguments)
         (tmp_path / "machine").mkdir()
         monkeypatch.setenv("TMPDIR", str(tmp_path / "machine"))
-        assert command("convert", in_bucket.raw, in_bucket.out, "--fps", 30, "--task", "theirs").returncode == 0
+        assert (
+            command("convert", in_bucket.raw, in_bucket.out, "--fps", 30, "--task", "theirs", fresh=True).returncode
+            == 0
+        )
         return manifest
 
     monkeypatch.setattr(assembly, "seal", seal_and_be_overtaken)
@@ -210,8 +213,7 @@ def test_disks_and_buckets_mix(in_bucket, raw, out):
     robodata.convert(aloha(raw), in_bucket.out, fps=30, workers=0)
     in_bucket.upload(raw)
     assert convert(in_bucket.raw, out).holds(THREE)
-    pulled, local = snapshot(in_bucket.pulled().root), snapshot(out)
-    assert {path for path in local if pulled[path] != local[path]} == {"meta/robodata.json"}
+    assert content(in_bucket.pulled().root) == content(out)
 
 
 def test_many_folders_are_listed_at_once_and_big_files_read_in_ranges(in_bucket, raw, monkeypatch):

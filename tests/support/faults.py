@@ -6,7 +6,10 @@ It forks for each n that it reads from stdin, and answers with the exit status, 
 """
 
 import errno
+import itertools
 import os
+import shutil
+import subprocess
 import sys
 
 import av  # noqa: F401
@@ -15,6 +18,7 @@ import h5py  # noqa: F401
 
 from robodata_pipelines import RobodataError, convert
 from robodata_pipelines.storage import disk_store
+from robodata_pipelines.workers.local import preload
 
 CHANGES = {"os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "swap"}
 
@@ -40,6 +44,23 @@ def build(fault, point, source, destination):
     return 0
 
 
+def with_faults(fault, swap, source, destination, home):
+    """For each point in turn: restores `home`, runs a build that meets the fault there, and yields."""
+    saved = shutil.copytree(home, home.with_name("saved"))
+    script = [sys.executable, "-m", __name__, fault, swap, source, destination]
+    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as builds:
+        for point in itertools.count():
+            shutil.rmtree(home)
+            shutil.copytree(saved, home)
+            print(point, file=builds.stdin)
+            status = int(builds.stdout.readline())
+            assert status in (0, -9 if fault == "kill" else 1)
+            yield point
+            if status == 0:
+                break
+    assert point >= 20
+
+
 if __name__ == "__main__":
     fault, swap, source, destination = sys.argv[1:]
     exchange = disk_store.exchange
@@ -49,6 +70,7 @@ if __name__ == "__main__":
         return swap == "exchange" and exchange(*paths)
 
     disk_store.exchange = audited_exchange
+    preload("av", "cv2", "h5py", "pandas")
     for line in sys.stdin:
         if not (child := os.fork()):
             status = 3

@@ -1,5 +1,6 @@
 """Reads a v3.0 dataset with pyarrow, PyAV and Pillow alone, by the rules that lerobot follows."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -13,8 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+from typer.testing import CliRunner
 
 import robodata_pipelines as robodata
+from robodata_pipelines.cli import commands
 from tests.support.recordings import TOP, ids, number_in
 
 ROBODATA = str(Path(sys.executable).with_name("robodata"))
@@ -102,9 +105,22 @@ def snapshot(root):
     return {str(file.relative_to(root)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
-def command(*arguments, **options):
-    done = subprocess.run([ROBODATA, *map(str, arguments)], capture_output=True, text=True, **options)
-    assert "Traceback" not in done.stderr, done.stderr
+def content(root):
+    """All but the manifest, which also says where the sources lie and when they were written."""
+    return {path: digest for path, digest in snapshot(root).items() if not path.startswith("meta/robodata")}
+
+
+def command(*arguments, cwd=None, fresh=False):
+    """The `robodata` command. It runs in this process, which saves a second, unless it has to be a `fresh` one."""
+    words = [str(word) for word in arguments]
+    if fresh:
+        done = subprocess.run([ROBODATA, *words], capture_output=True, text=True, cwd=cwd)
+        assert "Traceback" not in done.stderr, done.stderr
+    else:
+        commands._around.cache_clear()
+        with contextlib.chdir(cwd or "."):
+            run = CliRunner().invoke(commands.app, words, catch_exceptions=False)
+        done = subprocess.CompletedProcess(words, run.exit_code, run.stdout, run.stderr)
     done.objects = [json.loads(line) for line in done.stdout.splitlines()] if "--json" in arguments else []
     return done
 

@@ -9,7 +9,7 @@ import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from tests.storage.test_storage import Place
 from tests.support.dagster_dev import DagsterDev
-from tests.support.reading import Output, command, convert, crop, snapshot
+from tests.support.reading import Output, command, content, convert, crop
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import PROJECT, DaskCluster, free_ports, kill
 
@@ -22,10 +22,6 @@ def clusters(tmp_path):
     yield lambda **options: started.append(DaskCluster(tmp_path / "dask", **options)) or started[-1]
     for cluster in started:
         cluster.stop()
-
-
-def content(root):
-    return {path: digest for path, digest in snapshot(root).items() if path != "meta/robodata.json"}
 
 
 def test_a_worker_is_killed_and_the_dataset_equals_a_local_build(clusters, raw, out, tmp_path):
@@ -56,7 +52,7 @@ def test_an_unreachable_scheduler(raw):
 
 def test_a_worker_with_another_version(clusters, raw, tmp_path):
     package = shutil.copytree(PROJECT / "robodata_pipelines", tmp_path / "other/robodata_pipelines")
-    (package / "__init__.py").write_text((package / "__init__.py").read_text().replace(robodata.__version__, "9.9"))
+    (package / "release.py").write_text((package / "release.py").read_text().replace(robodata.__version__, "9.9"))
     cluster = clusters(workers=0)
     cluster.add_worker(environment={"PYTHONPATH": str(package.parent)})
     with pytest.raises(RobodataError, match=r"another version of robodata-pipelines \(9\.9"):

@@ -64,6 +64,8 @@ class Stored:
 
 @dataclass
 class Tree:
+    """The structure of one recording: its arrays, attributes, and the reasons why any were skipped, all by path."""
+
     arrays: dict[str, Stored] = field(default_factory=dict)
     attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For every group, '' being the root, and for the arrays that have any."""

@@ -21,6 +21,8 @@ class _DeadEndError(Exception):
 
 
 class Hdf5Container(Container):
+    """One HDF5 file. It follows links itself, so that none leads outside the dataset's folder."""
+
     def _open_file(self) -> None:
         self._datasets: dict[str, tuple[Any, Stored]] = {}
         with reading("the file"):

@@ -32,6 +32,8 @@ _CHUNK_NAME = re.compile(r"(?:c[./])?(\d+)(?:[./]\d+)*")
 
 
 class ZarrContainer(Container):
+    """One zarr group with all that is below it."""
+
     def _open_file(self) -> None:
         zipped = self.name.lower().endswith(".zip")
         self._zip: zipfile.ZipFile | None = None

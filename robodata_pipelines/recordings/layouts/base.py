@@ -38,6 +38,8 @@ class Cut:
 
 @dataclass(frozen=True)
 class Split:
+    """A recording's episodes, under the name of the layout that found them."""
+
     layout: str
     cuts: list[Cut]
     left_out: dict[str, Omission] = field(default_factory=dict)

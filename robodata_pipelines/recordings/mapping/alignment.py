@@ -14,6 +14,8 @@ Streams = Sequence[Stream]
 
 @dataclass(frozen=True)
 class Aligned:
+    """An episode's streams that have a row for each step, and the number of steps."""
+
     steps: int
     streams: tuple[Stream, ...]
     one_longer: tuple[str, ...]

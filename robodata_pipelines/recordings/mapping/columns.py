@@ -22,6 +22,8 @@ _BATCH_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class KeySlice:
+    """A source key, or some of its values."""
+
     key: str
     part: tuple[int | None, int | None, int | None] | None = None
     """A slice of the last axis."""
@@ -29,6 +31,8 @@ class KeySlice:
 
 @dataclass(frozen=True)
 class Picture:
+    """What is done to each stored picture on its way into the dataset."""
+
     geometry: Geometry
     fourth: bool = False
     """Whether this is the fourth channel, rather than the first three."""
@@ -48,6 +52,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Column:
+    """How one feature is made: from which keys, and into what shape and type."""
+
     name: str
     kind: Kind
     inputs: tuple[KeySlice, ...]

@@ -29,6 +29,8 @@ _SAMPLE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Geometry:
+    """The sides and channels of a stored picture."""
+
     height: int
     width: int
     channels: int

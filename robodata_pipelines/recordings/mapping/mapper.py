@@ -32,6 +32,8 @@ _LACKING = {
 
 @dataclass
 class Mapped:
+    """The features for one set of streams, and the keys that get none."""
+
     columns: list[Column] = field(default_factory=list)
     left_out: dict[str, Omission] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)

@@ -23,6 +23,8 @@ from robodata_pipelines.settings.options import DatasetSettings
 
 @dataclass(frozen=True)
 class PlannedEpisode:
+    """An episode that fits the dataset, with the features and the number of frames that it will have."""
+
     raw: RawEpisode
     columns: tuple[Column, ...]
     length: int
@@ -36,6 +38,8 @@ class PlannedEpisode:
 
 @dataclass
 class Plan:
+    """What converting would make: the episodes that fit, what they share, and remarks on the others."""
+
     episodes: list[PlannedEpisode] = field(default_factory=list)
     excluded: dict[str, str] = field(default_factory=dict)
     """The sources that the settings leave out, with their signatures."""
@@ -54,6 +58,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """An episode that can be mapped on its own, before it is compared with the others."""
+
     raw: RawEpisode
     aligned: Aligned
     mapped: Mapped

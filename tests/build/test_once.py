@@ -1,0 +1,35 @@
+"""A command reads and writes each of its notes once."""
+
+from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.storage.disk_store import DiskStore
+from robodata_pipelines.storage.location import LocalLocation
+from tests.support.reading import Output, command, convert, crop
+from tests.support.recordings import add_aloha, aloha
+
+
+def counted(monkeypatch, owner, name, note=lambda *_: None):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(note(*given)) or real(*given))
+    return calls
+
+
+def test_an_append_lists_reads_and_publishes_once(raw, out, monkeypatch):
+    crop(convert(aloha(raw)).root)
+    add_aloha(raw, 3)
+    listed = counted(monkeypatch, LocalLocation, "children", lambda folder: folder.path)
+    read = counted(monkeypatch, LocalLocation, "read_bytes", lambda file, *_: file.path)
+    published = counted(monkeypatch, DiskStore, "publish")
+    convert(raw)
+    assert (listed.count(raw), read.count(out / "meta/robodata.json"), len(published)) == (1, 1, 1)
+    read.clear()
+    cropped = crop(out).root
+    assert [read.count(root / "meta/robodata.json") for root in (out, cropped)] + [len(published)] == [1, 1, 2]
+
+
+def test_a_command_loads_the_labs_settings_once(raw, tmp_path, monkeypatch):
+    aloha(raw / "arm")
+    (tmp_path / "robodata.yaml").write_text("{raw: raw, defaults: {fps: 25}}")
+    monkeypatch.chdir(tmp_path)
+    loaded = counted(monkeypatch, LabConfig, "load")
+    assert command("convert", "raw/arm", "data/lerobot/arm", "--workers", 0).returncode == 0
+    assert (len(loaded), Output(tmp_path / "data/lerobot/arm").info["fps"]) == (1, 25)

@@ -1,0 +1,31 @@
+"""A program written against a release keeps working, and a newcomer finds every module and class explained."""
+
+import ast
+import json
+
+from robodata_pipelines.cli.commands import app
+from robodata_pipelines.definitions import defs
+from robodata_pipelines.settings.options import DatasetSettings, LabSettings
+from tests.support.interface import describe
+from tests.support.servers import PROJECT
+
+
+def test_all_that_the_release_offered_is_still_there():
+    today = describe(app, defs, [DatasetSettings, LabSettings])
+    for name, promised in json.loads((PROJECT / "tests/stored/interface-1.json").read_text()).items():
+        found = today[name]
+        if isinstance(promised, list) and not name.startswith("robodata "):
+            # A function may gain keyword arguments that have defaults.
+            found = [one for one in found if one in promised or one[1] != "KEYWORD_ONLY" or one[2] == "required"]
+        assert found == promised, name
+
+
+def test_every_module_and_class_has_a_docstring():
+    trees = {file: ast.parse(file.read_text()) for file in (PROJECT / "robodata_pipelines").rglob("*.py")}
+    assert len(trees) > 100
+    assert not [
+        f"{file.name} {getattr(node, 'name', '')}"
+        for file, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]

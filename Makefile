@@ -13,7 +13,7 @@ install = $(UV) venv --quiet --allow-existing --python "$$($(2) -c 'import sys; 
 	--editable . --requirements pyproject.toml --all-extras --group dev --constraints \
 	"constraints/python$$($(2) -c 'import sys; print("3.11" if sys.version_info < (3, 12) else "3.12")').txt"
 
-.PHONY: install demo up test quick lint bench pins
+.PHONY: install demo up test quick lint bench pins bytecode
 
 install: .venv/installed
 
@@ -24,11 +24,15 @@ demo: .venv/installed
 up: .venv/installed
 	$(BIN)/robodata up --port $(PORT)
 
-test: .venv/installed .venv-other/installed .tools/old-readers/installed
+test: bytecode .venv-other/installed .tools/old-readers/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-quick: .venv/installed
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+quick: bytecode
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+# Where Python is told to write none, each process that a test starts would compile the package again.
+bytecode: .venv/installed
+	$(BIN)/python -m compileall -q robodata_pipelines tests/support
 
 lint: .venv/installed
 	$(BIN)/ruff check .

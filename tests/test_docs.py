@@ -8,11 +8,18 @@ import numpy as np
 import pytest
 import yaml
 
+from robodata_pipelines.analysis import findings
+from robodata_pipelines.build.loop import RunOptions, build
+from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.definitions import defs
+from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.recordings import layouts
+from robodata_pipelines.recordings.formats import CONTAINERS
+from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.settings import options as settings
-from tests.support.reading import command, convert, crop
+from robodata_pipelines.storage.places import locate
+from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import TOP, WRIST, aloha, buffer_arrays, paint, write_hdf5
 from tests.support.servers import PROJECT
 
@@ -74,12 +81,37 @@ def test_the_launchpad_example_is_valid():
     assert dg.validate_run_config(defs.resolve_job_def("build_dataset"), yaml.safe_load(example))
 
 
+def contributed(number, name):
+    module = {"__name__": __name__}
+    exec(examples("docs/contributing.md", "python")[number], module)
+    return module[name]
+
+
 def test_the_example_layout(raw, monkeypatch):
-    module = {}
-    exec(examples("docs/contributing.md", "python")[0], module)
-    monkeypatch.setattr(layouts, "LAYOUTS", (module["split"], *layouts.LAYOUTS))
+    monkeypatch.setattr(layouts, "LAYOUTS", (contributed(0, "split"), *layouts.LAYOUTS))
     write_hdf5(raw / "a.h5", buffer_arrays([(0, 4), (1, 3)]) | {"episode_lengths": np.array([4, 3])})
     assert convert(raw).holds([(0, 4), (1, 3)])
+
+
+def test_the_example_container(raw, monkeypatch):
+    monkeypatch.setitem(CONTAINERS, ".npz", contributed(1, "NpzContainer"))
+    np.savez(raw / "a.npz", **buffer_arrays([(0, 4), (1, 3)]), episode_ends=[4, 7])
+    (raw / "b.npz").write_text("broken")
+    output = convert(raw)
+    assert (output.holds([(0, 4), (1, 3)]), output.result.rejected[0].source) == (True, "b.npz")
+
+
+def test_the_example_transform(raw, out):
+    plain = convert(aloha(raw)).numbers()
+    source = FolderInput(locate(raw), settings.DatasetSettings(fps=30))
+    build("convert", source, [contributed(2, "invert")], locate(out), RunOptions(workers=0))
+    assert Output(out).numbers() == [0xFFFF - number for number in plain]
+
+
+def test_the_example_finding(raw, monkeypatch):
+    monkeypatch.setattr(findings, "FINDERS", [contributed(3, "short_episodes")])
+    found = findings.find_oddities(Dataset(locate(convert(aloha(raw, (30, 29))).root)))
+    assert sentences(found, Level.FINDING) == ["episode_1.hdf5 (episode 1): It lasts under a second."]
 
 
 def test_links_lead_somewhere():

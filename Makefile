@@ -13,7 +13,7 @@ install = $(UV) venv --quiet --allow-existing --python "$$($(2) -c 'import sys; 
 	--editable . --requirements pyproject.toml --all-extras --group dev --constraints \
 	"constraints/python$$($(2) -c 'import sys; print("3.11" if sys.version_info < (3, 12) else "3.12")').txt"
 
-.PHONY: install demo up test quick lint bench pins bytecode
+.PHONY: install demo up test quick lint bench pins bytecode fuzz lowest
 
 install: .venv/installed
 
@@ -25,7 +25,7 @@ up: .venv/installed
 	$(BIN)/robodata up --port $(PORT)
 
 test: bytecode .venv-other/installed .tools/old-readers/installed
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 quick: bytecode
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -33,6 +33,16 @@ quick: bytecode
 # Where Python is told to write none, each process that a test starts would compile the package again.
 bytecode: .venv/installed
 	$(BIN)/python -m compileall -q robodata_pipelines tests/support
+
+fuzz: bytecode
+	$(BIN)/python -m tests.support.fuzz 0 2000
+
+# The quick tests, with each dependency of the package and its s3 and dask extras at the lowest version allowed.
+lowest: | $(UV)
+	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv-lowest
+	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode --resolution lowest-direct --editable '.[s3,dask]'
+	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode hypothesis pytest pytest-timeout pytest-xdist
+	.venv-lowest/bin/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The errors that users see. Each message gives the cause and the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,9 @@ class RobodataError(Exception):
 
 
 class BadEpisodeError(RobodataError):
-    """One episode cannot be used. The others can."""
+    """One episode cannot be used. The others can. `key` names the array, if the fault is in just that one."""
+
+    key = ""
 
 
 class StorageError(RobodataError):
@@ -42,6 +45,15 @@ def some(items: Iterable[object], most: int = 5) -> str:
     """The first few items, and how many more there are."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def printable(text: object) -> str:
+    """Users' text with its control characters spelled out, so that none moves a cursor or rings a bell."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", str(text))
 
 
 def missing_extra(extra: str, purpose: str) -> RobodataError:

@@ -47,7 +47,9 @@ def decode(content: bytes, palette_indices: bool = False) -> Array:
             if image.mode == "P" and palette_indices:
                 return np.repeat(np.asarray(image)[..., None], 3, axis=2)
             picture = np.asarray(image.convert({"P": "RGB", "CMYK": "RGB", "1": "L"}.get(image.mode, image.mode)))
-    except (OSError, ValueError, SyntaxError) as error:
+    except (BadEpisodeError, MemoryError):
+        raise
+    except Exception as error:  # On damaged bytes, the decoders raise errors of any type.
         raise BadEpisodeError(f"the picture cannot be decoded ({error})") from None
     return picture.reshape(*picture.shape[:2], -1)
 
@@ -55,7 +57,7 @@ def decode(content: bytes, palette_indices: bool = False) -> Array:
 def _open(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except Exception as error:
         cause = error if isinstance(error, Image.DecompressionBombError) else "it has no valid header"
         raise BadEpisodeError(f"the picture cannot be decoded ({cause})") from None
     check_size(image.height, image.width)

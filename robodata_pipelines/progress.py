@@ -6,9 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-ENCODING = "Encoding episodes"
-"""The stage that takes most of a build."""
-
 
 @dataclass(frozen=True)
 class Progress:
@@ -33,13 +30,12 @@ OnProgress = Callable[[Progress], None]
 
 
 def throttled(write: Callable[[str], object], seconds: float) -> OnProgress:
-    """Writes a line when a stage starts and then every few seconds, and when the encoding ends."""
+    """Writes a line when a stage starts, every few seconds, and when it ends."""
     last = 0.0
 
     def report(progress: Progress) -> None:
         nonlocal last
-        is_encoded = progress.done == progress.total and progress.stage == ENCODING
-        if not progress.done or is_encoded or time.monotonic() - last >= seconds:
+        if progress.done in (0, progress.total) or time.monotonic() - last >= seconds:
             last = time.monotonic()
             write(str(progress))
 

@@ -32,6 +32,8 @@ class Remark:
     features: tuple[str, ...] = ()
     detail: str = ""
     """What holds for these episodes alone, where the text holds for others too."""
+    keys: tuple[str, ...] = ()
+    """The source keys or features that the text is about. The renderer starts the sentence with them."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ def warning(kind: str, text: str, episodes: Iterable[str] = (), features: Iterab
     return Remark(Level.WARNING, kind, text, tuple(episodes), tuple(features))
 
 
+def about(key: str, remark: Remark) -> Remark:
+    """For a text such as "is left out.", which many keys can then share."""
+    return replace(remark, keys=(key,))
+
+
 def set_aside(kind: str, source: str, reason: str) -> Remark:
     return Remark(Level.SET_ASIDE, kind, reason, (source,))
 
@@ -64,12 +71,18 @@ def concerned(remarks: Iterable[Remark], level: Level) -> list[str]:
 
 
 def sentences(remarks: Iterable[Remark], level: Level) -> list[str]:
-    """The remarks of one level. Those that say the same of several episodes become one sentence."""
-    groups: dict[str, dict[str, None]] = {}
+    """The remarks of one level. Those that say the same of several episodes or keys become one sentence."""
+    by_key: dict[tuple[str, tuple[str, ...]], dict[str, None]] = {}
     for remark in (remark for remark in remarks if remark.level == level):
         names = (f"{source} ({remark.detail})" if remark.detail else source for source in remark.episodes)
-        groups.setdefault(remark.text.removesuffix("."), {}).update(dict.fromkeys(names))
-    return [f"{some(names)}: {text}." if names else f"{text}." for text, names in groups.items()]
+        by_key.setdefault((remark.text.removesuffix("."), remark.keys), {}).update(dict.fromkeys(names))
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for (text, keys), sources in by_key.items():
+        groups.setdefault((text, tuple(sources)), []).extend(f"'{key}'" for key in keys)
+    return [
+        f"{some(names)}: " * bool(names) + "Each of " * (len(keys) > 1) + f"{some(keys, 12)} {text}.".lstrip()
+        for (text, names), keys in groups.items()
+    ]
 
 
 def reasons(remarks: Iterable[Remark]) -> str:
@@ -84,6 +97,7 @@ def render(result: Shown, remarks: Sequence[Remark]) -> Shown:
         "warnings": sentences(remarks, Level.WARNING),
         "rejected": [Rejection(one.episodes[0], one.text) for one in remarks if one.level == Level.SET_ASIDE],
         "waiting": concerned(remarks, Level.WAITING),
+        "_remarks": tuple(remarks),
     }
     return replace(result, **{name: one for name, one in shown.items() if hasattr(result, name)})  # type: ignore[type-var]
 

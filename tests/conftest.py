@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import uuid
@@ -8,10 +9,11 @@ import pytest
 
 from robodata_pipelines.dataset import video_writer
 from tests.support.lerobots import NEW, OFFLINE, OLD, Lerobot, lacking
+from tests.support.reading import convert
+from tests.support.recordings import aloha
 from tests.support.servers import PROJECT, S3_ENVIRONMENT, S3Server, find_weed
 
 pytest_plugins = ["tests.support.written"]
-pytest.register_assert_rewrite("tests.support.reading")
 os.environ.update(OFFLINE | S3_ENVIRONMENT | {"DAGSTER_DISABLE_TELEMETRY": "1"})
 for name in ("ROBODATA_CONFIG", "DAGSTER_HOME", "AWS_PROFILE"):
     os.environ.pop(name, None)
@@ -103,3 +105,18 @@ def encodings(monkeypatch):
     calls, encode = [], video_writer.encode
     monkeypatch.setattr(video_writer, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
     return calls
+
+
+@pytest.fixture(scope="session")
+def _plain(tmp_path_factory):
+    return convert(
+        aloha(tmp_path_factory.mktemp("plain") / "raw"), settings={"tasks": {"1": "Second."}}, task="First."
+    ).root
+
+
+@pytest.fixture
+def foreign(_plain, out):
+    """A dataset without our manifest, so that no checksum gives a change away."""
+    shutil.copytree(_plain, out)
+    (out / "meta/robodata.json").unlink()
+    return out

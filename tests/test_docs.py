@@ -41,6 +41,7 @@ def test_commands(page, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "made"), [(0, "small"), (1, "takes.zarr")])
+@pytest.mark.slow
 def test_python(number, made, tmp_path, monkeypatch):
     aloha(tmp_path / "recordings")
     monkeypatch.chdir(tmp_path)

@@ -11,27 +11,25 @@ import pyarrow as pa
 
 from robodata_pipelines import pixels
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.mending import TOLERANCE_SECONDS
 from robodata_pipelines.dataset.metadata import INFO, TASKS, Info
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader
-from robodata_pipelines.errors import RobodataError, StorageError, some
+from robodata_pipelines.errors import RobodataError, StorageError, counted, some
 from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Task, Workers
-
-TOLERANCE_SECONDS = 1e-4
-"""lerobot's default for finding a frame."""
 
 
 def find_problems(
     dataset: Dataset,
     workers: Workers,
     files: Collection[str] | None = None,
-    copied: Collection[str] = (),
     progress: OnProgress | None = None,
-) -> list[str]:
-    """Checks the metadata, and the content of `files` (default: all). `copied` videos may hold unused frames."""
+) -> tuple[list[str], list[Remark]]:
+    """Checks the metadata, and the content of `files` (default: all). Returns the faults, and warnings."""
     problems = [*_index_problems(dataset), *_file_problems(dataset), *_task_problems(dataset)]
     firsts = np.cumsum([0, *(episode.length for episode in dataset.episodes)]).tolist()
     listed = dataset.episode_column("tasks") if "tasks" in dataset.episode_table.column_names else None
@@ -40,8 +38,8 @@ def find_problems(
         tables[episode.data_file].append(episode)
         for camera, span in episode.videos.items():
             videos[span.file, camera].append(episode)
-    tasks: list[Task[list[str]]] = [
-        _VideoCheck(path, dataset.root / path, camera, episodes, dataset.info, path in copied, files is None)
+    tasks: list[Task[list[str | Remark]]] = [
+        _VideoCheck(path, dataset.root / path, camera, episodes, dataset.info, files is None)
         for (path, camera), episodes in videos.items()
         if files is None or path in files
     ]
@@ -52,14 +50,15 @@ def find_problems(
             episodes,
             [firsts[episode.index] for episode in episodes],
             dataset.info,
-            dataset.tasks,
+            dataset.task_texts,
             listed and [listed[episode.index] for episode in episodes],
         )
         for path, episodes in tables.items()
         if files is None or path in files
     ]
     found = workers.map(tasks, Meter(progress, "Verifying", [1] * len(tasks)), light=not videos and len(tasks) < 3)
-    return problems + [problem for one in found for problem in one]
+    said = [one for answer in found for one in answer]
+    return problems + [one for one in said if isinstance(one, str)], [one for one in said if isinstance(one, Remark)]
 
 
 def _index_problems(dataset: Dataset) -> Iterator[str]:
@@ -71,6 +70,8 @@ def _index_problems(dataset: Dataset) -> Iterator[str]:
         first += episode.length
     if absent := [name for name in BOOKKEEPING if name not in dataset.info.features]:
         yield f"{INFO} does not declare {some(absent)}."
+    for name in (name for name in dataset.info.pictures if not dataset.info.features[name].names):
+        yield f"{INFO} gives '{name}' no axis names, so lerobot cannot train on it."
 
 
 def _file_problems(dataset: Dataset) -> Iterator[str]:
@@ -84,8 +85,6 @@ def _file_problems(dataset: Dataset) -> Iterator[str]:
 
 def _task_problems(dataset: Dataset) -> Iterator[str]:
     table = dataset.task_table
-    if "task_index" not in table.column_names or table["task_index"].to_pylist() != list(range(table.num_rows)):
-        yield f"{TASKS} does not number its rows 0, 1, 2, ..., and lerobot looks tasks up by position."
     if dataset.declared.get("total_tasks") != table.num_rows:
         yield f"{INFO} gives total_tasks {dataset.declared.get('total_tasks')}, but {TASKS} has {table.num_rows}."
 
@@ -102,15 +101,16 @@ class _Check:
     subject: str
     file: Location
 
-    def __call__(self) -> list[str]:
+    def __call__(self) -> list[str | Remark]:
         try:
-            return [f"{self.subject}: {problem}." for problem in itertools.islice(self.problems(), 10)]
+            found = itertools.islice(self.problems(), 10)
+            return [f"{self.subject}: {one}." if isinstance(one, str) else one for one in found]
         except StorageError:
             raise
         except RobodataError as error:
             return [str(error)]
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[str | Remark]:
         raise NotImplementedError
 
 
@@ -121,10 +121,10 @@ class _TableCheck(_Check):
     episodes: list[StoredEpisode]
     firsts: list[int]
     info: Info
-    tasks: list[str]
+    tasks: dict[int, str]
     listed_tasks: list[list[str]] | None
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[str | Remark]:
         declared = {name: feature for name, feature in self.info.features.items() if feature.dtype != "video"}
         lengths = np.array([episode.length for episode in self.episodes])
         with closing(TableReader(self.file)) as reader:
@@ -144,7 +144,7 @@ class _TableCheck(_Check):
                 start += block.num_rows
         texts = defaultdict(set)
         for place, task in sorted(used):
-            if 0 <= task < len(self.tasks):
+            if task in self.tasks:
                 texts[place].add(self.tasks[task])
             else:
                 yield f"episode {self.episodes[place].index} has task_index {task}, which {TASKS} lacks"
@@ -191,10 +191,9 @@ class _VideoCheck(_Check):
     camera: str
     episodes: list[StoredEpisode]
     info: Info
-    may_hold_more: bool
     every_episode: bool
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[str | Remark]:
         fps, feature = float(self.info.fps), self.info.features[self.camera]
         with VideoReader(self.file, self.info.fps, feature.is_depth_video) as video:
             if not declares(feature, video.size):
@@ -217,8 +216,10 @@ class _VideoCheck(_Check):
                 taken[found] = True
                 ends += [wanted[0], wanted[-1]]
             rows = sum(episode.length for episode in self.episodes)
-            if len(times) - 1 < rows or (len(times) - 1 > rows and not self.may_hold_more):
+            if (unused := len(times) - 1 - rows) < 0:
                 yield f"it has {len(times) - 1} frames, but its episodes have {rows} rows"
+            elif unused:
+                yield warning("unused_frames", f"{self.subject} holds {counted(unused, 'frame')} that no episode uses.")
             # A build has just written every packet under one header, so decoding the file's two ends is enough.
             for _ in video.frames_at(sorted(set(ends if self.every_episode else ends[:1] + ends[-1:]))):
                 pass

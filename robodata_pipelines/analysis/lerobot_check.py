@@ -4,13 +4,12 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import missing_extra
-from robodata_pipelines.storage.location import LocalLocation
+from robodata_pipelines.storage.location import LocalLocation, scratch_folder
 
 _WHOLE_TABLE_BYTES = 2 << 30
 _TIMEOUT_SECONDS = 1800
@@ -29,10 +28,10 @@ def load_in_lerobot(dataset: Dataset) -> Verdict:
     """lerobot copies all tables into a cache. So of a large dataset, or one in a bucket, it gets the first episode."""
     table_bytes = sum(entry.size for path, entry in dataset.files.items() if path.startswith("data/"))
     whole = isinstance(dataset.root, LocalLocation) and table_bytes <= _WHOLE_TABLE_BYTES
-    with tempfile.TemporaryDirectory(prefix="robodata-") as folder:
+    with scratch_folder() as folder:
         root = dataset.root
         if not whole:
-            root, first = LocalLocation(Path(folder) / "dataset"), dataset.episodes[0]
+            root, first = LocalLocation(folder / "dataset"), dataset.episodes[0]
             meta = [path for path in dataset.files if path.startswith("meta/")]
             for path in (*meta, first.data_file, *(span.file for span in first.videos.values())):
                 (dataset.root / path).share_with(root / path)

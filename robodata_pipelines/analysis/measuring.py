@@ -156,11 +156,9 @@ def measure(
 def write_stats(dataset: Dataset, target: Location, measurement: Measurement, kept: metadata.Stats) -> None:
     """Writes the episode files and then stats.json, each atomically. `kept` are the entries not measured."""
     episodes = {name: stats.episodes for name, stats in measurement.features.items()}
-    start = 0
     for path in dataset.episode_files:
         table = read_table(dataset.root / path)
-        metadata.write_table(target / path, metadata.with_episode_stats(table, episodes, start))
-        start += table.num_rows
+        metadata.write_table(target / path, metadata.with_episode_stats(table, episodes, dataset.numbers))
     metadata.write_json(target / metadata.STATS, kept | measurement.stats)
 
 

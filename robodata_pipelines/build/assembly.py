@@ -83,7 +83,8 @@ class Assembly:
         files, new = self._place_files(stage)
         records = self._write_metadata(stage)
         dataset, offer = Dataset(stage), self.blueprint.offer
-        if problems := find_problems(dataset, self.workers, new, self._whole, self.progress):
+        problems, unused = find_problems(dataset, self.workers, new, self.progress)
+        if problems:
             raise VerificationError(
                 f"The new version failed its checks, and was not published: {some(problems, 3)} If the source is a "
                 "LeRobot dataset, check it with `robodata verify`; otherwise run again with `force`.",
@@ -93,7 +94,7 @@ class Assembly:
         measurement = measuring.measure(dataset, names, offer.settings.stats, self.workers, known, self.progress)
         measuring.write_stats(dataset, stage, measurement, offer.extras.stats)
         manifest = replace(manifest, episodes=measuring.with_summaries(records, measurement.summaries), files=files)
-        return seal(stage, manifest, self.published), measurement.remarks
+        return seal(stage, manifest, self.published), [*unused, *measurement.remarks]
 
     def _place_files(self, stage: Location) -> tuple[dict[str, FileRecord], list[str]]:
         """Every file's record, and the paths of those that are new."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,6 +13,7 @@ from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.published.records import COPIED, EpisodeRecord, Manifest, Origin
 from robodata_pipelines.release import __version__
+from robodata_pipelines.settings.options import DatasetSettings
 
 
 class Blueprint:
@@ -58,17 +60,23 @@ class Blueprint:
             operation=operation,
             version=self.version,
             origins=[origin],
-            settings=settings.model_dump(mode="json", exclude_unset=True, by_alias=True),
+            settings=_stored(settings),
             inherited=sorted(settings._inherited),
+            folders={folder: _stored(own) for folder, own in settings._folders.items()},
             stats_options=settings.stats.method,
             features=features_key(self.info),
             schema=offer.schema,
             decisions=offer.decisions,
             default_quality=offer.default_quality,
             labels=list(offer.labels),
+            sources=offer.sources,
             episodes=self.records,
             files={},
         )
+
+
+def _stored(settings: DatasetSettings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude_unset=True, by_alias=True)
 
 
 def features_key(info: Info) -> str:

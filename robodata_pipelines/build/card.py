@@ -1,14 +1,13 @@
-"""The dataset card, and the lines that load a dataset and train on it."""
+"""The dataset card."""
 
-import json
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import yaml
 
-from robodata_pipelines.dataset.features import Feature, plain_number
+from robodata_pipelines.dataset.features import plain_number
 from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.errors import counted, printable
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]")
 
@@ -19,7 +18,7 @@ def repo_id(name: str) -> str:
 
 def as_text(text: object) -> str:
     """Makes users' text inert in Markdown, also inside a table."""
-    return _MARKUP.sub(lambda mark: "\\" + mark[0], " ".join(str(text).split()))
+    return _MARKUP.sub(lambda mark: "\\" + mark[0], printable(" ".join(str(text).split())))
 
 
 def _table(header: list[str], rows: Sequence[Sequence[object]]) -> str:
@@ -41,7 +40,7 @@ def card(info: Info, episodes: int, frames: int, tasks: list[str]) -> str:
     sections = (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         "# LeRobot v3.0 dataset",
-        f"{episodes:,} episodes and {frames:,} frames at {plain_number(info.fps):g} fps{robot}. "
+        f"{counted(episodes, 'episode')} and {counted(frames, 'frame')} at {plain_number(info.fps):g} fps{robot}. "
         "Made with robodata-pipelines; `meta/robodata.json` gives each episode's source.",
         "## Tasks",
         "\n".join(listed),
@@ -49,20 +48,3 @@ def card(info: Info, episodes: int, frames: int, tasks: list[str]) -> str:
         _table(["Feature", "Type", "Shape"], features),
     )
     return "\n\n".join(sections) + "\n"
-
-
-def train_command(features: Mapping[str, Feature], repo: str, root: str) -> str | None:
-    """A command that trains ACT, if the dataset has what ACT needs. By default ACT fails on a depth image."""
-    pictures = {name: feature for name, feature in features.items() if feature.is_picture}
-    cameras = {name: one for name, one in pictures.items() if not one.is_depth and name.startswith("observation.")}
-    if not cameras or not {"action", "observation.state"} <= set(features):
-        return None
-    words = ["lerobot-train", f"--dataset.repo_id={repo}", f"--dataset.root={root}"]
-    words += ["--policy.type=act", "--policy.push_to_hub=false"]
-    if len(cameras) < len(pictures):
-        inputs = {"observation.state": {"type": "STATE", "shape": features["observation.state"].shape}}
-        for name, camera in cameras.items():
-            shape = camera.shape if camera.shape[0] == 3 != camera.shape[2] else (3, *camera.shape[:2])
-            inputs[name] = {"type": "VISUAL", "shape": shape}
-        words.append(f"--policy.input_features={json.dumps(inputs)}")
-    return shlex.join(words)

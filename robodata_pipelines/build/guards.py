@@ -1,28 +1,93 @@
 """What a build refuses to do to published episodes, and what it keeps of those whose sources it cannot use."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from robodata_pipelines.build.blueprint import features_key
 from robodata_pipelines.build.offer import Offer
-from robodata_pipelines.build.order import EpisodeOrder, Seat, Twins
+from robodata_pipelines.build.order import EpisodeOrder
+from robodata_pipelines.build.seating import Likeness, Seat
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.published.records import COPIED, EpisodeRecord, Manifest, Part
+from robodata_pipelines.published.state import Published
 from robodata_pipelines.remarks import Level, Remark, concerned, reasons, set_aside
-from robodata_pipelines.settings.options import SHAPING, DatasetSettings
+from robodata_pipelines.settings.options import NAMING_FEATURES, SHAPING, DatasetSettings
+from robodata_pipelines.storage.location import Location
 
 
-def distrust_lost_chunks(order: EpisodeOrder, twins: Twins) -> Iterator[Remark]:
+def distrust_lost_chunks(order: EpisodeOrder, likeness: Likeness) -> Iterator[Remark]:
     """Zarr reads a missing chunk as zeros, so a half-finished copy would look like a changed episode."""
     for seat in order.seats:
         if seat.episode and seat.old:
             lost = some(key for key in seat.episode.absent_chunks if key not in seat.old.absent_chunks)
-            if lost and not twins(seat.episode):
+            if lost and not any(likeness.twins(seat.episode)):
                 reason = f"chunks of '{lost}' are gone. Copy them again, or use `force` if they are meant as zeros"
                 yield set_aside("lost_chunks", seat.episode.source, reason)
                 seat.episode = None
+
+
+def refuse_many_vanished(order: EpisodeOrder, published: int) -> None:
+    """So many at once are more likely a lost mount or a slip than a decision."""
+    if len(order.vanished) > 3 and len(order.vanished) * 5 > published:
+        raise RobodataError(
+            f"{len(order.vanished)} of the {published} published episodes have vanished from the recordings "
+            f"({some(order.vanished, 3)}), so nothing was changed. Restore them; or run once with `allow_removal` "
+            "(--allow-removal) to remove them; or set `keep_missing: true` if they were archived."
+        )
+
+
+def refuse_other_source(order: EpisodeOrder, before: str, now: Location, follows_source: bool) -> None:
+    """For a source in another place. `before` is empty if the manifest does not say where the last one was."""
+    published = [seat for seat in order.seats if seat.old and not seat.old.missing]
+    is_known = any(seat.episode and not seat.is_retake for seat in published)
+    lost = order.vanished + [seat.old.source for seat in published if seat.old and (seat.is_retake or not is_known)]
+    if lost and (before or not is_known):
+        remedy = (
+            "To merge both, put the two folders side by side in one and convert that, or set `keep_missing: true`. "
+            "To replace them, run once with `allow_removal` (--allow-removal)."
+        )
+        raise RobodataError(
+            f"The output was built from {before or 'other recordings'}, and {now} lacks what was published as "
+            f"{some(lost, 3)}. Nothing was changed. "
+            + ("Choose another destination, or replace it with `force`." if follows_source else remedy)
+        )
+
+
+def refuse_lost_features(published: Published, offer: Offer, force: bool) -> None:
+    """A feature goes only when a setting says so. `force` gives up numbers too, but no camera."""
+    old, new = published.manifest, offer.settings
+    lost = {name: one for name, one in published.features.items() if name not in offer.info.features}
+    if not lost:
+        return
+    if _values(old.made_with, NAMING_FEATURES) != _values(new, NAMING_FEATURES):
+        # The settings explain only those whose keys are still in the recordings.
+        lost = {
+            name: one for name, one in lost.items() if old.sources.get(name) and not offer.keys & {*old.sources[name]}
+        }
+    was_split = {record.recording: record.source != record.recording for record in old.episodes}
+    if any(was_split.get(one.recording) == (one.source == one.recording) for one in offer.episodes):
+        if lost and not force and old.made_with.split_on == new.split_on:
+            raise RobodataError(
+                "The recordings are now cut into other episodes, and so the dataset would lose "
+                f"{some(map(repr, lost))}. "
+                "Nothing was changed. `force` builds it anew."
+            )
+        return
+    has_pictures = any(feature.is_picture for feature in lost.values())
+    if lost and (has_pictures or not force):
+        raise RobodataError(
+            f"The dataset would lose {some(map(repr, lost))}, which the recordings no longer give. Nothing was "
+            "changed. "
+            f"Restore them, or run once with `allow_removal` (--allow-removal){'' if has_pictures else ' or `force`'}."
+        )
+
+
+def _values(settings: DatasetSettings, names: Collection[str]) -> list[dict[str, Any]]:
+    """These settings, for the dataset and for each subfolder that has others."""
+    root, *folders = (one.model_dump(include={*names}) for one in (settings, *settings._folders.values()))
+    return [root, *(values for values in folders if values != root)]
 
 
 def refuse_if_strict(settings: DatasetSettings, remarks: Sequence[Remark]) -> None:
@@ -35,23 +100,28 @@ class Keeper:
 
     def __init__(self, offer: Offer, previous: Manifest | None, is_sound: Callable[[Part], bool]) -> None:
         self._offer, self._is_sound = offer, is_sound
-        self._recipes: dict[str, set[str]] = defaultdict(set, {name: set() for name in offer.episodes[0].copies})
-        for name, recipe in {pair for episode in offer.episodes for pair in episode.recipes.items()}:
-            self._recipes[name].add(recipe)
-        self._same_shaping = (
-            previous is not None
-            and previous.features == features_key(offer.info)
-            and _shaping(previous.made_with) == _shaping(offer.settings)
-        )
+        self._before = previous.made_with if previous and previous.features == features_key(offer.info) else None
+        self._recipes: dict[tuple[int, str], set[str]] = defaultdict(set)
+        """By the settings of a folder, and by part."""
+        for episode in offer.episodes:
+            for name, recipe in episode.recipes.items():
+                self._recipes[id(offer.settings.at(episode.recording)), name].add(recipe)
 
     def __call__(self, record: EpisodeRecord) -> EpisodeRecord | None:
-        parts = {}
-        for name, wanted in self._recipes.items():
+        parts, like, place = {}, self._offer.episodes[0], "" if record.is_detached else record.recording
+        settings = self._offer.settings.at(place)
+        same_shaping = self._before and _values(self._before.at(place), SHAPING)[0] == _values(settings, SHAPING)[0]
+        for name in (*like.recipes, *like.copies):
+            wanted = self._recipes[id(settings), name]
             own = record.parts.get(name)
             fitting = (part for part in (own, *record.parts.values()) if part and part.recipe in wanted)
-            part = next(fitting, own if self._same_shaping else None)
+            part = next(fitting, own if same_shaping else None)
             # A camera is copied in all episodes or in none.
-            if part is None or not self._is_sound(part) or (part.recipe == COPIED if wanted else not part.span):
+            if (
+                part is None
+                or not self._is_sound(part)
+                or (not part.span if name in like.copies else part.recipe == COPIED)
+            ):
                 return None
             parts[name] = part
         return replace(record, parts=parts)
@@ -71,7 +141,3 @@ class Keeper:
                 f"{reasons(remarks)}"
             )
         return False
-
-
-def _shaping(settings: DatasetSettings) -> dict[str, Any]:
-    return settings.model_dump(include={*SHAPING})

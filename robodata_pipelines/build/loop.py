@@ -3,29 +3,42 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from robodata_pipelines.build.assembly import Assembly, DamageFoundError, with_new_notes
 from robodata_pipelines.build.blueprint import Blueprint
 from robodata_pipelines.build.card import repo_id
-from robodata_pipelines.build.guards import Keeper, distrust_lost_chunks, refuse_if_strict
+from robodata_pipelines.build.changes import changed_settings, replaced
+from robodata_pipelines.build.guards import (
+    Keeper,
+    distrust_lost_chunks,
+    refuse_if_strict,
+    refuse_lost_features,
+    refuse_many_vanished,
+    refuse_other_source,
+)
 from robodata_pipelines.build.making import make
 from robodata_pipelines.build.offer import Input, Offer, Precedent, Transform
-from robodata_pipelines.build.order import draw_up
+from robodata_pipelines.build.order import EpisodeOrder, draw_up
 from robodata_pipelines.build.part_cache import PartCache
-from robodata_pipelines.build.result import BuildResult, result_of, with_records
+from robodata_pipelines.build.result import BuildResult, black_cameras, result_of, with_records
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.progress import OnProgress, Progress
 from robodata_pipelines.published.records import Manifest, Origin
 from robodata_pipelines.published.state import Published, check_apart, claim, refuse_foreign
+from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
-from robodata_pipelines.recordings.mapping.kinds import fourth_varies
+from robodata_pipelines.recordings.mapping.sampling import fourth_varies
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, reasons, render, sentences, warning
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import open_store
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.startup import open_workers
 from robodata_pipelines.workers.tasks import Workers
+
+_PLACE = "source"
+"""In the cache: where the same recordings were found last, if the manifest names another place."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,8 @@ class RunOptions:
     progress: OnProgress | None = None
     allow_removal: bool = False
     limit: int | None = None
+    follows_source: bool = False
+    """Whether the output loses episodes and features with its source, unasked."""
     started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -52,7 +67,7 @@ def build(
     check_apart(source.location, destination)
     store = open_store(destination)
     refuse_foreign(store)
-    with store.locked(run.progress), open_workers(run.workers, run.scheduler) as workers:
+    with store.locked(run.progress), open_workers(run.workers, run.scheduler, source.location) as workers:
         if workers.is_remote:
             probe = store.cache / "seen-by-workers"
             probe.write_bytes(b"")
@@ -60,15 +75,30 @@ def build(
         attempts = _Build(operation, source, store, claim(store, operation, run.force), workers, run)
         precedent = Precedent.of(attempts.previous, store.cache, run.force)
         while True:
-            offer = source.offer(precedent)
-            for transform in transforms:
-                offer = transform(offer)
+            if source.reopen():
+                continue
             try:
+                offer = source.offer(precedent, workers)
+                for transform in transforms:
+                    offer = transform(offer)
                 return attempts.attempt(offer)
             except DamageFoundError:
                 precedent = replace(precedent, decisions=offer.decisions)
             except FourthChannelVariesError as error:
                 precedent = replace(precedent, decisions=fourth_varies(offer.decisions, str(error)))
+            except _SpareUnreadableError as error:
+                reason = "it cannot be read in some episodes"
+                precedent = replace(
+                    precedent, decisions=offer.decisions | {LEFT_OUT + name: reason for name in error.args}
+                )
+            except (RobodataError, OSError):
+                # What is made so far is kept, so the new version costs only what has changed in it.
+                if not source.reopen():
+                    raise
+
+
+class _SpareUnreadableError(Exception):
+    """Features that no policy needs cannot be read in some episode. The build goes again without them."""
 
 
 @dataclass
@@ -97,33 +127,66 @@ class _Build:
         if not offer.episodes:
             return self._nothing_ready(remarks)
         refuse_if_strict(offer.settings, remarks)
+        if self.published and not (run.allow_removal or run.follows_source):
+            refuse_lost_features(self.published, offer, run.force)
+        changes = changed_settings(self.previous, offer.settings, with_crop=self.operation == "crop")
+        if changes and run.progress:
+            run.progress(Progress(f"Settings have changed: {' '.join(change.text for change in changes)}"))
         cache = PartCache(self.store, self.published, offer.former_recipes, run.force)
-        remarks += cache.corrections
-        cache.take_digests(offer.episodes, self.workers, run.progress)
-        order = draw_up(cache.published, offer, cache.twins, run.allow_removal)
+        remarks += [*cache.corrections, *changes]
+        cache.take_digests(offer, self.workers, run.progress)
+        order = self._order(offer, cache)
         if run.limit and run.limit < len(offer.episodes):
             first = {episode.source for episode in offer.episodes[: run.limit]}
             order.seats = [seat for seat in order.seats if seat.old or (seat.episode and seat.episode.source in first)]
             text = f"A trial of the first {run.limit} of {len(offer.episodes)} episodes; a full run reuses them."
             remarks.append(notice("trial", text))
-        remarks += [] if run.force else distrust_lost_chunks(order, cache.twins)
+        remarks += [] if run.force or offer.settings.missing_chunks == "zeros" else distrust_lost_chunks(order, cache)
         # Before hours of encoding, find out whether the episodes without a source can stay.
         keep = Keeper(offer, self.previous, cache.is_sound)
-        if keep.must_wait([seat for seat in order.seats if not seat.episode], remarks, run.allow_removal):
+        if keep.must_wait(
+            [seat for seat in order.seats if not seat.episode], remarks, run.allow_removal or run.follows_source
+        ):
             return self._nothing_ready(remarks)
         videos = (file for episode in order.episodes for file, _, _ in episode.copies.values())
         cache.take_checksums({*videos, *offer.extras.files.values()}, self.workers)
         made = make(order.episodes, self.source, cache, self.workers, run.progress)
         self.converted |= made.new
-        remarks += made.remarks
+        fixed = self.published.features if self.published and not run.force else ()
+        if spare := [
+            offer.spare[key] for key in made.unreadable if key in offer.spare and offer.spare[key] not in fixed
+        ]:
+            raise _SpareUnreadableError(*spare)
+        remarks += [*made.remarks, *replaced(order, made.records)]
         refuse_if_strict(offer.settings, remarks)
         unmade = [seat for seat in order.seats if seat.episode and seat.episode.source not in made.records]
-        if keep.must_wait(unmade, remarks, run.allow_removal) or not made.records:
+        if keep.must_wait(unmade, remarks, run.allow_removal or run.follows_source) or not made.records:
             return self._nothing_ready(remarks)
         records, moved = order.fill(made.records, keep)
         blueprint = Blueprint(offer, records, cache)
         result = replace(result_of(blueprint, self.store.location, self.source.name, self.converted), moved=moved)
         return self._publish(blueprint, cache, result, with_records(remarks, blueprint))
+
+    def _order(self, offer: Offer, cache: PartCache) -> EpisodeOrder:
+        run, origins = self.run, [origin.place for origin in (self.previous.origins if self.previous else ())]
+        is_other = self._place not in origins and (self.store.cache / _PLACE).read_if_present() != self._place.encode()
+        settings = self.previous.made_with if self.previous else offer.settings
+        order = draw_up(cache.published, settings, offer, cache, is_other and bool(origins))
+        is_settling = (
+            bool(concerned(offer.remarks, Level.WAITING))
+            and not any(seat.is_retake for seat in order.seats)
+            and not order.vanished
+        )
+        if is_other and not (run.allow_removal or offer.settings.keep_missing or is_settling):
+            before = self.store.location.follow(origins[0]) if origins else ""
+            refuse_other_source(order, before, self.source.location, run.follows_source)
+        if not (run.allow_removal or run.follows_source):
+            refuse_many_vanished(order, len(cache.published))
+        return order
+
+    @cached_property
+    def _place(self) -> str:
+        return self.source.location.seen_from(self.store.location)
 
     def _publish(
         self, blueprint: Blueprint, cache: PartCache, result: BuildResult, remarks: list[Remark]
@@ -131,10 +194,11 @@ class _Build:
         manifest, keep = self.previous, blueprint.offer.settings.keep_versions
         damaged = self.published.damaged if self.published else set()
         is_same = manifest is not None and not self.run.force and not damaged and blueprint.is_content_of(manifest)
-        place = self.source.location.seen_from(self.store.location)
-        wanted = blueprint.manifest(self.operation, Origin(place, blueprint.offer.state))
+        wanted = blueprint.manifest(self.operation, Origin(self._place, blueprint.offer.state))
         if manifest and is_same and _notes(manifest) == _notes(wanted):
             cache.remember(blueprint.offer.episodes)
+            if self._place != manifest.origins[0].place:
+                (self.store.cache / _PLACE).write_bytes(self._place.encode())
         else:
             with self.store.staging() as stage:
                 if self.published and is_same:
@@ -143,8 +207,10 @@ class _Build:
                     assembly = Assembly(blueprint, self.published, cache, self.workers, self.run.progress)
                     manifest, measured = assembly.write(stage, wanted)
                     remarks += measured
+            (self.store.cache / _PLACE).remove()
             # New notes alone must not push an old version out.
-            self.store.publish(stage, keep + 1 if keep and is_same else keep)
+            remarks += self.store.publish(stage, keep + 1 if keep and is_same else keep)
+        remarks = [one for one in remarks if not is_same or one.kind != "settings_changed"] + black_cameras(manifest)
         if damaged:
             remarks.append(warning("repaired", f"Damaged or missing files were rebuilt: {some(sorted(damaged))}."))
         size, seconds = sum(file.size for file in manifest.files.values()), time.monotonic() - self.run.started
@@ -167,9 +233,11 @@ class _Build:
             frames=sum(record.length for record in episodes),
             reused=len(episodes),
         )
-        return render(result, [remark for remark in remarks if remark.level in (Level.SET_ASIDE, Level.WAITING)])
+        return render(
+            result, [one for one in remarks if one.level in (Level.SET_ASIDE, Level.WAITING) or one.kind == "held_open"]
+        )
 
 
 def _notes(manifest: Manifest) -> object:
     """What a manifest says that can change while the dataset's files stay the same."""
-    return manifest.format, [record.attributes for record in manifest.episodes]
+    return manifest.format, manifest.settings.get("crop"), [record.attributes for record in manifest.episodes]

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from robodata_pipelines.build.offer import Episode, Input
 from robodata_pipelines.build.part_cache import PartCache
-from robodata_pipelines.build.pieces import DigestTask, Failure, PieceTask
-from robodata_pipelines.progress import ENCODING, Meter, OnProgress
+from robodata_pipelines.build.pieces import DigestTask, PieceTask
+from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.published.records import EpisodeRecord
 from robodata_pipelines.remarks import Remark, set_aside, still_written
-from robodata_pipelines.workers.tasks import Workers
+from robodata_pipelines.workers.tasks import Failure, Workers
 
 _DIVIDED_PIXELS = 10_000_000
 """Beyond this, each camera of an episode is a task of its own, so that no worker idles long while the last one ends."""
@@ -22,6 +22,8 @@ class Made:
     records: dict[str, EpisodeRecord] = field(default_factory=dict)
     new: set[str] = field(default_factory=set)
     remarks: list[Remark] = field(default_factory=list)
+    unreadable: set[str] = field(default_factory=set)
+    """The source keys that could not be read in some episode."""
 
 
 def make(
@@ -37,20 +39,21 @@ def make(
             tasks += [PieceTask(episode, parts, cache.pieces, sample) for parts in divided]
     read = list({task.subject: task.episode for task in tasks}.values())
     work = [task.episode.length + task.episode.pixels(task.parts) for task in tasks]
-    meter = Meter(progress, ENCODING, work, len(episodes) - len(read), [task.subject for task in tasks])
-    light = len(tasks) < 200 and not any(one.is_picture for first in read[:1] for one in first.features.values())
-    for task, outcome in zip(tasks, workers.map(tasks, meter, light), strict=True):
+    meter = Meter(progress, "Encoding episodes", work, len(episodes) - len(read), [task.subject for task in tasks])
+    source.vouch(read, workers)
+    for task, outcome in zip(tasks, workers.map(tasks, meter), strict=True):
         if isinstance(outcome, Failure):
             failed[task.subject] = failed.get(task.subject, outcome.reason)
+            made.unreadable.add(outcome.key)
         else:
             cache.add_made(outcome)
     for episode in read:
         made.records[episode.source] = cache.at_hand(episode)
         if episode.source not in failed and not {*episode.recipes} <= {*made.records[episode.source].parts}:
             failed[episode.source] = "it changed while it was read. Run again"
-    changed = source.changed(read) if read else {}
+    changed = source.changed(read, workers) if read else {}
     doubtful = [one for one in read if changed.get(one.source) is False and one.source not in failed]
-    digests = workers.map([DigestTask(one, list(one.recipes), afresh=True) for one in doubtful], light=True)
+    digests = workers.map([DigestTask(one, list(one.recipes), afresh=True) for one in doubtful])
     for episode, now in zip(doubtful, digests, strict=True):
         changed[episode.source] = now != cache.digests(episode)
     for name in (episode.source for episode in read):

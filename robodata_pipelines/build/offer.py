@@ -1,7 +1,7 @@
 """What the loop is given: an input offers episodes, and each transform turns that offer into another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Self
@@ -12,12 +12,14 @@ from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import Info, Stats
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.records import TABLE, EpisodeRecord, ManifestRoot, Part
-from robodata_pipelines.recordings.mapping.kinds import Decisions
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, Manifest, ManifestRoot, Part
+from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
+from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import Workers
 
 Block = dict[str, "pa.Array | pa.ChunkedArray | list[Array]"]
 """Some rows: Arrow columns, and lists of pictures for the image columns that are to be encoded."""
@@ -28,6 +30,7 @@ class Trace:
     """What reading a part found out, once it has been read to the end."""
 
     digest: str = ""
+    whole_digest: str = ""
     warnings: list[Remark] = field(default_factory=list)
 
 
@@ -37,6 +40,10 @@ class Content(ABC):
     @abstractmethod
     def digest(self, part: str) -> str:
         """A fingerprint of the source data behind a part. Reading the part leaves the same one in the trace."""
+
+    def whole_digest(self, part: str) -> str:
+        """For an episode that is `sampled`: a fingerprint of all the pictures behind a part."""
+        return ""
 
     @abstractmethod
     def rows(self, trace: Trace) -> Iterator[Block]: ...
@@ -60,6 +67,9 @@ class Wrapped(Content):
     def digest(self, part: str) -> str:
         return self.inner.digest(part)
 
+    def whole_digest(self, part: str) -> str:
+        return self.inner.whole_digest(part)
+
     def rows(self, trace: Trace) -> Iterator[Block]:
         return self.inner.rows(trace)
 
@@ -76,6 +86,8 @@ class SourceFile:
 
     location: Location
     signature: str
+    checksum: str = ""
+    """If its own manifest gives it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +109,9 @@ class Episode:
     """For each video that is copied: its file, and when it starts and stops there."""
     sampled: bool = False
     absent_chunks: tuple[str, ...] = ()
+    reading: str = ""
+    seconds: float = 0
+    """The time that reading all of it is allowed."""
 
     def pixels(self, parts: Iterable[str]) -> int:
         """How many the videos among these parts hold."""
@@ -105,7 +120,9 @@ class Episode:
 
     def record(self, parts: dict[str, Part], warnings: Iterable[Remark]) -> EpisodeRecord:
         known = self.source, self.recording, self.signature, self.length, self.tasks
-        return EpisodeRecord(*known, parts, False, tuple(warnings), self.absent_chunks, self.attributes)
+        return EpisodeRecord(
+            *known, parts, False, tuple(warnings), self.absent_chunks, self.attributes, reading=self.reading
+        )
 
 
 @dataclass(frozen=True)
@@ -138,12 +155,19 @@ class Offer:
     """Recordings that are still being written; and recordings or folders that could not be looked into."""
     is_ordered: bool = False
     """Whether the output follows this order. If not, published episodes keep their places."""
+    is_numbered: bool = False
+    """Whether an episode's name is its place in the source, and so passes to another when one is removed."""
     tasks: Sequence[str] = ()
     """Tasks that keep their numbers."""
     schema: str = ""
     decisions: Decisions = field(default_factory=dict)
     default_quality: DefaultQuality = field(default_factory=DefaultQuality)
     labels: Sequence[str] = ()
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    keys: Set[str] = frozenset()
+    """The source keys of each feature; and every key that was found, used or not."""
+    spare: Mapping[str, str] = field(default_factory=dict)
+    """By source key: the features that no policy needs."""
     former_recipes: Mapping[str, str | Remark] = field(default_factory=dict)
     """Recipes of older releases. Each has the one that stands for the same part today, or why that part is wrong."""
     extras: Extras = field(default_factory=Extras)
@@ -158,11 +182,17 @@ class Precedent:
     default_quality: DefaultQuality = field(default_factory=DefaultQuality)
     cache: Location | None = None
     force: bool = False
+    of_format_1: Collection[str] = ()
+    """The published recordings, while the manifest is still of that format."""
 
     @classmethod
     def of(cls, root: ManifestRoot | None, cache: Location | None = None, force: bool = False) -> Self:
         quality = root.default_quality if root and not force else DefaultQuality()
-        return cls(root.schema if root else "", root.decisions if root else {}, quality, cache, force)
+        decisions = root.decisions if root else {}
+        renewed = (RULES, LEFT_OUT) if force else ()
+        kept = {question: answer for question, answer in decisions.items() if not question.startswith(renewed)}
+        old = {one.recording for one in root.episodes} if isinstance(root, Manifest) and root.format == 1 else ()
+        return cls(root.schema if root else "", kept, quality, cache, force, old)
 
 
 @dataclass
@@ -174,9 +204,16 @@ class Input(ABC):
     settings: DatasetSettings
 
     @abstractmethod
-    def offer(self, precedent: Precedent) -> Offer: ...
+    def offer(self, precedent: Precedent, workers: Workers) -> Offer: ...
 
-    def changed(self, episodes: Sequence[Episode]) -> dict[str, bool]:
+    def reopen(self) -> bool:
+        """If the source has published another version since it was opened, turns to that one, and says so."""
+        return False
+
+    def vouch(self, episodes: Sequence[Episode], workers: Workers) -> None:  # noqa: B027
+        """Raises if it can tell that the files behind these episodes are damaged."""
+
+    def changed(self, episodes: Sequence[Episode], workers: Workers) -> dict[str, bool]:
         """Those whose sources are no longer as offered: True if that is certain, False if only a digest can tell."""
         return {}
 

@@ -1,27 +1,19 @@
 """Which episodes the next version has, and in what order: published ones keep their places, and new ones follow."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from robodata_pipelines.build.offer import Episode, Offer
 from robodata_pipelines.build.result import Move
-from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.build.seating import Likeness, Seat, seat_episodes
 from robodata_pipelines.published.records import EpisodeRecord
 from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded
 from robodata_pipelines.recordings.model import Facts, RawEpisode
 from robodata_pipelines.remarks import Level, concerned
+from robodata_pipelines.settings.options import DatasetSettings
 
-Twins = Callable[[Episode], list[EpisodeRecord]]
-"""Gives the records that were made from the same content as an episode."""
-
-
-@dataclass(eq=False)
-class Seat:
-    """A place in the next version: the episode that is offered for it, what was published there, or both."""
-
-    episode: Episode | None
-    old: EpisodeRecord | None = None
-    old_index: int = -1
+_RENAMED = re.compile(r" \(index \d+\)$")
 
 
 @dataclass
@@ -30,6 +22,8 @@ class EpisodeOrder:
 
     seats: list[Seat] = field(default_factory=list)
     removed: list[Move] = field(default_factory=list)
+    vanished: list[str] = field(default_factory=list)
+    """Those of the removed that no setting leaves out."""
 
     @property
     def episodes(self) -> list[Episode]:
@@ -49,80 +43,91 @@ class EpisodeOrder:
         return records, sorted(moved, key=lambda move: move.old)
 
 
-def draw_up(published: Sequence[EpisodeRecord], offer: Offer, twins: Twins, allow_removal: bool) -> EpisodeOrder:
-    settings, excluded = offer.settings, offer.excluded
+def draw_up(
+    published: Sequence[EpisodeRecord], before: DatasetSettings, offer: Offer, likeness: Likeness, is_other_source: bool
+) -> EpisodeOrder:
+    """`before` are the settings of the last build."""
     seats = [Seat(None, record, index) for index, record in enumerate(published)]
-    new = _seat(offer.episodes, seats, twins, settings.keep_missing)
-    order, vanished = EpisodeOrder(), []
-    places = {episode.source: place for place, episode in enumerate(offer.episodes)}
-    held_up = {*concerned(offer.remarks, Level.SET_ASIDE), *concerned(offer.remarks, Level.WAITING), *offer.busy}
-    unread = tuple(f"{path}/" for path in offer.unread)
-
-    def is_gone(old: EpisodeRecord) -> bool:
-        """Rather than unusable for now."""
-        return not {old.source, old.recording} & held_up and not f"{old.recording}/".startswith(unread)
-
-    # When others have just gone, a name that is being written again most likely went with them.
-    absent = (seat.old for seat in seats if seat.old and not seat.episode and seat.old.source not in excluded)
-    was_archived = settings.keep_missing and any(not old.missing and is_gone(old) for old in absent)
+    new = seat_episodes(offer.episodes, seats, likeness, offer.settings.keep_missing, is_other_source)
+    order, absentees = EpisodeOrder(), _Absentees(seats, before, offer, is_other_source)
     for seat in seats:
         if (old := seat.old) and seat.episode is None:
-            label = old.source.removeprefix(old.recording).removeprefix(":")
-            raw = RawEpisode(old.recording, label, "", (), "", facts=Facts(tasks=old.tasks))
-            # Where recordings are archived, a file with the same name need not be the same take.
-            failed = excluded.get(old.source) == old.signature if settings.keep_missing else old.source in excluded
-            unwanted = failed or is_excluded(raw, settings)
-            gone = not unwanted and (old.missing or was_archived or is_gone(old))
-            if unwanted or (gone and not settings.keep_missing):
+            seat.old = absentees.fate(old, seat.old_index)
+            if seat.old is None or (seat.old.missing and not offer.settings.keep_missing):
                 order.removed.append(Move(old.source, seat.old_index, None))
-                vanished += [old.source] * gone
+                order.vanished += [old.source] if seat.old else []
                 continue
-            name = f"{old.source} (index {seat.old_index})" if old.source in places else old.source
-            task = given_task(raw, settings)
-            seat.old = replace(old, source=name, tasks=((task, old.length),) if task else old.tasks, missing=gone)
         order.seats.append(seat)
-    # So many at once are more likely a lost mount or a slip than a decision.
-    if len(vanished) > 3 and len(vanished) * 5 > len(published) and not allow_removal:
-        raise RobodataError(
-            f"{len(vanished)} of the {len(published)} published episodes have vanished from the recordings "
-            f"({some(vanished, 3)}), so nothing was changed. Restore them; or run once with `allow_removal` "
-            "(--allow-removal) to remove them; or set `keep_missing: true` if they were archived."
-        )
     order.seats += [Seat(episode) for episode in new]
     if offer.is_ordered and all(seat.episode for seat in order.seats):
+        places = {episode.source: place for place, episode in enumerate(offer.episodes)}
         order.seats.sort(key=lambda seat: places[seat.episode.source] if seat.episode else 0)
     return order
 
 
-def _seat(episodes: Sequence[Episode], seats: list[Seat], twins: Twins, keep_missing: bool) -> list[Episode]:
-    """Seats each episode where it was, or where its content was, or where its name was. Returns the others."""
-    by_name = {seat.old.source: seat for seat in seats if seat.old}
-    by_record = {id(seat.old): seat for seat in seats}
+class _Absentees:
+    """Decides what becomes of the published episodes for which nothing is offered."""
 
-    def unchanged(episode: Episode) -> list[Seat]:
-        seat = by_name.get(episode.source)
-        if seat is None or seat.old is None:
-            return []
-        return [seat] if seat.old.signature == episode.signature or seat in same_content(episode) else []
+    def __init__(self, seats: list[Seat], before: DatasetSettings, offer: Offer, is_other_source: bool) -> None:
+        self._before, self._offer, self._keeps = before, offer, offer.settings.keep_missing
+        self._is_other_source = is_other_source and self._keeps
+        self._offered = {episode.source for episode in offer.episodes}
+        self._is_split = {episode.recording: episode.source != episode.recording for episode in offer.episodes}
+        self._has_moved = any(seat.old.source != seat.episode.source for seat in seats if seat.old and seat.episode)
+        self._held_up = {
+            *concerned(offer.remarks, Level.SET_ASIDE),
+            *concerned(offer.remarks, Level.WAITING),
+            *offer.busy,
+        }
+        self._unread = tuple(f"{path}/" for path in offer.unread)
+        # When others have just gone, a name that is being written again most likely went with them.
+        absent = (seat.old for seat in seats if seat.old and not seat.episode and seat.old.source not in offer.excluded)
+        self._was_archived = self._keeps and any(not old.missing and self._is_gone(old) for old in absent)
 
-    def same_content(episode: Episode) -> list[Seat]:
-        return [by_record[id(twin)] for twin in twins(episode) if id(twin) in by_record]
+    def _is_gone(self, old: EpisodeRecord) -> bool:
+        """Rather than unusable for now."""
+        return not {old.source, old.recording} & self._held_up and not f"{old.recording}/".startswith(self._unread)
 
-    def same_name(episode: Episode) -> list[Seat]:
-        seat = by_name.get(episode.source)
-        return [seat] if seat and seat.old and (not keep_missing or is_correction(seat)) else []
+    def _is_cut_anew(self, old: EpisodeRecord) -> bool:
+        """Whether its recording is there, and now holds other episodes."""
+        if old.missing or self._is_other_source or not self._is_gone(old) or old.recording not in self._is_split:
+            return False
+        cuts = {
+            (one.split_on, one.episode_length)
+            for one in (self._before.at(old.recording), self._offer.settings.at(old.recording))
+        }
+        return len(cuts) > 1 or self._is_split[old.recording] != (old.source != old.recording)
 
-    def is_correction(seat: Seat) -> bool:
-        """After archiving, a recorder starts its numbers again. Only a lone change among the others is a retake."""
-        present = [one for one in seats if one.old and not one.old.missing]
-        return len(present) > 1 and [one for one in present if one.episode is None] == [seat]
+    def _is_left_out(self, old: EpisodeRecord) -> bool:
+        """Where recordings are archived, an excluded one with the same name need not be the same take."""
+        signature = self._offer.excluded.get(old.source)
+        if signature is None or not self._keeps or signature == old.signature:
+            return signature is not None
+        return self._offer.is_numbered and not (old.missing or self._has_moved or self._is_other_source)
 
-    for candidates in (unchanged, same_content, same_name):
-        unseated = []
-        for episode in episodes:
-            if seat := next((seat for seat in candidates(episode) if seat.episode is None), None):
-                seat.episode = episode
-            else:
-                unseated.append(episode)
-        episodes = unseated
-    return list(episodes)
+    def fate(self, old: EpisodeRecord, index: int) -> EpisodeRecord | None:
+        """None if the settings leave it out. Otherwise its record, which says whether its source is gone."""
+        settings, offer = self._offer.settings, self._offer
+        is_gone = old.missing or self._is_other_source or self._was_archived or self._is_gone(old)
+        has_lost_its_folder = any(
+            old.recording.startswith(f"{one}/") for one in self._before._folders.keys() - settings._folders.keys()
+        )
+        is_detached = old.is_detached or (self._keeps and is_gone and (self._is_other_source or has_lost_its_folder))
+        # Its name may mean another take by now. Then only a name of its own reaches it.
+        is_shadowed = (old.missing or self._was_archived) and old.source in offer.excluded
+        is_ambiguous = self._keeps and is_gone and (self._is_other_source or offer.is_numbered or is_shadowed)
+        is_renamed = bool(_RENAMED.search(old.source))
+        name = (
+            f"{old.source} (index {index})"
+            if old.source in self._offered or (is_ambiguous and not is_renamed)
+            else old.source
+        )
+        label = old.source.removeprefix(old.recording).removeprefix(":")
+        raw = RawEpisode(old.recording, label, "", (), "", facts=Facts(tasks=old.tasks))
+        if is_ambiguous or is_renamed or (offer.is_numbered and self._keeps):
+            raw = replace(raw, recording=name, label="", names=())
+        if self._is_left_out(old) or self._is_cut_anew(old) or is_excluded(raw, settings):
+            return None
+        task = given_task(raw, settings, by_name_only=is_detached)
+        tasks = ((task, old.length),) if task else old.tasks
+        return replace(old, source=name, tasks=tasks, missing=is_gone, is_detached=is_detached)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from robodata_pipelines.build.part_cache import PartCache
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.metadata import Info, file_path
-from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, to_arrow
+from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
 from robodata_pipelines.errors import StorageError
 from robodata_pipelines.hashing import checksum, fingerprint
 from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord
@@ -139,7 +139,7 @@ class PackTask:
                         columns = dict(zip(block.column_names, block.columns, strict=True))
                         for name, values in numbers.items():
                             # A copy of another writer's dataset keeps that writer's types.
-                            dtype = columns[name].type.to_pandas_dtype() if name in columns else np.int64
+                            dtype = numpy_type(columns[name].type) if name in columns else "int64"
                             columns[name] = to_arrow(values.astype(dtype))
                         writer.write(pa.table(columns))
 
@@ -165,4 +165,7 @@ class CopyTask:
 
 
 def _changed(file: Location) -> StorageError:
-    return StorageError(f"{file} changed while it was copied. Run again with `force`.")
+    return StorageError(
+        f"{file} is damaged, or changed while it was copied. If robodata built it, build that dataset again with "
+        "`force`. Then run again with `force`."
+    )

@@ -1,11 +1,12 @@
 """Knows what has been made before, published or as pieces, and which of it still matches the sources."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from robodata_pipelines.build.offer import Episode, SourceFile
-from robodata_pipelines.build.pieces import ChecksumTask, DigestTask, Failure
+from robodata_pipelines.build.offer import Episode, Offer, SourceFile
+from robodata_pipelines.build.pieces import ChecksumTask, DigestTask
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.published.records import COPIED, TABLE, EpisodeRecord, Part, dump, load
@@ -13,8 +14,9 @@ from robodata_pipelines.published.state import Published
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import Store
-from robodata_pipelines.workers.tasks import Workers
+from robodata_pipelines.workers.tasks import Failure, Workers
 
+_WHOLE = "whole "
 _DIGESTS, _CHECKSUMS = "digests.json", "checksums.json"
 
 
@@ -28,6 +30,9 @@ class PartCache:
         self._published, self._former, self._force = published, former, force
         self._by_content: dict[tuple[int, str, str], list[EpisodeRecord]] = defaultdict(list)
         self._records: list[EpisodeRecord] = []
+        self._by_source: dict[str, list[EpisodeRecord]] = defaultdict(list)
+        self._by_recipes: dict[frozenset[str], list[EpisodeRecord]] = defaultdict(list)
+        self._twins: dict[tuple[frozenset[str], ...], dict[object, list[EpisodeRecord]]] = {}
         self._cached = load((store.cache / _DIGESTS).read_if_present(), dict[str, str]) or {}
         self._digests = dict(self._cached)
         self._sound_pieces: dict[str, bool] = {}
@@ -47,7 +52,11 @@ class PartCache:
             elif today:
                 self.corrections.append(replace(today, episodes=(record.source,)))
         self._records.append(record)
+        self._by_source[record.source].append(record)
+        self._by_recipes[frozenset(part.recipe for part in record.parts.values())].append(record)
+        self._twins.clear()
         for part in record.parts.values():
+            self._digests |= {_key(record, _WHOLE + part.recipe): part.whole_digest} if part.whole_digest else {}
             self._digests[_key(record, part.recipe)] = part.digest
             self._by_content[record.length, part.recipe, part.digest].append(record)
         return record
@@ -60,26 +69,35 @@ class PartCache:
         known = {part: self._digests.get(_key(episode, recipe)) for part, recipe in episode.recipes.items()}
         return {part: digest for part, digest in known.items() if digest}
 
-    def take_digests(self, episodes: Sequence[Episode], workers: Workers, progress: OnProgress | None) -> None:
+    def take_digests(self, offer: Offer, workers: Workers, progress: OnProgress | None) -> None:
         """Reads the episodes that may be something made before. The others get their digests as they are made."""
-        current = {(episode.source, episode.signature) for episode in episodes}
-        moved = (record for record in self._records if (record.source, record.signature) not in current)
+        current = set(map(_state, offer.episodes))
+        moved = (record for record in self._records if _state(record) not in current)
         unexplained = {(record.length, part.recipe) for record in moved for part in record.parts.values()}
         tasks = []
-        for episode in episodes:
+        for episode in offer.episodes:
             parts = [one for one, recipe in episode.recipes.items() if (episode.length, recipe) in unexplained]
             known = self.digests(episode) if parts else {}
             if parts := [part for part in parts if part not in known]:
                 tasks.append(DigestTask(episode, parts))
-        meter = Meter(progress, "Looking for changes", [task.episode.length for task in tasks])
-        for task, digests in zip(tasks, workers.map(tasks, meter, light=len(tasks) <= 4), strict=True):
-            if not isinstance(digests, Failure):
-                self._digests |= {_key(task.episode, task.episode.recipes[part]): digests[part] for part in digests}
+        # New episodes explain why a shared file has changed. Without any, every picture in it is compared.
+        growing = {*offer.busy, *(one.recording for one in offer.episodes if one.source not in self._by_source)}
+        tasks += [
+            replace(task, whole=True)
+            for task in tasks
+            if task.episode.sampled and task.episode.recording not in growing
+        ]
+        meter = Meter(
+            progress, "Looking for changes", [task.episode.length for task in tasks], 0, [one.subject for one in tasks]
+        )
+        for task, digests in zip(tasks, workers.map(tasks, meter), strict=True):
+            for part, digest in () if isinstance(digests, Failure) else digests.items():
+                self._digests[_key(task.episode, _WHOLE * task.whole + task.episode.recipes[part])] = digest
 
     def remember(self, episodes: Sequence[Episode]) -> None:
         """For a build that publishes nothing, so that files that were only touched are not read again."""
-        published = {(record.source, record.signature) for record in self.published}
-        touched = (episode for episode in episodes if (episode.source, episode.signature) not in published)
+        published = set(map(_state, self.published))
+        touched = (episode for episode in episodes if _state(episode) not in published)
         digests = {
             _key(one, one.recipes[part]): digest for one in touched for part, digest in self.digests(one).items()
         }
@@ -90,25 +108,48 @@ class PartCache:
         """Of the files that are copied. Each is read only when its signature is new."""
         note = self._notes / _CHECKSUMS
         known = (load(note.read_if_present(), dict[str, str]) or {}) if files and not self._force else {}
+        known |= {file.signature: file.checksum for file in files if file.checksum}
         if unknown := [file for file in files if file.signature not in known]:
             found = workers.map([ChecksumTask(file.location) for file in unknown], light=True)
             known |= {file.signature: checksum for file, checksum in zip(unknown, found, strict=True)}
             note.write_bytes(dump({file.signature: known[file.signature] for file in files}, dict[str, str]))
         self._copied = {path_of(file): (file.location, known[file.signature]) for file in files}
 
-    def twins(self, episode: Episode) -> list[EpisodeRecord]:
-        """The records made from the same content, as far as their recipes allow a comparison."""
+    def twins(self, episode: Episode) -> list[list[EpisodeRecord]]:
+        """The records made from the same content, as far as their recipes allow a comparison.
+
+        Thousands may be alike, so they come in lists that all such episodes share, with its own records first.
+        """
         digests = {episode.recipes[part]: digest for part, digest in self.digests(episode).items()}
-        found = {id(one): one for pair in digests.items() for one in self._by_content.get((episode.length, *pair), ())}
-        twins = []
-        for record in found.values():
-            own = {(part.recipe, part.digest) for part in record.parts.values()}
-            common = {recipe for recipe, _ in own} & set(digests)
+
+        def content(record: EpisodeRecord, recipes: Collection[str]) -> object:
+            return record.length, frozenset(
+                (one.recipe, one.digest) for one in record.parts.values() if one.recipe in recipes
+            )
+
+        own, others = [], []
+        for recipes, records in self._by_recipes.items():
+            if not (common := recipes.intersection(digests)):
+                continue
+            if (recipes, common) not in self._twins:
+                index = self._twins.setdefault((recipes, common), {})
+                for record in records:
+                    index.setdefault(content(record, common), []).append(record)
+            wanted = episode.length, frozenset((recipe, digests[recipe]) for recipe in common)
+            named = (
+                one
+                for one in self._by_source.get(episode.source, ())
+                if {part.recipe for part in one.parts.values()} == recipes
+            )
+            own += [record for record in named if content(record, common) == wanted]
             # A few equal pictures do not make two episodes the same; their numbers have to agree too.
-            convincing = record.source == episode.source or not episode.sampled or episode.recipes[TABLE] in common
-            if convincing and all((recipe, digests[recipe]) in own for recipe in common):
-                twins.append(record)
-        return twins
+            if not episode.sampled or episode.recipes[TABLE] in common:
+                others.append(self._twins[recipes, common].get(wanted, []))
+        return [own, *others]
+
+    def shares_a_part(self, episode: Episode, record: EpisodeRecord) -> bool:
+        own = {(episode.recipes[part], digest) for part, digest in self.digests(episode).items()}
+        return record.length == episode.length and any((one.recipe, one.digest) in own for one in record.parts.values())
 
     def at_hand(self, episode: Episode) -> EpisodeRecord:
         """The episode with the parts that need not be made, and the warnings from when they were."""
@@ -117,11 +158,17 @@ class PartCache:
         warnings: dict[Remark, None] = {}
         for name, digest in self.digests(episode).items():
             wanted = episode.recipes[name], digest
-            records = self._by_content.get((episode.length, *wanted), []) if twins is None else twins
-            for record in sorted(records, key=lambda record: record.source != episode.source):
-                is_own = (record.source, record.signature) == (episode.source, episode.signature)
-                matching = sorted(record.parts.items(), key=lambda item: item[0] != name)
-                part = next((part for _, part in matching if (part.recipe, part.digest) == wanted), None)
+            alike = twins or [
+                self._by_source.get(episode.source, []),
+                self._by_content.get((episode.length, *wanted), []),
+            ]
+            whole = self._digests.get(_key(episode, _WHOLE + wanted[0]))
+            for record in itertools.chain(*alike[: 1 if self._force else None]):
+                is_own = _state(record) == _state(episode)
+                matching = (part for _, part in sorted(record.parts.items(), key=lambda item: item[0] != name))
+                part = next((one for one in matching if (one.recipe, one.digest) == wanted), None)
+                if record.length != episode.length or (part and whole and part.whole_digest not in ("", whole)):
+                    continue
                 if part and (not self._force or (is_own and part.is_piece)) and self.is_sound(part):
                     parts[name] = part
                     warnings |= dict.fromkeys(record.warnings if {*record.parts} <= {TABLE, *episode.features} else ())
@@ -152,5 +199,9 @@ def path_of(file: SourceFile) -> str:
     return f"input/{file.signature}"
 
 
+def _state(episode: Episode | EpisodeRecord) -> tuple[str, str, str]:
+    return episode.source, episode.signature, episode.reading
+
+
 def _key(episode: Episode | EpisodeRecord, recipe: str) -> str:
-    return fingerprint(episode.source, episode.signature, episode.length, recipe)
+    return fingerprint(*_state(episode), episode.length, recipe)

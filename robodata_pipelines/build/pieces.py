@@ -6,46 +6,49 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from robodata_pipelines.analysis.echoes import Echoes
 from robodata_pipelines.build.offer import Episode, Trace
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.picture_stats import Summary, summarise
 from robodata_pipelines.dataset.tables import TableWriter, image_column
 from robodata_pipelines.dataset.video_reader import sample_indices, thin
-from robodata_pipelines.errors import BadEpisodeError, RobodataError
+from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import checksum
 from robodata_pipelines.pixels import Array, encode_lossless
 from robodata_pipelines.published.records import TABLE, EpisodeRecord, Part, dump
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import release_residents
+from robodata_pipelines.workers.tasks import Result, SourceTask, allowance, release_residents
 
 
 @dataclass(frozen=True)
-class Failure:
-    """A task's answer when its episode cannot be used. The other tasks go on."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class DigestTask:
-    """Reads the source data behind some parts, to tell whether it has changed. `afresh` reopens the files."""
+class EpisodeTask(SourceTask[Result]):
+    """A task that reads one episode's source."""
 
     episode: Episode
-    parts: Sequence[str]
-    afresh: bool = False
 
     @property
     def subject(self) -> str:
         return self.episode.source
 
-    def __call__(self) -> dict[str, str] | Failure:
+    @property
+    def seconds(self) -> float:
+        return self.episode.seconds
+
+
+@dataclass(frozen=True)
+class DigestTask(EpisodeTask[dict[str, str]]):
+    """Reads the source data behind some parts, to tell whether it has changed. `afresh` reopens the files."""
+
+    parts: Sequence[str]
+    afresh: bool = False
+    whole: bool = False
+
+    def run(self) -> dict[str, str]:
         if self.afresh:
             release_residents()
-        try:
-            return {part: self.episode.content.digest(part) for part in self.parts}
-        except BadEpisodeError as error:
-            return Failure(str(error))
+        content = self.episode.content
+        return {part: content.whole_digest(part) if self.whole else content.digest(part) for part in self.parts}
 
 
 @dataclass(frozen=True)
@@ -63,28 +66,24 @@ class ChecksumTask:
 
 
 @dataclass(frozen=True)
-class PieceTask:
+class PieceTask(EpisodeTask[EpisodeRecord]):
     """Makes some parts of one episode as files in `folder`, and then a note that says they are whole."""
 
-    episode: Episode
     parts: Sequence[str]
     folder: Location
     sample_frames: int
 
     @property
-    def subject(self) -> str:
-        return self.episode.source
+    def seconds(self) -> float:
+        return self.episode.seconds + allowance(3 * self.episode.pixels(self.parts), self.folder)
 
-    def __call__(self) -> EpisodeRecord | Failure:
+    def run(self) -> EpisodeRecord:
         # Every attempt has names of its own, since a cluster may run a task twice.
         attempt, parts, warnings = uuid.uuid4().hex, {}, []
-        try:
-            for number, name in enumerate(self.parts):
-                trace = Trace()
-                parts[name] = self._make(name, f"{attempt}-{number}.{'parquet' if name == TABLE else 'mp4'}", trace)
-                warnings += trace.warnings
-        except BadEpisodeError as error:
-            return Failure(str(error))
+        for number, name in enumerate(self.parts):
+            trace = Trace()
+            parts[name] = self._make(name, f"{attempt}-{number}.{'parquet' if name == TABLE else 'mp4'}", trace)
+            warnings += trace.warnings
         record = self.episode.record(parts, warnings)
         (self.folder / f"{attempt}.json").write_bytes(dump(record))
         return record
@@ -94,10 +93,12 @@ class PieceTask:
         samples: dict[str, _Sample] = {}
         with (self.folder / file).writing() as path:
             if name == TABLE:
+                echoes = Echoes(episode.features)
                 with TableWriter(path) as writer:
                     for block in episode.content.rows(trace):
+                        echoes.watch(block)
                         writer.write(pa.table({key: self._column(key, one, samples) for key, one in block.items()}))
-                count, header = writer.rows, ""
+                count, header, trace.warnings = writer.rows, "", [*trace.warnings, *echoes.remarks()]
             else:
                 samples[""] = _Sample(episode.features[name], episode.length, self.sample_frames)
                 pictures = samples[""].watch(episode.content.frames(name, trace))
@@ -107,7 +108,17 @@ class PieceTask:
             with path.open("rb") as written:
                 identity, size = checksum(written), written.tell()
         summaries = {key: sample.summary() for key, sample in samples.items()}
-        return Part(identity, episode.recipes[name], trace.digest, file, 0, size, header, summaries)
+        return Part(
+            identity,
+            episode.recipes[name],
+            trace.digest,
+            file,
+            0,
+            size,
+            header,
+            summaries,
+            whole_digest=trace.whole_digest,
+        )
 
     def _column(self, name: str, values: "pa.Array | list[Array]", samples: dict[str, "_Sample"]) -> pa.Array:
         if not isinstance(values, list):

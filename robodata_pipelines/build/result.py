@@ -4,9 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from robodata_pipelines.analysis.measuring import summaries_in
 from robodata_pipelines.build.blueprint import Blueprint
-from robodata_pipelines.build.card import repo_id, train_command
-from robodata_pipelines.remarks import Level, Rejection, Remark, notice, warning
+from robodata_pipelines.build.card import repo_id
+from robodata_pipelines.build.training import obstacles, train_command
+from robodata_pipelines.errors import counted
+from robodata_pipelines.published.records import Manifest
+from robodata_pipelines.remarks import Level, Rejection, Remark, about, notice, warning
 from robodata_pipelines.storage.location import LocalLocation, Location
 
 
@@ -44,6 +48,7 @@ class BuildResult:
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     train_command: str | None = None
+    _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
 
 
 def result_of(blueprint: Blueprint, location: Location, name: str, converted: Collection[str]) -> BuildResult:
@@ -62,7 +67,7 @@ def result_of(blueprint: Blueprint, location: Location, name: str, converted: Co
         reused=len(records) - len(new),
         fps=float(info.fps),
         features={name: feature.to_json() for name, feature in info.features.items()},
-        train_command=train_command(info.features, repo_id(name), root),
+        train_command=None if obstacles(info.features) else train_command(info.features, repo_id(name), root),
     )
 
 
@@ -78,7 +83,10 @@ def with_records(remarks: Sequence[Remark], blueprint: Blueprint) -> list[Remark
     ]
     remarks += [replace(one, episodes=(record.source,)) for record in records for one in record.warnings]
     if kept := [record.source for record in records if record.missing]:
-        remarks.append(notice("kept", f"`keep_missing` keeps {len(kept)} episodes whose recordings are gone.", kept))
+        remarks.append(
+            notice("kept", f"`keep_missing` keeps {counted(len(kept), 'episode')} whose recordings are gone.", kept)
+        )
+    remarks += obstacles(info.features)
     if info.videos and (long := [record.source for record in records if record.length / info.fps > 2048]):
         text = (
             "lerobot keeps time in float32, and misses frames after 2,048 s of an episode. Split them with "
@@ -86,3 +94,19 @@ def with_records(remarks: Sequence[Remark], blueprint: Blueprint) -> list[Remark
         )
         remarks.append(warning("too_long", text, long))
     return remarks
+
+
+def black_cameras(manifest: Manifest) -> list[Remark]:
+    return [
+        about(
+            camera,
+            warning(
+                "black_camera",
+                "is black in every sampled frame. Check it, or `drop` it.",
+                [manifest.episodes[index].source],
+                [camera],
+            ),
+        )
+        for (camera, index), summary in summaries_in(manifest.episodes).items()
+        if summary.black == 1 and camera not in manifest.labels
+    ]

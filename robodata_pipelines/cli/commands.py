@@ -16,7 +16,7 @@ import typer
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
 from robodata_pipelines.deferred import options, project, surroundings
-from robodata_pipelines.errors import RobodataError, VerificationError, storage_faults
+from robodata_pipelines.errors import RobodataError, VerificationError, counted, storage_faults
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.workers.local import preload, skip_pandas
 from robodata_pipelines.workers.startup import head_start
@@ -120,7 +120,7 @@ def inspect(
     """Show the layout, the episodes, and what each key becomes, without converting."""
 
     def action(_: OnProgress) -> Any:
-        files = {"config": config, "write_config": write_config, "contact_sheet": contact_sheet}
+        files: dict[str, Any] = {"config": config, "write_config": write_config, "contact_sheet": contact_sheet}
         return robodata.inspect(
             source,
             _around().settings_for(source),
@@ -129,7 +129,8 @@ def inspect(
             **files,
         )
 
-    raise typer.Exit(_report(source, action, terminal.print_inspection, as_json))
+    with head_start(None):
+        raise typer.Exit(_report(source, action, terminal.print_inspection, as_json))
 
 
 @app.command()
@@ -191,6 +192,7 @@ def stats(
             preload("robodata_pipelines.operations.stats")
             return robodata.stats(
                 dataset,
+                settings=_around().settings_for(dataset, section="stats"),
                 features=None if features is None else [name.strip() for name in features.split(",") if name.strip()],
                 video_frames_per_episode=video_frames_per_episode,
                 quantiles=quantiles,
@@ -245,7 +247,7 @@ def crop(
         return robodata.crop(
             source,
             destination,
-            _around().settings_for(source, destination, crops=True),
+            _around().settings_for(source, destination, section="crop"),
             crop_params=boxes or None,
             task=task,
             codec=codec,
@@ -294,7 +296,9 @@ def pin(dataset: OneDataset, name: Annotated[str, typer.Argument(metavar="NAME")
 def pull(
     url: Annotated[str, typer.Argument(metavar="URL", help="A published dataset.")],
     destination: Destination,
-    version: Annotated[str | None, typer.Option(metavar="ID", help="A version's id or a pin's name.")] = None,
+    version: Annotated[
+        str | None, typer.Option(metavar="ID", help="A build's version, a version's id or a pin's name.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace changes that another tool made to DST.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -306,8 +310,8 @@ def pull(
         )
 
     def show(result: Any) -> None:
-        fetched = f"{result.fetched_files} files, {result.fetched_bytes / 1e6:,.1f} MB"
-        print(f"{result.status}: {result.path} ({fetched} fetched)")
+        fetched = f"{counted(result.fetched_files, 'file')}, {result.fetched_bytes / 1e6:,.1f} MB"
+        terminal.show(f"{result.status}: {result.path} ({fetched} fetched)")
 
     raise typer.Exit(_report(destination, action, show, as_json))
 

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+from robodata_pipelines.cli import terminal
 from robodata_pipelines.lab.config import LabConfig, config_path
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.places import locate
@@ -20,18 +21,23 @@ class Surroundings:
         has_url = any("://" in (place or "") for place in places)
         return self._lab.settings.storage_options if has_url and self._lab else None
 
-    def settings_for(self, source: str, destination: str | None = None, crops: bool = False) -> DatasetSettings | None:
+    def settings_for(self, source: str, destination: str | None = None, section: str = "") -> DatasetSettings | None:
         """For one of the pipeline's own datasets: its settings, so that both build the same.
 
-        A converted dataset has had them applied already, so it gets them only for what `crops` it.
+        A converted dataset has had them applied already, so it gets them only for a `section`: crop or stats.
         """
         if (lab := self._lab) is None:
             return None
         origin = locate(source, lab.settings.storage_options)
-        keys = [origin.name] if crops and origin.parent == lab.output / "lerobot" else []
+        outputs = [lab.output / "lerobot", *[lab.output / "cropped"] * (section == "stats")]
+        keys = [origin.name] if section and origin.parent in outputs else []
         if origin.parent == lab.raw:
             keys = [key for key, name in lab.entries.items() if name == origin.name]
         if not keys:
+            if any(section in layer.values for layer in lab.layers(origin.name)):
+                terminal.say(
+                    f"warning: `{section}` in {lab.file} is not applied, because {origin} is not in {outputs[0]}."
+                )
             return None
         dataset, target = lab.dataset(keys[0]), destination and locate(destination, lab.settings.storage_options)
         keeps = target in (dataset.lerobot, dataset.cropped) or not dataset.settings.inherited("keep_versions")

@@ -9,12 +9,21 @@ from typing import Any
 
 import robodata_pipelines as robodata
 from robodata_pipelines.deferred import rich_console, rich_progress
+from robodata_pipelines.errors import counted, printable
 from robodata_pipelines.progress import OnProgress, Progress, throttled
 from robodata_pipelines.remarks import lines
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str) -> None:
+    print(printable(text))
+
+
+def _counts(episodes: int, frames: int) -> str:
+    return f"{counted(episodes, 'episode')}, {counted(frames, 'frame')}"
 
 
 @contextmanager
@@ -38,7 +47,7 @@ def progress_bars() -> Iterator[OnProgress]:
 
     def update(step: Progress) -> None:
         if step.stage not in tasks:
-            tasks[step.stage] = bars.add_task(step.stage, total=step.total or None, left="")
+            tasks[step.stage] = bars.add_task(printable(step.stage), total=step.total or None, left="")
         bars.update(tasks[step.stage], completed=step.done, left=step.time_left)
 
     with bars:
@@ -47,7 +56,7 @@ def progress_bars() -> Iterator[OnProgress]:
 
 def print_json(result: Any) -> None:
     fields = result if isinstance(result, dict) else {"status": "computed"} | dataclasses.asdict(result)
-    print(json.dumps(fields), flush=True)
+    print(json.dumps({key: value for key, value in fields.items() if not key.startswith("_")}), flush=True)
 
 
 def print_remarks(result: object) -> None:
@@ -56,21 +65,26 @@ def print_remarks(result: object) -> None:
 
 
 def print_build(result: "robodata.BuildResult") -> None:
-    counts = f"{result.episodes:,} episodes, {result.frames:,} frames"
+    counts = _counts(result.episodes, result.frames)
     if result.status == "skipped":
-        print(f"skipped: {result.path} is up to date ({counts}). --force builds it again.")
+        state = "is as it was" if result.waiting or result.rejected else "is up to date"
+        show(
+            f"skipped: {result.path} {state} ({counts}). --force builds it again."
+            if result.version
+            else "skipped: no episode is ready yet."
+        )
         return
-    print(f"written: {result.path} (repo id {result.repo_id})")
-    print(
+    show(f"written: {result.path} (repo id {result.repo_id})")
+    show(
         f"  {counts}, {result.size_bytes / 1e6:,.1f} MB; "
         f"{result.converted:,} converted and {result.reused:,} reused in {result.seconds:.1f} s"
     )
     for camera, box in result.boxes.items():
-        print(f"  {camera}: box {list(box)}, now {'×'.join(map(str, result.features[camera]['shape'][:2]))}")
+        show(f"  {camera}: box {list(box)}, now {'×'.join(map(str, result.features[camera]['shape'][:2]))}")
     for move in result.moved:
-        print(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
+        show(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
     if result.train_command:
-        print(f"Train on it:\n  {result.train_command}")
+        show(f"Train on it:\n  {result.train_command}")
 
 
 def print_stats(result: "robodata.StatsResult") -> None:
@@ -80,9 +94,7 @@ def print_stats(result: "robodata.StatsResult") -> None:
             flat = [value for inner in flat for value in inner]
         return " ".join(f"{value:.4g}" for value in flat[:3]) + " …" * (len(flat) > 3)
 
-    print(
-        f"{result.status}: {result.stats_path or result.path} ({result.episodes:,} episodes, {result.frames:,} frames)"
-    )
+    show(f"{result.status}: {result.stats_path or result.path} ({_counts(result.episodes, result.frames)})")
     keys = ("min", "mean", "max", "std")
     _table(
         ("feature", *keys),
@@ -91,14 +103,12 @@ def print_stats(result: "robodata.StatsResult") -> None:
 
 
 def print_verified(result: "robodata.VerifyResult") -> None:
-    print(
-        f"verified: {result.path} ({result.episodes:,} episodes, {result.frames:,} frames; {', '.join(result.checks)})"
-    )
+    show(f"verified: {result.path} ({_counts(result.episodes, result.frames)}; {', '.join(result.checks)})")
 
 
 def print_inspection(result: "robodata.Inspection") -> None:
     rate = f"{result.fps:g} fps" if result.fps else "rate unknown"
-    print(f"{result.path}\n{result.layout}: {len(result.episodes):,} episodes, {result.frames:,} frames, {rate}\n")
+    show(f"{result.path}\n{result.layout}: {_counts(len(result.episodes), result.frames)}, {rate}\n")
     becomes = [
         (one.key, one.stored, f"{', '.join(one.features)}" if one.features else f"left out: {one.reason}", one.kind)
         for one in result.keys
@@ -106,14 +116,15 @@ def print_inspection(result: "robodata.Inspection") -> None:
     _table(("key", "stored as", "becomes", "kind"), becomes)
     print()
     shown = result.episodes[: result._most_shown]
-    _table(("index", "source", "frames", "task"), [(one.index, one.source, one.frames, one.task) for one in shown])
+    rows = [(one.index, one.source, one.frames, one.task, one.task_from) for one in shown]
+    _table(("index", "source", "frames", "task", "task from"), rows)
     if len(shown) < len(result.episodes):
-        print(f"and {len(result.episodes) - len(shown):,} more; --json lists all")
+        show(f"and {len(result.episodes) - len(shown):,} more; --json lists all")
 
 
 def _table(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
     """Plain columns that never cut or wrap a name, so that it can be copied and searched for."""
-    cells = [[" ".join(str(cell).split()) for cell in row] for row in (header, *rows)]
+    cells = [[printable(" ".join(str(cell).split())) for cell in row] for row in (header, *rows)]
     widths = [max(len(row[column]) for row in cells if len(row[column]) <= 60) for column in range(len(header))]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

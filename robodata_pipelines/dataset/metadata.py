@@ -127,10 +127,11 @@ def write_episodes(root: Location, table: pa.Table) -> None:
         write_table(root / path, table.slice(start, _EPISODES_PER_FILE))
 
 
-def with_episode_stats(table: pa.Table, stats: Mapping[str, Mapping[str, Array]], start: int) -> pa.Table:
-    """Sets the `stats/*` columns of the episodes from `start` on. lerobot's delete and split rebuild from them."""
+def with_episode_stats(table: pa.Table, stats: Mapping[str, Mapping[str, Array]], numbers: Sequence[int]) -> pa.Table:
+    """Sets the `stats/*` columns, which lerobot's delete and split use. `stats` are for these rising numbers."""
+    places = np.searchsorted(numbers, table["episode_index"].to_pylist())
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for feature, statistics in stats.items():
         for name, values in statistics.items():
-            columns[f"stats/{feature}/{name}"] = to_arrow(values[start : start + table.num_rows], fixed=False)
+            columns[f"stats/{feature}/{name}"] = to_arrow(values[places], fixed=False)
     return pa.table(columns)

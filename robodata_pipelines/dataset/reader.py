@@ -63,8 +63,15 @@ class Dataset:
         self.episode_files = self.loaded_by_lerobot(EPISODES)
         self.episode_table = self._read_episode_table()
         self.episodes = self._parse_episodes()
-        self.frames = sum(episode.length for episode in self.episodes)
+        if not self.episodes:
+            raise self._unfinished("it has no episodes")
+        self.numbers = [episode.index for episode in self.episodes]
+        """Each episode's value in the column episode_index."""
         self._check_finished()
+
+    @cached_property
+    def frames(self) -> int:
+        return sum(episode.length for episode in self.episodes)
 
     def loaded_by_lerobot(self, folder: str) -> list[str]:
         """The parquet files that lerobot's glob finds in a folder, in its order."""
@@ -124,12 +131,14 @@ class Dataset:
             for row, (index, length, file) in enumerate(columns)
         ]
 
-    def _check_finished(self) -> None:
-        if not self.episodes:
-            raise self._unfinished("it has no episodes")
+    def _wrong_totals(self) -> Iterator[str]:
         for key, count in (("total_episodes", len(self.episodes)), ("total_frames", self.frames)):
             if self.declared.get(key) != count:
-                raise self._unfinished(f"{INFO} gives {key} {self.declared.get(key)}, but {EPISODES} holds {count}")
+                yield f"{INFO} gives {key} {self.declared.get(key)}, but there are {count}"
+
+    def _check_finished(self) -> None:
+        for fault in self._wrong_totals():
+            raise self._unfinished(fault)
         for position, episode in enumerate(self.episodes):
             if episode.index != position or episode.length < 1:
                 raise self._unfinished(
@@ -179,12 +188,25 @@ class Dataset:
         return read_table(self.root / TASKS)
 
     @cached_property
-    def tasks(self) -> list[str]:
-        """The texts by position, which is how lerobot looks them up."""
-        texts = [name for name in self.task_table.column_names if name != "task_index"]
-        if not texts:
+    def task_texts(self) -> dict[int, str]:
+        """By task_index; or by position, as lerobot looks them up, if that column does not tell them apart."""
+        table = self.task_table
+        if not (names := [name for name in table.column_names if name != "task_index"]):
             raise self._unfinished(f"{TASKS} has no task texts")
-        return [str(text) for text in self.task_table["task" if "task" in texts else texts[-1]].to_pylist()]
+        texts = [str(text) for text in table["task" if "task" in names else names[-1]].to_pylist()]
+        indices = table["task_index"].to_pylist() if "task_index" in table.column_names else []
+        is_usable = len({index for index in indices if isinstance(index, int)}) == len(texts)
+        return dict(sorted(zip(indices if is_usable else range(len(texts)), texts, strict=True)))
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.task_texts.values())
+
+    def task_fault(self) -> str:
+        table = self.task_table
+        if "task_index" in table.column_names and table["task_index"].to_pylist() == list(range(table.num_rows)):
+            return ""
+        return f"{TASKS} does not number its rows 0, 1, 2, ..., and lerobot looks tasks up by position"
 
     @cached_property
     def stored_stats(self) -> Stats | None:

@@ -67,6 +67,11 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, shape: tuple[int, ...], name: s
     return values.reshape(rows, *shape)
 
 
+def numpy_type(kind: pa.DataType) -> str:
+    """Of a number. Arrow's own method needs pandas in older versions."""
+    return f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind)
+
+
 def hub_metadata(features: Mapping[str, Feature]) -> dict[str, str]:
     """Marks picture columns for `datasets`. It infers the rest, and its versions disagree on how to spell lists."""
     images = {name: {"_type": "Image"} for name, feature in features.items() if feature.dtype == "image"}

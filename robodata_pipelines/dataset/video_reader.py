@@ -2,14 +2,17 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from robodata_pipelines.deferred import av
+from robodata_pipelines.display import Display
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.pixels import Array
@@ -65,9 +68,30 @@ class VideoReader:
                 f"{self.file} cannot be decoded ({error.strerror}). Restore it, or write the dataset again."
             ) from None
 
+    @cached_property
+    def display(self) -> Display:
+        with self._readable(), VideoReader(self.file, Fraction(self._fps)) as other:
+            if (frame := next(other._container.decode(other.stream), None)) is None:
+                raise RobodataError(f"{self.file} has no frame. Restore it, or write the dataset again.")
+            return Display(frame)
+
     @property
-    def size(self) -> tuple[int, int]:
-        return self.stream.codec_context.height, self.stream.codec_context.width
+    def size(self) -> tuple[int, ...]:
+        """Height and width, as a player shows them."""
+        return (self.stream.codec_context.height, self.stream.codec_context.width)[
+            :: -1 if self.display.is_on_its_side else 1
+        ]
+
+    def is_cut_short(self) -> bool:
+        """An mp4 is a row of boxes that each start with their size. FFmpeg opens one that lacks the end of the last."""
+        with self.file.open() as file:
+            end, position = file.seek(0, os.SEEK_END), 0
+            while position + 8 <= end:
+                file.seek(position)
+                head = file.read(16)
+                size = int.from_bytes(head[8:] if head[:4] == b"\0\0\0\1" else head[:4])
+                position = position + size if size else end
+            return position != end
 
     def _seek(self, time: float) -> None:
         self._container.seek(max(0, int((time + 0.25 / self._fps) / self._tick)), stream=self.stream)
@@ -76,7 +100,7 @@ class VideoReader:
         if self._depth_codes:
             plane = np.frombuffer(frame.planes[0], np.uint16).reshape(frame.height, -1)
             return plane[:, : frame.width, None].copy()
-        return np.asarray(frame.to_ndarray(format="rgb24"))
+        return self.display(frame)
 
     def frames_at(self, times: Sequence[float], slack: float = 0.5) -> Iterator[Array]:
         """The frame at each rising time, within `slack` frames. It seeks unless decoding on is cheaper."""
@@ -196,7 +220,7 @@ class VideoReader:
 
     def digest(self, start: float, length: int) -> str:
         """Identifies a span's pictures by the packets that they are decoded from, wherever in a file they lie."""
-        hasher = Hasher(bytes(self.stream.codec_context.extradata or b""))
+        hasher = Hasher(bytes(self.stream.codec_context.extradata or b"") + self.display.tags.encode())
         with self._readable():
             self._seek(start)
             seen = 0

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from robodata_pipelines.build.offer import Episode, Input, Offer, Precedent
-from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.inputs.recordings import RecordingsInput
@@ -12,9 +11,11 @@ from robodata_pipelines.recordings.discovery import Listing, discover, require
 from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.remarks import still_written
+from robodata_pipelines.settings.folders import with_subfolders
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
+from robodata_pipelines.workers.tasks import Workers
 
 
 class FolderInput(Input):
@@ -36,16 +37,24 @@ class FolderInput(Input):
             return RecordingsInput(self.location, self.name, self.settings, listing, self._settle_seconds)
         if listing.refused:
             raise RobodataError("; ".join(f"{path}: {why}" for path, why in list(listing.refused.items())[:3]) + ".")
-        return DatasetInput(self.location, self.name, self.settings, Dataset(listing.folder / listing.lerobot_roots[0]))
+        root = listing.lerobot_roots[0]
+        settings = with_subfolders(self.settings, listing.folder, listing.files, [f"{root}/meta"])[0].at(root)
+        return DatasetInput(self.location, self.name, settings, root)
 
-    def offer(self, precedent: Precedent) -> Offer:
+    def offer(self, precedent: Precedent, workers: Workers) -> Offer:
         if self.listing.lerobot_roots and quiet_part(self.listing, self._settle_seconds)[1]:
             root = self.listing.folder / self.listing.lerobot_roots[0]
             return Offer(settings=self.settings, remarks=[still_written([root.name])])
-        return self.found.offer(precedent)
+        return self.found.offer(precedent, workers)
 
-    def changed(self, episodes: Sequence[Episode]) -> dict[str, bool]:
-        return self.found.changed(episodes)
+    def reopen(self) -> bool:
+        return "found" in vars(self) and self.found.reopen()
+
+    def vouch(self, episodes: Sequence[Episode], workers: Workers) -> None:
+        self.found.vouch(episodes, workers)
+
+    def changed(self, episodes: Sequence[Episode], workers: Workers) -> dict[str, bool]:
+        return self.found.changed(episodes, workers)
 
 
 def find_recordings(source: Location) -> Listing:

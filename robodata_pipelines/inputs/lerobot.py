@@ -1,18 +1,22 @@
 """Episodes from a LeRobot v3.0 dataset. Video that no setting touches is offered for copying."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Self
 
+import numpy as np
+
+from robodata_pipelines.analysis.checks import declares
 from robodata_pipelines.build.card import card
-from robodata_pipelines.build.offer import Extras, Input, Offer, Precedent, SourceFile
+from robodata_pipelines.build.offer import Episode, Extras, Input, Offer, Precedent, SourceFile
+from robodata_pipelines.build.pieces import ChecksumTask
 from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number
+from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
 from robodata_pipelines.dataset.pictures import picture_at
-from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.video_writer import Encoding, codec_notices
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
@@ -20,20 +24,24 @@ from robodata_pipelines.inputs.lerobot_content import DatasetContent, DatasetRea
 from robodata_pipelines.inputs.lerobot_mapper import DeclaredMapper
 from robodata_pipelines.inputs.lerobot_survey import extra_columns, survey_dataset
 from robodata_pipelines.inputs.mapped import Intake, encoding_of, episode_of, feature_of, offer_of, recipes_of
+from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.manifest import EPISODE_LISTS, MANIFEST, DamagedManifestError, read_manifest
 from robodata_pipelines.published.records import TABLE
-from robodata_pipelines.published.state import CARD
+from robodata_pipelines.published.state import CARD, damaged_source
 from robodata_pipelines.recordings.discovery import Listing
-from robodata_pipelines.recordings.mapping.kinds import LABEL_WORDS, Decisions, Sampler
+from robodata_pipelines.recordings.kinds import LABEL_WORDS, is_named_camera
+from robodata_pipelines.recordings.mapping.candidates import Matching
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
+from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS, Decisions, Sampler
 from robodata_pipelines.recordings.model import Contents
 from robodata_pipelines.recordings.survey import Survey
-from robodata_pipelines.remarks import Remark, notice, warning
+from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.files import SETTINGS_FILES
 from robodata_pipelines.settings.options import SHAPING, SIZE_CAPS, DatasetSettings
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_litter
 from robodata_pipelines.storage.places import current_root
+from robodata_pipelines.workers.tasks import Workers, release_residents
 
 _REWRITTEN = (INFO, STATS, TASKS, MANIFEST, *SETTINGS_FILES)
 _NOT_SIDE_FILES = ("data/", "videos/", "images/", EPISODES, EPISODE_LISTS, ".cache/", ".git/")
@@ -51,41 +59,81 @@ _NOT_IN_FORMAT_1 = {
 
 @dataclass
 class DatasetInput(Input):
-    """A dataset from any writer. `mends_axes` gives names to a camera's axes where they lack them."""
+    """A dataset from any writer, at the path `inside` below its location. `is_quiet` gives fewer notices."""
 
-    dataset: Dataset
-    mends_axes: bool = True
+    inside: str = ""
+    is_quiet: bool = False
 
     def __post_init__(self) -> None:
-        dataset, info, manifest = self.dataset, self.dataset.info, None
+        self._stamp = self._look()
+        self.dataset = dataset = MendedDataset(self._stamp[0])
+        info, self.manifest = dataset.info, None
         if absent := [name for name in BOOKKEEPING if name not in info.features]:
-            raise RobodataError(f"{dataset.root} does not declare {some(absent)}. Write it again.")
+            raise RobodataError(f"{dataset.root} has no {some(absent)}. Write it again.")
         with suppress(DamagedManifestError):
-            manifest = read_manifest(dataset.root)
-        records, known = (manifest.episodes, manifest.labels) if manifest else ([], [])
+            self.manifest = read_manifest(dataset.root)
+        records, known, files = (one.episodes, one.labels, one.files) if (one := self.manifest) else ([], [], {})
         self.records = records if [one.length for one in records] == [one.length for one in dataset.episodes] else []
         """Its episodes' sources, if robodata made it and no other tool has changed them."""
-        images = (name for name in info.pictures if name not in info.videos)
-        self.labels = [name for name in images if LABEL_WORDS.search(name) or name in known]
         # Declared shapes come in both orders and are sometimes wrong, so sizes are taken from the pixels.
         self.pictures = {camera: picture_at(dataset, camera, 0, 0).copy() for camera in info.pictures}
+        self.labels = [
+            name for name, one in self.pictures.items() if name in known or _is_labels(name, info.features[name], one)
+        ]
         self._signatures = {path: entry.link_signature for path, entry in dataset.files.items()}
+        # A tool that rewrites a video changes its size. A flipped bit does not.
+        sized = {
+            path: one for path, one in files.items() if path in dataset.files and dataset.files[path].size == one.size
+        }
+        self._checksums = {path: one.checksum for path, one in sized.items() if path.startswith("videos/")}
+        # In an encrypted bucket, each version's copy of a file has another ETag.
+        same = {path: one.checksum for path, one in sized.items() if dataset.files[path].stamp == one.stamp}
+        self._identities = self._signatures | ({} if isinstance(dataset.root, LocalLocation) else same)
+        self._indices = {f"episode {episode.index}": episode.index for episode in dataset.episodes}
 
     @classmethod
     def unchanged(cls, location: Location, name: str, settings: DatasetSettings) -> Self:
         """The dataset as it is. Of the settings, only those for the output's statistics and versions count."""
-        return cls(location, name, settings.only("stats", "keep_versions"), Dataset(current_root(location)), False)
+        return cls(location, name, settings.only("stats", "keep_versions"), is_quiet=True)
 
-    def take_in(self, precedent: Precedent) -> Intake:
+    def _look(self) -> tuple[Location, Entry | None]:
+        root = current_root(self.location) / self.inside
+        return root, (root / INFO).entry()
+
+    def reopen(self) -> bool:
+        if has_changed := self._look() != self._stamp:
+            release_residents()
+            self.__post_init__()
+        return has_changed
+
+    def vouch(self, episodes: Sequence[Episode], workers: Workers) -> None:
+        spans = (
+            (one, span)
+            for one in episodes
+            for span in self.dataset.episodes[self._indices[one.recording]].videos.values()
+        )
+        decoded = {
+            span.file
+            for one, span in spans
+            if self.dataset.root / span.file not in {file.location for file, _, _ in one.copies.values()}
+        }
+        paths = sorted(decoded.intersection(self._checksums))
+        found = workers.map([ChecksumTask(self.dataset.root / path) for path in paths], light=True)
+        if damaged := [path for path, checksum in zip(paths, found, strict=True) if checksum != self._checksums[path]]:
+            raise damaged_source(self.location, damaged)
+
+    def take_in(self, precedent: Precedent, workers: Workers) -> Intake:
         dataset, info = self.dataset, self.dataset.info
         self._applied, decisions, remarks = self._settings_to_apply(precedent)
-        found = list(survey_dataset(dataset, self.records, self.pictures, self._applied, str(self.location)))
+        found = list(
+            survey_dataset(dataset, self.records, self.pictures, self._applied, str(self.location), self._identities)
+        )
         self._tables = {episode.source: rows for episode, rows in found}
         surveyed = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in found))})
-        mapper = partial(DeclaredMapper, info.features, self.labels)
-        with DatasetReader(dataset.root, info, self._signatures) as reader:
-            plan = make_plan(surveyed, self._applied, self.name, Sampler(reader, decisions), mapper=mapper)
-        plan.remarks += remarks
+        mapper = partial(DeclaredMapper, info.features, [name for name in self.labels if name not in info.videos])
+        reader = DatasetReader(dataset.root, info, self._signatures)
+        plan = make_plan(surveyed, self.name, Matching(self._applied, Sampler(reader, decisions, Workers()), mapper))
+        plan.remarks += [*remarks, *dataset.remarks]
         return Intake(plan, surveyed.episodes, reader)
 
     def _settings_to_apply(self, precedent: Precedent) -> tuple[DatasetSettings, Decisions, list[Remark]]:
@@ -107,21 +155,21 @@ class DatasetInput(Input):
         applied = settings.only(*settings.model_fields_set - _NOT_IN_FORMAT_1)
         return applied, decisions | {format1.UNAPPLIED: fingerprint(given)}, [warning("unapplied_settings", text)]
 
-    def offer(self, precedent: Precedent) -> Offer:
-        taken, dataset, source = self.take_in(precedent), self.dataset, self.dataset.info
+    def offer(self, precedent: Precedent, workers: Workers) -> Offer:
+        taken, dataset, source = self.take_in(precedent, workers), self.dataset, self.dataset.info
         plan, settings = taken.plan, self._applied
         offer = offer_of(plan, settings, precedent, fingerprint([one.signature for one in taken.found]))
         if not plan.episodes or not plan.fps:
             return offer
-        fps, columns = plan.fps / settings.every_nth, plan.columns
+        fps, columns = plan.fps, plan.columns
         keeps_rate = fps == source.fps and settings.every_nth == 1
-        is_retimed = not keeps_rate or len(taken.found) > len(dataset.episodes)
+        is_retimed = not keeps_rate or len(taken.found) > len(dataset.episodes) or dataset.has_wrong_times
         copied = {one.name: one.inputs[0].key for one in columns if one.is_video and one.as_stored and keeps_rate}
         made = (column for column in columns if column.is_video and column.name not in copied)
         encodings = {one.name: encoding_of(one, fps, settings.codec, precedent.default_quality) for one in made}
         features = self._features(plan, encodings, fps, is_retimed)
         recipes = recipes_of(columns, encodings, fps, settings.every_nth, is_retimed=is_retimed)
-        content = partial(DatasetContent, dataset.root, "", features, fps, settings.every_nth, False)
+        content = partial(DatasetContent, dataset.root, "", features, fps, False)
         episodes, file = [], cache(self._file)
         for planned in plan.episodes:
             streams, rows = {one.key: one for one in planned.raw.streams}, self._tables[planned.raw.source]
@@ -130,8 +178,8 @@ class DatasetInput(Input):
             )
             stored, copies = dataset.episodes[self._indices[planned.raw.recording]], {}
             for name, key in copied.items():
-                start, is_whole = streams[key].seconds, planned.length == stored.length
-                stop = stored.videos[key].stop if is_whole else start + planned.length / fps
+                start, span = streams[key].seconds, stored.videos[key]
+                stop = span.stop if round((span.stop - start) * fps) == planned.length else start + planned.length / fps
                 copies[name] = file(streams[key].file), start if rows.seconds else stored.videos[key].start, stop
             episodes.append(
                 replace(episode_of(content(planned, reader, rows, is_retimed), recipes, encodings), copies=copies)
@@ -147,16 +195,19 @@ class DatasetInput(Input):
             plan.remarks.append(warning("side_files", text))
         if copied:
             text = f"This is a LeRobot v3.0 dataset already, so {some(copied)} are copied without encoding."
-            plan.remarks += [notice("copied", text, features=copied)] * self.mends_axes
+            plan.remarks += [notice("copied", text, features=copied)] * (not self.is_quiet)
         return replace(
             offer,
             info=replace(source, fps=fps, features=features, robot_type=plan.robot_type or source.robot_type, **caps),
             episodes=episodes,
             remarks=[*plan.remarks, *codec_notices(encodings, settings.codec)],
             is_ordered=not settings.keep_missing,
+            is_numbered=True,
             tasks=dataset.tasks if same_rows and not settings.given("task") and not settings.tasks else (),
             former_recipes={format1.recipes_of_dataset({}, {})[TABLE]: recipes[TABLE]} if is_same else {},
             extras=extras,
+            labels=[one.name for one in columns if one.kind == "labels" or one.inputs[0].key in self.labels],
+            spare={},
         )
 
     def _features(
@@ -174,10 +225,14 @@ class DatasetInput(Input):
                 feature = feature_of(column, encoding)
             elif column.names != feature.dimensions and feature.is_number:
                 feature = replace(feature, names=list(column.names))
-            elif feature.is_picture and not feature.names and self.mends_axes:
-                feature = replace(feature, shape=column.shape, names=PICTURE_AXES)
-                text = f"'{name}' had no axis names, on which training crashes, and now has them."
-                plan.remarks.append(notice("axis_names", text, features=[name]))
+            elif feature.is_picture and not (feature.names and declares(feature, column.shape[:2])):
+                sides = {"video.height": column.shape[0], "video.width": column.shape[1]}
+                info = {key: sides.get(key, value) for key, value in feature.info.items()}
+                feature = replace(feature, shape=column.shape, names=PICTURE_AXES, info=info)
+                text = (
+                    "had no axis names, or another size than its pictures, on which training crashes. That is mended."
+                )
+                plan.remarks.append(about(name, warning("mended", text, features=[name])))
             features[name] = (
                 replace(feature, info=feature.info | {"depth_unit": column.unit}) if column.unit else feature
             )
@@ -188,13 +243,13 @@ class DatasetInput(Input):
             features[name] = replace(features[name], other=features[name].other | {"fps": plain_number(fps)})
         return {name: features[name] for name in sorted(features, key=order.__getitem__)}
 
-    @cached_property
-    def _indices(self) -> dict[str, int]:
-        return {f"episode {episode.index}": episode.index for episode in self.dataset.episodes}
-
     def _file(self, path: str) -> SourceFile:
         """In a bucket the root changes with every version, so the signature is taken of the dataset's own place."""
-        return SourceFile(self.dataset.root / path, fingerprint(str(self.location), path, self._signatures[path]))
+        return SourceFile(
+            self.dataset.root / path,
+            fingerprint(str(self.location), path, self._identities[path]),
+            self._checksums.get(path, ""),
+        )
 
     def _extras(self) -> Extras:
         dataset, columns = self.dataset, extra_columns(self.dataset)
@@ -205,7 +260,7 @@ class DatasetInput(Input):
             {
                 path: self._file(path)
                 for path in dataset.files
-                if path not in own and not path.startswith(_NOT_SIDE_FILES)
+                if path not in own and not path.startswith(_NOT_SIDE_FILES) and not is_litter(path)
             },
             stats={
                 name: one for name, one in (dataset.stored_stats or {}).items() if name not in dataset.info.features
@@ -214,3 +269,12 @@ class DatasetInput(Input):
             episode_columns=columns if columns.num_columns else None,
             indices=self._indices,
         )
+
+
+def _is_labels(name: str, feature: Feature, picture: Array) -> bool:
+    """By name; or a lossless grey image with a handful of values, under a name that does not say 'camera'."""
+    is_grey = feature.dtype == "image" and picture.dtype == np.uint8 and bool((picture == picture[..., :1]).all())
+    has_classes = (
+        is_grey and 1 < len(np.unique(picture)) <= MOST_LABELS and not is_named_camera(name.rpartition(".")[2])
+    )
+    return bool(LABEL_WORDS.search(name)) or has_classes

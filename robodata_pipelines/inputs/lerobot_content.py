@@ -107,7 +107,8 @@ class DatasetContent(MappedContent):
         return fingerprint(digests | {name: hasher.hexdigest() for name, hasher in hashers.items()})
 
     def _block(self, reading: Reading, frames: range) -> Block:
-        rows = range(frames.start * self.every_nth, frames.stop * self.every_nth, self.every_nth)
+        step = self.planned.every_nth
+        rows = range(frames.start * step, frames.stop * step, step)
         stored, info = pa.concat_tables(self.reader.tables("rows", self.table, rows)), self.reader.info
         times = to_numpy(stored["timestamp"], (), "timestamp") - self.table.seconds if info.videos else None
         if times is not None and not (np.abs(times.astype(np.float64) * float(info.fps) - rows) < 0.5).all():
@@ -130,7 +131,7 @@ class DatasetContent(MappedContent):
         column, reading = self._columns(camera)[0], self._reading()
         if column.as_stored:
             pictures = self.reader.pictures(reading.streams[column.inputs[0].key])
-            return pictures.at([frame * self.every_nth for frame in frames])
+            return pictures.at([frame * self.planned.every_nth for frame in frames])
         return reading.pictures(column, frames) if isinstance(frames, range) else super().frames_at(camera, frames)
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.kinds import Geometry, Kind
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
-from robodata_pipelines.recordings.mapping.kinds import Geometry, Kind
 from robodata_pipelines.recordings.mapping.mapper import ACTION, Mapper
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.settings.options import CameraSettings
@@ -22,6 +23,12 @@ class DeclaredMapper(Mapper):
     def __init__(self, features: Mapping[str, Feature], labels: Collection[str], *given: Any) -> None:
         super().__init__(*given)
         self._features, self._labels = features, labels
+
+    def _role(self, key: str) -> roles.Role:
+        return roles.role(key, self._simulated)
+
+    def _is_used_up(self, key: str, name: str) -> bool:
+        return key == name
 
     def _found_kind(self, stream: Stream) -> Kind:
         feature = self._features[stream.key]

@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.metadata import TASKS
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.mapped import SUCCESS
@@ -23,6 +25,7 @@ from robodata_pipelines.recordings.model import Facts, Form, RawEpisode, Stream
 from robodata_pipelines.settings.options import DatasetSettings
 
 LAYOUT = "LeRobot v3.0 dataset"
+_BY_INDEX = re.compile(r"(episode )?\d+(:\d+)?")
 _OWN_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*")
 
 
@@ -39,8 +42,12 @@ def survey_dataset(
     pictures: Mapping[str, Array],
     settings: DatasetSettings,
     home: str,
+    identities: Mapping[str, str],
 ) -> Iterator[tuple[RawEpisode, Stream]]:
-    """Each episode, with a stream that stands for its rows. `records` are from its manifest, if it has one."""
+    """Each episode, with a stream that stands for its rows. `records` are from its manifest, if it has one.
+
+    `identities` change when a file may have.
+    """
     info, fps = dataset.info, float(dataset.info.fps)
     streams = [_stream(name, one, pictures.get(name)) for name, one in info.features.items() if name not in BOOKKEEPING]
     flags = [one.key for one in streams if one.shape == (1,) and one.form == "array"]
@@ -49,6 +56,7 @@ def survey_dataset(
         raise RobodataError(f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], flags)}")
     successes = [key for key in flags if roles.outcome(key) == SUCCESS][: settings.only_successful]
     read = {key: dataset.by_episode(key) for key in ("task_index", *successes, *splitting) if key not in unknown}
+    crowded, reading = _crowded(dataset), " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
     noted = extra_columns(dataset).to_pylist()
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
         values = {key: next(column).ravel() for key, column in read.items()}
@@ -56,11 +64,16 @@ def survey_dataset(
         attributes = (record.attributes if record else {}) | scalars(noted[episode.index] if noted else {})
         stored = attributes.get("success")
         success = bool((values[successes[0]] > 0).any()) if successes else stored if isinstance(stored, bool) else None
-        facts = Facts(str(info.fps), (), success, info.robot_type or "", attributes=attributes)
-        places = {name: (dataset.files[one.file].link_signature, one.start) for name, one in episode.videos.items()}
-        signature = fingerprint(home, dataset.files[episode.data_file].link_signature, first_row, places)
+        facts = Facts(str(info.fps), (), success, info.robot_type or "", attributes=attributes, task_from=TASKS)
+        places = {name: (identities[one.file], one.start) for name, one in episode.videos.items()}
+        signature = fingerprint(home, identities[episode.data_file], first_row, places)
         # `episode_3` would be ambiguous where the episodes are known by the names of their recordings.
-        names = (record.source, stem(record.source)) if record else (f"episode_{episode.index}",)
+        known = (record.source, stem(record.source)) if record else (f"episode_{episode.index}",)
+        names = (
+            str(episode.index),
+            f"episode {episode.index}",
+            *(one for one in known if not _BY_INDEX.fullmatch(one)),
+        )
         ends = {end for key in splitting if key in values for end in chosen_ends(key, values[key])}
         ends = set(range(0, episode.length, settings.episode_length)) if settings.episode_length else ends
         spans = list(itertools.pairwise(sorted(ends | {0, episode.length})))
@@ -74,7 +87,28 @@ def survey_dataset(
             )
             label, mark = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
             tasks = replace(facts, tasks=_tasks(dataset, values["task_index"][start:stop]))
-            yield RawEpisode(f"episode {episode.index}", label, LAYOUT, own, mark, facts=tasks, other_names=names), rows
+            raw = RawEpisode(f"episode {episode.index}", label, LAYOUT, own, mark, facts=tasks, names=names)
+            yield replace(raw, problem=crowded.get(episode.index, ""), reading=reading), rows
+
+
+def _crowded(dataset: Dataset) -> dict[int, str]:
+    """The episodes whose last rows would show the next episode's first frames."""
+    problems, fps = dict[int, str](), float(dataset.info.fps)
+    for camera in dataset.info.videos:
+        spans = sorted((one.videos[camera].file, one.videos[camera].start, one.index) for one in dataset.episodes)
+        for (file, start, index), (next_file, next_start, next_index) in itertools.pairwise(spans):
+            rows, room = dataset.episodes[index].length, round((next_start - start) * fps)
+            if file == next_file and room < rows:
+                text = (
+                    f"its rows and those of another episode share frames of '{camera}'. `exclude` it, or write it again"
+                )
+                problems |= dict.fromkeys([index] if room else [index, next_index], text)
+    return problems
+
+
+def _tags(dataset: Dataset, camera: str) -> str:
+    with VideoReader(dataset.root / dataset.episodes[0].videos[camera].file, dataset.info.fps) as video:
+        return video.display.tags
 
 
 def _stream(name: str, feature: Feature, picture: Array | None) -> Stream:
@@ -91,6 +125,6 @@ def _stream(name: str, feature: Feature, picture: Array | None) -> Stream:
 def _tasks(dataset: Dataset, indices: Array) -> tuple[tuple[str, int], ...]:
     """Each task text, and the row from which it holds."""
     firsts = np.flatnonzero(np.r_[True, indices[1:] != indices[:-1]])
-    if unknown := [one for one in indices[firsts].tolist() if not 0 <= one < len(dataset.tasks)]:
+    if unknown := [one for one in indices[firsts].tolist() if one not in dataset.task_texts]:
         raise RobodataError(f"{dataset.root} uses task_index {some(unknown)}, which it has no text for. Mend it.")
-    return tuple((dataset.tasks[int(indices[row])], row) for row in firsts.tolist())
+    return tuple((dataset.task_texts[int(indices[row])], row) for row in firsts.tolist())

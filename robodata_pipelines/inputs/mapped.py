@@ -15,13 +15,14 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published.records import TABLE
 from robodata_pipelines.recipes import recipe, step
+from robodata_pipelines.recordings.mapping.absence import absent_chunks
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
-from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, absent_chunks
+from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import resident
+from robodata_pipelines.workers.tasks import allowance, resident
 
 SUCCESS = "next.success"
 
@@ -45,7 +46,6 @@ class MappedContent(Content):
     """Names the pass over the recordings, so that a worker knows whether the files it holds open are current."""
     features: dict[str, Feature]
     fps: Fraction
-    every_nth: int
     marks_success: bool
     """For where success is stored once for the episode. It then marks the last frame."""
     planned: PlannedEpisode
@@ -56,7 +56,7 @@ class MappedContent(Content):
         return reader
 
     def _reading(self) -> Reading:
-        return self.planned.reading(self._reader(), self.every_nth)
+        return self.planned.reading(self._reader())
 
     def _columns(self, part: str) -> list[Column]:
         return [one for one in self.planned.columns if (not one.is_video if part == TABLE else one.name == part)]
@@ -71,12 +71,22 @@ class MappedContent(Content):
             reading.skim(column)
         return self._digest(part, reading)
 
+    def whole_digest(self, part: str) -> str:
+        reading = self._reading()
+        for column in (column for column in self._columns(part) if column.picture):
+            reading.skim(column, whole=True)
+        return reading.whole_digest()
+
     def rows(self, trace: Trace) -> Iterator[Block]:
         reading, length = self._reading(), self.planned.length
         size = max(1, BLOCK_BYTES // (16 + sum(4 * math.prod(column.shape) for column in self._columns(TABLE))))
         for start in range(0, length, size):
             yield self._block(reading, range(start, min(start + size, length)))
-        trace.digest, trace.warnings = self._digest(TABLE, reading), reading.warnings
+        trace.digest, trace.whole_digest, trace.warnings = (
+            self._digest(TABLE, reading),
+            reading.whole_digest(),
+            reading.warnings,
+        )
 
     def _block(self, reading: Reading, frames: range) -> Block:
         block: Block = {}
@@ -95,7 +105,11 @@ class MappedContent(Content):
     def frames(self, camera: str, trace: Trace) -> Iterator[Array]:
         reading = self._reading()
         yield from reading.pictures(self._columns(camera)[0], range(self.planned.length))
-        trace.digest, trace.warnings = self._digest(camera, reading), reading.warnings
+        trace.digest, trace.whole_digest, trace.warnings = (
+            self._digest(camera, reading),
+            reading.whole_digest(),
+            reading.warnings,
+        )
 
     def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
         reading = self._reading()
@@ -144,13 +158,15 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
         encodings=encodings,
         sampled=raw.sampled,
         absent_chunks=absent_chunks(raw.streams, planned.columns),
+        reading=raw.reading + (str(raw.facts.success) if content.marks_success else ""),
+        seconds=allowance(sum(one.rows * one.row_bytes + one.chunk_bytes for one in raw.streams), content.folder),
     )
 
 
 def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state: str) -> Offer:
     """All that a plan says, still without its episodes."""
     return Offer(
-        settings=settings.only(*settings.model_fields_set - {"crop"}),
+        settings=settings,
         state=state,
         remarks=plan.remarks,
         excluded=plan.excluded,
@@ -158,4 +174,7 @@ def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state:
         decisions=plan.decisions,
         default_quality=precedent.default_quality,
         labels=[column.name for column in plan.columns if column.kind == "labels"],
+        sources={column.name: [source.key for source in column.inputs] for column in plan.columns},
+        keys={*plan.left_out, *(stream.key for episode in plan.episodes for stream in episode.raw.streams)},
+        spare={column.inputs[0].key: column.name for column in plan.columns if not column.is_vital},
     )

@@ -11,6 +11,7 @@ from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.mapped import (
     SUCCESS,
     Intake,
@@ -25,14 +26,19 @@ from robodata_pipelines.published import format1
 from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.recordings.discovery import Listing, look_again
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS
-from robodata_pipelines.recordings.mapping.kinds import Sampler
+from robodata_pipelines.recordings.mapping.candidates import Matching
+from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
+from robodata_pipelines.recordings.mapping.sampling import Decisions, Sampler
 from robodata_pipelines.recordings.model import Contents
-from robodata_pipelines.recordings.settling import settle, watch_chunks
+from robodata_pipelines.recordings.settling import INCOMPLETE, settle, watch_chunks
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey, survey
-from robodata_pipelines.remarks import Remark, notice, still_written
+from robodata_pipelines.remarks import Remark, notice, still_written, warning
+from robodata_pipelines.settings.folders import with_subfolders
+from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.workers.tasks import Workers
 
 
 @dataclass
@@ -43,21 +49,43 @@ class RecordingsInput(Input):
     settle_seconds: float = 0
     _survey: Survey | None = None
 
-    def take_in(self, precedent: Precedent) -> Intake:
-        self._survey = self._survey or self._surveyed(precedent)
+    def _apply_subfolders(self, precedent: Precedent) -> tuple[Decisions, list[Remark]]:
+        """Format 1 ignored their settings. Where it published episodes, they stay so until they change, or `force`."""
+        decisions = {key: one for key, one in precedent.decisions.items() if not key.startswith(format1.IGNORED_IN)}
+        ignored = []
+
+        def skip(folder: str, layer: Layer) -> bool:
+            question, mark = format1.IGNORED_IN + folder, fingerprint(layer.values)
+            was_ignored = any(path.startswith(f"{folder}/") for path in precedent.of_format_1)
+            if is_skipped := not precedent.force and (was_ignored or precedent.decisions.get(question) == mark):
+                decisions[question] = mark
+                text = f"The dataset was published without {layer.origin}, and stays so. `force` or an edit applies it."
+                ignored.append(warning("unapplied_settings", text))
+            return is_skipped
+
+        paths = [recording.path for recording in self.listing.recordings]
+        self.settings, remarks = with_subfolders(self.settings, self.listing.folder, self.listing.files, paths, skip)
+        return decisions, [*remarks, *ignored]
+
+    def take_in(self, precedent: Precedent, workers: Workers) -> Intake:
+        decisions, remarks = self._apply_subfolders(precedent)
+        self._survey = self._survey or self._surveyed(precedent, workers)
         ready, waiting, busy = settle(self._survey, self.settle_seconds)
-        with StreamReader(self.listing.folder) as reader:
-            plan = make_plan(ready, self.settings, self.name, Sampler(reader, precedent.decisions), precedent.schema)
-        plan.remarks.append(still_written(waiting))
+        reader = StreamReader(self.listing.folder)
+        sampler = Sampler(reader, decisions, workers.local)
+        plan = make_plan(
+            ready, self.name, Matching(self.settings, sampler, Mapper, precedent.schema, not precedent.force)
+        )
+        plan.remarks += [*remarks, still_written(waiting)]
         return Intake(plan, self._survey.episodes, reader, busy)
 
-    def _surveyed(self, precedent: Precedent) -> Survey:
+    def _surveyed(self, precedent: Precedent, workers: Workers) -> Survey:
         """Opens only the files that changed since the survey in the cache."""
         if precedent.cache is None:
-            return survey(self.listing, self.settings)
-        file, note = precedent.cache / "survey.json", precedent.cache / "incomplete.json"
+            return survey(self.listing, self.settings, workers)
+        file, note = precedent.cache / "survey.json", precedent.cache / INCOMPLETE
         memo = None if precedent.force else load(file.read_if_present(), dict[str, Contents])
-        found = survey(self.listing, self.settings, memo)
+        found = survey(self.listing, self.settings, workers, memo)
         if found.memo.keys() != (memo or {}).keys():
             file.write_bytes(dump(found.memo, dict[str, Contents]))
         before = load(note.read_if_present(), dict[str, float]) or {}
@@ -66,42 +94,52 @@ class RecordingsInput(Input):
             note.write_bytes(dump(first_seen, dict[str, float]))
         return found
 
-    def offer(self, precedent: Precedent) -> Offer:
-        taken, settings = self.take_in(precedent), self.settings
-        plan, every_nth = taken.plan, settings.every_nth
+    def offer(self, precedent: Precedent, workers: Workers) -> Offer:
+        taken, settings = self.take_in(precedent, workers), self.settings
+        plan, fps = taken.plan, taken.plan.fps
         offer = offer_of(plan, settings, precedent, self.listing.signature)
         if not plan.episodes:
             return offer
-        if plan.fps is None:
+        if fps is None:
             raise RobodataError(self.no_rate())
-        fps, videos = plan.fps / every_nth, (column for column in plan.columns if column.is_video)
-        encodings = {one.name: encoding_of(one, fps, settings.codec, precedent.default_quality) for one in videos}
+        kinds = {id(episode.columns): episode for episode in plan.episodes}
+        quality = precedent.default_quality
+        by_kind = {
+            key: {one.name: encoding_of(one, fps, settings.codec, quality) for one in episode.columns if one.is_video}
+            for key, episode in kinds.items()
+        }
+        encodings = by_kind[id(plan.columns)]
         features = {column.name: feature_of(column, encodings.get(column.name)) for column in plan.columns}
         marks_success = _marks_success(plan, settings)
         features |= ({SUCCESS: Feature("bool", (1,))} if marks_success else {}) | BOOKKEEPING
         info = Info(fps, features, plan.robot_type, settings.data_files_size_in_mb, settings.video_files_size_in_mb)
         choose_features(info, settings.stats.features)
         recipes, former = {}, dict[str, str | Remark]()
-        for key, columns in {id(episode.columns): episode.columns for episode in plan.episodes}.items():
-            recipes[key] = recipes_of(columns, encodings, fps, every_nth, marks_success=marks_success)
-            old = format1.recipes_of_recordings(columns, encodings, (fps, every_nth), marks_success)
-            former |= format1.renewed(old, recipes[key], encodings)
-        content = partial(MappedContent, self.listing.folder, uuid.uuid4().hex, features, fps, every_nth, marks_success)
+        for key, episode in kinds.items():
+            columns, every_nth = episode.columns, episode.every_nth
+            recipes[key] = recipes_of(columns, by_kind[key], fps, every_nth, marks_success=marks_success)
+            old = format1.recipes_of_recordings(columns, by_kind[key], (fps, every_nth), marks_success)
+            former |= format1.renewed(old, recipes[key], by_kind[key])
+        content = partial(MappedContent, self.listing.folder, uuid.uuid4().hex, features, fps, marks_success)
         contents = self._survey.contents.items() if self._survey else ()
         return replace(
             offer,
             info=info,
-            episodes=[episode_of(content(one), recipes[id(one.columns)], encodings) for one in plan.episodes],
+            episodes=[
+                episode_of(content(one), recipes[id(one.columns)], by_kind[id(one.columns)]) for one in plan.episodes
+            ],
             remarks=[*plan.remarks, *codec_notices(encodings, settings.codec)],
             busy=taken.busy,
             unread=[*self.listing.refused, *(path for path, one in contents if one.notices and not one.episodes)],
             former_recipes=former,
         )
 
-    def changed(self, episodes: Sequence[Episode]) -> dict[str, bool]:
+    def changed(self, episodes: Sequence[Episode], workers: Workers) -> dict[str, bool]:
         assert self._survey is not None
         listing = look_again(self.listing, {episode.recording for episode in episodes})
-        now = {episode.source: episode for episode in survey(listing, self.settings, self._survey.memo).episodes}
+        now = {
+            episode.source: episode for episode in survey(listing, self.settings, workers, self._survey.memo).episodes
+        }
         before, changed = {episode.source: episode for episode in self._survey.episodes}, {}
         for name in (episode.source for episode in episodes):
             if name not in now or now[name].signature != before[name].signature:

@@ -12,11 +12,10 @@ from typing import Self
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.formats import ending, stem
-from robodata_pipelines.recordings.formats.container import is_hidden
 from robodata_pipelines.settings.files import folder_layers, parse
 from robodata_pipelines.settings.layers import Layer, dataset_settings, validate
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import Location, is_hidden
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.storage.store import SAFE_NAME, check_name
 

@@ -14,13 +14,14 @@ from robodata_pipelines.lab.seen import (
     inputs_of,
     published_version,
 )
-from robodata_pipelines.published.manifest import read_manifest
+from robodata_pipelines.published.manifest import read_root
+from robodata_pipelines.published.records import load
 from robodata_pipelines.published.state import CARD, is_published
 from robodata_pipelines.recordings.discovery import discover
-from robodata_pipelines.recordings.settling import quiet_part
+from robodata_pipelines.recordings.settling import INCOMPLETE, quiet_part
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.places import current_root
+from robodata_pipelines.storage.places import current_root, open_store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ def stale_assets(now: Situation, seen: Seen, done: Collection[str]) -> tuple[str
     # A file that holds one episode gives nothing until it is quiet.
     if changed and not has_settled and not seen.shared_files and seen.settings == conversion_key(now.settings):
         return None
-    if seen.waiting and not changed and not has_settled and not seen.version:
+    if not changed and not seen.version and LEROBOT in seen.inputs and not (seen.waiting and has_settled):
         return None
     stale = {one for one in ASSETS if seen.inputs.get(one) != inputs[one] or one not in done or one in now.broken}
     if (seen.waiting and has_settled) or not now.version or stale & {RAW, LEROBOT}:
@@ -76,9 +77,9 @@ def stale_assets(now: Situation, seen: Seen, done: Collection[str]) -> tuple[str
 def _is_doubtful(location: Location) -> bool:
     """Whether files are lost or have another size, or the recordings lacked zarr chunks that may have come since."""
     root = current_root(location)
-    manifest, sizes = read_manifest(root), {path: entry.size for path, entry in root.walk().items()}
+    manifest, sizes = read_root(root), {path: entry.size for path, entry in root.walk().items()}
     return (
         manifest is None
         or any(sizes.get(path) != file.size for path, file in manifest.files.items() if path != CARD)
-        or any(episode.absent_chunks and not episode.missing for episode in manifest.episodes)
+        or bool(load((open_store(location).cache / INCOMPLETE).read_if_present(), dict[str, float]))
     )

@@ -9,9 +9,12 @@ from robodata_pipelines.build.loop import RunOptions, build
 from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.errors import storage_faults
 from robodata_pipelines.inputs.lerobot import DatasetInput
+from robodata_pipelines.operations.remembered import noting, remembered
 from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import render
 from robodata_pipelines.settings.files import resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.places import Place, locate
 from robodata_pipelines.transforms.crop import Crop
 
@@ -46,8 +49,17 @@ def crop(
         origin, target = locate(source, storage_options), locate(destination, storage_options)
         given = dict(arguments(roi_mode=roi_mode, crop_params=crop_params, task=task).values)
         given |= {} if isinstance(resize_size, _Unset) else {"resize_size": resize_size}
-        resolved = resolve_settings(None, settings, arguments(crop=given or None, codec=codec))
-        dataset = DatasetInput.unchanged(origin, f"{origin.name}_cropped", resolved)
-        cropping = Crop.checked(resolved, dataset.dataset, dataset.pictures, dataset.labels)
-        run = RunOptions(force, workers, scheduler, progress, allow_removal=True)
-        return replace(build("crop", dataset, [cropping], target, run), boxes=cropping.boxes)
+        above = arguments(crop=given or None, codec=codec)
+        dataset = DatasetInput.unchanged(origin, f"{origin.name}_cropped", resolve_settings(None, settings, above))
+        below = remembered("crop", origin, dataset.manifest)
+        resolved = resolve_settings(None, settings, above, below=below)
+
+        def cropping() -> Crop:
+            """Asked again under the lock, since the source may have changed."""
+            return Crop.checked(resolved, dataset.dataset, dataset.pictures, dataset.labels)
+
+        cropping()
+        run = RunOptions(force, workers, scheduler, progress, allow_removal=force, follows_source=True)
+        result = build("crop", dataset, [lambda offer: cropping()(offer)], target, run)
+        notes = [] if isinstance(settings, DatasetSettings) else noting(below)
+        return render(replace(result, boxes=cropping().boxes), [*notes, *result._remarks])

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -10,18 +11,22 @@ from PIL import Image
 
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.build.offer import Precedent
-from robodata_pipelines.errors import BadEpisodeError, RobodataError, storage_faults
+from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.inputs.mapped import Intake
-from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.mapping.columns import Column
+from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Omission
-from robodata_pipelines.remarks import Rejection, Remark, reasons, render, warning
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.remarks import Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.files import config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
-from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.places import Place, locate
+from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class EpisodeAccount:
     source: str
     frames: int
     task: str
+    task_from: str = ""
+    """Where the task was found."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,7 @@ def inspect(
     fps: float | str | None = None,
     write_config: str | os.PathLike[str] | None = None,
     contact_sheet: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Inspection:
     """Lists the layout, the episodes and every key of some recordings; or each episode's source, for a dataset.
@@ -106,9 +114,14 @@ def inspect(
             raise RobodataError(f"{write_config} exists, and is not overwritten. Choose another name.")
         if contact_sheet and not os.fspath(contact_sheet).lower().endswith((".jpg", ".jpeg", ".png")):
             raise RobodataError(f"The contact sheet {contact_sheet} needs a name that ends in .jpg or .png.")
-        seen = look(FolderInput(origin, resolved), bool(contact_sheet), Precedent())
+        with open_workers(workers, None, origin) as pool:
+            seen = look(FolderInput(origin, resolved), bool(contact_sheet), Precedent(), pool)
         if not seen.inspection.episodes:
-            why = reasons(seen.remarks) or "Its recordings hold no episodes yet."
+            why = (
+                reasons(seen.remarks)
+                or " ".join(sentences(seen.remarks, Level.WARNING))
+                or "Its recordings hold no episodes yet."
+            )
             raise RobodataError(f"{origin} has no usable episode. {why}")
         if write_config:
             locate(write_config, storage_options).write_bytes(starter_config(seen.inspection).encode())
@@ -120,9 +133,9 @@ def inspect(
         return render(seen.inspection, seen.remarks)
 
 
-def look(folder: FolderInput, with_sheet: bool, precedent: Precedent) -> Look:
-    source, settings = folder.found, folder.settings
-    taken = source.take_in(precedent)
+def look(folder: FolderInput, with_sheet: bool, precedent: Precedent, workers: Workers) -> Look:
+    source = folder.found
+    taken = source.take_in(precedent, workers)
     plan, keys = taken.plan, _keys(taken)
     names = {episode.raw.source: episode.raw.source for episode in plan.episodes}
     if isinstance(source, DatasetInput):
@@ -137,13 +150,13 @@ def look(folder: FolderInput, with_sheet: bool, precedent: Precedent) -> Look:
         }
     elif plan.episodes and not plan.fps:
         plan.remarks.append(warning("no_rate", source.no_rate()))
-    sheet = _sheet(taken, settings) if with_sheet else None
+    sheet = _sheet(taken, workers) if with_sheet else None
     inspection = (_DatasetInspection if isinstance(source, DatasetInput) else Inspection)(
         path=str(folder.location),
         layout="; ".join(dict.fromkeys(episode.layout for episode in taken.found)),
-        fps=float(plan.fps / settings.every_nth) if plan.fps else None,
+        fps=float(plan.fps) if plan.fps else None,
         episodes=[
-            EpisodeAccount(index, names[one.raw.source], one.length, one.tasks[0][0])
+            EpisodeAccount(index, names[one.raw.source], one.length, one.tasks[0][0], one.task_from)
             for index, one in enumerate(plan.episodes)
         ],
         keys=list(keys.values()),
@@ -155,10 +168,11 @@ def look(folder: FolderInput, with_sheet: bool, precedent: Precedent) -> Look:
 
 def _keys(taken: Intake) -> dict[str, KeyAccount]:
     plan = taken.plan
-    episodes = [one.raw for one in plan.episodes[:1]] or [one for one in taken.found if one.streams][:1]
-    keys = {}
-    for stream in (stream for episode in episodes for stream in episode.streams):
-        columns = [column for column in plan.columns if any(source.key == stream.key for source in column.inputs)]
+    planned = {id(one.columns): (one.raw, one.columns) for one in reversed(plan.episodes)}
+    episodes = [*reversed(planned.values())] or [(one, ()) for one in taken.found if one.streams][:1]
+    keys: dict[str, KeyAccount] = {}
+    for stream, own in ((stream, own) for raw, own in episodes for stream in raw.streams if stream.key not in keys):
+        columns = [column for column in own if any(source.key == stream.key for source in column.inputs)]
         stored = f"{stream.dtype} {list(stream.shape)}" + (f" {stream.form}" if stream.form != "array" else "")
         kind = ", ".join(dict.fromkeys(column.kind for column in columns))
         reason = "" if columns else plan.left_out.get(stream.key, Omission("no episode is usable")).reason
@@ -170,28 +184,43 @@ def _keys(taken: Intake) -> dict[str, KeyAccount]:
     }
 
 
-def _sheet(taken: Intake, settings: DatasetSettings) -> Image.Image | None:
-    """The pictures as they would be stored, with flips and colour order applied."""
-    episodes, remarks = taken.plan.episodes, taken.plan.remarks
+@dataclass(frozen=True)
+class _FrameTask(SourceTask[Array]):
+    """Reads one picture as it would be stored, with flips and colour order applied."""
+
+    reader: StreamReader
+    episode: PlannedEpisode
+    column: Column
+    frame: int
+
+    @property
+    def subject(self) -> str:
+        return self.episode.raw.source
+
+    @property
+    def seconds(self) -> float:
+        return allowance(max(one.bytes_to_reach(one.rows) for one in self.episode.raw.streams), self.reader.folder)
+
+    def run(self) -> Array:
+        column = replace(self.column, picture=self.column.picture and replace(self.column.picture, fourth_value=None))
+        with self.reader as reader:
+            return next(self.episode.reading(reader).pictures(column, range(self.frame, self.frame + 1))).copy()
+
+
+def _sheet(taken: Intake, workers: Workers) -> Image.Image | None:
+    episodes = taken.plan.episodes
     cameras = [one.name for one in taken.plan.columns if one.picture and one.kind != "numeric"][: previews.MOST_CAMERAS]
-    rows: dict[str, list[previews.Tile]] = {}
-    with taken.reader as reader:
-        for index, frame in previews.spread([episode.length for episode in episodes]) if cameras else ():
-            episode = episodes[index]
-            reader.turn_to(episode.raw.recording)
-            for column in (column for column in episode.columns if column.name in cameras):
-                try:
-                    picture = next(
-                        episode.reading(reader, settings.every_nth).pictures(column, range(frame, frame + 1))
-                    )
-                except BadEpisodeError as error:
-                    remarks.append(warning("unreadable", str(error), [episode.raw.source], [column.name]))
-                except FourthChannelVariesError as error:
-                    text = f"The fourth channel of '{error}' varies after all, so converting will keep it."
-                    remarks.append(warning("alpha", text, features=[column.name]))
-                else:
-                    tile = previews.Tile(picture.copy(), f"episode {index}, frame {frame}")
-                    rows.setdefault(column.name, []).append(tile)
+    places = previews.spread([episode.length for episode in episodes]) if cameras else []
+    wanted = [(index, frame, one) for index, frame in places for one in episodes[index].columns if one.name in cameras]
+    tasks = [_FrameTask(taken.reader, episodes[index], column, frame) for index, frame, column in wanted]
+    rows: dict[str, list[previews.Tile]] = defaultdict(list)
+    for (index, frame, column), picture in zip(wanted, workers.local.map(tasks), strict=True):
+        if isinstance(picture, Failure):
+            taken.plan.remarks.append(
+                warning("unreadable", picture.reason, [episodes[index].raw.source], [column.name])
+            )
+        else:
+            rows[column.name].append(previews.Tile(picture, f"episode {index}, frame {frame}"))
     return previews.sheet(rows) if rows else None
 
 

@@ -8,13 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines import pixels
-from robodata_pipelines.build.offer import Episode, Offer, Precedent, Trace
+from robodata_pipelines.build.offer import Offer, Precedent, Trace
+from robodata_pipelines.build.pieces import EpisodeTask
+from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
-from robodata_pipelines.dataset.video_reader import sample_indices
-from robodata_pipelines.errors import BadEpisodeError, RobodataError, some
+from robodata_pipelines.dataset.video_reader import VideoReader, sample_indices
+from robodata_pipelines.dataset.video_writer import Encoding
+from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.pixels import Array
@@ -26,9 +29,9 @@ from robodata_pipelines.remarks import Remark, reasons, warning
 from robodata_pipelines.settings.files import resolve_settings
 from robodata_pipelines.settings.layers import Layer, arguments, overridden, restored
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
 from robodata_pipelines.transforms.crop import Crop
-from robodata_pipelines.workers.tasks import Workers
+from robodata_pipelines.workers.tasks import Failure, Workers
 
 _PICTURES = 8
 _COARSE = 16
@@ -45,7 +48,7 @@ def compare(
     remarks: list[Remark],
     progress: OnProgress | None,
 ) -> list[str]:
-    offer = _offer(dataset, manifest, origin, layers)
+    offer = _offer(dataset, manifest, origin, layers, workers)
     by_name = {episode.source: episode for episode in offer.episodes}
     names = [record.source for record in manifest.episodes] if manifest else list(by_name)
     if len(names) != len(dataset.episodes):
@@ -75,54 +78,56 @@ def compare(
         else:
             problems.append(f"Episode {episode.index} came from {name}, which is now gone or unusable.")
     found = workers.map(tasks, Meter(progress, "Comparing with the source", [task.length for task in tasks]))
-    return problems + [problem for one in found for problem in one]
+    for task, outcome in zip(tasks, found, strict=True):
+        texts = [f"the source cannot be read as before ({outcome.reason})"] if isinstance(outcome, Failure) else outcome
+        problems += [f"Episode {task.index} differs from {task.subject}: {text}." for text in texts]
+    return problems
 
 
-def _offer(dataset: Dataset, manifest: Manifest | None, origin: Location, layers: list[Layer]) -> Offer:
+def _offer(
+    dataset: Dataset, manifest: Manifest | None, origin: Location, layers: list[Layer], workers: Workers
+) -> Offer:
     """What a build of the dataset would be given now."""
     if manifest and manifest.operation == "crop":
         found = FolderInput(origin, DatasetSettings()).found
         if not isinstance(found, DatasetInput):
             raise RobodataError("This dataset is a crop. Give the LeRobot dataset that it was cut from as the source.")
-        return Crop.checked(manifest.made_with, found.dataset, found.pictures, found.labels)(found.offer(Precedent()))
+        return Crop.checked(manifest.made_with, found.dataset, found.pictures, found.labels)(
+            found.offer(Precedent(), workers)
+        )
     # As defaults, so that an entry that no longer applies to anything is no error.
     settings = restored(manifest.settings, None) if manifest and not layers else resolve_settings(origin, None, *layers)
     settings = overridden(settings, [arguments(fps=dataset.info.fps * settings.every_nth)])
-    offer = FolderInput(origin, settings).offer(Precedent.of(manifest))
+    settings._folders = manifest.made_with._folders if manifest and not layers else {}
+    offer = FolderInput(origin, settings).offer(Precedent.of(manifest), workers)
     if not offer.episodes:
         raise RobodataError(f"{origin} has no usable episode to compare with. {reasons(offer.remarks)}")
     return offer
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class _Comparison(EpisodeTask[list[str]]):
     """A task that compares one published episode with the one that its source offers now."""
 
-    offered: Episode
     index: int
     length: int
     table: tuple[Location, int]
     features: dict[str, Feature]
     pictures: dict[str, Pictures]
 
-    @property
-    def subject(self) -> str:
-        return self.offered.source
-
-    def __call__(self) -> list[str]:
+    def run(self) -> list[str]:
+        if self.episode.length != self.length:
+            return [f"it has {self.length} frames, not {self.episode.length}"]
         try:
-            differences = [f"it has {self.length} frames, not {self.offered.length}"]
-            if self.offered.length == self.length:
-                differences = list(dict([*self._numbers(), *self._pictures()]).values())
-        except (BadEpisodeError, FourthChannelVariesError) as error:
-            differences = [f"the source cannot be read as before ({error})"]
-        return [f"Episode {self.index} differs from {self.offered.source}: {text}." for text in differences]
+            return list(dict([*self._numbers(), *self._pictures()]).values())
+        except FourthChannelVariesError as error:
+            return [f"the fourth channel of '{error}' is no longer constant"]
 
     def _numbers(self) -> Iterator[tuple[str, str]]:
         stored = [name for name, feature in self.features.items() if feature.dtype != "video"]
         frame, reported = 0, set()
         with closing(TableReader(self.table[0], stored)) as reader:
-            for block in self.offered.content.rows(Trace()):
+            for block in self.episode.content.rows(Trace()):
                 count = len(block["frame_index"])
                 rows = pa.concat_tables(reader.read(self.table[1] + frame, count))
                 for name in (name for name in stored if name in block and name not in reported):
@@ -141,7 +146,7 @@ class _Comparison:
             ]
         elif feature.is_number:
             ours = to_numpy(stored, feature.shape, name).reshape(len(stored), -1)
-            theirs = to_numpy(wanted, self.offered.features[name].shape, name).reshape(len(stored), -1)
+            theirs = to_numpy(wanted, self.episode.features[name].shape, name).reshape(len(stored), -1)
             if ours.shape != theirs.shape:
                 return 0
             # Other converters narrow float64.
@@ -154,20 +159,31 @@ class _Comparison:
     def _pictures(self) -> Iterator[tuple[str, str]]:
         frames = sample_indices(self.length, _PICTURES)
         for name, pictures in self.pictures.items():
-            if self.offered.features[name].dtype != "video":
+            if self.episode.features[name].dtype != "video":
                 continue
             stored = [picture.copy() for picture in pictures.at(frames)]
             for frame, picture, wanted in zip(
-                frames, stored, self.offered.content.frames_at(name, frames), strict=True
+                frames, stored, self.episode.content.frames_at(name, frames), strict=True
             ):
-                if not _alike(picture, wanted, exactly=picture.dtype != np.uint8):
+                if not _alike(picture, wanted, picture.dtype != np.uint8, self.episode.encodings.get(name)):
                     yield name, f"'{name}' shows another picture in frame {frame}"
                     break
 
 
-def _alike(first: Array, second: Array, exactly: bool) -> bool:
-    if exactly or first.shape != second.shape:
-        return first.shape == second.shape and np.array_equal(first, second, equal_nan=True)
+def _alike(found: Array, wanted: Array, exactly: bool, encoding: Encoding | None = None) -> bool:
+    """Noise and a low quality lose more than usual. Then it counts what `encoding` does to this very picture."""
+    if exactly or found.shape != wanted.shape:
+        return found.shape == wanted.shape and np.array_equal(found, wanted, equal_nan=True)
+    error, usual = _error(found, wanted), np.array([_MEAN_ERROR, _BLOCK_ERROR])
+    if (error <= usual).all() or encoding is None:
+        return bool((error <= usual).all())
+    with scratch_folder() as folder:
+        video_writer.encode(folder / "one.mp4", [wanted], encoding)
+        with VideoReader(LocalLocation(folder / "one.mp4"), encoding.fps) as video:
+            return bool((error <= usual + 2 * _error(next(video.frames_at([0])), wanted)).all())
+
+
+def _error(first: Array, second: Array) -> Array:
     size = max(1, min(_COARSE, first.shape[0] // 4)), max(1, min(_COARSE, first.shape[1] // 4))
     error = np.abs(pixels.resize_smooth(first, size).astype(np.int16) - pixels.resize_smooth(second, size))
-    return bool(error.mean() <= _MEAN_ERROR and error.max() <= _BLOCK_ERROR)
+    return np.array([error.mean(), error.max()])

@@ -1,6 +1,7 @@
 """Correct statistics for a v3.0 dataset from any writer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -8,22 +9,36 @@ import numpy as np
 
 from robodata_pipelines.analysis import measuring
 from robodata_pipelines.analysis.measuring import Measurement, choose_features
+from robodata_pipelines.analysis.stats_check import disagreeing
 from robodata_pipelines.dataset.features import INDEX_COLUMNS
+from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, STATS, Stats, with_episode_stats
+from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import read_table
-from robodata_pipelines.errors import RobodataError, some, storage_faults
+from robodata_pipelines.errors import some, storage_faults
+from robodata_pipelines.operations.remembered import remembered
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.published.manifest import EPISODE_LISTS, MANIFEST, read_manifest
-from robodata_pipelines.published.state import Published, examine, seal
-from robodata_pipelines.remarks import Remark, notice, render, warning
-from robodata_pipelines.settings.layers import arguments, validate
+from robodata_pipelines.published.manifest import (
+    EPISODE_LISTS,
+    MANIFEST,
+    DamagedManifestError,
+    read_manifest,
+    read_root,
+)
+from robodata_pipelines.published.records import ManifestRoot
+from robodata_pipelines.published.state import Published, damaged_source, examine, seal
+from robodata_pipelines.remarks import Remark, about, notice, render, warning
+from robodata_pipelines.settings.files import resolve_settings
+from robodata_pipelines.settings.layers import GivenSettings, arguments
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.disk_store import carry
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import Location, clear_partial_files
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.startup import open_workers
+
+_KEYS = ("min", "max", "mean", "std", "count", *QUANTILES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +63,7 @@ class StatsResult:
 def stats(
     dataset: Place,
     *,
+    settings: GivenSettings = None,
     features: Sequence[str] | None = None,
     video_frames_per_episode: int | None = None,
     quantiles: str | None = None,
@@ -58,23 +74,30 @@ def stats(
     storage_options: Mapping[str, Any] | None = None,
     progress: OnProgress | None = None,
 ) -> StatsResult:
-    """Computes stats.json and the per-episode `stats/*` columns. Existing statistics stay unless `force` is set.
+    """Computes stats.json and the per-episode `stats/*` columns. Without `force`, it adds only what is missing.
 
     With `write=False` it always computes, and changes nothing.
     """
     given = arguments(features=features, video_frames_per_episode=video_frames_per_episode, quantiles=quantiles)
-    options = validate(StatsSettings, [given])
     with storage_faults():
-        job = StatsJob(locate(dataset, storage_options), options, workers, scheduler, progress)
-        opened = Dataset(current_root(job.location))
-        choose_features(opened.info, options.features)
+        location = locate(dataset, storage_options)
+        opened, manifest = MendedDataset(current_root(location), needs_videos=False), None
+        with suppress(DamagedManifestError):
+            manifest = read_root(opened.root)
+        below = remembered("stats", location, manifest)
+        options = resolve_settings(None, settings, arguments(stats=given.values), below=below).stats
+        job = StatsJob(location, options, workers, scheduler, progress)
+        names = [name for name in choose_features(opened.info, options.features) if name not in opened.absent_videos]
         if not write:
-            return job.result(opened, "computed", job.measure(opened))
-        if not force and opened.stored_stats:
-            text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
-            spoiled = _about_spoiled(opened.spoiled_stats, "they are left out here. Mend them with `--force`")
-            return job.result(opened, "skipped", Measurement(remarks=[notice("stats_exist", text), *spoiled]))
-        return job.refresh(all_pictures=True)
+            return job.result(opened, "computed", job.measure(opened, manifest=manifest))
+        if force or not (stored := opened.stored_stats):
+            return job.refresh(all_pictures=True, opened=opened)
+        entries = {name: stored.get(name, {}) for name in names if name not in opened.spoiled_stats}
+        if missing := {name: entry for name, entry in entries.items() if not entry.keys() >= {*_KEYS}}:
+            return replace(job, incomplete=missing).refresh(all_pictures=True, opened=opened)
+        text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
+        spoiled = _about_spoiled(opened.spoiled_stats, "they are left out here. Mend them with `--force`")
+        return job.result(opened, "skipped", Measurement(remarks=[notice("stats_exist", text), *spoiled]))
 
 
 def _about_spoiled(names: Sequence[str], outcome: str) -> list[Remark]:
@@ -91,45 +114,70 @@ class StatsJob:
     workers: int | None
     scheduler: str | None
     progress: OnProgress | None
+    incomplete: Stats = field(default_factory=dict)
+    """The stored entries that lack a statistic. If there are any, only those statistics are written."""
 
-    def measure(self, dataset: Dataset, known: measuring.Summaries | None = None) -> Measurement:
-        names = choose_features(dataset.info, self.options.features)
+    def measure(
+        self, dataset: MendedDataset, known: measuring.Summaries | None = None, manifest: ManifestRoot | None = None
+    ) -> Measurement:
+        """With a `manifest`, the videos are compared with its checksums first."""
+        names = list(self.incomplete) or choose_features(dataset.info, self.options.features)
         # These can be neither kept in valid JSON nor dropped.
-        spoiled = [name for name in dataset.spoiled_stats if name in measuring.measurable(dataset)]
-        extra = [name for name in spoiled if name not in names]
+        extra = [name for name in dataset.spoiled_stats if name in measuring.measurable(dataset) and name not in names]
+        stored = {} if self.incomplete or self.options.features else dataset.stored_stats or {}
+        indices = [name for name in INDEX_COLUMNS if name in stored and name in dataset.info.features]
+        names = [name for name in names + extra + indices if name not in dataset.absent_videos]
+        for path, file in manifest.files.items() if manifest else ():
+            is_decoded = path in dataset.files and path.startswith(tuple(f"videos/{name}/" for name in names))
+            if (
+                is_decoded
+                and dataset.files[path].size == file.size
+                and (dataset.root / path).checksum() != file.checksum
+            ):
+                raise damaged_source(self.location, [path])
         with open_workers(self.workers, self.scheduler) as workers:
             workers.check_access(dataset.root)
-            measurement = measuring.measure(dataset, names + extra, self.options, workers, known, self.progress)
-        measurement.remarks.extend(_about_spoiled(extra, "they were recomputed too"))
+            measurement = measuring.measure(dataset, names, self.options, workers, known, self.progress)
+        for name in indices:
+            if not disagreeing(name, dataset.info.features[name], stored[name], measurement.features[name].whole):
+                del measurement.features[name]
+        for name, entry in self.incomplete.items():
+            found = measurement.features[name]
+            episodes = {key: values for key, values in found.episodes.items() if key not in entry}
+            whole = found.whole | {key: np.array(values, object) for key, values in entry.items()}
+            measurement.features[name] = replace(found, whole=whole, episodes=episodes)
+        text = "has no statistics from this run, because its videos are missing. Download them, and run again."
+        measurement.remarks += [about(name, warning("no_videos", text)) for name in sorted(dataset.absent_videos)]
+        measurement.remarks += [*dataset.remarks, *_about_spoiled(extra, "they were recomputed too")]
         return measurement
 
-    def refresh(self, all_pictures: bool, keep_versions: int | None = None) -> StatsResult:
+    def refresh(
+        self, all_pictures: bool, keep_versions: int | None = None, opened: MendedDataset | None = None
+    ) -> StatsResult:
         """Recomputes and writes. Unless `all_pictures`, it decodes only the episodes that it has not before."""
         root = current_root(self.location)
-        if not (root / MANIFEST).exists():
-            return self._in_place(Dataset(root))
+        if not (root / MANIFEST).exists() or (opened and opened.absent_videos):
+            return self._in_place(opened or MendedDataset(root))
         store = open_store(self.location)
         with store.locked(self.progress):
-            dataset = Dataset(current_root(self.location))
+            dataset = MendedDataset(current_root(self.location))
             manifest = read_manifest(dataset.root)
             assert manifest is not None
             published = examine(dataset.root, manifest)
             if damaged := published.damaged - {STATS}:
-                raise RobodataError(
-                    f"{self.location} has damaged files ({some(sorted(damaged))}). Build it again first."
-                )
+                raise damaged_source(self.location, damaged)
             if published.edited - {STATS}:
                 text = "Another tool has changed this dataset, so it got no new version: it was updated in place."
                 return self._in_place(dataset, warning("updated_in_place", text))
             known = measuring.summaries_in(manifest.episodes)
-            measurement = self.measure(
-                dataset, {key: one for key, one in known.items() if one.decoded and not all_pictures}
-            )
+            known = {key: one for key, one in known.items() if one.decoded and not all_pictures}
+            measurement = self.measure(dataset, known, manifest if all_pictures else None)
             return self._new_version(store, dataset, published, measurement, keep_versions)
 
-    def _in_place(self, dataset: Dataset, *remarks: Remark) -> StatsResult:
+    def _in_place(self, dataset: MendedDataset, *remarks: Remark) -> StatsResult:
         measurement = self.measure(dataset)
         measurement.remarks += remarks
+        clear_partial_files(dataset.root / "meta")
         measuring.write_stats(dataset, dataset.root, measurement, dataset.stored_stats or {})
         return self.result(dataset, "written", measurement)
 
@@ -154,7 +202,7 @@ class StatsJob:
         measuring.write_stats(dataset, stage, measurement, stored)
         records = measuring.with_summaries(manifest.episodes, measurement.summaries)
         seal(stage, replace(manifest, files=kept, episodes=records, stats_options=self.options.method), published)
-        store.publish(stage, keep or manifest.made_with.keep_versions)
+        measurement.remarks += store.publish(stage, keep or manifest.made_with.keep_versions)
         return self.result(Dataset(current_root(self.location)), "written", measurement)
 
     def result(self, dataset: Dataset, status: Any, measurement: Measurement) -> StatsResult:
@@ -164,7 +212,8 @@ class StatsJob:
             stats_path="" if status == "computed" else str(dataset.root / STATS),
             episodes=len(dataset.episodes),
             frames=dataset.frames,
-            features=measurement.stats or dataset.stored_stats or {},
+            features=((dataset.stored_stats or {}) if self.incomplete or status == "skipped" else {})
+            | measurement.stats,
             recomputed=list(measurement.features),
             sampled=measurement.sampled,
             not_finite=measurement.not_finite,
@@ -181,10 +230,9 @@ def _is_stored(dataset: Dataset, stored: Stats, measurement: Measurement) -> boo
         close(one, stored.get(name, {}).get(key, [])) for name in measured for key, one in measured[name].items()
     ):
         return False
-    episodes, start = {name: one.episodes for name, one in measurement.features.items()}, 0
+    episodes = {name: one.episodes for name, one in measurement.features.items()}
     for path in dataset.episode_files:
         table = read_table(dataset.root / path)
-        if not with_episode_stats(table, episodes, start).cast(table.schema).equals(table):
+        if not with_episode_stats(table, episodes, dataset.numbers).cast(table.schema).equals(table):
             return False
-        start += table.num_rows
     return True

@@ -1,23 +1,17 @@
 """Checks a v3.0 dataset from any writer: its structure, its checksums, its statistics and, if given, its source."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from robodata_pipelines.analysis import checks, measuring
-from robodata_pipelines.dataset.features import BOOKKEEPING
-from robodata_pipelines.dataset.metadata import STATS
-from robodata_pipelines.dataset.quantiles import QUANTILES
-from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.tables import read_table
-from robodata_pipelines.errors import VerificationError, some, storage_faults
+from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
+from robodata_pipelines.dataset.mending import MendedDataset
+from robodata_pipelines.errors import VerificationError, storage_faults
 from robodata_pipelines.operations import source_check
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.published.manifest import read_manifest
-from robodata_pipelines.published.records import COPIED, Manifest
 from robodata_pipelines.published.state import examine
 from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.files import config_layers
@@ -56,9 +50,9 @@ def verify(
     """
     with storage_faults():
         location = locate(dataset, storage_options)
-        opened = Dataset(current_root(location))
+        opened = MendedDataset(current_root(location))
         manifest = read_manifest(opened.root)
-        problems: list[str] = []
+        problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]
         remarks: list[Remark] = []
         done = ["metadata", "tables", "videos"]
         if manifest:
@@ -71,19 +65,26 @@ def verify(
                 for path in sorted(published.edited)
             ]
             done.append("checksums")
-        parts = (part for record in (manifest.episodes if manifest else ()) for part in record.parts.values())
-        copied = {part.file for part in parts if part.recipe == COPIED}
-        with open_workers(workers, scheduler) as pool:
+        with open_workers(workers, scheduler, locate(source or dataset, storage_options)) as pool:
             pool.check_access(opened.root)
-            structural = checks.find_problems(opened, pool, copied=copied, progress=progress)
+            structural, unused = checks.find_problems(opened, pool, progress=progress)
             problems += structural
+            remarks += unused
+            structural += opened.faults
             if not structural:
                 options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
                 exact = options.model_copy(update={"quantiles": "exact"})
-                measurement = measuring.measure(opened, measuring.measurable(opened), exact, pool, progress=progress)
+                # A build measures the pictures before the codec. Checksums vouch that they are still the same.
+                known = measuring.summaries_in(manifest.episodes if manifest and not problems else ())
+                known = {
+                    key: summary
+                    for key, summary in known.items()
+                    if not summary.decoded and key[0] in opened.info.videos
+                }
+                measurement = measuring.measure(opened, measuring.measurable(opened), exact, pool, known, progress)
                 for text, is_certain in (
-                    *_stats_findings(opened, measurement, manifest),
-                    *_episode_findings(opened, measurement),
+                    *stats_findings(opened, measurement, manifest),
+                    *episode_findings(opened, measurement),
                 ):
                     problems += [f"{text} {_REMEDY}"] * is_certain
                     remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {_REMEDY}")]
@@ -101,60 +102,3 @@ def verify(
         path=str(location), episodes=len(opened.episodes), frames=opened.frames, checks=done, warnings=[]
     )
     return render(result, remarks)
-
-
-def _stats_findings(
-    dataset: Dataset, measurement: measuring.Measurement, manifest: Manifest | None
-) -> Iterator[tuple[str, bool]]:
-    """Each finding, and whether it is a fault. What lerobot's own writer gets wrong by design is only a warning."""
-    stored = dataset.stored_stats
-    if stored is None:
-        yield f"{STATS} is missing or unreadable, and training needs it.", STATS in dataset.files
-        return
-    for name, measured in measurement.features.items():
-        feature, true = dataset.info.features[name], measured.whole
-        if name not in stored:
-            if name in dataset.spoiled_stats:
-                yield f"{STATS} has NaN or infinity for '{name}'.", True
-            elif name not in BOOKKEEPING:
-                yield f"{STATS} has no entry for '{name}'.", name in ("action", "observation.state")
-            continue
-        size = np.maximum(np.abs(true["min"]), np.abs(true["max"]))
-        spread = true["max"] - true["min"]
-        slack: dict[str, Any] = dict.fromkeys(("min", "max", "mean"), 1e-4 * size + 1e-6)
-        slack |= {"std": 1e-3 * size + 1e-6, "count": 0} | dict.fromkeys(QUANTILES, 0.02 * spread + 1e-4 * size + 1e-6)
-        if feature.is_picture:
-            slack = dict.fromkeys(("mean", "std"), 0.1 * size if feature.is_depth else 0.06)
-        wrong = [key for key in slack if key in stored[name] and not _agrees(stored[name][key], true[key], slack[key])]
-        wrong += [key for key in ("min", "max", "mean", "std") if np.shape(stored[name].get(key, 0)) != true[key].shape]
-        if feature.is_picture and not feature.is_depth and not wrong and np.max(stored[name]["max"]) > 1 >= size.max():
-            wrong.append("max")
-        overflowed = feature.is_picture or feature.dtype in ("uint8", "int8", "uint16", "int16", "bool")
-        excusable = {*QUANTILES, *(["std"] if overflowed and not manifest else [])}
-        if measured.not_finite.any() and not manifest:
-            excusable |= set(slack)
-        if wrong:
-            is_fault = bool(set(wrong) - excusable) and name not in BOOKKEEPING
-            yield f"In {STATS}, {some(dict.fromkeys(wrong), 10)} of '{name}' disagree with the data.", is_fault
-
-
-def _episode_findings(dataset: Dataset, measurement: measuring.Measurement) -> Iterator[tuple[str, bool]]:
-    """lerobot's delete and split rebuild stats.json from these columns."""
-    start = 0
-    for path in dataset.episode_files:
-        table = read_table(dataset.root / path)
-        for name, measured in measurement.features.items():
-            column, true = f"stats/{name}/mean", measured.episodes["mean"][start : start + table.num_rows]
-            is_exact = dataset.info.features[name].is_number and not measured.not_finite.any()
-            if column in table.column_names and is_exact and name not in BOOKKEEPING:
-                slack = 1e-3 * np.maximum(abs(measured.whole["min"]), abs(measured.whole["max"])) + 1e-6
-                if not _agrees(table[column].to_pylist(), true, slack):
-                    yield f"In {path}, '{column}' disagrees with the data.", True
-        start += table.num_rows
-
-
-def _agrees(stored: Any, true: Any, slack: Any) -> bool:
-    try:
-        return bool((np.abs(np.array(stored, np.float64).reshape(true.shape) - true) <= slack).all())
-    except (ValueError, TypeError):
-        return False

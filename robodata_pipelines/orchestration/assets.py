@@ -24,6 +24,7 @@ from robodata_pipelines.published.manifest import DamagedManifestError, read_roo
 from robodata_pipelines.published.state import is_published
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.storage.places import current_root, open_store
+from robodata_pipelines.workers.startup import open_workers
 
 GROUP = "robot_data"
 
@@ -35,7 +36,8 @@ def raw_recordings(context: dg.AssetExecutionContext, lab: Lab) -> dg.Materializ
         dataset, previous = step.dataset, None
         with suppress(DamagedManifestError):
             previous = read_root(current_root(dataset.lerobot))
-        found = look(step.recordings, True, Precedent.of(previous, open_store(dataset.lerobot).cache))
+        with open_workers(step.lab.settings.workers, None) as workers:
+            found = look(step.recordings, True, Precedent.of(previous, open_store(dataset.lerobot).cache), workers)
         step.record(RAW, shared_files=found.shared_files)
     version = fingerprint(found.fingerprint, conversion_key(dataset.settings))[:16]
     return dg.MaterializeResult(data_version=dg.DataVersion(version), metadata=metadata.of_recordings(found))
@@ -58,7 +60,9 @@ def lerobot_dataset(
         built = build("convert", step.recordings, [], step.dataset.lerobot, run)
         step.log(built)
         shown = metadata.of_build(built, Dataset(current_root(step.dataset.lerobot))) if built.version else None
-        step.record(LEROBOT, version=built.version, waiting=bool(built.waiting))
+        # Closing a file changes it, which the sensor sees. Until then, another run would find the same.
+        held = {source for one in built._remarks if one.kind == "held_open" for source in one.episodes}
+        step.record(LEROBOT, version=built.version, waiting=bool({*built.waiting} - held))
     if shown:
         yield dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=shown)
     else:

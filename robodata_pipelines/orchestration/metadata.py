@@ -60,7 +60,8 @@ def of_recordings(look: Look) -> Metadata:
         "frames": found.frames,
         "keys": table(["Key", "Stored as", "Becomes"], keys),
         "episode_list": table(
-            ["Source", "Frames", "Task"], [(one.source, one.frames, one.task) for one in found.episodes]
+            ["Source", "Frames", "Task", "Task from"],
+            [(one.source, one.frames, one.task, one.task_from) for one in found.episodes],
         ),
         **({"contact_sheet": picture(look.sheet)} if look.sheet else {}),
         **of_remarks(found),

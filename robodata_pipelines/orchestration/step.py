@@ -9,7 +9,7 @@ from typing import Any
 
 import dagster as dg
 
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import RobodataError, printable
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.seen import (
@@ -79,7 +79,7 @@ class Step:
     def log(self, result: object) -> None:
         for level, text in itertools.islice(lines(result), 40):
             log = self._context.log.info if level in (Level.NOTICE, Level.WAITING) else self._context.log.warning
-            log(f"{level}: {text}")
+            log(printable(f"{level}: {text}"))
 
     def record(self, asset: str, **facts: Any) -> None:
         """Notes what the asset was made from. `facts` are further fields of `Seen`."""

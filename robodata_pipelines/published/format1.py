@@ -7,12 +7,15 @@ from typing import Any
 
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.records import TABLE, Manifest, adapter
+from robodata_pipelines.published.records import COPIED, TABLE, Manifest, adapter
+from robodata_pipelines.recordings.mapping.candidates import FIRST_RULES, RULES
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.remarks import Remark, warning
 
 UNAPPLIED, ANY = "unapplied settings", "any"
 """A decision. Format 1 adopted a LeRobot dataset without applying its settings, and did not record which."""
+IGNORED_IN = "ignored settings in "
+"""In front of a subfolder, a decision: the dataset.yaml in it that format 1 did not read."""
 _COLUMN = ("name", "kind", "inputs", "shape", "dtype", "picture", "ahead", "is_video", "quality")
 
 
@@ -24,11 +27,7 @@ def migrate(stored: dict[str, Any]) -> Manifest:
         settings["crop"] = {"crop_params": boxes, "resize_size": sizes, "task": settings.pop("task")}
     if settings.pop("crops", None) == {}:
         decisions[UNAPPLIED] = ANY
-    # Every camera option was stored, so that a default for one camera would hide what "*" sets for all.
-    unset = {"color_order": "rgb", "flip": "none", "storage": "video"}
-    for camera in settings.get("cameras", {}).values():
-        for key in [key for key, value in camera.items() if value == unset.get(key)]:
-            del camera[key]
+    decisions[RULES] = FIRST_RULES
     for record in stored["episodes"]:
         record["recording"] = record["recording"] or record["source"]
         record["warnings"] = [warning("black_camera", text) for text in record["warnings"]]
@@ -38,6 +37,13 @@ def migrate(stored: dict[str, Any]) -> Manifest:
         "default_quality": DefaultQuality(h264=23, small_h264=21, av1=30),
     }
     manifest: Manifest = adapter(Manifest).validate_python(stored | added)
+    # It had no checksum. But each part starts where the one before it in its file ends.
+    ends: dict[str, int] = {}
+    for episode in manifest.episodes:
+        for part in (part for part in episode.parts.values() if part.recipe != COPIED):
+            if part.start != ends.get(part.file, 0) or part.file not in manifest.files:
+                raise ValueError("the places of its parts do not add up")
+            ends[part.file] = part.start + episode.length
     return manifest
 
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.video_writer import DefaultQuality
-from robodata_pipelines.recordings.mapping.kinds import Decisions
+from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.layers import restored
@@ -40,6 +40,8 @@ class Part:
     """By feature for pictures in a table, and under '' for a video."""
     span: tuple[float, float] | None = None
     """For a copied video: when it starts and stops in its file, in seconds."""
+    whole_digest: str = ""
+    """Of all its source's pictures, where `digest` covers only a sample."""
 
     @property
     def is_piece(self) -> bool:
@@ -63,6 +65,10 @@ class EpisodeRecord:
     absent_chunks: tuple[str, ...] = ()
     """The keys that were read as zeros in part, because zarr chunks were not stored."""
     attributes: Attributes = field(default_factory=dict)
+    is_detached: bool = False
+    """It is kept from another source, or from a subfolder whose settings are gone. So it keeps its task."""
+    reading: str = ""
+    """With the signature, it covers all that the parts were made from."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +102,8 @@ class ManifestRoot:
     settings: dict[str, Any]
     inherited: list[tuple[str, ...]] | None
     """The settings that came from `defaults`; None if that is not known."""
+    folders: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The settings below each subfolder that has a dataset.yaml."""
     stats_options: dict[str, Any]
     """Those behind stats.json, which `robodata stats` may have changed since the build."""
     features: str
@@ -104,12 +112,16 @@ class ManifestRoot:
     default_quality: DefaultQuality
     labels: list[str]
     """The image features whose values are classes."""
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """The source keys of each feature."""
     episode_lists: list[str] = field(default_factory=list)
     files: dict[str, FileRecord]
 
     @cached_property
     def made_with(self) -> DatasetSettings:
-        return restored(self.settings, self.inherited)
+        settings = restored(self.settings, self.inherited)
+        settings._folders = {folder: restored(values, self.inherited) for folder, values in self.folders.items()}
+        return settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,13 @@
 """The state of an existing output: whether it is ours, and which files are damaged or were changed by another tool."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 
-from robodata_pipelines.dataset.metadata import EPISODES
+from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.tables import open_parquet, readable
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError, some
@@ -19,7 +22,7 @@ from robodata_pipelines.published.manifest import (
 )
 from robodata_pipelines.published.records import FORMAT, FileRecord, Manifest
 from robodata_pipelines.release import __version__
-from robodata_pipelines.storage.location import Entry, Location
+from robodata_pipelines.storage.location import Entry, Location, is_litter
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.storage.store import Store
 
@@ -44,6 +47,16 @@ class Published:
     def is_sound(self, path: str) -> bool:
         return path in self.manifest.files and path not in self.damaged and path not in self.edited
 
+    @cached_property
+    def features(self) -> dict[str, Feature]:
+        """Empty if info.json is not as it was written."""
+        declared = (
+            json.loads((self.root / INFO).read_bytes())["features"]
+            if self.is_sound(INFO) and self.manifest.episodes
+            else {}
+        )
+        return {name: Feature.from_json(one) for name, one in declared.items()}
+
 
 def examine(root: Location, manifest: Manifest, thorough: bool = False) -> Published:
     """Compares sizes and stamps, and the checksums of the files that differ in those, or of all if `thorough`."""
@@ -65,10 +78,9 @@ def examine(root: Location, manifest: Manifest, thorough: bool = False) -> Publi
     for path, entry in published.entries.items():
         if path in manifest.files or path == MANIFEST or path.startswith(EPISODE_LISTS) or entry.is_broken_link:
             continue
-        if not path.startswith(_CONTENT_FOLDERS) and not entry.is_dir:
-            published.extras.add(path)
-        elif not path.endswith((".DS_Store", ".tmp", "Thumbs.db")):
-            published.edited.add(path)
+        is_content = path.startswith(_CONTENT_FOLDERS) or entry.is_dir
+        if not is_litter(path):
+            (published.edited if is_content else published.extras).add(path)
     return published
 
 
@@ -82,7 +94,8 @@ def _is_well_formed(file: Location, same_size: bool) -> bool:
             with readable(file):
                 open_parquet(file).close()
         elif file.name.endswith(".mp4"):
-            VideoReader(file, Fraction(1)).close()
+            with VideoReader(file, Fraction(1)) as video:
+                return not same_size and not video.is_cut_short()
     except StorageError:
         raise
     except (ValueError, RobodataError):
@@ -165,3 +178,7 @@ def seal(stage: Location, manifest: Manifest, published: Published | None) -> Ma
 def is_published(location: Location) -> bool:
     """Whether robodata has published a dataset at this place."""
     return (current_root(location) / MANIFEST).exists()
+
+
+def damaged_source(location: Location, paths: Iterable[str]) -> RobodataError:
+    return RobodataError(f"{location} has damaged files ({some(sorted(paths))}). Build it again with `force` first.")

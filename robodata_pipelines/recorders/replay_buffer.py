@@ -20,6 +20,7 @@ from robodata_pipelines.recordings.survey import survey
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import locate
+from robodata_pipelines.workers.tasks import Workers
 
 
 class _Files:
@@ -95,7 +96,7 @@ class ReplayBuffer(Mapping[str, Any]):
     @classmethod
     def open(cls, path: str | os.PathLike[str], keys: Sequence[str] | None = None, in_memory: bool = False) -> Self:
         """Opens a recording or a folder of them. An episode that cannot be used is skipped, with a warning."""
-        found = survey(discover(locate(path)), DatasetSettings())
+        found = survey(discover(locate(path)), DatasetSettings(), Workers())
         problems = [f"{name}: {contents.problem}" for name, contents in found.contents.items() if contents.problem]
         static = not_per_step([episode.streams for episode in found.episodes], 0)
         valid = list({one.key: 0 for episode in found.episodes for one in episode.streams if one.key not in static})

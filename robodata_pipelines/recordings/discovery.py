@@ -13,10 +13,9 @@ from natsort import natsort_keygen, ns
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.formats import ending, stem
-from robodata_pipelines.recordings.formats.container import is_hidden
 from robodata_pipelines.recordings.formats.zarr_arrays import ZARR_GROUP_FILES
 from robodata_pipelines.settings.files import SETTINGS_FILES
-from robodata_pipelines.storage.location import Entry, LocalLocation, Location
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
 MAX_FOLDER_DEPTH = 32
 SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
@@ -39,6 +38,8 @@ class Recording:
     kind: Literal["file", "zarr", "zip"]
     signature: str
     modified: float
+    size: int = 0
+    """In bytes; 0 for a zarr folder, whose chunks are not listed."""
 
 
 @dataclass
@@ -65,7 +66,11 @@ class Listing:
             path: entry
             for path, entry in self.files.items()
             if path not in SETTINGS_FILES
-            and (path.lower().endswith(".json") or SIDE_VIDEO.search(path) or path.startswith(roots))
+            and (
+                path.lower().endswith((".json", *(f"/{name}" for name in SETTINGS_FILES)))
+                or SIDE_VIDEO.search(path)
+                or path.startswith(roots)
+            )
         }
 
     @property
@@ -142,7 +147,9 @@ def _is_zarr(name: str, children: dict[str, Entry]) -> bool:
 
 
 def _file_recording(path: str, entry: Entry) -> Recording:
-    return Recording(path, "zip" if path.lower().endswith(".zip") else "file", entry.signature, entry.modified)
+    return Recording(
+        path, "zip" if path.lower().endswith(".zip") else "file", entry.signature, entry.modified, entry.size
+    )
 
 
 def _zarr_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
@@ -174,7 +181,7 @@ def _zarr_metadata(group: Location, children: dict[str, Entry], depth: int) -> d
 
 def _array_metadata(folder: Location) -> Entry | None:
     if entry := (folder / ".zarray").entry():
-        return entry
+        return (folder / "zarr.json").entry() or entry
     try:
         is_group = json.loads((folder / "zarr.json").read_if_present() or b"{}")["node_type"] == "group"
     except (ValueError, KeyError, TypeError):

@@ -9,18 +9,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, Stored, Tree, plain
-from robodata_pipelines.recordings.layouts.base import Cut
-from robodata_pipelines.recordings.model import Attributes, Facts
-from robodata_pipelines.remarks import notice
+from robodata_pipelines.recordings.layouts.base import Cut, below
+from robodata_pipelines.recordings.model import Attributes, Facts, Omission
+from robodata_pipelines.remarks import Remark, about, notice
 from robodata_pipelines.settings.options import parse_rate
 
-Note = Mapping[str, Any]
+
+class Note(dict[str, Any]):
+    """Attributes, single values or a JSON object, with their keys in lower case. `place` says where they were found."""
+
+    def __init__(self, place: str, values: Mapping[str, Any]) -> None:
+        super().__init__({key.lower(): value for key, value in values.items()})
+        self.place = place
+
+
 _CONTROL_RATES = ("control_freq", "control_hz", "control_frequency", "control_rate")
 # Deep in a configuration, these could be the rate of a camera, a renderer or the physics.
 _PLAIN_RATES = ("fps", "frame_rate", "framerate", "record_fps", "frequency", "freq", "hz", "rate", "rate_hz")
@@ -30,7 +37,10 @@ TASK_KEYS = (
 )
 SUCCESS_KEYS = ("success", "is_success", "successful")
 _NAMES = {"joint": "joint_names", "state": "state_names", "action": "action_names"}
-_WANTED = {*_CONTROL_RATES, *_PLAIN_RATES, *TASK_KEYS, *SUCCESS_KEYS, *_NAMES.values(), "robot_type", "depth_unit"}
+NOTED_KEYS = {*_CONTROL_RATES, *_PLAIN_RATES, *TASK_KEYS, *SUCCESS_KEYS, *_NAMES.values(), "robot_type", "depth_unit"}
+_NO_INSTRUCTION = re.compile(
+    r"none|null|nan|n/?a|unknown|(en|de|fr|es|zh|ja|ko)([-_]\w+)?|english|chinese|python", re.I
+)
 _UNITS = {"m": r"m|met(er|re)s?", "mm": r"mm|millimet(er|re)s?"}
 _UPSIDE_DOWN = notice(
     "upside_down",
@@ -49,7 +59,7 @@ class FactFinder:
         for path, stored in tree.arrays.items():
             group, name = posixpath.split(path)
             is_list = name.endswith("_names") and stored.rows <= MAX_KEYS and len(stored.shape) == 1
-            if name.lower() in _WANTED and (stored.shape in ((), (1,)) or is_list):
+            if name.lower() in NOTED_KEYS and (stored.shape in ((), (1,)) or is_list):
                 self._small[group][name] = stored
         self._asides: dict[str, list[str]] = defaultdict(list)
         for path in tree.attrs:
@@ -57,19 +67,20 @@ class FactFinder:
                 self._asides[posixpath.dirname(path)].append(path)
         self._notes: dict[str, list[Note]] = {}
         self._facts: dict[str, Facts] = {}
+        self._lists: dict[str, dict[str, list[Any]]] = {}
         lists = (sidecar["episodes"] for sidecar in sidecars if isinstance(sidecar.get("episodes"), list))
         self._listed = {str(one.get("episode_id")): one for listed in lists for one in listed if isinstance(one, dict)}
 
-    @cached_property
-    def _by_episode(self) -> dict[str, list[Any]]:
-        """A buffer's arrays with a value for each episode."""
-        ends = self._tree.arrays.get("meta/episode_ends")
-        stored = {key: self._tree.arrays.get(f"meta/{key}") for key in (*SUCCESS_KEYS, *TASK_KEYS)}
-        return {
-            key: plain(self._read(one).tolist())
-            for key, one in stored.items()
-            if one and ends and one.shape == ends.shape
-        }
+    def _by_episode(self, root: str) -> dict[str, list[Any]]:
+        """What a buffer notes for each episode: in arrays, or as ZarrRecorder does, in lists among its attributes."""
+        if root not in self._lists:
+            attrs, meta = self._tree.attrs.get(root, {}), below(posixpath.join(root, "meta"), self._tree.arrays)
+            lists = {"task": attrs.get("episode_tasks"), "success": attrs.get("episode_success")}
+            for key in (key for key in (*SUCCESS_KEYS, *TASK_KEYS) if key in meta and "episode_ends" in meta):
+                if meta[key].shape == meta["episode_ends"].shape:
+                    lists[key] = plain(self._read(meta[key]).tolist())
+            self._lists[root] = {key: values for key, values in lists.items() if isinstance(values, list)}
+        return self._lists[root]
 
     def of(self, cut: Cut) -> Facts:
         if cut.group not in self._facts:
@@ -78,28 +89,33 @@ class FactFinder:
         number = re.search(r"\d+$", cut.label)
         if not number:
             return facts
-        own = dict(self._listed.get(str(int(number[0])), {}))
-        # ZarrRecorder keeps a list with an entry for each episode.
-        for key, name in (("task", "episode_tasks"), ("success", "episode_success")):
-            values = self._tree.attrs.get("", {}).get(name)
-            if cut.span and isinstance(values, list) and int(number[0]) < len(values):
-                own[key] = values[int(number[0])]
-        for key, values in self._by_episode.items() if cut.span else ():
-            own |= {key: values[int(number[0])]} if int(number[0]) < len(values) else {}
-        success = facts.success if _success([own]) is None else _success([own])
-        attributes = facts.attributes | scalars(_lowered(own))
-        return replace(facts, tasks=_tasks([own]) or facts.tasks, success=success, attributes=attributes)
+        index = int(number[0])
+        lists = self._by_episode(cut.root).items() if cut.span else ()
+        values = self._listed.get(str(index), {}) | {key: one[index] for key, one in lists if index < len(one)}
+        own = [Note("the list of episodes", values)]
+        task, place = _task(own)
+        facts = replace(facts, tasks=((task, 0),), task_from=place) if task else facts
+        success = facts.success if _success(own) is None else _success(own)
+        return replace(facts, success=success, attributes=facts.attributes | scalars(own[0]))
 
     def _notes_from(self, group: str) -> list[Note]:
         if group not in self._notes:
             own = [
-                _lowered(self._tree.attrs.get(path, {}))
-                | {name.lower(): plain(self._read(stored)) for name, stored in self._small.get(path, {}).items()}
+                Note(
+                    f"the group /{path}" if path else "the file",
+                    self._tree.attrs.get(path, {})
+                    | {name: plain(self._read(one)) for name, one in self._small.get(path, {}).items()},
+                )
                 for path in (group, *self._asides[group])
             ]
-            packed = (_parsed(one) for note in own for key, one in note.items() if roles.METADATA_GROUP.fullmatch(key))
-            own += [_lowered(note) for note in packed if isinstance(note, dict)]
-            above = self._notes_from(posixpath.dirname(group)) if group else list(map(_lowered, self._sidecars))
+            packed = [
+                (note.place, _parsed(one))
+                for note in own
+                for key, one in note.items()
+                if roles.METADATA_GROUP.fullmatch(key)
+            ]
+            own += [Note(place, inner) for place, inner in packed if isinstance(inner, dict)]
+            above = self._notes_from(posixpath.dirname(group)) if group else self._sidecars
             self._notes[group] = [*own, *above]
         return self._notes[group]
 
@@ -110,27 +126,36 @@ class FactFinder:
             success = False
         elif success is None and {"success", "success_episodes"} & set(folders):
             success = True
-        tasks = _tasks(notes)
+        task, place = _task(notes)
         # RoboMIND names the task only in the folder above these.
         for above, folder in itertools.pairwise(folders):
-            if not tasks and folder in ("success_episodes", "failed_episodes"):
-                tasks = ((above.replace("_", " "), 0),)
+            if not task and folder in ("success_episodes", "failed_episodes"):
+                task, place = above.replace("_", " "), "the folder's name"
         names = {kind: name_list(_first(notes, (key,))) for kind, key in _NAMES.items()}
         robot = _first(notes, ("robot_type", "robot_name", "robot"))
         return Facts(
             _rate(notes),
-            tasks,
+            ((task, 0),) if task else (),
             success,
             robot if isinstance(robot, str) else "",
             {kind: found for kind, found in names.items() if found},
             unit_of(_first(notes, ("depth_unit", "depth_units"))),
             _first(notes, ("env_args", "env_info", "model_file")) is not None,
-            (_UPSIDE_DOWN,) if _first(notes, ("macros_image_convention",)) == "opengl" else (),
+            tuple(_remarks(notes)),
             {key: value for note in reversed(notes) for key, value in scalars(note).items()},
+            place,
         )
 
 
-def scalars(note: Note) -> Attributes:
+def _remarks(notes: Sequence[Note]) -> Iterator[Remark]:
+    if _first(notes, ("macros_image_convention",)) == "opengl":
+        yield _UPSIDE_DOWN
+    for key, text in ((key, _text(note.get(key))) for note in notes for key in TASK_KEYS):
+        if _NO_INSTRUCTION.fullmatch(text):
+            yield about(key, notice("no_instruction", f"holds '{text}', which is no instruction and so not the task."))
+
+
+def scalars(note: Mapping[str, Any]) -> Attributes:
     """The single numbers and short texts of a note. Long ones are whole documents, such as a simulator's scene."""
     found: Attributes = {}
     for key, value in zip(note, map(_single, note.values()), strict=True):
@@ -142,8 +167,11 @@ def scalars(note: Note) -> Attributes:
     return found
 
 
-def _lowered(note: Note) -> dict[str, Any]:
-    return {key.lower(): value for key, value in note.items()}
+def single_value(path: str) -> Omission:
+    """Why an array of one value is no feature."""
+    if posixpath.basename(path).lower() in NOTED_KEYS:
+        return Omission("it is a note on the episode, such as its rate or task", is_expected=True)
+    return Omission("it is a single value, not one for each step")
 
 
 def _parsed(value: Any) -> Any:
@@ -162,7 +190,8 @@ def _nested(notes: Sequence[Note], depth: int = 0) -> Iterator[Note]:
     for note in notes:
         yield note
         if depth < 3:
-            yield from _nested([inner for inner in map(_parsed, note.values()) if isinstance(inner, dict)], depth + 1)
+            inner = ((f"'{key}' in {note.place}", _parsed(value)) for key, value in note.items())
+            yield from _nested([Note(place, one) for place, one in inner if isinstance(one, dict)], depth + 1)
 
 
 def _first(notes: Sequence[Note], keys: Sequence[str]) -> Any:
@@ -182,13 +211,14 @@ def _rate(notes: Sequence[Note]) -> str:
     return ""
 
 
-def _tasks(notes: Sequence[Note]) -> tuple[tuple[str, int], ...]:
+def _task(notes: Sequence[Note]) -> tuple[str, str]:
+    """The task, and where it was found. Both are empty if there is none."""
     for keys, where in ((TASK_KEYS[:-1], notes), (TASK_KEYS[:3] + ("lang",), _nested(notes)), (TASK_KEYS[-1:], notes)):
         for note in where:
             for key in keys:
-                if text := _text(note.get(key)):
-                    return ((text, 0),)
-    return ()
+                if (text := _text(note.get(key))) and not _NO_INSTRUCTION.fullmatch(text):
+                    return text, f"'{key}' in {note.place}"
+    return "", ""
 
 
 def _text(value: Any) -> str:
@@ -202,8 +232,9 @@ def _text(value: Any) -> str:
 
 
 def _success(notes: Sequence[Note]) -> bool | None:
-    value = str(_first(notes, SUCCESS_KEYS)).lower()
-    return True if value in ("true", "1", "1.0") else False if value in ("false", "0", "0.0") else None
+    truth = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+    success, failure = (truth.get(str(_first(notes, keys)).lower()) for keys in (SUCCESS_KEYS, ("failure", "failed")))
+    return False if success is None and failure else success
 
 
 def name_list(value: Any) -> tuple[str, ...]:

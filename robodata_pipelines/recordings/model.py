@@ -1,8 +1,11 @@
 """What a survey of recordings finds, in terms that do not depend on the container or the layout."""
 
+import math
 import posixpath
 from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 from robodata_pipelines.remarks import Remark
 
@@ -23,7 +26,6 @@ class Omission:
 
 
 DROPPED = Omission("`drop` names it", is_expected=True)
-SINGLE_VALUE = Omission("it is a single value, not one for each step", is_expected=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +49,22 @@ class Stream:
     """HDF5: part of it was never stored, and reads as the fill value."""
     lacks_chunks: bool = False
     """Zarr: the same, or else those chunks hold only zeros, which zarr does not store."""
+    has_no_chunk: bool = False
+    """Zarr: nothing at all is stored of its array."""
     names: tuple[str, ...] = ()
     unit: str = ""
-    frame_numbers: tuple[int, ...] = ()
-    """For video: the frame that belongs to each row."""
+    frame_stamps: tuple[int, ...] = ()
+    """For video: the presentation time of the frame that belongs to each row."""
     seconds: float = 0
     """For a video of a LeRobot dataset: the time of the first row in its file."""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def bytes_to_reach(self, row: int) -> int:
+        """How much has to be decoded for one row."""
+        return max(self.chunk_bytes, self.row_bytes * (1 + row * (self.form == "video")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +82,10 @@ class Facts:
     simulated: bool = False
     remarks: tuple[Remark, ...] = ()
     attributes: Attributes = field(default_factory=dict)
+    task_from: str = ""
+    """Where its task was found, in words."""
+    clock: tuple[str, float] | None = None
+    """The key of a recorded clock, and its usual step in its own unit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +104,10 @@ class RawEpisode:
     facts: Facts = Facts()
     left_out: dict[str, Omission] = field(default_factory=dict)
     problem: str = ""
-    other_names: tuple[str, ...] = ()
+    names: tuple[str, ...] | None = None
+    """What settings may call it beside its source, if that does not follow from its file and label."""
+    reading: str = ""
+    """A fingerprint of whatever else decides what its files are read as, such as a zarr array's metadata."""
 
     @property
     def source(self) -> str:
@@ -97,11 +116,13 @@ class RawEpisode:
     @property
     def aliases(self) -> set[str]:
         """The names by which settings may refer to it."""
+        if self.names is not None:
+            return {self.source, *self.names}
         file = posixpath.basename(self.recording)
         own = posixpath.basename(self.label) or posixpath.splitext(file)[0]
         number = own[len(own.rstrip("0123456789")) :]
         names = {self.source, self.recording, file, posixpath.splitext(file)[0], self.label, own, number}
-        return (names | {*self.other_names, number and str(int(number))}) - {""}
+        return (names | {number and str(int(number))}) - {""}
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,3 +134,5 @@ class Contents:
     notices: tuple[Remark, ...] = ()
     problem: str = ""
     linked_files: tuple[str, ...] = ()
+    is_held_open: bool = False
+    """Whether its recorder has marked it as open for writing."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.recordings.facts import name_list, unit_of
+from robodata_pipelines.recordings.facts import name_list, single_value, unit_of
 from robodata_pipelines.recordings.formats.container import Stored, Tree
-from robodata_pipelines.recordings.model import SINGLE_VALUE, Omission, Stream
+from robodata_pipelines.recordings.model import Omission, Stream
 from robodata_pipelines.recordings.streams import StreamReader, row_bytes
 
 _SMALLEST_PICTURE_FILE = 60
@@ -21,7 +21,7 @@ def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[st
     """A stream for the array, or for each field of its records; or the reason why it is left out."""
     path = stored.path
     if not stored.shape:
-        return {key: SINGLE_VALUE}
+        return {key: single_value(key)}
     attrs = tree.attrs.get(posixpath.dirname(path), {}) | tree.attrs.get(path, {})
     names = (name_list(tree.attrs.get(path, {}).get(name)) for name in ("names", "columns", "labels", "joint_names"))
     base = Stream(

@@ -38,6 +38,28 @@ _OUTCOMES = {
 _PICTURE_GROUP = _words(r"(rgb_|depth_|color_)?(images?|imgs?)(_depth)?|sensor_data|vision|cameras?|videos|depths?|rgb")
 _PICTURE_LEAF = _words(r"rgb|colou?rs?|images?|img|depths?|frames|data")
 
+_COUNTER = _words(
+    r"(^|[/._])(index|indices|idx|ids?|count|counter|seq|sequence|steps?|frames?|ticks?|n?secs?|nanosecs?)$"
+)
+_PAST = _words(r"\b(prev|previous|last|past)\b")
+_MEASURED = _words(r"\b(actual|measured|feedback)\b")
+_ROBOT = r"(joints?|q|dq|qpos|qvel|ee|eef|tcp|gripper|cartesian|arm|pose|vel|velocity|velocities|torques?|state)"
+_HINDSIGHT: dict[Role, re.Pattern[str]] = {
+    "extra": _words(
+        r"\b(success(es|ful)?|succeeded|fail(ed|ures?)?|outcomes?|rewards?|returns?|rtg|dones?|terminals?|terminated"
+        r"|terminations?|truncated|truncations?|timeouts?|is last|privileged|datagen info)\b"
+    ),
+    "next": _words(r"\b(next|future)\b"),
+    "action": _words(
+        r"\b(actions?|acts?|cmds?|commands?|commanded|ctrl|controller info|set ?points?|lead|leader|master|teleop\w*"
+        r"|operator|gello|space ?mouse|joystick|joy|gamepad|vr|oculus|goal (joints?|qpos|gripper))\b"
+        r"|\bcontrols?$|\bcmd|\bq(target|des|cmd)|\b(joints?|gripper) goal\b|\bdesired pos"
+        rf"|^(?!.*\b(obj|object|cube|goal)\b)(?=.*\b(targets?|desired|des|ref|reference)\b).*\b{_ROBOT}\b"
+    ),
+}
+"""By role: the words in a key that say that the robot did not know its values at that step."""
+_ALOHA_JOINTS = ("waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper")
+
 STATE_RULES: tuple[tuple[str, ...], ...] = (
     ("state",),
     ("qpos",),
@@ -90,6 +112,46 @@ def role(key: str, simulated: bool = False) -> Role:
     if _EXTRA.match(key) or (simulated and key.split("/")[0] == "states"):
         return "extra"
     return "action" if _ACTION.match(key) and not _NOT_A_COMMAND.match(key) else "observation"
+
+
+@lru_cache(4096)
+def hindsight(key: str) -> Role | None:
+    """For a key that lies among the observations: its true role, if it is a command, an outcome or of a later step."""
+    words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", _inner(key)).strip()
+    if _NOT_A_COMMAND.match(key) or _MEASURED.search(words) or _PAST.search(words.replace("is last", "")):
+        return None
+    return next((kind for kind, pattern in _HINDSIGHT.items() if pattern.search(words)), None)
+
+
+def is_clock(key: str) -> bool:
+    return bool(_words(r"(^|[/._])(time|times|time_?stamps?|stamp|t)(_[num]?s|_secs?)?$").search(key))
+
+
+def is_tally(key: str, dtype: str) -> bool:
+    """Whether an array is a clock or a counter. One of floats that is called `index` is a finger."""
+    return is_clock(key) or (bool(_COUNTER.search(key)) and not dtype.startswith("float"))
+
+
+def joint_names(key: str, widths: Mapping[str, int]) -> tuple[str, ...]:
+    """The names of an array's values, where its recorder fixes them. `widths` are those of the episode's vectors."""
+    is_aloha = widths.get("observations/qpos") == widths.get("action") == 14
+    if is_aloha and key in ("action", "observations/qpos", "observations/qvel", "observations/effort"):
+        return tuple(f"{side}_{joint}" for side in ("left", "right") for joint in _ALOHA_JOINTS)
+    if key == "joint_action/vector":  # RoboTwin
+        arms = {side: range(widths.get(f"joint_action/{side}_arm", 0)) for side in ("left", "right")}
+        return tuple(
+            name for side, arm in arms.items() for name in (*(f"{side}_joint_{n}" for n in arm), f"{side}_gripper")
+        )
+    if key == "actions" and "obs/ee_states" in widths:  # LIBERO
+        return ("x", "y", "z", "rotation_x", "rotation_y", "rotation_z", "gripper")
+    return ()
+
+
+@lru_cache(4096)
+def is_signal(key: str, simulated: bool = False) -> bool:
+    """Whether a key's name fits the action or the state, or a piece of one."""
+    rules = {"action": ACTION_RULES, "observation": STATE_RULES}.get(role(key, simulated), ())
+    return not is_clock(key) and any(_fits(_inner(key), pattern) for rule in rules for pattern in rule)
 
 
 def has_observation_group(keys: Sequence[str]) -> bool:
@@ -150,9 +212,9 @@ def number_name(key: str, kind: Role) -> str:
     if kind == "outcome":
         return outcome(key) or key
     if kind == "next":
-        key = _NEXT.sub("", key, count=1)
+        key = _NEXT.sub("", _inner(key), count=1)
     elif kind == "action":
-        key = re.sub(r"^actions?[/._](?=.)", "", key)
+        key = re.sub(r"^actions?[/._](?=.)", "", _inner(key))
     elif kind == "observation":
         key = _inner(key) or key
     return without_image(f"{kind}.{_dotted(key)}")

@@ -6,9 +6,12 @@ from dataclasses import replace
 
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing
-from robodata_pipelines.recordings.mapping.kinds import is_vital
+from robodata_pipelines.recordings.kinds import is_vital
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.survey import Survey
+
+INCOMPLETE = "incomplete.json"
+"""In an output's cache: what `watch_chunks` returned last."""
 
 
 def is_quiet(modified: float, seconds: float, now: float) -> bool:
@@ -29,16 +32,18 @@ def settle(survey: Survey, seconds: float) -> tuple[Survey, list[str], set[str]]
     videos = [entry.modified for path, entry in survey.listing.files.items() if SIDE_VIDEO.search(path)]
     for recording in survey.listing.recordings:
         times = [recording.modified, *(videos if recording.kind != "file" else ())]
-        if recording.path not in ready or all(is_quiet(modified, seconds, now) for modified in times):
+        contents = ready.get(recording.path)
+        if not contents or (not contents.is_held_open and all(is_quiet(modified, seconds, now) for modified in times)):
             continue
-        contents = ready[recording.path]
         complete = [number for number, episode in enumerate(contents.episodes) if _looks_complete(episode)]
         settled = set(complete[:-1])
         busy.add(recording.path)
         later = [episode.source for number, episode in enumerate(contents.episodes) if number not in settled]
         waiting += later or [recording.path]
         episodes = tuple(contents.episodes[number] for number in sorted(settled))
-        ready[recording.path] = replace(contents, episodes=episodes) if episodes else Contents()
+        ready[recording.path] = (
+            replace(contents, episodes=episodes) if episodes or contents.is_held_open else Contents()
+        )
     return replace(survey, contents=ready), waiting, busy
 
 

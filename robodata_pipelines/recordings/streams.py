@@ -52,8 +52,8 @@ class StreamReader:
         if not rows:
             return
         if stream.form == "video":
-            numbers = [stream.frame_numbers[row] for row in rows]
-            yield from (frame[None] for frame in read_frames(self.folder / stream.file, numbers))
+            stamps = [stream.frame_stamps[row] for row in rows]
+            yield from (frame[None] for frame in read_frames(self.folder / stream.file, stamps))
             return
         position = 0
         start, stop = stream.start + rows[0], stream.start + rows[-1] + 1

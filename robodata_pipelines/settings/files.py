@@ -125,8 +125,14 @@ def config_layers(path: str | os.PathLike[str] | None, options: Mapping[str, Any
     return [parse(content, str(path))] if content else []
 
 
-def resolve_settings(source: Location | None, given: GivenSettings, *above: Layer) -> DatasetSettings:
+def resolve_settings(
+    source: Location | None, given: GivenSettings, *above: Layer, below: Layer | None = None
+) -> DatasetSettings:
     """A `DatasetSettings` is taken as complete. A mapping lies over the folder's dataset.yaml."""
     if not isinstance(given, DatasetSettings):
-        return dataset_settings([*(folder_layers(source) if source else ()), layer_of(given), *above])
-    return overridden(given, above)
+        above = (layer_of(given), *above)
+        settings = dataset_settings([*filter(None, [below]), *(folder_layers(source) if source else ()), *above])
+    else:
+        settings = overridden(given, above)
+    settings._above = above
+    return settings

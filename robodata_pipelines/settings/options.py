@@ -1,7 +1,9 @@
 """The one definition of every option. `files` reads them from YAML."""
 
+import posixpath
 import re
 from fractions import Fraction
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,6 +19,7 @@ from pydantic import (
 )
 
 from robodata_pipelines.errors import suggest
+from robodata_pipelines.settings.patterns import Patterns
 
 MAX_PICTURE_SIDE = 16_384
 MAX_RATE = 10_000
@@ -74,6 +77,8 @@ SHAPING = (
     "quality",
 )
 """The dataset settings that shape an episode's parts."""
+NAMING_FEATURES = ("rename", "drop", "features", "kinds", "action_from_next_state")
+"""Those that can add or remove a feature."""
 
 
 class Options(BaseModel):
@@ -178,6 +183,7 @@ class DatasetSettings(Options):
     exclude: Texts = ()
     only_successful: bool = False
     strict: bool = False
+    missing_chunks: Annotated[Literal["refuse", "zeros"], Lowered] = "refuse"
 
     rename: dict[str, Text] = {}
     drop: Texts = ()
@@ -200,6 +206,10 @@ class DatasetSettings(Options):
     crop: CropSettings | None = Field(default_factory=CropSettings)
 
     _inherited: frozenset[tuple[str, ...]] = PrivateAttr(default=frozenset())
+    _above: tuple[Any, ...] = PrivateAttr(default=())
+    """The layers that outrank every dataset.yaml: `--config` and the flags."""
+    _folders: dict[str, "DatasetSettings"] = PrivateAttr(default_factory=dict)
+    """The settings for what lies below each subfolder that has a dataset.yaml."""
 
     @field_validator("crop", mode="before")
     @classmethod
@@ -223,6 +233,18 @@ class DatasetSettings(Options):
         kept = type(self).model_validate({name: getattr(self, name) for name in self.model_fields_set & {*names}})
         kept._inherited = frozenset(path for path in self._inherited if path[0] in names)
         return kept
+
+    def at(self, path: str) -> "DatasetSettings":
+        """The settings for a recording: those of the nearest folder above it."""
+        folders = self._folders
+        while folders and path and path not in folders:
+            path = posixpath.dirname(path)
+        return folders.get(path, self)
+
+    @cached_property
+    def naming(self) -> dict[str, Patterns]:
+        """The entries of the settings that name episodes, ready to be looked up."""
+        return {"exclude": Patterns(self.exclude), "tasks": Patterns(self.tasks)}
 
 
 class LabSettings(Options):

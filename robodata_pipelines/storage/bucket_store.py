@@ -3,9 +3,10 @@
 import json
 import re
 import uuid
+from functools import partial
 from pathlib import Path
 
-from robodata_pipelines.errors import RobodataError, StorageError, suggest
+from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.storage.location import Location, private_temp_folder
 from robodata_pipelines.storage.remote import RemoteLocation, error_code
@@ -93,18 +94,16 @@ class BucketStore(Store):
         inner = ((name, folder) for folder in _NUMBERED for name in (self.location / folder).children())
         return None if names.issubset(_OURS) and all(_number(*one) for one in inner) else self.location
 
-    def version(self, name: str) -> Location:
+    def kept(self) -> dict[str, Location]:
         kept = {version: version for version in self._history} | self._pins()
         kept |= {version: version for version in kept.values()}
-        if name not in kept:
-            raise RobodataError(f"{self.location} has no version or pin '{name}'. {suggest(name, sorted(kept))}")
-        return self.location / "versions" / kept[name]
+        return {name: self.location / "versions" / version for name, version in kept.items()}
 
     def stage(self) -> Location:
         self._check_server()
         return self.location / "versions" / f"{self._next:06d}-{uuid.uuid4().hex[:12]}"
 
-    def publish(self, stage: Location, keep: int | None) -> None:
+    def _swap(self, stage: Location, keep: int | None) -> None:
         older = self._history[1:] if keep is None else self._history[: keep - 1]
         content = json.dumps({"format": FORMAT, "version": stage.name, "older": older}).encode()
         pointer = self.location / POINTER
@@ -112,8 +111,10 @@ class BucketStore(Store):
         if not put_if(pointer, content, self._tag) and pointer.read_if_present() != content:
             stage.remove()
             raise self.overtaken()
+
+    def _prune(self, stage: Location, keep: int | None) -> None:
         self._begin()
-        kept = {stage.name, *older, *self._pins().values()}
+        kept = {stage.name, *self._history, *self._pins().values()}
         for folder in _NUMBERED:
             for name in (self.location / folder).children():
                 if name not in kept and 0 < _number(name, folder) <= _number(stage.name):
@@ -132,7 +133,7 @@ class BucketStore(Store):
             if pinned not in self._history:
                 mark.remove()
                 raise StorageError(f"{self.location} got a new version while it was being pinned. Pin it again.")
-        return self.version(name)
+        return self.kept()[name]
 
     def _pins(self) -> dict[str, str]:
         pins = self.location / "pins"
@@ -151,9 +152,10 @@ class BucketStore(Store):
 def put_if(target: RemoteLocation, content: bytes, tag: str | None) -> bool:
     """Writes only if the object still has this ETag or, with None, does not exist."""
     bucket, key = target.path.split("/", 1)
-    condition = {"IfMatch": f'"{tag}"'} if tag else {"IfNoneMatch": "*"}
+    # The standard wants the tag in quotes, and Ceph without. Neither form can match another tag.
+    conditions = [{"IfMatch": f'"{tag}"'}, {"IfMatch": tag}] if tag else [{"IfNoneMatch": "*"}]
 
-    def put() -> bool:
+    def put(condition: dict[str, str]) -> bool:
         try:
             target.fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content, **condition)
         except OSError as error:
@@ -162,4 +164,4 @@ def put_if(target: RemoteLocation, content: bytes, tag: str | None) -> bool:
             raise
         return True
 
-    return target.request(put)
+    return any(target.request(partial(put, condition)) for condition in conditions)

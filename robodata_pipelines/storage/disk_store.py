@@ -3,14 +3,18 @@
 import ctypes
 import errno
 import os
+import re
 import sys
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
-from robodata_pipelines.errors import RobodataError, suggest
-from robodata_pipelines.storage.location import LocalLocation, Location
-from robodata_pipelines.storage.store import Store, check_name
+import psutil
+
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.storage.location import LocalLocation, Location, clear_partial_files
+from robodata_pipelines.storage.store import SAFE_NAME, Store, check_name
 
 SIDE_SUFFIX = ".robodata"
 
@@ -37,11 +41,13 @@ class DiskStore(Store):
             return None
         return self.location if self._root.exists() else None
 
-    def version(self, name: str) -> Location:
-        kept = {old: self._side / kind / old for kind in ("versions", "pins") for old in (self._side / kind).children()}
-        if name not in kept:
-            raise RobodataError(f"{self.location} has no version or pin '{name}'. {suggest(name, sorted(kept))}")
-        return kept[name]
+    def kept(self) -> dict[str, Location]:
+        pins = self._side / "pins"
+        versions = {name: self._side / "versions" / name for name in self._versions()}
+        return {**versions, **{name: pins / name for name in pins.children() if SAFE_NAME.fullmatch(name)}}
+
+    def _versions(self) -> list[str]:
+        return sorted(name for name in (self._side / "versions").children() if re.fullmatch(r"\d{6,}-\w+", name))
 
     def stage(self) -> Location:
         # A fresh name each time: a worker of a killed build may still be writing to the last one.
@@ -49,41 +55,70 @@ class DiskStore(Store):
         stage.path.mkdir(parents=True)
         return stage
 
-    def publish(self, stage: Location, keep: int | None) -> None:
+    def _swap(self, stage: Location, keep: int | None) -> None:
+        """Afterwards the stage holds the version that was current, if there was one."""
         assert isinstance(stage, LocalLocation)
         _flush_tree(stage)
-        retired = stage.path
         if self._root.is_dir():
             stage.path.chmod(self._root.stat().st_mode)
         if self.current() is None:
             stage.path.replace(self._root)
         elif not exchange(stage.path, self._root):
-            ready, retired = self._side.path / "ready", self._side.path / "retired"
+            ready = self._side.path / "ready"
             stage.path.rename(ready)
-            self._root.rename(retired)
+            self._root.rename(stage.path)
             try:
                 ready.rename(self._root)
             except OSError:
                 # This one takes no new space, and brings the old version back.
-                os.replace(retired, self._root)
+                os.replace(stage.path, self._root)
                 raise
         _flush(self._root.parent)
-        if keep is not None:
-            self._retain(retired, keep - 1)
-        self.pieces.remove()
-        self._tidy()
 
-    def _retain(self, retired: Path, count: int) -> None:
-        versions = self._side / "versions"
-        names = sorted(versions.children())
-        if retired.exists():
+    def _prune(self, stage: Location, keep: int | None) -> None:
+        assert isinstance(stage, LocalLocation)
+        self.pieces.remove()
+        versions, names = self._side / "versions", self._versions()
+        # Format 1 let kept versions share tables with the dataset.
+        for old in self.kept().values():
+            self._detach(old)
+        if keep and keep > 1 and stage.exists():
+            self._detach(stage)
             number = int(names[-1].split("-")[0]) + 1 if names else 1
-            names.append(f"{number:06d}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(retired.stat().st_mtime))}")
+            names.append(f"{number:06d}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(stage.path.stat().st_mtime))}")
             versions.path.mkdir(exist_ok=True)
-            retired.rename(versions.path / names[-1])
-        for name in names[: max(0, len(names) - count)]:
+            stage.path.rename(versions.path / names[-1])
+        for name in names[: max(0, len(names) + 1 - keep)] if keep else ():
             # Moved first, so that no half-deleted version is ever listed.
             (versions / name).path.rename((self._side / "staging" / name).path)
+        self._tidy()
+
+    def _detach(self, old: Location) -> None:
+        """Gives a kept version tables of its own, since lerobot's tools rewrite the dataset's in place.
+
+        A table that another kept version has already is linked from there, so each is copied once.
+        """
+        assert isinstance(old, LocalLocation)
+        live = {(self._root / "data" / path).stat().st_ino for path in (self.location / "data").walk()}
+        others = [Path(str(other)) for other in self.kept().values()]
+        for path in (f"data/{path}" for path in (old / "data").walk()):
+            own = (old.path / path).stat()
+            if own.st_ino not in live:
+                continue
+            copies = ((other / path, (other / path).stat()) for other in others if (other / path).exists())
+            same = (
+                file
+                for file, one in copies
+                if one.st_ino not in live and (one.st_size, one.st_mtime_ns) == (own.st_size, own.st_mtime_ns)
+            )
+            partial = self._side / "staging" / uuid.uuid4().hex
+            if twin := next(same, None):
+                LocalLocation(twin).share_with(partial)
+            else:
+                (old / path).copy_to(partial)
+            os.utime(partial.path, ns=(own.st_atime_ns, own.st_mtime_ns))
+            _flush(partial.path)
+            partial.path.replace(old.path / path)
 
     def pin(self, name: str) -> Location:
         check_name(name, "a pin's name")
@@ -93,6 +128,7 @@ class DiskStore(Store):
             assert isinstance(stage, LocalLocation)
             for path in self.location.walk():
                 carry(self.location, stage, path)
+            self._detach(stage)
             _flush_tree(stage)
             pinned.path.parent.mkdir(exist_ok=True)
             stage.path.rename(pinned.path)
@@ -101,6 +137,13 @@ class DiskStore(Store):
     def _lock_path(self) -> Path:
         if any(part.startswith(".") and part.endswith(SIDE_SUFFIX) for part in self._root.parts):
             raise RobodataError(f"{self.location} is a kept version, which never changes. Work on a copy of it.")
+        if os.path.ismount(self._root) or str(self._root) in {
+            one.mountpoint for one in psutil.disk_partitions(all=True)
+        }:
+            raise RobodataError(
+                f"{self.location} is a mount point, which cannot be exchanged for a new version. Give a folder "
+                f"inside it, such as {self.location / 'dataset'}."
+            )
         self._side.path.mkdir(parents=True, exist_ok=True)
         return self._side.path / "lock"
 
@@ -108,15 +151,19 @@ class DiskStore(Store):
         ready = self._side.path / "ready"
         if ready.exists() and self.current() is None:
             ready.replace(self._root)
-        self._tidy()
+        clear_partial_files(self.pieces)
+        clear_partial_files(self.cache)
+        # A reader on NFS may still hold a file of a pruned version.
+        with suppress(OSError):
+            self._tidy()
 
     def _tidy(self) -> None:
-        for name in ("staging", "ready", "retired"):
+        for name in ("ready", "retired", "staging"):
             (self._side / name).remove()
 
 
 def carry(old: Location, new: Location, path: str, new_path: str | None = None) -> None:
-    """Takes a file into another version. Only data and videos share bytes: tools rewrite the rest in place."""
+    """Takes a file into another version. Only tables and videos are worth sharing their bytes."""
     if path.startswith(("data/", "videos/")):
         (old / path).share_with(new / (new_path or path))
     else:

@@ -1,16 +1,19 @@
 """One small interface over local paths and fsspec URLs."""
 
 import os
+import re
 import shutil
 import stat
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
+
+import filelock
 
 from robodata_pipelines.hashing import checksum
 
@@ -114,7 +117,11 @@ class Location(ABC):
     def seen_from(self, other: "Location") -> str:
         """Its text, for storing at `other`. Between folders it is relative, so it holds no user's name and can move."""
         are_local = isinstance(self, LocalLocation) and isinstance(other, LocalLocation)
-        return os.path.relpath(str(self), str(other)) if are_local else str(self)
+        return os.path.relpath(self.resolved(), other.resolved()) if are_local else str(self)
+
+    def follow(self, text: str) -> str:
+        """The path or URL that another location's `seen_from(self)` stands for."""
+        return text if "://" in text or text.startswith("/") else os.path.normpath(f"{self.resolved()}/{text}")
 
     def contains(self, other: "Location") -> bool:
         return f"{other.resolved()}/".startswith(f"{self.resolved().rstrip('/')}/")
@@ -205,6 +212,45 @@ def private_temp_folder() -> Path:
     folder = Path(tempfile.gettempdir()) / f"robodata-{os.getuid() if hasattr(os, 'getuid') else 'user'}"
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder
+
+
+def retry_seconds() -> float:
+    """How long a failing request to a server is repeated."""
+    return float(os.environ.get("ROBODATA_RETRY_SECONDS", "120"))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "@eaDir")
+
+
+def is_litter(path: str) -> bool:
+    """Whether a file server or a desktop has left it, or a write that was cut off."""
+    return bool(re.search(r"(^|/)(@eaDir/|\.nfs[0-9a-f]+$|\.DS_Store$|Thumbs\.db$)|\.tmp$", path))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. Its lock tells `clear_scratch` whether its process still lives."""
+    with (
+        tempfile.TemporaryDirectory(prefix="scratch-", dir=private_temp_folder()) as folder,
+        filelock.FileLock(f"{folder}/lock"),
+    ):
+        (inner := Path(folder) / "files").mkdir()
+        yield inner
+
+
+def clear_scratch() -> None:
+    """Removes the temporary folders of killed processes."""
+    for inner in private_temp_folder().glob("scratch-*/files"):
+        with suppress(OSError), filelock.FileLock(inner.with_name("lock"), timeout=0):
+            shutil.rmtree(inner.parent)
+
+
+def clear_partial_files(folder: Location) -> None:
+    """Removes what `writing` left below a folder when its process was killed."""
+    for path in folder.walk() if isinstance(folder, LocalLocation) else ():
+        if re.search(r"(^|/)\.[0-9a-f]{32}\.tmp$", path):
+            (folder / path).remove()
 
 
 def _entry(status: os.stat_result, is_link: bool) -> Entry:

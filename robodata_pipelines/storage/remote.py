@@ -5,23 +5,28 @@ import json
 import os
 import posixpath
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
+from urllib.parse import urlsplit
 
 from robodata_pipelines.deferred import fsspec, tenacity
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, missing_extra
-from robodata_pipelines.storage.location import Entry, LocalLocation, Location
+from robodata_pipelines.hashing import checksum
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location, retry_seconds, scratch_folder
 from robodata_pipelines.storage.ranged_file import RangedFile
 
 Reply = TypeVar("Reply")
 _SECRET = re.compile(r"secret|token|password|^key$|_key$|key_id|credential|connection_string", re.IGNORECASE)
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, TypeError, NotImplementedError)
 _FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
+_STALE_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch", "400", "403")
+_TIMES = ("LastModified", "mtime", "last_modified", "created")
+_STAMPS = ("ETag", "etag", "blob_id", "Content-MD5", "Last-Modified")
+_ranges: dict[str, bool] = {}
 _answered: set[tuple[str, str]] = set()
 
 
@@ -80,7 +85,7 @@ class RemoteLocation(Location):
     def request(self, action: Callable[[], Reply]) -> Reply:
         """Runs a request, and repeats it while its failure may pass."""
         server = (self.protocol, self.options)
-        patience = float(os.environ.get("ROBODATA_RETRY_SECONDS", "120"))
+        patience = retry_seconds()
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
             wait=tenacity.wait_exponential(0.2, max=5) + tenacity.wait_random(0, 0.2),
@@ -88,8 +93,19 @@ class RemoteLocation(Location):
             stop=tenacity.stop_after_delay(patience if server in _answered else patience / 8),
             reraise=True,
         )
+
+        def attempt() -> Reply:
+            try:
+                return action()
+            except OSError as error:
+                if server not in _answered or error_code(error) not in _STALE_CREDENTIALS:
+                    raise
+            # They worked before, so they may have been rotated. A new client reads them again.
+            type(self.fs).clear_instance_cache()
+            return action()
+
         try:
-            result: Reply = retrying(action)
+            result: Reply = retrying(attempt)
         except (FileNotFoundError, FileExistsError):
             _answered.add(server)
             raise
@@ -103,7 +119,7 @@ class RemoteLocation(Location):
 
     def entry(self) -> Entry | None:
         try:
-            return _entry(self.request(lambda: self.fs.info(self.path)))
+            return self._entry(self.request(lambda: self.fs.info(self.path)))
         except FileNotFoundError:
             return None
 
@@ -123,24 +139,72 @@ class RemoteLocation(Location):
     def _relative(self, listing: list[dict[str, Any]]) -> dict[str, Entry]:
         prefix = f"{self.path}/"
         named = ((info["name"].rstrip("/"), info) for info in listing)
-        return {name[len(prefix) :]: _entry(info) for name, info in named if name.startswith(prefix)}
+        return {
+            name[len(prefix) :]: replace(self, path=name)._entry(info)
+            for name, info in named
+            if name.startswith(prefix)
+        }
+
+    def _entry(self, info: Mapping[str, Any]) -> Entry:
+        if info["type"] == "directory":
+            return Entry(0, 0, "", is_dir=True)
+        if info["size"] is None:
+            # An HTTP index gives only names.
+            info = self.request(lambda: self.fs.info(self.path))
+        time = next((info[key] for key in _TIMES if info.get(key)), 0)
+        modified = time.timestamp() if isinstance(time, datetime) else float(time)
+        # FTP's time counts only if it has seconds. A server that gives nothing to go by costs a read of the file.
+        stamp = next(
+            (info[key] for key in _STAMPS if info.get(key)), modified or re.sub(r".*\s.*", "", info.get("modify", ""))
+        )
+        if stamp and info["size"] is not None:
+            return Entry(int(info["size"]), modified, str(stamp).strip('"'))
+        with self._downloaded() as file:
+            return Entry(os.fstat(file.fileno()).st_size, modified, checksum(file))
+
+    def _downloaded(self) -> IO[bytes]:
+        """A local copy, which is gone once it is closed."""
+        with scratch_folder() as folder:
+            self.copy_to(LocalLocation(folder / "copy"))
+            return (folder / "copy").open("rb")
 
     def read_bytes(self, start: int = 0, stop: int | None = None) -> bytes:
+        if (start or stop is not None) and not self._serves_ranges():
+            return self.read_bytes()[start:stop]
         return bytes(self.request(lambda: self.fs.cat_file(self.path, start=start or None, end=stop)))
+
+    def _serves_ranges(self) -> bool:
+        """An HTTP server may answer a request for some bytes with the whole file, and fsspec does not look."""
+        if not self.protocol.startswith("http"):
+            return True
+        host = urlsplit(self.path).netloc
+        if host not in _ranges:
+            reply = self.request(lambda: self.fs.cat_file(self.path, start=1, end=2))
+            _ranges[host] = len(reply) == 1
+        return _ranges[host]
 
     def open(self) -> IO[bytes]:
         entry = self.entry()
         if entry is None:
             raise FileNotFoundError(2, "No such object", str(self))
-        return io.BufferedReader(RangedFile(self.read_bytes, entry.size))
+        if entry.size < 2 or not self._serves_ranges():
+            return self._downloaded()
+
+        def fetch(start: int, stop: int) -> bytes:
+            content = self.read_bytes(start, stop) if start < stop else b""
+            if len(content) != max(0, stop - start):
+                raise StorageError(f"{self} gave {len(content)} bytes, not the {stop - start} asked for. Run again.")
+            return content
+
+        return io.BufferedReader(RangedFile(fetch, entry.size))
 
     def write_bytes(self, content: bytes) -> None:
         self._write(lambda: self.fs.pipe_file(self.path, content))
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="robodata-") as folder:
-            path = Path(folder) / "upload"
+        with scratch_folder() as folder:
+            path = folder / "upload"
             yield path
             self._upload(path)
 
@@ -175,7 +239,9 @@ class RemoteLocation(Location):
     def _delete(self, paths: list[str]) -> None:
         bucket = self.path.split("/")[0]
         batch = {"Objects": [{"Key": path[len(bucket) + 1 :]} for path in paths], "Quiet": True}
-        self.request(lambda: self.fs.call_s3("delete_objects", Bucket=bucket, Delete=batch))
+        reply = self.request(lambda: self.fs.call_s3("delete_objects", Bucket=bucket, Delete=batch))
+        for failed in reply.get("Errors", ())[:1]:
+            raise StorageError(f"{failed.get('Key')} cannot be deleted: {failed.get('Code')}")
 
     def resolved(self) -> str:
         return str(self)
@@ -202,11 +268,3 @@ def _refuse_secrets(options: Mapping[str, Any]) -> None:
                 f"storage_options.{key} is or holds a credential. Remove it, and set it in the environment "
                 "(for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."
             )
-
-
-def _entry(info: Mapping[str, Any]) -> Entry:
-    if info["type"] == "directory":
-        return Entry(0, 0, "", is_dir=True)
-    time = next((info[key] for key in ("LastModified", "mtime", "last_modified", "created") if info.get(key)), 0)
-    modified = time.timestamp() if isinstance(time, datetime) else float(time)
-    return Entry(int(info["size"]), modified, str(info.get("ETag") or info.get("etag") or modified).strip('"'))

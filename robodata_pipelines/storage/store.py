@@ -10,7 +10,8 @@ import filelock
 
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
 from robodata_pipelines.progress import OnProgress, Progress
-from robodata_pipelines.storage.location import LocalLocation, Location
+from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
@@ -25,8 +26,8 @@ class Store(ABC):
         """The root of the published version, or of whatever else occupies the place."""
 
     @abstractmethod
-    def version(self, name: str) -> Location:
-        """The root of an older version or of a pin."""
+    def kept(self) -> dict[str, Location]:
+        """The roots of the older versions and of the pins, by name."""
 
     @property
     @abstractmethod
@@ -43,8 +44,23 @@ class Store(ABC):
         """An empty folder for the next version."""
 
     @abstractmethod
-    def publish(self, stage: Location, keep: int | None) -> None:
+    def _swap(self, stage: Location, keep: int | None) -> None: ...
+
+    @abstractmethod
+    def _prune(self, stage: Location, keep: int | None) -> None: ...
+
+    def publish(self, stage: Location, keep: int | None) -> list[Remark]:
         """Makes the stage current. `keep` versions remain; None adds no old version and removes none."""
+        self._swap(stage, keep)
+        try:
+            self._prune(stage, keep)
+        except (OSError, StorageError) as error:
+            text = (
+                f"The new version is published, but older files could not be tidied away ({error}). The next build "
+                "tries again."
+            )
+            return [warning("not_pruned", text)]
+        return []
 
     @abstractmethod
     def pin(self, name: str) -> Location:
@@ -87,6 +103,7 @@ class Store(ABC):
                 progress(Progress(f"Waiting for another build of {self.location}"))
             lock.acquire()
         try:
+            clear_scratch()
             self._begin()
             yield
         except (OSError, RobodataError) as error:

@@ -18,7 +18,6 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.records import TABLE
 from robodata_pipelines.recipes import recipe
-from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.layers import layer_of, overridden
 from robodata_pipelines.settings.options import CropSettings, DatasetSettings
 from robodata_pipelines.transforms.annotations import spoiled_annotations
@@ -33,7 +32,7 @@ class Crop:
 
     crops: dict[str, CameraCrop]
     settings: DatasetSettings
-    remarks: list[Remark]
+    dataset: Dataset
 
     @classmethod
     def checked(
@@ -44,7 +43,7 @@ class Crop:
             raise RobodataError(f"{dataset.root} has no camera, so there is nothing to crop.")
         exact = [name for name in pictures if name in labels or dataset.info.features[name].is_depth]
         crops = plan_crops(pictures, settings.crop or CropSettings(), exact)
-        return cls(crops, settings, list(spoiled_annotations(dataset, set(crops))))
+        return cls(crops, settings, dataset)
 
     @property
     def boxes(self) -> dict[str, tuple[int, int, int, int]]:
@@ -86,7 +85,11 @@ class Crop:
             settings=overridden(offer.settings, [layer_of(self.settings.only("codec", "quality")), layer_of(applied)]),
             info=replace(offer.info, features=features),
             episodes=episodes,
-            remarks=[*offer.remarks, *codec_notices(encodings, self.settings.codec), *self.remarks],
+            remarks=[
+                *offer.remarks,
+                *codec_notices(encodings, self.settings.codec),
+                *spoiled_annotations(self.dataset, set(crops)),
+            ],
             tasks=() if task else offer.tasks,
             former_recipes=format1.renewed(former, episodes[0].recipes, encodings) if episodes else {},
             extras=replace(offer.extras, files=files, json_files=offer.extras.json_files | {CROP_PARAMS: self.boxes}),

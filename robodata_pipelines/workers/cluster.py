@@ -8,18 +8,20 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from robodata_pipelines.deferred import distributed
-from robodata_pipelines.errors import RobodataError, missing_extra
+from robodata_pipelines.errors import RobodataError, missing_extra, some
 from robodata_pipelines.release import release
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.local import allow_pandas
-from robodata_pipelines.workers.tasks import Result, Task, Workers, worker_died
+from robodata_pipelines.workers.local import LocalWorkers, allow_pandas
+from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit
 
 _CONNECT_SECONDS = 8
 _NO_WORKER_SECONDS = 120
+_STALL_SECONDS = 1800
+"""How long other builds may keep a shared cluster from finishing any task of this one."""
 
 
 class ClusterWorkers(Workers):
@@ -50,7 +52,11 @@ class ClusterWorkers(Workers):
 
     def __exit__(self, *_: object) -> None:
         self._client.close()
-        super().__exit__()
+        self.local.__exit__()
+
+    @cached_property
+    def local(self) -> Workers:
+        return LocalWorkers(None)
 
     def _check_workers(self) -> None:
         try:
@@ -75,7 +81,7 @@ class ClusterWorkers(Workers):
         executor = self._client.get_executor(pure=False)
         pending = iter(enumerate(tasks))
         running: dict[Future[Result], int] = {}
-        alive = time.monotonic()
+        alive = moved = time.monotonic()
         while True:
             # A few at a time, so that the builds that share a cluster take turns.
             for number, task in itertools.islice(pending, max(0, 2 * self.count - len(running))):
@@ -86,13 +92,21 @@ class ClusterWorkers(Workers):
             if done or self._has_workers():
                 alive = time.monotonic()
             elif time.monotonic() - alive > _NO_WORKER_SECONDS:
-                raise self._lost("has lost all its workers")
+                raise self._lost("has no worker left that is not gone, or paused for lack of memory")
+            moved = time.monotonic() if done else moved
+            if time.monotonic() - moved > _STALL_SECONDS + max(
+                time_limit(tasks[number]) for number in running.values()
+            ):
+                stuck = some((tasks[number].subject for number in running.values()), 3)
+                raise self._lost(
+                    f"has stalled on {stuck}. Restart its workers; a build without it sets a damaged file aside"
+                )
             for future in done:
                 number = running.pop(future)
                 try:
                     yield number, future.result()
                 except distributed.KilledWorker:
-                    raise worker_died(tasks[number].subject) from None
+                    yield number, lost_worker(tasks[number])
                 except CancelledError:
                     raise self._lost("dropped the work") from None
                 except ImportError as error:
@@ -100,7 +114,9 @@ class ClusterWorkers(Workers):
 
     def _has_workers(self) -> bool:
         try:
-            threads = sum(self._client.nthreads().values())
+            self._client.nthreads()  # Unlike the next call, it fails when the scheduler is gone.
+            workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+            threads = sum(worker["nthreads"] for worker in workers if worker["status"] == "running")
         except (OSError, RuntimeError, AttributeError):
             raise self._lost("no longer answers") from None
         self.count = threads or self.count

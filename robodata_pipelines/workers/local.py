@@ -1,5 +1,6 @@
 """Worker processes on this machine, which share its cores with other builds."""
 
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -13,13 +14,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import filelock
 
 from robodata_pipelines.deferred import loky
 from robodata_pipelines.storage.location import private_temp_folder
-from robodata_pipelines.workers.tasks import Result, Task, Workers, worker_died
+from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit, timed_out
 
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1") | {
     # Otherwise glibc hands each frame's buffers back to the kernel, and faults them in again for the next.
@@ -38,17 +39,17 @@ class LocalWorkers(Workers):
         self.count = count or loky.cpu_count()
         # Without a set number, all builds on this machine share its cores.
         self._cores = 0 if count else self.count
-        self._lanes: list[Any] = []
+        self._lanes: dict[int, Any] = {}
 
     def __exit__(self, *_: object) -> None:
         while self._lanes:
-            self._lanes.pop().shutdown(kill_workers=True)
+            self._lanes.popitem()[1].shutdown(kill_workers=True)
         super().__exit__()
 
     def _lane(self, number: int) -> Executor:
-        while len(self._lanes) <= number:
-            self._lanes.append(
-                loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT)
+        if number not in self._lanes:
+            self._lanes[number] = loky.ProcessPoolExecutor(
+                1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT
             )
         lane: Executor = self._lanes[number]
         return lane
@@ -64,6 +65,7 @@ class LocalWorkers(Workers):
         lanes = min(self.count, len(tasks))
         queues = [deque(range(len(tasks) * n // lanes, len(tasks) * (n + 1) // lanes)) for n in range(lanes)]
         running: dict[Future[Result], tuple[int, int]] = {}
+        repeated: set[int] = set()
 
         def start(lane: int) -> None:
             if not queues[lane]:
@@ -72,9 +74,11 @@ class LocalWorkers(Workers):
             if queues[lane]:
                 number = queues[lane].popleft()
                 try:
-                    running[self._lane(lane).submit(_on_a_core, tasks[number], self._cores)] = lane, number
-                except BrokenExecutor:
-                    raise worker_died(tasks[number].subject) from None
+                    future = self._lane(lane).submit(_on_a_core, tasks[number], self._cores, time_limit(tasks[number]))
+                except BrokenExecutor as error:
+                    future = Future()
+                    future.set_exception(error)
+                running[future] = lane, number
 
         # loky replaces a worker that has grown by 300 MB, as one holding a large chunk has, and warns of it.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
@@ -83,9 +87,18 @@ class LocalWorkers(Workers):
         while running:
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
                 lane, number = running.pop(future)
-                if isinstance(future.exception(), BrokenExecutor):
-                    raise worker_died(tasks[number].subject)
-                result = future.result()
+                if not isinstance(error := future.exception(), BrokenExecutor):
+                    result = future.result()
+                else:
+                    self._lanes.pop(lane).shutdown(kill_workers=True)
+                    # loky gives the signal only in its message.
+                    if not (was_late := signal.SIGALRM.name in str(error)) and number not in repeated:
+                        # An earlier file may have spoiled the worker's memory, so a fresh one gets a try.
+                        repeated.add(number)
+                        queues[lane].appendleft(number)
+                        start(lane)
+                        continue
+                    result = cast(Result, timed_out(tasks[number])) if was_late else lost_worker(tasks[number])
                 start(lane)
                 yield number, result
 
@@ -126,6 +139,7 @@ def _start(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     threading.Thread(target=follow_parent, daemon=True).start()
     skip_pandas()
     if hasattr(os, "fork"):
@@ -134,9 +148,16 @@ def _start(parent: int) -> None:
     preload("robodata_pipelines.build.assembly", "robodata_pipelines.inputs.mapped", "av", "cv2")
 
 
-def _on_a_core(task: Task[Result], cores: int) -> Result:
+def _on_a_core(task: Task[Result], cores: int, seconds: float) -> Result:
+    # loky turns it on after `_start`. A crash is reported as a sentence instead.
+    faulthandler.disable()
     with _core(cores) if cores else nullcontext():
-        return task()
+        # The alarm has no handler, so it ends the process even inside a C library.
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            return task()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.cluster import ClusterWorkers
 from robodata_pipelines.workers.local import LocalWorkers
 from robodata_pipelines.workers.tasks import Workers
@@ -11,7 +12,9 @@ from robodata_pipelines.workers.tasks import Workers
 _early: list[LocalWorkers] = []
 
 
-def open_workers(count: int | None, scheduler: str | None) -> Workers:
+def open_workers(count: int | None, scheduler: str | None, source: Location | None = None) -> Workers:
+    """No other process can see a `source` that lies in this one's memory."""
+    count = 0 if str(source).startswith("memory://") else count
     if count is not None and count < 0:
         raise RobodataError(f"`workers` must be 0 (this process) or more, not {count}.")
     if scheduler:

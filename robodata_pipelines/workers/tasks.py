@@ -1,12 +1,15 @@
 """What a task is, and how tasks run in this process. Tasks take paths, never frames."""
 
+import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.progress import Meter
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
@@ -21,6 +24,71 @@ class Task(Protocol[Result_co]):
         """What it works on, for when its worker dies."""
 
     def __call__(self) -> Result_co: ...
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A task's answer when its episode cannot be used. `key` names the array, if the fault is in just that one."""
+
+    reason: str
+    key: str = ""
+
+
+class SourceTask(ABC, Generic[Result]):
+    """A task that opens recordings. A damaged one can hang or crash a C library, and then costs only this task."""
+
+    @property
+    @abstractmethod
+    def subject(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def seconds(self) -> float:
+        """Its `allowance`, which is added to the time that every such task gets."""
+
+    @abstractmethod
+    def run(self) -> Result: ...
+
+    def __call__(self) -> Result | Failure:
+        try:
+            return self.run()
+        except BadEpisodeError as error:
+            return Failure(str(error), error.key)
+        except MemoryError:
+            release_residents()
+            return Failure("reading it takes more memory than there is. If it is not damaged, use fewer workers")
+
+
+def allowance(size: int, place: Location) -> float:
+    """A second for each megabyte that a task works through, and time for a server to come back."""
+    return size / 1e6 + (0 if isinstance(place, LocalLocation) else 5 * retry_seconds())
+
+
+def time_limit(task: Task[Any]) -> float:
+    """In seconds; 0 for none."""
+    if not isinstance(task, SourceTask):
+        return 0
+    return float(os.environ.get("ROBODATA_READ_SECONDS", "30")) + min(task.seconds, 1e6)
+
+
+def timed_out(task: Task[Any]) -> Failure:
+    return Failure(
+        f"reading it took over {time_limit(task):.0f} s, as a damaged file can. Copy or record it again. If the "
+        "storage is just slow, raise ROBODATA_READ_SECONDS"
+    )
+
+
+def lost_worker(task: Task[Any]) -> Any:
+    """The answer of a task whose worker has died on it more than once."""
+    if isinstance(task, SourceTask):
+        return Failure(
+            "the process that read it crashed, and did so again. If the file is damaged, copy or record it again. If "
+            "memory ran out, use fewer workers"
+        )
+    raise RobodataError(
+        f"A worker died while it worked on {task.subject}: a codec crashed, or it was killed, perhaps for lack of "
+        "memory. Finished episodes are kept, so run again with fewer workers."
+    )
 
 
 def resident(slot: str, key: object, factory: Callable[[], Result]) -> Result:
@@ -39,13 +107,6 @@ def release_residents() -> None:
         _held.__dict__.popitem()[1][1].close()
 
 
-def worker_died(subject: str) -> RobodataError:
-    return RobodataError(
-        f"A worker died while it worked on {subject}: a codec crashed, or it was killed, perhaps for lack of memory. "
-        "Finished episodes are kept, so run again. If it dies there again, use fewer workers or `exclude` the episode."
-    )
-
-
 class Workers:
     """Does all work in this process. Subclasses spread it."""
 
@@ -58,13 +119,18 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         release_residents()
 
+    @property
+    def local(self) -> "Workers":
+        """For the first look at recordings, which is too light for a cluster and must not crash its workers."""
+        return self
+
     def check_access(self, *locations: Location) -> None:
         """Refuses to go on if a worker cannot see these."""
 
     def map(self, tasks: Sequence[Task[Result]], meter: Meter | None = None, light: bool = False) -> list[Result]:
         """The results, in order. `light` says that the work is not worth starting a process for."""
         results: dict[int, Result] = {}
-        inline = not tasks or (light and not self._is_ready())
+        inline = not tasks or (light and not isinstance(tasks[0], SourceTask) and not self._is_ready())
         for number, result in Workers._run(self, tasks) if inline else self._run(tasks):
             results[number] = result
             if meter:

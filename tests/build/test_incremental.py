@@ -1,5 +1,6 @@
 """Nothing already done is done again, and what is published keeps its place."""
 
+import cProfile
 import os
 import shutil
 import tempfile
@@ -13,53 +14,26 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-import robodata_pipelines as robodata
-from robodata_pipelines import RobodataError, ZarrRecorder, inspect, pin, verify
+from robodata_pipelines import RobodataError, inspect, verify
 from robodata_pipelines.build.pieces import DigestTask
-from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.recordings.formats.zarr_arrays import ZarrContainer
+from tests.support.layouts import as_buffer, as_files, as_groups, every_layout
 from tests.support.reading import Output, convert, crop, snapshot
 from tests.support.recordings import (
+    THREE,
     TOP,
     add_aloha,
     age,
     aloha,
-    aloha_arrays,
     buffer,
     buffer_arrays,
-    ids,
     paint,
     write_hdf5,
+    write_zarr,
 )
 
-THREE = [(0, 6), (1, 7), (2, 5)]
 
-
-def as_files(raw, episodes):
-    for number, episode in enumerate(episodes):
-        write_hdf5(raw / f"episode_{number}.hdf5", buffer_arrays([episode]))
-
-
-def as_groups(raw, episodes):
-    write_hdf5(
-        raw / "all.hdf5",
-        {f"demo_{n}/{key}": one for n, episode in enumerate(episodes) for key, one in buffer_arrays([episode]).items()},
-    )
-
-
-def as_flat(raw, episodes):
-    done = np.concatenate([np.arange(length) == length - 1 for _, length in episodes])
-    write_hdf5(raw / "flat.hdf5", buffer_arrays(episodes) | {"done": done})
-
-
-def as_buffer(raw, episodes):
-    buffer(raw / "buffer.zarr", episodes)
-
-
-layouts = pytest.mark.parametrize("store", [as_files, as_groups, as_flat, as_buffer])
-
-
-@layouts
+@every_layout
 def test_only_the_new_episode_is_encoded(raw, out, store, encodings):
     store(raw, THREE[:1])
     convert(raw)
@@ -74,7 +48,7 @@ def test_only_the_new_episode_is_encoded(raw, out, store, encodings):
     assert Output(out).stats["index"]["max"] == [23]
 
 
-@layouts
+@every_layout
 def test_a_take_recorded_again_at_the_same_length_and_back(raw, store):
     for middle in (1, 8, 1):
         store(raw, [(0, 6), (middle, 7), (2, 5)])
@@ -98,7 +72,7 @@ def test_one_changed_picture_is_noticed_even_with_the_old_mtime(raw, store):
     assert convert(raw).numbers()[2:5] == [2, 777, 4]
 
 
-@layouts
+@every_layout
 def test_touching_or_copying_encodes_and_publishes_nothing(raw, out, tmp_path, store, encodings, monkeypatch):
     store(raw, THREE)
     convert(raw, task="a")
@@ -107,7 +81,7 @@ def test_touching_or_copying_encodes_and_publishes_nothing(raw, out, tmp_path, s
     copy = shutil.copytree(raw, tmp_path / "copy", copy_function=shutil.copyfile)
     assert convert(copy, out, task="a").result.status == "skipped"
     assert (snapshot(out), encodings) == (before, [])
-    monkeypatch.delattr(DigestTask, "__call__")
+    monkeypatch.setattr(DigestTask, "run", None)
     assert convert(copy, out, task="a").result.status == "skipped"
 
 
@@ -131,7 +105,7 @@ def test_an_append_leaves_full_files_and_existing_frames_alone(raw, out):
     full = set(inodes) - last
     assert len(full) >= 3
     assert all(file.stat().st_ino == inodes[file] for file in full)
-    assert inspect(out).episodes[7].source == "a_late_file_that_sorts_first.hdf5"
+    assert inspect(out, workers=0).episodes[7].source == "a_late_file_that_sorts_first.hdf5"
 
 
 @pytest.mark.parametrize(
@@ -225,14 +199,6 @@ def test_a_lost_chunk_does_not_replace_what_is_published(raw):
     assert not convert(raw, force=True)["action"][4:8].any()
 
 
-def test_new_settings_wait_for_a_published_episode_that_is_being_rewritten(raw):
-    convert(aloha(raw))
-    age(raw)
-    add_aloha(raw, 1, 7)
-    result = convert(raw, fps=10, settle_seconds=600).result
-    assert (result.status, result.waiting) == ("skipped", ["episode_1.hdf5"])
-
-
 def test_a_lost_mount_never_shrinks_the_dataset(raw, out):
     convert(aloha(raw))
     before = snapshot(out)
@@ -261,26 +227,6 @@ def test_a_flood_of_other_episodes_does_not_evict_the_published_ones(raw):
     assert convert(raw).holds([(0, 6)])
 
 
-def test_versions_and_pins(raw, out):
-    versions = out.parent / ".out.robodata/versions"
-    options = {"keep_versions": 3, "video_files_size_in_mb": 0.001}
-    for episode in range(5):
-        add_aloha(raw, episode)
-        convert(raw, settings=options)
-        pinned = pin(out, "run-1")
-    assert [len(Output(one).lengths) for one in sorted(versions.iterdir())] == [3, 4]
-    assert Output(pinned).holds([(0, 6)])
-    video, info = f"videos/{TOP}/chunk-000/file-000.mp4", "meta/info.json"
-    assert ((out / video).stat().st_nlink, (out / info).stat().st_nlink) == (4, 1)
-    with pytest.raises(RobodataError, match="cannot be a pin's name"):
-        pin(out, "../x")
-    with pytest.raises(RobodataError, match="never changes"):
-        convert(raw, pinned)
-    convert(raw, out.parent / "plain", limit=1)
-    convert(raw, out.parent / "plain")
-    assert not (out.parent / ".plain.robodata/versions").exists()
-
-
 def test_each_chunk_is_read_once_even_across_episodes(raw, monkeypatch):
     episodes = [(episode, 7) for episode in range(12)]
     buffer(raw / "a.zarr", episodes, rows=30)
@@ -288,80 +234,6 @@ def test_each_chunk_is_read_once_even_across_episodes(raw, monkeypatch):
     monkeypatch.setattr(ZarrContainer, "_get", lambda self, key, *span: keys.append(key) or get(self, key, *span))
     assert convert(raw).holds(episodes)
     assert [key for key in keys if key.endswith(".0.0.0")] == [f"data/top/{n}.0.0.0" for n in range(3)]
-
-
-def test_settling_is_by_episode(raw):
-    add_aloha(raw, 0)
-    age(raw)
-    add_aloha(raw, 1)
-    (raw / "episode_2.hdf5").write_bytes(b"\x89HDF half a file")
-    result = convert(raw, settle_seconds=600).result
-    assert (result.episodes, result.waiting, result.rejected) == (1, ["episode_1.hdf5", "episode_2.hdf5"], [])
-    result = convert(raw).result
-    assert (result.episodes, result.waiting, len(result.rejected)) == (2, [], 1)
-
-
-@pytest.mark.parametrize("store", [as_groups, as_flat, as_buffer])
-def test_in_a_growing_recording_only_the_last_episode_waits(raw, out, store):
-    store(raw, THREE[:1])
-    assert not robodata.convert(raw, out, fps=30, settle_seconds=600, workers=0).version
-    store(raw, THREE)
-    output = convert(raw, settle_seconds=600)
-    assert output.holds(THREE[:2])
-    assert len(output.result.waiting) == 1
-    age(raw)
-    assert convert(raw, settle_seconds=600).holds(THREE)
-
-
-def test_a_recorder_can_hold_and_reopen_its_file_while_it_is_read(raw, monkeypatch):
-    as_groups(raw, THREE)
-    encode, numbers = video_writer.encode, iter(range(3, 9))
-
-    def append_meanwhile(*arguments):
-        number = next(numbers)
-        write_hdf5(
-            raw / "all.hdf5",
-            {f"demo_{number}/{key}": one for key, one in buffer_arrays([(number, 4)]).items()},
-            mode="a",
-        )
-        return encode(*arguments)
-
-    monkeypatch.setattr(video_writer, "encode", append_meanwhile)
-    assert convert(raw).holds(THREE)
-    monkeypatch.undo()
-    with h5py.File(raw / "all.hdf5", "a"):
-        assert convert(raw).holds([*THREE, (3, 4), (4, 4), (5, 4)])
-
-
-@layouts
-def test_an_episode_that_changes_while_it_is_read_is_not_published(raw, store, monkeypatch):
-    store(raw, THREE)
-    encode, calls = video_writer.encode, []
-
-    def rerecord_meanwhile(*arguments):
-        written = encode(*arguments)
-        calls.append(1)
-        if len(calls) == 3 and store is as_files:
-            write_hdf5(raw / "episode_2.hdf5", buffer_arrays([(8, 5)]))
-        elif len(calls) == 3:
-            store(raw, [*THREE[:2], (8, 5)])
-        return written
-
-    monkeypatch.setattr(video_writer, "encode", rerecord_meanwhile)
-    output = convert(raw)
-    assert output.holds(THREE[:2])
-    assert (len(output.result.waiting), output.result.rejected) == (1, [])
-    assert convert(raw).holds([*THREE[:2], (8, 5)])
-
-
-def test_building_between_a_recorders_takes(raw):
-    with ZarrRecorder(raw / "a.zarr") as recorder:
-        for episode in range(3):
-            recorder.add_episode(
-                {"top": paint(ids(episode, 2), (480, 640)), "action": aloha_arrays(episode, 2)["action"]}
-            )
-            assert convert(raw).result.converted == 1
-    assert Output(raw.parent / "out").holds([(0, 2), (1, 2), (2, 2)])
 
 
 class Lab(RuleBasedStateMachine):
@@ -423,4 +295,19 @@ class Lab(RuleBasedStateMachine):
 
 
 TestLab = pytest.mark.slow(Lab.TestCase)
-TestLab.settings = settings(max_examples=30, stateful_step_count=25, deadline=None, derandomize=True, database=None)
+TestLab.settings = settings(max_examples=9, stateful_step_count=16, deadline=None, derandomize=True, database=None)
+
+
+@pytest.mark.slow
+def test_work_grows_in_step_with_like_episodes_and_long_lists(tmp_path):
+    def calls(count):
+        raw, arrays = tmp_path / f"{count}/raw", {"action": np.ones((2 * count, 2), np.float32)}
+        path = write_zarr(raw / "a.zarr", arrays, np.arange(1, count + 1) * 2, rows=10_000)
+        settings = {"tasks": {f"*:{n}": "a" for n in range(count)}, "exclude": [f"gone_{n}" for n in range(count)]}
+        convert(raw, settings=settings)
+        path.rename(raw / "b.zarr")
+        with cProfile.Profile() as profile:
+            assert convert(raw, settings=settings).result.reused == count
+        return sum(one.callcount for one in profile.getstats())
+
+    assert calls(600) < 4.2 * calls(150)

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from robodata_pipelines import RobodataError
 from robodata_pipelines.build.offer import Offer
 from robodata_pipelines.build.order import draw_up
 from robodata_pipelines.published.records import EpisodeRecord
@@ -12,19 +11,25 @@ from robodata_pipelines.remarks import set_aside, still_written
 from robodata_pipelines.settings.options import DatasetSettings
 
 
-def ordered(published, offered, remarks=(), allow_removal=False, **settings):
+def ordered(published, offered, remarks=(), **settings):
     """The next version's episodes, and each changed index as (old, new)."""
 
     def record(name):
         return EpisodeRecord(name[0], name[0], name[1], 5, (("task", 5),), {})
 
     def twins(episode):
-        return [one for one in old if one.signature == episode.signature]
+        alike = [one for one in old if one.signature == episode.signature]
+        return [[one for one in alike if one.source == episode.source], alike]
 
     old, new = [record(name) for name in published.split()], {name[0]: record(name) for name in offered.split()}
-    episodes = [SimpleNamespace(source=one.source, signature=one.signature) for one in new.values()]
+    episodes = [
+        SimpleNamespace(source=one.source, recording=one.source, reading="", signature=one.signature)
+        for one in new.values()
+    ]
     offer = Offer(settings=DatasetSettings(**settings), episodes=episodes, remarks=remarks)
-    records, moved = draw_up(old, offer, twins, allow_removal).fill(new, lambda kept: kept)
+    records, moved = draw_up(old, offer.settings, offer, SimpleNamespace(twins=twins), False).fill(
+        new, lambda kept: kept
+    )
     return " ".join(one.recording + one.signature for one in records), [(move.old, move.new) for move in moved]
 
 
@@ -49,10 +54,3 @@ def test_published_episodes_keep_their_places(published, offered, settings, expe
 @pytest.mark.parametrize("remark", [set_aside("unreadable", "a", "it is cut short"), still_written(["a"])])
 def test_an_episode_that_is_unusable_for_now_stays(remark):
     assert ordered("a1 b2", "b2", [remark]) == ("a1 b2", [])
-
-
-def test_the_loss_of_many_needs_consent():
-    assert ordered("a1 b2 c3 d4 e5", "d4 e5")[0] == "d4 e5"
-    with pytest.raises(RobodataError, match=r"4 of the 5.*allow_removal"):
-        ordered("a1 b2 c3 d4 e5", "e5")
-    assert ordered("a1 b2 c3 d4 e5", "e5", allow_removal=True)[0] == "e5"

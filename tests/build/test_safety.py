@@ -21,10 +21,9 @@ from robodata_pipelines.storage.location import LocalLocation
 from robodata_pipelines.storage.places import locate
 from tests.support.faults import with_faults
 from tests.support.reading import ROBODATA, Output, command, content, convert, flip_byte, snapshot
-from tests.support.recordings import TOP, add_aloha, aloha
+from tests.support.recordings import THREE, TOP, add_aloha, aloha
 from tests.support.servers import wait_for
 
-THREE = [(0, 6), (1, 7), (2, 5)]
 VIDEO, TABLE = f"videos/{TOP}/chunk-000/file-000.mp4", "data/chunk-000/file-000.parquet"
 
 
@@ -40,7 +39,7 @@ def test_a_fault_at_every_change_to_the_disk(raw, tmp_path, fault, swap):
     fresh = convert(raw, tmp_path / "fresh")
     assert (Output(out).holds([(0, 6), (1, 6)]), fresh.holds([(0, 6), (8, 6), (2, 6)])) == (True, True)
     old, new = content(out), content(fresh.root)
-    for _ in with_faults(fault, swap, raw, out, home):
+    for _ in with_faults(fault, swap, raw, out, home, 3 if fault == "full" else 1):
         finished = len(list(home.glob(".out.robodata/pieces/*.json")))
         # Only a kill between two renames leaves no folder, until the next run completes them.
         if out.exists() or (fault, swap) != ("kill", "renames"):
@@ -138,7 +137,7 @@ def test_where_links_fail_files_are_copied(raw, out, monkeypatch):
 def slow_build(raw, out):
     """A command that has finished its first episodes and is busy with more."""
     noise = np.random.default_rng(0).integers(0, 40, (60, 480, 640, 3), np.uint8)
-    for episode in range(8):
+    for episode in range(5):
         add_aloha(raw, episode, 60, **{"observations/images/wrist": noise})
     arguments = [ROBODATA, "convert", raw, out, "--fps", "30", "--workers", "2"]
     build = psutil.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
@@ -158,14 +157,13 @@ def none_is_left(processes):
 
 
 @pytest.mark.slow
-def test_a_worker_that_dies_is_reported_with_its_episode(raw, out):
+def test_the_task_of_a_worker_that_dies_goes_to_a_new_one(raw, out):
     build, children = slow_build(raw, out)
     next(child for child in children if "popen_loky" in " ".join(child.cmdline())).send_signal(signal.SIGSEGV)
-    errors = build.communicate(timeout=60)[1]
-    assert build.returncode == 1
-    assert "A worker died while it worked on episode_" in errors
+    errors = build.communicate(timeout=120)[1]
+    assert (build.returncode, "Fatal" in errors) == (0, False)
     assert none_is_left(children)
-    assert convert(raw).result.reused >= 1
+    assert Output(out).holds([(episode, 60) for episode in range(5)])
 
 
 @pytest.mark.slow
@@ -178,7 +176,7 @@ def test_a_killed_build_frees_its_lock_and_leaves_no_worker(raw, out, number):
     assert not out.exists()
     output = convert(raw)
     assert output.result.reused >= 1
-    assert output.holds([(episode, 60) for episode in range(8)])
+    assert output.holds([(episode, 60) for episode in range(5)])
 
 
 @pytest.mark.slow

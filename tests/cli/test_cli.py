@@ -2,16 +2,18 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.support.reading import ROBODATA, Output, command
-from tests.support.recordings import TOP, aloha
+from tests.support.recordings import TOP, add_aloha, aloha, aloha_arrays, write_hdf5
 from tests.support.servers import PROJECT
 
 
+@pytest.mark.slow
 def test_the_commands_in_turn(raw, out, tmp_path):
     aloha(raw)
     (raw / "episode_3.hdf5").write_bytes(b"broken")
@@ -53,6 +55,7 @@ def test_a_failure_is_a_sentence_and_a_json_object(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_progress_bars(raw, out):
     ours, theirs = pty.openpty()
     arguments = [ROBODATA, "convert", aloha(raw), out, "--fps", "30"]
@@ -81,8 +84,36 @@ def test_init_writes_the_projects_own_settings_files_once(tmp_path):
     ("module", "unwanted"),
     [("robodata_pipelines.definitions", "torch lerobot"), ("robodata_pipelines.cli.commands", "dagster torch lerobot")],
 )
+@pytest.mark.slow
 def test_imports_stay_light(module, unwanted):
     script = (
         f"import sys, {module}; from robodata_pipelines import *; print(set({unwanted.split()}) & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_converter_loads_no_file_format_before_it_meets_one():
+    script = (
+        "import sys; from robodata_pipelines import convert; print({'zarr', 'h5py', 'av', 'cv2'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_control_characters_reach_neither_the_terminal_nor_the_card(raw, out):
+    task = "Pick\x1b[2J it\x07 up\x9b"
+    write_hdf5(raw / "a\x1b[31m.h5", aloha_arrays(0, 4), {"/": {"task": task}})
+    (raw / "b\x08.h5").write_text("broken")
+    runs = command("convert", raw, out, "--fps", 30, "--workers", 0), command("inspect", out)
+    shown = "".join(run.stdout + run.stderr for run in runs) + (out / "README.md").read_text()
+    assert not set(shown) & set("\x1b\x07\x08\x9b")
+    assert (r"Pick\x1b[2J" in shown, Output(out).tasks[0]) == (True, task)
+
+
+def test_progress_ends_at_its_total_and_one_is_singular(raw, out):
+    add_aloha(raw, 0, 1)
+    done = command("convert", raw, out, "--fps", 30, "--workers", 0)
+    stages = dict(re.findall(r"^(\w[\w ]*): (\d+/\d+)", done.stderr, re.MULTILINE))
+    assert len(stages) > 2
+    assert all(len(set(count.split("/"))) == 1 for count in stages.values())
+    assert "1 episode, 1 frame," in done.stdout
+    assert "1 episode and 1 frame " in (out / "README.md").read_text()

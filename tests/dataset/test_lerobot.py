@@ -1,14 +1,18 @@
 """lerobot is the judge: both releases read, merge, edit and train on what we write."""
 
+import fnmatch
 import re
+import shlex
 
 import numpy as np
 import pytest
+import yaml
 
 from robodata_pipelines import verify
 from tests.support.lerobots import NEW
 from tests.support.reading import Output, convert, crop
 from tests.support.recordings import TOP, WRIST, add_aloha, aloha, encoded, ids, number_in, paint, vectors, write_hdf5
+from tests.support.servers import PROJECT
 
 backends = pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
 LENGTHS = (9, 1, 14, 8, 11, 10)
@@ -181,3 +185,32 @@ features = datasets.Features.from_arrow_schema(pyarrow.parquet.read_schema(sys.a
 print(datasets.__version__[0], type(features["observation.depth"]).__name__, features["action"].length)
 """
     assert old_readers(script, out / "data/chunk-000/file-000.parquet") == "3 Image 4"
+
+
+def test_the_printed_command_trains_beside_awkward_observations(lerobot, raw, tmp_path):
+    rng = np.random.default_rng(0)
+    awkward = {"obs/touching": rng.random(8) > 0.5, "obs/grid": rng.random((8, 2, 3)), "obs/ticks": np.arange(8)}
+    add_aloha(raw, 0, 8, commanded_pose=vectors(3, 8), **awkward)
+    assert re.search(r"step:2 .*loss:\d", lerobot.train(convert(raw).result.train_command, tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "remedy"),
+    [
+        ({"action": np.arange(16).reshape(8, 2)}, "features: {action: {dtype: float32}}"),
+        ({"observations/qpos": np.arange(8.0)}, "features: {observation.state: {from: [KEY, KEY]}}"),
+    ],
+)
+def test_where_it_would_not_the_warnings_remedy_makes_it_train(lerobot, raw, tmp_path, arrays, remedy):
+    add_aloha(raw, 0, 8, **arrays)
+    output = convert(raw)
+    assert (output.result.train_command, f"`{remedy}`" in output.remarks) == (None, True)
+    output = convert(raw, tmp_path / "mended", yaml.safe_load(remedy.replace("KEY", "observations/qpos")))
+    assert re.search(r"step:2 .*loss:\d", lerobot.train(output.result.train_command, tmp_path / "run"))
+
+
+def test_the_upload_line_in_the_manual_parses(lerobot):
+    (line,) = re.findall(r"^hf upload .*", (PROJECT / "docs/deployment.md").read_text(), re.MULTILINE)
+    patterns = lerobot.upload_deletes(shlex.split(line)[1:])
+    stale = ("data/chunk-000/file-009.parquet", f"videos/{TOP}/chunk-000/file-009.mp4", "meta/robodata/episodes-a.json")
+    assert all(any(fnmatch.fnmatch(path, pattern) for pattern in patterns) for path in stale)

@@ -62,8 +62,7 @@ def test_lerobot_reads_its_own_dataset_after_the_settings(lerobot, written, out,
         assert np.array_equal(read[name], kept[old])
     assert ("note" in read, encodings) == (False, [])
 
-    convert(written, out, {"every_nth": 3}, fps=None)
-    read = lerobot.read(out)
+    read = lerobot.read(convert(written, out.with_name("slower"), {"every_nth": 3}, fps=None).root)
     expected = [number for episode, length in enumerate(LENGTHS) for number in ids(episode, length)[::3]]
     assert (read["fps"], [number_in(picture) for picture in read[SIDE]]) == (10, expected)
     assert read["action"][:, 0].tolist() == expected
@@ -91,3 +90,27 @@ def test_keep_missing_keeps_what_the_source_has_lost(raw, out, tmp_path):
 def test_a_key_that_the_dataset_lacks_is_named(source, out):
     with pytest.raises(RobodataError, match=r"`drop` names 'observation.qvell'.*Did you mean 'observation.qvel'"):
         convert(source[1], out, {"drop": ["observation.qvell"]}, fps=None)
+
+
+def test_an_index_names_that_episode_and_no_other(raw, out, tmp_path):
+    for episode in (1, 2, 3):
+        add_aloha(raw, episode, name=f"{episode}.hdf5")
+    convert(raw)
+    assert convert(out, tmp_path / "a", {"exclude": [2]}, fps=None).holds([(1, 6), (2, 6)])
+    pieces = convert(out, tmp_path / "b", {"exclude": [1], "episode_length": 4}, fps=None)
+    assert pieces.numbers() == [*ids(1, 6), *ids(3, 6)]
+
+
+def test_an_index_never_names_an_archived_episode(raw, out, tmp_path):
+    convert(convert(aloha(raw)).root, tmp_path / "copy", {"keep_missing": True, "exclude": [1]}, fps=None)
+    (raw / "episode_0.hdf5").unlink()
+    convert(raw)
+    for _ in range(2):
+        assert convert(out, tmp_path / "copy", {"keep_missing": True, "exclude": [0]}, fps=None).holds([(0, 6), (2, 5)])
+
+
+def test_cameras_can_be_exchanged_and_a_source_stays(source, out):
+    settings = {"rename": {TOP: WRIST, WRIST: TOP}, "features": {"action": {"from": "observation.state"}}}
+    output = convert(source[1], out, settings, fps=None)
+    assert (output.numbers(WRIST)[0], output.numbers(TOP)[0]) == (0, 500)
+    assert np.array_equal(output["action"], output["observation.state"])

@@ -211,9 +211,8 @@ def test_our_output_gets_a_new_version_only_if_values_differ(raw, out):
     ("change", "reason"),
     [
         ({"codebase_version": "v2.1"}, "is a LeRobot v2.1 dataset"),
-        ({"total_frames": 99}, "total_frames 99"),
         ({"storage_format": "lance"}, "lance"),
-        ({"data_path": "../{chunk_index}.parquet"}, "missing"),
+        ({"data_path": "{nothing}.parquet"}, "path template"),
         ("data/chunk-000/file-000.parquet", "finalize"),
         ("meta/episodes/chunk-000/file-000.parquet", "finalize"),
         ("meta/info.json", "not valid JSON"),

@@ -1,38 +1,17 @@
 """`verify` finds each kind of fault in a dataset from any writer."""
 
-import json
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from robodata_pipelines import RobodataError, verify
+from robodata_pipelines import RobodataError, stats, verify
 from robodata_pipelines.dataset import video_writer
-from tests.support.reading import convert
-from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors
-
-EPISODES, DATA = "meta/episodes/chunk-000/file-000.parquet", "data/chunk-000/file-000.parquet"
-VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
-
-
-def cell(path, column, row, value):
-    def change(root):
-        table = pq.ParquetFile(root / path).read()
-        rows = table.to_pylist()
-        rows[row][column] = value
-        pq.write_table(pa.Table.from_pylist(rows, table.schema), root / path)
-
-    return change
-
-
-def stat(feature, key, value):
-    def change(root):
-        stats = json.loads((root / "meta/stats.json").read_text())
-        stats[feature][key] = value
-        (root / "meta/stats.json").write_text(json.dumps(stats))
-
-    return change
+from tests.support.reading import command, convert, crop
+from tests.support.recordings import TOP, add_aloha, aloha, ids, paint, vectors, write_hdf5
+from tests.support.spoiling import DATA, EPISODES, VIDEO, cell, stat
 
 
 def ragged(root):
@@ -49,15 +28,6 @@ def other_video(lengths):
     return change
 
 
-@pytest.fixture
-def foreign(raw, out):
-    """Without the manifest, so that no checksum gives the change away."""
-    convert(aloha(raw))
-    (out / "meta/robodata.json").unlink()
-    assert not verify(out, raw, workers=0).warnings
-    return out
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -72,7 +42,6 @@ def foreign(raw, out):
         (cell(DATA, "action", 0, [1e6, 0, 0, 0]), "of 'action' disagree"),
         (lambda root: shutil.copy(root / DATA, root / "data/chunk-000/.tmp.parquet"), "stray"),
         (other_video((6, 7, 4)), "17 frames, but its episodes have 18"),
-        (other_video((6, 7, 6)), "19 frames, but its episodes have 18"),
         (stat("action", "mean", [0, 0, 0, 0]), "mean of 'action'"),
         (stat(TOP, "max", [[[255]]] * 3), f"max of '{TOP}'"),
         (stat("action", "std", None), "std of 'action'"),
@@ -108,3 +77,43 @@ def test_a_build_that_fails_its_checks_is_not_published(raw, out, monkeypatch):
     with pytest.raises(RobodataError, match="failed its checks"):
         convert(aloha(raw))
     assert not out.exists()
+
+
+def test_sound_output_without_a_manifest_passes(foreign, raw):
+    assert not verify(foreign, aloha(raw), workers=0).warnings
+
+
+def test_frames_that_no_row_uses_are_a_warning(foreign):
+    other_video((6, 7, 25))(foreign)
+    assert verify(foreign, workers=0).warnings == [f"{VIDEO} holds 20 frames that no episode uses."]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"quality": 51}, {"codec": "av1"}, {"stats": {"video_frames_per_episode": 1}}]
+)
+def test_what_a_build_publishes_always_verifies(raw, out, settings):
+    for episode in range(3):
+        noise = np.random.default_rng(episode).integers(0, 256, (20, 64, 96, 3), np.uint8)
+        write_hdf5(raw / f"{episode}.h5", {"action": vectors(episode, 20), "top": noise})
+    convert(raw, settings=settings)
+    assert not verify(out, raw, workers=0).warnings
+    assert not verify(crop(out, resize_size=None, settings=settings).root, out, workers=0).warnings
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        stat("index", "max", [5]),
+        stat("episode_index", "mean", [0]),
+        stat("action", "q90", [9, 9, 9, 9]),
+        stat(TOP, "mean", [[[0.9]]] * 3),
+        cell(EPISODES, "stats/action/mean", 1, [9e9] * 4),
+        lambda root: (root / "meta/stats.json").write_text("{"),
+    ],
+)
+def test_the_remedy_for_statistics_cures_them(foreign, change):
+    change(foreign)
+    done = command("verify", foreign, "--workers", 0)
+    assert "`robodata stats --force`" in done.stderr
+    stats(foreign, force=True, workers=0)
+    assert not verify(foreign, workers=0).warnings

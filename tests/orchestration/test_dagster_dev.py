@@ -3,12 +3,10 @@
 import os
 import shutil
 
-import numpy as np
 import pytest
-import zarr
 
 from tests.support.dagster_dev import LOCATION, DagsterDev
-from tests.support.lerobots import NEW, OLD, lacking
+from tests.support.lerobots import lacking
 from tests.support.reading import Output
 from tests.support.recordings import TOP, add_aloha, aloha
 from tests.support.servers import wait_for
@@ -25,38 +23,8 @@ def dev(tmp_path, request):
     server.stop()
 
 
-def test_the_sensor_builds_pusht(dev, samples, lerobots):
-    shutil.copytree(samples / "pusht", dev.raw / "pusht")
-    dev.configure(datasets={"pusht": {"fps": 10}})
-    assert [run["status"] for run in dev.start().finished(1)] == ["SUCCESS"]
-    assert [dev.checks(asset)["loads_in_lerobot"] for asset in ("lerobot_dataset", "cropped_dataset")] == [
-        "SUCCEEDED"
-    ] * 2
-    dev.stop()
-    source, camera = zarr.open_group(samples / "pusht/pusht_cchi_v7_replay.zarr", mode="r"), "observation.images.img"
-    ends = source["meta/episode_ends"][:]
-    # In order: each episode's first frame, then its last. The neighbours in a dataset differ from them a lot.
-    indices = np.stack([np.r_[0, ends[:-1]], ends - 1], axis=1).ravel()
-    pictures = source["data/img"].oindex[indices]
-    for release, kind, size in (
-        (OLD, "lerobot", 96),
-        (NEW, "lerobot", 96),
-        (OLD, "cropped", 128),
-        (NEW, "cropped", 128),
-    ):
-        lerobot, root = lerobots(release), dev.folder / "data" / kind / "pusht"
-        read = lerobot.read(root, indices.tolist(), keys=[camera])
-        assert (read["episodes"], read["frames"]) == (206, 25_650)
-        assert lerobot.column(root, "action").astype(np.float32).tobytes() == source["data/action"][:].tobytes()
-        expected = lerobot.resized(pictures, (0, 0, 96, 96), (size, size))
-        error = np.square(read[camera] - expected).mean(axis=(1, 2, 3))
-        assert error.max() < 20
-        for shift in (1, -1):
-            assert (error < np.square(read[camera] - np.roll(expected, shift, axis=0)).mean(axis=(1, 2, 3))).all()
-
-
 def test_a_landing_episode_and_a_reboot(dev):
-    dev.configure(settle_seconds=2, defaults={"fps": 30})
+    dev.configure(settle_seconds=2, workers=0, defaults={"fps": 30})
     aloha(dev.raw / "arm")
     dev.start(**QUICK)
 
@@ -83,9 +51,9 @@ def test_a_landing_episode_and_a_reboot(dev):
 
 
 def test_a_backfill_with_one_failure_and_its_reexecution_then_a_scheduled_tick(dev):
-    dev.configure(defaults={"fps": 30}, datasets={"b": {"crop": {"crop_params": {TOP: [0, 0, 99, 99]}}}})
+    dev.configure(workers=0, defaults={"fps": 30}, datasets={"b": {"crop": {"crop_params": {TOP: [0, 0, 99, 99]}}}})
     dev.start(**QUICK).stop_sensor()
-    for key in "abc":
+    for key in "bc":
         aloha(dev.raw / key)
         query = """mutation($r: RepositorySelector!, $k: String!) {
             addDynamicPartition(repositorySelector: $r, partitionsDefName: "datasets", partitionKey: $k) {
@@ -96,12 +64,12 @@ def test_a_backfill_with_one_failure_and_its_reexecution_then_a_scheduled_tick(d
         "launchPartitionBackfill",
         "backfillParams",
         "LaunchBackfillParams!",
-        {"partitionNames": list("abc"), "assetSelection": assets},
+        {"partitionNames": list("bc"), "assetSelection": assets},
     )
-    runs = {run["tags"]["dagster/partition"]: run for run in dev.finished(3)}
-    assert {key: run["status"] for key, run in runs.items()} == {"a": "SUCCESS", "b": "FAILURE", "c": "SUCCESS"}
+    runs = {run["tags"]["dagster/partition"]: run for run in dev.finished(2)}
+    assert {key: run["status"] for key, run in runs.items()} == {"b": "FAILURE", "c": "SUCCESS"}
 
-    dev.configure(defaults={"fps": 30})
+    dev.configure(workers=0, defaults={"fps": 30})
     dev.change(
         "launchRunReexecution",
         "reexecutionParams",

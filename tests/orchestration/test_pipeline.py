@@ -16,6 +16,7 @@ from robodata_pipelines.lab.config import partition_key
 from robodata_pipelines.orchestration import heartbeat
 from robodata_pipelines.orchestration.triggers import new_episodes_sensor, nightly_backfill
 from robodata_pipelines.storage import location
+from robodata_pipelines.storage.places import locate
 from tests.support.reading import Output, convert
 from tests.support.recordings import TOP, add_aloha, age, aloha, buffer, vectors, write_hdf5
 
@@ -148,9 +149,9 @@ def test_the_lerobot_check_passes_and_fails(lab, lerobot, monkeypatch):
 
     root = lab.folder / "data/lerobot/arm"
     monkeypatch.setattr("robodata_pipelines.analysis.lerobot_check._WHOLE_TABLE_BYTES", 0)
-    assert "1 episodes and 6 frames" in load_in_lerobot(Dataset(location.locate(root))).message
+    assert "1 episodes and 6 frames" in load_in_lerobot(Dataset(locate(root))).message
     (root / f"videos/{TOP}/chunk-000/file-000.mp4").write_bytes(b"broken")
-    assert not load_in_lerobot(Dataset(location.locate(root))).passed
+    assert not load_in_lerobot(Dataset(locate(root))).passed
 
 
 def test_the_planner_requests_only_what_is_stale(lab):

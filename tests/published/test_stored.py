@@ -1,6 +1,7 @@
 """What users stored with a release opens whole, and is not encoded again. tests/stored says how it was made."""
 
 import json
+import re
 import shutil
 
 import fsspec
@@ -8,18 +9,18 @@ import numpy as np
 import pytest
 
 import robodata_pipelines as robodata
-from robodata_pipelines import pin, verify
+from robodata_pipelines import RobodataError, pin, verify
 from robodata_pipelines.lab.seen import inputs_of
 from robodata_pipelines.recordings.discovery import Listing, Recording
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Entry
 from tests.support.faults import with_faults
 from tests.support.reading import Output, content, convert, crop, snapshot
-from tests.support.recordings import TOP, add_aloha, aloha, buffer, ids, vectors, write_hdf5
+from tests.support.recordings import THREE, TOP, add_aloha, aloha, buffer, ids, vectors, write_hdf5
 from tests.support.servers import PROJECT
 
 STORED = PROJECT / "tests/stored"
-THREE, FOUR = [(0, 6), (1, 7), (2, 5)], [(0, 6), (1, 7), (2, 5), (3, 6)]
+FOUR = [*THREE, (3, 6)]
 ARM = {"fps": 30, "task": "Pick.", "depth_unit": "mm", "keep_missing": True, "keep_versions": 3}
 ARM |= {"cameras": {"wrist": {"resize": [32, 48], "quality": 21}}}
 BOXES = {"crop_params": {"top": (0, 0, 32, 48), "depth": (0, 0, 8, 8)}, "resize_size": {"top": (16, 24), "depth": None}}
@@ -111,12 +112,12 @@ def test_in_a_bucket_with_a_pin(bucket, raw, out, encodings):
 
 
 @pytest.mark.slow
-def test_a_kill_at_every_step_of_the_migration(raw, tmp_path, encodings):
+def test_a_kill_during_the_migration(raw, tmp_path, encodings):
     home, out = tmp_path / "home", tmp_path / "home/out"
     shutil.copytree(STORED / "format-1", out)
     (aloha(raw) / "dataset.yaml").write_text("task: Pick.")
     files = content(out)
-    for _ in with_faults("kill", "exchange", raw, out, home):
+    for _ in with_faults("kill", "exchange", raw, out, home, 2):
         assert content(out) == files
         assert convert(raw, out).result.status == "skipped"
     assert encodings == []
@@ -133,3 +134,39 @@ def test_what_dagsters_runs_saw_still_counts_as_current():
     ]
     files = {"a.json": Entry(1, 0, "2"), "notes.txt": Entry(1, 0, "2")}
     assert Listing(None, [Recording("a.h5", "file", "1:2:3", 0)], files).signature.startswith("f91f45f6")
+
+
+def test_a_flipped_offset_in_a_manifest_without_a_checksum(lab, raw):
+    file = lab / "buffer/meta/robodata.json"
+    file.write_text(re.sub(r'"start": ?6', '"start": 4', file.read_text(), count=1))
+    buffer(raw / "a.zarr", FOUR)
+    with pytest.raises(RobodataError, match="damaged"):
+        convert(raw, lab / "buffer", fps=10, task="Push.")
+
+
+def test_a_dataset_keeps_the_features_of_the_older_mapping_until_force(lab, raw, encodings):
+    for episode in (0, 1):
+        add_aloha(raw, episode, commanded_pose=vectors(episode, 6, seed=7))
+    output = convert(raw, lab / "commands", task="Pick.")
+    assert (output.result.converted, len(encodings), "observation.commanded_pose" in output.features) == (1, 2, True)
+    assert "With `force`, 'observation.commanded_pose' would be 'action.commanded_pose'" in output.remarks
+    output = convert(raw, lab / "commands", task="Pick.", force=True)
+    assert [name for name in output.features if "commanded" in name] == ["action.commanded_pose"]
+    assert convert(raw, lab / "commands", task="Pick.").result.status == "skipped"
+
+
+def test_zeros_that_the_release_published_are_corrected(lab, raw):
+    assert not Output(lab / "zeros")["action"].any()
+    path = buffer(raw / "a.zarr", THREE, chunk_key_encoding={"name": "v2", "separator": "/"})
+    file = path / "data/action/.zarray"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"dimension_separator": "."}))
+    output = convert(raw, lab / "zeros", {"keep_missing": True}, task="Push.")
+    assert (output.holds(THREE), "a.zarr:0, a.zarr:1, a.zarr:2: " in output.remarks) == (True, True)
+
+
+def test_settings_in_a_subfolder_that_the_release_ignored(lab, raw):
+    (aloha(raw / "day", [6, 7]) / "dataset.yaml").write_text("exclude: [0]")
+    for _ in range(2):
+        output = convert(raw, lab / "subfolder", task="Pick.")
+        assert (output.result.status, "published without" in output.remarks) == ("skipped", True)
+    assert convert(raw, lab / "subfolder", task="Pick.", force=True).holds([(1, 7)])

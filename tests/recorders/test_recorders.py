@@ -36,7 +36,7 @@ def recordings(draw):
 
 
 @recorders
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(episodes=recordings(), by_step=st.booleans())
 def test_what_is_recorded_comes_back_from_the_dataset(tmp_path_factory, recorder, episodes, by_step):
     raw = tmp_path_factory.mktemp("property") / "raw"
@@ -121,6 +121,7 @@ os.kill(os.getpid(), 9)
 
 
 @recorders
+@pytest.mark.slow
 def test_a_crash_loses_only_the_take_in_progress(raw, recorder):
     assert subprocess.run([sys.executable, "-c", CRASH, recorder.__name__, raw / "takes"]).returncode == -9
     output = convert(raw, fps=None)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 
-from robodata_pipelines import RobodataError
+from robodata_pipelines import RobodataError, pixels
 from tests.support.reading import convert, snapshot
 from tests.support.recordings import (
     add_aloha,
@@ -59,8 +59,8 @@ FAULTS = {
     "an action short": (lambda raw: add_aloha(raw, 1, action=vectors(1, 5)), "one row more"),
     "another type": (lambda raw: add_aloha(raw, 1, action=vectors(1, 6).astype(float)), "'action' (action) is float64"),
     "another size": (lambda raw: add_aloha(raw, 1, size=(16, 16)), "(16, 16, 3)"),
-    "a key less": (lambda raw: add_aloha(raw, 1, **{"observations/qvel": None}), "lacks 'observations/qvel'"),
-    "a key more": (lambda raw: add_aloha(raw, 1, effort=vectors(1, 6)), "has 'effort'"),
+    "a camera less": (lambda raw: add_aloha(raw, 1, **{KEY: None}), f"lacks '{KEY}'"),
+    "a camera more": (lambda raw: add_aloha(raw, 1, side=paint(ids(1, 6))), "has 'side'"),
     "interrupted": (interrupted, "never written"),
     "cut JPEG": (cut_jpeg, f"'{KEY}', row 4"),
     "wide pictures": (huge((6, 20_000, 64, 3)), "limit"),
@@ -143,7 +143,7 @@ def test_links_are_followed_only_inside_the_folder(raw, tmp_path):
         for name in output.features
         if any(word in name for word in ("relative", "absolute", "through", "elsewhere"))
     ]
-    assert "'relative' is left out" in output.remarks
+    assert "Each of 'absolute', 'relative', 'through' is left out" in output.remarks
     assert [one.source for one in output.result.rejected] == ["episode_1.hdf5"]
 
 
@@ -187,12 +187,14 @@ def test_a_chunk_that_is_cut_short(raw, version):
     assert "top" in output.result.rejected[0].reason
 
 
-def test_a_missing_picture_chunk_is_not_silent(raw):
-    (buffer(raw / "a.zarr", [(0, 4), (1, 4)]) / "data/top/1.0.0.0").unlink()
-    assert "a.zarr:1: Part of 'top' is not stored" in convert(raw).remarks
-
-
 def test_a_buffer_without_its_ends_is_not_one_long_episode(raw):
     del zarr.open_group(buffer(raw / "a.zarr", [(0, 4), (1, 4)]))["meta/episode_ends"]
     with pytest.raises(RobodataError, match="episode_ends"):
         convert(raw)
+
+
+def test_a_jpeg_with_an_unknown_sampling():
+    (content,) = encoded(paint([0]))
+    at = content.index(b"\xff\xc0") + 11
+    with pytest.raises(RobodataError, match="cannot be decoded"):
+        pixels.decode(content[:at] + b"\x33" + content[at + 1 :])

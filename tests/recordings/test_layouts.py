@@ -136,14 +136,14 @@ def test_home_made_keys_in_nested_folders(raw):
     write_hdf5(raw / "день 1/take one.H5", arrays, {"/": {"FPS": np.float32(29.97), "task": "Écrire"}})
     output = convert(raw, fps=None)
     assert names(output) == {
-        *("observation.images.cam_0", "observation.images.cam_1", "observation.cmd.vel", "observation.ft.force"),
+        *("observation.images.cam_0", "observation.images.cam_1", "action.cmd.vel", "observation.ft.force"),
         *("observation.ft.ok", "extra.timestamp", "observation.pixels_embedding", "extra.note"),
     }
     assert (output.info["fps"], output.tasks[0], output.lengths) == (29.97, "Écrire", [5])
     assert np.array_equal(output["extra.timestamp"], arrays["timestamp"])
     assert np.array_equal(output["observation.ft.force"], vectors(0, 5, 3))
     assert "features: {observation.state" in output.remarks
-    assert "no row for each step: K" in output.remarks
+    assert "'K' is left out: it has no row for each step" in output.remarks
 
 
 def groups(path, prefix, episodes, make, attrs=None):
@@ -224,7 +224,7 @@ def test_isaac_lab(raw):
     assert output.holds([(0, 1), (3, 4)])
     assert names(output) == {
         "action",
-        "observation.actions",
+        "action.actions",
         "observation.state",
         "extra.states.robot.q",
         "next.success",
@@ -438,6 +438,7 @@ def test_diffusion_policy_side_videos_at_another_rate(raw):
     assert [one.source for one in output.result.rejected] == ["replay_buffer.zarr:2"]
 
 
+@pytest.mark.slow
 def test_hdf5_plugin_filter(raw, out):
     import hdf5plugin
 
@@ -455,7 +456,11 @@ def test_inspect_accounts_for_every_key(raw, tmp_path):
     aloha(raw)
     add_aloha(raw, 3, action=vectors(3, 2))
     found = inspect(
-        raw, {"drop": "observations/qvel"}, write_config=tmp_path / "starter.yaml", contact_sheet=tmp_path / "sheet.png"
+        raw,
+        {"drop": "observations/qvel"},
+        workers=0,
+        write_config=tmp_path / "starter.yaml",
+        contact_sheet=tmp_path / "sheet.png",
     )
     assert (found.layout, found.fps, found.frames) == ("one file an episode", None, 18)
     assert {one.key: one.features or one.reason for one in found.keys} == {

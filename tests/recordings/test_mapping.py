@@ -26,6 +26,25 @@ def mapped(keys, **settings):
         ("obs/agent/qpos", 9, "observation.state"),
         ("observations/effort", 14, "observation.effort"),
         ("base_action", 2, "action.base_action"),
+        ("obs/actions", 7, "action.actions"),
+        ("commanded_pose", 7, "action.commanded_pose"),
+        ("observations/leader_qpos", 7, "action.leader_qpos"),
+        ("obs/targetJointPos", 7, "action.targetJointPos"),
+        ("teleop/spacemouse", 6, "action.teleop.spacemouse"),
+        ("robot/q_des", 7, "action.robot.q_des"),
+        ("state/gripper_cmd", 1, "action.state.gripper_cmd"),
+        ("observation/controller_info/success", 1, "extra.observation.controller_info.success"),
+        ("obs/is_failure", 1, "extra.obs.is_failure"),
+        ("obs/next_qpos", 7, "next.qpos"),
+        ("obs/gripper_goal", 1, "action.gripper_goal"),
+        ("obs/cmdvel", 2, "action.cmdvel"),
+        ("controller_state/actual_q", 7, "observation.controller_state.actual_q"),
+        ("controller/joint_pos", 7, "observation.state"),
+        ("obs/last_action", 7, "observation.last_action"),
+        ("obs/desired_goal", 3, "observation.desired_goal"),
+        ("obs/target_object_pose", 7, "observation.target_object_pose"),
+        ("obs/actuator_force", 7, "observation.actuator_force"),
+        ("images/leader_cam", RGB, "observation.images.leader_cam"),
         ("rewards", 1, "next.reward"),
         ("timeouts", 1, "next.truncated"),
         ("next_obs/joint_pos", 7, "next.joint_pos"),
@@ -62,3 +81,27 @@ def test_slices_are_numpys(text):
     values = np.arange(5)[None]
     expected = eval(f"values[0]{text}" if "," not in text else f"values{text}")
     assert values[0, slice(*parse_slice(f"qpos{text}").part)].tolist() == np.ravel(expected).tolist()
+
+
+def test_the_sources_of_a_joined_action_follow_it():
+    found = mapped({"qpos": 7, "arm": 6, "grip": 1}, features={"action": {"from": ["arm", "grip"]}})
+    assert found == {"action": "arm grip", "observation.state": "qpos", "action.arm": "arm", "action.grip": "grip"}
+
+
+@pytest.mark.parametrize(
+    ("key", "stored", "joined"),
+    [
+        ("action/joint/index", ((), "int64"), False),
+        ("action/seq", ((), "uint32"), False),
+        ("action/time_us", ((), "float64"), False),
+        ("action/hand/index", ((), "float32"), True),
+    ],
+)
+def test_counters_and_clocks_are_never_joined(key, stored, joined):
+    assert (key in mapped({"action/joint/position": 7, key: stored})["action"]) == joined
+
+
+def test_a_setting_may_use_the_name_that_a_command_had_as_an_observation():
+    keys = {"action": 7, "commanded_pose": 7}
+    assert list(mapped(keys, drop=["observation.commanded_pose"])) == ["action"]
+    assert "observation.commanded_pose" in mapped(keys, features={"observation.commanded_pose": {"dtype": "float64"}})

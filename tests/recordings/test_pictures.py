@@ -115,6 +115,7 @@ def test_red_comes_back_red(raw, exchanged):
 
 
 @pytest.mark.parametrize("codec", ["h264", "av1"])
+@pytest.mark.slow
 def test_odd_and_tiny_sizes_keep_their_size(raw, out, codec):
     sizes = [
         (47, 63),

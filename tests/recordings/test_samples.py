@@ -33,7 +33,7 @@ def loads_in_both(lerobots, output):
     ],
 )
 def test_hdf5(samples, lerobots, out, folder, file, prefix, episodes, frames):
-    assert command("convert", samples / folder, out, "--fps", 20).returncode == 0
+    assert command("convert", samples / folder, out, "--fps", 20, "--workers", 0).returncode == 0
     output = Output(out)
     assert (len(output.lengths), sum(output.lengths)) == (episodes, frames)
     with h5py.File(samples / folder / file, locking=False) as source:
@@ -57,7 +57,25 @@ def test_pusht(samples, lerobots, out):
     for key in ("action", "state", "keypoint", "n_contacts"):
         assert output[key if key == "action" else f"observation.{key}"].tobytes() == source[f"data/{key}"][:].tobytes()
     assert output.features["observation.keypoint"]["shape"] == [9, 2]
-    loads_in_both(lerobots, output)
+    assert command("crop", out, out.with_name("cropped")).returncode == 0
+    camera = "observation.images.img"
+    ends = source["meta/episode_ends"][:]
+    # In order: each episode's first frame, then its last. The neighbours in a dataset differ from them a lot.
+    indices = np.stack([np.r_[0, ends[:-1]], ends - 1], axis=1).ravel()
+    pictures = source["data/img"].oindex[indices]
+    for release, kind, size in (
+        (OLD, "out", 96),
+        (NEW, "cropped", 128),
+    ):
+        lerobot, root = lerobots(release), out.with_name(kind)
+        read = lerobot.read(root, indices.tolist(), keys=[camera])
+        assert (read["episodes"], read["frames"]) == (206, 25_650)
+        assert lerobot.column(root, "action").astype(np.float32).tobytes() == source["data/action"][:].tobytes()
+        expected = lerobot.resized(pictures, (0, 0, 96, 96), (size, size))
+        error = np.square(read[camera] - expected).mean(axis=(1, 2, 3))
+        assert error.max() < 20
+        for shift in (1, -1):
+            assert (error < np.square(read[camera] - np.roll(expected, shift, axis=0)).mean(axis=(1, 2, 3))).all()
 
 
 def test_ends_without_data(samples, out):

@@ -98,6 +98,7 @@ def test_a_trial_is_reused(raw):
     assert convert(raw, limit=1).lengths == [6, 7, 5]
 
 
+@pytest.mark.slow
 def test_which_rate_wins(raw, tmp_path):
     write_hdf5(raw / "arm/a.h5", aloha_arrays(0, 3), {"/": {"fps": 50}})
 
@@ -124,7 +125,7 @@ def test_which_rate_wins(raw, tmp_path):
 )
 def test_files_as_people_type_them(raw, content):
     (aloha(raw) / "dataset.yaml").write_bytes(content)
-    found = inspect(raw)
+    found = inspect(raw, workers=0)
     assert (found.fps, found.episodes[0].task) == (29.97, "no")
 
 
@@ -154,4 +155,4 @@ def test_files_as_people_type_them(raw, content):
 def test_a_mistake_is_named(raw, content, message):
     (aloha(raw) / "dataset.yaml").write_bytes(content)
     with pytest.raises(RobodataError, match=message):
-        inspect(raw)
+        inspect(raw, workers=0)

@@ -18,9 +18,8 @@ from robodata_pipelines.storage import bucket_store, remote
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.ranged_file import RangedFile
 from tests.support.reading import ROBODATA, Output, command, content, convert
-from tests.support.recordings import TOP, add_aloha, aloha, buffer, vectors, write_hdf5
+from tests.support.recordings import THREE, TOP, add_aloha, aloha, buffer, vectors, write_hdf5
 
-THREE = [(0, 6), (1, 7), (2, 5)]
 SMALL_FILES = {"video_files_size_in_mb": 0.001, "data_files_size_in_mb": 0.001}
 
 
@@ -59,6 +58,7 @@ def in_bucket(bucket, tmp_path):
     return Place(bucket, tmp_path)
 
 
+@pytest.mark.slow
 def test_every_command(place, raw):
     place.upload(aloha(raw))
     for arguments in (
@@ -70,7 +70,7 @@ def test_every_command(place, raw):
         ("verify", f"{place.url}/small", "--source", place.out),
         ("inspect", place.out),
     ):
-        done = command(*arguments)
+        done = command(*arguments, *(("--workers", 0) if arguments[0] in ("stats", "verify") else ()))
         assert done.returncode == 0, done.stderr
         assert "dummy" not in done.stdout + done.stderr
     assert place.pulled().holds(THREE)
@@ -93,8 +93,8 @@ def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
     assert [path[-12:-4] for path in content if path.endswith(".mp4")] == ["file-003"] * 2 * place.is_bucket
     output = place.pulled()
     assert output.holds([*THREE, (3, 6)])
-    # One data file and two videos; the card, three files of meta/, and one episode list.
-    assert (first.fetched_files, output.result.fetched_files) == (17, 11)
+    # One data file and two videos; the card, three files of meta/, and the episode lists that changed.
+    assert (first.fetched_files, output.result.fetched_files) == (17, 8 if place.is_bucket else 11)
     assert place.pulled().result.status == place.convert(SMALL_FILES).status == "skipped"
 
 
@@ -114,6 +114,7 @@ def test_old_versions_are_pruned_and_pins_are_not(place, raw):
         robodata.stats(robodata.pin(place.out, "run"), force=True, workers=0)
 
 
+@pytest.mark.slow
 def test_a_listing_of_more_than_a_thousand_objects(place, raw):
     episodes = [(episode, 100) for episode in range(4)]
     buffer(raw / "a.zarr", episodes, rows=1)
@@ -142,6 +143,7 @@ robodata_pipelines.convert(source, destination, fps=30, workers=0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_kill_during_publish(place, raw, moment):
     place.upload(aloha(raw))
@@ -224,7 +226,7 @@ def test_many_folders_are_listed_at_once_and_big_files_read_in_ranges(in_bucket,
     listings, fetched, children, read = [], [], remote.RemoteLocation.children, remote.RemoteLocation.read_bytes
     monkeypatch.setattr(remote.RemoteLocation, "children", lambda self: listings.append(1) or children(self))
     monkeypatch.setattr(remote.RemoteLocation, "read_bytes", lambda *given: fetched.append(read(*given)) or fetched[-1])
-    assert len(robodata.inspect(in_bucket.raw).episodes) == 30
+    assert len(robodata.inspect(in_bucket.raw, workers=0).episodes) == 30
     assert len(listings) <= 4
     assert sum(map(len, fetched)) < 4e6
 

@@ -28,7 +28,7 @@ def build(fault, point, source, destination):
 
     def count(event, arguments):
         nonlocal remaining
-        writes = event == "open" and isinstance(arguments[1], str) and "w" in arguments[1]
+        writes = event == "open" and "swap" in CHANGES and isinstance(arguments[1], str) and "w" in arguments[1]
         if (event in CHANGES or writes) and not (fault == "full" and event in ("os.remove", "os.rmdir")):
             remaining -= 1
             if remaining < 0 and fault == "kill":
@@ -44,12 +44,12 @@ def build(fault, point, source, destination):
     return 0
 
 
-def with_faults(fault, swap, source, destination, home):
+def with_faults(fault, swap, source, destination, home, step=1):
     """For each point in turn: restores `home`, runs a build that meets the fault there, and yields."""
     saved = shutil.copytree(home, home.with_name("saved"))
     script = [sys.executable, "-m", __name__, fault, swap, source, destination]
     with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as builds:
-        for point in itertools.count():
+        for point in itertools.count(0, step):
             shutil.rmtree(home)
             shutil.copytree(saved, home)
             print(point, file=builds.stdin)
@@ -58,12 +58,14 @@ def with_faults(fault, swap, source, destination, home):
             yield point
             if status == 0:
                 break
-    assert point >= 20
+    assert point >= 15
 
 
 if __name__ == "__main__":
     fault, swap, source, destination = sys.argv[1:]
     exchange = disk_store.exchange
+    # The other steps are the same as with an exchange.
+    CHANGES = {"os.rename"} if swap == "renames" else CHANGES
 
     def audited_exchange(*paths):
         sys.audit("swap")

@@ -1,5 +1,9 @@
 """Runs inside a Python that has lerobot, and answers the tests' calls. It imports nothing of ours."""
 
+import argparse
+import contextlib
+import importlib.metadata
+import io
 import os
 import pickle
 import sys
@@ -59,6 +63,27 @@ def delete(root, episodes, output):
     delete_episodes(_open(root), episodes, output, "local/deleted")
 
 
+def run_script(program, flags):
+    """One of lerobot's commands, in this process, which has imported torch already. Returns what it logged."""
+    (script,) = importlib.metadata.entry_points(group="console_scripts", name=program)
+    sys.argv, log = [program, *flags], io.StringIO()
+    with contextlib.redirect_stderr(log), contextlib.redirect_stdout(log):
+        script.load()()
+    return log.getvalue()
+
+
+def upload_deletes(words):
+    """The patterns that `hf upload` would delete, by its own parser. Nothing is sent."""
+    from huggingface_hub.cli import hf, upload
+
+    if hasattr(upload, "UploadCommand"):
+        parser = argparse.ArgumentParser()
+        upload.UploadCommand.register_subcommand(parser.add_subparsers())
+        return parser.parse_args(words).delete
+    group = hf.app if hasattr(hf.app, "commands") else importlib.import_module("typer.main").get_command(hf.app)
+    return list(group.commands["upload"].make_context("upload", words[1:]).params["delete"])
+
+
 def own_quantiles(episodes):
     from lerobot.datasets.compute_stats import aggregate_stats, compute_episode_stats
 
@@ -84,7 +109,7 @@ if __name__ == "__main__":
         name, arguments, options = pickle.load(sys.stdin.buffer)
         try:
             answer = True, globals()[name](*arguments, **options)
-        except Exception:
+        except (Exception, SystemExit):
             answer = False, traceback.format_exc()
         pickle.dump(answer, answers)
         answers.flush()

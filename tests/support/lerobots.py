@@ -69,11 +69,7 @@ class Lerobot:
             f"--output_dir={folder}",
         ]
         flags += ["--trackio.enable=false"] * (self.release == NEW)
-        done = subprocess.run(
-            [self.python.with_name(program), *flags], env=self._environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr[-3000:]
-        return done.stdout + done.stderr
+        return self.run_script(program, flags)
 
     def stop(self):
         self._process.kill()

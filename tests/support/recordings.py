@@ -10,6 +10,8 @@ import zarr
 from PIL import Image
 
 TOP, WRIST = "observation.images.top", "observation.images.wrist"
+THREE = [(0, 6), (1, 7), (2, 5)]
+"""The episodes that `aloha` records, as pairs of number and length."""
 
 
 def paint(numbers, size=(32, 48)):

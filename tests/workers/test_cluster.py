@@ -11,7 +11,7 @@ from tests.storage.test_storage import Place
 from tests.support.dagster_dev import DagsterDev
 from tests.support.reading import Output, command, content, convert, crop
 from tests.support.recordings import add_aloha, aloha
-from tests.support.servers import PROJECT, DaskCluster, free_ports, kill
+from tests.support.servers import PROJECT, DaskCluster, free_ports, kill, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +92,7 @@ def test_commands_use_the_labs_cluster_for_the_labs_folders(clusters, raw, tmp_p
     assert command("convert", raw / "arm", tmp_path / "trial", "--fps", 30).returncode == 0
 
 
-def test_dagster_the_bucket_and_the_cluster_together(clusters, bucket, s3_server, raw, tmp_path, monkeypatch):
+def test_dagster_the_bucket_the_cluster_and_lerobot_together(clusters, bucket, s3_server, raw, tmp_path, monkeypatch):
     place = Place(bucket, tmp_path)
     place.upload(aloha(raw / "arm").parent)
     dev = DagsterDev(tmp_path / "lab")
@@ -111,3 +111,19 @@ def test_dagster_the_bucket_and_the_cluster_together(clusters, bucket, s3_server
     history = [file.read_bytes() for file in (dev.folder / ".dagster").rglob("*") if file.is_file()]
     assert history
     assert not any(b"dummy-secret" in one for one in history)
+
+
+def test_a_paused_worker_is_an_error_and_no_wait_without_end(clusters, raw, out, monkeypatch):
+    from distributed import Client
+
+    cluster = clusters(workers=1)
+    monkeypatch.setattr("robodata_pipelines.workers.cluster._NO_WORKER_SECONDS", 2)
+
+    def run_out_of_memory(progress):
+        if progress.stage.startswith("Encoding") and not progress.done:
+            with Client(cluster.address) as client:
+                client.run(lambda dask_worker: setattr(dask_worker.memory_manager, "memory_pause_fraction", 1e-9))
+                wait_for(lambda: "paused" in str(client.scheduler_info()["workers"]), "the pause")
+
+    with pytest.raises(RobodataError, match="paused for lack of memory"):
+        convert(aloha(raw), out, scheduler=cluster.address, progress=run_out_of_memory)

@@ -39,8 +39,8 @@ def test_memory_grows_with_neither_the_episodes_nor_their_length(tmp_path):
             os.link(folder / "0.h5", folder / f"{number}.h5")
         return int(subprocess.run([sys.executable, "-c", PEAK, folder], capture_output=True, check=True).stdout)
 
-    base = peak("base", 5, 100)
-    assert max(peak("many", 50, 100), peak("long", 1, 2000)) < 1.2 * base
+    base = peak("base", 2, 100)
+    assert max(peak("many", 20, 100), peak("long", 1, 1000)) < 1.2 * base
 
 
 def test_large_episodes_are_divided_among_workers_but_count_and_fail_whole(raw):

@@ -62,6 +62,16 @@ class Stored:
                 )
 
 
+@dataclass(frozen=True)
+class SpanState:
+    """The chunk files behind some rows: their signature, and a fingerprint of the metadata that decodes them."""
+
+    signature: str = ""
+    decoding: str = ""
+    lacks_chunks: bool = False
+    has_no_chunk: bool = False
+
+
 @dataclass
 class Tree:
     """The structure of one recording: its arrays, attributes, and the reasons why any were skipped, all by path."""
@@ -70,6 +80,17 @@ class Tree:
     attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For every group, '' being the root, and for the arrays that have any."""
     skipped: dict[str, str] = field(default_factory=dict)
+    broken: dict[str, str] = field(default_factory=dict)
+    """The arrays that could not be opened, and why."""
+    roots: tuple[str, ...] = ()
+    """For an archive of several recordings: the group of each."""
+
+    def add(self, path: str, describe: Callable[[], Stored]) -> None:
+        try:
+            with reading(f"'{path}'"):
+                self.arrays[path] = describe()
+        except BadEpisodeError as error:
+            self.broken[path] = str(error)
 
     def check_room(self, path: str) -> None:
         if path.count("/") >= MAX_NESTING:
@@ -80,6 +101,10 @@ class Tree:
 
 class NotARecordingError(BadEpisodeError):
     """A file whose ending does not promise a recording, such as any .zip, holds none."""
+
+
+class HeldOpenError(BadEpisodeError):
+    """A file says that its recorder still has it open, so what is in it may not be whole."""
 
 
 @contextmanager
@@ -119,8 +144,8 @@ class Container(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def span_state(self, path: str, start: int, stop: int) -> tuple[str, bool] | None:
-        """Where rows have files of their own: a signature of those, and whether any is absent."""
+    def span_state(self, path: str, start: int, stop: int) -> SpanState | None:
+        """For formats in which rows have files of their own."""
         return None
 
     def blocks(self, path: str, start: int, stop: int, slot: str = "") -> Iterator[Array]:
@@ -173,7 +198,3 @@ def plain(value: Any) -> Any:
         # h5py gives bytes that are not UTF-8 as surrogates, which no file can hold.
         return value.encode(errors="replace").decode()
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "@eaDir")

@@ -1,8 +1,11 @@
 """HDF5 files. They are read through a Python file, so the library takes no lock and follows no link by itself."""
 
 import math
+import os
 import posixpath
+import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +13,20 @@ import numpy as np
 from robodata_pipelines.deferred import h5py, hdf5plugin
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats.container import MAX_NESTING, Container, Stored, Tree, plain, reading
+from robodata_pipelines.recordings.formats.container import (
+    MAX_NESTING,
+    Container,
+    HeldOpenError,
+    Stored,
+    Tree,
+    plain,
+    reading,
+)
+from robodata_pipelines.storage.location import LocalLocation
 
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
 _MAX_REVISITS = 20_000
+_SWMR_WRITER = re.compile(rb"\x89HDF\r\n\x1a\n\x03..[\x04\x05]", re.DOTALL)
 
 
 class _DeadEndError(Exception):
@@ -28,6 +41,11 @@ class Hdf5Container(Container):
         with reading("the file"):
             self._bytes = self.location.open()
             try:
+                # HDF5 heeds this flag of the superblock only when it opens the file itself.
+                if _SWMR_WRITER.match(self._bytes.read(12)):
+                    raise HeldOpenError(
+                        "a SWMR writer has it open. If that writer crashed, run `h5clear -s` on the file"
+                    )
                 self._file = h5py.File(self._bytes, "r", rdcc_nbytes=0)
             except BaseException:
                 self._bytes.close()
@@ -71,7 +89,7 @@ class Hdf5Container(Container):
                 if child.is_virtual or child.external:
                     tree.skipped[child_path] = "its rows are in other files (virtual or external storage). Copy them in"
                     continue
-                tree.arrays[child_path] = owner._describe(child, child_real)
+                tree.add(child_path, partial(owner._describe, child, child_real))
                 if attrs := _attributes(child):
                     tree.attrs[child_path] = attrs
 
@@ -84,6 +102,8 @@ class Hdf5Container(Container):
         owner, target = self, posixpath.join(real, link.path)
         if isinstance(link, h5py.ExternalLink):
             file = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), link.filename))
+            if file.startswith("/") and isinstance(self.folder, LocalLocation):
+                file = os.path.relpath(os.path.realpath(file), self.folder.resolved())
             if file.startswith(("/", "..")) or not self.folder.contains(self.folder / file):
                 raise _DeadEndError("a link that leads outside the dataset's folder, which is not followed")
             try:
@@ -134,6 +154,6 @@ def _attributes(node: Any) -> dict[str, Any]:
     attrs = {}
     for name in node.attrs if len(node.attrs) else ():
         # Such as MATLAB's references, which numpy has no type for.
-        with suppress(TypeError):
+        with suppress(TypeError, ValueError):
             attrs[plain(name)] = plain(node.attrs[name])
     return attrs

@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from robodata_pipelines.deferred import av
+from robodata_pipelines.display import Display
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array, check_size
 from robodata_pipelines.recordings.formats.container import reading
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.storage.location import Location
+
+_ROUNDING_SECONDS = 0.0011
+"""Many files keep a frame's time in whole milliseconds."""
 
 
 @contextmanager
@@ -26,37 +30,41 @@ def _opened(file: Location) -> Iterator[Any]:
 
 
 def describe(folder: Location, file: str, camera: str, rows: int, clock: Array | None, fps: Fraction | None) -> Stream:
-    """Gives each row the frame nearest to its time: from the recorded clock, or else from the rate."""
+    """Gives each row the frame that a player shows at its time: from the recorded clock, or else from the rate."""
     with _opened(folder / file) as container:
         video = container.streams.video[0]
-        frames, rate = video.frames, float(video.average_rate)
-        shape = video.codec_context.height, video.codec_context.width, 3
-    check_size(*shape[:2])
+        check_size(video.codec_context.height, video.codec_context.width)
+        stamps = np.sort([one.pts for one in container.demux(video) if one.size and not one.is_discard])
+        shown = (stamps - stamps[0]) * float(video.time_base)
+        period = float(np.median(np.diff(shown))) if len(shown) > 1 else 1 / float(video.average_rate or 30)
+    shape = next(read_frames(folder / file, stamps[:1].tolist())).shape
     if clock is not None:
         times = clock - clock[0]
     else:
-        times = np.arange(rows) / (float(fps) if fps else rate / max(1, round(frames / rows)))
-    numbers = np.rint(times * rate).astype(np.int64)
-    if (np.diff(numbers) < 0).any():
+        times = np.arange(rows) * (float(1 / fps) if fps else period * max(1, round(len(shown) / rows)))
+    if not (np.diff(times) >= 0).all():
         raise BadEpisodeError(f"its timestamps run backwards, so {file} cannot be matched to its rows. Mend them")
-    step = max(1, numbers[-1] / max(rows - 1, 1))
-    if frames - numbers[-1] > max(3 * step, 2 * rate, 0.25 * frames):
+    step, seconds = max(period, times[-1] / max(rows - 1, 1)), shown[-1] + period
+    if seconds - times[-1] > max(3 * step, 2, 0.25 * seconds):
         raise BadEpisodeError(
-            f"{file} lasts {frames / rate:.2f} s, far longer than its rows, which last {times[-1]:.2f} s. Check `fps`"
+            f"{file} lasts {seconds:.2f} s, far longer than its rows, which last {times[-1]:.2f} s. Check `fps`"
         )
     # The video may stop within the last step; rows after that have no picture.
-    covered = np.minimum(numbers[numbers < frames + step / 2], frames - 1)
+    covered = stamps[np.searchsorted(shown, times[times < seconds + step / 2] + _ROUNDING_SECONDS, "right") - 1]
     key = f"videos/{camera if camera[0].isalpha() else f'camera_{camera}'}"
-    return Stream(key, file, key, len(covered), shape, "uint8", "video", frame_numbers=tuple(covered.tolist()))
+    return Stream(key, file, key, len(covered), shape, "uint8", "video", frame_stamps=tuple(covered.tolist()))
 
 
-def read_frames(file: Location, numbers: Sequence[int]) -> Iterator[Array]:
+def read_frames(file: Location, stamps: Sequence[int]) -> Iterator[Array]:
+    """The frames with these rising presentation times, in the file's own ticks."""
     with _opened(file) as container:
-        frames = enumerate(container.decode(video=0))
-        position, frame = -1, None
-        for number in numbers:
-            while position < number:
-                position, frame = next(frames, (number, None))
-            if frame is None:
-                raise ValueError(f"it ends before frame {number}")
-            yield frame.to_ndarray(format="rgb24")
+        frames = container.decode(video=0)
+        if (frame := next(frames, None)) is None:
+            raise ValueError("it has no frame")
+        display = Display(frame)
+        for stamp in stamps:
+            while frame is not None and frame.pts < stamp:
+                frame = next(frames, None)
+            if frame is None or frame.pts != stamp or frame.is_corrupt:
+                raise ValueError("a frame is damaged")
+            yield display(frame)

@@ -7,27 +7,28 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from robodata_pipelines.deferred import image_codecs, numcodecs
+from robodata_pipelines.deferred import image_codecs, numcodecs, zarr_store
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats import zarr_store
 from robodata_pipelines.recordings.formats.container import (
     Container,
     NotARecordingError,
+    SpanState,
     Stored,
     Tree,
-    is_hidden,
     reading,
 )
-from robodata_pipelines.storage.location import LocalLocation
+from robodata_pipelines.storage.location import LocalLocation, is_hidden
 
 ZARR_GROUP_FILES = (".zgroup", "zarr.json")
+_ABSENT = 2**64 - 1
 _CHUNK_NAME = re.compile(r"(?:c[./])?(\d+)(?:[./]\d+)*")
 
 
@@ -38,7 +39,10 @@ class ZarrContainer(Container):
         zipped = self.name.lower().endswith(".zip")
         self._zip: zipfile.ZipFile | None = None
         self._prefix = ""
+        self._roots: tuple[str, ...] = ()
+        self._metadata: dict[str, dict[str, Any]] = {}
         self._arrays: dict[str, Any] = {}
+        self._indices: dict[str, Array] = {}
         self._bands: dict[str, dict[int, list[str]]] = {}
         self._is_remote = not zipped and not isinstance(self.folder, LocalLocation)
         if zipped:
@@ -48,12 +52,15 @@ class ZarrContainer(Container):
         with reading("the zip file", NotARecordingError):
             self._bytes = self.location.open()
             self._zip = zipfile.ZipFile(self._bytes)
-        groups = [name for name in self._zip.namelist() if posixpath.basename(name) in ZARR_GROUP_FILES]
+        names = (name for name in self._zip.namelist() if not any(map(is_hidden, name.split("/")[:-1])))
+        groups = {posixpath.dirname(name) for name in names if posixpath.basename(name) in ZARR_GROUP_FILES}
         if not groups:
             self.close()
             raise NotARecordingError("the zip file holds no zarr group")
+        tops = [one for one in groups if not groups & {str(above).strip(".") for above in PurePosixPath(one).parents}]
         # Zipping the folder itself, rather than its content, puts its name in front.
-        self._prefix = posixpath.join(posixpath.dirname(min(groups, key=lambda name: name.count("/"))), "")
+        self._prefix = posixpath.join(posixpath.commonpath(tops), "")
+        self._roots = tuple(top[len(self._prefix) :] for top in tops if len(tops) > 1)
 
     def close(self) -> None:
         if self._zip:
@@ -83,38 +90,56 @@ class ZarrContainer(Container):
         return dict(json.loads(self._get(key) or b"{}"))
 
     def tree(self) -> Tree:
-        tree = Tree()
+        tree = Tree(roots=() if {"data", "meta"} & {*self._roots} else self._roots)
         for file in sorted(self._files):
             path, name = posixpath.split(file)
             if name not in (".zarray", *ZARR_GROUP_FILES) or any(map(is_hidden, path.split("/"))):
                 continue
+            # Where a migration has left both kinds of metadata, zarr reads and updates only the new one.
+            if name != "zarr.json" and posixpath.join(path, "zarr.json") in self._files:
+                continue
             tree.check_room(path)
             with reading(f"'{file}'"):
-                metadata = self._json(file)
-                has_attrs = posixpath.join(path, ".zattrs") in self._files
-                attrs = self._json(posixpath.join(path, ".zattrs")) if has_attrs else metadata.get("attributes")
-                tree.attrs[path] = dict(attrs or {})
-                if "shape" not in metadata:
-                    continue
-                if _holds_objects(metadata):
-                    tree.skipped[path] = "it holds Python objects, and unpickling them could run code"
-                else:
-                    tree.arrays[path] = self._stored(path)
+                metadata, old_attrs = self._json(file), posixpath.join(path, ".zattrs")
+                has_old_attrs = name != "zarr.json" and old_attrs in self._files
+                tree.attrs[path] = self._json(old_attrs) if has_old_attrs else dict(metadata.get("attributes") or {})
+            if _holds_objects(metadata):
+                tree.skipped[path] = "it holds Python objects, and unpickling them could run code"
+            elif name == ".zarray" or "shape" in metadata:
+                tree.add(path, partial(self._stored, path))
         return tree
+
+    def _metadata_of(self, path: str) -> dict[str, Any]:
+        metadata = self._json(posixpath.join(path, "zarr.json")) or self._json(posixpath.join(path, ".zarray"))
+        if metadata.get("zarr_format") != 3 and len(metadata["shape"]) > 1:
+            # Early writers of nested chunks did not note the separator, and zarr would then read every row as zeros.
+            metadata["dimension_separator"] = self._separator(path, metadata)
+        return metadata
+
+    def _separator(self, path: str, metadata: dict[str, Any]) -> str:
+        declared: str = metadata.get("dimension_separator") or "."
+        first = posixpath.join(path, declared.join("0" * len(metadata["shape"])))
+        # One look at the first chunk usually settles it, and spares a worker the listing.
+        if not self._zip and (self.location / first).exists():
+            return declared
+        names = self._chunk_names[path]
+        return declared if not names else "/" if "/" in names[0] else "."
 
     def _open(self, path: str) -> Any:
         if path not in self._arrays:
-            old = self._json(posixpath.join(path, ".zarray"))
-            metadata = old or self._json(posixpath.join(path, "zarr.json"))
+            self._metadata[path] = metadata = self._metadata_of(path)
+            old = metadata if metadata.get("zarr_format") != 3 else {}
             if _holds_objects(metadata):
                 raise BadEpisodeError(f"'{path}' holds Python objects. Store numbers or text instead")
             if "imagecodecs_" in json.dumps(metadata):
                 image_codecs.register_codecs(verbose=False)
 
             def get(key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+                if key.endswith(".zarray"):
+                    return json.dumps(metadata).encode()
                 content = self._get(key, start, stop)
-                if content is not None and ends_in_blosc and _CHUNK_NAME.fullmatch(key[len(path) + 1 :]):
-                    _check_whole(content)
+                if content is not None and _CHUNK_NAME.fullmatch(key[len(path) + 1 :]):
+                    _check_whole(content, ends_in_blosc)
                 return content
 
             def general() -> Any:
@@ -137,32 +162,66 @@ class ZarrContainer(Container):
         array = self._open(path)
         return np.asarray(array[start:stop] if array.shape else array[()])
 
-    def span_state(self, path: str, start: int, stop: int) -> tuple[str, bool]:
+    def span_state(self, path: str, start: int, stop: int) -> SpanState:
+        array = self._open(path)
         if path not in self._bands:
             self._bands[path] = defaultdict(list)
-            for file in self._by_array[path]:
-                if chunk := _CHUNK_NAME.fullmatch(file[len(path) + 1 :]):
-                    self._bands[path][int(chunk[1])].append(f"{chunk[0]}={self._files[file]}")
-        array = self._open(path)
-        chunks = array.shards or array.chunks
-        per_band = math.prod(-(-side // chunk) for side, chunk in zip(array.shape[1:], chunks[1:], strict=True))
-        bands = [self._bands[path].get(band, []) for band in range(start // chunks[0], -(-stop // chunks[0]))]
-        return fingerprint(bands, chunks), any(len(band) < per_band for band in bands)
+            for name in self._chunk_names[path]:
+                self._bands[path][int(re.findall(r"\d+", name)[0])].append(name)
+        outer = array.shards or array.chunks
+        bands = {band: self._bands[path].get(band, []) for band in range(start // outer[0], -(-stop // outer[0]))}
+        is_absent = any(len(names) < _chunks_in(array.shape[1:], outer[1:]) for names in bands.values())
+        for name in (name for names in bands.values() for name in names) if array.shards else ():
+            with reading(f"'{path}/{name}'"):
+                is_absent |= self._shard_lacks(path, name, start, stop)
+        files = [[f"{name}={self._files[f'{path}/{name}']}" for name in names] for names in bands.values()]
+        decoding = {key: one for key, one in self._metadata[path].items() if key not in ("shape", "attributes")}
+        return SpanState(fingerprint(files, outer), fingerprint(decoding), is_absent, not self._bands[path])
+
+    def _shard_lacks(self, path: str, name: str, start: int, stop: int) -> bool:
+        """Whether a shard lacks a chunk of these rows. Raises if it is cut short, which zarr does not always notice."""
+        array, file = self._open(path), f"{path}/{name}"
+        if file not in self._indices:
+            options = next(one["configuration"] for one in self._metadata[path]["codecs"] if "shard" in one["name"])
+            grid = [shard // chunk for shard, chunk in zip(array.shards, array.chunks, strict=True)]
+            size = 16 * math.prod(grid) + 4 * ("crc32c" in json.dumps(options["index_codecs"]))
+            content = (
+                self._get(file, 0, size) if options.get("index_location") == "start" else self._get(file, -size)
+            ) or b""
+            if len(content) < size:
+                raise ValueError("the shard is cut short")
+            self._indices[file] = np.frombuffer(content, "<u8", 2 * math.prod(grid)).reshape(*grid, 2)
+        corner = [int(number) * side for number, side in zip(re.findall(r"\d+", name), array.shards, strict=True)]
+        ranges = zip((start, *[0] * len(corner[1:])), (stop, *array.shape[1:]), corner, array.chunks, strict=True)
+        wanted = self._indices[file][
+            tuple(slice(max(0, (a - at) // side), -(-(b - at) // side)) for a, b, at, side in ranges)
+        ]
+        stored = wanted[wanted[..., 0] != _ABSENT].astype(np.float64)
+        if (stored.sum(axis=-1) > int(self._files[file].split(":")[0])).any():
+            raise ValueError("the shard is cut short")
+        return bool(2 * len(stored) < wanted.size)
 
     @cached_property
-    def _by_array(self) -> dict[str, list[str]]:
-        files = defaultdict(list)
+    def _chunk_names(self) -> dict[str, list[str]]:
+        """By array."""
+        nodes = {posixpath.dirname(file) for file in self._files if file.endswith((".zarray", "zarr.json"))}
+        names = defaultdict(list)
         for file in sorted(self._files):
             folder = posixpath.dirname(file)
-            while folder and folder not in self._arrays:
+            while folder and folder not in nodes:
                 folder = posixpath.dirname(folder)
-            files[folder].append(file)
-        return files
+            if _CHUNK_NAME.fullmatch(name := file[len(folder) + 1 :]):
+                names[folder].append(name)
+        return names
 
 
 def _holds_objects(metadata: dict[str, Any]) -> bool:
     codecs = json.dumps([metadata.get(key) for key in ("filters", "compressor", "codecs")])
     return "pickle" in codecs or (metadata.get("dtype") == "|O" and not re.search("vlen-(utf8|bytes)", codecs))
+
+
+def _chunks_in(shape: tuple[int, ...], chunks: tuple[int, ...]) -> int:
+    return math.prod(-(-side // chunk) for side, chunk in zip(shape, chunks, strict=True))
 
 
 class _PlainArray:
@@ -202,7 +261,7 @@ class _PlainArray:
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
 
 
-def _check_whole(content: bytes) -> None:
-    """Blosc trusts the length in its header, and reads past the end of a chunk that was cut short."""
-    if len(content) < 16 or int.from_bytes(content[12:16], "little") > len(content):
+def _check_whole(content: bytes, is_blosc: bool) -> None:
+    """Zarr takes an empty shard for an absent one. Blosc trusts its header, and reads past the end of a short chunk."""
+    if not content or (is_blosc and (len(content) < 16 or int.from_bytes(content[12:16], "little") > len(content))):
         raise ValueError("a chunk is cut short")

@@ -10,6 +10,8 @@ from robodata_pipelines.recordings.model import Omission
 from robodata_pipelines.settings.options import DatasetSettings
 
 Value = TypeVar("Value")
+BY_NAMES = ("names",)
+"""The `split_on` that takes like groups, or arrays with a number in their names, as episodes."""
 ONE_EPISODE = "one_episode"
 """A root attribute by which a file says that it is not to be split."""
 
@@ -21,6 +23,17 @@ class Opened:
     tree: Tree
     read: Callable[[Stored], Array]
     settings: DatasetSettings
+    name: str = ""
+    is_zarr: bool = False
+
+    @property
+    def is_one_episode(self) -> bool:
+        """Whether the settings or the file itself say so."""
+        return self.settings.split_on in ((), ("none",)) or bool(self.tree.attrs.get("", {}).get(ONE_EPISODE))
+
+    @property
+    def split_columns(self) -> tuple[str, ...]:
+        return () if self.settings.split_on == BY_NAMES else self.settings.split_on or ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,8 @@ class Cut:
     span: tuple[int, int] | None = None
     """Its rows, where episodes share arrays."""
     problem: str = ""
+    root: str = ""
+    """Where a file holds several recordings: the group of this one."""
 
 
 @dataclass(frozen=True)

@@ -5,32 +5,30 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from robodata_pipelines.errors import BadEpisodeError, some
+from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import natural
-from robodata_pipelines.recordings.formats.container import Stored
 from robodata_pipelines.recordings.layouts import flat
-from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
+from robodata_pipelines.recordings.layouts.base import BY_NAMES, Cut, Opened, Split
+from robodata_pipelines.recordings.layouts.kinship import (
+    EPISODE_WORD,
+    PART_WORD,
+    Arrays,
+    are_episodes,
+    is_episode_name,
+    without_number,
+)
 
-Arrays = dict[str, Stored]
-_NUMBERED = re.compile(r"(.*?)[\s_-]*\d+")
-_EPISODE = re.compile(
-    r".*(demo|demonstration|traj|trajectory|episode|rollout|trial)|ep|run|take|seq|sequence|try", re.I
-)
 _STEP = re.compile(r"(time_?)?step|frame|t", re.IGNORECASE)
-_PART = re.compile(
-    r"cam|robot|arm|sensor|agent|hand|finger|joint|leg|grip|view|imu|obj|left|right|_index|leader|follower",
-    re.IGNORECASE,
-)
 
 
 def split(recording: Opened) -> Split | None:
     tree = recording.tree
-    found = _episodes_in("", tree.arrays)
+    found = _episodes_in(recording, "", tree.arrays)
     # A take that was begun but has no arrays yet is an episode too, so that it is reported.
-    families = {(posixpath.dirname(path), _stem(posixpath.basename(path))) for path in found}
+    families = {(posixpath.dirname(path), without_number(posixpath.basename(path))) for path in found}
     for path in tree.attrs:
-        family = posixpath.dirname(path), _stem(posixpath.basename(path))
+        family = posixpath.dirname(path), without_number(posixpath.basename(path))
         if family in families and family[1] is not None and path not in tree.arrays:
             found.setdefault(path, {})
     if not found:
@@ -39,8 +37,8 @@ def split(recording: Opened) -> Split | None:
     cuts, notices = [], []
     for group in sorted(found, key=natural):
         # A group such as `train` may hold flat arrays of many episodes.
-        settings, is_named = recording.settings, _is_named(posixpath.basename(group))
-        may_be_flat = settings.split_on or settings.episode_length or not (is_named or re.search(r"\d", group))
+        settings, is_named = recording.settings, is_episode_name(posixpath.basename(group))
+        may_be_flat = recording.split_columns or settings.episode_length or not (is_named or re.search(r"\d", group))
         inner = flat.split_arrays(recording, group, found[group]) if may_be_flat else None
         cuts += (
             [replace(cut, label=posixpath.join(group, cut.label).rstrip("/")) for cut in inner.cuts]
@@ -48,11 +46,6 @@ def split(recording: Opened) -> Split | None:
             else [Cut(group, group, found[group])]
         )
         notices += inner.notices if inner else []
-    unnamed = [group for group in found if not _is_named(name := posixpath.basename(group)) and not name[0].isdigit()]
-    if unnamed and len({max((one.rows for one in found[group].values()), default=0) for group in found}) == 1:
-        notices.append(
-            f"The groups {some(unnamed, 3)} are taken as episodes. If they are parts of one, set `split_on: none`."
-        )
     return Split("one group an episode", cuts, notices=notices)
 
 
@@ -68,18 +61,7 @@ def _adopt_parallel_arrays(found: dict[str, Arrays], arrays: Arrays) -> None:
                 found[homes[part]].setdefault("/".join(parts[:place] + parts[place + 1 :]), array)
 
 
-def _is_named(name: str) -> bool:
-    return bool(
-        _EPISODE.fullmatch(_stem(name) or "") or (_EPISODE.fullmatch(name.split("_")[0]) and re.search(r"\d", name))
-    )
-
-
-def _stem(name: str) -> str | None:
-    numbered = _NUMBERED.fullmatch(name)
-    return numbered[1] if numbered else None
-
-
-def _episodes_in(parent: str, arrays: Arrays) -> dict[str, Arrays]:
+def _episodes_in(recording: Opened, parent: str, arrays: Arrays) -> dict[str, Arrays]:
     groups: dict[str, Arrays] = defaultdict(dict)
     for path, array in arrays.items():
         name, _, rest = path.partition("/")
@@ -87,35 +69,41 @@ def _episodes_in(parent: str, arrays: Arrays) -> dict[str, Arrays]:
             groups[name][rest] = array
     found: dict[str, Arrays] = {}
     for name, inner in list(groups.items()):
-        if not _EPISODE.fullmatch(_stem(name) or "") and (deeper := _episodes_in(posixpath.join(parent, name), inner)):
+        if not EPISODE_WORD.fullmatch(without_number(name) or "") and (
+            deeper := _episodes_in(recording, posixpath.join(parent, name), inner)
+        ):
             found |= deeper
             del groups[name]
-    named = [name for name in groups if _is_named(name)]
+    named = [name for name in groups if is_episode_name(name)]
     key_sets = {frozenset(groups[name]) for name in named}
-    chosen = [name for name in groups if frozenset(groups[name]) in key_sets] or _unnamed_episodes(groups, arrays)
+    chosen = [name for name in groups if frozenset(groups[name]) in key_sets] or _unnamed_episodes(
+        recording, groups, arrays
+    )
     return found | {posixpath.join(parent, name): groups[name] for name in chosen}
 
 
-def _unnamed_episodes(groups: dict[str, Arrays], arrays: Arrays) -> list[str]:
+def _unnamed_episodes(recording: Opened, groups: dict[str, Arrays], arrays: Arrays) -> list[str]:
     """Groups with other names are episodes if they are alike and no steps are stored beside them."""
-    by_step = [name for name in groups if _STEP.fullmatch(_stem(name) or "")]
+    by_step = [name for name in groups if _STEP.fullmatch(without_number(name) or "")]
     if len(by_step) > 1:
         raise BadEpisodeError(
             f"it has one group for each step ({by_step[0]}, {by_step[1]}, ...). Stack each key into one array, with "
             "time on the first axis"
         )
     with_action = [name for name, inner in groups.items() if any(roles.role(key) == "action" for key in inner)]
-    numbered = [name for name in groups if _stem(name) is not None]
-    lengths = {max(array.rows for array in groups[name].values()) for name in with_action}
-    # The parts of one robot have equal lengths, and names that say so.
-    chosen = [name for name in with_action or numbered if len(lengths) > 1 or not _PART.search(name)]
-    stems = {_stem(name) for name in chosen} - {None}
-    chosen += [name for name in numbered if name not in chosen and _stem(name) in stems]
+    numbered = [name for name in groups if without_number(name) is not None]
+    chosen = with_action or [name for name in numbered if not PART_WORD.search(name)]
+    if recording.settings.split_on == BY_NAMES:
+        return with_action or numbered or list(groups)
+    stems = {without_number(name) for name in chosen} - {None}
+    chosen += [name for name in numbered if name not in chosen and without_number(name) in stems]
     beside = [path for path, array in arrays.items() if path.partition("/")[0] not in chosen and array.rows > 1]
     steps = {array.rows for name in chosen for array in groups[name].values()}
     beside_steps = any(roles.is_core(path) or arrays[path].rows in steps for path in beside)
     # Numbered groups without actions, all of one length, are cameras or sensors.
-    is_devices = not with_action and len(steps) == 1 and any(map(_stem, chosen))
+    is_devices = not with_action and len(steps) == 1 and any(map(without_number, chosen))
     if beside_steps or is_devices or (len(chosen) == 1 and (beside or not numbered)):
         return []
-    return chosen
+    return (
+        chosen if len(with_action) < 2 or are_episodes(recording, {name: groups[name] for name in with_action}) else []
+    )

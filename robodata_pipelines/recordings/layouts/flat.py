@@ -17,6 +17,7 @@ from robodata_pipelines.recordings.model import Omission
 _INDEX = re.compile(r"(episode|ep|traj|trajectory|demo)(s|_?(index|indices|idx|idxs|id|ids|num|number))?", re.I)
 _STARTS = re.compile(r"(is_)?first|episode_starts?", re.IGNORECASE)
 _ENDS = re.compile(r"is_last|episode_(terminals?|end|dones?)|end_of_episode", re.IGNORECASE)
+_STEP = re.compile(r"(time_?)?steps?|(frame|step)(_?(index|idx|id))?", re.IGNORECASE)
 _NOT_PER_STEP = Omission("it has no row for each step")
 
 
@@ -43,7 +44,7 @@ def split_arrays(recording: Opened, group: str, stored: dict[str, Stored]) -> Sp
         has_last_observation = array.rows == total + 1 and roles.role(key) in ("observation", "extra")
         if array.rows == total or has_last_observation or abs(array.rows - total) <= settings.length_tolerance:
             per_step[key] = array
-        elif roles.is_core(key) or (array.rows > total / 2 and not roles.STATIC.search(key)) or len(array.shape) == 4:
+        elif roles.is_signal(key) or (len(array.shape) == 4 and array.rows > 1):
             raise BadEpisodeError(
                 f"'{key}' has {array.rows} rows where the others have {total}, so its episodes cannot be told apart. "
                 "Record it again, or `drop` it"
@@ -76,7 +77,7 @@ def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notic
         for key, array in arrays.items()
         if array.rows == total and array.dtype.kind in "biuf" and array.row_bytes == array.dtype.itemsize
     }
-    if chosen := recording.settings.split_on:
+    if chosen := recording.split_columns:
         if unknown := [key for key in chosen if key not in columns]:
             raise BadEpisodeError(
                 f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], columns)}"
@@ -100,7 +101,20 @@ def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notic
             # A flag that stays set to the end says that one episode was finished early.
             elif flag.any() and not flag[flag.argmax() :].all():
                 flags[key] = flag
+    for key in (key for key in columns if not flags and (roles.is_clock(key) or _STEP.fullmatch(key))):
+        if row := _restart(recording.read(columns[key]).ravel()):
+            raise BadEpisodeError(
+                f"'{key}' starts again at row {row}, so it may hold several episodes. Set `split_on: {key}` to split "
+                "it there, or `split_on: none` if it is one episode"
+            )
     return set().union(*(_flagged(key, flag) for key, flag in flags.items())), f"on {', '.join(flags)}"
+
+
+def _restart(clock: Array) -> int:
+    """The first row at which a rising clock or counter is back at its start, and rises again; or 0."""
+    rises = clock[1:] > clock[:-1]
+    rows = np.flatnonzero((clock[2:-1] <= clock[0]) & rises[:-2] & rises[2:]) + 2
+    return int(rows[0]) if len(rows) and rises.mean() > 0.5 else 0
 
 
 def chosen_ends(key: str, values: Array) -> set[int]:

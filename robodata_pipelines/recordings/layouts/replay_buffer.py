@@ -1,11 +1,15 @@
 """Replay buffers: `data/<key>` holds all episodes end to end, and `meta/episode_ends` says where each stops."""
 
 import posixpath
+import re
+from dataclasses import replace
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.formats.container import MAX_OBJECTS, Stored
+from robodata_pipelines.recordings.formats import stem
+from robodata_pipelines.recordings.formats.container import MAX_OBJECTS, Stored, Tree
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
+from robodata_pipelines.recordings.layouts.kinship import is_episode_name
 
 
 def split(recording: Opened) -> Split | None:
@@ -13,12 +17,12 @@ def split(recording: Opened) -> Split | None:
     paths = [path for path in tree.arrays if posixpath.basename(path) == "episode_ends"]
     if not paths:
         if "meta" in tree.attrs and "data" in tree.attrs and _looks_interrupted(recording):
-            raise BadEpisodeError("it is a replay buffer without 'meta/episode_ends'. Restore that array")
+            refuse_without_ends(replace(recording, name="buffer"), "data")
         return None
     if len(paths) > 1:
         raise BadEpisodeError(f"it holds several replay buffers ({some(paths)}). Store each on its own")
     ends = _read_ends(recording, tree.arrays[paths[0]])
-    root = posixpath.dirname(paths[0]).removesuffix("meta").rstrip("/")
+    (root,) = roots_of(tree)
     group = posixpath.join(root, "data") if below(posixpath.join(root, "data"), tree.arrays) else root
     arrays = {
         key: array
@@ -34,7 +38,8 @@ def split(recording: Opened) -> Split | None:
     inside = {id(array) for array in arrays.values()}
     beside = {key: one for key, one in below(root, tree.arrays).items() if id(one) not in inside and key not in paths}
     arrays |= {key: one for key, one in beside.items() if len(ends) < total == one.rows and key not in arrays}
-    _check_rates(arrays, ends)
+    for key in _out_of_step(arrays, ends):
+        del arrays[key]
     notices = []
     if longer := [f"'{key}' ({array.rows - total})" for key, array in arrays.items() if array.rows > total]:
         notices.append(f"Rows after the last episode end belong to no episode, and are left out: {some(longer)}.")
@@ -57,6 +62,26 @@ def split(recording: Opened) -> Split | None:
     return Split("replay buffer", cuts, notices=notices, has_side_videos=True)
 
 
+def roots_of(tree: Tree) -> list[str]:
+    """The group of each replay buffer. Buffers that lie inside each other count as one, which `split` refuses."""
+    ends = (path for path in tree.arrays if posixpath.basename(path) == "episode_ends")
+    roots = sorted({re.sub(r"(^|/)meta$", "", posixpath.dirname(path)) for path in ends})
+    return roots[:1] if "" in roots else roots
+
+
+def refuse_without_ends(recording: Opened, group: str) -> None:
+    """For what would be taken as one episode: a buffer that has lost `meta/` must not pass for a long one."""
+    name = stem(posixpath.basename(recording.name))
+    is_buffer = (recording.is_zarr or re.search("buffer|replay", name, re.I)) and not (
+        is_episode_name(name) or name.isdigit()
+    )
+    if group == "data" and is_buffer and not (recording.is_one_episode or recording.settings.episode_length):
+        raise BadEpisodeError(
+            "it looks like a replay buffer without 'meta/episode_ends'. Restore that array, or set `split_on: none` "
+            "if it is one episode"
+        )
+
+
 def _looks_interrupted(recording: Opened) -> bool:
     """A recorder moves `episode_ends` away to rechunk it. The data must not pass for one long episode then."""
     meta = below("meta", recording.tree.arrays)
@@ -73,19 +98,22 @@ def _read_ends(recording: Opened, stored: Stored) -> list[int]:
     return [int(end) for end in ends]
 
 
-def _check_rates(arrays: dict[str, Stored], ends: list[int]) -> None:
+def _out_of_step(arrays: dict[str, Stored], ends: list[int]) -> list[str]:
     """Extra rows are normal while a take is appended. These patterns of them mean that rows do not line up."""
     if not ends or ends[-1] < 1:
-        return
-    total = ends[-1]
+        return []
+    total, spare = ends[-1], []
     exact = [key for key, array in arrays.items() if array.rows == total]
     only_results_fit = all(roles.role(key) in ("action", "outcome") for key in exact)
     for key, array in arrays.items():
         is_picture = len(array.shape) == 4
         faster = array.rows > total and array.rows % total == 0 and (is_picture or len(ends) > 1)
         one_more_each = len(ends) > 1 and array.rows == total + len(ends) and (is_picture or only_results_fit)
-        if exact and (faster or one_more_each):
+        if exact and (faster or one_more_each) and not (is_picture or roles.is_signal(key)):
+            spare.append(key)
+        elif exact and (faster or one_more_each):
             raise BadEpisodeError(
                 f"'{key}' has {array.rows} rows and '{exact[0]}' has {total}, so they cannot be paired step by step. "
                 "Store one row a step in every array, or `drop` this one"
             )
+    return spare

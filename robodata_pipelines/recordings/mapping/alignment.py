@@ -1,15 +1,17 @@
 """Decides which arrays have a row for each step, and how many steps an episode has."""
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.mapping.kinds import apparent_kind
+from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Omission, Stream
 
 Streams = Sequence[Stream]
+_FEW_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Aligned:
     """Observations with T+1 rows."""
     trimmed: bool
     """Whether `length_tolerance` cut rows off."""
+    misfits: tuple[str, ...] = ()
+    """Keys that no policy needs, and that lack a row for each step."""
 
 
 def _steps(streams: Streams) -> int:
@@ -41,18 +45,18 @@ def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, Omiss
             seen[stream.key].append((stream, steps))
     reasons = {}
     for key, cases in seen.items():
-        stream, steps = cases[0]
         if key == "compress_len":
-            reasons[key] = Omission("it only gives the sizes of the encoded pictures")
+            reasons[key] = Omission("it only gives the sizes of the encoded pictures", is_expected=True)
         elif key.startswith("initial_state/") or not _is_per_step(cases, tolerance):
-            reasons[key] = Omission(f"it has {stream.rows} rows for {steps} steps, so not one for each")
+            reasons[key] = Omission("it has no row for each step")
     return reasons
 
 
 def _is_per_step(cases: list[tuple[Stream, int]], tolerance: int) -> bool:
     first = cases[0][0]
     is_picture = apparent_kind(first) in ("camera", "depth", "labels")
-    if roles.is_core(first.key) or (is_picture and any(stream.rows > 1 for stream, _ in cases)):
+    is_a_parts_signal = roles.is_signal(first.key) and roles.is_core(posixpath.basename(first.key))
+    if roles.is_core(first.key) or ((is_picture or is_a_parts_signal) and any(stream.rows > 1 for stream, _ in cases)):
         return True
     fitting = sum(-tolerance <= stream.rows - steps <= max(tolerance, 1) for stream, steps in cases)
     is_fixed = len({stream.rows for stream, _ in cases}) == 1 and len({steps for _, steps in cases}) > 1
@@ -61,21 +65,35 @@ def _is_per_step(cases: list[tuple[Stream, int]], tolerance: int) -> bool:
     return fitting > 0 or any(stream.rows > 1 and abs(stream.rows - steps) <= 0.2 * steps for stream, steps in cases)
 
 
-def align(streams: Streams, static: Collection[str], tolerance: int) -> Aligned:
+def align(streams: Streams, static: Collection[str], tolerance: int, vital: Collection[str] = ()) -> Aligned:
+    """Only the `vital` keys have to fit; without any, all do."""
     streams = [stream for stream in streams if stream.key not in static]
     if not streams:
         raise BadEpisodeError("it has no arrays with a row for each step. Record it again, or `exclude` it")
-    steps = _steps(streams)
+    steps, needed = _steps(streams), [stream for stream in streams if stream.key in vital]
+    if needed and not any(-tolerance <= stream.rows - steps <= max(tolerance, 1) for stream in needed):
+        steps = _steps(needed)
     longer = [one.key for one in streams if one.rows == steps + 1 and roles.role(one.key) in ("observation", "extra")]
     rows = {stream.key: stream.rows - (stream.key in longer) for stream in streams}
+    low, high = (end([steps, *(rows[stream.key] for stream in needed)]) for end in (min, max))
+    misfits = [
+        key for key in rows if needed and key not in vital and not high - tolerance <= rows[key] <= low + tolerance
+    ]
+    rows = {key: count for key, count in rows.items() if key not in misfits}
     shortest, longest = min(rows.values()), max(rows.values())
-    if longest - shortest > tolerance:
-        usual = next(key for key, count in rows.items() if count == steps)
-        odd = some(f"'{key}' has {count}" for key, count in rows.items() if count != steps)
-        raise BadEpisodeError(
-            f"its arrays have unequal lengths: '{usual}' has {steps} rows, but {odd}. Record it again, `drop` the "
-            f"key, or set `length_tolerance: {longest - shortest}` if the arrays start together"
+    if longest - shortest > tolerance and (not needed or high - low > tolerance):
+        usual = next((key for key, count in rows.items() if count == steps), "the steps")
+        remedy = (
+            "They seem to have rates of their own, and rows are paired by number. Resample them to one rate, or "
+            "`drop` the key"
         )
+        if longest - shortest <= min(_FEW_ROWS, shortest):
+            remedy = (
+                f"Record it again, `drop` the key, or set `length_tolerance: {longest - shortest}` if the arrays "
+                "start together"
+            )
+        odd = some(f"'{key}' has {count}" for key, count in rows.items() if count != steps)
+        raise BadEpisodeError(f"its arrays have unequal lengths: '{usual}' has {steps} rows, but {odd}. {remedy}")
     if not shortest:
         raise BadEpisodeError("it has no steps. Record it again, or `exclude` it")
-    return Aligned(shortest, tuple(streams), tuple(longer), longest > shortest)
+    return Aligned(shortest, tuple(streams), tuple(longer), longest > shortest, tuple(misfits))

@@ -1,7 +1,9 @@
 """How one feature is made, and the reading that turns a stream's rows into the feature's values."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -11,12 +13,14 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recipes import RecipeStep, step
-from robodata_pipelines.recordings.mapping.kinds import RANGE_MARGIN, Geometry, Kind
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
 from robodata_pipelines.remarks import Remark, warning
 
 _DIGEST_PICTURES = 8
+_POLICY_INPUT = re.compile(r"action|observation\.(state|environment_state|.*(point_?clouds?|pcd))")
 _BATCH_BYTES = 1 << 20
 
 
@@ -68,6 +72,16 @@ class Column:
     unit: str = ""
     as_stored: bool = False
     """Whether it is a feature of a LeRobot dataset whose values no setting changes."""
+    is_named: bool = False
+    """Whether `rename` or `features` names it."""
+
+    @cached_property
+    def is_vital(self) -> bool:
+        """Whether a policy may learn from it. An episode that lacks any other column is still of use."""
+        is_command = roles.role(self.inputs[0].key) == "action" and roles.is_signal(self.inputs[0].key)
+        return (
+            self.is_named or is_command or self.kind in ("camera", "depth") or bool(_POLICY_INPUT.fullmatch(self.name))
+        )
 
     @property
     def step(self) -> RecipeStep:
@@ -91,6 +105,7 @@ class Reading:
     sampled: bool
     warnings: list[Remark] = field(default_factory=list)
     _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
+    _whole: dict[str, Hasher] = field(default_factory=dict)
     _brightest: dict[str, float] = field(default_factory=dict)
 
     def _blocks(self, column: Column, number: int, frames: range) -> Iterator[Array]:
@@ -105,11 +120,9 @@ class Reading:
         position = frames.start
         for block in self.reader.blocks(stream, rows):
             part = block if wanted is None else block[[n - position for n in wanted if 0 <= n - position < len(block)]]
-            if part.dtype.kind in "OT":
-                for content in row_bytes(part):
-                    hasher.update(len(content).to_bytes(8, "little") + content)
-            else:
-                hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            _feed(hasher, part)
+            if wanted is not None:
+                _feed(self._whole.setdefault(column.name, Hasher()), block)
             position += len(block)
             yield block
 
@@ -118,9 +131,9 @@ class Reading:
             return None
         return sorted({(self.length - 1) * n // (_DIGEST_PICTURES - 1) for n in range(_DIGEST_PICTURES)})
 
-    def skim(self, column: Column) -> None:
-        """Reads only what the digest needs."""
-        wanted = self._digested(column)
+    def skim(self, column: Column, whole: bool = False) -> None:
+        """Reads only what the digest needs, or what the `whole` one does."""
+        wanted = None if whole else self._digested(column)
         for number in range(len(column.inputs)):
             for frames in [range(self.length)] if wanted is None else [range(n, n + 1) for n in wanted]:
                 for _ in self._blocks(column, number, frames):
@@ -130,6 +143,10 @@ class Reading:
         """Free of the features' names, so that renaming a camera keeps its video."""
         return fingerprint([hasher.hexdigest() for hasher in self._hashers.values()])
 
+    def whole_digest(self) -> str:
+        """Of every picture, where `digest` takes only a sample. Otherwise empty."""
+        return fingerprint([hasher.hexdigest() for hasher in self._whole.values()]) if self._whole else ""
+
     def values(self, column: Column, frames: range) -> Array:
         """A numeric or text column."""
         if column.picture:
@@ -137,7 +154,11 @@ class Reading:
         parts = []
         for number, source in enumerate(column.inputs):
             stream = self.streams[source.key]
-            values = np.concatenate([decoded(stream, block) for block in self._blocks(column, number, frames)])
+            try:
+                values = np.concatenate([decoded(stream, block) for block in self._blocks(column, number, frames)])
+            except BadEpisodeError as error:
+                error.key = source.key
+                raise
             if source.part:
                 values = values.reshape(len(values), *(stream.shape or (1,)))[..., slice(*source.part)]
             parts.append(values if column.kind == "text" else exact_cast(values, column.dtype, source.key))
@@ -208,6 +229,14 @@ class Reading:
             self._brightest[column.name] = max(high, self._brightest.get(column.name, 0))
         values = np.ascontiguousarray(np.maximum(picture, 0) if low < 0 else picture, dtype=np.float32)
         return cv2.convertScaleAbs(values.reshape(len(values), -1), alpha=255 / top).reshape(picture.shape)
+
+
+def _feed(hasher: Hasher, rows: Array) -> None:
+    if rows.dtype.kind in "OT":
+        for content in row_bytes(rows):
+            hasher.update(len(content).to_bytes(8, "little") + content)
+    else:
+        hasher.update(np.ascontiguousarray(rows, rows.dtype.newbyteorder("=")).reshape(-1).view(np.uint8).data)
 
 
 def exact_cast(values: Array, dtype: str, key: str) -> Array:

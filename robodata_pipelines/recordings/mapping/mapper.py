@@ -12,11 +12,12 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.pixels import check_size
 from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, apparent_kind, geometry
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
-from robodata_pipelines.recordings.mapping.kinds import LABEL_WORDS, Geometry, Kind, Sampler, apparent_kind, geometry
+from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.mapping.selection import specificity
 from robodata_pipelines.recordings.model import DROPPED, Facts, Omission, Stream
-from robodata_pipelines.remarks import Remark, notice, warning
+from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
 
 STATE, ACTION = "observation.state", "action"
@@ -68,7 +69,17 @@ class Mapper:
     }
     """The features that are looked for among the arrays, by their role and names."""
 
-    def __init__(self, streams: Sequence[Stream], facts: Facts, settings: DatasetSettings, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        streams: Sequence[Stream],
+        facts: Facts,
+        settings: DatasetSettings,
+        sampler: Sampler,
+        first_rules: bool = False,
+    ) -> None:
+        """`first_rules` are those of manifest format 1, which a dataset that was published with them keeps."""
+        self._first_rules = first_rules
+        self._commands: set[str] = set()
         self._streams = {stream.key: stream for stream in streams}
         self._facts, self._settings, self._sampler = facts, settings, sampler
         self._simulated = facts.simulated or roles.has_observation_group(list(self._streams))
@@ -91,29 +102,46 @@ class Mapper:
             for pattern in self._entries("rename", settings.rename, stream):
                 renamed[stream.key] = settings.rename[pattern]
         vectors = [key for key, kind in kinds.items() if kind == "numeric" and len(self._streams[key].shape) < 2]
+        vectors = [key for key in vectors if self._first_rules or not roles.is_tally(key, self._streams[key].dtype)]
         for name, (role, rules) in self.SIGNALS.items():
             taken = name in self._columns or name in renamed.values()
             if not taken and not (name == ACTION and settings.action_from_next_state):
-                self._form(name, roles.pick(rules, [k for k in vectors if self._role(k) == role and k not in renamed]))
+                keys = [key for key in vectors if self._role(key) == roles.role(key, self._simulated) == role]
+                self._form(name, roles.pick(rules, [key for key in keys if key not in renamed]))
         for stream in sorted(rest, key=lambda stream: stream.key not in renamed):
             if stream.key not in self._consumed:
                 self._carry(stream, kinds[stream.key], renamed.get(stream.key))
         self._finish()
+        for name, column in self._columns.items():
+            self._columns[name] = replace(column, is_named=name in settings.features or column.inputs[0].key in renamed)
         mapped.columns = sorted(self._columns.values(), key=lambda one: (one.name not in (ACTION, STATE), one.name))
         return mapped
 
     def _notice(self, kind: str, text: str, *features: str) -> None:
         self._mapped.remarks.append(notice(kind, text, features=features))
 
+    def _notice_on(self, key: str, kind: str, text: str, *features: str) -> None:
+        self._mapped.remarks.append(about(key, notice(kind, text, features=features)))
+
     def _role(self, key: str) -> roles.Role:
-        return roles.role(key, self._simulated)
+        role = roles.role(key, self._simulated)
+        if role != "observation" or self._first_rules or roles.number_name(key, role) in self._settings.features:
+            return role
+        truth = "action" if key in self._commands else roles.hindsight(key)
+        # What a camera shows is an observation, even if it is called `leader_cam`.
+        is_picture = apparent_kind(self._streams[key]) in ("camera", "depth", "labels")
+        return truth if truth and (truth == "next" or not is_picture) else role
 
     def _entries(self, setting: str, patterns: Iterable[str], stream: Stream) -> list[str]:
         """The entries of a setting that name a stream, the general ones first."""
-        names = [roles.number_name(stream.key, self._role(stream.key))]
+        names = [
+            roles.number_name(stream.key, role)
+            for role in (self._role(stream.key), roles.role(stream.key, self._simulated))
+        ]
         if geometry(stream.shape):
             camera = roles.camera_name(stream.key)
-            names += [self._settings.rename.get(stream.key, camera)]
+            renamed = self._settings.rename.get(stream.key, camera)
+            names += [] if renamed in self._streams else [renamed]
             is_depth = apparent_kind(stream) == "depth"
             names += [roles.depth_name(stream.key)] if is_depth else [camera, f"observation.images.{camera}"]
             names = [name for name in names if not (is_depth and name == camera and setting != "cameras")]
@@ -146,9 +174,10 @@ class Mapper:
             return "labels" if stream.dtype == "uint8" else "numeric"
         if stream.dtype == "uint8" or self._camera_settings(stream).pixel_range or self._sampler.pixel_range(stream):
             return "camera"
-        self._notice(
+        self._notice_on(
+            stream.key,
             "not_pixels",
-            f"'{stream.key}' is shaped like pictures, but its values are no pixels in 0..1 or 0..255, so it stays "
+            "is shaped like pictures, but its values are no pixels in 0..1 or 0..255, so it stays "
             "numeric. `kinds` can make it depth or a camera.",
         )
         return "numeric"
@@ -193,6 +222,9 @@ class Mapper:
         candidates = candidates if roles.is_core(stream.key) else candidates[:1]
         if _JOINTS.search(stream.key) and not re.search("ee_|eef|pose", stream.key):
             candidates.append(stored.get("joint", ()))
+        if not self._first_rules:
+            widths = {key: one.shape[0] for key, one in self._streams.items() if len(one.shape) == 1}
+            candidates.append(roles.joint_names(stream.key, widths))
         return next((names for names in candidates if (len(names),) == (stream.shape or (1,))), ())
 
     def _define(self, name: str, feature: FeatureSettings) -> None:
@@ -207,8 +239,13 @@ class Mapper:
                 )
             inputs.append(replace(source, key=found[0]))
         self._add(self._numbers(name, inputs))
-        if len(inputs) == 1 and not inputs[0].part:
+        self._commands |= {source.key for source in inputs if name == ACTION}
+        if len(inputs) == 1 and not inputs[0].part and self._is_used_up(inputs[0].key, name):
             self._consumed.add(inputs[0].key)
+
+    def _is_used_up(self, key: str, name: str) -> bool:
+        """Whether a key that is all of the feature `name` becomes no feature of its own."""
+        return True
 
     def _form(self, name: str, keys: list[str]) -> None:
         if keys:
@@ -260,28 +297,28 @@ class Mapper:
             name = name or roles.depth_name(key)
             name = name if name not in self._columns else roles.full_name(key, "observation")
             if stream.dtype == "float64":
-                text = f"'{key}' is rounded to float32, as lerobot delivers it. `kinds: numeric` keeps it all."
-                self._notice("depth_rounded", text, name)
+                text = "is rounded to float32, as lerobot delivers it. `kinds: numeric` keeps it all."
+                self._notice_on(key, "depth_rounded", text, name)
             if not unit:
-                text = f"'{key}' is depth in a unit that is not stored. `depth_unit` can say m or mm."
-                self._notice("no_depth_unit", text, name)
+                text = "is depth in a unit that is not stored. `depth_unit` can say m or mm."
+                self._notice_on(key, "no_depth_unit", text, name)
             self._add(Column(name, "depth", inputs, (*size, 1), "float32", how, unit=unit))
             return
         name = self._camera_name(key, name)
         if shape.channels == 4:
-            constant = self._sampler.constant_fourth(stream, shape)
+            constant = self._sampler.constant_fourth(stream)
             if constant is None:
                 self._add_mask(stream, name, size, replace(how, fourth=True))
             else:
-                self._notice(
-                    "alpha", f"The fourth channel of '{key}' is {constant:g} throughout, and is left out.", name
+                self._notice_on(
+                    key, "alpha", f"has a fourth channel that is {constant:g} throughout, and is left out.", name
                 )
                 how = replace(how, fourth_value=constant)
         if kind == "camera" and stream.dtype != "uint8":
             top = options.pixel_range or self._sampler.pixel_range(stream)
             if top is None:
                 raise BadEpisodeError(f"'{key}' is not in 0..1 or 0..255. Set its `pixel_range`, or make it numeric")
-            self._notice("range", f"'{key}' holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).", name)
+            self._notice_on(key, "range", f"holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).", name)
             how = replace(how, pixel_range=top)
         if stream.form == "encoded" and kind == "camera" and "color_order" not in options.model_fields_set:
             self._notice(

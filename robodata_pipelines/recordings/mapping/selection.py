@@ -1,9 +1,9 @@
 """The settings that name episodes: which are left out, and which get another task."""
 
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 
-from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.errors import RobodataError, counted, some
+from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
@@ -14,24 +14,28 @@ def specificity(pattern: str) -> tuple[bool, int]:
     return "*" not in pattern, len(pattern)
 
 
-def _naming(patterns: Iterable[str], episode: RawEpisode) -> list[str]:
-    return [
-        pattern
-        for pattern in patterns
-        if any(pattern == alias or fnmatchcase(alias, pattern) for alias in episode.aliases)
-        or episode.recording.startswith(f"{pattern.rstrip('/')}/")
-    ]
+def _naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set[str]:
+    """The entries of `exclude` or `tasks` that name an episode."""
+    patterns, parts = settings.at(episode.recording).naming[setting], episode.recording.split("/")
+    return (
+        patterns.fitting(episode.aliases, ("/".join(parts[:end]) for end in range(1, len(parts))))
+        if patterns
+        else set()
+    )
 
 
 def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
-    return bool(_naming(settings.exclude, episode)) or (settings.only_successful and episode.facts.success is False)
+    has_failed = settings.at(episode.recording).only_successful and episode.facts.success is False
+    return has_failed or bool(_naming("exclude", episode, settings))
 
 
-def given_task(episode: RawEpisode, settings: DatasetSettings) -> str | None:
+def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: bool = False) -> str | None:
     """The task from the settings, if it outranks the episode's own."""
-    if patterns := _naming(settings.tasks, episode):
-        return settings.tasks[max(patterns, key=specificity)]
-    return None if settings.inherited("task") and episode.facts.tasks else settings.task
+    own = settings.at(episode.recording)
+    if patterns := _naming("tasks", episode, settings):
+        tied = [one for one in patterns if specificity(one) == max(map(specificity, patterns))]
+        return own.tasks[tied[0] if len(tied) == 1 else min(tied, key=list(own.tasks).index)]
+    return None if by_name_only or (own.inherited("task") and episode.facts.tasks) else own.task
 
 
 def select(
@@ -39,25 +43,36 @@ def select(
 ) -> tuple[list[RawEpisode], dict[str, str], list[Remark]]:
     """The episodes to go on with; the signatures of those that the settings leave out; and what to tell the user."""
     wanted, excluded, remarks = [], {}, []
-    for setting, patterns in (("exclude", settings.exclude), ("tasks", settings.tasks)):
-        unused = set(patterns) - {pattern for episode in episodes for pattern in _naming(patterns, episode)}
-        if unused and not settings.inherited(setting):
+    for setting in ("exclude", "tasks"):
+        given = (one for one in (settings, *settings._folders.values()) if not one.inherited(setting))
+        unused = {name for one in given for name in getattr(one, setting)} - set(
+            getattr(settings, setting) if settings.inherited(setting) else ()
+        )
+        unused -= {name for episode in episodes for name in _naming(setting, episode, settings)}
+        if unused:
             sources = some((episode.source for episode in episodes), 3)
             text = f"`{setting}` names no episode with {some(sorted(unused))}. The episodes are {sources}."
             remarks.append(warning("unused_entry", text))
-    readable = [episode for episode in episodes if episode.layout]
-    if settings.only_successful and readable and all(one.facts.success is None for one in readable):
+    sifted = [one for one in episodes if one.layout and settings.at(one.recording).only_successful]
+    marks = {one.facts.success for one in sifted}
+    unmarked = {one.source for one in sifted if one.facts.success is None and not one.problem}
+    if unmarked and True not in marks:
+        text = "Only failures are marked in the recordings, so `only_successful` keeps these, which have no mark."
+        remarks.append(notice("success_unknown", text, sorted(unmarked, key=natural)))
+    if marks == {None}:
         raise RobodataError("`only_successful` is set, but the recordings do not say which succeeded. Use `exclude`.")
     for episode in episodes:
         if is_excluded(episode, settings):
             excluded[episode.source] = episode.signature
         elif episode.problem:
             remarks.append(set_aside("unreadable", episode.source, episode.problem))
-        elif settings.only_successful and episode.facts.success is None:
+        elif episode.source in unmarked and True in marks:
             reason = "it does not say whether it succeeded, which `only_successful` needs"
             remarks.append(set_aside("success_unknown", episode.source, reason))
         else:
             wanted.append(episode)
     if excluded:
-        remarks.append(notice("excluded", f"The settings leave out {len(excluded)} episodes.", sorted(excluded)))
+        remarks.append(
+            notice("excluded", f"The settings leave out {counted(len(excluded), 'episode')}.", sorted(excluded))
+        )
     return wanted, excluded, remarks

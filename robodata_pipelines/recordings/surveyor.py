@@ -1,0 +1,190 @@
+"""Opens one recording and lists its episodes, reading no more than its structure and a few small arrays."""
+
+import itertools
+import json
+import math
+import posixpath
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from fractions import Fraction
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import layouts, roles
+from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, sidecar_paths
+from robodata_pipelines.recordings.facts import SUCCESS_KEYS, TASK_KEYS, FactFinder, Note, single_value
+from robodata_pipelines.recordings.formats import side_videos
+from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, Tree
+from robodata_pipelines.recordings.kinds import is_vital, may_be_vital
+from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
+from robodata_pipelines.recordings.model import DROPPED, Contents, Facts, Omission, RawEpisode, Stream
+from robodata_pipelines.recordings.probe import probe
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.tails import check_tail
+from robodata_pipelines.remarks import notice
+from robodata_pipelines.settings.options import DatasetSettings
+
+_MAX_SIDECAR_BYTES = 256 << 20
+_CLOCK_ROWS = 100
+
+
+class Surveyor:
+    """Cuts one open recording into episodes, and describes each."""
+
+    def __init__(
+        self, recording: Recording, listing: Listing, settings: DatasetSettings, reader: StreamReader, tree: Tree
+    ) -> None:
+        self._recording, self._listing, self._settings = recording, listing, settings
+        self._reader, self._tree = reader, tree
+        self._notices: list[tuple[str, str]] = []
+        self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
+        self._facts = FactFinder(recording.path, tree, self._read, self._sidecars())
+        self._linked = sorted({stored.file for stored in tree.arrays.values()} - {recording.path})
+        self._signature = fingerprint(recording.signature, [(listing.folder / file).entry() for file in self._linked])
+
+    def _read(self, stored: Stored) -> Array:
+        return self._reader.container(stored.file).whole(stored)
+
+    def _sidecars(self) -> list[Note]:
+        notes = []
+        for path in sidecar_paths(self._recording.path):
+            if path in self._listing.files and self._listing.files[path].size <= _MAX_SIDECAR_BYTES:
+                try:
+                    note = json.loads((self._listing.folder / path).read_if_present() or b"")
+                except (ValueError, RecursionError):
+                    self._notices.append(("bad_sidecar", f"{path} is not valid JSON, so nothing was taken from it."))
+                    continue
+                notes += [Note(path, note)] if isinstance(note, dict) else []
+        return notes
+
+    def contents(self, shares_videos: bool) -> Contents:
+        tree = self._tree
+        for path, problem in tree.broken.items():
+            self._leave_out_or_refuse(path, problem)
+        split = self._split()
+        if split.has_side_videos and shares_videos:
+            raise BadEpisodeError("it shares a 'videos' folder with another recording. Give each its own folder")
+        videos = self._side_videos() if split.has_side_videos else {}
+        episodes = tuple(self._episode(cut, split.layout, videos.get(cut.label, {})) for cut in split.cuts)
+        self._notices += [("layout", text) for text in split.notices]
+        notices = tuple(notice(kind, text, [self._recording.path]) for kind, text in self._notices)
+        left_out = {
+            path: single_value(path) if path in tree.arrays and math.prod(tree.arrays[path].shape) == 1 else why
+            for path, why in split.left_out.items()
+        }
+        left_out |= {path: Omission(reason) for path, reason in (tree.skipped | tree.broken).items()}
+        return Contents(episodes, left_out, notices, linked_files=tuple(self._linked))
+
+    def _is_dropped(self, path: str) -> bool:
+        forms = ("{}", "*/{}", "{}/*", "*/{}/*")
+        return any(fnmatchcase(path, form.format(one)) for one in self._settings.drop for form in forms)
+
+    def _leave_out_or_refuse(self, path: str, problem: str) -> Omission:
+        """For an array that cannot be opened. It costs an episode only if a policy may need it."""
+        simulated = any(re.search(r"(^|/)obs(ervations?)?/", other) for other in self._tree.arrays)
+        if may_be_vital(path, simulated) and not self._is_dropped(path):
+            raise BadEpisodeError(problem)
+        return Omission(problem)
+
+    def _split(self) -> Split:
+        recording = Opened(self._tree, self._read, self._settings, self._recording.path, self._recording.kind != "file")
+        try:
+            return layouts.split(recording)
+        except BadEpisodeError:
+            # The array that spoils the split may be one that the user has dropped.
+            dropped = set(filter(self._is_dropped, self._tree.arrays))
+            kept = {path: stored for path, stored in self._tree.arrays.items() if path not in dropped}
+            split = layouts.split(replace(recording, tree=replace(self._tree, arrays=kept)))
+            return replace(split, left_out=split.left_out | dict.fromkeys(sorted(dropped), DROPPED))
+
+    def _side_videos(self) -> dict[str, dict[str, str]]:
+        videos: dict[str, dict[str, str]] = defaultdict(dict)
+        for path in sorted(self._listing.files):
+            if video := SIDE_VIDEO.search(path):
+                videos[str(int(video[1]))][video[2]] = path
+        return videos
+
+    def _episode(self, cut: Cut, layout: str, videos: dict[str, str]) -> RawEpisode:
+        shares_file = bool(cut.label) and self._recording.kind == "file"
+        episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature, shares_file)
+        try:
+            if cut.problem:
+                raise BadEpisodeError(cut.problem)
+            if len(cut.arrays) > MAX_KEYS:
+                raise BadEpisodeError(f"it has {len(cut.arrays):,} keys, beyond the limit of {MAX_KEYS:,}. Stack them")
+            streams, left_out, states = self._streams(cut)
+            facts = self._from_rows(self._facts.of(cut), streams)
+            if videos and cut.span:
+                streams += self._videos(videos, streams, cut.span[1] - cut.span[0], facts)
+            facts = replace(facts, remarks=(*facts.remarks, *check_tail(self._reader, streams, episode.source)))
+        except BadEpisodeError as error:
+            return replace(episode, problem=str(error))
+        files = [self._listing.files[path].signature for path in videos.values()]
+        signature = fingerprint({key: one.signature for key, one in states.items()} or self._signature, cut.span, files)
+        how = [one.decoding for one in states.values()] + [str(one.frame_stamps) for one in streams if one.frame_stamps]
+        reading = fingerprint(how) if how else ""
+        return replace(
+            episode, streams=tuple(streams), signature=signature, reading=reading, facts=facts, left_out=left_out
+        )
+
+    def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, Omission], dict[str, SpanState]]:
+        streams, left_out, states = [], {}, {}
+        for array_key, stored in cut.arrays.items():
+            place = array_key, stored.file, stored.path
+            if place not in self._probed:
+                try:
+                    self._probed[place] = probe(array_key, stored, self._tree, self._reader)
+                except BadEpisodeError as error:
+                    self._probed[place] = {array_key: self._leave_out_or_refuse(array_key, str(error))}
+            for key, stream in self._probed[place].items():
+                if isinstance(stream, Omission):
+                    left_out[key] = stream
+                    continue
+                start, stop = cut.span or (0, stream.rows)
+                rows = max(0, min(stop, stream.rows) - start)
+                try:
+                    state = self._reader.container(stream.file).span_state(stream.path, start, start + rows)
+                except BadEpisodeError as error:
+                    if is_vital(stream):
+                        raise
+                    left_out[key] = Omission(str(error))
+                    continue
+                if state:
+                    states[key] = state
+                    stream = replace(stream, lacks_chunks=state.lacks_chunks, has_no_chunk=state.has_no_chunk)
+                streams.append(replace(stream, start=start, rows=rows))
+        return streams, left_out, states
+
+    def _videos(self, videos: dict[str, str], streams: list[Stream], rows: int, facts: Facts) -> list[Stream]:
+        clocks = [one for one in streams if one.key == "timestamp" and one.dtype == "float64" and one.rows == rows]
+        clock = self._reader.values(clocks[0], range(rows)).ravel()[:rows] if clocks else None
+        given = self._settings.fps if self._settings.given("fps") or not facts.fps else None
+        folder, fps = self._listing.folder, given or (Fraction(facts.fps) if facts.fps else None)
+        return [side_videos.describe(folder, path, camera, rows, clock, fps) for camera, path in videos.items()]
+
+    def _from_rows(self, facts: Facts, streams: list[Stream]) -> Facts:
+        """Success, the task and the time may be stored with every step."""
+        for stream in streams:
+            name = posixpath.basename(stream.key).lower()
+            is_flag = stream.form == "array" and stream.shape in ((), (1,))
+            if name in SUCCESS_KEYS and is_flag and facts.success is None:
+                facts = replace(facts, success=bool(np.any(self._reader.values(stream, range(stream.rows)) > 0)))
+            elif name in TASK_KEYS and stream.form == "text" and stream.rows:
+                texts = [str(text).strip() for text in self._reader.values(stream, range(stream.rows))]
+                if stream.rows not in {other.rows for other in streams if other.form != "text"}:
+                    texts = texts[:1]
+                rows = itertools.groupby(((text, row) for row, text in enumerate(texts) if text), lambda pair: pair[0])
+                if tasks := tuple(next(run) for _, run in rows):
+                    facts = replace(facts, tasks=tasks, task_from=f"the array '{stream.key}'")
+            elif is_flag and roles.is_clock(stream.key) and stream.rows > 2 and not facts.clock:
+                with suppress(BadEpisodeError):
+                    times = self._reader.values(stream, range(min(stream.rows, _CLOCK_ROWS))).ravel()
+                    step = float(np.median(np.diff(times.astype(np.float64))))
+                    facts = replace(facts, clock=(stream.key, step) if 0 < step < math.inf else None)
+        return facts

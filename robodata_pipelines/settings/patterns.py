@@ -1,0 +1,30 @@
+"""Finds the names and globs that fit a name, in a time that does not grow with how many there are."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+
+class Patterns:
+    """Globs are filed under the plain text at their two ends, and only those that have the right ends are tried."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._plain = set(patterns)
+        self._globs: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for pattern in self._plain:
+            if len(pieces := re.split(r"[*?[\]]", pattern)) > 1:
+                self._globs[pieces[0], pieces[-1]].append(pattern)
+        self._sizes = {(len(start), len(end)) for start, end in self._globs}
+
+    def __bool__(self) -> bool:
+        return bool(self._plain)
+
+    def fitting(self, names: Iterable[str], folders: Iterable[str] = ()) -> set[str]:
+        """A folder is named only in full, with or without a slash after it."""
+        found = {form for folder in folders for form in (folder, f"{folder}/") if form in self._plain}
+        for name in names:
+            ends = ((name[:start], name[len(name) - end :]) for start, end in self._sizes)
+            found |= {glob for key in ends for glob in self._globs.get(key, ()) if fnmatchcase(name, glob)}
+            found |= {name} & self._plain
+        return found

@@ -1,0 +1,122 @@
+"""Servers that keep fewer promises than S3 does."""
+
+import http.server
+import threading
+import uuid
+from functools import partial
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import robodata_pipelines as robodata
+from robodata_pipelines import RobodataError
+from robodata_pipelines.errors import StorageError
+from robodata_pipelines.storage import bucket_store
+from robodata_pipelines.storage.places import locate
+from robodata_pipelines.storage.remote import RemoteLocation
+from tests.support.reading import convert, crop
+from tests.support.recordings import add_aloha, aloha
+from tests.support.servers import S3_ENVIRONMENT
+
+
+@pytest.fixture
+def plain_http(raw):
+    """Python's own server, which ignores `Range`."""
+    server = http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=raw)
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield f"http://127.0.0.1:{server.server_port}"
+    server.shutdown()
+
+
+def test_an_http_server_that_ignores_ranges(raw, out, plain_http):
+    add_aloha(raw, 0, 60, size=(96, 128))
+    assert convert(f"{plain_http}/episode_0.hdf5", out).holds([(0, 60)])
+    assert locate(f"{plain_http}/episode_0.hdf5").read_bytes(1, 4) == b"HDF"
+
+
+@pytest.mark.parametrize(
+    "told",
+    [
+        [{}, {}],
+        [{"blob_id": "a"}, {"blob_id": "b"}],
+        [{"modify": "Jan 1 10:00"}] * 2,
+        [{"modify": "20260101100000"}, {"modify": "20260101100001"}],
+    ],
+)
+def test_a_changed_file_of_equal_size_is_seen_by_what_the_server_tells_or_by_its_content(raw, out, monkeypatch, told):
+    """The keys are those of hf:// and of FTP, with and without MLSD."""
+    url, info = f"memory://{uuid.uuid4().hex}/a.h5", MemoryFileSystem.info
+    for episode, keys in enumerate(told):
+        fsspec.filesystem("memory").pipe(url, add_aloha(raw, episode).read_bytes())
+        monkeypatch.setattr(MemoryFileSystem, "info", lambda *given, keys=keys: info(*given) | {"created": None} | keys)
+        assert convert(url, out).holds([(episode, 6)])
+
+
+def refusal(code):
+    error = OSError(code)
+    error.response = {"Error": {"Code": code}}
+    return error
+
+
+def test_a_server_that_wants_tags_without_quotes(bucket, raw, monkeypatch):
+    import s3fs
+
+    call = s3fs.S3FileSystem.call_s3
+
+    def like_ceph(self, method, **given):
+        if '"' in given.get("IfMatch", ""):
+            raise refusal("PreconditionFailed")
+        return call(self, method, **given)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", like_ceph)
+    for episode in range(2):
+        add_aloha(raw, episode)
+        assert robodata.convert(raw, bucket, fps=30, workers=0).converted == 1
+    assert not bucket_store.put_if(locate(f"{bucket}/current.json"), b"", "0" * 32)
+
+
+def test_tags_that_change_with_every_copy_cost_no_work(bucket, raw, out, monkeypatch, encodings):
+    entry = RemoteLocation._entry
+    monkeypatch.setattr(
+        RemoteLocation,
+        "_entry",
+        lambda self, info: entry(self, info | ({"ETag": self.path} if "/versions/" in self.path else {})),
+    )
+    for episode in range(2):
+        add_aloha(raw, episode)
+        encodings.clear()
+        assert not robodata.convert(raw, bucket, fps=30, task="a", workers=0).warnings
+        assert (crop(bucket, out).result.converted, len(encodings)) == (1, 4)
+
+
+def test_rotated_credentials_are_read_again(bucket, tmp_path, monkeypatch):
+    def use(secret):
+        file.write_text(f"[default]\naws_access_key_id = dummy-key-id\naws_secret_access_key = {secret}\n")
+
+    file, target = tmp_path / "credentials", locate(f"{bucket}/a")
+    target.write_bytes(b"content")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    use("withdrawn")
+    type(target.fs).clear_instance_cache()
+    with pytest.raises(RobodataError, match="Cannot reach"):
+        target.read_bytes()
+    use(S3_ENVIRONMENT["AWS_SECRET_ACCESS_KEY"])
+    assert target.read_bytes() == b"content"
+
+
+def test_a_delete_that_the_bucket_refuses(bucket, raw, monkeypatch):
+    def refuse(*_):
+        raise StorageError("AccessDenied")
+
+    robodata.convert(aloha(raw), bucket, fps=30, workers=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteLocation, "_delete", refuse)
+        result = robodata.convert(raw, bucket, fps=30, task="b", workers=0)
+    assert (result.status, "could not be tidied" in result.warnings[0]) == ("written", True)
+    robodata.convert(raw, bucket, fps=30, task="c", workers=0)
+    assert len(fsspec.filesystem("s3").glob(f"{bucket}/versions/*/meta/info.json")) == 1

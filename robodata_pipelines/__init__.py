@@ -15,13 +15,16 @@ if TYPE_CHECKING:
     from robodata_pipelines.operations.crop import crop as crop
     from robodata_pipelines.operations.inspect import Inspection as Inspection
     from robodata_pipelines.operations.inspect import inspect as inspect
+    from robodata_pipelines.operations.pull import PullResult as PullResult
+    from robodata_pipelines.operations.pull import pull as pull
     from robodata_pipelines.operations.stats import StatsResult as StatsResult
     from robodata_pipelines.operations.stats import stats as stats
     from robodata_pipelines.operations.verify import VerifyResult as VerifyResult
     from robodata_pipelines.operations.verify import verify as verify
-    from robodata_pipelines.operations.versions import PullResult as PullResult
+    from robodata_pipelines.operations.versions import KeptVersion as KeptVersion
     from robodata_pipelines.operations.versions import pin as pin
-    from robodata_pipelines.operations.versions import pull as pull
+    from robodata_pipelines.operations.versions import unpin as unpin
+    from robodata_pipelines.operations.versions import versions as versions
     from robodata_pipelines.progress import Progress as Progress
     from robodata_pipelines.recorders.hdf5_recorder import Hdf5Recorder as Hdf5Recorder
     from robodata_pipelines.recorders.replay_buffer import ReplayBuffer as ReplayBuffer

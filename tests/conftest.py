@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -23,6 +24,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"lerobots", "s3_server"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cores(tmp_path_factory):
+    """Builds share the machine's cores through lock files there. Tests that run side by side need not wait in line."""
+    tmp_path_factory.getbasetemp()
+    tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="tests-")
+    yield
+    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
 
 
 @pytest.fixture

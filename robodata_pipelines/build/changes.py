@@ -13,25 +13,21 @@ from robodata_pipelines.settings.options import DatasetSettings
 _WITHOUT_EFFECT = {"keep_versions", "strict"}
 
 
-def changed_settings(previous: ManifestRoot | None, settings: DatasetSettings, with_crop: bool) -> list[Remark]:
+def differing_settings(before: DatasetSettings, now: DatasetSettings, with_crop: bool) -> dict[str, tuple[str, str]]:
+    """By key: its two values as short texts, each empty where it is not set."""
+    old, new = (_values(one, _WITHOUT_EFFECT | (set() if with_crop else {"crop"})) for one in (before, now))
+
+    def shown(values: dict[str, Any], key: str) -> str:
+        return textwrap.shorten(json.dumps(values[key], ensure_ascii=False), 100) if key in values else ""
+
+    return {key: (shown(old, key), shown(new, key)) for key in sorted(old | new) if old.get(key) != new.get(key)}
+
+
+def changed_settings(previous: ManifestRoot | None, settings: DatasetSettings, with_crop: bool) -> Iterator[Remark]:
     """One that is gone gets a warning, since a forgotten `--config` looks just so."""
-    if previous is None:
-        return []
-    old, new = (
-        _values(one, _WITHOUT_EFFECT | (set() if with_crop else {"crop"})) for one in (previous.made_with, settings)
-    )
-    remarks = []
-    for key in sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
-        was, now = (
-            textwrap.shorten(json.dumps(one[key], ensure_ascii=False), 100) if key in one else "not set"
-            for one in (old, new)
-        )
-        remarks.append(
-            (notice if key in new else warning)(
-                "settings_changed", f"`{key}` was {was} in the last build, and is now {now}."
-            )
-        )
-    return remarks
+    for key, (was, now) in differing_settings(previous.made_with, settings, with_crop).items() if previous else ():
+        text = f"`{key}` was {was or 'not set'} in the last build, and is now {now or 'not set'}."
+        yield notice("settings_changed", text) if now else warning("settings_changed", text)
 
 
 def _values(settings: DatasetSettings, ignored: set[str]) -> dict[str, Any]:

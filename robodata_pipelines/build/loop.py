@@ -24,6 +24,7 @@ from robodata_pipelines.build.order import EpisodeOrder, draw_up
 from robodata_pipelines.build.part_cache import PartCache
 from robodata_pipelines.build.result import BuildResult, black_cameras, result_of, with_records
 from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.progress import OnProgress, Progress
 from robodata_pipelines.published.records import Manifest, Origin
 from robodata_pipelines.published.state import Published, check_apart, claim, refuse_foreign
@@ -38,7 +39,7 @@ from robodata_pipelines.workers.startup import open_workers
 from robodata_pipelines.workers.tasks import Workers
 
 _PLACE = "source"
-"""In the cache: where the same recordings were found last, if the manifest names another place."""
+"""In the cache: a fingerprint of the manifest's source, and of another place where the same recordings were found."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class _Build:
         refuse_if_strict(offer.settings, remarks)
         if self.published and not (run.allow_removal or run.follows_source):
             refuse_lost_features(self.published, offer, run.force)
-        changes = changed_settings(self.previous, offer.settings, with_crop=self.operation == "crop")
+        changes = list(changed_settings(self.previous, offer.settings, with_crop=self.operation == "crop"))
         if changes and run.progress:
             run.progress(Progress(f"Settings have changed: {' '.join(change.text for change in changes)}"))
         cache = PartCache(self.store, self.published, offer.former_recipes, run.force)
@@ -169,7 +170,7 @@ class _Build:
 
     def _order(self, offer: Offer, cache: PartCache) -> EpisodeOrder:
         run, origins = self.run, [origin.place for origin in (self.previous.origins if self.previous else ())]
-        is_other = self._place not in origins and (self.store.cache / _PLACE).read_if_present() != self._place.encode()
+        is_other = self._place not in origins and (self.store.cache / _PLACE).read_if_present() != self._move
         settings = self.previous.made_with if self.previous else offer.settings
         order = draw_up(cache.published, settings, offer, cache, is_other and bool(origins))
         is_settling = (
@@ -188,6 +189,10 @@ class _Build:
     def _place(self) -> str:
         return self.source.location.seen_from(self.store.location)
 
+    @property
+    def _move(self) -> bytes:
+        return fingerprint(self.previous and self.previous.origins, self._place).encode()
+
     def _publish(
         self, blueprint: Blueprint, cache: PartCache, result: BuildResult, remarks: list[Remark]
     ) -> BuildResult:
@@ -198,7 +203,7 @@ class _Build:
         if manifest and is_same and _notes(manifest) == _notes(wanted):
             cache.remember(blueprint.offer.episodes)
             if self._place != manifest.origins[0].place:
-                (self.store.cache / _PLACE).write_bytes(self._place.encode())
+                (self.store.cache / _PLACE).write_bytes(self._move)
         else:
             with self.store.staging() as stage:
                 if self.published and is_same:
@@ -207,7 +212,6 @@ class _Build:
                     assembly = Assembly(blueprint, self.published, cache, self.workers, self.run.progress)
                     manifest, measured = assembly.write(stage, wanted)
                     remarks += measured
-            (self.store.cache / _PLACE).remove()
             # New notes alone must not push an old version out.
             remarks += self.store.publish(stage, keep + 1 if keep and is_same else keep)
         remarks = [one for one in remarks if not is_same or one.kind != "settings_changed"] + black_cameras(manifest)

@@ -1,5 +1,6 @@
 """The `robodata` command: arguments in, results out. Each command imports only what it runs."""
 
+import dataclasses
 import os
 import re
 import signal
@@ -290,6 +291,28 @@ def pin(dataset: OneDataset, name: Annotated[str, typer.Argument(metavar="NAME")
         }
 
     raise typer.Exit(_report(dataset, action, lambda result: print(result["path"]), as_json))
+
+
+@app.command()
+def unpin(dataset: OneDataset, name: Annotated[str, typer.Argument(metavar="NAME")], as_json: AsJson = False) -> None:
+    """Release a pin. Its version is deleted, unless it is kept for another reason."""
+
+    def action(_: OnProgress) -> Any:
+        robodata.unpin(dataset, name, storage_options=_around().storage_options(dataset))
+        return {"status": "written", "path": dataset}
+
+    raise typer.Exit(_report(dataset, action, lambda _: terminal.show(f"released: {name}"), as_json))
+
+
+@app.command()
+def versions(dataset: OneDataset, as_json: AsJson = False) -> None:
+    """List the versions that are kept, newest first, with what changed in each and its pins."""
+
+    def action(_: OnProgress) -> Any:
+        kept = robodata.versions(dataset, storage_options=_around().storage_options(dataset))
+        return {"status": "computed", "path": dataset, "versions": [dataclasses.asdict(one) for one in kept]}
+
+    raise typer.Exit(_report(dataset, action, terminal.print_versions, as_json))
 
 
 @app.command()

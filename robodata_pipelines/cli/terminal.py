@@ -106,6 +106,20 @@ def print_verified(result: "robodata.VerifyResult") -> None:
     show(f"verified: {result.path} ({_counts(result.episodes, result.frames)}; {', '.join(result.checks)})")
 
 
+def print_versions(result: dict[str, Any]) -> None:
+    rows = [
+        (
+            one["version"] + " (current)" * one["current"],
+            one["time"],
+            one["episodes"],
+            one["changes"],
+            ", ".join(one["pins"]),
+        )
+        for one in result["versions"]
+    ]
+    _table(("version", "published", "episodes", "changes", "pins"), rows)
+
+
 def print_inspection(result: "robodata.Inspection") -> None:
     rate = f"{result.fps:g} fps" if result.fps else "rate unknown"
     show(f"{result.path}\n{result.layout}: {_counts(len(result.episodes), result.frames)}, {rate}\n")

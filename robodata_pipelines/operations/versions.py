@@ -1,17 +1,15 @@
-"""Pinning a version for a training run, and fetching one to a local folder."""
+"""The versions that a dataset keeps: listing them, and pinning one for a training run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, storage_faults, suggest
-from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.manifest import MANIFEST, read_manifest, read_root
-from robodata_pipelines.published.records import Manifest
-from robodata_pipelines.published.state import Published, check_apart, claim, examine, refuse_foreign
-from robodata_pipelines.storage.disk_store import carry
+from robodata_pipelines.build.changes import differing_settings
+from robodata_pipelines.errors import RobodataError, counted, some, storage_faults, suggest
+from robodata_pipelines.published.manifest import MANIFEST, require_manifest
+from robodata_pipelines.published.records import EpisodeRecord, Manifest
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import check_name
@@ -22,135 +20,86 @@ def pin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None 
     with storage_faults():
         location = locate(dataset, storage_options)
         check_name(name, "a pin's name")
-        _manifest_of(current_root(location))
+        require_manifest(current_root(location))
         store = open_store(location)
         with store.locked():
             pinned = store.pin(name)
     return pinned.path if isinstance(pinned, LocalLocation) else str(pinned)
 
 
-@dataclass(frozen=True)
-class PullResult:
-    """What `pull` returns: the version that the local folder now holds, and how much had to be fetched."""
+def unpin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None = None) -> None:
+    """Releases a pin. Its version is deleted, unless it is the current one or is kept for another reason."""
+    with storage_faults():
+        location = locate(dataset, storage_options)
+        require_manifest(current_root(location))
+        store = open_store(location)
+        with store.locked():
+            if name not in (pins := store.pins()):
+                raise RobodataError(f"{location} has no pin '{name}'. {suggest(name, sorted(pins))}")
+            store.unpin(name)
 
-    status: str
-    path: str
+
+@dataclass(frozen=True)
+class KeptVersion:
+    """One published state of a dataset. `pull` takes its `version`, or one of its `pins`."""
+
     version: str
+    time: str
+    """When it was published, in UTC."""
     episodes: int
     frames: int
-    fetched_files: int
-    fetched_bytes: int
+    changes: str
+    """In words: how it differs from the next older version that is kept."""
+    pins: list[str]
+    current: bool
+    path: str
 
 
-def pull(
-    url: Place,
-    destination: Place,
-    version: str | None = None,
-    *,
-    force: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-    progress: OnProgress | None = None,
-) -> PullResult:
-    """Makes or updates a plain local copy, fetching only the files that differ. `version` is an id or a pin's name."""
+def versions(dataset: Place, *, storage_options: Mapping[str, Any] | None = None) -> list[KeptVersion]:
+    """The current version, the older ones that `keep_versions` keeps, and those that are pinned; newest first."""
     with storage_faults():
-        origin, target = locate(url, storage_options), locate(destination)
-        if not isinstance(target, LocalLocation):
-            raise RobodataError(f"`pull` makes a local folder for lerobot, and {target} is a URL. Give a path.")
-        check_apart(origin, target)
-        while True:
-            root = _named(origin, version) if version else current_root(origin)
-            try:
-                return _pull(origin, root, target, force, progress)
-            except (FileNotFoundError, RobodataError) as error:
-                # A publish may have pruned the version that was being fetched.
-                if version or isinstance(error, UnreachableError) or current_root(origin) == root:
-                    raise
-
-
-def _named(dataset: Location, name: str) -> Location:
-    """The root with this pin's name, this folder's name, or this `version` from a build's result."""
-    kept = open_store(dataset).kept()
-    if name in kept:
-        return kept[name]
-    for root in (current_root(dataset), *kept.values()):
-        if manifest := read_root(root):
-            kept.setdefault(manifest.version, root)
-    if name not in kept:
-        raise RobodataError(f"{dataset} has no version or pin '{name}'. {suggest(name, sorted(kept))}")
-    return kept[name]
-
-
-def _pull(origin: Location, root: Location, target: Location, force: bool, progress: OnProgress | None) -> PullResult:
-    manifest, store = _manifest_of(root), open_store(target)
-    refuse_foreign(store)
-    with store.locked(progress):
-        local, note = claim(store, manifest.operation, force), store.cache / "pulled"
-        if local and not force and note.read_if_present() != _receipt(origin, local.manifest):
-            _refuse_loss(local, manifest, origin)
-        remote = examine(root, manifest)
-        unchanged = local is not None and _is_same(local, remote)
-        fetched: list[int] = []
-        if not unchanged:
-            stage = store.stage()
-            fetched = _fetch(remote, stage, local, progress)
-            for path in local.extras - remote.extras if local else ():
-                carry(target, stage, path)
-            for path in (*remote.extras, MANIFEST):
-                (root / path).copy_to(stage / path)
-            store.publish(stage, None)
-        note.write_bytes(_receipt(origin, manifest))
-    frames = sum(record.length for record in manifest.episodes)
-    status = "skipped" if unchanged else "written"
-    return PullResult(status, str(target), manifest.version, len(manifest.episodes), frames, len(fetched), sum(fetched))
-
-
-def _receipt(origin: Location, manifest: Manifest) -> bytes:
-    return fingerprint(str(origin), manifest.version).encode()
-
-
-def _refuse_loss(local: Published, manifest: Manifest, origin: Location) -> None:
-    """For a folder that is not known to be a copy of `origin`."""
-    held, coming = (
-        {frozenset(part.id for part in episode.parts.values()) for episode in one.episodes}
-        for one in (local.manifest, manifest)
-    )
-    if held - coming:
-        raise RobodataError(
-            f"{local.root} holds episodes that were not pulled from {origin}, and would be lost. Choose another "
-            "destination, or replace it with `force`."
+        location = locate(dataset, storage_options)
+        current = current_root(location)
+        require_manifest(current)
+        store, found = open_store(location), dict[str, tuple[Location, list[str]]]()
+        pins = store.pins()
+        # On a disk, a pin is a folder of its own, with the same manifest as its version.
+        for name, root in (("", current), *store.kept().items()):
+            found.setdefault((root / MANIFEST).checksum(), (root, []))[1].extend([name] if name in pins else [])
+        dated = [
+            (root, names, manifest := require_manifest(root), _time_of(root, manifest))
+            for root, names in found.values()
+        ]
+    dated.sort(key=lambda one: (one[0] == current, one[3]), reverse=True)
+    return [
+        KeptVersion(
+            manifest.version,
+            datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            len(manifest.episodes),
+            sum(record.length for record in manifest.episodes),
+            _changes(older, manifest) if older else "",
+            sorted(names),
+            root == current,
+            str(root),
         )
+        for (root, names, manifest, time), older in zip(dated, [*(one[2] for one in dated[1:]), None], strict=True)
+    ]
 
 
-def _is_same(local: Published, remote: Published) -> bool:
-    if local.manifest != remote.manifest or local.damaged or local.edited or remote.extras - local.extras:
-        return False
-    return all((local.root / path).checksum() == (remote.root / path).checksum() for path in remote.extras)
+def _time_of(root: Location, manifest: Manifest) -> float:
+    """Format 1 noted none, so there the file's time has to do."""
+    return manifest.time or (entry.modified if (entry := (root / MANIFEST).entry()) else 0)
 
 
-def _manifest_of(root: Location) -> Manifest:
-    manifest = read_manifest(root)
-    if manifest is None:
-        raise RobodataError(
-            f"{root} holds no dataset that robodata published. Check the path, or convert into it first."
-        )
-    return manifest
+def _changes(old: Manifest, new: Manifest) -> str:
+    before, after = ({record.source: record for record in one.episodes} for one in (old, new))
 
+    def content(record: EpisodeRecord) -> object:
+        return {part.id for part in record.parts.values()}, record.tasks
 
-def _fetch(remote: Published, stage: Location, local: Published | None, progress: OnProgress | None) -> list[int]:
-    """Returns the sizes of the files that had to be fetched."""
-    root, files = remote.root, {path: one for path, one in remote.manifest.files.items() if path not in remote.extras}
-    old = local.manifest.files.items() if local else ()
-    at_hand = {one.checksum: path for path, one in old if local and local.is_sound(path) and path not in local.extras}
-    missing = {path: record for path, record in files.items() if record.checksum not in at_hand}
-    for path, record in files.items():
-        if local and path not in missing:
-            carry(local.root, stage, at_hand[record.checksum], path)
-    meter = Meter(progress, "Fetching", [record.size for record in missing.values()])
-    for number, (path, record) in enumerate(missing.items()):
-        (root / path).copy_to(stage / path)
-        if (stage / path).checksum() != record.checksum:
-            raise StorageError(
-                f"{root / path} does not match its checksum. Pull again; if it recurs, build it with `force`."
-            )
-        meter.finish(number)
-    return [record.size for record in missing.values()]
+    changed = [name for name in before.keys() & after.keys() if content(before[name]) != content(after[name])]
+    counts = {"added": len(after.keys() - before), "changed": len(changed), "removed": len(before.keys() - after)}
+    texts = [f"{counted(count, 'episode')} {verb}" for verb, count in counts.items() if count]
+    if keys := list(differing_settings(old.made_with, new.made_with, with_crop=new.operation == "crop")):
+        texts.append(f"other {some(keys)}")
+    return ", ".join(texts) or ("statistics or notes" if old.version == new.version else "names or order")

@@ -83,3 +83,12 @@ def episode_lists(episodes: Sequence[EpisodeRecord]) -> Iterator[tuple[str, byte
 def write_root(folder: Location, root: ManifestRoot) -> None:
     stored = adapter(ManifestRoot).dump_python(root, mode="json", exclude={"episodes"})
     (folder / MANIFEST).write_bytes(json.dumps(stored | {"checksum": fingerprint(stored)}).encode())
+
+
+def require_manifest(root: Location) -> Manifest:
+    manifest = read_manifest(root)
+    if manifest is None:
+        raise RobodataError(
+            f"{root} holds no dataset that robodata published. Check the path, or convert into it first."
+        )
+    return manifest

@@ -98,6 +98,8 @@ class ManifestRoot:
     tool: str
     operation: str
     version: str
+    time: float = 0
+    """When it was published, in seconds since 1970; 0 if that is not known."""
     origins: list[Origin]
     settings: dict[str, Any]
     inherited: list[tuple[str, ...]] | None

@@ -1,6 +1,7 @@
 """The state of an existing output: whether it is ours, and which files are damaged or were changed by another tool."""
 
 import json
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -170,7 +171,7 @@ def seal(stage: Location, manifest: Manifest, published: Published | None) -> Ma
     }
     for path in extras if published else ():
         (published.root / path).copy_to(stage / path)  # type: ignore[union-attr]
-    manifest = replace(manifest, format=FORMAT, tool=__version__, files=files, episode_lists=lists)
+    manifest = replace(manifest, format=FORMAT, tool=__version__, time=time.time(), files=files, episode_lists=lists)
     write_root(stage, manifest)
     return manifest
 

@@ -95,9 +95,11 @@ class BucketStore(Store):
         return None if names.issubset(_OURS) and all(_number(*one) for one in inner) else self.location
 
     def kept(self) -> dict[str, Location]:
-        kept = {version: version for version in self._history} | self._pins()
-        kept |= {version: version for version in kept.values()}
-        return {name: self.location / "versions" / version for name, version in kept.items()}
+        pins = self.pins()
+        versions = {
+            name: self.location / "versions" / name for name in (*self._history, *(one.name for one in pins.values()))
+        }
+        return {**versions, **pins}
 
     def stage(self) -> Location:
         self._check_server()
@@ -114,7 +116,7 @@ class BucketStore(Store):
 
     def _prune(self, stage: Location, keep: int | None) -> None:
         self._begin()
-        kept = {stage.name, *self._history, *self._pins().values()}
+        kept = {stage.name, *(root.name for root in self.kept().values())}
         for folder in _NUMBERED:
             for name in (self.location / folder).children():
                 if name not in kept and 0 < _number(name, folder) <= _number(stage.name):
@@ -135,9 +137,15 @@ class BucketStore(Store):
                 raise StorageError(f"{self.location} got a new version while it was being pinned. Pin it again.")
         return self.kept()[name]
 
-    def _pins(self) -> dict[str, str]:
+    def pins(self) -> dict[str, Location]:
         pins = self.location / "pins"
-        return {name: (pins / name).read_bytes().decode() for name in pins.walk()}
+        return {name: self.location / "versions" / (pins / name).read_bytes().decode() for name in pins.walk()}
+
+    def unpin(self, name: str) -> None:
+        root = self.pins()[name]
+        (self.location / "pins" / name).remove()
+        if _number(root.name) and root.parent == self.location / "versions" and root.name not in self.kept():
+            root.remove()
 
     def _check_server(self) -> None:
         probe = self.location / "cache" / "conditional-put"

@@ -42,9 +42,16 @@ class DiskStore(Store):
         return self.location if self._root.exists() else None
 
     def kept(self) -> dict[str, Location]:
+        return {**{name: self._side / "versions" / name for name in self._versions()}, **self.pins()}
+
+    def pins(self) -> dict[str, Location]:
         pins = self._side / "pins"
-        versions = {name: self._side / "versions" / name for name in self._versions()}
-        return {**versions, **{name: pins / name for name in pins.children() if SAFE_NAME.fullmatch(name)}}
+        return {name: pins / name for name in pins.children() if SAFE_NAME.fullmatch(name)}
+
+    def unpin(self, name: str) -> None:
+        # Moved first, so that no half-deleted pin is ever listed.
+        (self._side / "pins" / name).path.replace(str(self.stage()))
+        self._tidy()
 
     def _versions(self) -> list[str]:
         return sorted(name for name in (self._side / "versions").children() if re.fullmatch(r"\d{6,}-\w+", name))

@@ -66,6 +66,13 @@ class Store(ABC):
     def pin(self, name: str) -> Location:
         """Keeps the current version under a name, or finds the one that has it."""
 
+    @abstractmethod
+    def pins(self) -> dict[str, Location]:
+        """The root of each pin, by its name."""
+
+    @abstractmethod
+    def unpin(self, name: str) -> None: ...
+
     @contextmanager
     def staging(self) -> Iterator[Location]:
         """A stage that frees its space on a disk if writing it fails. In a bucket, the next publish clears it."""

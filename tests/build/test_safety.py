@@ -39,7 +39,7 @@ def test_a_fault_at_every_change_to_the_disk(raw, tmp_path, fault, swap):
     fresh = convert(raw, tmp_path / "fresh")
     assert (Output(out).holds([(0, 6), (1, 6)]), fresh.holds([(0, 6), (8, 6), (2, 6)])) == (True, True)
     old, new = content(out), content(fresh.root)
-    for _ in with_faults(fault, swap, raw, out, home, 3 if fault == "full" else 1):
+    for _ in with_faults(fault, swap, raw, out, home, 4 if fault == "full" else 1):
         finished = len(list(home.glob(".out.robodata/pieces/*.json")))
         # Only a kill between two renames leaves no folder, until the next run completes them.
         if out.exists() or (fault, swap) != ("kill", "renames"):

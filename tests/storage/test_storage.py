@@ -3,9 +3,12 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+import time
+from datetime import datetime
 
 import fsspec
 import numpy as np
@@ -338,3 +341,26 @@ def test_ranged_reads_give_the_right_bytes_in_few_requests():
     for start, size in zip(rng.integers(0, len(content), 300), 2 ** rng.uniform(0, 22, 300), strict=True):
         file.seek(start)
         assert file.read(int(size)) == content[start : start + int(size)]
+
+
+def test_versions_and_unpin(place, raw):
+    for episode in range(4):
+        add_aloha(raw, episode)
+        place.upload(raw)
+        built = place.convert({"keep_versions": 2}, task="Late." if episode == 3 else "Early.")
+        for name in {0: ["first"], 3: ["b", "a"]}.get(episode, ()):
+            robodata.pin(place.out, name)
+    kept = robodata.versions(place.out)
+    assert [(one.episodes, one.pins, one.current, one.changes) for one in kept] == [
+        (4, ["a", "b"], True, "1 episode added, 3 episodes changed, other task"),
+        (3, [], False, "2 episodes added"),
+        (1, ["first"], False, ""),
+    ]
+    assert (kept[0].version, place.pulled(version=kept[2].version).holds([(0, 6)])) == (built.version, True)
+    assert abs(datetime.fromisoformat(kept[0].time).timestamp() - time.time()) < 600
+    assert re.search(r"\(current\) .* a, b\n", command("versions", place.out).stdout)
+
+    assert [command("unpin", place.out, name).returncode for name in ("first", "a", "a", "../..")] == [0, 0, 1, 1]
+    assert [one["pins"] for one in command("versions", place.out, "--json").objects[0]["versions"]] == [["b"], []]
+    assert not place.fs.exists(f"{kept[2].path}/meta/info.json")
+    assert place.pulled(version="b").lengths == [6] * 4

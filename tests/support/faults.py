@@ -29,6 +29,13 @@ def build(fault, point, source, destination):
     def count(event, arguments):
         nonlocal remaining
         writes = event == "open" and "swap" in CHANGES and isinstance(arguments[1], str) and "w" in arguments[1]
+        # Most such calls find the folder there already, or the temporary file gone, and change nothing.
+        if (
+            event in ("os.mkdir", "os.remove")
+            and os.path.isabs(arguments[0])
+            and os.path.exists(arguments[0]) == (event == "os.mkdir")
+        ):
+            return
         if (event in CHANGES or writes) and not (fault == "full" and event in ("os.remove", "os.rmdir")):
             remaining -= 1
             if remaining < 0 and fault == "kill":

@@ -9,7 +9,7 @@ from robodata_pipelines.analysis import measuring
 from robodata_pipelines.dataset.features import BOOKKEEPING, INDEX_COLUMNS, Feature
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.quantiles import QUANTILES
-from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.reader import Dataset, read_feature
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import some
 from robodata_pipelines.pixels import Array
@@ -79,3 +79,12 @@ def disagreeing(name: str, feature: Feature, stored: Mapping[str, Any], true: Ma
     if feature.is_picture and not feature.is_depth and not wrong and np.max(stored["max"]) > 1 >= size.max():
         wrong.append("max")
     return wrong
+
+
+def is_wrong_index(dataset: Dataset, name: str, stored: Mapping[str, Any]) -> bool:
+    """For an index column. Its quantiles are not compared, so this needs no sorting."""
+    if not (feature := dataset.info.features.get(name)):
+        return False
+    values = np.concatenate(list(read_feature(dataset.runs(), name, feature)))
+    true = {key: getattr(values, key)(axis=0) for key in ("min", "max", "mean", "std")}
+    return bool(disagreeing(name, feature, stored, true | {"count": np.array([len(values)])}))

@@ -103,10 +103,13 @@ def _report(path: str, action: Callable[[OnProgress], Any], show: Callable[[Any]
     return SET_ASIDE if getattr(result, "rejected", None) and hasattr(result, "converted") else 0
 
 
-def _first_build(destination: str, workers: int | None, scheduler: str | None) -> AbstractContextManager[None]:
-    """A first build is sure to need its workers, so they start at once."""
-    is_sure = workers != 0 and not scheduler and "://" not in destination and not Path(destination).exists()
-    return head_start(workers) if is_sure else nullcontext()
+def _early_workers(is_sure: bool, workers: int | None, scheduler: str | None) -> AbstractContextManager[None]:
+    """A command that is sure to need its workers starts them at once."""
+    return head_start(workers) if is_sure and workers != 0 and not scheduler else nullcontext()
+
+
+def _is_new(destination: str) -> bool:
+    return "://" not in destination and not Path(destination).exists()
 
 
 @app.command()
@@ -170,7 +173,7 @@ def convert(
             **_around().where(workers, scheduler, source, destination),
         )
 
-    with _first_build(destination, workers, scheduler):
+    with _early_workers(_is_new(destination), workers, scheduler):
         raise typer.Exit(_report(destination, action, terminal.print_build, as_json))
 
 
@@ -205,7 +208,8 @@ def stats(
 
         return _report(dataset, action, terminal.print_stats, as_json)
 
-    raise typer.Exit(max([one(dataset) for dataset in datasets]))
+    with _early_workers(force or no_write, workers, scheduler):
+        raise typer.Exit(max([one(dataset) for dataset in datasets]))
 
 
 def _boxes(rois: list[str]) -> dict[str, list[int]]:
@@ -258,7 +262,7 @@ def crop(
             **size,
         )
 
-    with _first_build(destination, workers, scheduler):
+    with _early_workers(_is_new(destination), workers, scheduler):
         raise typer.Exit(_report(destination, action, terminal.print_build, as_json))
 
 

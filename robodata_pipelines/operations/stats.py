@@ -9,7 +9,7 @@ import numpy as np
 
 from robodata_pipelines.analysis import measuring
 from robodata_pipelines.analysis.measuring import Measurement, choose_features
-from robodata_pipelines.analysis.stats_check import disagreeing
+from robodata_pipelines.analysis.stats_check import is_wrong_index
 from robodata_pipelines.dataset.features import INDEX_COLUMNS
 from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, STATS, Stats, with_episode_stats
@@ -125,7 +125,7 @@ class StatsJob:
         # These can be neither kept in valid JSON nor dropped.
         extra = [name for name in dataset.spoiled_stats if name in measuring.measurable(dataset) and name not in names]
         stored = {} if self.incomplete or self.options.features else dataset.stored_stats or {}
-        indices = [name for name in INDEX_COLUMNS if name in stored and name in dataset.info.features]
+        indices = [name for name in INDEX_COLUMNS if name in stored and is_wrong_index(dataset, name, stored[name])]
         names = [name for name in names + extra + indices if name not in dataset.absent_videos]
         for path, file in manifest.files.items() if manifest else ():
             is_decoded = path in dataset.files and path.startswith(tuple(f"videos/{name}/" for name in names))
@@ -138,9 +138,6 @@ class StatsJob:
         with open_workers(self.workers, self.scheduler) as workers:
             workers.check_access(dataset.root)
             measurement = measuring.measure(dataset, names, self.options, workers, known, self.progress)
-        for name in indices:
-            if not disagreeing(name, dataset.info.features[name], stored[name], measurement.features[name].whole):
-                del measurement.features[name]
         for name, entry in self.incomplete.items():
             found = measurement.features[name]
             episodes = {key: values for key, values in found.episodes.items() if key not in entry}

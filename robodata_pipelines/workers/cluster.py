@@ -8,7 +8,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from robodata_pipelines.deferred import distributed
@@ -35,6 +35,17 @@ class ClusterWorkers(Workers):
             raise missing_extra("dask", "A `scheduler`")
         self._address, self._session = address, uuid.uuid4().hex
         self._needed: tuple[Location, ...] = ()
+        # It starts while Dask loads and connects.
+        self._local = LocalWorkers(1, ["robodata_pipelines.recordings.survey"])
+        self._local.warm_up()
+        try:
+            self._connect()
+        except BaseException:
+            self._local.__exit__()
+            raise
+
+    def _connect(self) -> None:
+        address = self._address
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
@@ -54,9 +65,9 @@ class ClusterWorkers(Workers):
         self._client.close()
         self.local.__exit__()
 
-    @cached_property
+    @property
     def local(self) -> Workers:
-        return LocalWorkers(None)
+        return self._local
 
     def _check_workers(self) -> None:
         try:

@@ -22,6 +22,7 @@ from robodata_pipelines.deferred import loky
 from robodata_pipelines.storage.location import private_temp_folder
 from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit, timed_out
 
+_FOR_BUILDS = ("robodata_pipelines.build.assembly", "robodata_pipelines.inputs.mapped", "av", "cv2")
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1") | {
     # Otherwise glibc hands each frame's buffers back to the kernel, and faults them in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -35,7 +36,9 @@ class LocalWorkers(Workers):
     They come from loky because it does not run the caller's script again in each worker.
     """
 
-    def __init__(self, count: int | None) -> None:
+    def __init__(self, count: int | None, modules: Sequence[str] = _FOR_BUILDS) -> None:
+        """Each worker loads `modules` as it starts."""
+        self._modules = modules
         self.count = count or loky.cpu_count()
         # Without a set number, all builds on this machine share its cores.
         self._cores = 0 if count else self.count
@@ -49,7 +52,7 @@ class LocalWorkers(Workers):
     def _lane(self, number: int) -> Executor:
         if number not in self._lanes:
             self._lanes[number] = loky.ProcessPoolExecutor(
-                1, initializer=_start, initargs=(os.getpid(),), env=_ENVIRONMENT
+                1, initializer=_start, initargs=(os.getpid(), self._modules), env=_ENVIRONMENT
             )
         lane: Executor = self._lanes[number]
         return lane
@@ -62,6 +65,9 @@ class LocalWorkers(Workers):
         return bool(self._lanes)
 
     def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
+        if not self._lanes:
+            # A later stage will want a second worker, and would otherwise wait for it to start.
+            self.warm_up()
         lanes = min(self.count, len(tasks))
         queues = [deque(range(len(tasks) * n // lanes, len(tasks) * (n + 1) // lanes)) for n in range(lanes)]
         running: dict[Future[Result], tuple[int, int]] = {}
@@ -132,7 +138,7 @@ class _NoPandas:
             raise ModuleNotFoundError("robodata's own processes do without pandas", name=name)
 
 
-def _start(parent: int) -> None:
+def _start(parent: int, modules: Sequence[str]) -> None:
     def follow_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
@@ -145,7 +151,7 @@ def _start(parent: int) -> None:
     if hasattr(os, "fork"):
         # Blosc makes a lock. Only with this start method does it vanish with a killed worker, without a warning.
         multiprocessing.set_start_method("fork", force=True)
-    preload("robodata_pipelines.build.assembly", "robodata_pipelines.inputs.mapped", "av", "cv2")
+    preload(*modules)
 
 
 def _on_a_core(task: Task[Result], cores: int, seconds: float) -> Result:

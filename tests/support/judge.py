@@ -81,9 +81,7 @@ def upload_deletes(words):
         upload.UploadCommand.register_subcommand(parser.add_subparsers())
         return parser.parse_args(words).delete
     group = hf.app if hasattr(hf.app, "commands") else importlib.import_module("typer.main").get_command(hf.app)
-    return list(
-        group.get_command(group.context_class(group), "upload").make_context("upload", words[1:]).params["delete"]
-    )
+    return list(group.commands["upload"].materialize().make_context("upload", words[1:]).params["delete"])
 
 
 def own_quantiles(episodes):

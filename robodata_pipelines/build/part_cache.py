@@ -149,7 +149,7 @@ class PartCache:
 
     def shares_a_part(self, episode: Episode, record: EpisodeRecord) -> bool:
         own = {(episode.recipes[part], digest) for part, digest in self.digests(episode).items()}
-        return record.length == episode.length and any((one.recipe, one.digest) in own for one in record.parts.values())
+        return any((one.recipe, one.digest) in own for one in record.parts.values())
 
     def at_hand(self, episode: Episode) -> EpisodeRecord:
         """The episode with the parts that need not be made, and the warnings from when they were."""

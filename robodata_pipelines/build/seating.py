@@ -42,8 +42,12 @@ def seat_episodes(
             return []
         if seat.old.signature == episode.signature or any(one is seat.old for one in likeness.twins(episode)[0]):
             return [seat]
-        # Format 1 noted no `reading`, and misread some parts. The others show that it is the same take.
-        return [seat] if episode.reading and not seat.old.reading and likeness.shares_a_part(episode, seat.old) else []
+        if not episode.reading or seat.old.reading or seat.old.length != episode.length:
+            return []
+        # Format 1 noted no `reading`, and misread some parts. The others show that it is the same take, if any is left.
+        summaries = [summary for part in seat.old.parts.values() for summary in part.pictures.values()]
+        is_blank = bool(summaries) and all(summary.black == 1 for summary in summaries)
+        return [seat] if is_blank or likeness.shares_a_part(episode, seat.old) else []
 
     def same_content(episode: Episode) -> Iterator[Seat]:
         """A list that many episodes share is gone through once."""

@@ -211,6 +211,11 @@ class DatasetSettings(Options):
     _folders: dict[str, "DatasetSettings"] = PrivateAttr(default_factory=dict)
     """The settings for what lies below each subfolder that has a dataset.yaml."""
 
+    @field_validator("split_on")
+    @classmethod
+    def _keywords_in_any_case(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return value and tuple(one.lower() if one.lower() in ("none", "names") else one for one in value)
+
     @field_validator("crop", mode="before")
     @classmethod
     def _crop_switch(cls, value: object) -> object:

@@ -41,7 +41,7 @@ def test_two_of_one_length_may_be_arms_or_episodes(raw, tmp_path, form):
     with pytest.raises(RobodataError, match=r"`split_on: names`.*`split_on: none`"):
         convert(raw)
     assert convert(raw, settings={"split_on": "names"}).holds(episodes)
-    assert convert(raw, tmp_path / "one", {"split_on": "none"})["action"].shape == (5, 8)
+    assert convert(raw, tmp_path / "one", {"split_on": "None"})["action"].shape == (5, 8)
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,7 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
 
 def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state: str) -> Offer:
     """All that a plan says, still without its episodes."""
+    vital = {source.key for column in plan.columns if column.is_vital for source in column.inputs}
     return Offer(
         settings=settings,
         state=state,
@@ -176,5 +177,5 @@ def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state:
         labels=[column.name for column in plan.columns if column.kind == "labels"],
         sources={column.name: [source.key for source in column.inputs] for column in plan.columns},
         keys={*plan.left_out, *(stream.key for episode in plan.episodes for stream in episode.raw.streams)},
-        spare={column.inputs[0].key: column.name for column in plan.columns if not column.is_vital},
+        spare={column.inputs[0].key: column.name for column in plan.columns if column.inputs[0].key not in vital},
     )

@@ -15,6 +15,7 @@ from typing import IO, Self
 
 import filelock
 
+from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import checksum
 
 
@@ -214,9 +215,18 @@ def private_temp_folder() -> Path:
     return folder
 
 
+def seconds_from(variable: str, default: float) -> float:
+    """A time that the environment may set."""
+    text = os.environ.get(variable) or str(default)
+    with suppress(ValueError):
+        if 0 <= float(text) < 1e7:
+            return float(text)
+    raise RobodataError(f"{variable} is {text!r}. Set it to a number of seconds, such as {default}.")
+
+
 def retry_seconds() -> float:
     """How long a failing request to a server is repeated."""
-    return float(os.environ.get("ROBODATA_RETRY_SECONDS", "120"))
+    return seconds_from("ROBODATA_RETRY_SECONDS", 120)
 
 
 def is_hidden(name: str) -> bool:

@@ -1,6 +1,5 @@
 """What a task is, and how tasks run in this process. Tasks take paths, never frames."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.progress import Meter
-from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds
+from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds, seconds_from
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
@@ -68,7 +67,7 @@ def time_limit(task: Task[Any]) -> float:
     """In seconds; 0 for none."""
     if not isinstance(task, SourceTask):
         return 0
-    return float(os.environ.get("ROBODATA_READ_SECONDS", "30")) + min(task.seconds, 1e6)
+    return seconds_from("ROBODATA_READ_SECONDS", 30) + min(task.seconds, 1e6)
 
 
 def timed_out(task: Task[Any]) -> Failure:

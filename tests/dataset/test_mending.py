@@ -28,6 +28,7 @@ def declared(name, **values):
     return in_json(INFO, lambda info: info["features"][name].update(values))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [

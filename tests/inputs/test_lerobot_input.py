@@ -18,6 +18,7 @@ def source(tmp_path_factory):
     return raw, convert(raw, task="Pick.").root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("on_recordings", "on_dataset", "videos"),
     [

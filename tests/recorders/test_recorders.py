@@ -35,6 +35,7 @@ def recordings(draw):
     return episodes
 
 
+@pytest.mark.slow
 @recorders
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(episodes=recordings(), by_step=st.booleans())

@@ -97,3 +97,10 @@ def test_a_fourth_channel_under_a_key_with_as_in_it(raw):
     pictures[2, 3, 3, 3] = 1
     output = convert(write_hdf5(raw / "a.h5", {"action": vectors(0, 300), "rgb as seen": pictures}))
     assert np.array_equal(output["observation.images.rgb as seen_mask"][..., 0], pictures[..., 3])
+
+
+def test_a_damaged_piece_of_the_state_costs_its_episode_and_no_feature(raw):
+    damaged(aloha(raw))
+    state = {"observation.state": {"from": ["observations/qpos", "observations/qvel"]}}
+    output = convert(raw, settings={"features": state})
+    assert (output.holds([THREE[0], THREE[2]]), "observation.qvel" in output.features) == (True, True)

@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
-from tests.support.reading import Output, command
-from tests.support.recordings import add_aloha
+from robodata_pipelines import RobodataError
+from tests.support.reading import Output, command, convert
+from tests.support.recordings import add_aloha, aloha
 
 pytestmark = pytest.mark.slow
 TRAP = """
@@ -83,3 +84,9 @@ def test_a_few_damaged_bytes():
     done = subprocess.run([sys.executable, "-m", "tests.support.fuzz", "0", "72"], capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     assert min(json.loads(done.stdout)[ending] for ending in ("converted", "refused")) > 5
+
+
+def test_a_time_limit_that_is_no_number(raw, monkeypatch):
+    monkeypatch.setenv("ROBODATA_READ_SECONDS", "long")
+    with pytest.raises(RobodataError, match="ROBODATA_READ_SECONDS is 'long'"):
+        convert(aloha(raw), workers=1)

@@ -137,11 +137,11 @@ def test_where_links_fail_files_are_copied(raw, out, monkeypatch):
 def slow_build(raw, out):
     """A command that has finished its first episodes and is busy with more."""
     noise = np.random.default_rng(0).integers(0, 40, (60, 480, 640, 3), np.uint8)
-    for episode in range(5):
+    for episode in range(6):
         add_aloha(raw, episode, 60, **{"observations/images/wrist": noise})
     arguments = [ROBODATA, "convert", raw, out, "--fps", "30", "--workers", "2"]
     build = psutil.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
-    # Each of the two workers makes an episode in three pieces.
+    # Each of the two workers starts at an episode of its own, and makes it in three pieces.
     wait_for(lambda: len(list(out.parent.glob(".out.robodata/pieces/*.json"))) >= 5, "a first episode")
     return build, build.children(recursive=True)
 
@@ -163,7 +163,7 @@ def test_the_task_of_a_worker_that_dies_goes_to_a_new_one(raw, out):
     errors = build.communicate(timeout=120)[1]
     assert (build.returncode, "Fatal" in errors) == (0, False)
     assert none_is_left(children)
-    assert Output(out).holds([(episode, 60) for episode in range(5)])
+    assert Output(out).holds([(episode, 60) for episode in range(6)])
 
 
 @pytest.mark.slow
@@ -176,7 +176,7 @@ def test_a_killed_build_frees_its_lock_and_leaves_no_worker(raw, out, number):
     assert not out.exists()
     output = convert(raw)
     assert output.result.reused >= 1
-    assert output.holds([(episode, 60) for episode in range(5)])
+    assert output.holds([(episode, 60) for episode in range(6)])
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ install = $(UV) venv --quiet --allow-existing --python "$$($(2) -c 'import sys; 
 	--editable . --requirements pyproject.toml --all-extras --group dev --constraints \
 	"constraints/python$$($(2) -c 'import sys; print("3.11" if sys.version_info < (3, 12) else "3.12")').txt"
 
-.PHONY: install demo up test quick lint bench pins bytecode fuzz lowest
+.PHONY: install demo up test quick lint bench pins bytecode fuzz lowest soak
 
 install: .venv/installed
 
@@ -36,6 +36,10 @@ bytecode: .venv/installed
 
 fuzz: bytecode
 	$(BIN)/python -m tests.support.fuzz 0 2000
+
+MINUTES ?= 60
+soak: bytecode
+	$(BIN)/python -m tests.support.soak $(MINUTES)
 
 # The quick tests, with each dependency of the package and its s3 and dask extras at the lowest version allowed.
 lowest: | $(UV)

@@ -35,7 +35,10 @@ run_coordinator:
 # Failed runs are requested again by the sensor, so Dagster's own retries stay off.
 run_monitoring:
   enabled: true
+
+# In days. `keep_runs_days` in robodata.yaml does the same for automatic runs and their logs.
 retention:
   sensor:
-    purge_after_days:
-      skipped: 2
+    purge_after_days: {skipped: 1, failure: 7, success: 30}
+  schedule:
+    purge_after_days: {skipped: 30, failure: 30, success: 30}

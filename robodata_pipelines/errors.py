@@ -16,7 +16,11 @@ class BadEpisodeError(RobodataError):
     key = ""
 
 
-class StorageError(RobodataError):
+class PassingError(RobodataError):
+    """A fault that can end while the recordings and settings stay as they are. So the same build is worth a retry."""
+
+
+class StorageError(PassingError):
     """The storage failed, which says nothing about the data on it."""
 
 

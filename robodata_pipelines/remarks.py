@@ -8,6 +8,8 @@ from typing import TypeVar
 from robodata_pipelines.errors import some
 
 Shown = TypeVar("Shown")
+INTERRUPTED = "interrupted"
+"""The kind of a set-aside whose worker died or ran out of time, which need not be the recording's fault."""
 
 
 class Level(StrEnum):

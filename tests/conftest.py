@@ -14,7 +14,7 @@ from tests.support.reading import convert
 from tests.support.recordings import aloha
 from tests.support.servers import PROJECT, S3_ENVIRONMENT, S3Server, find_weed
 
-pytest_plugins = ["tests.support.written"]
+pytest_plugins = ["tests.support.written", "tests.support.lab"]
 os.environ.update(OFFLINE | S3_ENVIRONMENT | {"DAGSTER_DISABLE_TELEMETRY": "1"})
 for name in ("ROBODATA_CONFIG", "DAGSTER_HOME", "AWS_PROFILE"):
     os.environ.pop(name, None)

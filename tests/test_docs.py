@@ -112,7 +112,7 @@ def test_the_example_transform(raw, out):
 def test_the_example_finding(raw, monkeypatch):
     monkeypatch.setattr(findings, "FINDERS", [contributed(3, "short_episodes")])
     found = findings.find_oddities(Dataset(locate(convert(aloha(raw, (30, 29))).root)))
-    assert sentences(found, Level.FINDING) == ["episode_1.hdf5 (episode 1): It lasts under a second."]
+    assert sentences(found, Level.FINDING) == ["episode_1.hdf5: It lasts under a second."]
 
 
 def test_links_lead_somewhere():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import Stats
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import Dataset
@@ -17,6 +18,7 @@ COLUMNS = 5
 MOST_CAMERAS = 8
 _TILE, _GAP, _CAPTION = 144, 6, 18
 _PAPER, _INK, _ACCENT, _PALE = (250, 250, 250), (35, 35, 45), (79, 67, 221), (190, 185, 245)
+_MEDIAN = (255, 150, 0)
 
 
 @dataclass(frozen=True)
@@ -96,35 +98,49 @@ def before_and_after(source: Dataset, cropped: Dataset, boxes: Mapping[str, tupl
     return sheet(rows)
 
 
-def distributions(stats: Stats, most_features: int = 12, most_dimensions: int = 16) -> Image.Image:
-    """A box plot for each dimension, on its own scale: the range, q01 to q99, q10 to q90, and the median."""
+def distributions(
+    stats: Stats, features: Mapping[str, Feature], most_features: int = 12, most_dimensions: int = 16
+) -> Image.Image:
+    """A box plot for each dimension, by its name and on its own scale, under a legend."""
     keys = ("min", "q01", "q10", "q50", "q90", "q99", "max")
     panels = {
         name: np.array([np.ravel(one[key]) for key in keys], np.float64).T[:most_dimensions]
         for name, one in list(stats.items())[:most_features]
     }
-    line, width, font = 13, 390, ImageFont.load_default(11)
-    heights = [0, 0]
-    page = Image.new("RGB", (2 * width, len(panels) * (most_dimensions + 4) * line + line), _PAPER)
+    line, width, font = 13, 470, ImageFont.load_default(11)
+    heights = [2 * line, 2 * line]
+    page = Image.new("RGB", (2 * width, len(panels) * (most_dimensions + 4) * line + 3 * line), _PAPER)
     draw = ImageDraw.Draw(page)
+    legend = (("min to max", 0, _INK), ("1% to 99%", 2, _PALE), ("10% to 90%", 4, _ACCENT), ("median", 5, _MEDIAN))
+    for number, (text, half, colour) in enumerate(legend):
+        x = 8 + 120 * number
+        draw.rectangle((x + 20 * (colour == _MEDIAN), line - half, x + 22, line + half), colour)
+        draw.text((x + 28, line - 7), text, _INK, font)
     for name, rows in panels.items():
         column = heights.index(min(heights))
-        left, y = column * width + 30, heights[column] + line // 2
-        draw.text((left - 22, y), name, _INK, ImageFont.load_default(13))
+        left, y = column * width + 8, heights[column] + line // 2
+        draw.text((left, y), name, _INK, ImageFont.load_default(13))
         for dimension, values in enumerate(rows):
             middle, low, high = y + (dimension + 2) * line, values.min(), values.max()
-            row = left + 60 + (values / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (width - 170)
-            draw.text((left + 55, middle - 7), f"{low:.4g}", _INK, font, anchor="ra")
-            draw.text((left + width - 105, middle - 7), f"{high:.4g}", _INK, font)
-            draw.text((left - 22, middle - 7), str(dimension), _INK, font)
+            row = left + 180 + (values / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (width - 260)
+            label = dimension_name(features[name], dimension)
+            draw.text((left, middle - 7), label if len(label) <= 22 else f"{label[:8]}..{label[-12:]}", _INK, font)
+            draw.text((left + 175, middle - 7), f"{low:.4g}", _INK, font, anchor="ra")
+            draw.text((left + width - 75, middle - 7), f"{high:.4g}", _INK, font)
             draw.line((row[0], middle, row[6], middle), _INK)
             for start, stop, half, colour in ((1, 5, 2, _PALE), (2, 4, 4, _ACCENT)):
                 draw.rectangle(
                     (min(row[start], row[stop]), middle - half, max(row[start], row[stop]), middle + half), colour
                 )
-            draw.line((row[3], middle - 5, row[3], middle + 5), (255, 150, 0), 2)
+            draw.line((row[3], middle - 5, row[3], middle + 5), _MEDIAN, 2)
         heights[column] += (len(rows) + 3) * line
-    return page.crop((0, 0, page.width, max(*heights, line)))
+    return page.crop((0, 0, page.width, max(heights)))
+
+
+def dimension_name(feature: Feature, number: int) -> str:
+    """A joint's name, a picture's colour, or else the number."""
+    names = ("red", "green", "blue") if feature.is_picture and not feature.is_depth else feature.dimensions
+    return names[number] if number < len(names) else str(number)
 
 
 def encoded(image: Image.Image, kind: str = "JPEG") -> bytes:

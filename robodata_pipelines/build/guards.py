@@ -9,10 +9,10 @@ from robodata_pipelines.build.blueprint import features_key
 from robodata_pipelines.build.offer import Offer
 from robodata_pipelines.build.order import EpisodeOrder
 from robodata_pipelines.build.seating import Likeness, Seat
-from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.errors import PassingError, RobodataError, some
 from robodata_pipelines.published.records import COPIED, EpisodeRecord, Manifest, Part
 from robodata_pipelines.published.state import Published
-from robodata_pipelines.remarks import Level, Remark, concerned, reasons, set_aside
+from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, concerned, reasons, set_aside
 from robodata_pipelines.settings.options import NAMING_FEATURES, SHAPING, DatasetSettings
 from robodata_pipelines.storage.location import Location
 
@@ -90,9 +90,14 @@ def _values(settings: DatasetSettings, names: Collection[str]) -> list[dict[str,
     return [root, *(values for values in folders if values != root)]
 
 
+def fault_of(remarks: Sequence[Remark]) -> type[RobodataError]:
+    """The kind of error for a build that fails because episodes were set aside."""
+    return PassingError if any(remark.kind == INTERRUPTED for remark in remarks) else RobodataError
+
+
 def refuse_if_strict(settings: DatasetSettings, remarks: Sequence[Remark]) -> None:
     if settings.strict and reasons(remarks):
-        raise RobodataError(f"With `strict`, nothing is published while an episode is bad. {reasons(remarks)}")
+        raise fault_of(remarks)(f"With `strict`, nothing is published while an episode is bad. {reasons(remarks)}")
 
 
 class Keeper:
@@ -134,7 +139,7 @@ class Keeper:
         }:
             return True
         if lost and not allow_removal:
-            raise RobodataError(
+            raise fault_of(remarks)(
                 f"{some((old.source for old in lost), 3)} cannot be read now, and cannot stay as published, because "
                 "the features or settings have changed or its files are damaged. Nothing was changed. Restore the "
                 "recordings or the settings, or run once with `allow_removal` (--allow-removal) to remove them. "

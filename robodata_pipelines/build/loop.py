@@ -1,7 +1,7 @@
 """The loop behind every output: take an offer, order it, make the missing parts, assemble, and publish."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -13,6 +13,7 @@ from robodata_pipelines.build.changes import changed_settings, replaced
 from robodata_pipelines.build.guards import (
     Keeper,
     distrust_lost_chunks,
+    fault_of,
     refuse_if_strict,
     refuse_lost_features,
     refuse_many_vanished,
@@ -26,7 +27,7 @@ from robodata_pipelines.build.result import BuildResult, black_cameras, result_o
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.progress import OnProgress, Progress
-from robodata_pipelines.published.records import Manifest, Origin
+from robodata_pipelines.published.records import Basis, Manifest, Origin
 from robodata_pipelines.published.state import Published, check_apart, claim, refuse_foreign
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
@@ -54,11 +55,17 @@ class RunOptions:
     limit: int | None = None
     follows_source: bool = False
     """Whether the output loses episodes and features with its source, unasked."""
+    basis: Callable[[Sequence[Remark]], Basis] | None = None
+    """For a step of a lab's pipeline: gives what the manifest is to record of it."""
     started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise RobodataError(f"`limit` must be at least 1, not {self.limit}.")
+
+    @property
+    def may_remove(self) -> bool:
+        return self.allow_removal or self.follows_source
 
 
 def build(
@@ -128,7 +135,7 @@ class _Build:
         if not offer.episodes:
             return self._nothing_ready(remarks)
         refuse_if_strict(offer.settings, remarks)
-        if self.published and not (run.allow_removal or run.follows_source):
+        if self.published and not run.may_remove:
             refuse_lost_features(self.published, offer, run.force)
         changes = list(changed_settings(self.previous, offer.settings, with_crop=self.operation == "crop"))
         if changes and run.progress:
@@ -145,9 +152,7 @@ class _Build:
         remarks += [] if run.force or offer.settings.missing_chunks == "zeros" else distrust_lost_chunks(order, cache)
         # Before hours of encoding, find out whether the episodes without a source can stay.
         keep = Keeper(offer, self.previous, cache.is_sound)
-        if keep.must_wait(
-            [seat for seat in order.seats if not seat.episode], remarks, run.allow_removal or run.follows_source
-        ):
+        if keep.must_wait([seat for seat in order.seats if not seat.episode], remarks, run.may_remove):
             return self._nothing_ready(remarks)
         videos = (file for episode in order.episodes for file, _, _ in episode.copies.values())
         cache.take_checksums({*videos, *offer.extras.files.values()}, self.workers)
@@ -161,7 +166,7 @@ class _Build:
         remarks += [*made.remarks, *replaced(order, made.records)]
         refuse_if_strict(offer.settings, remarks)
         unmade = [seat for seat in order.seats if seat.episode and seat.episode.source not in made.records]
-        if keep.must_wait(unmade, remarks, run.allow_removal or run.follows_source) or not made.records:
+        if keep.must_wait(unmade, remarks, run.may_remove) or not made.records:
             return self._nothing_ready(remarks)
         records, moved = order.fill(made.records, keep)
         blueprint = Blueprint(offer, records, cache)
@@ -181,7 +186,7 @@ class _Build:
         if is_other and not (run.allow_removal or offer.settings.keep_missing or is_settling):
             before = self.store.location.follow(origins[0]) if origins else ""
             refuse_other_source(order, before, self.source.location, run.follows_source)
-        if not (run.allow_removal or run.follows_source):
+        if not run.may_remove:
             refuse_many_vanished(order, len(cache.published))
         return order
 
@@ -200,6 +205,7 @@ class _Build:
         damaged = self.published.damaged if self.published else set()
         is_same = manifest is not None and not self.run.force and not damaged and blueprint.is_content_of(manifest)
         wanted = blueprint.manifest(self.operation, Origin(self._place, blueprint.offer.state))
+        wanted = replace(wanted, bases=self._bases(remarks, is_same))
         if manifest and is_same and _notes(manifest) == _notes(wanted):
             cache.remember(blueprint.offer.episodes)
             if self._place != manifest.origins[0].place:
@@ -221,12 +227,21 @@ class _Build:
         status: Literal["skipped", "written"] = "skipped" if is_same else "written"
         return render(replace(result, status=status, size_bytes=size, seconds=seconds), remarks)
 
+    def _bases(self, remarks: Sequence[Remark], is_same: bool) -> dict[str, Basis]:
+        bases = dict(self.previous.bases) if self.previous else {}
+        if self.operation in bases and not is_same:
+            bases[self.operation] = replace(bases[self.operation], is_handed_on=True)
+        if "stats" in bases and not is_same:
+            # The statistics are this build's now. The step's overrides still hold.
+            bases["stats"] = replace(bases["stats"], source="")
+        return bases | ({self.operation: self.run.basis(remarks)} if self.run.basis else {})
+
     def _nothing_ready(self, remarks: Sequence[Remark]) -> BuildResult:
         if not concerned(remarks, Level.WAITING):
             why = (
                 reasons(remarks) or " ".join(sentences(remarks, Level.NOTICE)) or "Its recordings hold no episodes yet."
             )
-            raise RobodataError(f"{self.source.location} has no usable episode, so nothing was published. {why}")
+            raise fault_of(remarks)(f"{self.source.location} has no usable episode, so nothing was published. {why}")
         episodes = self.previous.episodes if self.previous else []
         result = BuildResult(
             status="skipped",

@@ -30,7 +30,7 @@ def make(
     episodes: Sequence[Episode], source: Input, cache: PartCache, workers: Workers, progress: OnProgress | None
 ) -> Made:
     """What changed while it was read waits, and what failed is set aside."""
-    made, tasks, failed = Made(), [], dict[str, str]()
+    made, tasks, failed = Made(), [], dict[str, Failure]()
     sample = source.settings.stats.video_frames_per_episode
     for episode in episodes:
         made.records[episode.source] = cache.at_hand(episode)
@@ -43,14 +43,14 @@ def make(
     source.vouch(read, workers)
     for task, outcome in zip(tasks, workers.map(tasks, meter), strict=True):
         if isinstance(outcome, Failure):
-            failed[task.subject] = failed.get(task.subject, outcome.reason)
+            failed[task.subject] = failed.get(task.subject, outcome)
             made.unreadable.add(outcome.key)
         else:
             cache.add_made(outcome)
     for episode in read:
         made.records[episode.source] = cache.at_hand(episode)
         if episode.source not in failed and not {*episode.recipes} <= {*made.records[episode.source].parts}:
-            failed[episode.source] = "it changed while it was read. Run again"
+            failed[episode.source] = Failure("it changed while it was read. Run again")
     changed = source.changed(read, workers) if read else {}
     doubtful = [one for one in read if changed.get(one.source) is False and one.source not in failed]
     digests = workers.map([DigestTask(one, list(one.recipes), afresh=True) for one in doubtful])
@@ -59,7 +59,8 @@ def make(
     for name in (episode.source for episode in read):
         if changed.get(name) or name in failed:
             del made.records[name]
-            made.remarks.append(still_written([name]) if changed.get(name) else set_aside("failed", name, failed[name]))
+            fault = None if changed.get(name) else failed[name]
+            made.remarks.append(set_aside(fault.kind, name, fault.reason) if fault else still_written([name]))
         else:
             made.new.add(name)
     return made

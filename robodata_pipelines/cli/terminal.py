@@ -19,7 +19,7 @@ def say(text: str) -> None:
 
 
 def show(text: str) -> None:
-    print(printable(text))
+    print(printable(text), flush=True)
 
 
 def _counts(episodes: int, frames: int) -> str:
@@ -27,10 +27,10 @@ def _counts(episodes: int, frames: int) -> str:
 
 
 @contextmanager
-def progress_bars() -> Iterator[OnProgress]:
+def progress_bars(prefix: str = "") -> Iterator[OnProgress]:
     """Bars on a terminal, and a line now and then anywhere else."""
     if not sys.stderr.isatty():
-        yield throttled(say, seconds=10)
+        yield throttled(lambda text: say(prefix + text), seconds=10)
         return
     columns = (
         rich_progress.TextColumn("{task.description}", markup=False),
@@ -47,7 +47,7 @@ def progress_bars() -> Iterator[OnProgress]:
 
     def update(step: Progress) -> None:
         if step.stage not in tasks:
-            tasks[step.stage] = bars.add_task(printable(step.stage), total=step.total or None, left="")
+            tasks[step.stage] = bars.add_task(printable(prefix + step.stage), total=step.total or None, left="")
         bars.update(tasks[step.stage], completed=step.done, left=step.time_left)
 
     with bars:
@@ -59,9 +59,9 @@ def print_json(result: Any) -> None:
     print(json.dumps({key: value for key, value in fields.items() if not key.startswith("_")}), flush=True)
 
 
-def print_remarks(result: object) -> None:
+def print_remarks(result: object, prefix: str = "") -> None:
     for level, text in lines(result):
-        say(f"{level}: {text}")
+        say(f"{prefix}{level}: {text}")
 
 
 def print_build(result: "robodata.BuildResult") -> None:
@@ -85,6 +85,17 @@ def print_build(result: "robodata.BuildResult") -> None:
         show(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
     if result.train_command:
         show(f"Train on it:\n  {result.train_command}")
+
+
+def print_report(report: Any) -> None:
+    """One line for a dataset of `robodata build`."""
+    by_reason: dict[str, list[str]] = {}
+    for asset, reason in report.reasons.items():
+        by_reason.setdefault(reason, []).append(asset)
+    numbers = {"converted": report.converted, "set aside": len(report.rejected), "waiting": len(report.waiting)}
+    counts = ", ".join([counted(report.episodes, "episode"), *(f"{n:,} {what}" for what, n in numbers.items() if n)])
+    why = [f"{', '.join(assets)}: {reason}" for reason, assets in by_reason.items()] + [report.note] * bool(report.note)
+    show(f"{report.name}: {report.status} ({counts}). {' '.join(why) or 'It is up to date.'}")
 
 
 def print_stats(result: "robodata.StatsResult") -> None:

@@ -1,6 +1,8 @@
 """Episodes from whatever a folder holds: recordings, or one LeRobot dataset."""
 
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from robodata_pipelines.build.offer import Episode, Input, Offer, Precedent
@@ -27,8 +29,14 @@ class FolderInput(Input):
         require(location)
 
     @cached_property
+    def contents(self) -> Listing:
+        started = time.monotonic()
+        return replace(discover(current_root(self.location)), seconds=time.monotonic() - started)
+
+    @cached_property
     def listing(self) -> Listing:
-        return find_recordings(current_root(self.location))
+        """Its contents, if they are something to convert."""
+        return _checked(self.contents, self.location)
 
     @cached_property
     def found(self) -> RecordingsInput | DatasetInput:
@@ -40,6 +48,12 @@ class FolderInput(Input):
         root = listing.lerobot_roots[0]
         settings = with_subfolders(self.settings, listing.folder, listing.files, [f"{root}/meta"])[0].at(root)
         return DatasetInput(self.location, self.name, settings, root)
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether a recording that was looked into holds several episodes."""
+        found = vars(self).get("found")
+        return isinstance(found, RecordingsInput) and found.has_shared_files
 
     def offer(self, precedent: Precedent, workers: Workers) -> Offer:
         if self.listing.lerobot_roots and quiet_part(self.listing, self._settle_seconds)[1]:
@@ -57,8 +71,7 @@ class FolderInput(Input):
         return self.found.changed(episodes, workers)
 
 
-def find_recordings(source: Location) -> Listing:
-    listing = discover(source)
+def _checked(listing: Listing, source: Location) -> Listing:
     if listing.is_empty:
         others = [f"{path} ({reason})" for path, reason in listing.refused.items()] or sorted(listing.files)
         raise RobodataError(

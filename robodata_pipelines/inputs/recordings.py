@@ -49,6 +49,10 @@ class RecordingsInput(Input):
     settle_seconds: float = 0
     _survey: Survey | None = None
 
+    @property
+    def has_shared_files(self) -> bool:
+        return self._survey is not None and any(episode.label for episode in self._survey.episodes)
+
     def _apply_subfolders(self, precedent: Precedent) -> tuple[Decisions, list[Remark]]:
         """Format 1 ignored their settings. Where it published episodes, they stay so until they change, or `force`."""
         decisions = {key: one for key, one in precedent.decisions.items() if not key.startswith(format1.IGNORED_IN)}

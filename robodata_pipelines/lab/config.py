@@ -11,6 +11,7 @@ from typing import Self
 
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.published.state import is_published
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.settings.files import folder_layers, parse
 from robodata_pipelines.settings.layers import Layer, dataset_settings, validate
@@ -72,6 +73,12 @@ class LabConfig:
         names = [name for name in names if not any((self.raw / name).contains(one) for one in self._outputs)]
         stems = Counter(stem(name) for name in names)
         return {partition_key(name if stems[stem(name)] > 1 else stem(name)): name for name in names}
+
+    @cached_property
+    def published(self) -> list[str]:
+        """The keys of the datasets that are built, whether or not their recordings are still there."""
+        folder = self.output / "lerobot"
+        return [key for key in sorted(folder.children()) if SAFE_NAME.fullmatch(key) and is_published(folder / key)]
 
     @cached_property
     def _outputs(self) -> list[Location]:

@@ -1,7 +1,6 @@
-"""A lab's folder: writing its three settings files, and serving it with `dagster dev`."""
+"""A lab's folder: writing its three settings files, and serving it with `dg dev`."""
 
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -9,12 +8,17 @@ from importlib import resources
 from pathlib import Path
 from typing import NoReturn
 
+import yaml
+
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
 from robodata_pipelines.lab.demo import record_demo
+from robodata_pipelines.settings.layers import laid_over
 from robodata_pipelines.storage.location import LocalLocation
 
 _FILES = (CONFIG_FILE, "workspace.yaml", "dagster.yaml")
+ASSET_GRAPH = "/asset-groups"
+_DG = "robodata_pipelines.orchestration.dg"
 
 
 def _template(name: str) -> str:
@@ -35,7 +39,7 @@ def init(folder: Path, demo: bool = False) -> None:
 
 
 def serve(host: str, port: int) -> NoReturn:
-    """Becomes `dagster dev`, so that signals reach it."""
+    """Becomes `dg dev`, so that signals reach it."""
     lab = LabConfig.load()
     folder = lab.file.parent
     # A missing raw folder elsewhere may be a lost mount, which must not be papered over.
@@ -53,10 +57,21 @@ def serve(host: str, port: int) -> NoReturn:
     # Dagster reads its settings only from its home, and leaves other files there.
     home = folder / ".dagster"
     home.mkdir(exist_ok=True)
-    shutil.copyfile(folder / "dagster.yaml", home / "dagster.yaml")
-    print(f"Dagster is starting at http://{host}:{port}\nRecordings are read from {lab.raw}", flush=True)
+    (home / "dagster.yaml").write_text(_with_retention(folder / "dagster.yaml"), "utf-8")
+    print(f"Dagster is starting at http://{host}:{port}{ASSET_GRAPH}\nRecordings are read from {lab.raw}", flush=True)
     os.chdir(folder)
     # A background job inherits an ignored SIGINT, and Dagster would then ignore SIGTERM too.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    command = [sys.executable, "-m", "dagster", "dev", "--host", host, "--port", str(port), "-w", "workspace.yaml"]
+    command = [sys.executable, "-m", _DG, "dev", "--host", host, "--port", str(port), "-w", "workspace.yaml"]
+    # At the level `info`, every tick prints two lines.
+    command += ["--log-level", "warning"]
     os.execve(sys.executable, command, os.environ | {"DAGSTER_HOME": str(home), CONFIG_VARIABLE: str(lab.file)})
+
+
+def _with_retention(file: Path) -> str:
+    """Dagster keeps most ticks for good. A lab's dagster.yaml gets our limits wherever it sets none."""
+    try:
+        given = yaml.safe_load(file.read_bytes()) or {}
+        return yaml.safe_dump(laid_over({"retention": yaml.safe_load(_template(file.name))["retention"]}, given))
+    except (yaml.YAMLError, TypeError, AttributeError) as error:
+        raise RobodataError(f"{file} cannot be read: {error}. Mend it, or delete it to get a new one.") from None

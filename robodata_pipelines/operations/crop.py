@@ -13,8 +13,9 @@ from robodata_pipelines.operations.remembered import noting, remembered
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import render
 from robodata_pipelines.settings.files import resolve_settings
-from robodata_pipelines.settings.layers import GivenSettings, arguments
+from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, locate
 from robodata_pipelines.transforms.crop import Crop
 
@@ -50,16 +51,21 @@ def crop(
         given = dict(arguments(roi_mode=roi_mode, crop_params=crop_params, task=task).values)
         given |= {} if isinstance(resize_size, _Unset) else {"resize_size": resize_size}
         above = arguments(crop=given or None, codec=codec)
-        dataset = DatasetInput.unchanged(origin, f"{origin.name}_cropped", resolve_settings(None, settings, above))
-        below = remembered("crop", origin, dataset.manifest)
-        resolved = resolve_settings(None, settings, above, below=below)
+        run = RunOptions(force, workers, scheduler, progress)
+        return build_crop(origin, target, settings, run, above)
 
-        def cropping() -> Crop:
-            """Asked again under the lock, since the source may have changed."""
-            return Crop.checked(resolved, dataset.dataset, dataset.pictures, dataset.labels)
 
-        cropping()
-        run = RunOptions(force, workers, scheduler, progress, allow_removal=force, follows_source=True)
-        result = build("crop", dataset, [lambda offer: cropping()(offer)], target, run)
-        notes = [] if isinstance(settings, DatasetSettings) else noting(below)
-        return render(replace(result, boxes=cropping().boxes), [*notes, *result._remarks])
+def build_crop(origin: Location, target: Location, given: GivenSettings, run: RunOptions, *above: Layer) -> BuildResult:
+    dataset = DatasetInput.unchanged(origin, f"{origin.name}_cropped", resolve_settings(None, given, *above))
+    below = remembered("crop", origin, dataset.manifest)
+    settings = resolve_settings(None, given, *above, below=below)
+
+    def cropping() -> Crop:
+        """Asked again under the lock, since the source may have changed."""
+        return Crop.checked(settings, dataset.dataset, dataset.pictures, dataset.labels)
+
+    cropping()
+    run = replace(run, allow_removal=run.force, follows_source=True)
+    result = build("crop", dataset, [lambda offer: cropping()(offer)], target, run)
+    notes = [] if isinstance(given, DatasetSettings) else noting(below)
+    return render(replace(result, boxes=cropping().boxes), [*notes, *result._remarks])

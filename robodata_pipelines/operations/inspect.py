@@ -12,7 +12,6 @@ from PIL import Image
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.build.offer import Precedent
 from robodata_pipelines.errors import RobodataError, storage_faults
-from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.inputs.mapped import Intake
@@ -82,14 +81,11 @@ class _DatasetInspection(Inspection):
 
 @dataclass(frozen=True)
 class Look:
-    """An inspection with what Dagster needs beside it: a contact sheet, and a fingerprint of the episodes."""
+    """An inspection with what Dagster needs beside it: its remarks, and a contact sheet."""
 
     inspection: Inspection
     remarks: list[Remark]
     sheet: Image.Image | None
-    fingerprint: str
-    shared_files: bool = False
-    """Whether a recording holds several episodes, and so may grow."""
 
 
 def inspect(
@@ -161,9 +157,7 @@ def look(folder: FolderInput, with_sheet: bool, precedent: Precedent, workers: W
         ],
         keys=list(keys.values()),
     )
-    signatures = fingerprint([(one.raw.source, one.raw.signature) for one in plan.episodes])
-    state = folder.listing.signature if isinstance(source, DatasetInput) else signatures
-    return Look(inspection, plan.remarks, sheet, state, any(episode.label for episode in taken.found))
+    return Look(inspection, plan.remarks, sheet)
 
 
 def _keys(taken: Intake) -> dict[str, KeyAccount]:

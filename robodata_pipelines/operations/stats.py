@@ -26,7 +26,7 @@ from robodata_pipelines.published.manifest import (
     read_manifest,
     read_root,
 )
-from robodata_pipelines.published.records import ManifestRoot
+from robodata_pipelines.published.records import Basis, ManifestRoot
 from robodata_pipelines.published.state import Published, damaged_source, examine, seal
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.files import resolve_settings
@@ -116,6 +116,8 @@ class StatsJob:
     progress: OnProgress | None
     incomplete: Stats = field(default_factory=dict)
     """The stored entries that lack a statistic. If there are any, only those statistics are written."""
+    basis: Basis | None = None
+    """For a step of a lab's pipeline: what the manifest is to record of it."""
 
     def measure(
         self, dataset: MendedDataset, known: measuring.Summaries | None = None, manifest: ManifestRoot | None = None
@@ -198,6 +200,7 @@ class StatsJob:
             carry(dataset.root, stage, path)
         measuring.write_stats(dataset, stage, measurement, stored)
         records = measuring.with_summaries(manifest.episodes, measurement.summaries)
+        manifest = replace(manifest, bases=manifest.bases | ({"stats": self.basis} if self.basis else {}))
         seal(stage, replace(manifest, files=kept, episodes=records, stats_options=self.options.method), published)
         measurement.remarks += store.publish(stage, keep or manifest.made_with.keep_versions)
         return self.result(Dataset(current_root(self.location)), "written", measurement)

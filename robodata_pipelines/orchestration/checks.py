@@ -1,73 +1,126 @@
 """Checks that report on what is published. None blocks: a build verifies its version before it publishes."""
 
+import json
 import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+    AssetCheckEvaluationTargetMaterializationData as Target,
+)
 
 from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
 from robodata_pipelines.build.card import as_text
-from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.lab.seen import CROPPED, LEROBOT, read_seen
+from robodata_pipelines.errors import some
+from robodata_pipelines.lab.assets import CROPPED, LEROBOT
+from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.partitions import datasets
+from robodata_pipelines.orchestration.partitions import DATASETS, Pipeline
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
-from robodata_pipelines.remarks import Level, lines, sentences
+from robodata_pipelines.published.state import is_published
+from robodata_pipelines.remarks import Level, concerned, reasons, sentences
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
 
 # Without a partitions definition, a check's results would not say which dataset they are about.
 warnings.filterwarnings("ignore", ".*partitions_def on an AssetCheckSpec", dg.PreviewWarning)
 
-EPISODES_COMPLETE = dg.AssetCheckSpec(
-    "episodes_complete", asset=LEROBOT, partitions_def=datasets, description="No episode was set aside."
-)
+
+@dataclass(frozen=True)
+class _Outcome:
+    """One check of one output."""
+
+    passed: bool
+    text: str
+    shown: metadata.Metadata = field(default_factory=dict)
+    only_warns: bool = False
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        severity = dg.AssetCheckSeverity.WARN if self.only_warns else dg.AssetCheckSeverity.ERROR
+        return {"passed": self.passed, "severity": severity, "description": as_text(self.text), "metadata": self.shown}
 
 
-def episodes_complete(build: BuildResult) -> dg.AssetCheckResult:
-    reasons = " ".join([text for level, text in lines(build) if level == Level.SET_ASIDE][:3])
-    return dg.AssetCheckResult(
-        check_name=EPISODES_COMPLETE.name,
-        passed=not build.rejected,
-        description=as_text(f"{len(build.rejected)} set aside. {reasons}")
-        if reasons
-        else "Every finished episode is in.",
-        metadata={key: value for key, value in metadata.of_remarks(build).items() if key in ("set_aside", "waiting")},
+_NOTHING = _Outcome(True, "Nothing is published that could be checked.")
+
+
+def episodes_complete(place: Location) -> _Outcome:
+    """No episode was set aside."""
+    basis = read_output(place, "convert").bases.get("convert")
+    bad, shown = basis.set_aside if basis else (), {}
+    if bad:
+        shown["set_aside"] = metadata.table(["Source", "Reason"], [(one.episodes[0], one.text) for one in bad])
+    if basis and basis.waiting:
+        shown["waiting"] = metadata.bullets(basis.waiting)
+    return _Outcome(not bad, f"{len(bad)} set aside. {reasons(bad)}" if bad else "Every finished episode is in.", shown)
+
+
+def loads_in_lerobot(place: Location) -> _Outcome:
+    """The real LeRobotDataset opens it and reads frames, offline and in another process."""
+    found = load_in_lerobot(Dataset(current_root(place)))
+    return _Outcome(found.passed, found.message, {"result": dg.MetadataValue.text(found.message)}, not found.installed)
+
+
+def data_quality(place: Location) -> _Outcome:
+    """Warns of NaN, constant dimensions, frozen or black cameras, zero tails, gaps, duplicates and odd lengths."""
+    found = find_oddities(Dataset(current_root(place)))
+    findings, sources = sentences(found, Level.FINDING), list(dict.fromkeys(concerned(found, Level.FINDING)))
+    shown: metadata.Metadata = {"count": len(findings)} | ({"findings": metadata.bullets(findings)} if findings else {})
+    if sources:
+        shown["to_leave_them_out"] = dg.MetadataValue.text(f"exclude: {json.dumps(sources[:100], ensure_ascii=False)}")
+    return _Outcome(not findings, " ".join(findings[:3]) or "Nothing odd was found.", shown, only_warns=True)
+
+
+def _place(lab: LabConfig, asset: str, key: str) -> Location | None:
+    dataset = lab.dataset(key)
+    place = {LEROBOT: dataset.lerobot, CROPPED: dataset.settings.crop and dataset.cropped}[asset]
+    return place if place and is_published(place) else None
+
+
+def _define(pipeline: Pipeline, asset: str, examine: Callable[[Location], _Outcome]) -> dg.AssetChecksDefinition:
+    spec = dg.AssetCheckSpec(
+        examine.__name__, asset=asset, description=examine.__doc__, partitions_def=pipeline.partitions
     )
 
-
-def _loads_in_lerobot(asset: str) -> dg.AssetChecksDefinition:
-    @dg.asset_check(asset=asset, name="loads_in_lerobot", partitions_def=datasets)
-    def check(context: dg.AssetCheckExecutionContext, lab: Lab) -> dg.AssetCheckResult:
-        """The real LeRobotDataset opens it and reads frames, offline and in another process."""
-        with plain_failures():
+    # `can_subset` lets it end without a result, which Dagster takes only in a run with a partition.
+    @dg.multi_asset_check(name=f"{asset}_{spec.name}", specs=[spec], can_subset=True)
+    def check(
+        context: dg.AssetCheckExecutionContext, lab: Lab
+    ) -> Iterator[dg.AssetCheckResult | dg.AssetCheckEvaluation]:
+        is_one = context.has_partition_key
+        keys = [context.partition_key] if is_one else context.instance.get_dynamic_partitions(pipeline.name)
+        with plain_failures(context):
             config = lab.load()
-            dataset = config.dataset(context.partition_key)
-            if asset == CROPPED and not read_seen(config, dataset.key).has_crop:
-                return dg.AssetCheckResult(passed=True, description="There is no crop to load.")
-            verdict = load_in_lerobot(Dataset(current_root(dataset.cropped if asset == CROPPED else dataset.lerobot)))
-        return dg.AssetCheckResult(
-            passed=verdict.passed,
-            severity=dg.AssetCheckSeverity.ERROR if verdict.installed else dg.AssetCheckSeverity.WARN,
-            description=as_text(verdict.message),
-            metadata={"result": dg.MetadataValue.text(verdict.message)},
-        )
+            found = {key: examine(place) for key in keys if (place := _place(config, asset, key))}
+        if is_one:
+            yield dg.AssetCheckResult(**next(iter(found.values()), _NOTHING).fields)
+            return
+        # The Checks tab launches a run without a partition. It is about all of them.
+        for key, outcome in (*found.items(), (None, _summary(found))):
+            target = _latest(context.instance, spec.asset_key, key)
+            yield dg.AssetCheckEvaluation(
+                spec.asset_key, spec.name, target_materialization_data=target, partition=key, **outcome.fields
+            )
 
     return check
 
 
-@dg.asset_check(asset=LEROBOT, partitions_def=datasets)
-def data_quality(context: dg.AssetCheckExecutionContext, lab: Lab) -> dg.AssetCheckResult:
-    """Warns of NaN, constant dimensions, frozen or black cameras, zero tails, gaps, duplicates and odd lengths."""
-    with plain_failures():
-        dataset = Dataset(current_root(lab.load().dataset(context.partition_key).lerobot))
-        findings = sentences(find_oddities(dataset), Level.FINDING)
-    return dg.AssetCheckResult(
-        passed=not findings,
-        severity=dg.AssetCheckSeverity.WARN,
-        description=as_text(" ".join(findings[:3]) or "Nothing odd was found."),
-        metadata={"count": len(findings)} | ({"findings": metadata.bullets(findings)} if findings else {}),
-    )
+def _summary(found: dict[str, _Outcome]) -> _Outcome:
+    if failed := [key for key, one in found.items() if not one.passed]:
+        return _Outcome(False, f"Failed for {some(failed)}.", {}, all(found[key].only_warns for key in failed))
+    return _Outcome(True, f"Passed for {some(found)}.") if found else _NOTHING
 
 
-CHECKS = [_loads_in_lerobot(LEROBOT), _loads_in_lerobot(CROPPED), data_quality]
+def _latest(instance: dg.DagsterInstance, asset: dg.AssetKey, key: str | None) -> Target | None:
+    records = instance.fetch_materializations(dg.AssetRecordsFilter(asset, [key] if key else None), limit=1).records
+    found = (Target(storage_id=one.storage_id, run_id=one.run_id, timestamp=one.timestamp) for one in records)
+    return next(found, None)
+
+
+_BY_NAME = {one.__name__: one for one in (episodes_complete, loads_in_lerobot, data_quality)}
+CHECKS = [_define(DATASETS, asset, _BY_NAME[name]) for asset, names in DATASETS.checks.items() for name in names]

@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 import dagster as dg
 import psutil
 
-from robodata_pipelines.lab.seen import ASSETS
-from robodata_pipelines.orchestration.partitions import JOB, PARTITION_TAG
+from robodata_pipelines.orchestration.partitions import PIPELINES
 
 TAG = ".dagster/robodata_heartbeat"
 """The UI hides tags with this prefix."""
@@ -43,20 +42,21 @@ def beating(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
         stop.set()
 
 
-def is_ours(run: dg.DagsterRun) -> bool:
-    selected = {key.to_user_string() for key in run.asset_selection or ()}
-    return PARTITION_TAG in run.tags and (run.job_name == JOB or TAG in run.tags or bool(selected & set(ASSETS)))
-
-
-def fail_dead_runs(instance: dg.DagsterInstance) -> list[str]:
+def end_dead_runs(instance: dg.DagsterInstance) -> list[str]:
     """Returns their ids."""
     records = instance.get_run_records(dg.RunsFilter(statuses=_ACTIVE))
-    dead = [record.dagster_run for record in records if is_ours(record.dagster_run) and _is_dead(record)]
+    dead = [record.dagster_run for record in records if _is_ours(record.dagster_run) and _is_dead(record)]
     for run in dead:
         current = instance.get_run_by_id(run.run_id)
-        if current and not current.is_finished:
+        if current and current.status == dg.DagsterRunStatus.CANCELING:
+            instance.report_run_canceled(current, "It was terminated, and its process is gone.")
+        elif current and not current.is_finished:
             instance.report_run_failed(current, "Its process is gone, as after a reboot. The sensor requests it again.")
     return [run.run_id for run in dead]
+
+
+def _is_ours(run: dg.DagsterRun) -> bool:
+    return TAG in run.tags or any(pipeline.has(run) for pipeline in PIPELINES)
 
 
 def _is_dead(record: dg.RunRecord) -> bool:

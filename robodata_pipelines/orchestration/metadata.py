@@ -1,6 +1,8 @@
 """What a materialization shows. Users' text goes into tables and text values, or is escaped, so it stays text."""
 
 import base64
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +16,15 @@ from robodata_pipelines.build.card import as_text
 from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.errors import some
+from robodata_pipelines.lab.assets import settings_of
 from robodata_pipelines.lab.config import LabDataset
+from robodata_pipelines.lab.steps import Applied
 from robodata_pipelines.operations.inspect import Look
 from robodata_pipelines.operations.stats import StatsResult
 from robodata_pipelines.remarks import render
 from robodata_pipelines.settings.files import folder_layers
+from robodata_pipelines.settings.options import DatasetSettings
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100
@@ -108,7 +114,7 @@ def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:
     keys = ("min", "q01", "q10", "q50", "q90", "q99", "max", "mean", "std")
     features = {name: one for name, one in result.features.items() if name not in BOOKKEEPING} or result.features
     shown: Metadata = {"episodes": result.episodes, "frames": result.frames}
-    shown["distributions"] = picture(previews.distributions(features), "PNG")
+    shown["distributions"] = picture(previews.distributions(features, dataset.info.features), "PNG")
     for name, stats in list(features.items())[:40]:
         rows = np.array([np.ravel(stats[key]) for key in keys]).T
         labelled = [
@@ -118,17 +124,36 @@ def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:
     return shown | of_remarks(result) | {"path": dg.MetadataValue.path(result.stats_path)}
 
 
-def make_permanent(dataset: LabDataset, section: str, overrides: Mapping[str, Any]) -> Metadata:
+def of_settings(asset: str, settings: DatasetSettings) -> Metadata:
+    values = settings_of(asset, settings)
+    return {"settings": dg.MetadataValue.md(_yaml(values) if values else "Every setting is at its default.")}
+
+
+def of_applied(asset: str, section: str, dataset: LabDataset, applied: Applied) -> Metadata:
+    """Which settings a step used, where they came from, and how to keep those from the Launchpad."""
+    shown, overrides = of_settings(asset, applied.settings), applied.basis.overrides
     if not overrides:
-        return {}
+        ended = f" The Launchpad's options have ended: {json.dumps(applied.ended)}" * bool(applied.ended)
+        return shown | {"settings_from": dg.MetadataValue.text(f"The settings files.{ended}")}
+    origin = (
+        f"The Launchpad ({some(overrides)}), over the settings files. Every later run keeps these options, until "
+        f"`{section}` changes in the files or a run has `reset: true`."
+    )
     values: dict[str, Any] = {section: dict(overrides)}
     # The folder's own file outranks robodata.yaml.
     is_in_folder = any(section in layer.values for layer in folder_layers(dataset.raw))
-    values = values if is_in_folder else {"datasets": {dataset.key: values}}
-    text = yaml.safe_dump(values, default_flow_style=None, allow_unicode=True)
     file = "the dataset.yaml in its raw folder" if is_in_folder else "robodata.yaml"
-    lead = f"These options stand until the recordings or settings change. To keep them, merge this into {file}:"
-    # An indented block, because text inside could close a fence.
-    return {
-        "make_permanent": dg.MetadataValue.md(lead + "\n\n" + "".join(f"    {line}\n" for line in text.splitlines()))
+    text = _yaml(values if is_in_folder else {"datasets": {dataset.key: values}})
+    return shown | {
+        "settings_from": dg.MetadataValue.text(origin),
+        "make_permanent": dg.MetadataValue.md(f"To keep these options, paste this at the end of {file}:\n\n{text}"),
     }
+
+
+def _yaml(values: Mapping[str, Any]) -> str:
+    """In a fence that no text inside can close."""
+    text = yaml.safe_dump(values, default_flow_style=None, allow_unicode=True, sort_keys=False)
+    if text.startswith("{"):
+        text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}yaml\n{text}{fence}"

@@ -6,17 +6,26 @@ from pathlib import Path
 from typing import Self
 
 import dagster as dg
+from pydantic import Field
 
-from robodata_pipelines.errors import RobodataError, storage_faults
+from robodata_pipelines.errors import PassingError, RobodataError, storage_faults
 from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.lab.retries import LONGEST_PAUSE, Outcome
 from robodata_pipelines.orchestration.heartbeat import beating
+from robodata_pipelines.orchestration.history import FAULT_TAG
+
+_NEXT = {
+    Outcome.PASSING: f"The sensor tries again by itself, at least every {LONGEST_PAUSE // 60} minutes.",
+    Outcome.INPUT: "Once you have changed the recordings or the settings, the sensor tries again.",
+}
 
 
 class Lab(dg.ConfigurableResource["Lab"]):
     """The lab's folders and settings."""
 
-    config_file: str | None = None
-    """Default: ROBODATA_CONFIG, or robodata.yaml in the working directory."""
+    config_file: str | None = Field(
+        default=None, description="The lab's robodata.yaml. Default: ROBODATA_CONFIG, or the one in the working folder."
+    )
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Self]:
@@ -29,13 +38,19 @@ class Lab(dg.ConfigurableResource["Lab"]):
 
 
 @contextmanager
-def plain_failures() -> Iterator[None]:
-    """Shows a user's mistake as its sentence, without the traceback of our code."""
+def plain_failures(context: dg.AssetExecutionContext | dg.AssetCheckExecutionContext | None = None) -> Iterator[None]:
+    """Shows a fault as its sentence, without the traceback of our code. A run is tagged with the kind of fault."""
     try:
         with storage_faults():
             yield
     except RobodataError as error:
-        message = str(error)
+        message, fault = str(error), Outcome.PASSING if isinstance(error, PassingError) else Outcome.INPUT
     else:
         return
+    if context:
+        run = context.instance.get_run_by_id(context.run.run_id)
+        # If one step failed for a passing fault, the run has to be repeated, whatever failed in another.
+        if run and (run.parent_run_id or run.tags.get(FAULT_TAG) != Outcome.PASSING):
+            context.instance.add_run_tags(run.run_id, {FAULT_TAG: fault.value})
+        message += f"\n{_NEXT[fault]}"
     raise dg.Failure(message, allow_retries=False) from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import PassingError, RobodataError
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.records import (
@@ -26,7 +26,7 @@ EPISODE_LISTS = "meta/robodata/"
 _EPISODES_IN_A_LIST = 256
 
 
-class DamagedManifestError(RobodataError):
+class DamagedManifestError(PassingError):
     """A manifest is not as it was written, so nothing that it says is believed."""
 
     @classmethod

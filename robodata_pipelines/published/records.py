@@ -1,16 +1,18 @@
 """What a manifest holds. Users store these, so a change to a field needs a new FORMAT and a migration."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
 
 from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.video_writer import DefaultQuality
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
-from robodata_pipelines.remarks import Remark
+from robodata_pipelines.remarks import Level, Remark, concerned
 from robodata_pipelines.settings.layers import restored
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -90,6 +92,41 @@ class Origin:
     state: str
 
 
+@dataclass(frozen=True)
+class Basis:
+    """What one step of a lab's pipeline was done on. The step is stale when the source or the settings differ."""
+
+    source: str
+    """The signature of the recordings' listing, or the version of the dataset that was read."""
+    settings: dict[str, str]
+    """A fingerprint of each setting in the settings files that the step depends on."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """The Launchpad's options, which lay over those."""
+    entry: str = ""
+    """The name in the raw root."""
+    quiet: str = ""
+    """A fingerprint of the files that had settled."""
+    may_grow: bool = False
+    """Whether a recording holds several episodes, and so has finished ones while it is written."""
+    waiting: tuple[str, ...] = ()
+    is_settling: bool = False
+    """Whether time alone can make one of the `waiting` episodes ready."""
+    set_aside: tuple[Remark, ...] = ()
+    is_handed_on: bool = False
+    """Whether an older release or a command has made the version, so that Dagster's history is not held to it."""
+
+    @property
+    def mark(self) -> str:
+        return fingerprint(self.source, self.settings, self.overrides)[:16]
+
+    def with_outcome(self, remarks: Sequence[Remark]) -> Self:
+        waiting = concerned(remarks, Level.WAITING)
+        # Closing a file changes it, which a listing shows. Until then, another build would find the same.
+        held = {source for one in remarks if one.kind == "held_open" for source in one.episodes}
+        set_aside = tuple(one for one in remarks if one.level == Level.SET_ASIDE)
+        return replace(self, waiting=tuple(waiting), is_settling=bool({*waiting} - held), set_aside=set_aside)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ManifestRoot:
     """All of a manifest but its episodes. `format` is the one in which it was stored."""
@@ -116,6 +153,8 @@ class ManifestRoot:
     """The image features whose values are classes."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The source keys of each feature."""
+    bases: dict[str, Basis] = field(default_factory=dict)
+    """By step of a lab's pipeline. A build by command hands them on as they are."""
     episode_lists: list[str] = field(default_factory=list)
     files: dict[str, FileRecord]
 

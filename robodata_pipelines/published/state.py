@@ -11,7 +11,7 @@ from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.tables import open_parquet, readable
 from robodata_pipelines.dataset.video_reader import VideoReader
-from robodata_pipelines.errors import RobodataError, StorageError, some
+from robodata_pipelines.errors import PassingError, RobodataError, StorageError, some
 from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.published.manifest import (
     EPISODE_LISTS,
@@ -119,14 +119,14 @@ def claim(store: Store, operation: str, force: bool) -> Published | None:
         raise _not_ours(store.location)
     published = examine(root, manifest, thorough=force)
     if manifest.operation != operation and not force:
-        raise RobodataError(
+        raise PassingError(
             f"{store.location} was made by {manifest.operation}, not by {operation}. Choose another destination, or "
             "replace it with `force`."
         )
     if manifest.operation != operation:
         return replace(published, manifest=replace(manifest, episodes=[], schema="", decisions={}))
     if published.edited and not force:
-        raise RobodataError(
+        raise PassingError(
             f"Another tool has changed {store.location}: {some(sorted(published.edited))}. Move it away to keep those "
             "changes, or replace them with `force`."
         )
@@ -140,7 +140,7 @@ def refuse_foreign(store: Store) -> None:
 
 
 def _not_ours(location: Location) -> RobodataError:
-    return RobodataError(
+    return PassingError(
         f"{location} exists and robodata did not make it, so it is never overwritten, even with `force`. Choose a new "
         "or empty folder."
     )

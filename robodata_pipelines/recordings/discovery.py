@@ -55,6 +55,8 @@ class Listing:
     refused: dict[str, str] = field(default_factory=dict)
     """Links that were not followed, and names that cannot be stored."""
     taken: float = field(default_factory=time.time)
+    seconds: float = 0
+    """How long listing took, where that was measured."""
 
     @property
     def is_empty(self) -> bool:

@@ -136,3 +136,5 @@ class Contents:
     linked_files: tuple[str, ...] = ()
     is_held_open: bool = False
     """Whether its recorder has marked it as open for writing."""
+    was_interrupted: bool = False
+    """Whether the `problem` is that its worker died or ran out of time."""

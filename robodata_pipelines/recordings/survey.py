@@ -16,7 +16,7 @@ from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.surveyor import Surveyor
 from robodata_pipelines.release import release
-from robodata_pipelines.remarks import notice, warning
+from robodata_pipelines.remarks import INTERRUPTED, notice, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Entry
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
@@ -72,7 +72,9 @@ def survey(
         found.contents[recording.path] = known or Contents()
         tasks += [] if known else [task]
     for task, outcome in zip(tasks, workers.local.map(tasks), strict=True):
-        found.contents[task.subject] = Contents(problem=outcome.reason) if isinstance(outcome, Failure) else outcome
+        if isinstance(outcome, Failure):
+            outcome = Contents(problem=outcome.reason, was_interrupted=outcome.kind == INTERRUPTED)
+        found.contents[task.subject] = outcome
     for recording in listing.recordings:
         contents = found.contents[recording.path]
         is_sound = not (contents.problem or contents.is_held_open or any(one.problem for one in contents.episodes))

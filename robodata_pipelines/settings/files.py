@@ -8,7 +8,15 @@ from typing import Any
 import yaml
 
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.settings.layers import GivenSettings, KeyPath, Layer, dataset_settings, layer_of, overridden
+from robodata_pipelines.settings.layers import (
+    GivenSettings,
+    KeyPath,
+    Layer,
+    dataset_settings,
+    laid_over,
+    layer_of,
+    overridden,
+)
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import locate
@@ -18,6 +26,8 @@ MAX_VALUES = 1_000_000
 MAX_DEPTH = 20
 # Here an explicit null means something; elsewhere it is a key that was left blank.
 _NULL_MATTERS = ("resize_size", "storage_options")
+_MAY_REPEAT = ("datasets", "crop", "stats")
+"""A run in Dagster offers these sections for pasting at the end of a file. There they lie over the earlier ones."""
 
 
 def parse(content: bytes, origin: str) -> Layer:
@@ -85,7 +95,8 @@ class _NodeReader:
             key = key_node.value
             if not isinstance(key, str):
                 raise self._error(key_node, "a key must be plain text")
-            if key in values:
+            is_pasted = not path and key in _MAY_REPEAT and key in values
+            if key in values and not is_pasted:
                 error = self._error(key_node, f"'{key}' is given twice. Keep one")
                 if path[:1] != ("datasets",):
                     raise error
@@ -98,7 +109,11 @@ class _NodeReader:
                     merged |= base
                 continue
             self.lines[(*path, key)] = key_node.start_mark.line + 1
-            values[key] = self.read(value_node, (*path, key))
+            value = self.read(value_node, (*path, key))
+            if not is_pasted:
+                values[key] = value
+            elif value is not None:
+                values = laid_over(values, {key: value})
         return {
             key: value
             for key, value in (merged | values).items()

@@ -59,7 +59,7 @@ def validate(model: type[Model], layers: Sequence[Layer]) -> Model:
     """The layers, each over those before it, as one checked model."""
     values: dict[str, Any] = {}
     for layer in layers:
-        values = _merge(values, layer.values)
+        values = laid_over(values, layer.values)
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -74,7 +74,7 @@ def dataset_settings(layers: Sequence[Layer]) -> DatasetSettings:
     return settings
 
 
-def _merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+def laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(below)
     # A mode and its boxes belong together: a layer that gives either replaces both.
     if "roi_mode" in above or "crop_params" in above:
@@ -83,7 +83,7 @@ def _merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]
             merged.pop("crop_params", None)
     for key, value in above.items():
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merge(merged[key], value) if nested else value
+        merged[key] = laid_over(merged[key], value) if nested else value
     return merged
 
 

@@ -259,6 +259,7 @@ class LabSettings(Options):
     output: Text = "data"
     settle_seconds: float = Field(default=30, ge=0, allow_inf_nan=False)
     max_failures: int = Field(default=3, gt=0)
+    keep_runs_days: float = Field(default=30, gt=0, le=100_000)
     workers: int | None = Field(default=None, ge=0)
     scheduler: Text | None = None
     storage_options: dict[str, Any] = {}

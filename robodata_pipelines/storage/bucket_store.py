@@ -12,10 +12,10 @@ from robodata_pipelines.storage.location import Location, private_temp_folder
 from robodata_pipelines.storage.remote import RemoteLocation, error_code
 from robodata_pipelines.storage.store import Store, check_name
 
-POINTER = "current.json"
+POINTER, CACHE = "current.json", "cache"
 FORMAT = 1
 _NUMBERED = {"versions": re.compile(r"(\d{6,})-[0-9a-f]{12}"), "pieces": re.compile(r"(\d{6,})")}
-_OURS = (*_NUMBERED, "cache", "pins")
+_OURS = (*_NUMBERED, CACHE, "pins")
 
 
 def follow_pointer(location: Location) -> Location:
@@ -82,7 +82,7 @@ class BucketStore(Store):
 
     @property
     def cache(self) -> Location:
-        return self.location / "cache"
+        return self.location / CACHE
 
     def current(self) -> Location | None:
         if self._history:
@@ -148,7 +148,7 @@ class BucketStore(Store):
             root.remove()
 
     def _check_server(self) -> None:
-        probe = self.location / "cache" / "conditional-put"
+        probe = self.location / CACHE / "conditional-put"
         probe.write_bytes(b"probe")
         if put_if(probe, b"probe", None) or put_if(probe, b"probe", "0" * 32):
             raise RobodataError(

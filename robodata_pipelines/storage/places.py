@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.storage.bucket_store import BucketStore, follow_pointer
+from robodata_pipelines.storage.bucket_store import CACHE, BucketStore, follow_pointer
 from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.remote import RemoteLocation
@@ -30,6 +30,11 @@ def locate(place: Place, options: Mapping[str, Any] | None = None, base: Path | 
 
 def open_store(location: Location) -> Store:
     return DiskStore(location) if isinstance(location, LocalLocation) else BucketStore(location)
+
+
+def cache_of(location: Location) -> Location:
+    """The store's `cache`, without the requests that opening a bucket's store takes."""
+    return DiskStore(location).cache if isinstance(location, LocalLocation) else location / CACHE
 
 
 def current_root(location: Location) -> Location:

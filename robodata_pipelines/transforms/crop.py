@@ -18,6 +18,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.records import TABLE
 from robodata_pipelines.recipes import recipe
+from robodata_pipelines.remarks import about, notice
 from robodata_pipelines.settings.layers import layer_of, overridden
 from robodata_pipelines.settings.options import CropSettings, DatasetSettings
 from robodata_pipelines.transforms.annotations import spoiled_annotations
@@ -88,6 +89,13 @@ class Crop:
             remarks=[
                 *offer.remarks,
                 *codec_notices(encodings, self.settings.codec),
+                *(
+                    about(
+                        name, notice("uncropped", "has no box, so it is neither cropped nor resized.", features=[name])
+                    )
+                    for name in offer.info.pictures
+                    if name not in crops
+                ),
                 *spoiled_annotations(self.dataset, set(crops)),
             ],
             tasks=() if task else offer.tasks,

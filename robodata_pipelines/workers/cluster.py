@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from robodata_pipelines.deferred import distributed
-from robodata_pipelines.errors import RobodataError, missing_extra, some
+from robodata_pipelines.errors import PassingError, missing_extra, some
 from robodata_pipelines.release import release
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.local import LocalWorkers, allow_pandas
@@ -51,7 +51,7 @@ class ClusterWorkers(Workers):
                 warnings.simplefilter("ignore", distributed.versions.VersionMismatchWarning)
                 self._client: Any = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
-            raise RobodataError(
+            raise PassingError(
                 f"Cannot reach the Dask scheduler at {address} ({error}). Check that it runs, and that the address "
                 "has the form tcp://HOST:PORT."
             ) from None
@@ -73,7 +73,7 @@ class ClusterWorkers(Workers):
         try:
             self._client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
         except TimeoutError:
-            raise RobodataError(f"The Dask cluster at {self._address} has no workers. Start some.") from None
+            raise PassingError(f"The Dask cluster at {self._address} has no workers. Start some.") from None
         self.count = sum(self._client.nthreads().values())
         for worker, found in self._client.run(release, on_error="return").items():
             if found != release():
@@ -133,19 +133,19 @@ class ClusterWorkers(Workers):
         self.count = threads or self.count
         return bool(threads)
 
-    def _lost(self, what: str) -> RobodataError:
-        return RobodataError(f"The Dask cluster at {self._address} {what}. Finished episodes are kept: run again.")
+    def _lost(self, what: str) -> PassingError:
+        return PassingError(f"The Dask cluster at {self._address} {what}. Finished episodes are kept: run again.")
 
 
-def _other_release(who: str, found: str) -> RobodataError:
-    return RobodataError(
+def _other_release(who: str, found: str) -> PassingError:
+    return PassingError(
         f"{who} has another version of robodata-pipelines ({found}) than this machine ({release()}). Install the "
         "same one on the scheduler and every worker, and restart them."
     )
 
 
-def _cannot_see(worker: str, what: object) -> RobodataError:
-    return RobodataError(
+def _cannot_see(worker: str, what: object) -> PassingError:
+    return PassingError(
         f"The Dask worker {worker} cannot see {what}. Mount the storage at the same path on every worker, or give "
         "them the bucket's credentials."
     )
@@ -162,7 +162,7 @@ def _check_access(needed: tuple[Location, ...], session: str) -> None:
 def _checked(task: Task[Result], expected: str, needed: tuple[Location, ...], session: str) -> Result:
     """A worker may have joined after the first checks."""
     if release() != expected:
-        raise RobodataError(
+        raise PassingError(
             f"A Dask worker has robodata-pipelines {release()}, not {expected}. Install the same version."
         )
     _check_access(needed, session)

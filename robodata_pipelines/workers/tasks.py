@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from robodata_pipelines.errors import BadEpisodeError, RobodataError
+from robodata_pipelines.errors import BadEpisodeError, PassingError
 from robodata_pipelines.progress import Meter
+from robodata_pipelines.remarks import INTERRUPTED
 from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds, seconds_from
 
 Result = TypeVar("Result")
@@ -31,6 +32,8 @@ class Failure:
 
     reason: str
     key: str = ""
+    kind: str = "failed"
+    """Of the remark that sets the episode aside."""
 
 
 class SourceTask(ABC, Generic[Result]):
@@ -55,7 +58,8 @@ class SourceTask(ABC, Generic[Result]):
             return Failure(str(error), error.key)
         except MemoryError:
             release_residents()
-            return Failure("reading it takes more memory than there is. If it is not damaged, use fewer workers")
+            reason = "reading it takes more memory than there is. If it is not damaged, use fewer workers"
+            return Failure(reason, kind=INTERRUPTED)
 
 
 def allowance(size: int, place: Location) -> float:
@@ -73,7 +77,8 @@ def time_limit(task: Task[Any]) -> float:
 def timed_out(task: Task[Any]) -> Failure:
     return Failure(
         f"reading it took over {time_limit(task):.0f} s, as a damaged file can. Copy or record it again. If the "
-        "storage is just slow, raise ROBODATA_READ_SECONDS"
+        "storage is just slow, raise ROBODATA_READ_SECONDS",
+        kind=INTERRUPTED,
     )
 
 
@@ -82,9 +87,10 @@ def lost_worker(task: Task[Any]) -> Any:
     if isinstance(task, SourceTask):
         return Failure(
             "the process that read it crashed, and did so again. If the file is damaged, copy or record it again. If "
-            "memory ran out, use fewer workers"
+            "memory ran out, use fewer workers",
+            kind=INTERRUPTED,
         )
-    raise RobodataError(
+    raise PassingError(
         f"A worker died while it worked on {task.subject}: a codec crashed, or it was killed, perhaps for lack of "
         "memory. Finished episodes are kept, so run again with fewer workers."
     )

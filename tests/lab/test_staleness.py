@@ -1,45 +1,72 @@
-"""Which assets need a run, as a function of what is there and what the last runs saw."""
+"""Which assets need building, as a function of the settings, the listing and the manifests."""
 
 from dataclasses import replace
 
 import pytest
 
-from robodata_pipelines.lab.seen import ASSETS, CROPPED, STATS, Seen, conversion_key, inputs_of
-from robodata_pipelines.lab.staleness import Situation, stale_assets
+from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, STATS, marks_of
+from robodata_pipelines.lab.outputs import Output
+from robodata_pipelines.lab.staleness import Recordings, Situation, judge
+from robodata_pipelines.published.records import Basis
+from robodata_pipelines.remarks import INTERRUPTED, set_aside
 from robodata_pipelines.settings.options import DatasetSettings
 
-NOW = Situation(settings=DatasetSettings(fps=30), recordings="files", quiet="files", version="v1")
-SEEN = Seen(inputs_of(NOW.settings, "files", "v1"), quiet="files", settings=conversion_key(NOW.settings), version="v1")
+SETTINGS = DatasetSettings(fps=30)
+FILES, MORE = Recordings(signature="files", quiet="files"), Recordings(signature="more", quiet="more")
+BASIS = Basis("files", marks_of(LEROBOT, SETTINGS), quiet="files")
+CROP = Output("c1", {"crop": Basis("v1", {})})
+
+
+def built(version="v1", **basis):
+    return Output(version, {"convert": replace(BASIS, **basis), "stats": Basis("v1", {})}, has_pictures=True)
+
+
+def verdict(**changes):
+    return judge(replace(Situation(settings=SETTINGS, recordings=FILES, converted=built(), cropped=CROP), **changes))
 
 
 @pytest.mark.parametrize(
-    ("change", "stale"),
+    ("change", "stale", "reason"),
     [
-        ({}, ()),
-        ({"settings": DatasetSettings(fps=30, every_nth=1, keep_versions=9)}, ()),
-        ({"recordings": "more files", "quiet": "more files"}, ASSETS),
-        ({"settings": DatasetSettings(fps=15)}, ASSETS),
-        ({"settings": DatasetSettings(fps=30, stats={"quantiles": "lerobot"})}, (STATS,)),
-        ({"settings": DatasetSettings(fps=30, crop={"resize_size": (64, 64)})}, (CROPPED,)),
-        ({"version": "v2"}, (STATS, CROPPED)),
-        ({"version": ""}, ASSETS),
-        ({"broken": [CROPPED]}, (CROPPED,)),
+        ({}, (), ""),
+        ({"settings": DatasetSettings(fps=30, every_nth=1, keep_versions=9)}, (), ""),
+        ({"recordings": MORE}, ASSETS, "recordings have changed"),
+        ({"settings": DatasetSettings(fps=15, task="Go.")}, ASSETS, "settings have changed: fps, task."),
+        ({"settings": DatasetSettings(fps=30, stats={"quantiles": "lerobot"})}, (STATS,), "changed: stats."),
+        ({"settings": DatasetSettings(fps=30, crop={"resize_size": (64, 64)})}, (CROPPED,), "changed: crop."),
+        ({"settings": DatasetSettings(fps=30, crop=False), "cropped": Output()}, (), ""),
+        ({"converted": built("v2")}, (STATS, CROPPED), "dataset has changed"),
+        ({"converted": built("")}, ASSETS, "not built"),
+        ({"converted": Output("v1")}, ASSETS, "not known to follow"),
+        ({"converted": replace(built(), is_damaged=True)}, ASSETS, "lost"),
+        ({"converted": replace(built(), has_pictures=False), "cropped": Output()}, (), ""),
+        ({"cropped": Output()}, (CROPPED,), "not built"),
+        ({"lacked_chunks": True}, ASSETS, "chunks"),
+        ({"converted": built(set_aside=(set_aside("unreadable", "a.h5", "bad"),))}, (), ""),
+        ({"converted": built(set_aside=(set_aside(INTERRUPTED, "a.h5", "crashed"),))}, ASSETS, "worker was lost"),
+        ({"recordings": None}, (), ""),
+        ({"recordings": None, "cropped": Output()}, (CROPPED,), "not built"),
+        ({"recordings": replace(MORE, is_empty=True)}, ASSETS, "recordings have changed"),
+        ({"recordings": replace(MORE, is_empty=True), "converted": Output()}, (), ""),
+        ({"recordings": replace(MORE, is_empty=True, has_other_files=True), "converted": Output()}, ASSETS, "None of"),
     ],
 )
-def test_a_change_makes_stale_what_depends_on_it(change, stale):
-    assert stale_assets(replace(NOW, **change), SEEN, ASSETS) == stale
-
-
-def test_a_failed_asset_is_stale():
-    assert stale_assets(NOW, SEEN, ASSETS[:3]) == (CROPPED,)
+def test_a_change_makes_stale_what_depends_on_it(change, stale, reason):
+    found = verdict(**change).stale
+    assert tuple(found) == stale
+    assert reason in next(iter(found.values()), "")
 
 
 def test_a_busy_file_is_waited_for_unless_it_may_hold_finished_episodes():
-    busy = replace(NOW, recordings="more files", is_busy=True)
-    assert stale_assets(busy, replace(SEEN, shared_files=False), ASSETS) is None
-    assert stale_assets(busy, SEEN, ASSETS) == ASSETS
+    busy = Recordings(signature="more", quiet="files", is_busy=True)
+    assert (verdict(recordings=busy).stale, verdict(recordings=busy).is_waiting) == ({}, True)
+    assert tuple(verdict(recordings=busy, cropped=Output()).stale) == (CROPPED,)
+    assert tuple(verdict(recordings=busy, converted=built(may_grow=True)).stale) == ASSETS
 
 
-def test_a_waiting_episode_is_taken_when_all_is_quiet():
-    waiting = replace(SEEN, waiting=True)
-    assert [stale_assets(replace(NOW, is_busy=busy), waiting, ASSETS) for busy in (True, False)] == [(), ASSETS]
+@pytest.mark.parametrize("version", ["", "v1"])
+def test_a_waiting_episode_is_taken_when_all_is_quiet_unless_its_file_is_held_open(version):
+    waiting = built(version, waiting=("a.h5",), is_settling=True)
+    assert not verdict(recordings=replace(FILES, is_busy=True), converted=waiting).stale
+    assert tuple(verdict(converted=waiting).stale) == ASSETS
+    assert not verdict(converted=built(version, waiting=("a.h5",))).stale

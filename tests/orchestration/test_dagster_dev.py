@@ -1,12 +1,9 @@
-"""The pipeline under a real `dagster dev`."""
+"""The pipeline under a real Dagster, as `robodata up` starts it."""
 
-import os
-import shutil
-
+import filelock
 import pytest
 
-from tests.support.dagster_dev import LOCATION, DagsterDev
-from tests.support.lerobots import lacking
+from tests.support.dagster_dev import DagsterDev, browser
 from tests.support.reading import Output
 from tests.support.recordings import TOP, add_aloha, aloha
 from tests.support.servers import wait_for
@@ -23,7 +20,7 @@ def dev(tmp_path, request):
     server.stop()
 
 
-def test_a_landing_episode_and_a_reboot(dev):
+def test_a_landing_episode_a_reboot_a_terminate_and_a_backfill(dev):
     dev.configure(settle_seconds=2, workers=0, defaults={"fps": 30})
     aloha(dev.raw / "arm")
     dev.start(**QUICK)
@@ -49,23 +46,33 @@ def test_a_landing_episode_and_a_reboot(dev):
     assert [run["status"] for run in dev.runs()] == ["SUCCESS"] * count + ["FAILURE", "SUCCESS"]
     assert Output(dev.folder / "data/cropped/arm")["action"][-1, 0] == 4005
 
+    # Terminate, while the build waits for a lock. Only the backfill of the next step builds that episode.
+    with filelock.FileLock(dev.folder / "data/lerobot/.arm.robodata/lock"):
+        add_aloha(dev.raw / "arm", 5)
+        wait_for(lambda: any(len(run["stepStats"]) > 1 for run in dev.runs()[count + 2 :]), "the conversion to start")
+        dev.change("terminateRun", "runId", "String!", dev.runs()[-1]["id"])
+        assert dev.finished(count + 3)[-1]["status"] == "CANCELED"
+    dev.wait_for_ticks(2)
+    assert len(dev.runs()) == count + 3
+
+    # A backfill beside the sensor, of a dataset that has just changed and of one that is archived.
+    dev.add_partition("archived")
+    dev.backfill("arm", "archived")
+    add_aloha(dev.raw / "arm", 6)
+    dev.finished(count + 5)
+    dev.wait_for_ticks(2)
+    runs = dev.runs()[count + 3 :]
+    assert [(run["status"], "dagster/backfill" in run["tags"]) for run in runs] == [("SUCCESS", True)] * 2
+    assert reached(7)
+
 
 def test_a_backfill_with_one_failure_and_its_reexecution_then_a_scheduled_tick(dev):
     dev.configure(workers=0, defaults={"fps": 30}, datasets={"b": {"crop": {"crop_params": {TOP: [0, 0, 99, 99]}}}})
     dev.start(**QUICK).stop_sensor()
     for key in "bc":
         aloha(dev.raw / key)
-        query = """mutation($r: RepositorySelector!, $k: String!) {
-            addDynamicPartition(repositorySelector: $r, partitionsDefName: "datasets", partitionKey: $k) {
-            __typename } }"""
-        dev.ask(query, r=LOCATION, k=key)
-    assets = [{"path": [name]} for name in ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")]
-    dev.change(
-        "launchPartitionBackfill",
-        "backfillParams",
-        "LaunchBackfillParams!",
-        {"partitionNames": list("bc"), "assetSelection": assets},
-    )
+        dev.add_partition(key)
+    dev.backfill("b", "c")
     runs = {run["tags"]["dagster/partition"]: run for run in dev.finished(2)}
     assert {key: run["status"] for key, run in runs.items()} == {"b": "FAILURE", "c": "SUCCESS"}
 
@@ -97,20 +104,18 @@ def test_a_backfill_with_one_failure_and_its_reexecution_then_a_scheduled_tick(d
 
 @pytest.mark.parametrize("dev", [["--demo"]], indirect=True)
 def test_the_demo_in_a_browser(dev, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
-    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium")) or lacking("Chromium is not on the path.")
     dev.start(**QUICK)
     for key in ("aloha_pick_place", "move_block"):
         wait_for(lambda key=key: dev.finished(1, key) and (dev.folder / "data/cropped" / key).exists(), "the demo")
     before = len(dev.finished(2))
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-quic", "--disable-component-update", "--disable-sync"]
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page(
-            viewport={"width": 1500, "height": 1400}
-        )
-        page.set_default_timeout(60_000)
-        page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(dev.url) else route.abort())
+    with browser(dev.url) as page:
+        printed = (dev.folder / "log").read_text()
+        page.goto(printed.split("Dagster is starting at ")[1].split()[0])
+        expect(page.get_by_text("Global asset lineage")).to_be_visible(timeout=90_000)
+        assert "WARNING - Found" not in printed
+        assert "supersede" not in printed.lower()
         address = f"{dev.url}/assets/lerobot_dataset?view=partitions&partition=move_block"
         page.goto(address)
         expect(page.get_by_text("episodes_encoded")).to_be_visible(timeout=90_000)
@@ -126,3 +131,10 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         expect(sheet).to_be_visible()
         page.screenshot(path=tmp_path / "contact-sheet.png")
         assert sheet.evaluate("image => image.naturalWidth") > 500
+        page.goto(f"{dev.url}/assets/lerobot_dataset?view=checks")
+        with page.expect_response(lambda response: "op=LaunchPipelineExecution" in response.url):
+            page.locator("button", has_text="Execute all").click()
+        run = dev.finished(before + 2)[-1]
+        assert (run["status"], len(run["stepStats"]), "dagster/partition" in run["tags"]) == ("SUCCESS", 3, False)
+        page.reload()
+        expect(page.get_by_text("Passed for aloha_pick_place, move_block.").first).to_be_visible()

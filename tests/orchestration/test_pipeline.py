@@ -3,111 +3,21 @@
 import os
 import shutil
 import socket
-import subprocess
-import sys
 import time
 
 import dagster as dg
 import pytest
-import yaml
 
 from robodata_pipelines.definitions import defs
 from robodata_pipelines.lab.config import partition_key
 from robodata_pipelines.orchestration import heartbeat
-from robodata_pipelines.orchestration.triggers import new_episodes_sensor, nightly_backfill
 from robodata_pipelines.storage import location
 from robodata_pipelines.storage.places import locate
-from tests.support.reading import Output, convert
+from tests.support.lab import ALL, check, failure, shown
+from tests.support.reading import convert
 from tests.support.recordings import TOP, add_aloha, age, aloha, buffer, vectors, write_hdf5
 
 pytestmark = pytest.mark.slow
-ALL = ["cropped_dataset", "dataset_stats", "lerobot_dataset", "raw_recordings"]
-
-
-class Lab:
-    def __init__(self, folder, instance):
-        self.folder, self.instance, self.raw, self.cursor = folder, instance, folder / "raw", None
-        self.configure()
-
-    def configure(self, **changes):
-        settings = {"raw": "raw", "output": "data", "settle_seconds": 0, "workers": 0, "defaults": {"fps": 30}}
-        (self.folder / "robodata.yaml").write_text(yaml.safe_dump(settings | changes))
-
-    def tick(self):
-        """Partition → the request for it."""
-        with dg.build_sensor_context(
-            instance_ref=self.instance.get_ref(), definitions=defs, cursor=self.cursor, resources=defs.resources
-        ) as context:
-            result = new_episodes_sensor.evaluate_tick(context)
-        for request in result.dynamic_partitions_requests:
-            self.instance.add_dynamic_partitions("datasets", list(request.partition_keys))
-        self.cursor, self.skipped = result.cursor, result.skip_message
-        return {request.partition_key: request for request in result.run_requests}
-
-    def nightly(self):
-        with dg.build_schedule_context(
-            instance=self.instance, repository_def=defs.get_repository_def(), resources=defs.resources
-        ) as context:
-            return nightly_backfill.evaluate_tick(context).run_requests or []
-
-    def wanted(self):
-        return {
-            key: sorted(one.path[0] for one in request.asset_selection or ()) or ALL
-            for key, request in self.tick().items()
-        }
-
-    def run(self, key, assets=None, tags=None, **config):
-        self.instance.add_dynamic_partitions("datasets", [key])
-        return defs.resolve_job_def("build_dataset").execute_in_process(
-            {
-                "ops": {name: {"config": values} for name, values in config.items()},
-                "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
-            },
-            self.instance,
-            key,
-            raise_on_error=False,
-            asset_selection=assets and [dg.AssetKey.from_coercible(one) for one in assets],
-            tags=tags,
-        )
-
-    def catch_up(self):
-        return {key: self.run(key, one.asset_selection, one.tags) for key, one in self.tick().items()}
-
-    def output(self, key, kind="lerobot"):
-        return Output(self.folder / "data" / kind / key)
-
-
-@pytest.fixture(scope="session")
-def bare_python(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bare")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    return str(folder / "bin/python")
-
-
-@pytest.fixture
-def lab(tmp_path, monkeypatch, bare_python):
-    """Its `loads_in_lerobot` runs in a Python without lerobot, which answers at once."""
-    monkeypatch.setenv("ROBODATA_CONFIG", str(tmp_path / "robodata.yaml"))
-    monkeypatch.setenv("ROBODATA_LEROBOT_PYTHON", bare_python)
-    (tmp_path / "home").mkdir()
-    (tmp_path / "home/dagster.yaml").write_text("telemetry: {enabled: false}")
-    with dg.DagsterInstance.from_config(str(tmp_path / "home")) as instance:
-        yield Lab(tmp_path, instance)
-
-
-def shown(result, asset):
-    (event,) = result.asset_materializations_for_node(asset)
-    return {key: one.value for key, one in event.metadata.items()}
-
-
-def check(result, name, asset="lerobot_dataset"):
-    return next(
-        one for one in result.get_asset_check_evaluations() if (one.check_name, one.asset_key.path) == (name, [asset])
-    )
-
-
-def failure(result):
-    return result.get_step_failure_events()[0].step_failure_data.error.message
 
 
 def test_what_a_run_shows(lab):
@@ -174,29 +84,6 @@ def test_the_planner_requests_only_what_is_stale(lab):
     assert lab.wanted() == {}
 
 
-def test_a_launchpad_override_stands_until_something_changes(lab):
-    aloha(lab.raw / "arm")
-    lab.catch_up()
-    result = lab.run(
-        "arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 16, 16]}, "resize_size": []}
-    )
-    assert lab.output("arm", "cropped").features[TOP]["shape"] == [16, 16, 3]
-    assert lab.wanted() == {}
-    failed = lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}})
-    assert "outside" in failure(failed)
-    assert lab.catch_up()["arm"].success
-    assert lab.output("arm", "cropped").features[TOP]["shape"] == [16, 16, 3]
-    lab.configure(**yaml.safe_load(shown(result, "cropped_dataset")["make_permanent"].split("\n\n")[1]))
-    assert shown(lab.catch_up()["arm"], "cropped_dataset")["status"] == "skipped"
-    lab.configure()
-    lab.catch_up()
-    assert lab.output("arm", "cropped").features[TOP]["shape"] == [128, 128, 3]
-    (lab.raw / "arm/dataset.yaml").write_text("crop: {resize_size: [64, 64]}")
-    result = lab.run("arm", ["cropped_dataset"], cropped_dataset={"resize_size": [96, 96]})
-    lead, text = shown(result, "cropped_dataset")["make_permanent"].split("\n\n")
-    assert ("dataset.yaml" in lead, yaml.safe_load(text)) == (True, {"crop": {"resize_size": [96, 96]}})
-
-
 def test_the_planner_follows_what_happens_to_the_outputs(lab):
     aloha(lab.raw / "arm")
     lab.catch_up()
@@ -206,7 +93,7 @@ def test_the_planner_follows_what_happens_to_the_outputs(lab):
     assert (lab.output("arm", "cropped").tasks[0], lab.wanted(), lab.nightly()) == ("By hand.", {}, [])
     (lab.folder / "data/lerobot/arm/data/chunk-000/file-000.parquet").unlink()
     (request,) = lab.nightly()
-    lab.run("arm", request.asset_selection, request.tags)
+    lab.launch(request)
     assert lab.output("arm").holds([(0, 6), (1, 7), (2, 5)])
     lab.configure(datasets={"arm": {"crop": False}})
     assert "no longer follows" in shown(lab.catch_up()["arm"], "cropped_dataset")["reason"]
@@ -217,7 +104,9 @@ def test_a_run_that_fails_after_its_last_asset_is_repeated(lab, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("robodata_pipelines.orchestration.checks.find_oddities", lambda _: 1 / 0)
         assert not lab.catch_up()["arm"].success
-    assert lab.catch_up()["arm"].success
+    again = lab.catch_up()["arm"]
+    assert (again.success, again.get_asset_materialization_events()) == (True, [])
+    assert check(again, "data_quality").partition == "arm"
     assert lab.wanted() == {}
 
 
@@ -233,7 +122,7 @@ def test_a_key_given_twice_a_foreign_name_and_a_vanished_folder_stop_no_other_da
     assert "not valid UTF-8" in failure(foreign)
     shutil.rmtree(lab.raw / "good")
     assert lab.wanted() == {}
-    assert "their outputs stay as they are: good." in lab.skipped
+    assert "good: Its recordings are gone" in lab.skipped
 
 
 def test_stats_samples_pictures_of_new_episodes_only(lab, monkeypatch):
@@ -268,7 +157,7 @@ def test_one_datasets_mistake_stops_only_it_and_not_for_ever(lab):
     assert "Did you mean 'fps'" in failure(first["bad"])
     assert list(lab.catch_up()) == ["bad"]
     assert lab.wanted() == {}
-    assert "Stopped after 2 failures" in lab.skipped
+    assert "bad: It is parked after 2 failures" in lab.skipped
     lab.configure()
     assert lab.catch_up()["bad"].success
 
@@ -324,7 +213,7 @@ def test_chunks_that_come_after_a_build_are_found_at_night(lab, tmp_path):
     assert lab.wanted() == {}
     (tmp_path / "late").rename(chunk)
     (request,) = lab.nightly()
-    lab.run("a", request.asset_selection, request.tags)
+    lab.launch(request)
     assert (lab.output("a").holds(episodes), lab.nightly()) == (True, [])
 
 

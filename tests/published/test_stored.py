@@ -10,10 +10,6 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError, pin, verify
-from robodata_pipelines.lab.seen import inputs_of
-from robodata_pipelines.recordings.discovery import Listing, Recording
-from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Entry
 from tests.support.faults import with_faults
 from tests.support.reading import Output, content, convert, crop, snapshot
 from tests.support.recordings import THREE, TOP, add_aloha, aloha, buffer, ids, vectors, write_hdf5
@@ -121,19 +117,6 @@ def test_a_kill_during_the_migration(raw, tmp_path, encodings):
         assert content(out) == files
         assert convert(raw, out).result.status == "skipped"
     assert encodings == []
-
-
-def test_what_dagsters_runs_saw_still_counts_as_current():
-    """The fingerprints are those of the release. Any other would make the sensor request every dataset."""
-    settings = DatasetSettings(fps=30, task="Pick.", cameras={"top": {"flip": "both"}}, crop={"resize_size": (64, 64)})
-    assert [one[:8] for one in inputs_of(settings, "recordings", "version").values()] == [
-        "61c437af",
-        "61c437af",
-        "166062e8",
-        "7f927f53",
-    ]
-    files = {"a.json": Entry(1, 0, "2"), "notes.txt": Entry(1, 0, "2")}
-    assert Listing(None, [Recording("a.h5", "file", "1:2:3", 0)], files).signature.startswith("f91f45f6")
 
 
 def test_a_flipped_offset_in_a_manifest_without_a_checksum(lab, raw):

@@ -1,17 +1,36 @@
-"""A real `dagster dev`, started by `robodata up` and driven through GraphQL, as the UI drives it."""
+"""A real Dagster, started by `robodata up` and driven through GraphQL, as the UI drives it."""
 
 import json
 import os
+import shutil
 import time
 import urllib.request
+from contextlib import contextmanager
 
 import yaml
 
+from tests.support.lerobots import lacking
 from tests.support.reading import ROBODATA, command
 from tests.support.servers import free_ports, kill, listens, start, wait_for
 
 LOCATION = {"repositoryLocationName": "robodata_pipelines", "repositoryName": "__repository__"}
 FINISHED = ("SUCCESS", "FAILURE", "CANCELED")
+
+
+@contextmanager
+def browser(origin):
+    """A page in Chromium that reaches only this origin."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium")) or lacking("Chromium is not on the path.")
+    flags = ["--disable-background-networking", "--disable-quic", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page(
+            viewport={"width": 1500, "height": 1400}
+        )
+        page.set_default_timeout(60_000)
+        page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(origin) else route.abort())
+        yield page
 
 
 class DagsterDev:
@@ -57,6 +76,34 @@ class DagsterDev:
         (sensor,) = self.ask(query, p=LOCATION)["sensorsOrError"]["results"]
         self.change("stopSensor", "id", "String", sensor["sensorState"]["id"])
 
+    def wait_for_ticks(self, count):
+        query = """query($p: RepositorySelector!, $t: Float) { sensorsOrError(repositorySelector: $p) {
+            ... on Sensors { results { sensorState { ticks(afterTimestamp: $t) { status } } } } } }"""
+        since = time.time()
+
+        def ticks():
+            time.sleep(1)
+            return self.ask(query, p=LOCATION, t=since)["sensorsOrError"]["results"][0]["sensorState"]["ticks"]
+
+        wait_for(lambda: sum(tick["status"] != "STARTED" for tick in ticks()) >= count, "the sensor's ticks")
+
+    def add_partition(self, key):
+        query = """mutation($r: RepositorySelector!, $k: String!) {
+            addDynamicPartition(repositorySelector: $r, partitionsDefName: "datasets", partitionKey: $k) {
+            __typename } }"""
+        self.ask(query, r=LOCATION, k=key)
+
+    def backfill(self, *keys):
+        names = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
+        wanted = {"partitionNames": keys, "assetSelection": [{"path": [name]} for name in names]}
+        self.change("launchPartitionBackfill", "backfillParams", "LaunchBackfillParams!", wanted)
+
+    def use_postgres(self, url):
+        """As docs/deployment.md says."""
+        file = self.folder / "dagster.yaml"
+        storage = {"postgres": {"postgres_url": url}}
+        file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"storage": storage}))
+
     def runs(self, key=None, **tags):
         """Oldest first."""
         query = """{ runsOrError { ... on Runs {
@@ -68,7 +115,7 @@ class DagsterDev:
         return [
             run
             for run in reversed(runs)
-            if key in (None, run["tags"]["dagster/partition"]) and tags.items() <= run["tags"].items()
+            if key in (None, run["tags"].get("dagster/partition")) and tags.items() <= run["tags"].items()
         ]
 
     def finished(self, count, key=None, **tags):

@@ -17,7 +17,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import robodata_pipelines as robodata
-from robodata_pipelines.cli import commands
+from robodata_pipelines.cli import commands, shared
 from tests.support.recordings import TOP, ids, number_in
 
 ROBODATA = str(Path(sys.executable).with_name("robodata"))
@@ -117,7 +117,7 @@ def command(*arguments, cwd=None, fresh=False):
         done = subprocess.run([ROBODATA, *words], capture_output=True, text=True, cwd=cwd)
         assert "Traceback" not in done.stderr, done.stderr
     else:
-        commands._around.cache_clear()
+        shared.around.cache_clear()
         with contextlib.chdir(cwd or "."):
             run = CliRunner().invoke(commands.app, words, catch_exceptions=False)
         done = subprocess.CompletedProcess(words, run.exit_code, run.stdout, run.stderr)

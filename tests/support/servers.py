@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -111,6 +112,34 @@ class S3Server:
 
     def stop(self):
         kill(self.process)
+
+
+def find_postgres():
+    """The folder with its programs, which Debian keeps off the path."""
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    return found and Path(found).resolve().parent
+
+
+class Postgres:
+    def __init__(self):
+        # It refuses to run as root, and then needs a folder that another user can reach.
+        user = "nobody" if os.geteuid() == 0 else None
+        self.folder, (port,) = Path(tempfile.mkdtemp(prefix="postgres-", dir="/tmp")), free_ports(1)
+        if user:
+            shutil.chown(self.folder, user)
+        programs, data, options = find_postgres(), self.folder / "data", {"user": user, "cwd": self.folder}
+        subprocess.run(
+            [programs / "initdb", "-U", "lab", "-A", "trust", "-N", data], check=True, capture_output=True, **options
+        )
+        flags = ["-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        self.process = start([programs / "postgres", *flags], self.folder / "log", **options)
+        self.url = f"postgresql+psycopg2://lab@127.0.0.1:{port}/postgres"
+        wait_for(lambda: "ready to accept" in (self.folder / "log").read_text(), "Postgres")
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait()
+        shutil.rmtree(self.folder)
 
 
 class DaskCluster:

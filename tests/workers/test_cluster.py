@@ -1,6 +1,7 @@
 """A real Dask scheduler and worker processes."""
 
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -8,10 +9,11 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from tests.storage.test_storage import Place
-from tests.support.dagster_dev import DagsterDev
+from tests.support.dagster_dev import DagsterDev, browser
+from tests.support.lerobots import lacking
 from tests.support.reading import Output, command, content, convert, crop
 from tests.support.recordings import add_aloha, aloha
-from tests.support.servers import PROJECT, DaskCluster, free_ports, kill, wait_for
+from tests.support.servers import PROJECT, DaskCluster, Postgres, find_postgres, free_ports, kill, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +24,13 @@ def clusters(tmp_path):
     yield lambda **options: started.append(DaskCluster(tmp_path / "dask", **options)) or started[-1]
     for cluster in started:
         cluster.stop()
+
+
+@pytest.fixture
+def postgres():
+    server = Postgres() if find_postgres() else lacking("PostgreSQL's server is not installed.")
+    yield server
+    server.stop()
 
 
 def test_a_worker_is_killed_and_the_dataset_equals_a_local_build(clusters, raw, out, tmp_path):
@@ -92,10 +101,13 @@ def test_commands_use_the_labs_cluster_for_the_labs_folders(clusters, raw, tmp_p
     assert command("convert", raw / "arm", tmp_path / "trial", "--fps", 30).returncode == 0
 
 
-def test_dagster_the_bucket_the_cluster_and_lerobot_together(clusters, bucket, s3_server, raw, tmp_path, monkeypatch):
+def test_dagster_on_postgres_the_bucket_the_cluster_and_lerobot_together(
+    postgres, clusters, bucket, s3_server, raw, tmp_path, monkeypatch
+):
     place = Place(bucket, tmp_path)
     place.upload(aloha(raw / "arm").parent)
     dev = DagsterDev(tmp_path / "lab")
+    dev.use_postgres(postgres.url)
     with monkeypatch.context() as patch:
         # The endpoint has to reach every process through the settings alone.
         patch.delenv("AWS_ENDPOINT_URL")
@@ -105,10 +117,16 @@ def test_dagster_the_bucket_the_cluster_and_lerobot_together(clusters, bucket, s
         try:
             assert [run["status"] for run in dev.start().finished(1)] == ["SUCCESS"]
             assert dev.checks("cropped_dataset") == {"loads_in_lerobot": "SUCCEEDED"}
+            with browser(dev.url) as page:
+                page.goto(f"{dev.url}/assets/cropped_dataset?view=partitions&partition=arm")
+                page.get_by_text(f"robodata pull {place.out}/cropped/arm").wait_for()
+            assert len(dev.runs()) == 1
         finally:
             dev.stop()
     assert Output(robodata.pull(f"{place.out}/lerobot/arm", tmp_path / "pulled").path).holds([(0, 6), (1, 7), (2, 5)])
     history = [file.read_bytes() for file in (dev.folder / ".dagster").rglob("*") if file.is_file()]
+    history.append(subprocess.check_output([find_postgres() / "pg_dump", postgres.url.replace("+psycopg2", "")]))
+    assert b"ASSET_MATERIALIZATION" in history[-1]
     assert history
     assert not any(b"dummy-secret" in one for one in history)
 

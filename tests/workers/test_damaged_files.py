@@ -70,7 +70,7 @@ from robodata_pipelines.definitions import defs
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.orchestration.planner import Planner
 instance = dg.DagsterInstance.ephemeral()
-(need,) = Planner(LabConfig.load(), instance).plan().needs
+(need,) = Planner(LabConfig.load, instance).plan().needs
 instance.add_dynamic_partitions("datasets", [need.key])
 defs.resolve_job_def("build_dataset").execute_in_process(instance=instance, partition_key=need.key)
 """

@@ -18,8 +18,11 @@ class Evidence:
     def records(self) -> list[EpisodeRecord]:
         return self.manifest.episodes if self.manifest else []
 
+    def name(self, index: int) -> str:
+        """In the words that `exclude` takes. Its index would mislead: there, a number means a recording's own."""
+        return self.records[index].source if index < len(self.records) else f"episode {index}"
+
     def finding(self, kind: str, text: str, index: int | None = None, feature: str = "", detail: str = "") -> Remark:
-        """About the episode with this index, named by its source first; or about the whole dataset."""
-        names = [] if index is None else [one.source for one in self.records[index : index + 1]] + [f"episode {index}"]
-        detail = ", ".join(filter(None, (*names[1:], detail)))
-        return Remark(Level.FINDING, kind, text, tuple(names[:1]), (feature,) if feature else (), detail)
+        """About the episode with this index, or about the whole dataset."""
+        names = () if index is None else (self.name(index),)
+        return Remark(Level.FINDING, kind, text, names, (feature,) if feature else (), detail)

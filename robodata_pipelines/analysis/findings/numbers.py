@@ -39,7 +39,7 @@ def in_rows(evidence: Evidence) -> Iterator[Remark]:
         images = [one.packed for name, part in parts if name == TABLE for one in part.pictures.values()]
         first = firsts.setdefault((hasher.hexdigest(), dataset.episodes[index].length, *videos, *images), index)
         if first != index:
-            yield evidence.finding("duplicate", f"A duplicate of episode {first}.", index)
+            yield evidence.finding("duplicate", f"A duplicate of {evidence.name(first)}.", index)
 
 
 def _in_episode(name: str, feature: Feature, blocks: Iterable[Array], hasher: Hasher) -> Iterator[tuple[str, str, str]]:

@@ -17,7 +17,7 @@ from robodata_pipelines.recordings.mapping.selection import given_task, select
 from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
-from robodata_pipelines.remarks import Level, Remark, about, notice, set_aside, warning
+from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
 _RATE = "rate"
@@ -65,6 +65,10 @@ def make_plan(survey: Survey, name: str, matching: Matching) -> Plan:
     plan, settings, sampler = Plan(), matching.settings, matching.sampler
     episodes, plan.excluded, remarks = select(_all_episodes(survey, plan), settings)
     sampler.episodes = episodes
+    lost = {(path,) for path, contents in survey.contents.items() if contents.was_interrupted}
+    remarks = [
+        replace(one, kind=INTERRUPTED) if one.kind == "unreadable" and one.episodes in lost else one for one in remarks
+    ]
 
     def screen(candidates: list[Candidate]) -> tuple[list[Candidate], list[Remark]]:
         candidates, absent = fully_stored(candidates)

@@ -1,0 +1,25 @@
+"""The names of what a lab builds, and the settings that each depends on."""
+
+from typing import Any
+
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.settings.options import DatasetSettings
+
+RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
+_LATER = {STATS: ("stats",), CROPPED: ("crop", "codec", "quality")}
+
+
+def settings_of(asset: str, settings: DatasetSettings) -> dict[str, Any]:
+    """Values at their defaults are left out, so that a release with a new setting makes nothing stale."""
+    values = settings.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+    if asset in _LATER:
+        return {key: one for key, one in values.items() if key in _LATER[asset]}
+    return {key: one for key, one in values.items() if key not in ("stats", "crop", "keep_versions")}
+
+
+def marks_of(asset: str, settings: DatasetSettings) -> dict[str, str]:
+    """A fingerprint of each of those settings. In a conversion, one from `defaults` binds less, and so differs."""
+    return {
+        key: fingerprint(value, asset not in _LATER and settings.inherited(key))[:16]
+        for key, value in settings_of(asset, settings).items()
+    }

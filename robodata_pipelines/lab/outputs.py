@@ -1,0 +1,67 @@
+"""What the manifests of a lab's outputs say, as far as staleness needs it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.metadata import INFO
+from robodata_pipelines.published.manifest import MANIFEST, read_root
+from robodata_pipelines.published.receipts import confirm, latest_basis
+from robodata_pipelines.published.records import Basis
+from robodata_pipelines.published.state import CARD
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.places import current_root
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output. `version` is empty while nothing is published."""
+
+    version: str = ""
+    bases: Mapping[str, Basis] = field(default_factory=dict)
+    """By step, such as `convert`."""
+    has_pictures: bool = False
+    episodes: int = 0
+    frames: int = 0
+    is_damaged: bool = False
+
+
+def read_output(location: Location, *steps: str, thorough: bool = False) -> Output:
+    """With the latest bases of these steps. `thorough` also looks for lost files, which costs a listing."""
+    output = _stored(location)
+    bases = {step: latest_basis(location, step, output.bases.get(step)) for step in steps}
+    is_damaged = thorough and bool(output.version) and _has_lost_files(current_root(location))
+    return replace(output, bases={step: one for step, one in bases.items() if one}, is_damaged=is_damaged)
+
+
+def record(location: Location, step: str, basis: Basis) -> None:
+    """For after a step, whether or not it has published."""
+    confirm(location, step, _stored(location).bases.get(step), basis)
+
+
+def _stored(location: Location) -> Output:
+    root = current_root(location)
+    entry = (root / MANIFEST).entry()
+    return _read(root, entry.signature) if entry else Output()
+
+
+@lru_cache(4096)
+def _read(root: Location, signature: str) -> Output:
+    """The sensor asks every few seconds, and a manifest can be large."""
+    if (manifest := read_root(root)) is None:
+        return Output()
+    try:
+        info = json.loads((root / INFO).read_if_present() or b"")
+        has_pictures = any(Feature.from_json(one).is_picture for one in info["features"].values())
+        return Output(manifest.version, manifest.bases, has_pictures, info["total_episodes"], info["total_frames"])
+    except (ValueError, KeyError, TypeError):
+        # Without a basis it counts as stale, and the build mends the file or says who changed it.
+        return Output(manifest.version)
+
+
+def _has_lost_files(root: Location) -> bool:
+    manifest, sizes = read_root(root), {path: entry.size for path, entry in root.walk().items()}
+    files = manifest.files.items() if manifest else ()
+    return any(sizes.get(path) != file.size for path, file in files if path != CARD)

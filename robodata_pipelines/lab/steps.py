@@ -1,0 +1,147 @@
+"""Builds one dataset's assets as robodata.yaml describes them. Dagster and `robodata build` both call these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from robodata_pipelines.build.loop import RunOptions, build
+from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.inputs.folder import FolderInput
+from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS, marks_of
+from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.lab.outputs import Output, read_output, record
+from robodata_pipelines.lab.situation import summary
+from robodata_pipelines.operations.crop import build_crop
+from robodata_pipelines.operations.stats import StatsJob, StatsResult
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.published.manifest import DamagedManifestError
+from robodata_pipelines.published.records import Basis
+from robodata_pipelines.published.state import is_published
+from robodata_pipelines.recordings.discovery import require
+from robodata_pipelines.recordings.settling import quiet_part
+from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.settings.layers import Layer, overridden
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.location import Location
+
+SLOW_SECONDS = 10
+"""The sensor waits no longer for a listing."""
+Overrides = Mapping[str, Any] | None
+"""Options over one section of the settings. None keeps those of the last build, and an empty mapping ends them."""
+
+
+@dataclass(frozen=True)
+class Applied:
+    """The settings that a step ran with, and the basis that it recorded."""
+
+    settings: DatasetSettings
+    basis: Basis
+    ended: Mapping[str, Any]
+    """The overrides that held until this step."""
+
+
+class Steps:
+    """One dataset of a lab. With `settles`, episodes that may still be growing are left for later."""
+
+    def __init__(self, lab: LabConfig, key: str, settles: bool, progress: OnProgress | None) -> None:
+        self.lab, self.dataset, self._progress = lab, lab.dataset(key), progress
+        self._settle_seconds = lab.settings.settle_seconds if settles else 0
+
+    def _run(self, force: bool) -> RunOptions:
+        return RunOptions(force, self.lab.settings.workers, self.lab.settings.scheduler, self._progress)
+
+    @cached_property
+    def is_archived(self) -> bool:
+        """Whether there are no recordings to convert, and whatever is published is to stay."""
+        dataset = self.dataset
+        if dataset.key not in self.lab.entries:
+            require(self.lab.raw)
+            return True
+        is_built = is_published(dataset.lerobot)
+        if is_built and not dataset.settings.keep_missing:
+            return False
+        found = summary(self.recordings.contents, 0)
+        return found.is_empty and (is_built or not found.has_other_files)
+
+    @cached_property
+    def recordings(self) -> FolderInput:
+        dataset, last = self.dataset, _last_basis(self.dataset.lerobot, "convert")
+        if last and last.entry not in ("", dataset.raw.name) and (self.lab.raw / last.entry).exists():
+            raise RobodataError(
+                f"'{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} has that name. Rename one."
+            )
+        return FolderInput(dataset.raw, dataset.settings, self._settle_seconds)
+
+    def listed(self) -> tuple[Basis, list[Remark]]:
+        """What a conversion would be based on now, and a warning if finding that out is slow."""
+        basis = Basis(self.recordings.listing.signature, marks_of(LEROBOT, self.dataset.settings))
+        seconds = self.recordings.listing.seconds
+        text = (
+            f"Listing {self.dataset.raw} took {seconds:.0f} s, so new episodes are noticed late. Move out the files "
+            "that are no recordings, or archive old recordings with `keep_missing: true`."
+        )
+        return basis, [warning("slow_listing", text)] * (seconds > SLOW_SECONDS)
+
+    def convert(self, force: bool = False, allow_removal: bool = False) -> BuildResult:
+        # A fresh listing, which the build takes under its lock.
+        vars(self).pop("recordings", None)
+        dataset, source = self.dataset, self.recordings
+
+        def basis(remarks: Sequence[Remark]) -> Basis:
+            """The listing is from before the work, so that whatever lands during it makes the dataset stale."""
+            quiet = quiet_part(source.listing, self.lab.settings.settle_seconds)[0]
+            found = replace(self.listed()[0], entry=dataset.raw.name, quiet=quiet, may_grow=source.may_grow)
+            return found.with_outcome(remarks)
+
+        run = replace(self._run(force), allow_removal=allow_removal, basis=basis)
+        built = build("convert", source, [], dataset.lerobot, run)
+        record(dataset.lerobot, "convert", basis(built._remarks))
+        return built
+
+    def stats(self, given: Overrides = None, force: bool = False) -> tuple[StatsResult, Applied]:
+        applied, lab, place = self._apply(STATS, "stats", self.dataset.lerobot, given), self.lab, self.dataset.lerobot
+        job = StatsJob(place, applied.settings.stats, lab.settings.workers, lab.settings.scheduler, self._progress)
+        result = replace(job, basis=applied.basis).refresh(force, applied.settings.keep_versions)
+        record(place, "stats", applied.basis)
+        return result, applied
+
+    def no_crop(self, given: Overrides = None) -> str:
+        """Why there is no crop, or an empty text."""
+        if not self.converted.has_pictures:
+            return "The dataset has no camera."
+        return "" if self.dataset.settings.crop or given else "The settings say `crop: false`."
+
+    def crop(self, given: Overrides = None, force: bool = False) -> tuple[BuildResult, Applied]:
+        dataset, applied = self.dataset, self._apply(CROPPED, "crop", self.dataset.cropped, given)
+        run = replace(self._run(force), basis=lambda _: applied.basis)
+        built = build_crop(dataset.lerobot, dataset.cropped, applied.settings, run)
+        record(dataset.cropped, "crop", applied.basis)
+        return built, applied
+
+    @property
+    def converted(self) -> Output:
+        output = read_output(self.dataset.lerobot)
+        if not output.version:
+            raise RobodataError(f"{self.dataset.lerobot} is not built yet. Materialize {LEROBOT} first.")
+        return output
+
+    def _apply(self, asset: str, section: str, place: Location, given: Overrides) -> Applied:
+        """Overrides hold for every later build, until others are given or that section of the settings changes."""
+        marks, last = marks_of(asset, self.dataset.settings), _last_basis(place, section)
+        before = last.overrides if last else {}
+        still_hold = last is not None and last.settings.get(section) == marks.get(section)
+        overrides = dict(given if given is not None else before if still_hold else {})
+        layers = [Layer("The Launchpad", {section: overrides})] if overrides else []
+        # The version is read before the work, so that a later one makes the asset stale.
+        basis = Basis(self.converted.version, marks, overrides)
+        return Applied(overridden(self.dataset.settings, layers), basis, {} if overrides else before)
+
+
+def _last_basis(place: Location, step: str) -> Basis | None:
+    try:
+        return read_output(place, step).bases.get(step)
+    except DamagedManifestError:
+        # The build says so itself, unless `force` lets it go on.
+        return None

@@ -1,0 +1,68 @@
+"""Takes over the notes that releases with manifest format 1 kept in `<output>/.robodata/seen`, and removes them."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS, marks_of
+from robodata_pipelines.lab.config import LabConfig, LabDataset
+from robodata_pipelines.lab.outputs import read_output, record
+from robodata_pipelines.published.records import Basis, load
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.location import LocalLocation
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """One dataset's note. `inputs` and `overrides` are by asset."""
+
+    inputs: dict[str, str] = field(default_factory=dict)
+    overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    entry: str = ""
+    quiet: str = ""
+    waiting: bool = False
+    shared_files: bool = True
+
+
+def adopt_note(lab: LabConfig, dataset: LabDataset, recordings: str) -> None:
+    """Whatever the note calls current stays so. `recordings` is the signature of today's listing."""
+    file = lab.output / ".robodata" / "seen" / f"{dataset.key}.json"
+    if (seen := load(file.read_if_present(), _Seen)) is None:
+        return
+    version = read_output(dataset.lerobot).version
+    inputs = _inputs(dataset.settings, recordings, version)
+    for asset, step, place, source in (
+        (LEROBOT, "convert", dataset.lerobot, recordings),
+        (STATS, "stats", dataset.lerobot, version),
+        (CROPPED, "crop", dataset.cropped, version),
+    ):
+        output = read_output(place, step)
+        if output.version and not output.bases and seen.inputs.get(asset) == inputs[asset]:
+            basis = Basis(
+                source,
+                marks_of(asset, dataset.settings),
+                overrides=seen.overrides.get(asset, {}),
+                entry=seen.entry,
+                quiet=seen.quiet,
+                is_settling=seen.waiting,
+                may_grow=seen.shared_files,
+                is_handed_on=True,
+            )
+            record(place, step, basis)
+    file.remove()
+    if isinstance(file, LocalLocation):
+        with suppress(OSError):
+            file.path.parent.rmdir()
+            file.path.parent.parent.rmdir()
+
+
+def _inputs(settings: DatasetSettings, recordings: str, version: str) -> dict[str, str]:
+    """The fingerprints as those releases took them."""
+    values = settings.model_dump(mode="json", exclude_defaults=True)
+    own = {key: one for key, one in values.items() if key not in ("stats", "crop", "keep_versions")}
+    return {
+        LEROBOT: fingerprint(recordings, fingerprint(own, [key for key in own if settings.inherited(key)])),
+        STATS: fingerprint(version, values.get("stats")),
+        CROPPED: fingerprint(version, values.get("crop", {}), values.get("codec"), values.get("quality")),
+    }

@@ -1,0 +1,140 @@
+"""What Dagster remembers of one pipeline's partitions: the runs in flight, past attempts, and what the UI shows."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from pathlib import Path
+
+import dagster as dg
+from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
+
+from robodata_pipelines.lab.retries import Attempt, Outcome, Sight
+from robodata_pipelines.orchestration.partitions import PARTITION_TAG, Pipeline
+
+INPUT_TAG = "robodata/input"
+"""On the runs that the sensor and the schedule request: fingerprints of what they saw."""
+FAULT_TAG = "robodata/fault"
+"""On a failed run: `input` or `passing`."""
+TRIGGER = {"robodata/trigger": "automatic"}
+_STOPPED_AT = ".dagster/robodata_input"
+"""On a run by hand that was terminated: what the next tick saw. The UI hides tags with this prefix."""
+_DATA_VERSION = "dagster/data_version"
+_Status, _Event = dg.DagsterRunStatus, dg.DagsterEventType
+_FINISHED = [_Status.SUCCESS, _Status.FAILURE, _Status.CANCELED]
+
+
+def tags_of(sight: Sight, reasons: Mapping[str, str]) -> dict[str, str]:
+    seen = f"{sight.input} {sight.quiet}" + " blind" * sight.is_blind
+    return TRIGGER | {INPUT_TAG: seen} | {f"robodata/reason.{asset}": text for asset, text in reasons.items()}
+
+
+def is_automatic(run: dg.DagsterRun) -> bool:
+    """A re-execution has its parent's tags, but a person asked for it."""
+    return INPUT_TAG in run.tags and not run.parent_run_id
+
+
+def _sight(text: str) -> Sight:
+    seen, _, rest = text.partition(" ")
+    return Sight(seen, rest.removesuffix(" blind"), rest.endswith(" blind"))
+
+
+class History:
+    """For one tick."""
+
+    def __init__(self, instance: dg.DagsterInstance, pipeline: Pipeline) -> None:
+        self._instance, self._pipeline = instance, pipeline
+        self.known = set(instance.get_dynamic_partitions(pipeline.name))
+        # In this order, a backfill that has just launched its last run is not missed.
+        self.in_flight = self._backfilled() | self._partitions([one for one in _Status if one not in _FINISHED])
+        self.ended_badly = self._partitions([_Status.FAILURE, _Status.CANCELED], limit=200)
+        """The partitions whose last run may have."""
+
+    def _partitions(self, statuses: list[dg.DagsterRunStatus], limit: int | None = None) -> set[str]:
+        runs = self._instance.get_runs(dg.RunsFilter(statuses=statuses), limit=limit)
+        return {run.tags[PARTITION_TAG] for run in runs if self._pipeline.has(run)}
+
+    def _backfilled(self) -> set[str]:
+        """A backfill takes up to half a minute to launch its runs."""
+        keys: set[str] = set()
+        for backfill in self._instance.get_backfills(BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED])):
+            if not (data := backfill.asset_backfill_data):
+                keys.update(backfill.partition_names or ())
+                continue
+            for asset, subset in (data.target_subset - data.requested_subset).partitions_subsets_by_asset_key.items():
+                keys.update(subset.get_partition_keys() if asset.to_user_string() in self._pipeline.assets else ())
+        return keys
+
+    @cached_property
+    def _shown(self) -> dict[str, dict[str, str]]:
+        """By asset and partition: the data version, if the latest attempt succeeded."""
+        shown, storage = {}, self._instance.event_log_storage
+        for asset in self._pipeline.assets:
+            key, partitions = dg.AssetKey(asset), self._pipeline.partitions
+            statuses = self._instance.get_status_by_partition(key, sorted(self.known), partitions) or {}
+            tags = storage.get_latest_tags_by_partition(key, _Event.ASSET_MATERIALIZATION, [_DATA_VERSION])
+            shown[asset] = {
+                name: tags.get(name, {}).get(_DATA_VERSION, "")
+                for name, status in statuses.items()
+                if status and status.value == "MATERIALIZED"
+            }
+        return shown
+
+    def behind(self, key: str, versions: Mapping[str, str]) -> dict[str, str]:
+        """The assets that are current, but that the UI does not show so; each with a reason."""
+        reasons = {}
+        for asset, version in versions.items():
+            if (shown := self._shown[asset].get(key)) is None:
+                reasons[asset] = "Its last run failed, or it has had none."
+            elif version not in ("", shown):
+                reasons[asset] = "It was built outside Dagster, or for another input."
+        return reasons
+
+    def _records(self, key: str, limit: int) -> list[dg.RunRecord]:
+        records = self._instance.get_run_records(dg.RunsFilter(statuses=_FINISHED, tags={PARTITION_TAG: key}), limit)
+        return [record for record in records if self._pipeline.has(record.dagster_run)]
+
+    def attempts(self, key: str, now: Sight, modified: float, count: int) -> list[Attempt]:
+        """At least the last few, newest first. `modified` is when a recording was last written."""
+        attempts: list[Attempt] = []
+        for record in self._records(key, count + 10) if key in self.known else ():
+            run, ended = record.dagster_run, record.end_time or record.update_timestamp.timestamp()
+            seen = run.tags[INPUT_TAG] if is_automatic(run) else ""
+            if run.status == _Status.CANCELED and not attempts and (not seen or _sight(seen).is_blind):
+                # Nothing says what that run saw. Unless a recording is newer, it is what is there now.
+                seen = run.tags.get(f"{_STOPPED_AT}{run.run_id[:8]}", "")
+                if not seen and not now.is_blind:
+                    seen = now.input if modified < ended else "older"
+                    self._instance.add_run_tags(run.run_id, {f"{_STOPPED_AT}{run.run_id[:8]}": seen})
+            outcomes = {_Status.SUCCESS: Outcome.SUCCESS, _Status.CANCELED: Outcome.TERMINATED}
+            fault = Outcome.INPUT if run.tags.get(FAULT_TAG) == Outcome.INPUT else Outcome.PASSING
+            attempts.append(Attempt(outcomes.get(run.status, fault), _sight(seen) if seen else None, ended))
+        return attempts
+
+    def left_only_checks(self, key: str) -> bool:
+        """Whether the last run had materialized all its assets when it ended."""
+        kinds = {_Event.ASSET_MATERIALIZATION_PLANNED, _Event.ASSET_MATERIALIZATION}
+        events = self._instance.all_logs(self._records(key, 10)[0].dagster_run.run_id, of_type=kinds)
+        planned, done = (
+            {one.dagster_event.asset_key for one in events if one.dagster_event and one.dagster_event_type == kind}
+            for kind in (_Event.ASSET_MATERIALIZATION_PLANNED, _Event.ASSET_MATERIALIZATION)
+        )
+        return bool(done) and planned <= done
+
+
+def prune(instance: dg.DagsterInstance, pipeline: Pipeline, key: str, days: float) -> None:
+    """Deletes a partition's old automatic runs with their logs, but none whose materialization the UI still shows."""
+    before = datetime.now(UTC) - timedelta(days)
+    wanted = dg.RunsFilter(statuses=_FINISHED, tags=TRIGGER | {PARTITION_TAG: key}, created_before=before)
+    old = {run.run_id for run in instance.get_runs(wanted, limit=50) if pipeline.has(run) and is_automatic(run)}
+    for asset in pipeline.assets if old else ():
+        latest = instance.fetch_materializations(dg.AssetRecordsFilter(dg.AssetKey(asset), [key]), limit=1)
+        old -= {record.run_id for record in latest.records}
+    for run_id in old:
+        instance.compute_log_manager.delete_logs(prefix=[run_id])
+        instance.delete_run(run_id)
+        # SQLite has a file for each run, which Dagster only empties.
+        if path_of := getattr(instance.event_log_storage, "path_for_shard", None):
+            for ending in ("", "-wal", "-shm"):
+                with suppress(FileNotFoundError):
+                    Path(path_of(run_id) + ending).unlink()

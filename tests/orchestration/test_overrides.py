@@ -1,0 +1,66 @@
+"""Options from the Launchpad: one rule for every trigger, shown on each materialization."""
+
+import textwrap
+
+import pytest
+import yaml
+
+from robodata_pipelines.orchestration import run_config
+from tests.support.lab import failure, shown
+from tests.support.recordings import TOP, WRIST, add_aloha, aloha
+
+pytestmark = pytest.mark.slow
+BOX = {"crop_params": {TOP: [0, 0, 16, 16]}, "resize_size": []}
+
+
+def size(lab):
+    return lab.output("arm", "cropped").features[TOP]["shape"][0]
+
+
+def test_they_hold_for_every_trigger_until_reset_or_a_change_of_their_section(lab):
+    aloha(lab.raw / "arm")
+    result = lab.run("arm", cropped_dataset=BOX, dataset_stats={"quantiles": "lerobot"})
+    assert f"'{WRIST}' has no box" in shown(result, "cropped_dataset")["notices"].replace("\\", "")
+    assert any("has no box" in one.user_message for one in lab.instance.all_logs(result.run_id))
+    assert (size(lab), lab.wanted()) == (16, {})
+    assert "outside" in failure(
+        lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}})
+    )
+    retry, backfill = lab.catch_up()["arm"], lab.run("arm")
+    add_aloha(lab.raw / "arm", 3)
+    landed = lab.catch_up()["arm"]
+    for result in (retry, backfill, landed):
+        assert shown(result, "cropped_dataset")["settings_from"].startswith("The Launchpad (crop_params, resize_size)")
+        assert "[0, 0, 16, 16]" in shown(result, "cropped_dataset")["settings"]
+    assert (size(lab), shown(landed, "cropped_dataset")["episodes_encoded"]) == (16, 1)
+    assert "quantiles: lerobot" in shown(landed, "dataset_stats")["settings"]
+    assert "fps" in shown(landed, "lerobot_dataset")["settings"]
+
+    lab.configure(datasets={"arm": {"crop": {"resize_size": [24, 24]}}})
+    assert "options have ended" in shown(lab.catch_up()["arm"], "cropped_dataset")["settings_from"]
+    assert (size(lab), lab.wanted()) == (24, {})
+    for config in ({"reset": True}, {}):
+        result = lab.run("arm", ["dataset_stats"], dataset_stats=config)
+        assert shown(result, "dataset_stats")["settings_from"].startswith("The settings files.")
+
+
+@pytest.mark.parametrize("file", ["robodata.yaml", "raw/arm/dataset.yaml"])
+def test_the_offered_yaml_works_as_pasted(lab, file):
+    add_aloha(lab.raw / "arm", 0)
+    lab.configure(datasets={"arm": {"task": "Stay.", "crop": {"roi_mode": "center_square", "resize_size": [8, 8]}}})
+    if file != "robodata.yaml":
+        (lab.folder / file).write_text("crop: {resize_size: [64, 64]}\n")
+    offered = shown(lab.run("arm", cropped_dataset=BOX | {"task": "```\nGo: on"}), "cropped_dataset")["make_permanent"]
+    lead, _, opening, *lines, closing = offered.split("\n")
+    assert (file.rpartition("/")[2] in lead, opening, closing) == (True, "````yaml", "````")
+    assert yaml.safe_load(textwrap.dedent("\n".join(lines)))
+    with (lab.folder / file).open("a") as settings:
+        settings.write("\n".join(lines))
+    found = shown(lab.catch_up()["arm"], "cropped_dataset")
+    assert (found["status"], "make_permanent" in found, size(lab)) == ("skipped", False, 16)
+    assert lab.output("arm").tasks[0] == "Stay."
+
+
+def test_every_field_has_a_description():
+    for model in (run_config.BuildConfig, run_config.StatsConfig, run_config.CropConfig):
+        assert all(field.description for field in model.to_fields_dict().values())

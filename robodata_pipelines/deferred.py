@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 else:
     # Only for pictures and video.
     av, cv2 = _Deferred("av"), _Deferred("cv2")
-simplejpeg = _Deferred("simplejpeg")
+simplejpeg, rotations = _Deferred("simplejpeg"), _Deferred("scipy.spatial.transform")
 # Each for one kind of recording. `zarr_store` subclasses zarr, which plain zarr v2 arrays do without.
 h5py, hdf5plugin, numcodecs = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs"))
 image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")
@@ -42,6 +42,7 @@ PUBLIC = {
     "build.result": ("BuildResult",),
     "operations.convert": ("convert",),
     "operations.crop": ("crop",),
+    "operations.merge": ("merge",),
     "operations.inspect": ("Inspection", "inspect"),
     "operations.stats": ("StatsResult", "stats"),
     "operations.verify": ("VerifyResult", "verify"),

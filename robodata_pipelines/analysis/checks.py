@@ -1,8 +1,8 @@
 """The structural checks of a v3.0 dataset. Every build runs them on its new files, and `verify` on all."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError, counted, some
 from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.published.records import EpisodeRecord
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Task, Workers
@@ -28,8 +29,12 @@ def find_problems(
     workers: Workers,
     files: Collection[str] | None = None,
     progress: OnProgress | None = None,
+    records: Sequence[EpisodeRecord] = (),
 ) -> tuple[list[str], list[Remark]]:
     """Checks the metadata, and the content of `files` (default: all). Returns the faults, and warnings."""
+    margins = Counter[str]()
+    for part in (part for record in records for part in record.parts.values()):
+        margins[part.file] += sum(part.margins)
     problems = [*_index_problems(dataset), *_file_problems(dataset), *_task_problems(dataset)]
     firsts = np.cumsum([0, *(episode.length for episode in dataset.episodes)]).tolist()
     listed = dataset.episode_column("tasks") if "tasks" in dataset.episode_table.column_names else None
@@ -39,7 +44,7 @@ def find_problems(
         for camera, span in episode.videos.items():
             videos[span.file, camera].append(episode)
     tasks: list[Task[list[str | Remark]]] = [
-        _VideoCheck(path, dataset.root / path, camera, episodes, dataset.info, files is None)
+        _VideoCheck(path, dataset.root / path, camera, episodes, dataset.info, files is None, margins[path])
         for (path, camera), episodes in videos.items()
         if files is None or path in files
     ]
@@ -192,6 +197,8 @@ class _VideoCheck(_Check):
     episodes: list[StoredEpisode]
     info: Info
     every_episode: bool
+    margins: int
+    """How many unused frames its manifest accounts for, such as those that `trim` has cut."""
 
     def problems(self) -> Iterator[str | Remark]:
         fps, feature = float(self.info.fps), self.info.features[self.camera]
@@ -218,7 +225,7 @@ class _VideoCheck(_Check):
             rows = sum(episode.length for episode in self.episodes)
             if (unused := len(times) - 1 - rows) < 0:
                 yield f"it has {len(times) - 1} frames, but its episodes have {rows} rows"
-            elif unused:
+            elif unused > self.margins:
                 yield warning("unused_frames", f"{self.subject} holds {counted(unused, 'frame')} that no episode uses.")
             # A build has just written every packet under one header, so decoding the file's two ends is enough.
             for _ in video.frames_at(sorted(set(ends if self.every_episode else ends[:1] + ends[-1:]))):

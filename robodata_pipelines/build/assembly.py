@@ -18,7 +18,7 @@ from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import VerificationError, some
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.published.manifest import EPISODE_LISTS
-from robodata_pipelines.published.records import COPIED, TABLE, EpisodeRecord, FileRecord, Manifest
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord, Manifest
 from robodata_pipelines.published.state import CARD, Published, seal
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.options import SIZE_CAPS
@@ -50,18 +50,22 @@ class Assembly:
         same_caps = published is not None and all(
             getattr(published.manifest.made_with, cap) == getattr(blueprint.offer.settings, cap) for cap in SIZE_CAPS
         )
-        made = [part for part in (*info.videos, TABLE) if blueprint.records[0].parts[part].recipe != COPIED]
-        self._bundles = [one for one in blueprint.copied if one.content in self._reusable or self._can_cut(one)]
-        for part in made:
-            self._bundles += packing.bundle(part, blueprint.records, blueprint.task_runs, info, same_caps)
-        packed = {bundle.path for bundle in self._bundles}
-        self._whole = {path: file for path, file in blueprint.files.items() if path not in packed}
+        self._bundles: list[Bundle] = []
+        self._as_they_are: list[Bundle] = []
+        for part in (*info.videos, TABLE):
+            bundles = packing.bundle(part, blueprint.records, blueprint.task_runs, info, same_caps)
+            bundles += [one for one in blueprint.copied if one.part == part]
+            for number, one in enumerate(sorted(bundles, key=lambda one: one.episodes[0])):
+                is_packed = len(one.origins) != 1 or one.content in self._reusable or self._can_cut(one)
+                (self._bundles if is_packed else self._as_they_are).append(replace(one, number=number))
+        self._whole = blueprint.files | {one.path: one.origins[0] for one in self._as_they_are}
 
     def _can_cut(self, bundle: Bundle) -> bool:
         """A video that cannot be cut between its episodes is copied whole, with the frames that no episode uses."""
-        records = [self.blueprint.records[index] for index in bundle.episodes]
-        spans = [(span[0], record.length) for record in records if (span := record.parts[bundle.part].span)]
-        with VideoReader(self.blueprint.files[bundle.path][0], self.blueprint.info.fps) as video:
+        records, fps = [self.blueprint.records[index] for index in bundle.episodes], self.blueprint.info.fps
+        parts = ((record.length, record.parts[bundle.part]) for record in records)
+        spans = [(one.span[0] - one.margins[0] / fps, length + sum(one.margins)) for length, one in parts if one.span]
+        with VideoReader(bundle.origins[0][0], fps) as video:
             return video.can_cut(spans)
 
     def _check_inputs(self) -> None:
@@ -83,7 +87,7 @@ class Assembly:
         files, new = self._place_files(stage)
         records = self._write_metadata(stage)
         dataset, offer = Dataset(stage), self.blueprint.offer
-        problems, unused = find_problems(dataset, self.workers, new, self.progress)
+        problems, unused = find_problems(dataset, self.workers, new, self.progress, records)
         if problems:
             raise VerificationError(
                 f"The new version failed its checks, and was not published: {some(problems, 3)} If the source is a "
@@ -120,14 +124,16 @@ class Assembly:
         blueprint, fps = self.blueprint, self.blueprint.info.fps
         parts = [dict(record.parts) for record in blueprint.records]
         pointers = {camera: [Pointer(0)] * len(parts) for camera in (None, *blueprint.info.videos)}
-        for bundle in (*self._bundles, *(one for one in blueprint.copied if one.path in self._whole)):
+        for bundle in (*self._bundles, *self._as_they_are):
             start, path = 0, bundle.path
             for index in bundle.episodes:
-                part, stop = parts[index][bundle.part], start + blueprint.records[index].length
+                part = parts[index][bundle.part]
+                start += part.margins[0]
+                stop = start + blueprint.records[index].length
                 span = part.span if part.span and path in self._whole else (float(start / fps), float(stop / fps))
                 parts[index][bundle.part] = replace(part, file=path, start=start, span=part.span and span)
                 pointers[None if bundle.part == TABLE else bundle.part][index] = Pointer(bundle.number, *span)
-                start = stop
+                start = stop + part.margins[1]
         texts = [list(dict.fromkeys(blueprint.tasks[task] for task, _ in runs)) for runs in blueprint.task_runs]
         table = metadata.episode_table([record.length for record in blueprint.records], texts, pointers)
         if extra := blueprint.episode_columns:
@@ -137,7 +143,9 @@ class Assembly:
         for path, content in (blueprint.offer.extras.json_files | {metadata.INFO: blueprint.declared}).items():
             metadata.write_json(stage / path, content)
         if CARD not in blueprint.files:
-            text = card.card(blueprint.info, len(blueprint.records), blueprint.frames, blueprint.tasks)
+            text = card.card(
+                blueprint.info, len(blueprint.records), blueprint.frames, blueprint.tasks, blueprint.records
+            )
             (stage / CARD).write_bytes(text.encode())
         return [replace(record, parts=own) for record, own in zip(blueprint.records, parts, strict=True)]
 

@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow as pa
 
 from robodata_pipelines.build.offer import Offer
-from robodata_pipelines.build.packing import Bundle, TaskRuns, sharing_a_file
+from robodata_pipelines.build.packing import TaskRuns, bundle_copies
 from robodata_pipelines.build.part_cache import PartCache, path_of
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.records import COPIED, EpisodeRecord, Manifest, Origin
+from robodata_pipelines.published.records import EpisodeRecord, Manifest, Origin
 from robodata_pipelines.release import __version__
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -29,19 +29,15 @@ class Blueprint:
             self.declared["splits"] = extras.splits
         self.episode_columns = extras.episode_columns and extras.episode_columns.take(pa.array(indices, pa.int64()))
         self.files = {path: cache.locate(path_of(file)) for path, file in extras.files.items()}
-        """The files that are copied, by their new paths: where each lies now, and its checksum."""
-        self.copied: list[Bundle] = []
-        for camera in (camera for camera in self.info.videos if records[0].parts[camera].recipe == COPIED):
-            for number, (file, episodes) in enumerate(sharing_a_file(camera, records).items()):
-                content = fingerprint([records[index].parts[camera].id for index in episodes])
-                self.copied.append(Bundle(camera, number, episodes, content, origin=cache.locate(file)))
-                self.files[self.copied[-1].path] = cache.locate(file)
+        """The side files that are copied, by their paths: where each lies now, and its checksum."""
+        self.copied = [one for camera in self.info.videos for one in bundle_copies(camera, records, self.info, cache)]
 
     @cached_property
     def version(self) -> str:
         """Dagster's history holds it, so the same content must give the same version in every release."""
         parts = [{name: part.id for name, part in record.parts.items()} for record in self.records]
         files = {path: checksum for path, (_, checksum) in self.files.items()}
+        files |= {bundle.path: bundle.origins[0][1] for bundle in self.copied}
         columns = self.episode_columns.to_pydict() if self.episode_columns else None
         notes = self.offer.extras.json_files
         return fingerprint(self.declared, parts, self.tasks, self.task_runs, files, columns, notes)[:16]
@@ -52,14 +48,14 @@ class Blueprint:
         same_stats = self.offer.settings.stats.method in (manifest.stats_options, manifest.made_with.stats.method)
         return manifest.version == self.version and origins[0] == origins[1] and same_stats
 
-    def manifest(self, operation: str, origin: Origin) -> Manifest:
+    def manifest(self, operation: str, origins: list[Origin]) -> Manifest:
         """Still without the places of the parts, and without the files."""
         offer, settings = self.offer, self.offer.settings
         return Manifest(
             tool=__version__,
             operation=operation,
             version=self.version,
-            origins=[origin],
+            origins=origins,
             settings=_stored(settings),
             inherited=sorted(settings._inherited),
             folders={folder: _stored(own) for folder, own in settings._folders.items()},
@@ -70,6 +66,7 @@ class Blueprint:
             default_quality=offer.default_quality,
             labels=list(offer.labels),
             sources=offer.sources,
+            left_out=sorted(offer.left_out),
             episodes=self.records,
             files={},
         )

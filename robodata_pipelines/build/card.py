@@ -1,13 +1,15 @@
 """The dataset card."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import yaml
 
 from robodata_pipelines.dataset.features import plain_number
 from robodata_pipelines.dataset.metadata import Info
-from robodata_pipelines.errors import counted, printable
+from robodata_pipelines.errors import counted, printable, some
+from robodata_pipelines.published.records import EpisodeRecord
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]")
 
@@ -26,7 +28,7 @@ def _table(header: list[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def card(info: Info, episodes: int, frames: int, tasks: list[str]) -> str:
+def card(info: Info, episodes: int, frames: int, tasks: list[str], records: Sequence[EpisodeRecord] = ()) -> str:
     sizes = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
     header = {
         "task_categories": ["robotics"],
@@ -46,5 +48,22 @@ def card(info: Info, episodes: int, frames: int, tasks: list[str]) -> str:
         "\n".join(listed),
         "## Features",
         _table(["Feature", "Type", "Shape"], features),
+        *(_of_members(records) if any(record.lineage.member for record in records) else ()),
     )
     return "\n\n".join(sections) + "\n"
+
+
+def _of_members(records: Sequence[EpisodeRecord]) -> list[str]:
+    """For a merge: what each member gave, and the values of the attributes."""
+    members, values = defaultdict(list), defaultdict[str, Counter[object]](Counter)
+    for record in records:
+        members[record.lineage.member].append(record.length)
+        for name, value in record.attributes.items():
+            values[name][value] += 1
+    shares = [[name, len(lengths), sum(lengths)] for name, lengths in members.items()]
+    counts = [
+        [name, one.total(), some((f"{str(value)[:60]} ({count})" for value, count in one.most_common()), 8)]
+        for name, one in sorted(values.items())[:40]
+    ]
+    attributes = ["## Attributes", _table(["Attribute", "Episodes", "Values"], counts)] if counts else []
+    return ["## Members", _table(["Member", "Episodes", "Frames"], shares), *attributes]

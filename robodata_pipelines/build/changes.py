@@ -33,15 +33,15 @@ def changed_settings(previous: ManifestRoot | None, settings: DatasetSettings, w
 def _values(settings: DatasetSettings, ignored: set[str]) -> dict[str, Any]:
     values = settings.model_dump(mode="json", exclude_defaults=True, exclude=ignored, by_alias=True)
     for folder, own in settings._folders.items():
-        values |= {
-            f"{folder}/dataset.yaml: {key}": one for key, one in _values(own, ignored).items() if one != values.get(key)
-        }
+        values |= {f"{key}` in `{folder}": one for key, one in _values(own, ignored).items() if one != values.get(key)}
     return values
 
 
 def replaced(order: EpisodeOrder, made: Mapping[str, EpisodeRecord]) -> Iterator[Remark]:
     for seat in order.seats:
         if not (seat.old and seat.episode and (new := made.get(seat.episode.source))):
+            continue
+        if new.lineage.trimmed != seat.old.lineage.trimmed and new.signature == seat.old.signature:
             continue
         old = {(part.recipe, part.digest) for part in seat.old.parts.values()}
         recipes = {recipe for recipe, _ in old} - {COPIED}

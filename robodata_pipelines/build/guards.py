@@ -10,11 +10,10 @@ from robodata_pipelines.build.offer import Offer
 from robodata_pipelines.build.order import EpisodeOrder
 from robodata_pipelines.build.seating import Likeness, Seat
 from robodata_pipelines.errors import PassingError, RobodataError, some
-from robodata_pipelines.published.records import COPIED, EpisodeRecord, Manifest, Part
+from robodata_pipelines.published.records import EpisodeRecord, Manifest, Part
 from robodata_pipelines.published.state import Published
 from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, concerned, reasons, set_aside
 from robodata_pipelines.settings.options import NAMING_FEATURES, SHAPING, DatasetSettings
-from robodata_pipelines.storage.location import Location
 
 
 def distrust_lost_chunks(order: EpisodeOrder, likeness: Likeness) -> Iterator[Remark]:
@@ -38,20 +37,24 @@ def refuse_many_vanished(order: EpisodeOrder, published: int) -> None:
         )
 
 
-def refuse_other_source(order: EpisodeOrder, before: str, now: Location, follows_source: bool) -> None:
+_REMEDIES = {
+    "convert": "To have both, use `robodata merge`, or set `keep_missing: true`. To replace them, run once with "
+    "`allow_removal` (--allow-removal).",
+    "merge": "List that member again, or set `keep_missing: true`. To remove its episodes, run once with "
+    "`allow_removal` (--allow-removal).",
+    "crop": "Choose another destination, or replace it with `force`.",
+}
+
+
+def refuse_other_source(order: EpisodeOrder, before: str, now: str, operation: str) -> None:
     """For a source in another place. `before` is empty if the manifest does not say where the last one was."""
     published = [seat for seat in order.seats if seat.old and not seat.old.missing]
     is_known = any(seat.episode and not seat.is_retake for seat in published)
     lost = order.vanished + [seat.old.source for seat in published if seat.old and (seat.is_retake or not is_known)]
     if lost and (before or not is_known):
-        remedy = (
-            "To merge both, put the two folders side by side in one and convert that, or set `keep_missing: true`. "
-            "To replace them, run once with `allow_removal` (--allow-removal)."
-        )
         raise RobodataError(
             f"The output was built from {before or 'other recordings'}, and {now} lacks what was published as "
-            f"{some(lost, 3)}. Nothing was changed. "
-            + ("Choose another destination, or replace it with `force`." if follows_source else remedy)
+            f"{some(lost, 3)}. Nothing was changed. {_REMEDIES[operation]}"
         )
 
 
@@ -121,12 +124,7 @@ class Keeper:
             own = record.parts.get(name)
             fitting = (part for part in (own, *record.parts.values()) if part and part.recipe in wanted)
             part = next(fitting, own if same_shaping else None)
-            # A camera is copied in all episodes or in none.
-            if (
-                part is None
-                or not self._is_sound(part)
-                or (not part.span if name in like.copies else part.recipe == COPIED)
-            ):
+            if part is None or not self._is_sound(part):
                 return None
             parts[name] = part
         return replace(record, parts=parts)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -57,6 +58,10 @@ class RunOptions:
     """Whether the output loses episodes and features with its source, unasked."""
     basis: Callable[[Sequence[Remark]], Basis] | None = None
     """For a step of a lab's pipeline: gives what the manifest is to record of it."""
+    before_publishing: Callable[[Workers], list[Remark]] | None = None
+    """Called when every guard has passed and every part is made."""
+    pool: Workers | None = None
+    """Workers that are open already."""
     started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -72,14 +77,16 @@ def build(
     operation: str, source: Input, transforms: Sequence[Transform], destination: Location, run: RunOptions
 ) -> BuildResult:
     """Publishes the input's episodes at `destination`, each changed by the transforms in turn."""
-    check_apart(source.location, destination)
+    for location in source.locations:
+        check_apart(location, destination)
     store = open_store(destination)
     refuse_foreign(store)
-    with store.locked(run.progress), open_workers(run.workers, run.scheduler, source.location) as workers:
+    pool = nullcontext(run.pool) if run.pool else None
+    with store.locked(run.progress), pool or open_workers(run.workers, run.scheduler, *source.locations) as workers:
         if workers.is_remote:
             probe = store.cache / "seen-by-workers"
             probe.write_bytes(b"")
-            workers.check_access(source.location, probe)
+            workers.check_access(*source.locations, probe)
         attempts = _Build(operation, source, store, claim(store, operation, run.force), workers, run)
         precedent = Precedent.of(attempts.previous, store.cache, run.force)
         while True:
@@ -93,6 +100,8 @@ def build(
             except DamageFoundError:
                 precedent = replace(precedent, decisions=offer.decisions)
             except FourthChannelVariesError as error:
+                if source.is_fixed:
+                    raise
                 precedent = replace(precedent, decisions=fourth_varies(offer.decisions, str(error)))
             except _SpareUnreadableError as error:
                 reason = "it cannot be read in some episodes"
@@ -154,7 +163,7 @@ class _Build:
         keep = Keeper(offer, self.previous, cache.is_sound)
         if keep.must_wait([seat for seat in order.seats if not seat.episode], remarks, run.may_remove):
             return self._nothing_ready(remarks)
-        videos = (file for episode in order.episodes for file, _, _ in episode.copies.values())
+        videos = (copy.file for episode in order.episodes for copy in episode.copies.values())
         cache.take_checksums({*videos, *offer.extras.files.values()}, self.workers)
         made = make(order.episodes, self.source, cache, self.workers, run.progress)
         self.converted |= made.new
@@ -169,13 +178,15 @@ class _Build:
         if keep.must_wait(unmade, remarks, run.may_remove) or not made.records:
             return self._nothing_ready(remarks)
         records, moved = order.fill(made.records, keep)
+        remarks += run.before_publishing(self.workers) if run.before_publishing else []
         blueprint = Blueprint(offer, records, cache)
         result = replace(result_of(blueprint, self.store.location, self.source.name, self.converted), moved=moved)
         return self._publish(blueprint, cache, result, with_records(remarks, blueprint))
 
     def _order(self, offer: Offer, cache: PartCache) -> EpisodeOrder:
-        run, origins = self.run, [origin.place for origin in (self.previous.origins if self.previous else ())]
-        is_other = self._place not in origins and (self.store.cache / _PLACE).read_if_present() != self._move
+        run, origins = self.run, _places(self.previous.origins if self.previous else [])
+        gone = [place for place in origins if place not in self._places]
+        is_other = bool(gone or not origins) and (self.store.cache / _PLACE).read_if_present() != self._move
         settings = self.previous.made_with if self.previous else offer.settings
         order = draw_up(cache.published, settings, offer, cache, is_other and bool(origins))
         is_settling = (
@@ -184,19 +195,19 @@ class _Build:
             and not order.vanished
         )
         if is_other and not (run.allow_removal or offer.settings.keep_missing or is_settling):
-            before = self.store.location.follow(origins[0]) if origins else ""
-            refuse_other_source(order, before, self.source.location, run.follows_source)
+            before = self.store.location.follow(gone[0]) if gone else ""
+            refuse_other_source(order, before, str(self.source), self.operation)
         if not run.may_remove:
             refuse_many_vanished(order, len(cache.published))
         return order
 
     @cached_property
-    def _place(self) -> str:
-        return self.source.location.seen_from(self.store.location)
+    def _places(self) -> list[str]:
+        return _places(self.source.origins(self.store.location, ""))
 
     @property
     def _move(self) -> bytes:
-        return fingerprint(self.previous and self.previous.origins, self._place).encode()
+        return fingerprint(self.previous and self.previous.origins, *self._places).encode()
 
     def _publish(
         self, blueprint: Blueprint, cache: PartCache, result: BuildResult, remarks: list[Remark]
@@ -204,11 +215,11 @@ class _Build:
         manifest, keep = self.previous, blueprint.offer.settings.keep_versions
         damaged = self.published.damaged if self.published else set()
         is_same = manifest is not None and not self.run.force and not damaged and blueprint.is_content_of(manifest)
-        wanted = blueprint.manifest(self.operation, Origin(self._place, blueprint.offer.state))
+        wanted = blueprint.manifest(self.operation, self.source.origins(self.store.location, blueprint.offer.state))
         wanted = replace(wanted, bases=self._bases(remarks, is_same))
         if manifest and is_same and _notes(manifest) == _notes(wanted):
             cache.remember(blueprint.offer.episodes)
-            if self._place != manifest.origins[0].place:
+            if self._places != _places(manifest.origins):
                 (self.store.cache / _PLACE).write_bytes(self._move)
         else:
             with self.store.staging() as stage:
@@ -241,7 +252,7 @@ class _Build:
             why = (
                 reasons(remarks) or " ".join(sentences(remarks, Level.NOTICE)) or "Its recordings hold no episodes yet."
             )
-            raise fault_of(remarks)(f"{self.source.location} has no usable episode, so nothing was published. {why}")
+            raise fault_of(remarks)(f"{self.source} has no usable episode, so nothing was published. {why}")
         episodes = self.previous.episodes if self.previous else []
         result = BuildResult(
             status="skipped",
@@ -257,6 +268,10 @@ class _Build:
         )
 
 
+def _places(origins: Sequence[Origin]) -> list[str]:
+    return [origin.home or origin.place for origin in origins]
+
+
 def _notes(manifest: Manifest) -> object:
     """What a manifest says that can change while the dataset's files stay the same."""
-    return manifest.format, manifest.settings.get("crop"), [record.attributes for record in manifest.episodes]
+    return manifest.format, manifest.settings.get("crop"), [(one.attributes, one.lineage) for one in manifest.episodes]

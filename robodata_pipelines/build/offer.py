@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import Info, Stats
+from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.records import TABLE, EpisodeRecord, Manifest, ManifestRoot, Part
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, Lineage, Manifest, ManifestRoot, Origin, Part
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
@@ -90,6 +91,20 @@ class SourceFile:
     """If its own manifest gives it."""
 
 
+@dataclass(frozen=True)
+class Copy:
+    """An episode's video that is copied: its file, and when it starts and stops there. See `Part` for the rest."""
+
+    file: SourceFile
+    start: float
+    stop: float
+    margins: tuple[int, int] = (0, 0)
+    summary: Summary | None = None
+    header: str = ""
+    """Only if the file holds this episode alone. Such files are joined."""
+    size: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Episode:
     """An episode that is offered. Its parts are its table and a video for each camera: made, or copied."""
@@ -105,11 +120,11 @@ class Episode:
     recipes: dict[str, str]
     """For each part that is made."""
     encodings: dict[str, Encoding]
-    copies: dict[str, tuple[SourceFile, float, float]] = field(default_factory=dict)
-    """For each video that is copied: its file, and when it starts and stops there."""
+    copies: dict[str, Copy] = field(default_factory=dict)
     sampled: bool = False
     absent_chunks: tuple[str, ...] = ()
     reading: str = ""
+    lineage: Lineage = field(default_factory=Lineage)
     seconds: float = 0
     """The time that reading all of it is allowed."""
 
@@ -121,7 +136,14 @@ class Episode:
     def record(self, parts: dict[str, Part], warnings: Iterable[Remark]) -> EpisodeRecord:
         known = self.source, self.recording, self.signature, self.length, self.tasks
         return EpisodeRecord(
-            *known, parts, False, tuple(warnings), self.absent_chunks, self.attributes, reading=self.reading
+            *known,
+            parts,
+            False,
+            tuple(warnings),
+            self.absent_chunks,
+            self.attributes,
+            reading=self.reading,
+            lineage=self.lineage,
         )
 
 
@@ -150,6 +172,12 @@ class Offer:
     remarks: Sequence[Remark] = ()
     excluded: Mapping[str, str] = field(default_factory=dict)
     """The sources that the settings leave out, with their signatures."""
+    left_out: Collection[str] = ()
+    """As the manifest has it."""
+    originals: Mapping[str, str] = field(default_factory=dict)
+    """For the episodes of a dataset that robodata made: the names of their recordings."""
+    used: Set[tuple[str, str]] = frozenset()
+    """The entries of the settings that applied to something, and the attributes that the episodes have."""
     busy: Collection[str] = ()
     unread: Collection[str] = ()
     """Recordings that are still being written; and recordings or folders that could not be looked into."""
@@ -202,6 +230,19 @@ class Input(ABC):
     location: Location
     name: str
     settings: DatasetSettings
+    is_fixed: ClassVar[bool] = False
+    """Whether it makes the same offer whatever the precedent."""
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def locations(self) -> list[Location]:
+        """All that it reads."""
+        return [self.location]
+
+    def origins(self, output: Location, state: str) -> list[Origin]:
+        return [Origin(self.location.seen_from(output), state)]
 
     @abstractmethod
     def offer(self, precedent: Precedent, workers: Workers) -> Offer: ...

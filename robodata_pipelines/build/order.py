@@ -123,7 +123,7 @@ class _Absentees:
             else old.source
         )
         label = old.source.removeprefix(old.recording).removeprefix(":")
-        raw = RawEpisode(old.recording, label, "", (), "", facts=Facts(tasks=old.tasks))
+        raw = RawEpisode(old.recording, label, "", (), "", facts=Facts(tasks=old.tasks, attributes=old.attributes))
         if is_ambiguous or is_renamed or (offer.is_numbered and self._keeps):
             raw = replace(raw, recording=name, label="", names=())
         if self._is_left_out(old) or self._is_cut_anew(old) or is_excluded(raw, settings):

@@ -1,7 +1,7 @@
 """Decides which episodes share a file, and joins their parts without encoding anything again."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,7 +16,7 @@ from robodata_pipelines.dataset.metadata import Info, file_path
 from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
 from robodata_pipelines.errors import StorageError
 from robodata_pipelines.hashing import checksum, fingerprint
-from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord
+from robodata_pipelines.published.records import COPIED, TABLE, EpisodeRecord, FileRecord
 from robodata_pipelines.storage.location import Location
 
 TaskRuns = list[tuple[int, int]]
@@ -42,58 +42,79 @@ class Bundle:
     episodes: Sequence[int]
     content: str
     numbering: Numbering | None = None
-    origin: tuple[Location, str] | None = None
-    """For video that is cut out of another writer's file: that file, and its checksum."""
+    origins: tuple[tuple[Location, str], ...] = ()
+    """For video that is copied: the files that it comes from, each with its checksum."""
 
     @property
     def path(self) -> str:
         return file_path(None if self.part == TABLE else self.part, self.number)
 
 
+def fill_files(
+    part: str, records: Sequence[EpisodeRecord], chosen: Iterable[int], info: Info, keep_breaks: bool
+) -> list[list[int]]:
+    """Fills files in order, so an append changes only the last. Old breaks keep a change from spreading further.
+
+    Videos with different headers cannot share a file, so each header has its own last file.
+    """
+    most_bytes = (info.data_files_size_in_mb if part == TABLE else info.video_files_size_in_mb) * 2**20
+    most_frames = float("inf") if part == TABLE else video_writer.MAX_FILE_SECONDS * info.fps
+    files: list[list[int]] = []
+    last: dict[str, tuple[list[int], int, int]] = {}
+    for index in chosen:
+        own = records[index].parts[part]
+        episodes, size, frames = last.get(own.header, ([], 0, 0))
+        length = records[index].length + sum(own.margins)
+        began_a_file = keep_breaks and not own.is_piece and own.start == 0
+        if not episodes or began_a_file or size + own.size > most_bytes or frames + length > most_frames:
+            episodes, size, frames = [], 0, 0
+            files.append(episodes)
+        episodes.append(index)
+        last[own.header] = episodes, size + own.size, frames + length
+    return files
+
+
 def bundle(
     part: str, records: Sequence[EpisodeRecord], tasks: Sequence[TaskRuns], info: Info, keep_breaks: bool
 ) -> list[Bundle]:
-    """Fills files in order, so an append changes only the last. Old breaks keep a change from spreading further."""
-    most_bytes = (info.data_files_size_in_mb if part == TABLE else info.video_files_size_in_mb) * 2**20
-    most_frames = float("inf") if part == TABLE else video_writer.MAX_FILE_SECONDS * info.fps
-    starts, size, frames = [], 0, 0
-    for index, record in enumerate(records):
-        own = record.parts[part]
-        size, frames = size + own.size, frames + record.length
-        began_a_file = keep_breaks and not own.is_piece and own.start == 0
-        fits = size <= most_bytes and frames <= most_frames and own.header == records[index - 1].parts[part].header
-        if not index or began_a_file or not fits:
-            starts.append(index)
-            size, frames = own.size, record.length
+    """For the episodes whose part was made."""
+    made = (index for index, record in enumerate(records) if record.parts[part].recipe != COPIED)
     bundles, first_index = [], 0
-    for number, (start, stop) in enumerate(zip(starts, [*starts[1:], len(records)], strict=True)):
-        lengths = [record.length for record in records[start:stop]]
-        runs = [run for episode in tasks[start:stop] for run in episode]
-        numbering = Numbering(start, first_index, lengths, runs) if part == TABLE else None
-        stamps = (start, first_index, runs) if numbering else None
-        content = fingerprint([record.parts[part].id for record in records[start:stop]], stamps)
-        bundles.append(Bundle(part, number, range(start, stop), content, numbering))
+    for number, episodes in enumerate(fill_files(part, records, made, info, keep_breaks)):
+        lengths = [records[index].length for index in episodes]
+        runs = [run for index in episodes for run in tasks[index]]
+        numbering = Numbering(episodes[0], first_index, lengths, runs) if part == TABLE else None
+        stamps = (episodes[0], first_index, runs) if numbering else None
+        content = fingerprint([records[index].parts[part].id for index in episodes], stamps)
+        bundles.append(Bundle(part, number, episodes, content, numbering))
         first_index += sum(lengths)
     return bundles
 
 
-def sharing_a_file(camera: str, records: Sequence[EpisodeRecord]) -> dict[str, list[int]]:
-    """For a camera that is copied: the episodes in each of its files. Those stay together."""
-    groups = defaultdict(list)
+def bundle_copies(camera: str, records: Sequence[EpisodeRecord], info: Info, cache: PartCache) -> list[Bundle]:
+    """For the episodes whose video is copied. Those that share a file stay together, and files of one are joined."""
+    by_file, alone = defaultdict[str, list[int]](list), list[int]()
     for index, record in enumerate(records):
-        groups[record.parts[camera].file].append(index)
-    return groups
+        if (part := record.parts[camera]).recipe == COPIED:
+            (alone if part.header and cache.is_input(part.file) else by_file[part.file]).append(index)
+    bundles = []
+    for number, episodes in enumerate(sorted([*by_file.values(), *fill_files(camera, records, alone, info, False)])):
+        parts = [records[index].parts[camera] for index in episodes]
+        origins = tuple(cache.locate(file) for file in dict.fromkeys(part.file for part in parts))
+        bundles.append(Bundle(camera, number, episodes, fingerprint([part.id for part in parts]), origins=origins))
+    return bundles
 
 
 def spans_of(bundle: Bundle, records: Sequence[EpisodeRecord], cache: PartCache, fps: Fraction) -> list[Span]:
     spans: list[Span] = []
     for record in (records[index] for index in bundle.episodes):
         part = record.parts[bundle.part]
-        file, start = cache.locate(part.file)[0], round(part.span[0] * fps) if part.span else part.start
+        file, count = cache.locate(part.file)[0], record.length + sum(part.margins)
+        start = round(part.span[0] * fps) - part.margins[0] if part.span else part.start
         if spans and spans[-1][0] == file and sum(spans[-1][1:]) == start:
-            spans[-1] = file, spans[-1][1], spans[-1][2] + record.length
+            spans[-1] = file, spans[-1][1], spans[-1][2] + count
         else:
-            spans.append((file, start, record.length))
+            spans.append((file, start, count))
     return spans
 
 
@@ -116,8 +137,9 @@ class PackTask:
                 self._join_tables(path, self.bundle.numbering)
             else:
                 video_writer.join(path, self.spans, Fraction(self.info.fps))
-            if self.bundle.origin and self.bundle.origin[0].checksum() != self.bundle.origin[1]:
-                raise _changed(self.bundle.origin[0])
+            for file, expected in self.bundle.origins:
+                if file.checksum() != expected:
+                    raise _changed(file)
             with path.open("rb") as written:
                 digest = checksum(written)
                 return FileRecord(written.tell(), "", digest, self.bundle.content)

@@ -39,8 +39,9 @@ class PartCache:
         self._copied: dict[str, tuple[Location, str]] = {}
         self.corrections: list[Remark] = []
         self.published = [self._add(record) for record in (published.manifest.episodes if published else ())]
-        old = (part for record in self.published for part in record.parts.values() if part.recipe == COPIED)
-        self._summaries = {} if force else {part.id: part.pictures for part in old}
+        old = () if force else self.published
+        copied = ((record, *one) for record in old for one in record.parts.items() if one[1].recipe == COPIED)
+        self._summaries = {key: part.pictures for one, name, part in copied for key in (part.id, _key(one, name))}
         for name in self.pieces.walk():
             if name.endswith(".json") and (piece := load((self.pieces / name).read_if_present(), EpisodeRecord)):
                 self._add(piece)
@@ -173,10 +174,13 @@ class PartCache:
                     parts[name] = part
                     warnings |= dict.fromkeys(record.warnings if {*record.parts} <= {TABLE, *episode.features} else ())
                     break
-        for name, (file, start, stop) in episode.copies.items():
-            identity = fingerprint(self.locate(path_of(file))[1], start, stop, episode.length)
-            summary = self._summaries.get(identity, {})
-            parts[name] = Part(identity, COPIED, identity, path_of(file), 0, 0, pictures=summary, span=(start, stop))
+        for name, copy in episode.copies.items():
+            file, span = path_of(copy.file), (copy.start, copy.stop)
+            identity = fingerprint(self.locate(file)[1], *span, episode.length)
+            # The identity changes whenever another episode is added to the source's file.
+            summary = self._summaries.get(identity) or self._summaries.get(_key(episode, name))
+            summary = summary or ({"": copy.summary} if copy.summary else {})
+            parts[name] = Part(identity, COPIED, identity, file, 0, copy.size, copy.header, summary, span, copy.margins)
         return episode.record(parts, warnings)
 
     def is_sound(self, part: Part) -> bool:
@@ -186,6 +190,9 @@ class PartCache:
             file = self.pieces / part.file
             self._sound_pieces[part.file] = file.exists() and file.checksum() == part.id
         return self._sound_pieces[part.file]
+
+    def is_input(self, path: str) -> bool:
+        return path in self._copied
 
     def locate(self, path: str) -> tuple[Location, str]:
         """Where the file that a part names lies: in the input, published, or as a piece. And its checksum, if known."""

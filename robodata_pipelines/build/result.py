@@ -25,7 +25,7 @@ class Move:
 
 @dataclass(frozen=True, kw_only=True)
 class BuildResult:
-    """What `convert` and `crop` return: what is published now, what had to be made for it, and what to know."""
+    """What `convert`, `crop` and `merge` return: what is published now, what had to be made, and what to know."""
 
     status: Literal["written", "skipped"]
     path: str
@@ -48,6 +48,8 @@ class BuildResult:
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     train_command: str | None = None
+    holdout: "BuildResult | None" = None
+    """For a merge: its held-out side, if it has one. Remarks on both sides are in this result."""
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
 
 

@@ -8,6 +8,7 @@ import typer
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
 from robodata_pipelines.cli.shared import (
+    AllowRemoval,
     AsJson,
     CodecChoice,
     Config,
@@ -67,7 +68,7 @@ def convert(
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="A trial of the first N episodes.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail instead of setting an episode aside.")] = False,
     force: Force = False,
-    allow_removal: Annotated[bool, typer.Option("--allow-removal", help="Let many episodes go at once.")] = False,
+    allow_removal: AllowRemoval = False,
     workers: WorkerCount = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
@@ -186,9 +187,42 @@ def crop(
 
 
 @app.command()
+def merge(
+    places: Annotated[
+        list[str], typer.Argument(metavar="SRC... DST", help="Datasets or folders of recordings, then the output.")
+    ],
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="One entry of `merges`, with or without `from`.")
+    ] = None,
+    holdout: Annotated[str | None, typer.Option(metavar="FRACTION", help="Put this share into DST_val.")] = None,
+    force: Force = False,
+    allow_removal: AllowRemoval = False,
+    workers: WorkerCount = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make one training set from several datasets and folders of recordings. Video is copied where it can be."""
+    *sources, destination = places
+
+    def action(progress: OnProgress) -> Any:
+        preload("robodata_pipelines.operations.merge")
+        where = around().where(workers, scheduler, *places)
+        # The members that the file lists may be URLs.
+        where["storage_options"] = around().storage_options(*places, config and "://")
+        more: dict[str, Any] = {"config": config, "holdout": holdout, "force": force, "allow_removal": allow_removal}
+        return robodata.merge(sources, destination, progress=progress, **more, **where)
+
+    with early_workers(is_new(destination), workers, scheduler):
+        raise typer.Exit(report(destination, action, terminal.print_build, as_json))
+
+
+@app.command()
 def verify(
     dataset: OneDataset,
-    source: Annotated[str | None, typer.Option(metavar="SRC", help="Also compare with what it was made from.")] = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SRC", help="Also compare with what it was made from. For a merge, give each member."),
+    ] = None,
     config: Config = None,
     workers: WorkerCount = None,
     scheduler: Scheduler = None,
@@ -197,7 +231,7 @@ def verify(
     """Check a dataset from any writer."""
 
     def action(progress: OnProgress) -> Any:
-        where = around().where(workers, scheduler, dataset, source)
-        return robodata.verify(dataset, source, config=config, progress=progress, **where)
+        where = around().where(workers, scheduler, dataset, *(source or ()))
+        return robodata.verify(dataset, source or None, config=config, progress=progress, **where)
 
     raise typer.Exit(report(dataset, action, terminal.print_verified, as_json))

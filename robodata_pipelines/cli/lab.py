@@ -1,8 +1,11 @@
 """The commands for a lab: a folder with a robodata.yaml."""
 
+import sys
 import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +20,7 @@ from robodata_pipelines.cli.shared import (
 )
 from robodata_pipelines.deferred import building, project
 from robodata_pipelines.errors import RobodataError, storage_faults
+from robodata_pipelines.progress import OnProgress
 
 
 @app.command()
@@ -56,17 +60,18 @@ def build(
     """Do once, without Dagster, all the stale work that robodata.yaml describes. For cron and Slurm."""
     try:
         with storage_faults():
-            lab = building.LabConfig.load()
-            keys, unused = building.chosen(lab, names or []), lab.unused_sections()
+            work, warnings = building.chosen(names or [])
     except RobodataError as error:
         raise typer.Exit(failed("", error, as_json)) from None
-    for text in unused + [f"{lab.raw} holds no datasets."] * (not keys):
+    for text in warnings:
         terminal.say(f"warning: {text}")
 
-    def one(key: str) -> int:
+    def one(key: str, do: Callable[[OnProgress | None], Any]) -> int:
+        # A log that cron appends to gets no progress.
+        bars = terminal.progress_bars(f"{key}: ") if sys.stderr.isatty() else nullcontext()
         try:
-            with storage_faults(), terminal.progress_bars(f"{key}: ") as progress:
-                done = building.build_stale(lab, key, progress)
+            with storage_faults(), bars as progress:
+                done = do(progress)
         # Even a fault of ours must not cost the other datasets their turn.
         except Exception as error:
             if not isinstance(error, RobodataError):
@@ -78,5 +83,5 @@ def build(
         (terminal.print_json if as_json else terminal.print_report)(done)
         return SET_ASIDE if done.rejected else 0
 
-    statuses = [one(key) for key in keys]
+    statuses = [one(*pair) for pair in work]
     raise typer.Exit(FAILED if FAILED in statuses else max(statuses, default=0))

@@ -57,6 +57,7 @@ Config = Annotated[str | None, typer.Option(metavar="FILE", help="Dataset settin
 TaskText = Annotated[str | None, typer.Option("--task", metavar="TEXT", help="The task of every episode.")]
 CodecChoice = Annotated[Codec | None, typer.Option(help="The video codec. [default: h264]")]
 Force = Annotated[bool, typer.Option("--force", help="Do everything again, even if it is up to date.")]
+AllowRemoval = Annotated[bool, typer.Option("--allow-removal", help="Let many episodes go at once.")]
 WorkerCount = Annotated[int | None, typer.Option(min=0, metavar="N", help="Worker processes. [default: one a core]")]
 Scheduler = Annotated[str | None, typer.Option(metavar="tcp://HOST:PORT", help="Run on this Dask cluster.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a dataset.")]

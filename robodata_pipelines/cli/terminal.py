@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import robodata_pipelines as robodata
 from robodata_pipelines.deferred import rich_console, rich_progress
-from robodata_pipelines.errors import counted, printable
+from robodata_pipelines.errors import counted, printable, some
 from robodata_pipelines.progress import OnProgress, Progress, throttled
 from robodata_pipelines.remarks import lines
 
@@ -30,7 +31,7 @@ def _counts(episodes: int, frames: int) -> str:
 def progress_bars(prefix: str = "") -> Iterator[OnProgress]:
     """Bars on a terminal, and a line now and then anywhere else."""
     if not sys.stderr.isatty():
-        yield throttled(lambda text: say(prefix + text), seconds=10)
+        yield throttled(say, seconds=10)
         return
     columns = (
         rich_progress.TextColumn("{task.description}", markup=False),
@@ -55,8 +56,13 @@ def progress_bars(prefix: str = "") -> Iterator[OnProgress]:
 
 
 def print_json(result: Any) -> None:
-    fields = result if isinstance(result, dict) else {"status": "computed"} | dataclasses.asdict(result)
-    print(json.dumps({key: value for key, value in fields.items() if not key.startswith("_")}), flush=True)
+    def public(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if not key.startswith("_")}
+
+    fields = (
+        result if isinstance(result, dict) else {"status": "computed"} | dataclasses.asdict(result, dict_factory=public)
+    )
+    print(json.dumps(fields), flush=True)
 
 
 def print_remarks(result: object, prefix: str = "") -> None:
@@ -83,6 +89,8 @@ def print_build(result: "robodata.BuildResult") -> None:
         show(f"  {camera}: box {list(box)}, now {'×'.join(map(str, result.features[camera]['shape'][:2]))}")
     for move in result.moved:
         show(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
+    if held := result.holdout:
+        show(f"held out: {held.path} ({_counts(held.episodes, held.frames)}; {held.converted:,} converted)")
     if result.train_command:
         show(f"Train on it:\n  {result.train_command}")
 
@@ -141,10 +149,18 @@ def print_inspection(result: "robodata.Inspection") -> None:
     _table(("key", "stored as", "becomes", "kind"), becomes)
     print()
     shown = result.episodes[: result._most_shown]
-    rows = [(one.index, one.source, one.frames, one.task, one.task_from) for one in shown]
-    _table(("index", "source", "frames", "task", "task from"), rows)
+    header: tuple[str, ...] = ("index", "source", "frames", "task", "task from")
+    rows: list[tuple[Any, ...]] = [(one.index, one.source, one.frames, one.task, one.task_from) for one in shown]
+    columns = {"member": [one.member for one in shown], "attributes": [_attributes(one.attributes) for one in shown]}
+    for title, cells in ((title, cells) for title, cells in columns.items() if any(cells)):
+        header, rows = (*header, title), [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
+    _table(header, rows)
     if len(shown) < len(result.episodes):
         show(f"and {len(result.episodes) - len(shown):,} more; --json lists all")
+
+
+def _attributes(values: dict[str, Any]) -> str:
+    return some((f"{name}={textwrap.shorten(str(value), 30, placeholder='…')}" for name, value in values.items()), 6)
 
 
 def _table(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:

@@ -1,6 +1,7 @@
 """A feature as info.json declares it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Self
@@ -91,3 +92,8 @@ BOOKKEEPING = {"timestamp": Feature("float32", (1,))} | {
 
 def plain_number(value: Fraction | float) -> int | float:
     return int(value) if value == int(value) else float(value)
+
+
+def task_columns(features: Mapping[str, Feature]) -> list[str]:
+    """GR00T's annotations. Their values are numbers of tasks, so those must keep their meaning."""
+    return [name for name, one in features.items() if name.startswith("annotation.") and "int" in one.dtype]

@@ -50,16 +50,10 @@ class Dataset:
 
     def __init__(self, root: Location) -> None:
         self.root = root
-        self.declared = _read_info(root)
-        self.info = _parse_info(self.declared, root)
-        self.files: dict[str, Entry] = root.walk()
-        # A link to a folder is followed here, as lerobot follows it.
-        for path, entry in list(self.files.items()):
-            if entry.is_broken_link:
-                del self.files[path]
-            elif entry.is_dir:
-                del self.files[path]
-                self.files |= {f"{path}/{name}": inner for name, inner in (root / path).walk().items()}
+        self.declared = read_declared(root)
+        _check_version(self.declared, root)
+        self.info = parse_info(self.declared, root)
+        self.files = list_files(root)
         self.episode_files = self.loaded_by_lerobot(EPISODES)
         self.episode_table = self._read_episode_table()
         self.episodes = self._parse_episodes()
@@ -259,7 +253,18 @@ class Rows:
             yield portion
 
 
-def _read_info(root: Location) -> dict[str, Any]:
+def list_files(root: Location) -> dict[str, Entry]:
+    """A link to a folder is followed here, as lerobot follows it."""
+    files: dict[str, Entry] = {}
+    for path, entry in root.walk().items():
+        if entry.is_dir:
+            files |= {f"{path}/{name}": inner for name, inner in (root / path).walk().items()}
+        elif not entry.is_broken_link:
+            files[path] = entry
+    return files
+
+
+def read_declared(root: Location) -> dict[str, Any]:
     content = (root / INFO).read_if_present()
     if content is None:
         reason = f"it has no {INFO}" if root.exists() else "it does not exist"
@@ -271,20 +276,23 @@ def _read_info(root: Location) -> dict[str, Any]:
         declared = dict(json.loads(content))
     except (ValueError, TypeError) as error:
         raise RobodataError(f"{root / INFO} is not valid JSON ({error}). Restore it.") from None
-    version = str(declared.get("codebase_version"))
-    if version.startswith(("v1", "v2")):
-        raise RobodataError(
-            f"{root} is a LeRobot {version} dataset, and only v3.0 is read. Upgrade it with lerobot's "
-            "convert_dataset_v21_to_v30 script first."
-        )
-    if version != "v3.0":
-        raise RobodataError(f"{root / INFO} gives codebase_version {version}. Only v3.0 is read.")
-    if declared.get("storage_format") not in (None, "lerobot", "parquet"):
-        raise RobodataError(f"{root} is stored as {declared['storage_format']}. Only parquet with mp4 is read.")
     return declared
 
 
-def _parse_info(declared: dict[str, Any], root: Location) -> Info:
+def _check_version(declared: dict[str, Any], root: Location) -> None:
+    version = str(declared.get("codebase_version"))
+    if version.startswith("v2"):
+        raise RobodataError(
+            f"{root} is a LeRobot {version} dataset. Make a v3.0 copy with `robodata convert` first. That needs its "
+            "meta/episodes.jsonl."
+        )
+    if version != "v3.0":
+        raise RobodataError(f"{root / INFO} gives codebase_version {version}. Only v2.0, v2.1 and v3.0 are read.")
+    if declared.get("storage_format") not in (None, "lerobot", "parquet"):
+        raise RobodataError(f"{root} is stored as {declared['storage_format']}. Only parquet with mp4 is read.")
+
+
+def parse_info(declared: dict[str, Any], root: Location) -> Info:
     try:
         features = {name: Feature.from_json(feature) for name, feature in declared["features"].items()}
         if unsafe := [name for name in features if "/" in name or "\\" in name or name in ("", ".", "..")]:

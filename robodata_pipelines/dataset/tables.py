@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,13 @@ def feature_column(values: Array, feature: Feature) -> pa.Array:
     if feature.shape == (1,):
         return to_arrow(values.reshape(-1))
     return to_arrow(values.reshape(-1, *feature.shape), fixed=len(feature.shape) == 1)
+
+
+def frame_numbers(frames: range, fps: Fraction) -> dict[str, pa.Array]:
+    """The columns that count an episode's rows."""
+    numbers = np.arange(frames.start, frames.stop, dtype=np.int64)
+    times = numbers * fps.denominator / fps.numerator
+    return {"timestamp": to_arrow(times.astype(np.float32)), "frame_index": to_arrow(numbers)}
 
 
 def image_column(encoded: Sequence[bytes]) -> pa.Array:

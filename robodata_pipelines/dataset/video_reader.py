@@ -192,11 +192,11 @@ class VideoReader:
         return (packet for packet in self._container.demux(self.stream) if packet.size and packet.pts is not None)
 
     def own_packets(self, first: int, length: int) -> Iterator[Any]:
-        """The packets of a span that is stored in order, one packet a frame, and starts on a key frame."""
+        """The packets of a span that starts on a key frame, and is stored in order or is the whole file."""
         with self._readable():
             if first:
                 self._seek(first / self._fps)
-            packets = (packet for packet in self._packets() if round(packet.pts * self._tick * self._fps) >= first)
+            packets = (packet for packet in self._packets() if self.number(packet) >= first)
             yield from itertools.islice(packets, length)
 
     def can_cut(self, spans: Sequence[tuple[float, int]]) -> bool:
@@ -211,6 +211,24 @@ class VideoReader:
             0 <= first <= len(times) - length and is_key[first] and abs(times[first] - start) < 1e-4
             for first, start, length in firsts
         )
+
+    def joining_header(self) -> str:
+        """What two whole files must share to be joined. Empty if this one cannot be."""
+        with self._readable():
+            self._seek(0)
+            packets = list(itertools.islice(self._packets(), 16))
+        first, codec = packets[0], self.stream.codec_context
+        if len(self._container.streams) > 1 or not first.is_keyframe or any(one.is_discard for one in packets):
+            return ""
+        return f"{codec.name} {bytes(codec.extradata or b'').hex()} {self.display.tags} {self.delay(first)}"
+
+    def number(self, packet: Any) -> int:
+        """Of the frame that a packet shows."""
+        return round(float(packet.pts) * self._tick * self._fps)
+
+    def delay(self, packet: Any) -> int:
+        """By how many frames decoding is ahead of showing, as it is with B-frames."""
+        return 0 if packet.dts is None else round(float(packet.pts - packet.dts) * self._tick * self._fps)
 
     def frame_times(self) -> Array:
         """When each frame is shown, without decoding."""

@@ -165,25 +165,26 @@ def _yuv420_frames(pictures: Iterable[Array], encoding: Encoding) -> Iterator[An
             yield wrap(frame, format="yuv420p")
 
 
-def _mux(output: Any, packet: Any, stream: Any, index: int, tick: Fraction) -> None:
+def _mux(output: Any, packet: Any, stream: Any, index: int, tick: Fraction, decoded: int | None = None) -> None:
     packet.stream = stream
     packet.time_base = tick
-    packet.pts = packet.dts = index
+    packet.pts, packet.dts = index, index if decoded is None else decoded
     packet.duration = 1
     output.mux_one(packet)
 
 
 def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) -> None:
-    """Copies spans of (file, first frame, count) that start on a key frame and are stored in showing order."""
-    count, stream, tick = 0, None, 1 / fps
+    """Copies spans of (file, first frame, count) that start on a key frame. With B-frames, each is a whole file."""
+    count, delay, stream, tick = 0, 0, None, 1 / fps
     with _open_mp4(path, fps) as output:
         for file, first, length in spans:
             with VideoReader(file, fps) as video:
                 if stream is None:
                     stream = output.add_stream_from_template(video.stream, opaque=True)
-                stop = count + length
+                start, stop = count, count + length
                 for packet in video.own_packets(first, length):
-                    _mux(output, packet, stream, count, tick)
+                    delay = delay if count else video.delay(packet)
+                    _mux(output, packet, stream, start + video.number(packet) - first, tick, count - delay)
                     count += 1
             if count != stop:
                 raise RobodataError(f"{file} lacks frames that it had when it was written. Run again with `force`.")

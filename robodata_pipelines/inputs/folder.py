@@ -75,11 +75,14 @@ def _checked(listing: Listing, source: Location) -> Listing:
     if listing.is_empty:
         others = [f"{path} ({reason})" for path, reason in listing.refused.items()] or sorted(listing.files)
         raise RobodataError(
-            f"{source} holds no recordings (.hdf5, .h5, .zarr, .zarr.zip or a LeRobot v3.0 dataset)"
+            f"{source} holds no recordings (.hdf5, .h5, .zarr, .zarr.zip or a LeRobot dataset)"
             + (f", only {some(others, 3)}" if others else "")
             + ". Check the path, and that its disk is mounted."
         )
     if listing.lerobot_roots and len(listing.lerobot_roots) + len(listing.recordings) > 1:
         found = [root or "." for root in listing.lerobot_roots] + [one.path for one in listing.recordings]
-        raise RobodataError(f"{source} holds a LeRobot dataset among others ({some(found)}). Give each its own folder.")
+        raise RobodataError(
+            f"{source} holds a LeRobot dataset among others ({some(found)}). Give each its own folder, and join them "
+            "with `robodata merge`."
+        )
     return listing

@@ -1,5 +1,6 @@
-"""Episodes from a LeRobot v3.0 dataset. Video that no setting touches is offered for copying."""
+"""Episodes from a LeRobot dataset. Video that no setting touches is offered for copying."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,18 +12,22 @@ import numpy as np
 
 from robodata_pipelines.analysis.checks import declares
 from robodata_pipelines.build.card import card
-from robodata_pipelines.build.offer import Episode, Extras, Input, Offer, Precedent, SourceFile
+from robodata_pipelines.build.offer import Copy, Episode, Extras, Input, Offer, Precedent, SourceFile
 from robodata_pipelines.build.pieces import ChecksumTask
-from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number
+from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number, task_columns
 from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
 from robodata_pipelines.dataset.pictures import picture_at
+from robodata_pipelines.dataset.reader import StoredEpisode
+from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
 from robodata_pipelines.dataset.video_writer import Encoding, codec_notices
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.inputs.gists import with_gists
 from robodata_pipelines.inputs.lerobot_content import DatasetContent, DatasetReader
 from robodata_pipelines.inputs.lerobot_mapper import DeclaredMapper
-from robodata_pipelines.inputs.lerobot_survey import extra_columns, survey_dataset
+from robodata_pipelines.inputs.lerobot_survey import extra_columns, name_of, survey_dataset
+from robodata_pipelines.inputs.lerobot_v2 import examine_videos, has_true_splits, own_files, unknown_names
 from robodata_pipelines.inputs.mapped import Intake, encoding_of, episode_of, feature_of, offer_of, recipes_of
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
@@ -32,9 +37,9 @@ from robodata_pipelines.published.state import CARD, damaged_source
 from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, is_named_camera
 from robodata_pipelines.recordings.mapping.candidates import Matching
-from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
+from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, make_plan
 from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS, Decisions, Sampler
-from robodata_pipelines.recordings.model import Contents
+from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.files import SETTINGS_FILES
@@ -66,7 +71,7 @@ class DatasetInput(Input):
 
     def __post_init__(self) -> None:
         self._stamp = self._look()
-        self.dataset = dataset = MendedDataset(self._stamp[0])
+        self.dataset = dataset = (V2Dataset if is_v2(self._stamp[0]) else MendedDataset)(self._stamp[0])
         info, self.manifest = dataset.info, None
         if absent := [name for name in BOOKKEEPING if name not in info.features]:
             raise RobodataError(f"{dataset.root} has no {some(absent)}. Write it again.")
@@ -76,7 +81,7 @@ class DatasetInput(Input):
         self.records = records if [one.length for one in records] == [one.length for one in dataset.episodes] else []
         """Its episodes' sources, if robodata made it and no other tool has changed them."""
         # Declared shapes come in both orders and are sometimes wrong, so sizes are taken from the pixels.
-        self.pictures = {camera: picture_at(dataset, camera, 0, 0).copy() for camera in info.pictures}
+        self.pictures = {camera: picture_at(dataset, camera, dataset.first_sound, 0).copy() for camera in info.pictures}
         self.labels = [
             name for name, one in self.pictures.items() if name in known or _is_labels(name, info.features[name], one)
         ]
@@ -89,7 +94,9 @@ class DatasetInput(Input):
         # In an encrypted bucket, each version's copy of a file has another ETag.
         same = {path: one.checksum for path, one in sized.items() if dataset.files[path].stamp == one.stamp}
         self._identities = self._signatures | ({} if isinstance(dataset.root, LocalLocation) else same)
-        self._indices = {f"episode {episode.index}": episode.index for episode in dataset.episodes}
+        self._intact = same.keys()
+        self.indices = {name_of(dataset, episode.index): episode.index for episode in dataset.episodes}
+        """Each episode's position, by its name."""
 
     @classmethod
     def unchanged(cls, location: Location, name: str, settings: DatasetSettings) -> Self:
@@ -110,12 +117,12 @@ class DatasetInput(Input):
         spans = (
             (one, span)
             for one in episodes
-            for span in self.dataset.episodes[self._indices[one.recording]].videos.values()
+            for span in self.dataset.episodes[self.indices[one.recording]].videos.values()
         )
         decoded = {
             span.file
             for one, span in spans
-            if self.dataset.root / span.file not in {file.location for file, _, _ in one.copies.values()}
+            if self.dataset.root / span.file not in {copy.file.location for copy in one.copies.values()}
         }
         paths = sorted(decoded.intersection(self._checksums))
         found = workers.map([ChecksumTask(self.dataset.root / path) for path in paths], light=True)
@@ -125,14 +132,20 @@ class DatasetInput(Input):
     def take_in(self, precedent: Precedent, workers: Workers) -> Intake:
         dataset, info = self.dataset, self.dataset.info
         self._applied, decisions, remarks = self._settings_to_apply(precedent)
-        found = list(
-            survey_dataset(dataset, self.records, self.pictures, self._applied, str(self.location), self._identities)
-        )
+        cache = None if precedent.force else precedent.cache
+        if isinstance(dataset, V2Dataset):
+            examine_videos(dataset, self._signatures, cache, workers)
+            remarks += unknown_names(info, self._applied)
+        known = str(self.location), self._identities, self._intact
+        found = list(survey_dataset(dataset, self.records, self.pictures, self._applied, *known))
         self._tables = {episode.source: rows for episode, rows in found}
         surveyed = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in found))})
         mapper = partial(DeclaredMapper, info.features, [name for name in self.labels if name not in info.videos])
         reader = DatasetReader(dataset.root, info, self._signatures)
         plan = make_plan(surveyed, self.name, Matching(self._applied, Sampler(reader, decisions, Workers()), mapper))
+        # Tables cannot hang or crash their reader, and one pass over a file beats a task for each episode.
+        with Workers() as here:
+            with_gists(plan, self._applied, lambda _: lambda: reader, dataset.root, cache, here)
         plan.remarks += [*remarks, *dataset.remarks]
         return Intake(plan, surveyed.episodes, reader)
 
@@ -159,42 +172,54 @@ class DatasetInput(Input):
         taken, dataset, source = self.take_in(precedent, workers), self.dataset, self.dataset.info
         plan, settings = taken.plan, self._applied
         offer = offer_of(plan, settings, precedent, fingerprint([one.signature for one in taken.found]))
+        left_out = [one.original or one.source for one in taken.found if one.source in plan.excluded]
+        uses = Counter(one.original for one in taken.found)
+        originals = {one.source: one.original for one in taken.found if one.original and uses[one.original] == 1}
+        offer = replace(
+            offer, originals=originals, left_out=[*(self.manifest.left_out if self.manifest else ()), *left_out]
+        )
         if not plan.episodes or not plan.fps:
             return offer
         fps, columns = plan.fps, plan.columns
         keeps_rate = fps == source.fps and settings.every_nth == 1
-        is_retimed = not keeps_rate or len(taken.found) > len(dataset.episodes) or dataset.has_wrong_times
+        is_retimed = (
+            not keeps_rate or len(taken.found) > len(dataset.episodes) or dataset.has_wrong_times or bool(settings.trim)
+        )
         copied = {one.name: one.inputs[0].key for one in columns if one.is_video and one.as_stored and keeps_rate}
         made = (column for column in columns if column.is_video and column.name not in copied)
         encodings = {one.name: encoding_of(one, fps, settings.codec, precedent.default_quality) for one in made}
         features = self._features(plan, encodings, fps, is_retimed)
         recipes = recipes_of(columns, encodings, fps, settings.every_nth, is_retimed=is_retimed)
         content = partial(DatasetContent, dataset.root, "", features, fps, False)
-        episodes, file = [], cache(self._file)
+        episodes, file, is_old = [], cache(self._file), isinstance(dataset, V2Dataset)
         for planned in plan.episodes:
             streams, rows = {one.key: one for one in planned.raw.streams}, self._tables[planned.raw.source]
             reader = DatasetReader(
                 dataset.root, source, {one.file: self._signatures[one.file] for one in (rows, *streams.values())}
             )
-            stored, copies = dataset.episodes[self._indices[planned.raw.recording]], {}
+            stored, copies = dataset.episodes[self.indices[planned.raw.recording]], {}
             for name, key in copied.items():
-                start, span = streams[key].seconds, stored.videos[key]
-                stop = span.stop if round((span.stop - start) * fps) == planned.length else start + planned.length / fps
-                copies[name] = file(streams[key].file), start if rows.seconds else stored.videos[key].start, stop
+                copies[name] = self._copy(file(streams[key].file), key, stored, planned, rows)
             episodes.append(
-                replace(episode_of(content(planned, reader, rows, is_retimed), recipes, encodings), copies=copies)
+                replace(
+                    episode_of(content(planned, reader, rows, is_retimed, is_old), recipes, encodings), copies=copies
+                )
             )
         caps = {cap: getattr(settings if cap in settings.model_fields_set else source, cap) for cap in SIZE_CAPS}
-        same_rows = not is_retimed and sum(episode.length for episode in episodes) == dataset.frames
+        is_uncut = keeps_rate and len(taken.found) == len(dataset.episodes) and (is_old or not is_retimed)
+        same_rows = is_uncut and sum(episode.length for episode in episodes) == dataset.frames
         is_same = same_rows and {(one.name, one.as_stored) for one in columns} == {
-            (one.key, True) for one in taken.found[0].streams
+            (one.key, True) for one in plan.episodes[0].raw.streams
         }
-        extras = self._extras()
-        if not is_same and (side := sorted(extras.files)):
+        extras, is_retold = self._extras(), settings.given("task") or settings.tasks
+        if task_columns(features) and list(dataset.task_texts) != list(range(len(set(dataset.tasks)))):
+            text = "holds numbers of tasks, which have gaps or twins and are numbered anew. Check it, or `drop` it."
+            plan.remarks += [about(name, warning("task_numbers", text)) for name in task_columns(features)]
+        if not is_same and not settings.is_member and (side := sorted(extras.files)):
             text = f"{some(side)} are copied as they are, so they describe the source's episodes and features."
             plan.remarks.append(warning("side_files", text))
         if copied:
-            text = f"This is a LeRobot v3.0 dataset already, so {some(copied)} are copied without encoding."
+            text = f"This is a LeRobot {dataset.version} dataset, so {some(copied)} are copied without encoding."
             plan.remarks += [notice("copied", text, features=copied)] * (not self.is_quiet)
         return replace(
             offer,
@@ -203,12 +228,29 @@ class DatasetInput(Input):
             remarks=[*plan.remarks, *codec_notices(encodings, settings.codec)],
             is_ordered=not settings.keep_missing,
             is_numbered=True,
-            tasks=dataset.tasks if same_rows and not settings.given("task") and not settings.tasks else (),
+            tasks=dataset.tasks if (same_rows and not is_retold) or task_columns(features) else (),
             former_recipes={format1.recipes_of_dataset({}, {})[TABLE]: recipes[TABLE]} if is_same else {},
             extras=extras,
             labels=[one.name for one in columns if one.kind == "labels" or one.inputs[0].key in self.labels],
             spare={},
         )
+
+    def _copy(self, file: SourceFile, key: str, stored: StoredEpisode, planned: PlannedEpisode, rows: Stream) -> Copy:
+        span, fps, (before, after) = stored.videos[key], self.dataset.info.fps, planned.trimmed
+        start = span.start + rows.seconds + before / fps if rows.seconds or before else span.start
+        stop = span.stop if round((span.stop - start) * fps) == planned.length else start + planned.length / fps
+        if planned.raw.label:
+            return Copy(file, start, stop)
+        if isinstance(self.dataset, V2Dataset):
+            footage, size = self.dataset.footage[span.file], self.dataset.files[span.file].size
+            return Copy(
+                file, start, stop, (before, footage.frames - before - planned.length), None, footage.header, size
+            )
+        part = self.records[stored.index].parts.get(key) if self.records and span.file in self._checksums else None
+        if part is None:
+            return Copy(file, start, stop, planned.trimmed)
+        margins = before + part.margins[0], after + part.margins[1]
+        return Copy(file, start, stop, margins, None if before or after else part.pictures.get(""))
 
     def _features(
         self, plan: Plan, encodings: Mapping[str, Encoding], fps: Fraction, is_retimed: bool
@@ -254,8 +296,9 @@ class DatasetInput(Input):
     def _extras(self) -> Extras:
         dataset, columns = self.dataset, extra_columns(self.dataset)
         # Our card would describe the source rather than the copy. Anyone else's is a side file.
-        ours = card(dataset.info, len(dataset.episodes), dataset.frames, dataset.tasks).encode()
+        ours = card(dataset.info, len(dataset.episodes), dataset.frames, dataset.tasks, self.records).encode()
         own = {*_REWRITTEN, *([CARD] if (dataset.root / CARD).read_if_present() == ours else ())}
+        own |= own_files(dataset) if isinstance(dataset, V2Dataset) else set()
         return Extras(
             {
                 path: self._file(path)
@@ -265,9 +308,11 @@ class DatasetInput(Input):
             stats={
                 name: one for name, one in (dataset.stored_stats or {}).items() if name not in dataset.info.features
             },
-            splits=dataset.declared.get("splits"),
+            splits=None
+            if isinstance(dataset, V2Dataset) and not has_true_splits(dataset)
+            else dataset.declared.get("splits"),
             episode_columns=columns if columns.num_columns else None,
-            indices=self._indices,
+            indices=self.indices,
         )
 
 

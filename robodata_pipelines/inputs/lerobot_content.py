@@ -12,7 +12,7 @@ from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import VideoSpan
 from robodata_pipelines.dataset.tables import TableReader, to_arrow, to_numpy
-from robodata_pipelines.errors import RobodataError, StorageError
+from robodata_pipelines.errors import BadEpisodeError, RobodataError, StorageError
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.inputs.mapped import MappedContent
 from robodata_pipelines.pixels import Array
@@ -77,6 +77,8 @@ class DatasetContent(MappedContent):
     reader: DatasetReader
     table: Stream
     is_retimed: bool
+    is_by_row: bool = False
+    """Whether row n goes with frame n, whatever its timestamp."""
 
     def _reader(self) -> StreamReader:
         return self.reader
@@ -85,6 +87,10 @@ class DatasetContent(MappedContent):
         return self.digest(part)
 
     def digest(self, part: str) -> str:
+        first, whole = self.planned.trimmed[0], self._of_all_rows(part)
+        return fingerprint(whole, first) if first else whole
+
+    def _of_all_rows(self, part: str) -> str:
         """By value, so that neither the place in the file nor the grouping of rows matters."""
         reader, features, digests = self.reader, self.reader.info.features, {}
         keys = {source.key for column in self._columns(part) for source in column.inputs}
@@ -107,10 +113,11 @@ class DatasetContent(MappedContent):
         return fingerprint(digests | {name: hasher.hexdigest() for name, hasher in hashers.items()})
 
     def _block(self, reading: Reading, frames: range) -> Block:
-        step = self.planned.every_nth
-        rows = range(frames.start * step, frames.stop * step, step)
+        step, first = self.planned.every_nth, self.planned.trimmed[0]
+        rows = range((first + frames.start) * step, (first + frames.stop) * step, step)
         stored, info = pa.concat_tables(self.reader.tables("rows", self.table, rows)), self.reader.info
-        times = to_numpy(stored["timestamp"], (), "timestamp") - self.table.seconds if info.videos else None
+        is_timed = info.videos and not self.is_by_row
+        times = to_numpy(stored["timestamp"], (), "timestamp") - self.table.seconds if is_timed else None
         if times is not None and not (np.abs(times.astype(np.float64) * float(info.fps) - rows) < 0.5).all():
             raise RobodataError(
                 f"The timestamps of {self.planned.raw.source} in {self.folder / self.table.file} are not frame_index / "
@@ -119,6 +126,11 @@ class DatasetContent(MappedContent):
         names = {one.inputs[0].key: one.name for one in self._columns(TABLE) if one.as_stored}
         # A column that info.json does not declare goes on too, for the build's checks to name.
         names |= {key: key for key in stored.column_names if key in BOOKKEEPING or key not in info.features}
+        if self.is_by_row:
+            # Each episode has a file of its own, whose columns need not be those of the others.
+            if absent := [key for key in names if key not in stored.column_names]:
+                raise BadEpisodeError(f"{self.table.file} has no column '{absent[0]}'. `exclude` it, or `drop` that")
+            names = {key: name for key, name in names.items() if key in info.features and key not in BOOKKEEPING}
         made = super()._block(reading, frames)
         block = {names[key]: stored[key] for key in stored.column_names if key in names}
         return block | {name: one for name, one in made.items() if self.is_retimed or name not in BOOKKEEPING}
@@ -131,7 +143,7 @@ class DatasetContent(MappedContent):
         column, reading = self._columns(camera)[0], self._reading()
         if column.as_stored:
             pictures = self.reader.pictures(reading.streams[column.inputs[0].key])
-            return pictures.at([frame * self.planned.every_nth for frame in frames])
+            return pictures.at([(self.planned.trimmed[0] + frame) * self.planned.every_nth for frame in frames])
         return reading.pictures(column, frames) if isinstance(frames, range) else super().frames_at(camera, frames)
 
 

@@ -1,16 +1,19 @@
 """Describes a LeRobot v3.0 dataset in the terms of a recording, so that the same plan applies the settings to it."""
 
 import itertools
+import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import TASKS
-from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
+from robodata_pipelines.dataset.v2 import TASK_LINES
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
@@ -24,7 +27,6 @@ from robodata_pipelines.recordings.layouts.flat import chosen_ends
 from robodata_pipelines.recordings.model import Facts, Form, RawEpisode, Stream
 from robodata_pipelines.settings.options import DatasetSettings
 
-LAYOUT = "LeRobot v3.0 dataset"
 _BY_INDEX = re.compile(r"(episode )?\d+(:\d+)?")
 _OWN_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*")
 
@@ -37,16 +39,17 @@ def extra_columns(dataset: Dataset) -> pa.Table:
 
 
 def survey_dataset(
-    dataset: Dataset,
+    dataset: MendedDataset,
     records: Sequence[EpisodeRecord],
     pictures: Mapping[str, Array],
     settings: DatasetSettings,
     home: str,
     identities: Mapping[str, str],
+    intact: Container[str],
 ) -> Iterator[tuple[RawEpisode, Stream]]:
     """Each episode, with a stream that stands for its rows. `records` are from its manifest, if it has one.
 
-    `identities` change when a file may have.
+    `identities` change when a file may have. The `intact` files are as its manifest has them.
     """
     info, fps = dataset.info, float(dataset.info.fps)
     streams = [_stream(name, one, pictures.get(name)) for name, one in info.features.items() if name not in BOOKKEEPING]
@@ -56,24 +59,36 @@ def survey_dataset(
         raise RobodataError(f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], flags)}")
     successes = [key for key in flags if roles.outcome(key) == SUCCESS][: settings.only_successful]
     read = {key: dataset.by_episode(key) for key in ("task_index", *successes, *splitting) if key not in unknown}
-    crowded, reading = _crowded(dataset), " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
+    problems = _crowded(dataset) | dataset.problems
+    reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
+    layout = f"LeRobot {dataset.version} dataset"
     noted = extra_columns(dataset).to_pylist()
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
         values = {key: next(column).ravel() for key, column in read.items()}
-        record = records[episode.index] if records else None
+        record, name = records[episode.index] if records else None, name_of(dataset, episode.index)
+        if episode.index in dataset.problems:
+            lost = RawEpisode(
+                name, "", layout, (), "", problem=problems[episode.index], names=_names(name, episode, None)
+            )
+            yield lost, Stream("", "", "", 0, (), "")
+            continue
         attributes = (record.attributes if record else {}) | scalars(noted[episode.index] if noted else {})
         stored = attributes.get("success")
         success = bool((values[successes[0]] > 0).any()) if successes else stored if isinstance(stored, bool) else None
-        facts = Facts(str(info.fps), (), success, info.robot_type or "", attributes=attributes, task_from=TASKS)
-        places = {name: (identities[one.file], one.start) for name, one in episode.videos.items()}
-        signature = fingerprint(home, identities[episode.data_file], first_row, places)
-        # `episode_3` would be ambiguous where the episodes are known by the names of their recordings.
-        known = (record.source, stem(record.source)) if record else (f"episode_{episode.index}",)
-        names = (
-            str(episode.index),
-            f"episode {episode.index}",
-            *(one for one in known if not _BY_INDEX.fullmatch(one)),
+        facts = Facts(
+            str(info.fps),
+            (),
+            success,
+            info.robot_type or "",
+            attributes=attributes,
+            task_from=TASKS if dataset.version == "v3.0" else TASK_LINES,
         )
+        places = {key: (identities[one.file], one.start) for key, one in episode.videos.items()}
+        signature = fingerprint(home, identities[episode.data_file], first_row, places)
+        if record and all(part.file in intact for part in record.parts.values()):
+            # So an append, which rewrites the last files, leaves the signatures of the episodes in them.
+            signature = fingerprint(home, {key: part.id for key, part in record.parts.items()})
+        lineage = (record.lineage.identity, original_of(record)) if record else ("", "")
         ends = {end for key in splitting if key in values for end in chosen_ends(key, values[key])}
         ends = set(range(0, episode.length, settings.episode_length)) if settings.episode_length else ends
         spans = list(itertools.pairwise(sorted(ends | {0, episode.length})))
@@ -87,8 +102,29 @@ def survey_dataset(
             )
             label, mark = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
             tasks = replace(facts, tasks=_tasks(dataset, values["task_index"][start:stop]))
-            raw = RawEpisode(f"episode {episode.index}", label, LAYOUT, own, mark, facts=tasks, names=names)
-            yield replace(raw, problem=crowded.get(episode.index, ""), reading=reading), rows
+            raw = RawEpisode(name, label, layout, own, mark, facts=tasks, names=_names(name, episode, record))
+            raw = replace(raw, identity=lineage[0], original=lineage[1])
+            yield replace(raw, problem=problems.get(episode.index, ""), reading=reading), rows
+
+
+def name_of(dataset: MendedDataset, position: int) -> str:
+    """A v2 dataset's numbers are in its files' names, and may have gaps."""
+    return f"episode {position if dataset.version == 'v3.0' else dataset.numbers[position]}"
+
+
+def original_of(record: EpisodeRecord) -> str:
+    """The name of its recording, however many builds ago. Empty if it only ever had a number."""
+    name = record.source if record.lineage.member else record.lineage.original or record.source
+    return "" if _BY_INDEX.fullmatch(name) else name
+
+
+def _names(name: str, episode: StoredEpisode, record: EpisodeRecord | None) -> tuple[str, ...]:
+    """What settings may call it. `episode_3` would be ambiguous where recordings have such names."""
+    number = name.removeprefix("episode ")
+    if record:
+        return number, *filter(None, (original_of(record), stem(original_of(record))))
+    file = posixpath.basename(episode.data_file)
+    return number, f"episode_{number}", *([file, file.removesuffix(".parquet")] if file.startswith("episode_") else ())
 
 
 def _crowded(dataset: Dataset) -> dict[int, str]:
@@ -98,7 +134,7 @@ def _crowded(dataset: Dataset) -> dict[int, str]:
         spans = sorted((one.videos[camera].file, one.videos[camera].start, one.index) for one in dataset.episodes)
         for (file, start, index), (next_file, next_start, next_index) in itertools.pairwise(spans):
             rows, room = dataset.episodes[index].length, round((next_start - start) * fps)
-            if file == next_file and room < rows:
+            if file and file == next_file and room < rows:
                 text = (
                     f"its rows and those of another episode share frames of '{camera}'. `exclude` it, or write it again"
                 )
@@ -106,8 +142,10 @@ def _crowded(dataset: Dataset) -> dict[int, str]:
     return problems
 
 
-def _tags(dataset: Dataset, camera: str) -> str:
-    with VideoReader(dataset.root / dataset.episodes[0].videos[camera].file, dataset.info.fps) as video:
+def _tags(dataset: MendedDataset, camera: str) -> str:
+    with VideoReader(
+        dataset.root / dataset.episodes[dataset.first_sound].videos[camera].file, dataset.info.fps
+    ) as video:
         return video.display.tags
 
 

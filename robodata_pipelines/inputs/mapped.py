@@ -9,13 +9,14 @@ import numpy as np
 
 from robodata_pipelines.build.offer import Block, Content, Episode, Offer, Precedent, Trace
 from robodata_pipelines.dataset.features import PICTURE_AXES, Feature
-from robodata_pipelines.dataset.tables import BLOCK_BYTES, feature_column, to_arrow
+from robodata_pipelines.dataset.tables import BLOCK_BYTES, feature_column, frame_numbers, to_arrow
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.records import TABLE
+from robodata_pipelines.published.records import TABLE, Lineage
 from robodata_pipelines.recipes import recipe, step
 from robodata_pipelines.recordings.mapping.absence import absent_chunks
+from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.model import RawEpisode
@@ -37,6 +38,13 @@ class Intake:
     busy: Collection[str] = ()
 
 
+def open_recording(folder: Location, session: str, recording: str) -> StreamReader:
+    """In a worker. The files stay open for the next task of the same `session`."""
+    reader = resident("recordings", session, lambda: StreamReader(folder))
+    reader.turn_to(recording)
+    return reader
+
+
 @dataclass(frozen=True)
 class MappedContent(Content):
     """Makes each feature from an episode's streams, as its column says."""
@@ -51,9 +59,7 @@ class MappedContent(Content):
     planned: PlannedEpisode
 
     def _reader(self) -> StreamReader:
-        reader = resident("recordings", self.session, lambda: StreamReader(self.folder))
-        reader.turn_to(self.planned.raw.recording)
-        return reader
+        return open_recording(self.folder, self.session, self.planned.raw.recording)
 
     def _reading(self) -> Reading:
         return self.planned.reading(self._reader())
@@ -96,11 +102,10 @@ class MappedContent(Content):
                 block[column.name] = list(reading.pictures(column, frames))
             else:
                 block[column.name] = feature_column(reading.values(column, frames), feature)
-        numbers = np.arange(frames.start, frames.stop, dtype=np.int64)
         if self.marks_success:
-            block[SUCCESS] = to_arrow((numbers == self.planned.length - 1) & bool(self.planned.raw.facts.success))
-        times = numbers * self.fps.denominator / self.fps.numerator
-        return block | {"timestamp": to_arrow(times.astype(np.float32)), "frame_index": to_arrow(numbers)}
+            is_last = np.arange(frames.start, frames.stop) == self.planned.length - 1
+            block[SUCCESS] = to_arrow(is_last & bool(self.planned.raw.facts.success))
+        return block | frame_numbers(frames, self.fps)
 
     def frames(self, camera: str, trace: Trace) -> Iterator[Array]:
         reading = self._reading()
@@ -144,21 +149,22 @@ def recipes_of(
 
 
 def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[str, Encoding]) -> Episode:
-    planned, raw = content.planned, content.planned.raw
+    planned, raw, first = content.planned, content.planned.raw, content.planned.trimmed[0]
     return Episode(
         source=raw.source,
         recording=raw.recording,
         signature=raw.signature,
         length=planned.length,
         tasks=planned.tasks,
-        attributes=raw.facts.attributes | ({} if raw.facts.success is None else {"success": raw.facts.success}),
+        attributes=attributes_of(raw),
         content=content,
         features=content.features,
         recipes=recipes,
         encodings=encodings,
         sampled=raw.sampled,
         absent_chunks=absent_chunks(raw.streams, planned.columns),
-        reading=raw.reading + (str(raw.facts.success) if content.marks_success else ""),
+        reading=raw.reading + str(raw.facts.success) * content.marks_success + f" from {first}" * bool(first),
+        lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),
         seconds=allowance(sum(one.rows * one.row_bytes + one.chunk_bytes for one in raw.streams), content.folder),
     )
 
@@ -171,6 +177,8 @@ def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state:
         state=state,
         remarks=plan.remarks,
         excluded=plan.excluded,
+        left_out=[*plan.excluded],
+        used=plan.used,
         schema=plan.schema,
         decisions=plan.decisions,
         default_quality=precedent.default_quality,

@@ -12,6 +12,7 @@ from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.inputs.gists import with_gists
 from robodata_pipelines.inputs.mapped import (
     SUCCESS,
     Intake,
@@ -20,6 +21,7 @@ from robodata_pipelines.inputs.mapped import (
     episode_of,
     feature_of,
     offer_of,
+    open_recording,
     recipes_of,
 )
 from robodata_pipelines.published import format1
@@ -80,6 +82,10 @@ class RecordingsInput(Input):
         plan = make_plan(
             ready, self.name, Matching(self.settings, sampler, Mapper, precedent.schema, not precedent.force)
         )
+        folder = self.listing.folder
+        opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
+        cache = None if precedent.force else precedent.cache
+        with_gists(plan, self.settings, lambda one: opening(one.raw.recording), folder, cache, workers)
         plan.remarks += [*remarks, still_written(waiting)]
         return Intake(plan, self._survey.episodes, reader, busy)
 

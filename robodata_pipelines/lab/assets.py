@@ -3,9 +3,11 @@
 from typing import Any
 
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.settings.functions import Function
 from robodata_pipelines.settings.options import DatasetSettings
 
 RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
+MERGED = "merged_dataset"
 _LATER = {STATS: ("stats",), CROPPED: ("crop", "codec", "quality")}
 
 
@@ -19,7 +21,8 @@ def settings_of(asset: str, settings: DatasetSettings) -> dict[str, Any]:
 
 def marks_of(asset: str, settings: DatasetSettings) -> dict[str, str]:
     """A fingerprint of each of those settings. In a conversion, one from `defaults` binds less, and so differs."""
-    return {
+    functions = [one.function for one in settings.features.values() if one.function and asset not in _LATER]
+    return {name: Function.find(name).digest[:16] for name in functions} | {
         key: fingerprint(value, asset not in _LATER and settings.inherited(key))[:16]
         for key, value in settings_of(asset, settings).items()
     }

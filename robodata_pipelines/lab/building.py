@@ -1,24 +1,28 @@
-"""`robodata build`: all of a lab's stale work, once, without Dagster."""
+"""`robodata build`: all of a lab's stale work, once, without Dagster. Like the nightly tick, it looks into outputs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
+from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS
 from robodata_pipelines.lab.config import LabConfig, partition_key
+from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.lab.situation import look_around
-from robodata_pipelines.lab.staleness import judge
+from robodata_pipelines.lab.staleness import Verdict, judge, judge_merge, stale_downstream
 from robodata_pipelines.lab.steps import Steps
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.recordings.discovery import require
 from robodata_pipelines.remarks import Rejection, Remark, render
+from robodata_pipelines.storage.location import Location
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """What `robodata build` did for one dataset. `reasons` says for each asset that was stale why it was."""
+    """What `robodata build` did for one dataset or merge. `reasons` says for each stale asset why it was."""
 
     status: Literal["written", "skipped"]
     name: str
@@ -34,46 +38,74 @@ class Report:
     warnings: list[str] = field(default_factory=list)
 
 
-def chosen(lab: LabConfig, names: Sequence[str]) -> list[str]:
-    """The partition keys for these names, or all."""
-    require(lab.raw)
-    keys = {key: key for key in sorted({*lab.entries, *lab.published})}
-    known = {name: key for key, name in lab.entries.items()} | keys
-    wanted = [name if name in known else partition_key(name.rstrip("/")) for name in names]
-    for name, key in zip(names, wanted, strict=True):
-        if key not in known:
-            raise RobodataError(f"{lab.file} describes no dataset '{name}'. {suggest(name, keys)}")
-    return [key for key in keys if not names or key in {known[one] for one in wanted}]
+Work = Callable[[OnProgress | None], Report]
 
 
-def build_stale(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
-    """Like the nightly tick, it also looks into the outputs."""
-    steps, verdict = Steps(lab, key, True, progress), judge(look_around(lab, key, thorough=True))
-    reasons, remarks, converted, statuses = dict(verdict.stale), list[Remark](verdict.set_aside), 0, set[str]()
-    if LEROBOT in reasons:
-        built = steps.convert()
-        remarks, converted, statuses = list(built._remarks), built.converted, {built.status}
-    now = look_around(lab, key, thorough=True) if LEROBOT in reasons else None
-    # What has landed meanwhile is for the next call, and must not keep this one from finishing the dataset.
-    stale = judge(replace(now, recordings=None)).stale if now else reasons
-    if STATS in stale:
-        steps.stats()
-        statuses.add("written")
-    if CROPPED in stale:
-        cropped = steps.crop()[0]
-        remarks, statuses = (
-            [*remarks, *(one for one in cropped._remarks if one not in remarks)],
-            statuses | {cropped.status},
-        )
-    output = read_output(steps.dataset.lerobot)
+def chosen(names: Sequence[str]) -> tuple[list[tuple[str, Work]], list[str]]:
+    """The work for these names or for all, with datasets before merges; and warnings. A merge brings its members."""
+    lab = LabConfig.load()
+    lab.require_raw()
+    datasets, merges = sorted({*lab.entries, *lab.published}), sorted(lab.merges)
+    keys = {name: key for key, name in lab.entries.items()} | {key: key for key in (*datasets, *merges)}
+    wanted = set()
+    for name in names:
+        if not (key := keys.get(name.rstrip("/")) or keys.get(partition_key(name))):
+            raise RobodataError(
+                f"{lab.file} describes no dataset or merge '{name}'. {suggest(name, datasets + merges)}"
+            )
+        wanted.add(key)
+        # A mistake in the merge is reported when its turn comes.
+        with suppress(RobodataError):
+            wanted.update(LabMerge(lab, key).datasets if key in merges else ())
+    work: list[tuple[str, Work]] = [(key, partial(_dataset, lab, key)) for key in datasets]
+    work += [(key, partial(_merge, lab, key)) for key in merges]
+    warnings = lab.unused_sections() + [f"{lab.raw} holds no datasets."] * (not work)
+    return [one for one in work if not names or one[0] in wanted], warnings
+
+
+def _dataset(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
+    steps, now = Steps(lab, key, True, progress), look_around(lab, key, thorough=True)
+    verdict, built = judge(now), None
+    if LEROBOT in verdict.stale:
+        steps.check_archive()
+        built, now = steps.convert(), look_around(lab, key, thorough=True)
+    later, has_written = stale_downstream(now), False
+    if STATS in later:
+        has_written = bool(steps.stats())
+    cropped = steps.crop()[0] if CROPPED in later else None
+    reasons = {asset: text for asset, text in verdict.stale.items() if asset in later or asset not in (STATS, CROPPED)}
+    has_written |= bool(cropped and cropped.status == "written")
+    return _report(
+        key, steps.dataset.lerobot, verdict, reasons, built, has_written, cropped._remarks if cropped else ()
+    )
+
+
+def _merge(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
+    merge = LabMerge(lab, key)
+    verdict = judge_merge(merge.look_around(thorough=True))
+    return _report(
+        key, merge.place, verdict, dict(verdict.stale), merge.build(True, progress)[0] if verdict.stale else None
+    )
+
+
+def _report(
+    key: str,
+    place: Location,
+    verdict: Verdict,
+    reasons: dict[str, str],
+    built: BuildResult | None,
+    has_written: bool = False,
+    more: Sequence[Remark] = (),
+) -> Report:
+    output = read_output(place)
     report = Report(
-        status="written" if "written" in statuses else "skipped",
+        status="written" if has_written or (built and built.status == "written") else "skipped",
         name=key,
-        path=str(steps.dataset.lerobot),
-        reasons={asset: text for asset, text in reasons.items() if asset in stale or asset not in (STATS, CROPPED)},
+        path=str(place),
+        reasons=reasons,
         note=verdict.note,
         episodes=output.episodes,
         frames=output.frames,
-        converted=converted,
+        converted=built.converted if built else 0,
     )
-    return render(report, remarks)
+    return render(report, [*(built._remarks if built else verdict.remarks), *more])

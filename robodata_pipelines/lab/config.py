@@ -9,12 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from robodata_pipelines.errors import RobodataError, suggest
+from robodata_pipelines.errors import PassingError, RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.published.state import is_published
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.settings.files import folder_layers, parse
+from robodata_pipelines.settings.functions import look_in
 from robodata_pipelines.settings.layers import Layer, dataset_settings, validate
+from robodata_pipelines.settings.merges import MergeEntry
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings
 from robodata_pipelines.storage.location import Location, is_hidden
 from robodata_pipelines.storage.places import locate
@@ -22,7 +24,7 @@ from robodata_pipelines.storage.store import SAFE_NAME, check_name
 
 CONFIG_VARIABLE = "ROBODATA_CONFIG"
 CONFIG_FILE = "robodata.yaml"
-DEFAULT_KEEP_VERSIONS = 3
+_KEPT = Layer("The pipeline", {"keep_versions": 3}, is_default=True)
 
 
 def config_path() -> Path:
@@ -54,6 +56,7 @@ class LabConfig:
     def __init__(self, file: Path, layer: Layer) -> None:
         self._layer = layer
         self.file = file
+        look_in(file.parent)
         self.settings = validate(LabSettings, [layer])
         self.raw = locate(self.settings.raw, self.settings.storage_options, file.parent)
         self.output = locate(self.settings.output, self.settings.storage_options, file.parent)
@@ -83,7 +86,28 @@ class LabConfig:
     @cached_property
     def _outputs(self) -> list[Location]:
         """Where the output root lies inside the raw one, it is no dataset."""
-        return [self.output / kind for kind in ("lerobot", "cropped")] if self.raw.contains(self.output) else []
+        return (
+            [self.output / kind for kind in ("lerobot", "cropped", "merged")] if self.raw.contains(self.output) else []
+        )
+
+    def require_raw(self) -> None:
+        if not self.raw.exists():
+            raise PassingError(f"{self.raw} does not exist. Check `raw` in {self.file}, and that its disk is mounted.")
+
+    @cached_property
+    def merges(self) -> dict[str, str]:
+        """The names under `merges`, by partition key."""
+        return {partition_key(name): name for name in self.settings.merges}
+
+    def merge(self, key: str) -> MergeEntry:
+        if key not in self.merges:
+            raise RobodataError(f"{self.file} has no merge '{key}'. {suggest(key, self.merges)}")
+        section = self._layer.section("merges", self.merges[key])
+        if key.endswith("_val") and key.removesuffix("_val") in self.merges:
+            raise RobodataError(
+                f"{section.where(())}: '{key}' is the name of another merge's held-out side. Rename it."
+            )
+        return MergeEntry.of(_KEPT, section)
 
     def unused_sections(self) -> list[str]:
         known = {one for key, name in self.entries.items() for one in (key, name, stem(name))}
@@ -96,9 +120,8 @@ class LabConfig:
     def layers(self, name: str, key: str = "") -> list[Layer]:
         """From robodata.yaml, for the dataset with this file or folder name."""
         own = [one for one in dict.fromkeys((stem(name), name, key)) if one in self.settings.datasets]
-        kept = Layer("The pipeline", {"keep_versions": DEFAULT_KEEP_VERSIONS}, is_default=True)
         return [
-            kept,
+            _KEPT,
             self._layer.section("defaults", is_default=True),
             *(self._layer.section("datasets", one) for one in own),
         ]

@@ -1,5 +1,6 @@
-"""Two small recordings of a drawn arm that moves a block, made with the recorders."""
+"""Small recordings of a drawn arm that moves a block, made with the recorders."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,18 +30,32 @@ class _Moment:
     picture: Array
 
 
-def record_demo(raw: Path) -> None:
-    rng = np.random.default_rng(7)
-    with Hdf5Recorder(raw / "aloha_pick_place", fps=30, task="Put the block on the green pad.") as recorder:
-        for number in range(4):
-            moments = _take(rng, _BLOCKS[number], 90 + 8 * number)
+DEMO_MERGE = """\
+  pick_all:
+    from: [aloha_pick_place, data/partner_pick_place]
+    trim: true
+    holdout: 0.25
+"""
+
+
+def _record_aloha(folder: Path, rng: np.random.Generator, numbers: range, idle_steps: int = 0) -> None:
+    with Hdf5Recorder(folder, fps=30, task="Put the block on the green pad.") as recorder:
+        for number in numbers:
+            moments = _take(rng, _BLOCKS[number % 4], 90 + 8 * (number % 4))
             before = now = next(moments)
-            for after in moments:
+            for after in itertools.chain([now] * idle_steps, moments):
                 images = {"front": _shrunk(now.picture, (320, 240)), "wrist": _around(now.picture, now.tip)}
                 observations = {"qpos": now.joints, "qvel": (now.joints - before.joints) * 30, "images": images}
                 recorder.add_step({"observations": observations, "action": after.joints})
                 before, now = now, after
             recorder.end_episode(success=True)
+
+
+def record_demo(raw: Path) -> None:
+    """Two datasets, and beside them a partner's recordings, whose operator is slow to start."""
+    rng = np.random.default_rng(7)
+    _record_aloha(raw / "aloha_pick_place", rng, range(4))
+    _record_aloha(raw.parent / "partner_pick_place", np.random.default_rng(8), range(2), idle_steps=30)
     with ZarrRecorder(raw / "move_block" / "buffer.zarr", fps=10, task="Move the block to the pad.") as buffer:
         for number in range(6):
             moments = _take(rng, _BLOCKS[number % 4], 45 + 3 * number)

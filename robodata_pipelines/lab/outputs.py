@@ -25,6 +25,7 @@ class Output:
     has_pictures: bool = False
     episodes: int = 0
     frames: int = 0
+    time: float = 0
     is_damaged: bool = False
 
 
@@ -55,7 +56,9 @@ def _read(root: Location, signature: str) -> Output:
     try:
         info = json.loads((root / INFO).read_if_present() or b"")
         has_pictures = any(Feature.from_json(one).is_picture for one in info["features"].values())
-        return Output(manifest.version, manifest.bases, has_pictures, info["total_episodes"], info["total_frames"])
+        return Output(
+            manifest.version, manifest.bases, has_pictures, info["total_episodes"], info["total_frames"], manifest.time
+        )
     except (ValueError, KeyError, TypeError):
         # Without a basis it counts as stale, and the build mends the file or says who changed it.
         return Output(manifest.version)

@@ -12,7 +12,7 @@ import yaml
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
-from robodata_pipelines.lab.demo import record_demo
+from robodata_pipelines.lab.demo import DEMO_MERGE, record_demo
 from robodata_pipelines.settings.layers import laid_over
 from robodata_pipelines.storage.location import LocalLocation
 
@@ -35,7 +35,9 @@ def init(folder: Path, demo: bool = False) -> None:
         record_demo(folder / "data" / "raw")
     for name in _FILES:
         text = _template(name)
-        (folder / name).write_text(text.replace("settle_seconds: 30", "settle_seconds: 3 ") if demo else text, "utf-8")
+        if demo and name == CONFIG_FILE:
+            text = text.replace("settle_seconds: 30", "settle_seconds: 3 ") + DEMO_MERGE
+        (folder / name).write_text(text, "utf-8")
 
 
 def serve(host: str, port: int) -> NoReturn:

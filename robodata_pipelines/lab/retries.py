@@ -1,9 +1,9 @@
 """Whether work that is due starts now, given how the last attempts ended. A pure function."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import takewhile
 
 from robodata_pipelines.errors import counted
 
@@ -27,7 +27,7 @@ class Sight:
     input: str
     quiet: str = ""
     is_blind: bool = False
-    """Whether the dataset could not be looked at, because that failed or took too long."""
+    """Whether the dataset could not be looked at, because its storage failed or took too long."""
 
 
 @dataclass(frozen=True)
@@ -47,26 +47,31 @@ def held_back(
     `is_repeat` says that the work is due although the last run may have succeeded on this very input.
     """
     last = attempts[0] if attempts else None
-    if last and last.outcome == Outcome.TERMINATED and last.sight and not is_nightly:
-        is_same = last.sight.input == sight.input or sight.is_blind
-        if is_same:
-            return "was terminated, and waits for a change or the nightly tick"
+    is_stopped = last and last.outcome == Outcome.TERMINATED and not is_nightly
+    if is_stopped and last and last.sight and (last.sight.input == sight.input or sight.is_blind):
+        return "was terminated, and waits for a change or the nightly tick"
     # A failed run by hand says nothing of the settings files, since it may have had options of its own.
     counting = [one for one in attempts if one.sight or one.outcome == Outcome.SUCCESS]
-    same = list(itertools.takewhile(lambda one: one.sight == sight and one.outcome != Outcome.SUCCESS, counting))
-    if same and same[0].outcome == Outcome.INPUT and sum(one.outcome == Outcome.INPUT for one in same) >= max_failures:
+    failed = list(takewhile(lambda one: one.sight == sight and one.outcome != Outcome.SUCCESS, counting))
+    faults = [one.outcome == Outcome.INPUT for one in failed]
+    if faults[:1] == [True] and sum(faults) >= max_failures:
         return f"is parked after {counted(max_failures, 'failure')}, until its recordings or settings change"
-    if is_nightly or not counting:
-        return ""
+    pause = 0 if is_nightly else _after_faults(counting, sight) or _after_successes(counting, sight) * is_repeat
+    left = counting[0].ended + pause - now if pause else 0
+    return f"is tried again in {left:.0f} s" if left > 0 else ""
+
+
+def _after_faults(attempts: Sequence[Attempt], sight: Sight) -> float:
+    """A store that answers again is tried at once."""
 
     def is_alike(one: Attempt) -> bool:
-        """A store that answers again is tried at once."""
         return one.outcome == Outcome.PASSING and one.sight is not None and one.sight.is_blind == sight.is_blind
 
-    failures = len(list(itertools.takewhile(is_alike, counting)))
-    pause = min(FIRST_PAUSE * 2 ** (failures - 2), LONGEST_PAUSE) if failures > 1 else 0
-    if repeats := is_repeat and len(list(itertools.takewhile(lambda one: one.sight == sight, counting))):
-        # A file that hangs every reader costs ever fewer runs. A slow folder has to be listed all the same.
-        pause = pause if failures else LONGEST_PAUSE if sight.is_blind else FIRST_PAUSE * 4**repeats
-    left = counting[0].ended + pause - now
-    return f"is tried again in {left:.0f} s" if pause and left > 0 else ""
+    count = len(list(takewhile(is_alike, attempts)))
+    return min(FIRST_PAUSE * 2.0 ** (count - 2), LONGEST_PAUSE) if count > 1 else 0
+
+
+def _after_successes(attempts: Sequence[Attempt], sight: Sight) -> float:
+    """A file that hangs every reader costs ever fewer runs. A slow folder has to be listed all the same."""
+    count = len(list(takewhile(lambda one: one.sight == sight and one.outcome == Outcome.SUCCESS, attempts)))
+    return 0 if not count else LONGEST_PAUSE if sight.is_blind else FIRST_PAUSE * 4.0**count

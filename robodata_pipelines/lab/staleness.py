@@ -1,14 +1,14 @@
 """Which assets need building, and why: a pure function of the settings, the listing and the manifests."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from robodata_pipelines.errors import some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, RAW, STATS, marks_of
+from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, MERGED, RAW, STATS, marks_of
 from robodata_pipelines.lab.outputs import Output
 from robodata_pipelines.published.records import Basis
-from robodata_pipelines.remarks import INTERRUPTED, Remark
+from robodata_pipelines.remarks import INTERRUPTED, Remark, still_written
 from robodata_pipelines.settings.options import DatasetSettings
 
 NO_CROP = "skipped"
@@ -41,11 +41,15 @@ class Situation:
     lacked_chunks: bool = False
     """Whether the last build missed zarr chunks. They may have come since, and no listing shows that."""
 
-    @property
-    def is_archived(self) -> bool:
-        """Whether there is nothing to convert, and whatever is published is to stay."""
-        keeps = self.settings.keep_missing and bool(self.converted.version)
-        return self.recordings is None or (self.recordings.is_empty and keeps)
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSituation:
+    """A merge as it is now. `settings` has a fingerprint of each, and `members` stands for all that they hold."""
+
+    settings: Mapping[str, str]
+    members: Recordings
+    merged: Output = field(default_factory=Output)
+    held_out: Output = field(default_factory=Output)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,58 +69,110 @@ class Verdict:
     quiet: str = ""
     """A fingerprint of the recordings and the settings; and one of what has settled, which changes by itself."""
     modified: float = 0
-    set_aside: tuple[Remark, ...] = ()
+    published: float = 0
+    """When a recording was last written, and when an output was last published."""
+    remarks: tuple[Remark, ...] = ()
+    """On the episodes that the last build set aside or left waiting."""
 
 
 def judge(now: Situation) -> Verdict:
-    basis, version, settings = now.converted.bases.get("convert"), now.converted.version, now.settings
-    reason, note = _conversion(now, basis)
-    set_aside = basis.set_aside if basis else ()
+    basis, version = now.converted.bases.get("convert"), now.converted.version
+    verdict = _with_repeats(LEROBOT, *_conversion(now, basis), basis, now.recordings)
+    marks = [marks_of(asset, now.settings) for asset in ASSETS]
+    verdict = replace(
+        verdict,
+        input=fingerprint(verdict.input, marks, now.converted.is_damaged, now.cropped.is_damaged),
+        published=max(now.converted.time, now.cropped.time),
+    )
+    if reason := verdict.stale.get(LEROBOT):
+        return replace(verdict, stale=dict.fromkeys(ASSETS, f"It follows {LEROBOT}.") | {RAW: reason, LEROBOT: reason})
+    if not version or now.recordings is None:
+        return replace(verdict, versions=dict.fromkeys(ASSETS, "") if version else {})
+    cut = shown(now.cropped.bases.get("crop"), now.cropped.version) if _has_crop(now) else NO_CROP
+    versions = {LEROBOT: shown(basis, version), STATS: shown(now.converted.bases.get("stats")), CROPPED: cut}
+    return replace(
+        verdict, stale=stale_downstream(now), versions=versions | {RAW: "" if verdict.note else shown(basis)}
+    )
+
+
+def judge_merge(now: MergeSituation) -> Verdict:
+    basis, merged = now.merged.bases.get("merge"), now.merged
+    if basis and basis.has_holdout and (now.held_out.is_damaged or not now.held_out.version):
+        merged = replace(merged, is_damaged=True)
+    reason, note = _due(now.members, merged, now.settings, basis, "Its members have changed.")
+    verdict = _with_repeats(MERGED, reason, note, basis, now.members)
+    versions = (
+        {MERGED: shown(basis, merge_version(basis, merged.version))}
+        if basis and merged.version and not verdict.stale
+        else {}
+    )
+    marks = fingerprint(verdict.input, now.settings, merged.is_damaged)
+    return replace(verdict, input=marks, versions=versions, published=max(merged.time, now.held_out.time))
+
+
+def merge_version(basis: Basis, version: str) -> str:
+    """Its data version. The held-out side may change alone, which only the basis shows."""
+    return fingerprint(basis.mark, version)[:16]
+
+
+def stale_downstream(now: Situation) -> dict[str, str]:
+    """The statistics and the crop. Those of an archived dataset stay, since its settings may have gone with it."""
+    if not now.converted.version or now.recordings is None:
+        return {}
+    measured, marks = now.converted.bases.get("stats"), marks_of(STATS, now.settings)
+    reasons = {
+        STATS: why_stale(measured, now.converted.version, marks, "The dataset has changed."),
+        CROPPED: _crop(now) if _has_crop(now) else "",
+    }
+    return {asset: text for asset, text in reasons.items() if text}
+
+
+def has_nothing_to_convert(found: Recordings | None, settings: DatasetSettings, is_built: bool) -> bool:
+    """An empty folder in place of published episodes is more likely a lost mount, unless they were archived."""
+    return found is None or (found.is_empty and (settings.keep_missing if is_built else not found.has_other_files))
+
+
+def _with_repeats(asset: str, reason: str, note: str, basis: Basis | None, found: Recordings | None) -> Verdict:
+    set_aside, found = basis.set_aside if basis else (), found or Recordings(signature="", quiet="")
     is_repeat = not (reason or note) and any(one.kind == INTERRUPTED for one in set_aside)
     reason = "A worker was lost or took too long on some episodes." if is_repeat else reason
-    stale, versions = dict[str, str](), dict[str, str]()
-    if reason:
-        stale = dict.fromkeys(ASSETS, f"It follows {LEROBOT}.") | {RAW: reason, LEROBOT: reason}
-    elif version:
-        measured, has_crop = now.converted.bases.get("stats"), bool(settings.crop and now.converted.has_pictures)
-        reasons = {
-            STATS: why_stale(measured, version, marks_of(STATS, settings), "The dataset has changed."),
-            CROPPED: _crop(now) if has_crop else "",
-        }
-        stale = {asset: text for asset, text in reasons.items() if text}
-        cut = shown(now.cropped.bases.get("crop"), now.cropped.version) if has_crop else NO_CROP
-        versions = {LEROBOT: shown(basis, version), STATS: shown(measured), CROPPED: cut}
-        versions |= {} if note else {RAW: shown(basis)}
-    found = now.recordings or Recordings(signature="", quiet="")
     return Verdict(
-        stale=stale,
+        stale={asset: reason} if reason else {},
         note=note,
         is_waiting=note == _WAITING,
         is_repeat=is_repeat,
-        versions=versions,
-        input=fingerprint(
-            found.signature, found.is_empty and found.has_other_files, [marks_of(asset, settings) for asset in ASSETS]
-        ),
+        input=fingerprint(found.signature, found.is_empty and found.has_other_files),
         quiet=found.quiet,
         modified=found.modified,
-        set_aside=set_aside,
+        remarks=(*set_aside, still_written(basis.waiting if basis else ())),
     )
 
 
 def _conversion(now: Situation, basis: Basis | None) -> tuple[str, str]:
     """Why the recordings have to be converted; or else why that is put off."""
-    found, version, marks = now.recordings, now.converted.version, marks_of(LEROBOT, now.settings)
-    if found is None or now.is_archived:
-        return "", "Its recordings are gone, so its outputs stay as they are."
+    found, output = now.recordings, now.converted
+    if found is None or has_nothing_to_convert(found, now.settings, bool(output.version)):
+        note = (
+            "Its recordings are gone, so its outputs stay as they are." if output.version else "It has no recordings."
+        )
+        return (_LOST_FILES, "") if output.is_damaged else ("", note)
     if found.is_empty and found.is_busy:
         return "", _WAITING
-    if found.is_empty and not version:
-        return ("None of its files is a recording.", "") if found.has_other_files else ("", "Its folder is empty.")
-    if not version and not (basis and basis.waiting):
+    if found.is_empty and not output.version:
+        return "None of its files is a recording.", ""
+    reason, note = _due(found, output, marks_of(LEROBOT, now.settings), basis, "The recordings have changed.")
+    return ("Zarr chunks that were missing may have come.", "") if now.lacked_chunks and not reason else (reason, note)
+
+
+def _due(
+    found: Recordings, output: Output, marks: Mapping[str, str], basis: Basis | None, changed: str
+) -> tuple[str, str]:
+    """The same for anything that is built from files that may still be growing."""
+    if not output.version and not (basis and basis.waiting):
         return _UNBUILT, ""
-    if now.converted.is_damaged:
+    if output.is_damaged:
         return _LOST_FILES, ""
-    reason = why_stale(basis, found.signature, marks, "The recordings have changed.")
+    reason = why_stale(basis, found.signature, marks, changed)
     if basis is None or basis.settings != marks:
         return reason, ""
     has_settled = found.quiet != basis.quiet or not found.is_busy
@@ -125,9 +181,11 @@ def _conversion(now: Situation, basis: Basis | None) -> tuple[str, str]:
         return (reason, "") if has_settled or basis.may_grow else ("", _WAITING)
     if basis.is_settling and has_settled:
         return "Episodes that had to wait may be ready.", ""
-    if now.lacked_chunks:
-        return "Zarr chunks that were missing may have come.", ""
     return "", _WAITING if basis.waiting else ""
+
+
+def _has_crop(now: Situation) -> bool:
+    return bool(now.settings.crop and now.converted.has_pictures)
 
 
 def _crop(now: Situation) -> str:

@@ -7,19 +7,20 @@ from typing import Any
 
 from robodata_pipelines.build.loop import RunOptions, build
 from robodata_pipelines.build.result import BuildResult
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import PassingError, RobodataError
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS, marks_of
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import Output, read_output, record
 from robodata_pipelines.lab.situation import summary
+from robodata_pipelines.lab.staleness import has_nothing_to_convert
+from robodata_pipelines.lab.upgrade import adopt_note
 from robodata_pipelines.operations.crop import build_crop
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.published.manifest import DamagedManifestError
 from robodata_pipelines.published.records import Basis
 from robodata_pipelines.published.state import is_published
-from robodata_pipelines.recordings.discovery import require
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.layers import Layer, overridden
@@ -48,22 +49,33 @@ class Steps:
     def __init__(self, lab: LabConfig, key: str, settles: bool, progress: OnProgress | None) -> None:
         self.lab, self.dataset, self._progress = lab, lab.dataset(key), progress
         self._settle_seconds = lab.settings.settle_seconds if settles else 0
+        adopt_note(lab, self.dataset)
 
     def _run(self, force: bool) -> RunOptions:
         return RunOptions(force, self.lab.settings.workers, self.lab.settings.scheduler, self._progress)
 
+    @property
+    def is_gone(self) -> bool:
+        return self.dataset.key not in self.lab.entries
+
     @cached_property
     def is_archived(self) -> bool:
         """Whether there are no recordings to convert, and whatever is published is to stay."""
-        dataset = self.dataset
-        if dataset.key not in self.lab.entries:
-            require(self.lab.raw)
+        if self.is_gone:
+            self.lab.require_raw()
             return True
-        is_built = is_published(dataset.lerobot)
-        if is_built and not dataset.settings.keep_missing:
+        is_built = is_published(self.dataset.lerobot)
+        if is_built and not self.dataset.settings.keep_missing:
+            # That spares a listing.
             return False
-        found = summary(self.recordings.contents, 0)
-        return found.is_empty and (is_built or not found.has_other_files)
+        return has_nothing_to_convert(summary(self.recordings.contents, 0), self.dataset.settings, is_built)
+
+    def check_archive(self) -> None:
+        if self.is_archived and read_output(self.dataset.lerobot, thorough=True).is_damaged:
+            raise PassingError(
+                f"{self.dataset.lerobot} has lost files, and its recordings are gone. Restore either from a backup. "
+                "`robodata verify` names the files."
+            )
 
     @cached_property
     def recordings(self) -> FolderInput:
@@ -111,7 +123,11 @@ class Steps:
         """Why there is no crop, or an empty text."""
         if not self.converted.has_pictures:
             return "The dataset has no camera."
-        return "" if self.dataset.settings.crop or given else "The settings say `crop: false`."
+        if given and not self.dataset.settings.crop:
+            raise RobodataError(
+                "The settings say `crop: false`, so no later run would keep this crop. Remove that first."
+            )
+        return "" if self.dataset.settings.crop else "The settings say `crop: false`."
 
     def crop(self, given: Overrides = None, force: bool = False) -> tuple[BuildResult, Applied]:
         dataset, applied = self.dataset, self._apply(CROPPED, "crop", self.dataset.cropped, given)

@@ -8,9 +8,12 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS, marks_of
 from robodata_pipelines.lab.config import LabConfig, LabDataset
 from robodata_pipelines.lab.outputs import read_output, record
+from robodata_pipelines.published.manifest import read_manifest
 from robodata_pipelines.published.records import Basis, load
+from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import LocalLocation
+from robodata_pipelines.storage.places import current_root
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,16 @@ class _Seen:
     shared_files: bool = True
 
 
-def adopt_note(lab: LabConfig, dataset: LabDataset, recordings: str) -> None:
-    """Whatever the note calls current stays so. `recordings` is the signature of today's listing."""
+def adopt_note(lab: LabConfig, dataset: LabDataset) -> None:
+    """Whatever the note calls current stays so, unless a recording is not published: no note says why."""
     file = lab.output / ".robodata" / "seen" / f"{dataset.key}.json"
-    if (seen := load(file.read_if_present(), _Seen)) is None:
+    if (seen := load(file.read_if_present(), _Seen)) is None or not dataset.raw.exists():
         return
-    version = read_output(dataset.lerobot).version
+    listing, manifest = discover(current_root(dataset.raw)), read_manifest(current_root(dataset.lerobot))
+    recordings, version = listing.signature, manifest.version if manifest else ""
     inputs = _inputs(dataset.settings, recordings, version)
+    if {one.path for one in listing.recordings} - {one.recording for one in (manifest.episodes if manifest else ())}:
+        inputs[LEROBOT] = ""
     for asset, step, place, source in (
         (LEROBOT, "convert", dataset.lerobot, recordings),
         (STATS, "stats", dataset.lerobot, version),

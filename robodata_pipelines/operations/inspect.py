@@ -16,9 +16,10 @@ from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.inputs.mapped import Intake
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
-from robodata_pipelines.recordings.model import Omission
+from robodata_pipelines.recordings.model import Attributes, Omission
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.files import config_layers, resolve_settings
@@ -38,6 +39,9 @@ class EpisodeAccount:
     task: str
     task_from: str = ""
     """Where the task was found."""
+    member: str = ""
+    """In a merge: the member that it came from."""
+    attributes: Attributes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -134,12 +138,13 @@ def look(folder: FolderInput, with_sheet: bool, precedent: Precedent, workers: W
     taken = source.take_in(precedent, workers)
     plan, keys = taken.plan, _keys(taken)
     names = {episode.raw.source: episode.raw.source for episode in plan.episodes}
+    members: dict[str, str] = {}
     if isinstance(source, DatasetInput):
-        for stored in source.dataset.episodes:
-            record = source.records[stored.index] if source.records else None
-            names[f"episode {stored.index}"] = (
-                record.source + " (gone)" * record.missing if record else stored.data_file
-            )
+        for name, index in source.indices.items():
+            if record := source.records[index] if source.records else None:
+                names[name], members[name] = record.source + " (gone)" * record.missing, record.lineage.member
+            else:
+                names[name] = source.dataset.episodes[index].data_file
         keys = {
             name: replace(keys.get(name, KeyAccount(name, "", [name])), stored=f"{one.dtype} {list(one.shape)}")
             for name, one in source.dataset.info.features.items()
@@ -152,7 +157,15 @@ def look(folder: FolderInput, with_sheet: bool, precedent: Precedent, workers: W
         layout="; ".join(dict.fromkeys(episode.layout for episode in taken.found)),
         fps=float(plan.fps) if plan.fps else None,
         episodes=[
-            EpisodeAccount(index, names[one.raw.source], one.length, one.tasks[0][0], one.task_from)
+            EpisodeAccount(
+                index,
+                names[one.raw.source],
+                one.length,
+                one.tasks[0][0],
+                one.task_from,
+                members.get(one.raw.source, ""),
+                attributes_of(one.raw),
+            )
             for index, one in enumerate(plan.episodes)
         ],
         keys=list(keys.values()),

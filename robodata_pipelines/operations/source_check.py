@@ -1,6 +1,6 @@
 """Compares a dataset with what it was made from: every number, and a sample of the pictures."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines import pixels
-from robodata_pipelines.build.offer import Offer, Precedent, Trace
+from robodata_pipelines.build.offer import Offer, Trace
 from robodata_pipelines.build.pieces import EpisodeTask
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
@@ -18,19 +18,13 @@ from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader, sample_indices
 from robodata_pipelines.dataset.video_writer import Encoding
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.inputs.folder import FolderInput
-from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.published.records import Manifest
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
-from robodata_pipelines.remarks import Remark, reasons, warning
-from robodata_pipelines.settings.files import resolve_settings
-from robodata_pipelines.settings.layers import Layer, arguments, overridden, restored
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
-from robodata_pipelines.transforms.crop import Crop
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _PICTURES = 8
@@ -42,30 +36,36 @@ _MEAN_ERROR, _BLOCK_ERROR = 10, 60
 def compare(
     dataset: Dataset,
     manifest: Manifest | None,
-    origin: Location,
-    layers: list[Layer],
+    offer: Offer,
     workers: Workers,
     remarks: list[Remark],
     progress: OnProgress | None,
+    computed: Collection[str],
 ) -> list[str]:
-    offer = _offer(dataset, manifest, origin, layers, workers)
+    """`offer` is what its source gives now. The `computed` features come from a function that was not run."""
     by_name = {episode.source: episode for episode in offer.episodes}
     names = [record.source for record in manifest.episodes] if manifest else list(by_name)
     if len(names) != len(dataset.episodes):
         return [f"The source has {len(names)} usable episodes, but the dataset has {len(dataset.episodes)}."]
-    if unpublished := sorted(by_name.keys() - set(names), key=natural):
+    if computed:
+        text = (
+            f"A `function` made {some(computed)}, which were not compared: code is never run on a dataset's own word. "
+            "Give the settings with --config."
+        )
+        remarks.append(warning("not_compared", text, features=computed))
+    if unpublished := sorted(by_name.keys() - {*names, *(manifest.left_out if manifest else ())}, key=natural):
         remarks.append(
             warning("unpublished", "The source has these episodes, but the dataset lacks them.", unpublished)
         )
     common = [name for name in offer.info.features if name in dataset.info.features and name not in BOOKKEEPING]
     if not common:
         raise RobodataError(
-            f"No feature of the dataset has a name that {origin} maps to. Give the mapping with --config."
+            "No feature of the dataset has a name that the source maps to. Give the mapping with --config."
         )
-    if unmatched := [name for name in dataset.info.features if name not in (*common, *BOOKKEEPING)]:
+    if unmatched := [name for name in dataset.info.features if name not in (*common, *BOOKKEEPING, *computed)]:
         text = f"These features have no counterpart in the source, and were not compared: {some(unmatched)}."
         remarks.append(warning("not_compared", text, features=unmatched))
-    problems, tasks = [], []
+    problems, tasks, common = [], [], [name for name in common if name not in computed]
     for episode, name in zip(dataset.episodes, names, strict=True):
         if name in by_name:
             features = {one: dataset.info.features[one] for one in common}
@@ -82,27 +82,6 @@ def compare(
         texts = [f"the source cannot be read as before ({outcome.reason})"] if isinstance(outcome, Failure) else outcome
         problems += [f"Episode {task.index} differs from {task.subject}: {text}." for text in texts]
     return problems
-
-
-def _offer(
-    dataset: Dataset, manifest: Manifest | None, origin: Location, layers: list[Layer], workers: Workers
-) -> Offer:
-    """What a build of the dataset would be given now."""
-    if manifest and manifest.operation == "crop":
-        found = FolderInput(origin, DatasetSettings()).found
-        if not isinstance(found, DatasetInput):
-            raise RobodataError("This dataset is a crop. Give the LeRobot dataset that it was cut from as the source.")
-        return Crop.checked(manifest.made_with, found.dataset, found.pictures, found.labels)(
-            found.offer(Precedent(), workers)
-        )
-    # As defaults, so that an entry that no longer applies to anything is no error.
-    settings = restored(manifest.settings, None) if manifest and not layers else resolve_settings(origin, None, *layers)
-    settings = overridden(settings, [arguments(fps=dataset.info.fps * settings.every_nth)])
-    settings._folders = manifest.made_with._folders if manifest and not layers else {}
-    offer = FolderInput(origin, settings).offer(Precedent.of(manifest), workers)
-    if not offer.episodes:
-        raise RobodataError(f"{origin} has no usable episode to compare with. {reasons(offer.remarks)}")
-    return offer
 
 
 @dataclass(frozen=True)
@@ -124,13 +103,13 @@ class _Comparison(EpisodeTask[list[str]]):
             return [f"the fourth channel of '{error}' is no longer constant"]
 
     def _numbers(self) -> Iterator[tuple[str, str]]:
-        stored = [name for name, feature in self.features.items() if feature.dtype != "video"]
+        stored = [name for name, feature in self.features.items() if feature.dtype != "video"] or ["frame_index"]
         frame, reported = 0, set()
         with closing(TableReader(self.table[0], stored)) as reader:
             for block in self.episode.content.rows(Trace()):
                 count = len(block["frame_index"])
                 rows = pa.concat_tables(reader.read(self.table[1] + frame, count))
-                for name in (name for name in stored if name in block and name not in reported):
+                for name in (name for name in self.features if name in block and name not in reported):
                     if (row := self._first_difference(name, rows[name], block[name])) is not None:
                         reported.add(name)
                         yield name, f"'{name}' is not the same in frame {frame + row}"

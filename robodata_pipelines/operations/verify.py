@@ -1,7 +1,7 @@
 """Checks a v3.0 dataset from any writer: its structure, its checksums, its statistics and, if given, its source."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from robodata_pipelines.analysis.stats_check import episode_findings, stats_find
 from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.errors import VerificationError, storage_faults
 from robodata_pipelines.operations import source_check
+from robodata_pipelines.operations.again import Again
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.published.manifest import read_manifest
 from robodata_pipelines.published.state import examine
@@ -35,7 +36,7 @@ class VerifyResult:
 
 def verify(
     dataset: Place,
-    source: Place | None = None,
+    source: Place | Sequence[Place] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
     workers: int | None = None,
@@ -46,10 +47,13 @@ def verify(
     """Raises `RobodataError` with the problems, if there are any.
 
     With `source`, it also compares all numbers and sampled pictures with the recordings, or for a crop with the
-    dataset that it was cut from. `config` gives the mapping for a dataset that another tool converted.
+    dataset that it was cut from. For a merge, `source` is its members, or the folder that holds them.
+    `config` gives the mapping for a dataset that another tool converted.
     """
     with storage_faults():
         location = locate(dataset, storage_options)
+        places = source if isinstance(source, Sequence) and not isinstance(source, str) else [source] * bool(source)
+        origins = [locate(place, storage_options) for place in places if place]
         opened = MendedDataset(current_root(location))
         manifest = read_manifest(opened.root)
         problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]
@@ -65,9 +69,11 @@ def verify(
                 for path in sorted(published.edited)
             ]
             done.append("checksums")
-        with open_workers(workers, scheduler, locate(source or dataset, storage_options)) as pool:
+        with open_workers(workers, scheduler, location, *origins) as pool:
             pool.check_access(opened.root)
-            structural, unused = checks.find_problems(opened, pool, progress=progress)
+            structural, unused = checks.find_problems(
+                opened, pool, None, progress, manifest.episodes if manifest else ()
+            )
             problems += structural
             remarks += unused
             structural += opened.faults
@@ -90,9 +96,10 @@ def verify(
                     remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {_REMEDY}")]
                 remarks += measurement.remarks
                 done.append("statistics")
-            if source is not None and not structural:
-                layers, origin = config_layers(config, storage_options), locate(source, storage_options)
-                problems += source_check.compare(opened, manifest, origin, layers, pool, remarks, progress)
+            if origins and not structural:
+                again = Again(opened, manifest, location, config_layers(config, storage_options), storage_options)
+                offer = again.offer(origins, pool)
+                problems += source_check.compare(opened, manifest, offer, pool, remarks, progress, again.computed)
                 done.append("source")
     if problems:
         listed = "".join(f"\n- {problem}" for problem in problems[:20])

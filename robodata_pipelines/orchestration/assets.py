@@ -1,4 +1,4 @@
-"""The assets of a dataset. Each calls one step of the lab, and describes its result."""
+"""The assets. Each calls one step of the lab, and describes its result."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,16 +9,18 @@ from robodata_pipelines.analysis import previews
 from robodata_pipelines.build.offer import Precedent
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS
+from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
-from robodata_pipelines.lab.staleness import NO_CROP
+from robodata_pipelines.lab.staleness import NO_CROP, merge_version
 from robodata_pipelines.lab.steps import Steps
 from robodata_pipelines.operations.inspect import look
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.history import prune
-from robodata_pipelines.orchestration.partitions import DATASETS, datasets
-from robodata_pipelines.orchestration.resources import Lab
+from robodata_pipelines.orchestration.history import is_automatic, prune
+from robodata_pipelines.orchestration.partitions import DATASETS, MERGES, datasets, merges
+from robodata_pipelines.orchestration.resources import Lab, plain_failures
 from robodata_pipelines.orchestration.run_config import BuildConfig, CropConfig, StatsConfig
 from robodata_pipelines.orchestration.step import log, steps_of
+from robodata_pipelines.progress import throttled
 from robodata_pipelines.published.manifest import DamagedManifestError, read_root
 from robodata_pipelines.published.state import is_published
 from robodata_pipelines.remarks import warning
@@ -70,6 +72,7 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
     with steps_of(context, lab) as steps:
         dataset, result = steps.dataset, None
         if steps.is_archived:
+            steps.check_archive()
             version = read_output(dataset.lerobot).version
             result = skipped(context, version, _archived(steps)) if version else None
         else:
@@ -89,6 +92,8 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
 def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: Lab) -> Result:
     """Statistics of every feature, recomputed from the published files, with true quantiles."""
     with steps_of(context, lab) as steps:
+        if steps.is_gone and not config.overrides():
+            return skipped(context, "archived", _archived(steps))
         result, applied = steps.stats(config.overrides(), config.force)
         log(context, result)
         shown = metadata.of_stats(result, Dataset(current_root(steps.dataset.lerobot)))
@@ -101,6 +106,8 @@ def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: 
     """A copy with each camera cropped and resized: by default the centre square, at 128×128."""
     with steps_of(context, lab) as steps:
         dataset = steps.dataset
+        if steps.is_gone and not config.overrides():
+            return skipped(context, read_output(dataset.cropped).version or NO_CROP, _archived(steps))
         if reason := steps.no_crop(config.overrides()):
             outdated = f" The older crop at {dataset.cropped} no longer follows the dataset: delete it."
             return skipped(context, NO_CROP, reason + outdated * is_published(dataset.cropped))
@@ -110,3 +117,30 @@ def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: 
         shown = {"before_and_after": metadata.picture(previews.before_and_after(converted, cropped, built.boxes))}
         shown |= metadata.of_build(built, cropped) | metadata.of_applied(CROPPED, "crop", dataset, applied)
     return dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=shown | {"repo_id": built.repo_id})
+
+
+@dg.asset(
+    partitions_def=merges,
+    deps=[dg.AssetDep(one, partition_mapping=dg.AllPartitionMapping()) for one in (lerobot_dataset, cropped_dataset)],
+    group_name=GROUP,
+    kinds={"parquet", "huggingface"},
+    output_required=False,
+)
+def merged_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab: Lab) -> Iterator[Result]:
+    """A training set from the members that robodata.yaml lists under `merges`, and its held-out side."""
+    with plain_failures(context):
+        settings, key, result = lab.load(), context.partition_key, None
+        prune(context.instance, MERGES, key, settings.settings.keep_runs_days)
+        if key not in settings.merges:
+            result = skipped(context, "retired", f"{settings.file} no longer has this merge. Its outputs stay.")
+        else:
+            merge, progress = LabMerge(settings, key), throttled(context.log.info, 5)
+            built, basis = merge.build(is_automatic(context.run), progress, config.force, config.allow_removal)
+            log(context, built)
+            if built.version:
+                shown = metadata.of_merge(built, Dataset(current_root(merge.place)), merge.entry.settings)
+                result = dg.MaterializeResult(
+                    data_version=dg.DataVersion(merge_version(basis, built.version)), metadata=shown
+                )
+    if result:
+        yield result

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,17 +15,18 @@ from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
 from robodata_pipelines.build.card import as_text
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.errors import some
-from robodata_pipelines.lab.assets import CROPPED, LEROBOT
+from robodata_pipelines.errors import RobodataError, some, storage_faults
+from robodata_pipelines.lab.assets import CROPPED, LEROBOT, MERGED
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.partitions import DATASETS, Pipeline
+from robodata_pipelines.orchestration.partitions import PIPELINES, Pipeline
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
 from robodata_pipelines.published.state import is_published
 from robodata_pipelines.remarks import Level, concerned, reasons, sentences
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
+from robodata_pipelines.storage.store import check_name
 
 # Without a partitions definition, a check's results would not say which dataset they are about.
 warnings.filterwarnings("ignore", ".*partitions_def on an AssetCheckSpec", dg.PreviewWarning)
@@ -51,7 +52,7 @@ _NOTHING = _Outcome(True, "Nothing is published that could be checked.")
 
 def episodes_complete(place: Location) -> _Outcome:
     """No episode was set aside."""
-    basis = read_output(place, "convert").bases.get("convert")
+    basis = next(iter(read_output(place, "convert", "merge").bases.values()), None)
     bad, shown = basis.set_aside if basis else (), {}
     if bad:
         shown["set_aside"] = metadata.table(["Source", "Reason"], [(one.episodes[0], one.text) for one in bad])
@@ -77,9 +78,24 @@ def data_quality(place: Location) -> _Outcome:
 
 
 def _place(lab: LabConfig, asset: str, key: str) -> Location | None:
-    dataset = lab.dataset(key)
-    place = {LEROBOT: dataset.lerobot, CROPPED: dataset.settings.crop and dataset.cropped}[asset]
-    return place if place and is_published(place) else None
+    check_name(key, "a partition key")
+    place = lab.output / {LEROBOT: "lerobot", CROPPED: "cropped", MERGED: "merged"}[asset] / key
+    is_unwanted = asset == CROPPED and key in lab.entries and not lab.dataset(key).settings.crop
+    return place if not is_unwanted and is_published(place) else None
+
+
+def _of_each(
+    lab: LabConfig, asset: str, keys: Iterable[str], examine: Callable[[Location], _Outcome]
+) -> dict[str, _Outcome]:
+    """One partition's fault fails its own check, and no other."""
+    found: dict[str, _Outcome] = {}
+    for key in keys:
+        try:
+            with storage_faults():
+                found |= {key: examine(place)} if (place := _place(lab, asset, key)) else {}
+        except RobodataError as error:
+            found[key] = _Outcome(False, str(error))
+    return found
 
 
 def _define(pipeline: Pipeline, asset: str, examine: Callable[[Location], _Outcome]) -> dg.AssetChecksDefinition:
@@ -92,14 +108,14 @@ def _define(pipeline: Pipeline, asset: str, examine: Callable[[Location], _Outco
     def check(
         context: dg.AssetCheckExecutionContext, lab: Lab
     ) -> Iterator[dg.AssetCheckResult | dg.AssetCheckEvaluation]:
-        is_one = context.has_partition_key
-        keys = [context.partition_key] if is_one else context.instance.get_dynamic_partitions(pipeline.name)
         with plain_failures(context):
             config = lab.load()
-            found = {key: examine(place) for key in keys if (place := _place(config, asset, key))}
-        if is_one:
-            yield dg.AssetCheckResult(**next(iter(found.values()), _NOTHING).fields)
+            place = _place(config, asset, context.partition_key) if context.has_partition_key else None
+            own = examine(place) if place else _NOTHING
+        if context.has_partition_key:
+            yield dg.AssetCheckResult(**own.fields)
             return
+        found = _of_each(config, asset, context.instance.get_dynamic_partitions(pipeline.name), examine)
         # The Checks tab launches a run without a partition. It is about all of them.
         for key, outcome in (*found.items(), (None, _summary(found))):
             target = _latest(context.instance, spec.asset_key, key)
@@ -123,4 +139,6 @@ def _latest(instance: dg.DagsterInstance, asset: dg.AssetKey, key: str | None) -
 
 
 _BY_NAME = {one.__name__: one for one in (episodes_complete, loads_in_lerobot, data_quality)}
-CHECKS = [_define(DATASETS, asset, _BY_NAME[name]) for asset, names in DATASETS.checks.items() for name in names]
+CHECKS = [
+    _define(one, asset, _BY_NAME[name]) for one in PIPELINES for asset, names in one.checks.items() for name in names
+]

@@ -59,7 +59,9 @@ class History:
         keys: set[str] = set()
         for backfill in self._instance.get_backfills(BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED])):
             if not (data := backfill.asset_backfill_data):
-                keys.update(backfill.partition_names or ())
+                launched = self._instance.get_runs(dg.RunsFilter.for_backfill(backfill.backfill_id))
+                waiting = {*(backfill.partition_names or ())} - {run.tags.get(PARTITION_TAG) for run in launched}
+                keys.update(filter(None, waiting))
                 continue
             for asset, subset in (data.target_subset - data.requested_subset).partitions_subsets_by_asset_key.items():
                 keys.update(subset.get_partition_keys() if asset.to_user_string() in self._pipeline.assets else ())
@@ -110,6 +112,10 @@ class History:
             fault = Outcome.INPUT if run.tags.get(FAULT_TAG) == Outcome.INPUT else Outcome.PASSING
             attempts.append(Attempt(outcomes.get(run.status, fault), _sight(seen) if seen else None, ended))
         return attempts
+
+    def successes(self, key: str) -> list[float]:
+        """When its last few successful runs ended."""
+        return [one.end_time or 0 for one in self._records(key, 10) if one.dagster_run.is_success]
 
     def left_only_checks(self, key: str) -> bool:
         """Whether the last run had materialized all its assets when it ended."""

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,9 +23,10 @@ from robodata_pipelines.lab.config import LabDataset
 from robodata_pipelines.lab.steps import Applied
 from robodata_pipelines.operations.inspect import Look
 from robodata_pipelines.operations.stats import StatsResult
+from robodata_pipelines.published.manifest import require_manifest
 from robodata_pipelines.remarks import render
 from robodata_pipelines.settings.files import folder_layers
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings, MergeSettings
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100
@@ -108,6 +110,15 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
         rows = [(move.source, move.old, "removed" if move.new is None else move.new) for move in result.moved]
         shown["changed_indices"] = table(["Source", "Old index", "New index"], rows)
     return shown
+
+
+def of_merge(result: BuildResult, dataset: Dataset, settings: MergeSettings) -> Metadata:
+    members = Counter(record.lineage.member for record in require_manifest(dataset.root).episodes)
+    shown = of_build(result, dataset) | {"members": table(["Member", "Episodes"], list(members.items()))}
+    if held := result.holdout:
+        shown |= {"held_out_episodes": held.episodes, "held_out_path": dg.MetadataValue.path(held.path)}
+    values = settings.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+    return shown | {"settings": dg.MetadataValue.md(_yaml(values))}
 
 
 def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:

@@ -53,7 +53,14 @@ def recipes_of_recordings(
     """By part: the recipe that format 1 gave it, which was a dump of these objects."""
 
     def dumped(column: Column) -> dict[str, Any]:
-        return {key: value for key, value in asdict(column).items() if key in _COLUMN[column.is_video :]}
+        values = {key: value for key, value in asdict(column).items() if key in _COLUMN[column.is_video :]}
+        inputs = [{"key": one.key, "part": one.part} for one in column.inputs]
+        # What that release could not do must not pass for anything that it made.
+        return (
+            values
+            | {"inputs": inputs}
+            | ({"new": column.step} if column.change or any(one.picks for one in column.inputs) else {})
+        )
 
     table = fingerprint([dumped(column) for column in columns if not column.is_video], timing, marks_success)
     videos = (column for column in columns if column.is_video)

@@ -42,6 +42,8 @@ class Part:
     """By feature for pictures in a table, and under '' for a video."""
     span: tuple[float, float] | None = None
     """For a copied video: when it starts and stops in its file, in seconds."""
+    margins: tuple[int, int] = (0, 0)
+    """For a copied video: the episode's unused frames before and after the span. A cut takes them along."""
     whole_digest: str = ""
     """Of all its source's pictures, where `digest` covers only a sample."""
 
@@ -49,6 +51,20 @@ class Part:
     def is_piece(self) -> bool:
         """Whether it was made, but is not published yet."""
         return "/" not in self.file
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """What is known of an episode's past. Each build hands it on to the next."""
+
+    identity: str = ""
+    """A fingerprint of its action and state as they were recorded. Empty if its rows here are still those."""
+    original: str = ""
+    """Its source in the build before, where that was robodata's too."""
+    member: str = ""
+    """In a merge: the member that it came from."""
+    trimmed: tuple[int, int] = (0, 0)
+    """How many frames this build's `trim` has cut from its start and from its end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +87,7 @@ class EpisodeRecord:
     """It is kept from another source, or from a subfolder whose settings are gone. So it keeps its task."""
     reading: str = ""
     """With the signature, it covers all that the parts were made from."""
+    lineage: Lineage = field(default_factory=Lineage)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +107,10 @@ class Origin:
 
     place: str
     state: str
+    member: str = ""
+    """Its name in a merge."""
+    home: str = ""
+    """For a lab's dataset in a merge: where it is converted to. Its crop counts as the same source."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +133,7 @@ class Basis:
     is_settling: bool = False
     """Whether time alone can make one of the `waiting` episodes ready."""
     set_aside: tuple[Remark, ...] = ()
+    has_holdout: bool = False
     is_handed_on: bool = False
     """Whether an older release or a command has made the version, so that Dagster's history is not held to it."""
 
@@ -153,6 +175,8 @@ class ManifestRoot:
     """The image features whose values are classes."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The source keys of each feature."""
+    left_out: list[str] = field(default_factory=list)
+    """The episodes that settings have left out, here or in a build before, by their original sources."""
     bases: dict[str, Basis] = field(default_factory=dict)
     """By step of a lab's pipeline. A build by command hands them on as they are."""
     episode_lists: list[str] = field(default_factory=list)

@@ -108,6 +108,9 @@ class RawEpisode:
     """What settings may call it beside its source, if that does not follow from its file and label."""
     reading: str = ""
     """A fingerprint of whatever else decides what its files are read as, such as a zarr array's metadata."""
+    identity: str = ""
+    original: str = ""
+    """As an `EpisodeRecord` has them, for an episode of a dataset that robodata made."""
 
     @property
     def source(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.settings.functions import look_in
 from robodata_pipelines.settings.layers import (
     GivenSettings,
     KeyPath,
@@ -18,7 +19,7 @@ from robodata_pipelines.settings.layers import (
     overridden,
 )
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import locate
 
 SETTINGS_FILES = ("dataset.yaml", "dataset.yml")
@@ -98,7 +99,7 @@ class _NodeReader:
             is_pasted = not path and key in _MAY_REPEAT and key in values
             if key in values and not is_pasted:
                 error = self._error(key_node, f"'{key}' is given twice. Keep one")
-                if path[:1] != ("datasets",):
+                if path[:1] not in (("datasets",), ("merges",)):
                     raise error
                 self.faults[(*path, key)[:2]] = error
             if key_node.tag.endswith(":merge"):
@@ -129,7 +130,16 @@ def folder_layers(source: Location) -> list[Layer]:
     found = [(source / name, content) for name in SETTINGS_FILES if (content := (source / name).read_if_present())]
     if len(found) > 1:
         raise RobodataError(f"{source} has both {' and '.join(SETTINGS_FILES)}. Keep one.")
-    return [parse(content, str(file)) for file, content in found]
+    layers = [parse(content, str(file)) for file, content in found]
+    for layer in layers:
+        features = layer.values.get("features")
+        for name, feature in features.items() if isinstance(features, Mapping) else ():
+            if isinstance(feature, Mapping) and "function" in feature:
+                raise RobodataError(
+                    f"{layer.where(('features', name, 'function'))}: `function` runs code, so it is never taken from "
+                    "a file among recordings or inside a dataset. It belongs in robodata.yaml or in --config."
+                )
+    return layers
 
 
 def config_layers(path: str | os.PathLike[str] | None, options: Mapping[str, Any] | None) -> list[Layer]:
@@ -137,6 +147,8 @@ def config_layers(path: str | os.PathLike[str] | None, options: Mapping[str, Any
     content = locate(path, options).read_if_present() if path else None
     if path and content is None:
         raise RobodataError(f"The settings file {path} does not exist. Check the path.")
+    if path and isinstance(file := locate(path, options), LocalLocation):
+        look_in(file.path.parent)
     return [parse(content, str(path))] if content else []
 
 

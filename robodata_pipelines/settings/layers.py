@@ -104,7 +104,11 @@ _SHAPES = {
 def _explain(error: ValidationError, layers: Sequence[Layer]) -> str:
     # Of the branches of a union, the one that got furthest is the one that was meant.
     problem = max(error.errors(), key=lambda item: len(item["loc"]))
-    path = tuple(part for part in problem["loc"] if isinstance(part, str) and not re.match(r"(tuple|dict)\[", part))
+    path = tuple(
+        part
+        for part in problem["loc"]
+        if isinstance(part, str) and not re.match(r"(tuple|dict)\[|(str|bool|int|float)$", part)
+    )
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
         path = (*path, cause.key)
@@ -125,6 +129,7 @@ def overridden(settings: DatasetSettings, layers: Sequence[Layer]) -> DatasetSet
     """Finished settings with further layers on top. What came from `defaults` and is not replaced still does."""
     result = validate(DatasetSettings, [layer_of(settings), *layers])
     result._inherited = settings._inherited - {path for layer in layers for path in _paths(layer.values)}
+    result._is_member = settings._is_member
     return result
 
 

@@ -39,7 +39,7 @@ def parse_rate(value: object) -> Fraction:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 def _lowered(value: object) -> object:
@@ -49,6 +49,8 @@ def _lowered(value: object) -> object:
 Rate = Annotated[Fraction, PlainValidator(parse_rate), PlainSerializer(str)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Numbers = Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(_listed)]
+Wanted = Annotated[tuple[str | bool | int | float, ...], BeforeValidator(_listed), Field(min_length=1)]
 Side = Annotated[int, Field(gt=0, le=MAX_PICTURE_SIDE)]
 Offset = Annotated[int, Field(ge=0)]
 Size = tuple[Side, Side]
@@ -62,6 +64,7 @@ NumberType = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"
 ]
 
+ROTATIONS = ("quat_xyzw", "quat_wxyz", "rotvec", "euler_xyz", "matrix", "rot6d", "rot6d_rows")
 DEFAULT_CROP_SIZE = (128, 128)
 SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
 SHAPING = (
@@ -132,12 +135,58 @@ class CameraSettings(Options):
         return int(top[1])
 
 
+class RotationSettings(Options):
+    """`rotation`: the form that a feature's rotation has, and the one that it gets."""
+
+    source: str = Field(alias="from")
+    to: str
+    axes: str | None = None
+    at: Offset | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_forms(cls, values: Any) -> Any:
+        """`euler` with `axes: xyz` is `euler_xyz`. The axes keep their case, which says whether they turn along."""
+        if not isinstance(values, dict):
+            return values
+        forms = {}
+        for key in ("source" if "source" in values else "from", "to"):
+            text = str(values.get(key, "")).strip()
+            euler = re.fullmatch(r"euler[_ :-]?([xyz]{3}|)", text, re.IGNORECASE)
+            axes = euler and (euler[1] or str(values.get("axes") or ""))
+            if euler and not re.fullmatch(r"(?!.*(.)\1)([xyz]{3}|[XYZ]{3})", axes or ""):
+                raise ValueError("Euler angles need their axes: euler_xyz for fixed ones, euler_XYZ for moving ones")
+            if not euler and text.lower() not in ROTATIONS:
+                raise ValueError(f"`{key}` is {text!r}, which is no form of rotation. {suggest(text, ROTATIONS)}")
+            forms[key] = f"euler_{axes}" if euler else text.lower()
+        return values | forms
+
+
 class FeatureSettings(Options):
-    """One entry of `features`: the keys that a numeric feature is joined from, its type and its names."""
+    """One entry of `features`: the keys that a numeric feature is joined from, and what is done to its values."""
 
     sources: Texts = Field(default=(), alias="from")
     dtype: NumberType | None = None
     names: Texts | None = None
+    scale: Numbers = ()
+    offset: Numbers = ()
+    rotation: RotationSettings | None = None
+    function: str | None = None
+
+    @field_validator("function")
+    @classmethod
+    def _module_and_name(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
+            raise ValueError(f"write it as module:name, such as my_lab.filters:smooth, not {value!r}")
+        return value
+
+
+class TrimSettings(Options):
+    """`trim`: which idle ends of an episode are cut, and how much of them stays."""
+
+    start: bool = True
+    end: bool = False
+    margin_seconds: float = Field(default=0.2, ge=0, le=3600)
 
 
 class StatsSettings(Options):
@@ -182,6 +231,8 @@ class DatasetSettings(Options):
     episode_length: int | None = Field(default=None, gt=0)
     exclude: Texts = ()
     only_successful: bool = False
+    where: dict[str, Wanted] = {}
+    trim: TrimSettings | None = None
     strict: bool = False
     missing_chunks: Annotated[Literal["refuse", "zeros"], Lowered] = "refuse"
 
@@ -211,14 +262,16 @@ class DatasetSettings(Options):
     _folders: dict[str, "DatasetSettings"] = PrivateAttr(default_factory=dict)
     """The settings for what lies below each subfolder that has a dataset.yaml."""
 
+    _is_member: bool = PrivateAttr(default=False)
+
     @field_validator("split_on")
     @classmethod
     def _keywords_in_any_case(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return value and tuple(one.lower() if one.lower() in ("none", "names") else one for one in value)
 
-    @field_validator("crop", mode="before")
+    @field_validator("crop", "trim", mode="before")
     @classmethod
-    def _crop_switch(cls, value: object) -> object:
+    def _switch(cls, value: object) -> object:
         if isinstance(value, bool | str):
             return {"false": None, "no": None, "off": None, "true": {}, "yes": {}, "on": {}}.get(
                 str(value).lower(), value
@@ -229,6 +282,15 @@ class DatasetSettings(Options):
         """Whether a value comes from `defaults`, which is written for many datasets and so binds less."""
         return path in self._inherited
 
+    @property
+    def is_member(self) -> bool:
+        """Whether these are the settings of one member of a merge."""
+        return self._is_member
+
+    def is_shared(self, *path: str) -> bool:
+        """Whether a value was written for all members of a merge, and so need not apply to this one."""
+        return self._is_member and self.inherited(*path)
+
     def given(self, name: str) -> bool:
         """Whether a setting was written for this very dataset."""
         return name in self.model_fields_set and not self.inherited(name)
@@ -237,6 +299,7 @@ class DatasetSettings(Options):
         """These settings as they are, and all others at their defaults."""
         kept = type(self).model_validate({name: getattr(self, name) for name in self.model_fields_set & {*names}})
         kept._inherited = frozenset(path for path in self._inherited if path[0] in names)
+        kept._is_member = self._is_member
         return kept
 
     def at(self, path: str) -> "DatasetSettings":
@@ -252,6 +315,21 @@ class DatasetSettings(Options):
         return {"exclude": Patterns(self.exclude), "tasks": Patterns(self.tasks)}
 
 
+class MergeSettings(DatasetSettings):
+    """One entry of `merges`: its own keys, and the dataset settings for all its members. `merges.py` reads `from`."""
+
+    members: Any = Field(default=None, alias="from")
+    cropped: bool = False
+    holdout: float = Field(default=0, ge=0, lt=1)
+
+    @field_validator("holdout", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object) -> object:
+        """Such as 0,1 or 10%."""
+        typed = re.fullmatch(r"(\d*[.,]?\d+)\s*(%?)", value.strip()) if isinstance(value, str) else None
+        return float(typed[1].replace(",", ".")) / (100 if typed[2] else 1) if typed else value
+
+
 class LabSettings(Options):
     """robodata.yaml. Dataset settings stay unparsed here, so that one dataset's mistake stops no other."""
 
@@ -265,3 +343,4 @@ class LabSettings(Options):
     storage_options: dict[str, Any] = {}
     defaults: Any = None
     datasets: dict[str, Any] = {}
+    merges: dict[str, Any] = {}

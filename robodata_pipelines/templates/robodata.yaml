@@ -1,7 +1,7 @@
 # Relative paths start from this file. Every setting is described in docs/settings.md.
 
 raw: data/raw        # Each folder or recording directly inside is a dataset. A path or an s3:// URL.
-output: data         # Gets lerobot/<name> and cropped/<name>.
+output: data         # Gets lerobot/<name>, cropped/<name> and merged/<name>.
 settle_seconds: 30   # Automatic runs leave an episode that may still be growing for later.
 
 # For every dataset. A frame rate is never guessed: give one if your recordings do not store it.
@@ -11,3 +11,7 @@ defaults:
 # For one dataset. A dataset.yaml in its folder outranks this.
 datasets:
   # pick_cube: {fps: 50, task: Pick up the cube., crop: {resize_size: [96, 96]}}
+
+# Training sets from several datasets: see docs/training-sets.md.
+merges:
+  # cubes: {from: [pick_*, /mnt/partner/pick], holdout: 0.1}

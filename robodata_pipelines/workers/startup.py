@@ -12,9 +12,9 @@ from robodata_pipelines.workers.tasks import Workers
 _early: list[LocalWorkers] = []
 
 
-def open_workers(count: int | None, scheduler: str | None, source: Location | None = None) -> Workers:
-    """No other process can see a `source` that lies in this one's memory."""
-    count = 0 if str(source).startswith("memory://") else count
+def open_workers(count: int | None, scheduler: str | None, *sources: Location) -> Workers:
+    """No other process can see a source that lies in this one's memory."""
+    count = 0 if any(str(source).startswith("memory://") for source in sources) else count
     if count is not None and count < 0:
         raise RobodataError(f"`workers` must be 0 (this process) or more, not {count}.")
     if scheduler:

@@ -51,6 +51,7 @@ def test_it_waits_for_a_growing_file_and_notices_a_touch_only_once(lab):
     lab.configure(settle_seconds=600)
     status, found = build()
     assert (status, found["arm"]["waiting"], lab.output("arm").holds(THREE)) == (0, ["episode_3.hdf5"], True)
+    assert build()[1]["arm"]["waiting"] == ["episode_3.hdf5"]
     lab.configure()
     assert build()[1]["arm"]["converted"] == 1
     os.utime(lab.raw / "arm/episode_0.hdf5")
@@ -59,9 +60,12 @@ def test_it_waits_for_a_growing_file_and_notices_a_touch_only_once(lab):
         ("skipped", 0),
     ]
     (lab.folder / f"data/cropped/arm/videos/{TOP}/chunk-000/file-000.mp4").unlink()
-    shutil.rmtree(lab.raw / "arm")
     assert list(build()[1]["arm"]["reasons"]) == ["cropped_dataset"]
     assert len(lab.output("arm", "cropped")[TOP]) == 24
+    shutil.rmtree(lab.raw / "arm")
+    assert build()[0] == 0
+    (lab.folder / f"data/lerobot/arm/videos/{TOP}/chunk-000/file-000.mp4").unlink()
+    assert "has lost files, and its recordings are gone" in build()[1]["arm"]["error"]
 
 
 def test_beside_dagster_whose_ui_catches_up_without_encoding(lab, encodings):

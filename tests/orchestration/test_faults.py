@@ -14,7 +14,8 @@ from robodata_pipelines.lab import situation, steps
 from robodata_pipelines.orchestration import planner
 from robodata_pipelines.storage.disk_store import DiskStore
 from tests.support.lab import ALL, check, failure, shown
-from tests.support.recordings import THREE, add_aloha, aloha, vectors
+from tests.support.reading import command
+from tests.support.recordings import THREE, TOP, add_aloha, aloha, vectors
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,27 @@ def test_terminate_holds_until_the_input_changes_or_the_night(lab, by_hand):
     lab.terminated({"dagster/partition": "arm"} if by_hand else lab.tick()["arm"].tags)
     add_aloha(lab.raw / "arm", 1)
     assert lab.wanted() == {"arm": ALL}
+    lab.terminated({"dagster/partition": "arm"} if by_hand else lab.tick()["arm"].tags)
+    assert lab.wanted() == {}
+    assert command("build").returncode == 0
+    assert lab.wanted() == {"arm": ALL}
+    lab.configure(defaults={"fsp": 10})
+    assert "Did you mean 'fps'" in failure(lab.catch_up()["arm"])
+
+
+def test_a_parked_dataset_starts_again_when_its_output_is_mended_or_found_damaged(lab):
+    aloha(lab.raw / "arm", [3] * 6)
+    lab.configure(max_failures=1)
+    lab.catch_up()
+    for number in range(4):
+        (lab.raw / f"arm/episode_{number}.hdf5").unlink()
+    assert ("allow_removal" in failure(lab.catch_up()["arm"]), lab.wanted(), lab.nightly()) == (True, {}, [])
+    assert command("convert", lab.raw / "arm", lab.folder / "data/lerobot/arm", "--allow-removal").returncode == 0
+    assert (lab.catch_up()["arm"].success, lab.wanted()) == (True, {})
+    (lab.folder / f"data/lerobot/arm/videos/{TOP}/chunk-000/file-000.mp4").unlink()
+    lab.configure(max_failures=1, datasets={"arm": {"crop": {"resize_size": [16, 16]}}})
+    assert not lab.catch_up()["arm"].success
+    assert lab.launch(*lab.nightly()).success
 
 
 def test_the_checks_run_after_a_run_was_cancelled_past_its_last_asset(lab):
@@ -129,20 +151,21 @@ def test_an_invalid_robodata_yaml_and_a_lost_mount_show_on_every_partition(lab):
     assert (red(lab), lab.wanted()) == (["a", "b"], {})
     (lab.folder / "robodata.yaml").write_text(good)
     lab.raw.rename(lab.folder / "away")
-    assert ["disk is mounted" in failure(one) for one in lab.catch_up().values()] == [True, True]
+    assert ["mounted.\nThe sensor tries again" in failure(one) for one in lab.catch_up().values()] == [True, True]
     (lab.folder / "away").rename(lab.raw)
     lab.catch_up()
     assert (red(lab), lab.wanted()) == ([], {})
 
 
 def test_an_archived_dataset_is_skipped_and_can_be_retired(lab):
-    aloha(lab.raw / "arm")
+    (aloha(lab.raw / "arm") / "dataset.yaml").write_text("crop: {resize_size: [32, 32]}")
     lab.catch_up()
     shutil.rmtree(lab.raw / "arm")
     assert lab.wanted() == {}
     result = lab.run("arm")
     assert "delete its partition" in shown(result, "lerobot_dataset")["reason"]
     assert (result.success, lab.output("arm").holds(THREE), lab.wanted()) == (True, True, {})
+    assert lab.output("arm", "cropped")[TOP].shape == (18, 32, 32, 3)
     assert lab.run("never_built").success
     lab.instance.delete_dynamic_partition("datasets", "arm")
     assert (lab.wanted(), lab.nightly()) == ({}, [])

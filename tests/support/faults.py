@@ -2,7 +2,7 @@
 
     python -m tests.support.faults kill|full exchange|renames SOURCE DESTINATION
 
-It forks for each n that it reads from stdin, and answers with the exit status, so that imports are paid once.
+A SOURCE of the form A+B is merged. It forks for each n that it reads from stdin, and answers with the exit status, so that imports are paid once.
 """
 
 import errno
@@ -16,7 +16,7 @@ import av  # noqa: F401
 import cv2  # noqa: F401
 import h5py  # noqa: F401
 
-from robodata_pipelines import RobodataError, convert
+from robodata_pipelines import RobodataError, convert, merge
 from robodata_pipelines.storage import disk_store
 from robodata_pipelines.workers.local import preload
 
@@ -45,7 +45,10 @@ def build(fault, point, source, destination):
 
     sys.addaudithook(count)
     try:
-        convert(source, destination, {"keep_versions": 2}, fps=30, workers=0)
+        if "+" in source:
+            merge(source.split("+"), destination, {"keep_versions": 2, "fps": 30}, holdout=0.5, workers=0)
+        else:
+            convert(source, destination, {"keep_versions": 2}, fps=30, workers=0)
     except RobodataError as error:
         return 1 if "No space left" in str(error) else 2
     return 0

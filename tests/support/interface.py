@@ -54,5 +54,7 @@ def describe(app, definitions, settings_models):
     named = (*graph.get_all_asset_keys(), *graph.asset_check_keys)
     found |= {f"dagster {one.to_user_string()}": "asset or check" for one in named}
     triggers = (*repository.sensor_defs, *repository.schedule_defs)
-    found |= {f"dagster {one.name}": one.job_name for one in triggers}
+    found |= {
+        f"dagster {one.name}": one.targets[0].job_name if hasattr(one, "targets") else one.job_name for one in triggers
+    }
     return json.loads(json.dumps(found))

@@ -34,11 +34,11 @@ class Lab:
         self.cursor, self.skipped = result.cursor, result.skip_message
         return {request.partition_key: request for request in result.run_requests}
 
-    def nightly(self):
+    def nightly(self, schedule=nightly_backfill):
         with dg.build_schedule_context(
             instance=self.instance, repository_def=defs.get_repository_def(), resources=defs.resources
         ) as context:
-            return nightly_backfill.evaluate_tick(context).run_requests or []
+            return schedule.evaluate_tick(context).run_requests or []
 
     def wanted(self):
         return {

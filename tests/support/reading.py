@@ -78,6 +78,13 @@ class Output:
     def numbers(self, camera=TOP):
         return [number_in(picture) for picture in self[camera]]
 
+    @property
+    def takes(self):
+        """Each episode's number and its first frame's, from its rows, which its pictures are checked against."""
+        first = self["action"][:, 0]
+        assert self.numbers() == first.tolist()
+        return [divmod(int(first[episode["dataset_from_index"]]), 1000) for episode in self.episodes]
+
     def holds(self, episodes, camera=TOP):
         """Whether its rows and pictures are those of these pairs of episode number and length, in this order."""
         expected = np.concatenate([ids(*episode) for episode in episodes]).tolist()
@@ -98,6 +105,12 @@ def convert(source, destination=None, settings=None, **options):
 def crop(source, destination=None, **options):
     destination = destination or source.parent / "cropped"
     return Output(destination, robodata.crop(source, destination, **{"workers": 0} | options))
+
+
+def merge(sources, destination, settings=None, **options):
+    return Output(
+        destination, robodata.merge(sources, destination, {"fps": 30} | (settings or {}), **{"workers": 0} | options)
+    )
 
 
 def snapshot(root):

@@ -111,3 +111,11 @@ def age(path, seconds=3600):
     """Makes a recording look as if it had been quiet."""
     for one in (path, *path.rglob("*")):
         os.utime(one, (time.time() - seconds,) * 2)
+
+
+def hesitant(episode, idle, moving, after=0):
+    """An arm that rests, moves and rests. `number` has the frames' numbers, since the action may not change."""
+    steps = np.clip(np.arange(idle + moving + after) - idle, 0, moving)[:, None]
+    joints = (episode + steps * np.array([0.1, -0.05, 0.02])).astype(np.float32)
+    numbers = ids(episode, len(joints))
+    return {"action": joints, "state": joints / 2 + 1, "number": numbers.astype(np.float32), "top": paint(numbers)}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
+from robodata_pipelines.recordings.mapping.values import Change
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
 from robodata_pipelines.remarks import Remark, warning
@@ -31,6 +32,12 @@ class KeySlice:
     key: str
     part: tuple[int | None, int | None, int | None] | None = None
     """A slice of the last axis."""
+    picks: tuple[int, ...] = ()
+    """Or places on it, which were given as the names of joints."""
+
+    @property
+    def index(self) -> slice | list[int] | None:
+        return list(self.picks) or (self.part and slice(*self.part))
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,11 @@ class Column:
     """Whether it is a feature of a LeRobot dataset whose values no setting changes."""
     is_named: bool = False
     """Whether `rename` or `features` names it."""
+    change: Change | None = None
+
+    @property
+    def unchanged(self) -> "Column":
+        return replace(self, change=None, shape=self.change.source, dtype="float64") if self.change else self
 
     @cached_property
     def is_vital(self) -> bool:
@@ -86,8 +98,9 @@ class Column:
     @property
     def step(self) -> RecipeStep:
         """Names and units only label the data, so changing them makes nothing again."""
-        keys, picture = [(one.key, one.part) for one in self.inputs], self.picture and self.picture.step
-        return step("column", 1, self, "kind", "shape", "dtype", "ahead", "as_stored", keys=keys, picture=picture)
+        keys = [(one.key, {"picks": one.picks} if one.picks else one.part) for one in self.inputs]
+        steps = {"picture": self.picture and self.picture.step, "change": self.change and self.change.step}
+        return step("column", 1, self, "kind", "shape", "dtype", "ahead", "as_stored", keys=keys, **steps)
 
 
 class FourthChannelVariesError(Exception):
@@ -103,9 +116,12 @@ class Reading:
     length: int
     every_nth: int
     sampled: bool
+    first: int = 0
+    """How many frames `trim` has cut from the start."""
     warnings: list[Remark] = field(default_factory=list)
     _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
     _whole: dict[str, Hasher] = field(default_factory=dict)
+    _episodes: dict[str, Array] = field(default_factory=dict)
     _brightest: dict[str, float] = field(default_factory=dict)
 
     def _blocks(self, column: Column, number: int, frames: range) -> Iterator[Array]:
@@ -113,8 +129,8 @@ class Reading:
         hasher = self._hashers.setdefault((column.name, number), Hasher(f"{stream.dtype} {stream.shape}".encode()))
         wanted = self._digested(column)
         rows = range(
-            (frames.start + column.ahead) * self.every_nth,
-            (frames.stop + column.ahead) * self.every_nth,
+            (self.first + frames.start + column.ahead) * self.every_nth,
+            (self.first + frames.stop + column.ahead) * self.every_nth,
             self.every_nth,
         )
         position = frames.start
@@ -151,6 +167,29 @@ class Reading:
         """A numeric or text column."""
         if column.picture:
             return np.stack(list(self.pictures(column, frames))).reshape(-1, *column.shape)
+        if not column.change:
+            return self._joined(column, frames, column.dtype).reshape(-1, *column.shape)
+        if not column.change.function:
+            return self._fitted(column, self.changed(column, frames))
+        if column.name not in self._episodes:
+            self._episodes[column.name] = self._fitted(column, self.changed(column, range(self.length)))
+        return self._episodes[column.name][frames.start : frames.stop]
+
+    def changed(self, column: Column, frames: range) -> Array:
+        """In whatever type and shape the change leaves them."""
+        assert column.change
+        dtype = np.result_type(*(self.streams[source.key].dtype for source in column.inputs)).name
+        return column.change(self._joined(column, frames, dtype), column.name)
+
+    def _fitted(self, column: Column, values: Array) -> Array:
+        if values.shape[1:] != column.shape:
+            raise BadEpisodeError(
+                f"the function gave '{column.name}' rows of shape {list(values.shape[1:])}, but {list(column.shape)} "
+                "in another episode. Mend it"
+            )
+        return exact_cast(values, column.dtype, column.name)
+
+    def _joined(self, column: Column, frames: range, dtype: str) -> Array:
         parts = []
         for number, source in enumerate(column.inputs):
             stream = self.streams[source.key]
@@ -159,12 +198,10 @@ class Reading:
             except BadEpisodeError as error:
                 error.key = source.key
                 raise
-            if source.part:
-                values = values.reshape(len(values), *(stream.shape or (1,)))[..., slice(*source.part)]
-            parts.append(values if column.kind == "text" else exact_cast(values, column.dtype, source.key))
-        if len(parts) > 1:
-            parts = [np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)]
-        return parts[0].reshape(-1, *column.shape)
+            if source.index:
+                values = values.reshape(len(values), *(stream.shape or (1,)))[..., source.index]
+            parts.append(values if column.kind == "text" else exact_cast(values, dtype, source.key))
+        return np.hstack([part.reshape(len(part), -1) for part in parts]) if len(parts) > 1 else parts[0]
 
     def pictures(self, column: Column, frames: range) -> Iterator[Array]:
         stream = self.streams[column.inputs[0].key]
@@ -189,7 +226,7 @@ class Reading:
             return self._converted(column, decoded(stream, rows))
         except BadEpisodeError as error:
             if len(rows) == 1:
-                raise BadEpisodeError(f"'{stream.key}', row {first * self.every_nth}: {error}") from None
+                raise BadEpisodeError(f"'{stream.key}', row {(self.first + first) * self.every_nth}: {error}") from None
         return [self._batch(column, stream, rows[row : row + 1], first + row)[0] for row in range(len(rows))]
 
     def _converted(self, column: Column, rows: Array) -> list[Array]:

@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from robodata_pipelines.errors import BadEpisodeError, some
+from robodata_pipelines.errors import BadEpisodeError, some, suggest
 from robodata_pipelines.pixels import check_size
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, apparent_kind, geometry
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.mapping.selection import specificity
+from robodata_pipelines.recordings.mapping.values import Change
 from robodata_pipelines.recordings.model import DROPPED, Facts, Omission, Stream
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
 
 STATE, ACTION = "observation.state", "action"
 _SLICED = re.compile(r"(.+?)\s*\[\s*(?:(?::|\.\.\.)\s*,\s*)?(-?\d+|-?\d*\s*:\s*-?\d*(?::-?[1-9]\d*)?)\s*\]")
+_NAMED = re.compile(r"(.+?)\s*\[([^][]+)\]")
 _JOINTS = re.compile(r"qpos|qvel|joint|effort|state|action", re.IGNORECASE)
 _LACKING = {
     STATE: "No array is evidently the robot's state, and most policies need one. Set "
@@ -50,10 +52,10 @@ def names_stream(pattern: str, stream: Stream, *other_names: str) -> bool:
 
 
 def parse_slice(text: str) -> KeySlice:
-    """`qpos`, `qpos[3]` or `qpos[0:6]`."""
+    """`qpos`, `qpos[3]` or `qpos[0:6]`. Of `qpos[waist,elbow]` it gives just the key."""
     sliced = _SLICED.fullmatch(text)
     if not sliced:
-        return KeySlice(text)
+        return KeySlice(named[1] if (named := _NAMED.fullmatch(text)) else text)
     numbers = [int(part) if part.strip() else None for part in sliced[2].split(":")]
     if len(numbers) == 1:
         numbers.append((numbers[0] or 0) + 1 or None)
@@ -206,6 +208,8 @@ class Mapper:
                 if not kept or any(abs(end or 0) > shape[-1] for end in source.part[:2]):
                     raise BadEpisodeError(f"'{name}' slices '{source.key}' outside its {shape[-1]} values. Correct it")
                 shape, own = (*shape[:-1], len(kept)), own[slice(*source.part)]
+            elif source.picks:
+                shape, own = (*shape[:-1], len(source.picks)), tuple(own[place] for place in source.picks if own)
             shapes.append(shape)
             size = math.prod(shape)
             numbered = [f"{source.key.rsplit('/', 1)[-1]}_{index}" for index in range(size)] if len(inputs) > 1 else []
@@ -237,11 +241,26 @@ class Mapper:
                     f"'{name}' is made from '{source.key}', which is none of its numeric keys with a row for each "
                     f"step ({some(self._streams, 30)}). Correct `features`"
                 )
-            inputs.append(replace(source, key=found[0]))
+            is_named = source.key != text and not source.part
+            inputs.append(replace(source, key=found[0], picks=self._picks(text, found[0]) if is_named else ()))
         self._add(self._numbers(name, inputs))
         self._commands |= {source.key for source in inputs if name == ACTION}
-        if len(inputs) == 1 and not inputs[0].part and self._is_used_up(inputs[0].key, name):
+        if len(inputs) == 1 and not inputs[0].index and self._is_used_up(inputs[0].key, name):
             self._consumed.add(inputs[0].key)
+
+    def _picks(self, text: str, key: str) -> tuple[int, ...]:
+        """The places of the joints that `qpos[waist,elbow]` names. Numbers may stand among them."""
+        names, width = self._names(self._streams[key]), (self._streams[key].shape or (1,))[-1]
+        picks = []
+        for word in (word.strip().strip("'\"") for word in text[text.rindex("[") + 1 : -1].split(",")):
+            if names.count(word) == 1:
+                picks.append(names.index(word))
+            elif word.isdecimal() and int(word) < width:
+                picks.append(int(word))
+            else:
+                known = suggest(word, names) if names else "Its values have no names: give their numbers."
+                raise BadEpisodeError(f"'{key}' has no single value named '{word}'. {known.rstrip('.')}")
+        return tuple(picks)
 
     def _is_used_up(self, key: str, name: str) -> bool:
         """Whether a key that is all of the feature `name` becomes no feature of its own."""
@@ -357,7 +376,7 @@ class Mapper:
             if STATE not in columns:
                 raise BadEpisodeError(f"`action_from_next_state` needs '{STATE}'. Define it under `features`")
             self._add(replace(columns[STATE], name=ACTION, ahead=1, as_stored=False))
-        for name in settings.features:
+        for name in (name for name in settings.features if name != STATE):
             self._adjust(name)
         if not columns:
             raise BadEpisodeError("nothing is left of it to convert. Check `drop`")
@@ -372,6 +391,8 @@ class Mapper:
         self._mapped.used.add(("features", name))
         if column.kind != "numeric":
             raise BadEpisodeError(f"`features` sets '{name}', which is not numeric. Use `cameras` for pictures")
+        if change := Change.checked(name, feature, column.shape):
+            column = self._changed(column, change)
         if feature.names and len(feature.names) != column.shape[-1]:
             raise BadEpisodeError(
                 f"`features` gives '{name}' {len(feature.names)} names for {column.shape[-1]} values. Correct them"
@@ -380,3 +401,18 @@ class Mapper:
         self._columns[name] = replace(
             column, dtype=dtype, names=names, as_stored=column.as_stored and dtype == column.dtype
         )
+
+    def _changed(self, column: Column, change: Change) -> Column:
+        if column.picture or column.change:
+            why = "follows a camera" if column.picture else f"is the next '{STATE}', whose values are changed already"
+            raise BadEpisodeError(f"`features` changes the values of '{column.name}', which {why}. Remove that")
+        dtype = column.dtype if column.dtype.startswith("float") else "float32"
+        changed = replace(
+            column, change=change, shape=change.shape, dtype=dtype, names=change.renamed(column.names), as_stored=False
+        )
+        if not change.function:
+            return changed
+        shape, returned = self._sampler.returned(changed)
+        # numpy widens to float64 unasked, and policies want what was recorded.
+        dtype = dtype if returned.startswith("float") else returned
+        return replace(changed, shape=shape, dtype=dtype, names=changed.names if shape == change.shape else ())

@@ -8,6 +8,7 @@ from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.recordings.mapping.absence import fully_stored
+from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.candidates import Candidate, Matching
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.mapper import Mapped, names_stream
@@ -35,10 +36,14 @@ class PlannedEpisode:
     """Each task text, and how many frames in a row have it."""
     every_nth: int
     task_from: str
+    steps: int
+    """How many frames it would have without `every_nth` and `trim`."""
+    trimmed: tuple[int, int] = (0, 0)
+    """How many frames `trim` has cut from its start and from its end."""
 
     def reading(self, reader: StreamReader) -> Reading:
         streams = {stream.key: stream for stream in self.raw.streams}
-        return Reading(reader, streams, self.length, self.every_nth, self.raw.sampled)
+        return Reading(reader, streams, self.length, self.every_nth, self.raw.sampled, self.trimmed[0])
 
 
 @dataclass
@@ -55,6 +60,8 @@ class Plan:
     decisions: Decisions = field(default_factory=dict)
     left_out: dict[str, Omission] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
+    used: set[tuple[str, str]] = field(default_factory=set)
+    """The entries of the settings that applied to something, each as its setting and its key."""
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -84,6 +91,7 @@ def make_plan(survey: Survey, name: str, matching: Matching) -> Plan:
         if mappings := [mapped for used, mapped in matching.mappings.values() if id(used) in inside]:
             _check_entries(own, settings.at(posixpath.dirname(folder)) if folder else None, mappings, below, plan)
     plan.remarks += [*remarks, *matching.remarks]
+    plan.used |= {("attribute", name.casefold()) for one in survey.episodes for name in attributes_of(one)}
     if candidates:
         plan.schema = matching.usual.schema
         _report(candidates, settings, plan)
@@ -156,7 +164,8 @@ def _add_episodes(candidates: list[Candidate], settings: DatasetSettings, name: 
                 replace(one, names=names[one.name]) for one in candidate.form.columns.values()
             )
         origin = "the settings" if given else raw.facts.task_from if raw.facts.tasks else "the dataset's name"
-        plan.episodes.append(PlannedEpisode(raw, shared[id(candidate.form)], length, tasks, step, origin))
+        steps = candidate.aligned.steps - candidate.settings.action_from_next_state
+        plan.episodes.append(PlannedEpisode(raw, shared[id(candidate.form)], length, tasks, step, origin, steps))
     if untitled:
         text = f"No task is stored or set, so it is the dataset's name, '{name}'. Set `task`."
         plan.remarks.append(notice("no_task", text, untitled if len(untitled) < len(plan.episodes) else ()))
@@ -171,6 +180,7 @@ def _check_entries(
 ) -> None:
     """An entry that applies to nothing is a typing mistake, unless it is a default meant for other datasets."""
     used = {entry for mapped in mappings for entry in mapped.used}
+    plan.used |= used
     streams = {stream.key: stream for episode in episodes for stream in episode.streams}
     absent = [Stream(key, "", key.rsplit("/", 1)[-1], 0, (), "") for key in {*plan.left_out, *episodes[0].left_out}]
     columns = [column for mapped in mappings for column in mapped.columns]
@@ -180,15 +190,12 @@ def _check_entries(
     }
     for setting in ("drop", "rename", "kinds", "cameras", "features"):
         for pattern in getattr(settings, setting):
-            if (
-                (setting, pattern) in used
-                or pattern in getattr(above, setting, ())
-                or settings.inherited(setting)
-                or settings.inherited(setting, pattern)
-            ):
+            if (setting, pattern) in used or pattern in getattr(above, setting, ()):
                 continue
             idle = [*absent, *(stream for key, stream in streams.items() if setting == "drop" or key in plan.left_out)]
-            if pattern not in ("*", "next.success") and not any(names_stream(pattern, stream) for stream in idle):
+            if pattern in ("*", "next.success") or any(names_stream(pattern, stream) for stream in idle):
+                plan.used.add((setting, pattern))
+            elif not (settings.inherited(setting) or settings.inherited(setting, pattern)):
                 valid = dict.fromkeys(choices.get(setting, list(streams)))
                 raise RobodataError(
                     f"`{setting}` names '{pattern}', which the recordings lack. {suggest(pattern, valid)}"

@@ -1,5 +1,7 @@
 """Settles from a sample of the frames what shape and name cannot tell: pixel ranges, labels and fourth channels."""
 
+import itertools
+import json
 import math
 import re
 from collections import defaultdict
@@ -12,8 +14,10 @@ from typing import Self
 import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, geometry, is_named_camera
+from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.model import RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
@@ -21,7 +25,7 @@ from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allow
 Decisions = dict[str, str]
 """What earlier builds have settled, by question. The manifest keeps it, so later episodes are read in the same way."""
 _SAMPLE_BYTES = 256 << 20
-MOST_LABELS = 32
+MOST_LABELS, _MOST_TRIALS = 32, 20
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,30 @@ class _SampleTask(SourceTask[list[_Glance]]):
         return glances
 
 
+@dataclass(frozen=True)
+class _TrialTask(SourceTask[str]):
+    """Runs a user's function on one episode, to learn the type and the shape of the rows that it returns."""
+
+    reader: StreamReader
+    episode: RawEpisode
+    column: Column
+
+    @property
+    def subject(self) -> str:
+        return self.episode.source
+
+    @property
+    def seconds(self) -> float:
+        return allowance(sum(one.rows * one.row_bytes for one in self.episode.streams), self.reader.folder)
+
+    def run(self) -> str:
+        streams = {stream.key: stream for stream in self.episode.streams}
+        rows = min(streams[source.key].rows for source in self.column.inputs)
+        with self.reader as reader:
+            values = Reading(reader, streams, rows, 1, False).changed(self.column, range(rows))
+        return json.dumps([values.shape[1:], values.dtype.name])
+
+
 class Sampler:
     """Looks at frames from across a dataset, once for each question."""
 
@@ -95,6 +123,22 @@ class Sampler:
         found = self._workers.map([_SampleTask(self._reader, *one) for one in rows.items()])
         return [glance for glances in found if not isinstance(glances, Failure) for glance in glances]
 
+    def returned(self, column: Column) -> tuple[tuple[int, ...], str]:
+        """The shape and the type of the rows that a column's function gives, from the first episode that it takes."""
+        question = f"returned by {fingerprint(column.step)}"
+        keys, failures = {source.key for source in column.inputs}, []
+        fitting = (one for one in self.episodes if keys <= {stream.key for stream in one.streams if stream.rows})
+        for episode in () if question in self.decisions else itertools.islice(fitting, _MOST_TRIALS):
+            (found,) = self._workers.map([_TrialTask(self._reader, episode, column)])
+            if isinstance(found, str):
+                self.decisions[question] = found
+                break
+            failures.append(found.reason)
+        if question not in self.decisions:
+            raise BadEpisodeError(failures[0] if failures else f"'{column.name}' has no rows. Record it again")
+        shape, dtype = json.loads(self.decisions[question])
+        return tuple(shape), dtype
+
     def pixel_range(self, stream: Stream) -> int | None:
         """1 or 255; None if the values are no pixels."""
         verdict = self._decide("range", stream, partial(_judge_range, stream.dtype.startswith("float")))
@@ -119,7 +163,7 @@ class Sampler:
 
 def fourth_varies(decisions: Decisions, key: str) -> Decisions:
     """The decisions, corrected for a fourth channel that was constant only in the sample."""
-    question = re.compile(rf"fourth channel of {re.escape(key)}( as \w+)?")
+    question = re.compile(rf"(.*/)?fourth channel of {re.escape(key)}( as \w+)?")
     return {one: "varies" if question.fullmatch(one) else old for one, old in decisions.items()}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from robodata_pipelines.errors import RobodataError, counted, some
 from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.mapping.attributes import check_where, matches
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
@@ -25,8 +26,9 @@ def _naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set
 
 
 def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
-    has_failed = settings.at(episode.recording).only_successful and episode.facts.success is False
-    return has_failed or bool(_naming("exclude", episode, settings))
+    own = settings.at(episode.recording)
+    has_failed = own.only_successful and episode.facts.success is False
+    return has_failed or not matches(episode, own) or bool(_naming("exclude", episode, settings))
 
 
 def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: bool = False) -> str | None:
@@ -42,7 +44,7 @@ def select(
     episodes: Sequence[RawEpisode], settings: DatasetSettings
 ) -> tuple[list[RawEpisode], dict[str, str], list[Remark]]:
     """The episodes to go on with; the signatures of those that the settings leave out; and what to tell the user."""
-    wanted, excluded, remarks = [], {}, []
+    wanted, excluded, remarks = [], {}, list(check_where(episodes, settings))
     for setting in ("exclude", "tasks"):
         given = (one for one in (settings, *settings._folders.values()) if not one.inherited(setting))
         unused = {name for one in given for name in getattr(one, setting)} - set(
@@ -56,11 +58,14 @@ def select(
     sifted = [one for one in episodes if one.layout and settings.at(one.recording).only_successful]
     marks = {one.facts.success for one in sifted}
     unmarked = {one.source for one in sifted if one.facts.success is None and not one.problem}
-    if unmarked and True not in marks:
+    if marks == {None} and settings.is_shared("only_successful"):
+        text = "It does not say whether it succeeded, and nor does any other of its member. `only_successful` keeps it."
+        remarks.append(warning("success_unknown", text, sorted(unmarked, key=natural)))
+    elif marks == {None}:
+        raise RobodataError("`only_successful` is set, but the recordings do not say which succeeded. Use `exclude`.")
+    elif unmarked and True not in marks:
         text = "Only failures are marked in the recordings, so `only_successful` keeps these, which have no mark."
         remarks.append(notice("success_unknown", text, sorted(unmarked, key=natural)))
-    if marks == {None}:
-        raise RobodataError("`only_successful` is set, but the recordings do not say which succeeded. Use `exclude`.")
     for episode in episodes:
         if is_excluded(episode, settings):
             excluded[episode.source] = episode.signature

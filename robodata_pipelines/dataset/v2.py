@@ -1,0 +1,238 @@
+"""Reads a LeRobot v2.0 or v2.1 dataset, which has a table and a video for each episode. Row n goes with frame n."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from robodata_pipelines.dataset.features import BOOKKEEPING
+from robodata_pipelines.dataset.mending import TOLERANCE_SECONDS, MendedDataset
+from robodata_pipelines.dataset.metadata import EPISODES, INFO
+from robodata_pipelines.dataset.reader import StoredEpisode, VideoSpan, list_files, parse_info, read_declared
+from robodata_pipelines.dataset.tables import TableReader, read_table, to_numpy
+from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.errors import RobodataError, StorageError
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import SourceTask, allowance
+
+EPISODE_LINES, TASK_LINES, EPISODE_STATS = (f"meta/{name}.jsonl" for name in ("episodes", "tasks", "episodes_stats"))
+_NUMBERED = re.compile(r"episode_(\d+)\.(parquet|mp4)$")
+
+
+def is_v2(root: Location) -> bool:
+    """By its files, since some datasets state a version that their paths contradict."""
+    return (root / EPISODE_LINES).exists() and not (root / EPISODES.rstrip("/")).children()
+
+
+@dataclass(frozen=True)
+class Footage:
+    """What one episode's video holds. Videos with the same `header` can be joined, unless it is empty."""
+
+    frames: int = 0
+    start: float = 0
+    size: tuple[int, ...] = ()
+    header: str = ""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class FootageTask(SourceTask[Footage]):
+    """Counts a video's frames. `subject` is its path in the dataset."""
+
+    file: Location
+    path: str
+    fps: Fraction
+    bytes: int
+
+    @property
+    def subject(self) -> str:
+        return self.path
+
+    @property
+    def seconds(self) -> float:
+        return allowance(self.bytes, self.file)
+
+    def run(self) -> Footage:
+        try:
+            with VideoReader(self.file, self.fps) as video:
+                if video.is_cut_short():
+                    return Footage(problem="is cut short")
+                size, times, header = video.size, video.frame_times(), video.joining_header()
+        except StorageError:
+            raise
+        except RobodataError:
+            return Footage(problem="cannot be decoded")
+        if not (np.abs(times - times[0] - np.arange(len(times)) / float(self.fps)) <= TOLERANCE_SECONDS).all():
+            return Footage(problem=f"does not run at a steady {float(self.fps):g} fps")
+        is_whole = abs(times[0]) <= TOLERANCE_SECONDS and header
+        return Footage(len(times), float(times[0]), size, fingerprint(header, size) if is_whole else "")
+
+
+class V2Dataset(MendedDataset):
+    """It follows episodes.jsonl, and counts the rows itself. `examine` then compares them with the videos."""
+
+    def __init__(self, root: Location) -> None:
+        self.root, self.declared, self.files = root, read_declared(root), list_files(root)
+        self.faults, self.has_wrong_times, self.absent_videos = [], True, set()
+        self.problems = {}
+        self.footage: dict[str, Footage] = {}
+        self.version = "v2.1" if EPISODE_STATS in self.files else "v2.0"
+        self.stored_stats = None
+        self._by_number = {}
+        for path in sorted(self.files, reverse=True):
+            if numbered := _NUMBERED.search(path):
+                camera = posixpath.basename(posixpath.dirname(path)) if numbered[2] == "mp4" else ""
+                self._by_number[camera, int(numbered[1])] = path
+        lines = sorted(self._lines(EPISODE_LINES, "episode_index"), key=lambda line: line["episode_index"])
+        self.numbers = [line["episode_index"] for line in lines]
+        if len(set(self.numbers)) < len(lines) or not lines:
+            raise self._unfinished(f"{EPISODE_LINES} lists {'an episode twice' if lines else 'no episode'}")
+        self.task_texts = {
+            line["task_index"]: str(line.get("task", ""))
+            for line in sorted(self._lines(TASK_LINES, "task_index"), key=lambda line: line["task_index"])
+        }
+        self._declare()
+        self._tasks: list[Array] = []
+        self.episodes = [self._episode(position, line) for position, line in enumerate(lines)]
+        self.row_starts = [0] * len(lines)
+        self.episode_table = _notes(lines)
+        self._settle_features()
+
+    def _unfinished(self, reason: str) -> RobodataError:
+        return RobodataError(str(super()._unfinished(reason)).replace("LeRobot v3.0", "LeRobot v2", 1))
+
+    def _lines(self, path: str, key: str) -> Iterator[dict[str, Any]]:
+        for number, text in enumerate(((self.root / path).read_if_present() or b"").splitlines(), 1):
+            try:
+                if text.strip():
+                    line = json.loads(text)
+                    yield line | {key: int(line[key])}
+            except (ValueError, KeyError, TypeError, RecursionError):
+                raise self._unfinished(
+                    f"line {number} of {path} is no JSON object with a number as its {key}"
+                ) from None
+
+    def _declare(self) -> None:
+        info, features = parse_info(self.declared, self.root), {}
+        for name, feature in info.features.items():
+            other = {key: value for key, value in feature.other.items() if key != "video_info"}
+            if feature.dtype == "video" and not any(self._path(name, number) for number in self.numbers):
+                self.faults.append(f"{INFO} declares the camera '{name}', which has no videos and is left out")
+            else:
+                features[name] = replace(
+                    feature, info=(feature.other.get("video_info") or {}) | feature.info, other=other
+                )
+        self.info = replace(info, features=features)
+
+    def _path(self, camera: str, number: int) -> str:
+        """Where the template says, or else wherever a file has that number."""
+        with suppress(KeyError, IndexError, ValueError, TypeError, AttributeError):
+            chunk = number // int(self.declared.get("chunks_size") or 1000)
+            template = self.declared["video_path" if camera else "data_path"]
+            path: str = template.format(episode_index=number, episode_chunk=chunk, chunk_index=chunk, video_key=camera)
+            if path in self.files:
+                return path
+        return self._by_number.get((camera, number), "")
+
+    def _episode(self, position: int, line: dict[str, Any]) -> StoredEpisode:
+        number = line["episode_index"]
+        table, videos = self._path("", number), {camera: self._path(camera, number) for camera in self.info.videos}
+        tasks: Array = np.zeros(1, np.int64)
+        try:
+            if absent := [f"its video of '{camera}'" for camera in videos if not videos[camera]] + ["its table"] * (
+                not table
+            ):
+                raise RobodataError(f"{absent[0]} is missing. Restore it, or `exclude` the episode")
+            tasks = self._task_indices(table, line)
+        except StorageError:
+            raise
+        except RobodataError as error:
+            self.problems[position] = str(error).replace(f"{self.root}/", "").rstrip(".")
+        self._tasks.append(tasks)
+        if position not in self.problems and len(tasks) != line.get("length", len(tasks)):
+            self.faults.append(f"{EPISODE_LINES} gives episode {number} {line['length']} rows, but it has {len(tasks)}")
+        stop = len(tasks) / float(self.info.fps)
+        return StoredEpisode(
+            position, len(tasks), table, {name: VideoSpan(path, 0, stop) for name, path in videos.items()}
+        )
+
+    def _task_indices(self, table: str, line: dict[str, Any]) -> Array:
+        """One for each row."""
+        with closing(TableReader(self.root / table)) as reader:
+            rows, names = reader.rows, reader.schema.names
+        if not rows:
+            raise RobodataError("it has no rows. `exclude` it")
+        found = read_table(self.root / table, [name for name in ("task_index", "frame_index") if name in names])
+        if "frame_index" in names and (np.diff(to_numpy(found["frame_index"], (), "frame_index")) != 1).any():
+            raise RobodataError("its frame_index has gaps, so its rows and frames cannot be paired. `exclude` it")
+        if "task_index" in names:
+            indices = to_numpy(found["task_index"], (), "task_index")
+            if unknown := sorted({*indices.tolist()} - {*self.task_texts}):
+                raise RobodataError(f"{TASK_LINES} has no text for its task_index {unknown[0]}. Add it")
+            return indices
+        text = str((line.get("tasks") or [self.root.name])[0])
+        index = next((index for index, one in self.task_texts.items() if one == text), max([-1, *self.task_texts]) + 1)
+        self.task_texts[index] = text
+        return np.full(rows, index)
+
+    def _settle_features(self) -> None:
+        """From the first episode that can be used."""
+        for episode in self.episodes:
+            if episode.index not in self.problems:
+                self.examine({task.path: task.run() for task in self.footage_tasks([episode])})
+            if episode.index not in self.problems:
+                self.first_sound = episode.index
+                self._mend_features(episode.data_file)
+                self.info = replace(self.info, features=self.info.features | BOOKKEEPING)
+                return
+        raise RobodataError(f"{self.root} has no usable episode. Of episode {self.numbers[0]}, {self.problems[0]}.")
+
+    def footage_tasks(self, episodes: list[StoredEpisode] | None = None) -> list[FootageTask]:
+        sound = (episode for episode in episodes or self.episodes if episode.index not in self.problems)
+        paths = (span.file for episode in sound for span in episode.videos.values())
+        return [FootageTask(self.root / path, path, self.info.fps, self.files[path].size) for path in paths]
+
+    def examine(self, footage: Mapping[str, Footage]) -> None:
+        """Sets aside the episodes that these videos, by their paths, do not fit."""
+        self.footage |= footage
+        sizes: dict[str, tuple[int, ...]] = {}
+        for episode in (episode for episode in self.episodes if episode.index not in self.problems):
+            for camera, span in episode.videos.items():
+                if (found := self.footage.get(span.file)) is None:
+                    continue
+                problem = found.problem
+                if not problem and found.frames < episode.length:
+                    problem = f"has {found.frames} frames for {episode.length} rows"
+                elif not problem and sizes.setdefault(camera, found.size) != found.size:
+                    problem = f"has pictures of {found.size}, and the others of {sizes[camera]}"
+                if problem:
+                    self.problems[episode.index] = f"{span.file} {problem}. Restore it, or `exclude` the episode"
+                stop = found.start + episode.length / float(self.info.fps)
+                episode.videos[camera] = VideoSpan(span.file, found.start, stop)
+
+    def by_episode(self, name: str) -> Iterator[Array]:
+        for episode, tasks in zip(self.episodes, self._tasks, strict=True):
+            if name == "task_index" or episode.index in self.problems:
+                yield tasks
+            else:
+                column = read_table(self.root / episode.data_file, [name])[name]
+                yield to_numpy(column, self.info.features[name].shape or (1,), name)
+
+
+def _notes(lines: list[dict[str, Any]]) -> pa.Table:
+    """What its writer added to episodes.jsonl, as far as it makes columns of single values."""
+    columns = {"episode_index": pa.array(range(len(lines)), pa.int64())}
+    for key in dict.fromkeys(key for line in lines for key in line if key not in columns):
+        values = [line.get(key) for line in lines]
+        with suppress(pa.ArrowException, OverflowError):
+            columns |= {key: pa.array(values)} if not any(isinstance(one, dict | list) for one in values) else {}
+    return pa.table(columns)

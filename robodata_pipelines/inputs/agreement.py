@@ -1,0 +1,146 @@
+"""Finds the features and the rate that the members of a merge share, or lists all in which they differ."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+
+from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.errors import RobodataError, some
+
+_DEPTH_CODING = ("video.depth_min", "video.depth_max", "video.shift", "video.use_log")
+_MOST_LINES = 40
+Features = Mapping[str, Feature]
+"""One feature, by member."""
+
+
+def agree(members: Mapping[str, Info], orders: Mapping[str, list[str]]) -> dict[str, Feature]:
+    """The merged features. `orders` are the published orders of joints, by feature."""
+    by_name: dict[str, dict[str, Feature]] = defaultdict(dict)
+    for member, info in members.items():
+        for name in (name for name in info.features if name not in BOOKKEEPING):
+            by_name[name][member] = _plain(info.features[name])
+    lines = list(_rates({member: info.fps for member, info in members.items()}))
+    for name, features in by_name.items():
+        lines += [*_absence(name, by_name, list(members)), *_differences(name, features)]
+    if lines:
+        listed = "".join(f"\n- {line}" for line in lines[:_MOST_LINES])
+        more = f"\n- and {len(lines) - _MOST_LINES} more" * (len(lines) > _MOST_LINES)
+        raise RobodataError(
+            "The members differ, so nothing was merged. Give these settings to the member that is to change:"
+            f"{listed}{more}"
+        )
+    return {name: _merged(features, orders.get(name, [])) for name, features in by_name.items()} | BOOKKEEPING
+
+
+def _plain(feature: Feature) -> Feature:
+    """Writers declare a picture's shape in either order."""
+    shape = feature.shape or (1,)
+    if feature.is_picture and len(shape) == 3:
+        return replace(
+            feature, shape=(*shape[1:], shape[0]) if shape[0] in (1, 3) and shape[2] > 4 else shape, names=PICTURE_AXES
+        )
+    return replace(feature, shape=shape)
+
+
+def _spread(values: Mapping[str, object]) -> str:
+    """Such as "30 in a, b; 60 in c". Empty if all are equal."""
+    groups = defaultdict(list)
+    for member, value in values.items():
+        groups[str(value)].append(member)
+    return "; ".join(f"{value} in {some(names)}" for value, names in groups.items()) if len(groups) > 1 else ""
+
+
+def _rates(rates: Mapping[str, Fraction]) -> Iterator[str]:
+    if len(set(rates.values())) > 1:
+        slowest = min(rates.values())
+        steps = {member: rate / slowest for member, rate in rates.items() if rate != slowest}
+        remedies = [
+            f"`every_nth: {step}` for {member}"
+            if step.denominator == 1
+            else f"leave {member} out, since no `every_nth` gives it that rate"
+            for member, step in steps.items()
+        ]
+        spread = _spread({member: f"{float(rate):g} fps" for member, rate in rates.items()})
+        yield f"The rate is {spread}. To reach {float(slowest):g} fps: {some(remedies)}."
+
+
+def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> Iterator[str]:
+    holders = by_name[name]
+    if lacking := [member for member in members if member not in holders]:
+        own = next(iter(holders.values()))
+        # A like feature that only the others have is probably the same under another name.
+        twins = [
+            other
+            for other, theirs in by_name.items()
+            if lacking[0] in theirs and not theirs.keys() & holders.keys() and _is_like(own, theirs[lacking[0]])
+        ]
+        rename = f"`rename: {{{name}: {twins[0]}}}` if that is the same, or " if twins else ""
+        yield f"'{name}' is in {some(holders)}, but not in {some(lacking)}. Where it is: {rename}`drop: [{name}]`."
+
+
+def _is_like(first: Feature, second: Feature) -> bool:
+    return first.is_picture == second.is_picture and (first.is_picture or first.shape == second.shape)
+
+
+def _differences(name: str, features: Features) -> Iterator[str]:
+    def differing(what: str, trait: Callable[[Feature], object], remedy: str) -> Iterator[str]:
+        """A trait that a member does not declare is None, and differs from nothing."""
+        if spread := _spread({member: trait(one) for member, one in features.items() if trait(one) is not None}):
+            yield f"'{name}' {what} {spread}. {remedy}."
+
+    first, no_setting = next(iter(features.values())), f"No setting changes that: `drop: [{name}]`"
+    if kinds := list(differing("is", _kind, f"`rename` one, or `drop: [{name}]`")):
+        yield from kinds
+    elif first.is_picture:
+        smallest = list(min(one.shape[:2] for one in features.values()))
+        yield from differing(
+            "has the size", lambda one: list(one.shape[:2]), f"`cameras: {{{name}: {{resize: {smallest}}}}}`"
+        )
+        yield from differing("has channels:", lambda one: one.shape[2:] and one.shape[2], no_setting)
+        yield from differing("is stored as", lambda one: one.dtype, f"`cameras: {{{name}: {{storage: video}}}}`")
+        remedy = f"If one is only declared wrongly, set its `depth_unit`. Otherwise `drop: [{name}]`"
+        yield from differing(
+            "has the unit", lambda one: one.info.get("depth_unit", "unknown") if one.is_depth else None, remedy
+        )
+        yield from differing(
+            "codes depth as",
+            lambda one: [one.info.get(key) for key in _DEPTH_CODING] if one.is_depth_video else None,
+            no_setting,
+        )
+    elif first.is_number:
+
+        def setting(text: str) -> str:
+            return f"`features: {{{name}: {{{text}}}}}`"
+
+        yield from differing("has the type", lambda one: one.dtype, setting("dtype: float32"))
+        yield from differing("has the shape", lambda one: list(one.shape), setting('from: "KEY[JOINT,JOINT,...]"'))
+        yield from differing("has the unit", _unit, setting("scale: FACTOR"))
+        if len({one.shape for one in features.values()}) == 1:
+            remedy = f"If they are the same joints in the same order: {setting('names: [...]')}"
+            yield from differing("has the joints", _joints, remedy)
+
+
+def _kind(feature: Feature) -> str:
+    if feature.is_picture:
+        return "depth" if feature.is_depth and feature.shape[2:] == (1,) else "a camera"
+    return "numbers" if feature.is_number else feature.dtype
+
+
+def _unit(feature: Feature) -> str | None:
+    declared = feature.info | feature.other
+    return json.dumps(unit).lower() if (unit := declared.get("unit") or declared.get("units")) else None
+
+
+def _joints(feature: Feature) -> list[str] | None:
+    """Where a name comes twice, only the order tells the two apart."""
+    names = list(feature.dimensions)
+    return (sorted(names) if len(set(names)) == len(names) else names) or None
+
+
+def _merged(features: Features, published: list[str]) -> Feature:
+    feature = next((one for one in features.values() if one.dimensions), next(iter(features.values())))
+    is_reordered = feature.is_number and published and _joints(replace(feature, names=published)) == _joints(feature)
+    return replace(feature, names=published) if is_reordered else feature

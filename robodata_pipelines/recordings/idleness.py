@@ -1,0 +1,78 @@
+"""Finds when a robot starts to move. Each joint is judged by its own noise and range, so units do not matter."""
+
+import math
+
+import numpy as np
+
+from robodata_pipelines.pixels import Array
+
+_SHARE = 0.02
+"""A joint has left its rest when it is this share of its range away, and clear of its noise."""
+_NOISE_WIDTH = 6
+"""In standard deviations: how far noise alone takes a joint from its rest."""
+_WINDOW_SECONDS, _RUN_UP_SECONDS = 0.5, 1
+_FEW_LEVELS = 3
+
+
+def last_still_row(signals: list[Array], rate: float) -> int | None:
+    """The row before the first that shows motion, or None if nothing moves. Each signal is (row, joint).
+
+    For where the motion ends, pass the signals backwards.
+    """
+    rows = [_leaves_rest(joint, noise, rate) for signal in signals for joint, noise in _moving(signal, rate)]
+    return min((row for row in rows if row is not None), default=None)
+
+
+def _moving(signal: Array, rate: float) -> list[tuple[Array, float]]:
+    """The joints that do more than noise would, each with the standard deviation of its noise."""
+    joints = [_filled(column) for column in signal.T.astype(np.float64) if np.isfinite(column).sum() > 1]
+    joints = [joint for joint in joints if np.ptp(joint) > 0]
+    widest = max((float(np.ptp(joint)) for joint in joints), default=0)
+    found = [(joint, _noise(joint, widest)) for joint in joints]
+    return [
+        (joint, noise)
+        for joint, noise in found
+        if np.ptp(joint) > 2 * _NOISE_WIDTH * noise and not _only_wanders(joint, widest, rate)
+    ]
+
+
+def _filled(joint: Array) -> Array:
+    known = np.flatnonzero(np.isfinite(joint))
+    return joint if len(known) == len(joint) else np.interp(np.arange(len(joint)), known, joint[known])
+
+
+def _noise(joint: Array, widest: float) -> float:
+    """From second differences, in which smooth motion all but cancels. An encoder's flicker counts as noise too."""
+    steps = np.diff(joint)
+    bends = np.abs(np.diff(steps))
+    noise = 1.4826 * float(np.median(bends)) / math.sqrt(6) if len(bends) > 4 else 0
+    tick, span = float(np.abs(steps[steps != 0]).min()), float(np.ptp(joint))
+    signs = np.sign(steps[steps != 0])
+    turns = int((signs[1:] != signs[:-1]).sum())
+    if span > (_FEW_LEVELS + 0.5) * tick:
+        # One that goes straight has steps, but no flicker.
+        return max(noise, tick / 4 * (turns > 1))
+    # A gripper that is open or shut has as few values as a joint at rest. But it jumps far, and seldom.
+    is_tiny = span < _SHARE / 4 * max(float(np.abs(joint).max()), widest * (turns > 2))
+    return span if is_tiny or turns > max(6, len(joint) / 10) else 0
+
+
+def _only_wanders(joint: Array, widest: float, rate: float) -> bool:
+    """Filtered noise is smooth. But it is never still, and it is small beside the joints that do move."""
+    size = max(2, min(round(_WINDOW_SECONDS * rate), len(joint) // 8))
+    windows = np.ptp(joint[: len(joint) // size * size].reshape(-1, size), axis=1)
+    return bool(np.ptp(joint) < _SHARE * widest and np.ptp(joint) < 20 * np.quantile(windows, 0.25))
+
+
+def _leaves_rest(joint: Array, noise: float, rate: float) -> int | None:
+    rest = np.median(joint[:5]) if np.ptp(joint[:5]) <= _NOISE_WIDTH * noise else joint[0]
+    away = np.abs(joint - rest)
+    beyond = np.flatnonzero(away > max(_NOISE_WIDTH * noise, _SHARE * np.ptp(joint)))
+    if not len(beyond):
+        return None
+    # A gentle start is under way before it is beyond doubt.
+    row = int(beyond[0])
+    earliest = max(0, row - max(2, round(_RUN_UP_SECONDS * rate)))
+    while row > earliest and away[row] > 2 * noise and away[row - 1] <= away[row] + 2 * noise:
+        row -= 1
+    return row

@@ -1,0 +1,138 @@
+"""Changes to a numeric feature's values: scale and offset, the form of a rotation, and a user's function."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from robodata_pipelines.deferred import rotations
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recipes import RecipeStep, step
+from robodata_pipelines.settings.functions import Function
+from robodata_pipelines.settings.options import FeatureSettings, RotationSettings
+
+_MATRIX = [f"r{row}{column}" for row in "123" for column in "123"]
+_NAMES = {
+    "quat_xyzw": ["qx", "qy", "qz", "qw"],
+    "quat_wxyz": ["qw", "qx", "qy", "qz"],
+    "rotvec": ["rx", "ry", "rz"],
+    "matrix": _MATRIX,
+    "rot6d": _MATRIX[0::3] + _MATRIX[1::3],
+    "rot6d_rows": _MATRIX[:6],
+}
+_SLACK = 0.1
+"""How far from 1 the length of a quaternion or an axis may be. Beyond it, the values are something else."""
+
+
+def _names(form: str) -> list[str]:
+    return _NAMES.get(form) or [f"angle{number}_{axis}" for number, axis in enumerate(form[6:].lower(), 1)]
+
+
+@dataclass(frozen=True)
+class Change:
+    """What is done to rows of the shape `source`, in the order of these fields."""
+
+    source: tuple[int, ...]
+    scale: tuple[float, ...] = ()
+    offset: tuple[float, ...] = ()
+    rotation: RotationSettings | None = None
+    function: Function | None = None
+
+    @classmethod
+    def checked(cls, name: str, settings: FeatureSettings, shape: tuple[int, ...]) -> Self | None:
+        """None if the settings change no value."""
+        for key in ("scale", "offset"):
+            if len(getattr(settings, key)) not in (0, 1, shape[-1]):
+                raise BadEpisodeError(
+                    f"`{key}` gives '{name}' {len(getattr(settings, key))} numbers for {shape[-1]} values. Give one "
+                    "number, or one for each"
+                )
+        if turn := settings.rotation:
+            size, width = len(_names(turn.source)), math.prod(shape)
+            if width != size if turn.at is None else turn.at + size > width:
+                raise BadEpisodeError(
+                    f"a rotation as {turn.source} has {size} values, but '{name}' has {width}. Take just those with "
+                    "`from`, or say where they start with `at`"
+                )
+        function = Function.find(settings.function) if settings.function else None
+        change = cls(shape, settings.scale, settings.offset, turn, function)
+        return None if change == cls(shape) else change
+
+    @property
+    def step(self) -> RecipeStep:
+        turn, code = self.rotation, self.function
+        others = {"rotation": turn and (turn.source, turn.to, turn.at), "function": code and (code.name, code.digest)}
+        return step("change", 1, self, "scale", "offset", **others)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of a row, before the function."""
+        turn = self.rotation
+        return (math.prod(self.source) - len(_names(turn.source)) + len(_names(turn.to)),) if turn else self.source
+
+    def renamed(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        if not (turn := self.rotation):
+            return names
+        start = turn.at or 0
+        found = (*names[:start], *_names(turn.to), *names[start + len(_names(turn.source)) :])
+        return found if (len(found),) == self.shape else ()
+
+    def __call__(self, rows: Array, name: str) -> Array:
+        """Rows in, rows out. With a function, they have to be a whole episode's."""
+        values = rows.reshape(len(rows), *self.source)
+        if replace(self, function=None) != Change(self.source):
+            values = values.astype(np.float64) * (self.scale or 1) + (self.offset or 0)
+        if turn := self.rotation:
+            start, flat = turn.at or 0, values.reshape(len(values), -1)
+            stop = start + len(_names(turn.source))
+            turned = _written(_read(flat[:, start:stop], turn.source, name), turn.to)
+            values = np.hstack([flat[:, :start], turned, flat[:, stop:]])
+        return _called(self.function, values, name) if self.function else values
+
+
+def _read(values: Array, form: str, name: str) -> Any:
+    is_sound = np.isfinite(values).all(axis=1)
+    if form.startswith("quat"):
+        is_sound &= abs(np.linalg.norm(values, axis=1) - 1) <= _SLACK
+    elif form in ("matrix", "rot6d", "rot6d_rows"):
+        axes = values.reshape(len(values), -1, 3)
+        axes = axes if form == "matrix" else np.concatenate([axes, np.cross(axes[:, :1], axes[:, 1:])], axis=1)
+        values = axes.transpose(0, 2, 1) if form == "rot6d" else axes
+        with np.errstate(invalid="ignore"):
+            is_sound &= (abs(axes @ axes.transpose(0, 2, 1) - np.eye(3)) <= 2 * _SLACK).all(axis=(1, 2))
+            is_sound &= np.linalg.det(axes) > 0
+    if not is_sound.all():
+        found = values[is_sound.argmin()].ravel().round(4).tolist()
+        raise BadEpisodeError(f"'{name}' holds {found}, which is no rotation as {form}. Check `from` and `rotation`")
+    kind = rotations.Rotation
+    if form.startswith("quat"):
+        return kind.from_quat(values, scalar_first=form == "quat_wxyz")
+    if form.startswith("euler"):
+        return kind.from_euler(form[6:], values)
+    return kind.from_rotvec(values) if form == "rotvec" else kind.from_matrix(values)
+
+
+def _written(turns: Any, form: str) -> Array:
+    if form.startswith("quat"):
+        return np.asarray(turns.as_quat(scalar_first=form == "quat_wxyz"))
+    if form.startswith("euler") or form == "rotvec":
+        return np.asarray(turns.as_rotvec() if form == "rotvec" else turns.as_euler(form[6:]))
+    matrices: Array = turns.as_matrix()
+    return (matrices.transpose(0, 2, 1) if form == "rot6d" else matrices).reshape(-1, 9)[:, : len(_NAMES[form])]
+
+
+def _called(function: Function, values: Array, name: str) -> Array:
+    call = function.load()
+    try:
+        # A copy, since it may write into what it is given.
+        result = np.asarray(call(values.copy()))
+    except Exception as error:
+        raise BadEpisodeError(f"the function {function.name} failed on '{name}' with {error!r}. Mend it") from None
+    if result.dtype.kind not in "biuf" or result.shape[:1] != values.shape[:1] or not result.size:
+        raise BadEpisodeError(
+            f"the function {function.name} was given {len(values)} rows of '{name}', and returned {result.dtype} "
+            f"{list(result.shape)}. It has to return numbers, one row for each"
+        )
+    return result.reshape(len(result), *(result.shape[1:] or (1,)))

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import loky
 
-from benchmarks import scale_out, workloads
+from benchmarks import merging, scale_out, workloads
 from benchmarks.timing import fresh, medians, ours, peak_megabytes, peer
 
-GROUPS = ("cameras", "longer", "jpeg", "pusht", "crop", "stats", "append", "memory", "scale")
+GROUPS = ("cameras", "longer", "jpeg", "pusht", "crop", "stats", "append", "merge", "memory", "scale")
 
 
 def row(work: str, mine: str, theirs: str, ratio: str, target: str = "", holds: bool | None = None) -> None:
@@ -183,6 +183,10 @@ class Bench:
             times = self.medians(alone=alone, added=lambda: again(1), unchanged=lambda: again(0))
             within(f"One episode added to 500 ({label}), against it alone", times["added"], times["alone"], 2)
             within(f"Nothing changed in those 500 ({label}), against one alone", times["unchanged"], times["alone"], 1)
+
+    def merge(self) -> None:
+        for cells in merging.measure(self.work, self.clips, self.repeats):
+            row(*cells)
 
     def memory(self) -> None:
         base = self.recordings("few", 4)

@@ -88,6 +88,15 @@ def stats(root: str) -> dict:
     return {"seconds": time.perf_counter() - started}
 
 
+def merge(*roots: str) -> dict:
+    """What `lerobot-edit-dataset` calls, without the loading of the members before it and of the result after it."""
+    from lerobot.datasets.aggregate import aggregate_datasets
+
+    started = time.perf_counter()
+    aggregate_datasets(["local/peer"] * (len(roots) - 1), "local/merged", list(map(Path, roots[:-1])), Path(roots[-1]))
+    return {"seconds": time.perf_counter() - started}
+
+
 def quality(source: str, *roots: str) -> dict:
     """For each dataset, through LeRobotDataset: PSNR by camera, size, and the time to read a random frame."""
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
@@ -146,5 +155,5 @@ def bare(source: str, folder: str, processes: str, codec: str = "h264") -> dict:
 
 
 if __name__ == "__main__":
-    job = {"write": write, "crop": crop, "stats": stats, "quality": quality, "bare": bare}[sys.argv[1]]
+    job = {"write": write, "crop": crop, "stats": stats, "merge": merge, "quality": quality, "bare": bare}[sys.argv[1]]
     print("\n" + json.dumps(job(*sys.argv[2:])))

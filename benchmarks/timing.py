@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,13 +23,13 @@ def fresh(path: Path) -> Path:
     return path
 
 
-def _settle(arguments: tuple[object, ...]) -> None:
+def settle(arguments: Iterable[object]) -> None:
     """Both sides start with their input in the page cache, and with nothing left for the disk to write."""
-    source = next(one for one in arguments if isinstance(one, Path | str) and "/" in str(one))
-    for file in filter(Path.is_file, (Path(source), *Path(source).rglob("*"))):
-        with file.open("rb") as content:
-            while content.read(1 << 22):
-                pass
+    for source in (Path(one) for one in arguments if isinstance(one, Path | str) and "/" in str(one)):
+        for file in filter(Path.is_file, (source, *source.rglob("*"))):
+            with file.open("rb") as content:
+                while content.read(1 << 22):
+                    pass
     os.sync()
 
 
@@ -42,7 +42,7 @@ def _run(command: list[object]) -> str:
 
 def ours(*arguments: object, expect: dict | None = None) -> float:
     """The seconds of a whole `robodata` command."""
-    _settle(arguments)
+    settle(arguments)
     started = time.perf_counter()
     result = json.loads(_run([ROBODATA, *arguments, "--json"]))
     seconds = time.perf_counter() - started
@@ -52,7 +52,7 @@ def ours(*arguments: object, expect: dict | None = None) -> float:
 
 
 def peer(*arguments: object) -> dict:
-    _settle(arguments)
+    settle(arguments)
     return json.loads(_run([sys.executable, "-m", "benchmarks.peer", *arguments]).splitlines()[-1])
 
 
@@ -70,6 +70,12 @@ def peak_megabytes(*arguments: object) -> float:
 
 
 def medians(repeats: int, fewer: dict[str, int] | None = None, **sides: Callable[[], float]) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in alternating(repeats, fewer, **sides).items()}
+
+
+def alternating(
+    repeats: int, fewer: dict[str, int] | None = None, **sides: Callable[[], float]
+) -> dict[str, list[float]]:
     """The sides take turns, so that a slow minute of the machine hits them alike."""
     times = {name: [] for name in sides}
     for turn in range(repeats):
@@ -78,4 +84,4 @@ def medians(repeats: int, fewer: dict[str, int] | None = None, **sides: Callable
                 continue
             times[name].append(side())
             print(f"  {name}: {times[name][-1]:.2f}", file=sys.stderr, flush=True)
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times

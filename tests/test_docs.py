@@ -19,9 +19,11 @@ from robodata_pipelines.recordings.formats import CONTAINERS
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.settings import options as settings
 from robodata_pipelines.storage.places import locate
+from tests.support.lerobots import OLD
 from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import TOP, WRIST, aloha, buffer_arrays, paint, write_hdf5
 from tests.support.servers import PROJECT
+from tests.support.v2 import write_v2
 
 
 def examples(page, language):
@@ -72,9 +74,36 @@ def test_settings(raw, tmp_path):
 
 def test_every_setting_is_described():
     text = (PROJECT / "docs/settings.md").read_text()
-    for model in settings.Options.__subclasses__():
+    for model in (*settings.Options.__subclasses__(), settings.MergeSettings):
         for name, field in model.model_fields.items():
             assert f"`{field.alias or name}`" in text
+
+
+def test_the_training_set_from_three_folders(tmp_path, lerobots, monkeypatch):
+    def take(number, idle, size=(32, 48), unit=1):
+        joints = np.clip(np.arange(idle + 12) - idle, 0, None)[:, None] * np.float32([0.1, 0.2, 0.1, 0.3]) + number / 9
+        pictures = paint(1000 * number + np.arange(len(joints)), size)
+        return {"action": np.float32(unit * joints), "state": np.float32(unit * joints / 2), "top": pictures}
+
+    for number in range(5):
+        write_hdf5(tmp_path / f"monday/{number}.h5", take(number, 30), {"/": {"fps": 30, "success": number != 2}})
+    arrays = take(5, 0, (64, 96), 57.2958)
+    write_hdf5(tmp_path / "sim/0.h5", arrays | {"top": None, "cam": arrays["top"]}, {"/": {"fps": 60}})
+    write_v2(tmp_path / "partner", {0: (6, 12), 1: (7, 12)})
+    page, (settings, lab) = "docs/training-sets.md", examples("docs/training-sets.md", "yaml")
+    monkeypatch.chdir(tmp_path)
+    assert examples(page, "text")[0] in command("merge", "monday", "sim", "partner", "cubes", "--workers", 0).stderr
+    (tmp_path / "cubes.yaml").write_text(settings)
+    lines, training = examples(page, "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
+    assert [one.returncode for one in done] == [0, 0, 0]
+    assert training in done[0].stdout.replace(f"{tmp_path}/", "")
+    numbers = sorted(Output("cubes").numbers() + Output("cubes_val").numbers())
+    kept = [1000 * number + frame for number in (0, 1, 3, 4) for frame in range(24, 42)]
+    assert numbers == [*kept, *range(5000, 5012, 2), *range(6000, 6012), *range(7000, 7012)]
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+    (tmp_path / "robodata.yaml").write_text(lab)
+    assert LabConfig.load().merge("pick_all").settings.holdout == 0.1
 
 
 def test_the_launchpad_example_is_valid():

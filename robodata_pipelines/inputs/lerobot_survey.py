@@ -122,7 +122,8 @@ def _names(name: str, episode: StoredEpisode, record: EpisodeRecord | None) -> t
     """What settings may call it. `episode_3` would be ambiguous where recordings have such names."""
     number = name.removeprefix("episode ")
     if record:
-        return number, *filter(None, (original_of(record), stem(original_of(record))))
+        known = filter(None, (original_of(record), stem(original_of(record))))
+        return number, *(one for one in known if not _BY_INDEX.fullmatch(one))
     file = posixpath.basename(episode.data_file)
     return number, f"episode_{number}", *([file, file.removesuffix(".parquet")] if file.startswith("episode_") else ())
 

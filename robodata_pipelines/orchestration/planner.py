@@ -157,10 +157,10 @@ class Planner:
             # Nothing is built that could be checked. One more run ends the red.
             need = replace(need, reasons=dict.fromkeys(need.pipeline.assets, "Its last run failed."))
         why = held_back(attempts, need.sight, time.time(), limit, self._is_nightly, not verdict or verdict.is_repeat)
-        if why and last and last.outcome == Outcome.TERMINATED and verdict and not verdict.stale:
-            # No work is left that anybody wanted to stop.
-            is_done = verdict.published > last.ended or (not need.reasons and history.left_only_checks(need.key))
-            why = "" if is_done else why
+        if why and last and verdict and (last.outcome != Outcome.TERMINATED or not verdict.stale):
+            # A command may have mended the output, or done the work that somebody stopped.
+            is_left = not need.reasons and last.outcome == Outcome.TERMINATED and history.left_only_checks(need.key)
+            why = "" if is_left or verdict.published > last.ended else why
         if why:
             self._held[f"It {why}."].append(need.key)
             return None

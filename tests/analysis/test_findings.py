@@ -44,7 +44,7 @@ def test_sound_data_raises_no_alarm(raw):
             np.s_[3, 2],
             np.nan,
             [1],
-            "episode_1.hdf5 (episode 1): 'action' has NaN or infinite values in dimension 2.",
+            "episode_1.hdf5: 'action' has NaN or infinite values in dimension 2.",
         ),
         ("action", np.s_[:, 1], 2, range(5), "'action' is constant over all episodes in dimension 1 at 2."),
         (
@@ -54,21 +54,21 @@ def test_sound_data_raises_no_alarm(raw):
             range(5),
             "nearly constant over all episodes in dimension 3",
         ),
-        ("observations/qpos", np.s_[14:], 0, [2], "episode_2.hdf5 (episode 2, the last 6 of 20 frames)"),
+        ("observations/qpos", np.s_[14:], 0, [2], "episode_2.hdf5 (the last 6 of 20 frames)"),
         (
             "timestamp",
             np.s_[9:],
             1.7e9 + 1 + np.arange(11) / 30,
             [3],
-            "episode_3.hdf5 (episode 3, a step of 0.7333 before frame 9",
+            "episode_3.hdf5 (a step of 0.7333 before frame 9",
         ),
-        ("observations/images/top", np.s_[:], 0, [4], f"4, 100% of the sampled frames): Camera '{TOP}' is black"),
+        ("observations/images/top", np.s_[:], 0, [4], f"4.hdf5 (100% of the sampled frames): Camera '{TOP}' is black"),
         (
             "observations/images/top",
             np.s_[10:],
             paint([7]),
             [0],
-            f"0, 47% of the sampled frames): Camera '{TOP}' is frozen",
+            f"0.hdf5 (47% of the sampled frames): Camera '{TOP}' is frozen",
         ),
     ],
 )
@@ -84,8 +84,8 @@ def test_oddities_name_the_episode_and_dimension(raw, key, where, value, episode
 def test_duplicates_and_outlying_lengths(raw):
     add_aloha(raw, 1, 20, name="episode_9.hdf5", **lively(1))
     assert oddities(raw, lengths=(20, 20, 3, 22, 19)) == [
-        "episode_9.hdf5 (episode 5): A duplicate of episode 1.",
-        "episode_2.hdf5 (episode 2, 3 frames): An outlying length, where 20 frames is usual.",
+        "episode_9.hdf5: A duplicate of episode_1.hdf5.",
+        "episode_2.hdf5 (3 frames): An outlying length, where 20 frames is usual.",
     ]
 
 

@@ -127,7 +127,7 @@ def test_guards(members, out, tmp_path):
     before = snapshot(out)
     with pytest.raises(RobodataError, match=r"built from .*old, and the merge of monday, ours lacks"):
         merge(members[:2], out)
-    with pytest.raises(RobodataError, match="In the member old: .* does not exist"):
+    with pytest.raises(RobodataError, match=r"In the member old: .* does not exist"):
         merge([*members[:2], tmp_path / "gone/old"], out)
     with pytest.raises(RobodataError, match="inside the source"):
         merge(members, members[0] / "merged")
@@ -140,7 +140,8 @@ def test_guards(members, out, tmp_path):
         merge(members, out)
     assert snapshot(out) == before
     # What a member leaves out on purpose needs no consent.
-    built(members[1], range(12, 16), {"exclude": ["episode_1[2-5].hdf5"]}, task="Push.")
+    built(members[1], range(12, 16), task="Push.")
+    built(members[1], [], {"exclude": ["episode_1[2-5].hdf5"]}, task="Push.")
     table_of(members[2], 0).write_bytes(b"broken")
     output = merge(members, out)
     assert output.holds(fives(0, 1, 10, 11, 16, 17, 20, 21))
@@ -192,8 +193,9 @@ def test_members_with_one_name_a_crop_and_a_merge_of_merges(tmp_path, out):
 def test_the_command_with_a_file(members, out, tmp_path):
     (tmp_path / "set.yaml").write_text("fps: 30\nfrom:\n  - o*d\n  - {path: ours, exclude: [episode_10]}\n")
     done = command(
-        "merge", members[0], out, "--config", tmp_path / "set.yaml", "--holdout", "0,5", "--json", "--workers", 0
+        "merge", members[0], out, "--config", tmp_path / "set.yaml", "--holdout", "0,2", "--json", "--workers", 0
     )
+    assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert result["episodes"] + result["holdout"]["episodes"] == 5
     assert "_remarks" not in result["holdout"]
@@ -208,7 +210,7 @@ def test_from_and_to_a_bucket(members, bucket, s3_server, tmp_path):
     s3_server.fs.put(str(members[2]), f"{bucket}/old", recursive=True)
     convert_to = merged(members[1:2], f"{bucket}/ours", workers=0).path
     for status in ("written", "skipped"):
-        result = merged([members[0], convert_to, f"{bucket}/old"], f"{bucket}/all", {"fps": 30}, holdout=0.5, workers=0)
+        result = merged([members[0], convert_to, f"{bucket}/old"], f"{bucket}/all", {"fps": 30}, holdout=0.2, workers=0)
         assert result.status == status
     sides = [Output(pull(one.path, tmp_path / str(n)).path) for n, one in enumerate((result, result.holdout))]
     assert sorted(number for side in sides for number, _ in side.takes) == [0, 1, 10, 11, 20, 21]

@@ -109,7 +109,9 @@ def test_the_demo_in_a_browser(dev, tmp_path):
     dev.start(**QUICK)
     for key in ("aloha_pick_place", "move_block"):
         wait_for(lambda key=key: dev.finished(1, key) and (dev.folder / "data/cropped" / key).exists(), "the demo")
-    before = len(dev.finished(2))
+    assert dev.finished(1, "pick_all")[-1]["status"] == "SUCCESS"
+    assert len(Output(dev.folder / "data/merged/pick_all_val").lengths) > 0
+    before = len(dev.finished(3))
     with browser(dev.url) as page:
         printed = (dev.folder / "log").read_text()
         page.goto(printed.split("Dagster is starting at ")[1].split()[0])

@@ -2,7 +2,8 @@
 
     python -m tests.support.faults kill|full exchange|renames SOURCE DESTINATION
 
-A SOURCE of the form A+B is merged. It forks for each n that it reads from stdin, and answers with the exit status, so that imports are paid once.
+A SOURCE of the form A+B is merged.
+It forks for each n that it reads from stdin, and answers with the exit status, so that imports are paid once.
 """
 
 import errno

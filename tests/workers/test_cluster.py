@@ -11,9 +11,10 @@ from robodata_pipelines import RobodataError
 from tests.storage.test_storage import Place
 from tests.support.dagster_dev import DagsterDev, browser
 from tests.support.lerobots import lacking
-from tests.support.reading import Output, command, content, convert, crop
+from tests.support.reading import Output, command, content, convert, crop, merge
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import PROJECT, DaskCluster, Postgres, find_postgres, free_ports, kill, wait_for
+from tests.support.v2 import write_v2
 
 pytestmark = pytest.mark.slow
 
@@ -129,6 +130,13 @@ def test_dagster_on_postgres_the_bucket_the_cluster_and_lerobot_together(
     assert b"ASSET_MATERIALIZATION" in history[-1]
     assert history
     assert not any(b"dummy-secret" in one for one in history)
+
+
+def test_a_merge_on_the_cluster(clusters, raw, out, tmp_path):
+    members = [aloha(raw), write_v2(tmp_path / "old", {0: (3, 6), 1: (4, 6)})]
+    settings = {"drop": ["observations/qvel", "observations/images/wrist"], "trim": True, "holdout": 0.5}
+    output = merge(members, out, settings, scheduler=clusters(workers=1).address)
+    assert sorted(output.takes + Output(output.result.holdout.path).takes) == [(number, 0) for number in range(5)]
 
 
 def test_a_paused_worker_is_an_error_and_no_wait_without_end(clusters, raw, out, monkeypatch):

@@ -147,9 +147,17 @@ class Mapper:
             is_depth = apparent_kind(stream) == "depth"
             names += [roles.depth_name(stream.key)] if is_depth else [camera, f"observation.images.{camera}"]
             names = [name for name in names if not (is_depth and name == camera and setting != "cameras")]
+            names += self._new_names(stream, names) if setting == "cameras" else []
         found = [pattern for pattern in patterns if names_stream(pattern, stream, *names)]
         self._mapped.used |= {(setting, pattern) for pattern in found}
         return sorted(found, key=specificity)
+
+    def _new_names(self, stream: Stream, names: list[str]) -> list[str]:
+        """What `rename` calls a camera, unless another camera is called so in the recordings."""
+        given = (new for old, new in self._settings.rename.items() if names_stream(old, stream, *names))
+        taken = {roles.camera_name(key) for key, one in self._streams.items() if geometry(one.shape)}
+        short = (new.removeprefix("observation.images.") for new in given)
+        return [form for new in short if new not in taken for form in (new, f"observation.images.{new}")]
 
     def _camera_settings(self, stream: Stream, **values: Any) -> CameraSettings:
         for pattern in self._entries("cameras", self._settings.cameras, stream):

@@ -1,0 +1,131 @@
+"""A merge of 1,000 episodes with two cameras, from four datasets."""
+
+import itertools
+import os
+import shutil
+import statistics
+import time
+from pathlib import Path
+
+import cv2
+import h5py
+import numpy as np
+
+from benchmarks.timing import alternating, fresh, ours, peak_megabytes, peer, settle
+from benchmarks.workloads import CAMERAS
+
+MEMBERS, EPISODES, STEPS, SIZE, TAKES = 4, 250, 100, (240, 320), 5
+
+
+def _record(folder: Path, number: int) -> None:
+    """Each episode has numbers of its own. Its pictures are a link to one of a few takes."""
+    rng = np.random.default_rng(number)
+    with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+        for key in ("action", "observations/qpos"):
+            file[key] = rng.normal(size=(STEPS, 14)).astype(np.float32)
+        for name in CAMERAS:
+            file[f"observations/images/{name}"] = h5py.ExternalLink(f"take_{number % TAKES}.h5", name)
+
+
+def _members(work: Path, clips: list) -> list[Path]:
+    members, rng = [work / f"member-{number}" for number in range(MEMBERS)], np.random.default_rng(0)
+    for number, member in ((number, member) for number, member in enumerate(members) if not member.exists()):
+        raw = fresh(work / f"raw-{member.name}")
+        raw.mkdir()
+        for take in range(TAKES):
+            with h5py.File(raw / f"take_{take}.h5", "w") as file:
+                for name, clip in zip(CAMERAS, clips, strict=True):
+                    frames = np.stack([cv2.resize(one, SIZE[::-1]) for one in clip[50 * take : 50 * take + STEPS]])
+                    file[name] = np.clip(frames + rng.normal(0, 2, frames.shape), 0, 255).astype(np.uint8)
+        for episode in range(EPISODES):
+            _record(raw, number * EPISODES + episode)
+        ours("convert", raw, member, "--fps", 30)
+    return members
+
+
+def _copy(members: list[Path], target: Path) -> float:
+    settle(members)
+    started = time.perf_counter()
+    for member in members:
+        shutil.copytree(member, target / member.name)
+    # A merge is on the disk when it returns.
+    os.sync()
+    return time.perf_counter() - started
+
+
+def _ratio(first: list[float], second: list[float]) -> str:
+    ratios = [one / other for one, other in zip(first, second, strict=True)]
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def measure(work: Path, clips: list, repeats: int):
+    """Yields the work, our figure, the other side's, their ratio, and the target."""
+    members, out = _members(work, clips), work / "merged"
+    foreign = [
+        shutil.copytree(
+            one, fresh(work / f"foreign-{one.name}"), ignore=shutil.ignore_patterns("robodata*"), copy_function=os.link
+        )
+        for one in members
+    ]
+    times = alternating(
+        repeats,
+        {"foreign": 1},
+        peer=lambda: peer("merge", *members, fresh(work / "out"))["seconds"],
+        copy=lambda: _copy(members, fresh(work / "out")),
+        foreign=lambda: ours("merge", *foreign, fresh(work / "out")),
+        ours=lambda: ours("merge", *members, fresh(out), expect={"episodes": MEMBERS * EPISODES}),
+    )
+    grown, lone = (shutil.copytree(members[-1], fresh(work / "grown" / members[-1].name)), fresh(work / "lone"))
+    raw = shutil.copytree(work / f"raw-{grown.name}", fresh(work / "grown/raw"), copy_function=os.link)
+    members, numbers = [*members[:-1], grown], itertools.count(MEMBERS * EPISODES, TAKES)
+    shutil.copytree(raw, lone, ignore=shutil.ignore_patterns("episode_*", "take_[1-9]*"), copy_function=os.link)
+    ours("convert", raw, grown, "--fps", 30)
+    ours("merge", *members, out)
+
+    def alone() -> float:
+        for old in lone.glob("episode_*"):
+            old.unlink()
+        number = next(numbers)
+        for folder in (raw, lone):
+            _record(folder, number)
+        ours("convert", raw, grown, "--fps", 30)
+        return ours("convert", lone, fresh(work / "out"), "--fps", 30)
+
+    times |= alternating(repeats, alone=alone, added=lambda: ours("merge", *members, out, expect={"converted": 1}))
+    seconds = {name: f"{statistics.median(own):.2f} s" for name, own in times.items()}
+    size = sum(file.stat().st_size for file in out.rglob("*")) / 1e6
+    yield (
+        f"Merge of {size:,.0f} MB, lerobot's merge",
+        seconds["ours"],
+        seconds["peer"],
+        f"{_ratio(times['peer'], times['ours'])} faster",
+        "5×",
+    )
+    yield (
+        "The same, against copying the files",
+        seconds["ours"],
+        seconds["copy"],
+        _ratio(times["ours"], times["copy"]),
+        "or ≤ 1.5×",
+    )
+    yield (
+        "The same from another writer, whose pictures are sampled (one run)",
+        seconds["foreign"],
+        seconds["peer"],
+        "",
+        "",
+    )
+    yield (
+        "One episode added to that merge, against converting it alone",
+        seconds["added"],
+        seconds["alone"],
+        _ratio(times["added"], times["alone"]),
+        "≤ 2×",
+    )
+    yield (
+        "Memory of that merge's largest process",
+        f"{peak_megabytes('merge', *members, fresh(out)):.0f} MB",
+        "",
+        "",
+        "< 300 MB",
+    )

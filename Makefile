@@ -3,7 +3,7 @@ PYTHON ?= python3
 PORT ?= 3000
 BIN := $(CURDIR)/.venv/bin
 UV := .tools/uv/bin/uv
-SOURCES := pyproject.toml $(wildcard constraints/*.txt)
+SOURCES := pyproject.toml $(wildcard constraints/python*.txt)
 # lerobot 0.4.4 is the last for Python 3.11, so the conformance tests need a second Python for the other release.
 OTHER_PYTHON ?= $(shell $(PYTHON) .ci/other_python.py)
 
@@ -24,7 +24,7 @@ demo: .venv/installed
 up: .venv/installed
 	$(BIN)/robodata up --port $(PORT)
 
-test: bytecode .venv-other/installed .tools/old-readers/installed
+test: bytecode .venv-other/installed .tools/old-readers/installed .tools/lerobot-v2/installed
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 quick: bytecode
@@ -83,4 +83,10 @@ endif
 # Readers that users still have: zarr 2 for the recorder's buffers, and datasets 3 for the tables.
 .tools/old-readers/installed: constraints/old-readers.txt .venv/installed
 	$(UV) pip install --quiet --python .venv --no-deps --target $(@D) --requirements $<
+	touch $@
+
+# lerobot 0.3.3, which judges the exports. Its pins are for Python 3.11.
+.tools/lerobot-v2/installed: constraints/lerobot-v2.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(@D)
+	$(UV) pip install --quiet --python $(@D) --requirements $<
 	touch $@

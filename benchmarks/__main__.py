@@ -13,10 +13,10 @@ from pathlib import Path
 
 import loky
 
-from benchmarks import merging, scale_out, workloads
+from benchmarks import exporting, merging, scale_out, workloads
 from benchmarks.timing import fresh, medians, ours, peak_megabytes, peer
 
-GROUPS = ("cameras", "longer", "jpeg", "pusht", "crop", "stats", "append", "merge", "memory", "scale")
+GROUPS = ("cameras", "longer", "jpeg", "pusht", "crop", "stats", "append", "merge", "export", "memory", "scale")
 
 
 def row(work: str, mine: str, theirs: str, ratio: str, target: str = "", holds: bool | None = None) -> None:
@@ -186,6 +186,10 @@ class Bench:
 
     def merge(self) -> None:
         for cells in merging.measure(self.work, self.clips, self.repeats):
+            row(*cells)
+
+    def export(self) -> None:
+        for cells in exporting.measure(self.work, self.clips, self.repeats):
             row(*cells)
 
     def memory(self) -> None:

@@ -4,14 +4,13 @@ import itertools
 import os
 import shutil
 import statistics
-import time
 from pathlib import Path
 
 import cv2
 import h5py
 import numpy as np
 
-from benchmarks.timing import alternating, fresh, ours, peak_megabytes, peer, settle
+from benchmarks.timing import alternating, copying, fresh, ours, peak_megabytes, peer, ratio
 from benchmarks.workloads import CAMERAS
 
 MEMBERS, EPISODES, STEPS, SIZE, TAKES = 4, 250, 100, (240, 320), 5
@@ -27,7 +26,7 @@ def _record(folder: Path, number: int) -> None:
             file[f"observations/images/{name}"] = h5py.ExternalLink(f"take_{number % TAKES}.h5", name)
 
 
-def _members(work: Path, clips: list) -> list[Path]:
+def build_members(work: Path, clips: list) -> list[Path]:
     members, rng = [work / f"member-{number}" for number in range(MEMBERS)], np.random.default_rng(0)
     for number, member in ((number, member) for number, member in enumerate(members) if not member.exists()):
         raw = fresh(work / f"raw-{member.name}")
@@ -43,24 +42,9 @@ def _members(work: Path, clips: list) -> list[Path]:
     return members
 
 
-def _copy(members: list[Path], target: Path) -> float:
-    settle(members)
-    started = time.perf_counter()
-    for member in members:
-        shutil.copytree(member, target / member.name)
-    # A merge is on the disk when it returns.
-    os.sync()
-    return time.perf_counter() - started
-
-
-def _ratio(first: list[float], second: list[float]) -> str:
-    ratios = [one / other for one, other in zip(first, second, strict=True)]
-    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def measure(work: Path, clips: list, repeats: int):
     """Yields the work, our figure, the other side's, their ratio, and the target."""
-    members, out = _members(work, clips), work / "merged"
+    members, out = build_members(work, clips), work / "merged"
     foreign = [
         shutil.copytree(
             one, fresh(work / f"foreign-{one.name}"), ignore=shutil.ignore_patterns("robodata*"), copy_function=os.link
@@ -71,7 +55,7 @@ def measure(work: Path, clips: list, repeats: int):
         repeats,
         {"foreign": 1},
         peer=lambda: peer("merge", *members, fresh(work / "out"))["seconds"],
-        copy=lambda: _copy(members, fresh(work / "out")),
+        copy=lambda: copying(members, fresh(work / "out")),
         foreign=lambda: ours("merge", *foreign, fresh(work / "out")),
         ours=lambda: ours("merge", *members, fresh(out), expect={"episodes": MEMBERS * EPISODES}),
     )
@@ -98,14 +82,14 @@ def measure(work: Path, clips: list, repeats: int):
         f"Merge of {size:,.0f} MB, lerobot's merge",
         seconds["ours"],
         seconds["peer"],
-        f"{_ratio(times['peer'], times['ours'])} faster",
+        f"{ratio(times['peer'], times['ours'])} faster",
         "5×",
     )
     yield (
         "The same, against copying the files",
         seconds["ours"],
         seconds["copy"],
-        _ratio(times["ours"], times["copy"]),
+        ratio(times["ours"], times["copy"]),
         "or ≤ 1.5×",
     )
     yield (
@@ -119,7 +103,7 @@ def measure(work: Path, clips: list, repeats: int):
         "One episode added to that merge, against converting it alone",
         seconds["added"],
         seconds["alone"],
-        _ratio(times["added"], times["alone"]),
+        ratio(times["added"], times["alone"]),
         "≤ 2×",
     )
     yield (

@@ -85,3 +85,18 @@ def alternating(
             times[name].append(side())
             print(f"  {name}: {times[name][-1]:.2f}", file=sys.stderr, flush=True)
     return times
+
+
+def copying(members: list[Path], target: Path) -> float:
+    settle(members)
+    started = time.perf_counter()
+    for member in members:
+        shutil.copytree(member, target / member.name)
+    # Our output is on the disk when the command returns.
+    os.sync()
+    return time.perf_counter() - started
+
+
+def ratio(first: list[float], second: list[float]) -> str:
+    ratios = [one / other for one, other in zip(first, second, strict=True)]
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"

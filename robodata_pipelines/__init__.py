@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from robodata_pipelines.errors import RobodataError as RobodataError
     from robodata_pipelines.operations.convert import convert as convert
     from robodata_pipelines.operations.crop import crop as crop
+    from robodata_pipelines.operations.export import export as export
     from robodata_pipelines.operations.inspect import Inspection as Inspection
     from robodata_pipelines.operations.inspect import inspect as inspect
     from robodata_pipelines.operations.merge import merge as merge
+    from robodata_pipelines.operations.preprocessor import Preprocessor as Preprocessor
     from robodata_pipelines.operations.pull import PullResult as PullResult
     from robodata_pipelines.operations.pull import pull as pull
     from robodata_pipelines.operations.stats import StatsResult as StatsResult

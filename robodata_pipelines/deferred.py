@@ -43,6 +43,8 @@ PUBLIC = {
     "operations.convert": ("convert",),
     "operations.crop": ("crop",),
     "operations.merge": ("merge",),
+    "operations.export": ("export",),
+    "operations.preprocessor": ("Preprocessor",),
     "operations.inspect": ("Inspection", "inspect"),
     "operations.stats": ("StatsResult", "stats"),
     "operations.verify": ("VerifyResult", "verify"),

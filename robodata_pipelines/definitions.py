@@ -5,6 +5,7 @@ import dagster as dg
 from robodata_pipelines.orchestration.assets import (
     cropped_dataset,
     dataset_stats,
+    exported_dataset,
     lerobot_dataset,
     merged_dataset,
     raw_recordings,
@@ -20,7 +21,7 @@ from robodata_pipelines.orchestration.triggers import (
 )
 
 defs = dg.Definitions(
-    assets=[raw_recordings, lerobot_dataset, dataset_stats, cropped_dataset, merged_dataset],
+    assets=[raw_recordings, lerobot_dataset, dataset_stats, cropped_dataset, merged_dataset, exported_dataset],
     asset_checks=CHECKS,
     jobs=[build_dataset, build_merge],
     sensors=[new_episodes_sensor],

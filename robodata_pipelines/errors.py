@@ -78,3 +78,13 @@ def storage_faults() -> Iterator[None]:
             f"The storage failed{where}: {error.strerror or error}. Nothing published was harmed. Check its space, "
             "permissions and mount, then run again: finished episodes are kept."
         ) from error
+
+
+@contextmanager
+def introduced(words: str) -> Iterator[None]:
+    """Puts in front of an error what it is about."""
+    try:
+        yield
+    except RobodataError as error:
+        error.args = (f"{words}: {error}",)
+        raise

@@ -31,7 +31,9 @@ def examples(page, language):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/layouts.md", "docs/commands.md", "docs/stats.md", "docs/crop.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/layouts.md", "docs/commands.md", "docs/stats.md", "docs/crop.md", "docs/export.md"]
+)
 def test_commands(page, tmp_path):
     for name in ("recordings", "my_recordings"):
         aloha(tmp_path / name)
@@ -49,6 +51,14 @@ def test_python(number, made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(examples("docs/api.md", "python")[number], {})
     assert (tmp_path / made).is_dir()
+
+
+def test_the_robot_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (aloha(tmp_path / "recordings") / "dataset.yaml").write_text(examples("docs/robot.md", "yaml")[0])
+    convert(tmp_path / "recordings", tmp_path / "dataset")
+    exec(examples("docs/robot.md", "python")[0], found := {})
+    assert (found["batch"][TOP].shape, found["command"]["action"].tolist()) == ((16, 24, 3), [0, 20, 40, 60])
 
 
 def test_settings(raw, tmp_path):

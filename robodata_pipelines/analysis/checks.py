@@ -1,4 +1,4 @@
-"""The structural checks of a v3.0 dataset. Every build runs them on its new files, and `verify` on all."""
+"""The structural checks of a dataset. Every build runs them on its new files, and `verify` on all."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -15,6 +15,7 @@ from robodata_pipelines.dataset.mending import TOLERANCE_SECONDS
 from robodata_pipelines.dataset.metadata import INFO, TASKS, Info
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
+from robodata_pipelines.dataset.v2 import EPISODE_LINES, V2Dataset
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError, counted, some
 from robodata_pipelines.progress import Meter, OnProgress
@@ -35,11 +36,14 @@ def find_problems(
     margins = Counter[str]()
     for part in (part for record in records for part in record.parts.values()):
         margins[part.file] += sum(part.margins)
-    problems = [*_index_problems(dataset), *_file_problems(dataset), *_task_problems(dataset)]
+    if isinstance(dataset, V2Dataset):
+        problems, listed = list(_v2_problems(dataset)), dataset.listed_tasks
+    else:
+        problems = [*_index_problems(dataset), *_file_problems(dataset), *_task_problems(dataset)]
+        listed = dataset.episode_column("tasks") if "tasks" in dataset.episode_table.column_names else []
     firsts = np.cumsum([0, *(episode.length for episode in dataset.episodes)]).tolist()
-    listed = dataset.episode_column("tasks") if "tasks" in dataset.episode_table.column_names else None
     tables, videos = defaultdict(list), defaultdict(list)
-    for episode in dataset.episodes:
+    for episode in () if isinstance(dataset, V2Dataset) and problems else dataset.episodes:
         tables[episode.data_file].append(episode)
         for camera, span in episode.videos.items():
             videos[span.file, camera].append(episode)
@@ -64,6 +68,17 @@ def find_problems(
     found = workers.map(tasks, Meter(progress, "Verifying", [1] * len(tasks)), light=not videos and len(tasks) < 3)
     said = [one for answer in found for one in answer]
     return problems + [one for one in said if isinstance(one, str)], [one for one in said if isinstance(one, Remark)]
+
+
+def _v2_problems(dataset: V2Dataset) -> Iterator[str]:
+    """What lerobot 0.3.3 cannot open."""
+    yield from (f"In episode {dataset.numbers[position]}, {text}." for position, text in dataset.problems.items())
+    if dataset.numbers != list(range(len(dataset.numbers))):
+        yield f"{EPISODE_LINES} does not number its episodes 0, 1, 2, ..."
+    used = {episode.data_file for episode in dataset.episodes}
+    for path in (path for path in dataset.files if path.startswith("data/") and path.endswith(".parquet")):
+        if path not in used:
+            yield f"{path} is a stray file: no episode has it, but lerobot loads its rows. Remove it."
 
 
 def _index_problems(dataset: Dataset) -> Iterator[str]:

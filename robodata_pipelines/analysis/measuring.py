@@ -1,14 +1,17 @@
 """Computes a dataset's statistics on the workers, and writes them. Builds and `stats` both come here."""
 
+import json
 import math
+import shlex
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from robodata_pipelines.analysis.relative import RelativeTask, relative_joints
 from robodata_pipelines.dataset import metadata, picture_stats, table_stats
-from robodata_pipelines.dataset.features import INDEX_COLUMNS, Feature
+from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS, Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.pictures import Pictures
@@ -19,7 +22,7 @@ from robodata_pipelines.dataset.video_reader import sample_indices, thin
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.published.records import TABLE, EpisodeRecord
-from robodata_pipelines.remarks import Remark, notice, warning
+from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
@@ -143,6 +146,22 @@ def measure(
             result.features[name] = picture_stats.pool(summaries, lengths, options.quantiles)
         else:
             result.features[name] = measured[numbers.index(name)]
+    if options.relative_actions and ACTION in numbers:
+        (relative,) = workers.map([RelativeTask(dataset.info, runs, lengths, options.relative_actions)], light=True)
+        # The episodes' own statistics stay absolute, as lerobot leaves them.
+        result.features[ACTION] = replace(
+            result.features[ACTION], whole=relative.whole, sampled_rows=relative.sampled_rows
+        )
+        mask, feature = relative_joints(dataset.info, options.relative_actions), features[ACTION]
+        absolute = some((feature.dimension(int(one)) for one in np.flatnonzero(~mask)), 20) or "none"
+        size = options.relative_actions.chunk_size
+        text = (
+            f"has the statistics of relative actions (absolute joints: {absolute}). Train with "
+            f"--policy.use_relative_actions=true --policy.chunk_size={size} "
+            f"--policy.relative_exclude_joints={shlex.quote(json.dumps(options.relative_actions.absolute))}, "
+            "and a policy that has them."
+        )
+        result.remarks.append(about(ACTION, notice("relative_actions", text, features=[ACTION])))
     for name, total in result.not_finite.items():
         episodes = some(np.flatnonzero(result.features[name].not_finite.any(axis=1)))
         text = f"'{name}' has {total:,} NaN or infinite values (episodes {episodes}), left out of its statistics."

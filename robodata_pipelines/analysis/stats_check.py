@@ -51,7 +51,9 @@ def episode_findings(dataset: Dataset, measurement: measuring.Measurement) -> It
             column, true = f"stats/{name}/mean", measured.episodes["mean"][start : start + table.num_rows]
             is_exact = dataset.info.features[name].is_number and not measured.not_finite.any()
             if column in table.column_names and is_exact and name not in BOOKKEEPING:
-                slack = 1e-3 * np.maximum(abs(measured.whole["min"]), abs(measured.whole["max"])) + 1e-6
+                slack = (
+                    1e-3 * np.maximum(abs(measured.episodes["min"]), abs(measured.episodes["max"])).max(axis=0) + 1e-6
+                )
                 if not _agrees(table[column].to_pylist(), true, slack):
                     yield f"In {path}, '{column}' disagrees with the data.", True
         start += table.num_rows

@@ -4,13 +4,14 @@ from collections import defaultdict
 
 import numpy as np
 
+from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import EPISODES
 from robodata_pipelines.dataset.tables import open_parquet
 from robodata_pipelines.published.manifest import require_manifest
 from robodata_pipelines.remarks import Remark, about, warning
 from robodata_pipelines.storage.location import Location
 
-_SIGNALS, _FACTOR = ("action", "observation.state"), 15
+_SIGNALS, _FACTOR = (ACTION, STATE), 15
 
 
 def unlike_units(root: Location) -> list[Remark]:

@@ -18,6 +18,7 @@ from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import VerificationError, some
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.published.manifest import EPISODE_LISTS
+from robodata_pipelines.published.preparation import PREPARATION
 from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord, Manifest
 from robodata_pipelines.published.state import CARD, Published, seal
 from robodata_pipelines.remarks import Remark
@@ -42,16 +43,21 @@ class Assembly:
     progress: OnProgress | None
 
     def __post_init__(self) -> None:
-        blueprint, published, info = self.blueprint, self.published, self.blueprint.info
+        published = self.published
         old = published.manifest.files.items() if published else ()
         self._reusable = {
             one.content: path for path, one in old if one.content and published and published.is_sound(path)
         }
+        self._bundles: list[Bundle] = []
+        self._as_they_are: list[Bundle] = []
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        """Decides which files are packed, and which are copied whole."""
+        blueprint, published, info = self.blueprint, self.published, self.blueprint.info
         same_caps = published is not None and all(
             getattr(published.manifest.made_with, cap) == getattr(blueprint.offer.settings, cap) for cap in SIZE_CAPS
         )
-        self._bundles: list[Bundle] = []
-        self._as_they_are: list[Bundle] = []
         for part in (*info.videos, TABLE):
             bundles = packing.bundle(part, blueprint.records, blueprint.task_runs, info, same_caps)
             bundles += [one for one in blueprint.copied if one.part == part]
@@ -86,7 +92,8 @@ class Assembly:
         self._check_inputs()
         files, new = self._place_files(stage)
         records = self._write_metadata(stage)
-        dataset, offer = Dataset(stage), self.blueprint.offer
+        (stage / PREPARATION).write_bytes(self.blueprint.preparation)
+        dataset, offer = self._open(stage), self.blueprint.offer
         problems, unused = find_problems(dataset, self.workers, new, self.progress, records)
         if problems:
             raise VerificationError(
@@ -95,10 +102,16 @@ class Assembly:
                 problems,
             )
         names, known = measuring.measurable(dataset), measuring.summaries_in(records)
-        measurement = measuring.measure(dataset, names, offer.settings.stats, self.workers, known, self.progress)
-        measuring.write_stats(dataset, stage, measurement, offer.extras.stats)
+        measurement = measuring.measure(dataset, names, offer.stats, self.workers, known, self.progress)
+        self._write_stats(dataset, measurement)
         manifest = replace(manifest, episodes=measuring.with_summaries(records, measurement.summaries), files=files)
         return seal(stage, manifest, self.published), [*unused, *measurement.remarks]
+
+    def _open(self, stage: Location) -> Dataset:
+        return Dataset(stage)
+
+    def _write_stats(self, dataset: Dataset, measurement: measuring.Measurement) -> None:
+        measuring.write_stats(dataset, dataset.root, measurement, self.blueprint.offer.extras.stats)
 
     def _place_files(self, stage: Location) -> tuple[dict[str, FileRecord], list[str]]:
         """Every file's record, and the paths of those that are new."""
@@ -150,12 +163,13 @@ class Assembly:
         return [replace(record, parts=own) for record, own in zip(blueprint.records, parts, strict=True)]
 
 
-def with_new_notes(stage: Location, published: Published, wanted: Manifest) -> Manifest:
+def with_new_notes(stage: Location, published: Published, wanted: Manifest, preparation: bytes) -> Manifest:
     """Stages the published files as they are, under a manifest in today's format and with today's attributes."""
     old, records = published.manifest, []
-    files = {path: file for path, file in old.files.items() if not path.startswith(EPISODE_LISTS)}
+    files = {path: file for path, file in old.files.items() if not path.startswith((EPISODE_LISTS, PREPARATION))}
     for path in files:
         carry(published.root, stage, path)
+    (stage / PREPARATION).write_bytes(preparation)
     for before, record in zip(old.episodes, wanted.episodes, strict=True):
         places = {name: before.parts[name] for name in record.parts}
         parts = {

@@ -11,8 +11,10 @@ from robodata_pipelines.build.packing import TaskRuns, bundle_copies
 from robodata_pipelines.build.part_cache import PartCache, path_of
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.published.preparation import dump_chains
 from robodata_pipelines.published.records import EpisodeRecord, Manifest, Origin
 from robodata_pipelines.release import __version__
+from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import DatasetSettings
 
 
@@ -42,10 +44,15 @@ class Blueprint:
         notes = self.offer.extras.json_files
         return fingerprint(self.declared, parts, self.tasks, self.task_runs, files, columns, notes)[:16]
 
+    @cached_property
+    def preparation(self) -> bytes:
+        return dump_chains(self.offer.chains)
+
     def is_content_of(self, manifest: Manifest) -> bool:
         origins = [[(one.source, one.missing) for one in records] for records in (manifest.episodes, self.records)]
         # Statistics that were asked for with other options stand until the settings change.
         same_stats = self.offer.settings.stats.method in (manifest.stats_options, manifest.made_with.stats.method)
+        same_stats &= manifest.relative_actions == self.offer.relative_actions
         return manifest.version == self.version and origins[0] == origins[1] and same_stats
 
     def manifest(self, operation: str, origins: list[Origin]) -> Manifest:
@@ -60,12 +67,15 @@ class Blueprint:
             inherited=sorted(settings._inherited),
             folders={folder: _stored(own) for folder, own in settings._folders.items()},
             stats_options=settings.stats.method,
+            relative_actions=offer.relative_actions,
+            relative_from=offer.relative_from,
             features=features_key(self.info),
             schema=offer.schema,
             decisions=offer.decisions,
             default_quality=offer.default_quality,
             labels=list(offer.labels),
             sources=offer.sources,
+            functions=digests_of(settings),
             left_out=sorted(offer.left_out),
             episodes=self.records,
             files={},

@@ -10,9 +10,10 @@ from robodata_pipelines.build.offer import Offer
 from robodata_pipelines.build.order import EpisodeOrder
 from robodata_pipelines.build.seating import Likeness, Seat
 from robodata_pipelines.errors import PassingError, RobodataError, some
-from robodata_pipelines.published.records import EpisodeRecord, Manifest, Part
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, Manifest, Part
 from robodata_pipelines.published.state import Published
-from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, concerned, reasons, set_aside
+from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, concerned, reasons, set_aside, warning
+from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import NAMING_FEATURES, SHAPING, DatasetSettings
 
 
@@ -42,8 +43,7 @@ _REMEDIES = {
     "`allow_removal` (--allow-removal).",
     "merge": "List that member again, or set `keep_missing: true`. To remove its episodes, run once with "
     "`allow_removal` (--allow-removal).",
-    "crop": "Choose another destination, or replace it with `force`.",
-}
+} | dict.fromkeys(("crop", "export"), "Choose another destination, or replace it with `force`.")
 
 
 def refuse_other_source(order: EpisodeOrder, before: str, now: str, operation: str) -> None:
@@ -109,6 +109,8 @@ class Keeper:
     def __init__(self, offer: Offer, previous: Manifest | None, is_sound: Callable[[Part], bool]) -> None:
         self._offer, self._is_sound = offer, is_sound
         self._before = previous.made_with if previous and previous.features == features_key(offer.info) else None
+        was = previous.functions if previous else {}
+        self._edited = {name for name, digest in digests_of(offer.settings).items() if was.get(name) != digest}
         self._recipes: dict[tuple[int, str], set[str]] = defaultdict(set)
         """By the settings of a folder, and by part."""
         for episode in offer.episodes:
@@ -123,11 +125,22 @@ class Keeper:
             wanted = self._recipes[id(settings), name]
             own = record.parts.get(name)
             fitting = (part for part in (own, *record.parts.values()) if part and part.recipe in wanted)
-            part = next(fitting, own if same_shaping else None)
+            is_edited = name == TABLE and any(one.function in self._edited for one in settings.features.values())
+            part = next(fitting, own if same_shaping and not is_edited else None)
             if part is None or not self._is_sound(part):
                 return None
             parts[name] = part
         return replace(record, parts=parts)
+
+    def trimmed_otherwise(self, records: Iterable[EpisodeRecord]) -> list[Remark]:
+        before, now = self._before, self._offer.settings
+        gone = [
+            one.source
+            for one in records
+            if before and one.missing and before.at(one.recording).trim != now.at(one.recording).trim
+        ]
+        text = "Its recording is gone, so it keeps its length although `trim` has changed."
+        return [warning("not_trimmed", text, gone)] * bool(gone)
 
     def must_wait(self, seats: Iterable[Seat], remarks: Sequence[Remark], allow_removal: bool) -> bool:
         """For places without a new episode: whether one that cannot stay is still being written. Raises on a loss."""

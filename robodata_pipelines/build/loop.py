@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from robodata_pipelines.analysis.relative import relative_joints
 from robodata_pipelines.build.assembly import Assembly, DamageFoundError, with_new_notes
 from robodata_pipelines.build.blueprint import Blueprint
 from robodata_pipelines.build.card import repo_id
@@ -26,8 +27,9 @@ from robodata_pipelines.build.order import EpisodeOrder, draw_up
 from robodata_pipelines.build.part_cache import PartCache
 from robodata_pipelines.build.result import BuildResult, black_cameras, result_of, with_records
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.progress import OnProgress, Progress
+from robodata_pipelines.published.preparation import PREPARATION
 from robodata_pipelines.published.records import Basis, Manifest, Origin
 from robodata_pipelines.published.state import Published, check_apart, claim, refuse_foreign
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
@@ -60,6 +62,7 @@ class RunOptions:
     """For a step of a lab's pipeline: gives what the manifest is to record of it."""
     before_publishing: Callable[[Workers], list[Remark]] | None = None
     """Called when every guard has passed and every part is made."""
+    assembly: type[Assembly] = Assembly
     pool: Workers | None = None
     """Workers that are open already."""
     started: float = field(default_factory=time.monotonic)
@@ -144,6 +147,7 @@ class _Build:
         if not offer.episodes:
             return self._nothing_ready(remarks)
         refuse_if_strict(offer.settings, remarks)
+        offer = self._with_choice_of_actions(offer)
         if self.published and not run.may_remove:
             refuse_lost_features(self.published, offer, run.force)
         changes = list(changed_settings(self.previous, offer.settings, with_crop=self.operation == "crop"))
@@ -178,10 +182,21 @@ class _Build:
         if keep.must_wait(unmade, remarks, run.may_remove) or not made.records:
             return self._nothing_ready(remarks)
         records, moved = order.fill(made.records, keep)
+        remarks += keep.trimmed_otherwise(records)
         remarks += run.before_publishing(self.workers) if run.before_publishing else []
         blueprint = Blueprint(offer, records, cache)
         result = replace(result_of(blueprint, self.store.location, self.source.name, self.converted), moved=moved)
         return self._publish(blueprint, cache, result, with_records(remarks, blueprint))
+
+    def _with_choice_of_actions(self, offer: Offer) -> Offer:
+        """The settings decide whether actions are relative; else what `stats` was last told; else the source."""
+        if offer.settings.stats.chooses_actions:
+            offer = replace(offer, relative_actions=offer.settings.stats.relative_actions, relative_from="settings")
+        elif self.previous and self.previous.relative_from == "command":
+            offer = replace(offer, relative_actions=self.previous.relative_actions, relative_from="command")
+        if offer.relative_actions:
+            relative_joints(offer.info, offer.relative_actions)
+        return offer
 
     def _order(self, offer: Offer, cache: PartCache) -> EpisodeOrder:
         run, origins = self.run, _places(self.previous.origins if self.previous else [])
@@ -217,16 +232,16 @@ class _Build:
         is_same = manifest is not None and not self.run.force and not damaged and blueprint.is_content_of(manifest)
         wanted = blueprint.manifest(self.operation, self.source.origins(self.store.location, blueprint.offer.state))
         wanted = replace(wanted, bases=self._bases(remarks, is_same))
-        if manifest and is_same and _notes(manifest) == _notes(wanted):
+        if manifest and is_same and _notes(manifest) == _notes(wanted) and _holds(manifest, blueprint.preparation):
             cache.remember(blueprint.offer.episodes)
             if self._places != _places(manifest.origins):
                 (self.store.cache / _PLACE).write_bytes(self._move)
         else:
             with self.store.staging() as stage:
-                if self.published and is_same:
-                    manifest = with_new_notes(stage, self.published, wanted)
+                if self.published and is_same and not self.published.foreign:
+                    manifest = with_new_notes(stage, self.published, wanted, blueprint.preparation)
                 else:
-                    assembly = Assembly(blueprint, self.published, cache, self.workers, self.run.progress)
+                    assembly = self.run.assembly(blueprint, self.published, cache, self.workers, self.run.progress)
                     manifest, measured = assembly.write(stage, wanted)
                     remarks += measured
             # New notes alone must not push an old version out.
@@ -272,6 +287,11 @@ def _places(origins: Sequence[Origin]) -> list[str]:
     return [origin.home or origin.place for origin in origins]
 
 
+def _holds(manifest: Manifest, preparation: bytes) -> bool:
+    return PREPARATION in manifest.files and manifest.files[PREPARATION].checksum == Hasher(preparation).hexdigest()
+
+
 def _notes(manifest: Manifest) -> object:
     """What a manifest says that can change while the dataset's files stay the same."""
-    return manifest.format, manifest.settings.get("crop"), [(one.attributes, one.lineage) for one in manifest.episodes]
+    later = [manifest.settings.get(section) for section in ("crop", "modality")]
+    return manifest.format, later, [(one.attributes, one.lineage) for one in manifest.episodes]

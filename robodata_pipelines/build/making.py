@@ -33,6 +33,7 @@ def make(
     made, tasks, failed = Made(), [], dict[str, Failure]()
     sample = source.settings.stats.video_frames_per_episode
     for episode in episodes:
+        assert len({*episode.recipes.values()}) == len(episode.recipes), "Two parts would be taken for each other."
         made.records[episode.source] = cache.at_hand(episode)
         if wanted := [part for part in episode.recipes if part not in made.records[episode.source].parts]:
             divided = [[part] for part in wanted] if episode.pixels(wanted) > _DIVIDED_PIXELS else [wanted]

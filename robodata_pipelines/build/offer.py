@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
@@ -13,12 +14,13 @@ from robodata_pipelines.dataset.metadata import Info, Stats
 from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.published.preparation import Chains
 from robodata_pipelines.published.records import TABLE, EpisodeRecord, Lineage, Manifest, ManifestRoot, Origin, Part
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings, RelativeActions, StatsSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
@@ -45,6 +47,10 @@ class Content(ABC):
     def whole_digest(self, part: str) -> str:
         """For an episode that is `sampled`: a fingerprint of all the pictures behind a part."""
         return ""
+
+    def cut(self, camera: str, path: Path, trace: Trace) -> "Copy | None":
+        """Writes a camera's video from the source's own packets, if that is wanted and can be done."""
+        return None
 
     @abstractmethod
     def rows(self, trace: Trace) -> Iterator[Block]: ...
@@ -118,7 +124,7 @@ class Episode:
     content: Content
     features: dict[str, Feature]
     recipes: dict[str, str]
-    """For each part that is made."""
+    """For each part that is made. No two are equal, since the cache finds a part by its recipe."""
     encodings: dict[str, Encoding]
     copies: dict[str, Copy] = field(default_factory=dict)
     sampled: bool = False
@@ -194,11 +200,24 @@ class Offer:
     sources: dict[str, list[str]] = field(default_factory=dict)
     keys: Set[str] = frozenset()
     """The source keys of each feature; and every key that was found, used or not."""
+    joints: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names that the source gives each feature's values, before any setting renames them."""
+    elsewhere: Set[str] = frozenset()
+    """The episodes on the other side of a holdout, each as its lineage's `take`. None of them is kept on this one."""
     spare: Mapping[str, str] = field(default_factory=dict)
     """By source key: the features that no policy needs."""
     former_recipes: Mapping[str, str | Remark] = field(default_factory=dict)
     """Recipes of older releases. Each has the one that stands for the same part today, or why that part is wrong."""
     extras: Extras = field(default_factory=Extras)
+    relative_actions: RelativeActions | None = None
+    relative_from: str = ""
+    """As the manifest has them. An input gives those of its source, and the loop settles them."""
+    chains: Chains = field(default_factory=dict)
+    """What has been done to the features since they were recorded."""
+
+    @property
+    def stats(self) -> StatsSettings:
+        return self.settings.stats.model_copy(update={"relative_actions": self.relative_actions})
 
 
 @dataclass(frozen=True)

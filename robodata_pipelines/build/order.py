@@ -126,7 +126,8 @@ class _Absentees:
         raw = RawEpisode(old.recording, label, "", (), "", facts=Facts(tasks=old.tasks, attributes=old.attributes))
         if is_ambiguous or is_renamed or (offer.is_numbered and self._keeps):
             raw = replace(raw, recording=name, label="", names=())
-        if self._is_left_out(old) or self._is_cut_anew(old) or is_excluded(raw, settings):
+        is_elsewhere = old.lineage.take in offer.elsewhere
+        if is_elsewhere or self._is_left_out(old) or self._is_cut_anew(old) or is_excluded(raw, settings):
             return None
         task = given_task(raw, settings, by_name_only=is_detached)
         tasks = ((task, old.length),) if task else old.tasks

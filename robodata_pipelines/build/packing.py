@@ -44,10 +44,12 @@ class Bundle:
     numbering: Numbering | None = None
     origins: tuple[tuple[Location, str], ...] = ()
     """For video that is copied: the files that it comes from, each with its checksum."""
+    own_path: str = ""
+    """In an export, whose files are not numbered as v3.0's."""
 
     @property
     def path(self) -> str:
-        return file_path(None if self.part == TABLE else self.part, self.number)
+        return self.own_path or file_path(None if self.part == TABLE else self.part, self.number)
 
 
 def fill_files(

@@ -91,6 +91,7 @@ class PieceTask(EpisodeTask[EpisodeRecord]):
     def _make(self, name: str, file: str, trace: Trace) -> Part:
         episode = self.episode
         samples: dict[str, _Sample] = {}
+        copy = None
         with (self.folder / file).writing() as path:
             if name == TABLE:
                 echoes = Echoes(episode.features)
@@ -99,6 +100,8 @@ class PieceTask(EpisodeTask[EpisodeRecord]):
                         echoes.watch(block)
                         writer.write(pa.table({key: self._column(key, one, samples) for key, one in block.items()}))
                 count, header, trace.warnings = writer.rows, "", [*trace.warnings, *echoes.remarks()]
+            elif copy := episode.content.cut(name, path, trace):
+                count, header = episode.length, ""
             else:
                 samples[""] = _Sample(episode.features[name], episode.length, self.sample_frames)
                 pictures = samples[""].watch(episode.content.frames(name, trace))
@@ -108,6 +111,7 @@ class PieceTask(EpisodeTask[EpisodeRecord]):
             with path.open("rb") as written:
                 identity, size = checksum(written), written.tell()
         summaries = {key: sample.summary() for key, sample in samples.items()}
+        summaries |= {"": copy.summary} if copy and copy.summary else {}
         return Part(
             identity,
             episode.recipes[name],

@@ -1,5 +1,6 @@
 """What a build reports when it ends."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -25,7 +26,7 @@ class Move:
 
 @dataclass(frozen=True, kw_only=True)
 class BuildResult:
-    """What `convert`, `crop` and `merge` return: what is published now, what had to be made, and what to know."""
+    """What every build returns: what is published now, what had to be made, and what to know."""
 
     status: Literal["written", "skipped"]
     path: str
@@ -48,15 +49,32 @@ class BuildResult:
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     train_command: str | None = None
+    modality: dict[str, Any] = field(default_factory=dict)
+    """For an export: the content of its modality.json."""
     holdout: "BuildResult | None" = None
     """For a merge: its held-out side, if it has one. Remarks on both sides are in this result."""
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def pointers(self) -> list[str]:
+        """For an export: how to point openpi and GR00T at it."""
+        folder = shlex.quote("PULLED_FOLDER" if "://" in self.path else self.path)
+        home = '"${HF_LEROBOT_HOME:-$HOME/.cache/huggingface/lerobot}"'
+        return [
+            "For openpi, link it to where that looks for datasets:",
+            f"  mkdir -p {home}/local && ln -sfn {folder} {home}/{self.repo_id}",
+            f'  Set repo_id="{self.repo_id}" and prompt_from_task=True in your config, and take the actions from',
+            "  'action'. Then run its scripts/compute_norm_stats.py.",
+            f"For GR00T, pass --dataset-path {folder}, with a modality config that has these groups and cameras.",
+        ]
 
 
 def result_of(blueprint: Blueprint, location: Location, name: str, converted: Collection[str]) -> BuildResult:
     records, info = blueprint.records, blueprint.info
     new = [record for record in records if record.source in converted]
     root = str(location) if isinstance(location, LocalLocation) else "PULLED_FOLDER"
+    # ACT learns absolute actions, which relative statistics would normalise wrongly.
+    suits_act = not obstacles(info.features) and not blueprint.offer.relative_actions
     return BuildResult(
         status="written",
         path=str(location),
@@ -69,7 +87,7 @@ def result_of(blueprint: Blueprint, location: Location, name: str, converted: Co
         reused=len(records) - len(new),
         fps=float(info.fps),
         features={name: feature.to_json() for name, feature in info.features.items()},
-        train_command=None if obstacles(info.features) else train_command(info.features, repo_id(name), root),
+        train_command=train_command(info.features, repo_id(name), root) if suits_act else None,
     )
 
 

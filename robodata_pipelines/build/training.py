@@ -4,22 +4,20 @@ import json
 import shlex
 from collections.abc import Mapping
 
-from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.features import ACTION, STATE, Feature
 from robodata_pipelines.remarks import Remark, about, warning
-
-_ACTION, _STATE = "action", "observation.state"
 
 
 def _cameras(features: Mapping[str, Feature]) -> dict[str, Feature]:
     """None, unless the dataset also has the action and the state that ACT needs."""
-    pictures = {name: one for name, one in features.items() if one.is_picture and {_ACTION, _STATE} <= {*features}}
+    pictures = {name: one for name, one in features.items() if one.is_picture and {ACTION, STATE} <= {*features}}
     return {name: one for name, one in pictures.items() if not one.is_depth and name.startswith("observation.")}
 
 
 def obstacles(features: Mapping[str, Feature]) -> list[Remark]:
     """lerobot normalises in a feature's own type, and drops the axis of one that is a single value."""
     remarks = []
-    for name in (_ACTION, _STATE) if _cameras(features) else ():
+    for name in (ACTION, STATE) if _cameras(features) else ():
         shape, dtype = features[name].shape, features[name].dtype
         if not dtype.startswith("float"):
             fault, setting = f"is {dtype}, which lerobot normalises wrongly", "{dtype: float32}"
@@ -47,7 +45,7 @@ def train_command(features: Mapping[str, Feature], repo: str, root: str) -> str 
         if name not in cameras and (one.is_picture or name.startswith("observation."))
     )
     if not all(one.dtype.startswith("float") and len(one.shape) == 1 for one in others):
-        inputs = {_STATE: {"type": "STATE", "shape": features[_STATE].shape}}
+        inputs = {STATE: {"type": "STATE", "shape": features[STATE].shape}}
         for name, camera in cameras.items():
             shape = camera.shape if camera.shape[0] == 3 != camera.shape[2] else (3, *camera.shape[:2])
             inputs[name] = {"type": "VISUAL", "shape": shape}

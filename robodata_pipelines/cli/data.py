@@ -103,6 +103,10 @@ def stats(
     features: Annotated[str | None, typer.Option(metavar="A,B", help="Only these features.")] = None,
     video_frames_per_episode: Annotated[int | None, typer.Option(min=1, metavar="N", help="[default: 32]")] = None,
     quantiles: Annotated[Quantiles | None, typer.Option(help="lerobot: as 0.4.4 does. [default: exact]")] = None,
+    relative_actions: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="CHUNK_SIZE", help="Measure the action minus the state. 0 returns to absolute."),
+    ] = None,
     no_write: Annotated[bool, typer.Option("--no-write", help="Compute, and change nothing.")] = False,
     force: Force = False,
     workers: WorkerCount = None,
@@ -120,6 +124,7 @@ def stats(
                 features=None if features is None else [name.strip() for name in features.split(",") if name.strip()],
                 video_frames_per_episode=video_frames_per_episode,
                 quantiles=quantiles,
+                relative_actions=relative_actions,
                 write=not no_write,
                 force=force,
                 progress=progress,
@@ -214,6 +219,30 @@ def merge(
 
     with early_workers(is_new(destination), workers, scheduler):
         raise typer.Exit(report(destination, action, terminal.print_build, as_json))
+
+
+@app.command()
+def export(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A LeRobot v3.0 dataset; a path or a URL.")],
+    destination: Destination,
+    format: Annotated[str, typer.Option(metavar="v2.1", help="The only one so far.")] = "v2.1",
+    config: Annotated[str | None, typer.Option(metavar="FILE", help="Dataset settings, such as `modality`.")] = None,
+    force: Force = False,
+    workers: WorkerCount = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a copy of a dataset as LeRobot v2.1, for openpi and GR00T."""
+
+    def action(progress: OnProgress) -> Any:
+        preload("robodata_pipelines.operations.export")
+        where = around().where(workers, scheduler, source, destination)
+        return robodata.export(
+            source, destination, format=format, config=config, force=force, progress=progress, **where
+        )
+
+    with early_workers(is_new(destination), workers, scheduler):
+        raise typer.Exit(report(destination, action, terminal.print_export, as_json))
 
 
 @app.command()

@@ -95,6 +95,16 @@ def print_build(result: "robodata.BuildResult") -> None:
         show(f"Train on it:\n  {result.train_command}")
 
 
+def print_export(result: "robodata.BuildResult") -> None:
+    print_build(result)
+    for key in ("state", "action"):
+        groups = [f"{name} {one.get('start')}:{one.get('end')}" for name, one in result.modality.get(key, {}).items()]
+        show(f"  groups of the {key}: {', '.join(groups) or 'none'}")
+    show(f"  cameras: {', '.join(result.modality.get('video', {})) or 'none'}")
+    for line in result.pointers:
+        show(line)
+
+
 def print_report(report: Any) -> None:
     """One line for a dataset of `robodata build`."""
     by_reason: dict[str, list[str]] = {}

@@ -11,6 +11,7 @@ import numpy as np
 from robodata_pipelines.pixels import Array
 
 PICTURE_AXES = ["height", "width", "channels"]
+ACTION, STATE = "action", "observation.state"
 _DEPTH_CODES = 4095
 
 
@@ -58,6 +59,22 @@ class Feature:
         """The names of a vector's values, if it has one for each."""
         names: Any = next(iter(self.names.values()), None) if isinstance(self.names, dict) else self.names
         return tuple(map(str, names)) if isinstance(names, list) and (len(names),) == self.shape else ()
+
+    @property
+    def unit(self) -> object:
+        """As its writer declared it: one for all values, one for each, or None."""
+        declared = self.info | self.other
+        return declared.get("unit") or declared.get("units")
+
+    @property
+    def plain(self) -> Self:
+        """Writers declare a picture's shape in either order. This has its channels last."""
+        shape = self.shape or (1,)
+        if not self.is_picture or len(shape) != 3:
+            return replace(self, shape=shape)
+        return replace(
+            self, shape=(*shape[1:], shape[0]) if shape[0] in (1, 3) and shape[2] > 4 else shape, names=PICTURE_AXES
+        )
 
     def dimension(self, index: int) -> str:
         """A readable name for one place on the last axis."""

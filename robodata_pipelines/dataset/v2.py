@@ -1,6 +1,7 @@
-"""Reads a LeRobot v2.0 or v2.1 dataset, which has a table and a video for each episode. Row n goes with frame n."""
+"""Reads a LeRobot v2.0 or v2.1 dataset, which has a table and a video for each episode."""
 
 import json
+import math
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,9 @@ from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import SourceTask, allowance
 
 EPISODE_LINES, TASK_LINES, EPISODE_STATS = (f"meta/{name}.jsonl" for name in ("episodes", "tasks", "episodes_stats"))
+MODALITY = "meta/modality.json"
+DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _NUMBERED = re.compile(r"episode_(\d+)\.(parquet|mp4)$")
 
 
@@ -77,6 +81,24 @@ class FootageTask(SourceTask[Footage]):
         return Footage(len(times), float(times[0]), size, fingerprint(header, size) if is_whole else "")
 
 
+@dataclass(frozen=True)
+class _Clock:
+    """What a table says of its first row, and whether the others follow one frame apart."""
+
+    frame_index: int
+    seconds: float
+    is_steady: bool
+
+    def first_frame(self, video: Footage, rows: int, fps: float) -> int | None:
+        """Where a video has more frames than rows, lerobot goes by the timestamps. None if they cannot say."""
+        surplus, late = video.frames - rows, (self.seconds - video.start) * fps
+        if surplus <= 0 or not math.isfinite(late):
+            return 0
+        if self.is_steady and 0 < round(late) <= surplus and abs(late - round(late)) <= TOLERANCE_SECONDS * fps:
+            return round(late)
+        return 0 if not self.frame_index and (surplus == 1 or (self.is_steady and late < 0.5)) else None
+
+
 class V2Dataset(MendedDataset):
     """It follows episodes.jsonl, and counts the rows itself. `examine` then compares them with the videos."""
 
@@ -85,8 +107,11 @@ class V2Dataset(MendedDataset):
         self.faults, self.has_wrong_times, self.absent_videos = [], True, set()
         self.problems = {}
         self.footage: dict[str, Footage] = {}
-        self.version = "v2.1" if EPISODE_STATS in self.files else "v2.0"
-        self.stored_stats = None
+        is_newer = EPISODE_STATS in self.files or self.declared.get("codebase_version") == "v2.1"
+        self.version = "v2.1" if is_newer else "v2.0"
+        self._clocks: dict[str, _Clock] = {}
+        """By table."""
+        self.episode_files = []
         self._by_number = {}
         for path in sorted(self.files, reverse=True):
             if numbered := _NUMBERED.search(path):
@@ -99,6 +124,12 @@ class V2Dataset(MendedDataset):
         self.task_texts = {
             line["task_index"]: str(line.get("task", ""))
             for line in sorted(self._lines(TASK_LINES, "task_index"), key=lambda line: line["task_index"])
+        }
+        self.listed_tasks = [line.get("tasks") or [] for line in lines]
+        self._follows_template = {
+            camera
+            for camera in {camera for camera, _ in self._by_number} | {*parse_info(self.declared, root).videos}
+            if any(self._by_template(camera, number) for number in self.numbers)
         }
         self._declare()
         self._tasks: list[Array] = []
@@ -134,14 +165,19 @@ class V2Dataset(MendedDataset):
         self.info = replace(info, features=features)
 
     def _path(self, camera: str, number: int) -> str:
-        """Where the template says, or else wherever a file has that number."""
+        """Only where the template fits no episode is a file found by its number. Otherwise it may be a stray one."""
+        if camera in self._follows_template:
+            return self._by_template(camera, number)
+        return self._by_number.get((camera, number), "")
+
+    def _by_template(self, camera: str, number: int) -> str:
         with suppress(KeyError, IndexError, ValueError, TypeError, AttributeError):
             chunk = number // int(self.declared.get("chunks_size") or 1000)
             template = self.declared["video_path" if camera else "data_path"]
             path: str = template.format(episode_index=number, episode_chunk=chunk, chunk_index=chunk, video_key=camera)
             if path in self.files:
                 return path
-        return self._by_number.get((camera, number), "")
+        return ""
 
     def _episode(self, position: int, line: dict[str, Any]) -> StoredEpisode:
         number = line["episode_index"]
@@ -171,9 +207,14 @@ class V2Dataset(MendedDataset):
             rows, names = reader.rows, reader.schema.names
         if not rows:
             raise RobodataError("it has no rows. `exclude` it")
-        found = read_table(self.root / table, [name for name in ("task_index", "frame_index") if name in names])
-        if "frame_index" in names and (np.diff(to_numpy(found["frame_index"], (), "frame_index")) != 1).any():
+        wanted = [name for name in ("task_index", "frame_index", "timestamp") if name in names]
+        found, fps = read_table(self.root / table, wanted), float(self.info.fps)
+        counted = to_numpy(found["frame_index"], (), "frame_index") if "frame_index" in names else np.arange(rows)
+        if (np.diff(counted) != 1).any():
             raise RobodataError("its frame_index has gaps, so its rows and frames cannot be paired. `exclude` it")
+        times = to_numpy(found["timestamp"], (), "timestamp").astype(float) if "timestamp" in names else counted / fps
+        is_steady = bool((np.abs((times - times[0]) * fps - np.arange(rows)) < 1).all())
+        self._clocks[table] = _Clock(int(counted[0]), float(times[0]), is_steady)
         if "task_index" in names:
             indices = to_numpy(found["task_index"], (), "task_index")
             if unknown := sorted({*indices.tolist()} - {*self.task_texts}):
@@ -209,15 +250,23 @@ class V2Dataset(MendedDataset):
             for camera, span in episode.videos.items():
                 if (found := self.footage.get(span.file)) is None:
                     continue
-                problem = found.problem
+                problem, fps = found.problem, float(self.info.fps)
+                first = self._clocks[episode.data_file].first_frame(found, episode.length, fps)
                 if not problem and found.frames < episode.length:
                     problem = f"has {found.frames} frames for {episode.length} rows"
+                elif not problem and first is None:
+                    problem = f"has {found.frames} frames for {episode.length} rows, whose times do not say which"
                 elif not problem and sizes.setdefault(camera, found.size) != found.size:
                     problem = f"has pictures of {found.size}, and the others of {sizes[camera]}"
                 if problem:
                     self.problems[episode.index] = f"{span.file} {problem}. Restore it, or `exclude` the episode"
-                stop = found.start + episode.length / float(self.info.fps)
-                episode.videos[camera] = VideoSpan(span.file, found.start, stop)
+                elif found.frames > episode.length + 1:
+                    text = (
+                        f"{span.file} has {found.frames} frames for {episode.length} rows, which start at frame {first}"
+                    )
+                    self.faults += [text] * (text not in self.faults)
+                start = found.start + (first or 0) / fps
+                episode.videos[camera] = VideoSpan(span.file, start, start + episode.length / fps)
 
     def by_episode(self, name: str) -> Iterator[Array]:
         for episode, tasks in zip(self.episodes, self._tasks, strict=True):

@@ -199,6 +199,18 @@ class VideoReader:
             packets = (packet for packet in self._packets() if self.number(packet) >= first)
             yield from itertools.islice(packets, length)
 
+    def packets_from(self, time: float, count: int) -> Iterator[Any]:
+        """In the order of decoding, from the one that shows the frame at this time."""
+        with self._readable():
+            self._seek(time)
+            first = round(time * self._fps)
+            yield from itertools.islice(
+                itertools.dropwhile(lambda one: self.number(one) < first, self._packets()), count
+            )
+
+    def is_on_the_grid(self, packet: Any) -> bool:
+        return bool(abs(packet.pts * self._tick - self.number(packet) / self._fps) < 1e-4 and not packet.is_discard)
+
     def can_cut(self, spans: Sequence[tuple[float, int]]) -> bool:
         """Whether it holds more than these spans of (start, frames), and `own_packets` can take each out whole."""
         if len(self._container.streams) > 1 or self.stream.frames <= sum(length for _, length in spans):

@@ -190,6 +190,24 @@ def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) 
                 raise RobodataError(f"{file} lacks frames that it had when it was written. Run again with `force`.")
 
 
+def cut(path: Path, video: VideoReader, start: float, length: int, fps: Fraction) -> bool:
+    """Copies just these frames into a file that starts at time 0. False if they cannot be decoded without others."""
+    first, numbers, delay = round(start * fps), list[int](), 0
+    with _open_mp4(path, fps) as output:
+        stream = output.add_stream_from_template(video.stream, opaque=True)
+        for packet in video.packets_from(start, length):
+            if not video.is_on_the_grid(packet) or not (
+                numbers or (packet.is_keyframe and video.number(packet) == first)
+            ):
+                return False
+            numbers.append(video.number(packet) - first)
+            delay = video.delay(packet) if len(numbers) == 1 else delay
+            if not max(0, len(numbers) - 1 - delay) <= numbers[-1] < length:
+                return False
+            _mux(output, packet, stream, numbers[-1], 1 / fps, len(numbers) - 1 - delay)
+    return sorted(numbers) == list(range(length))
+
+
 def codec_notices(encodings: Mapping[str, Encoding], wanted: str) -> Iterator[Remark]:
     for name, encoding in encodings.items():
         if wanted == "av1" and encoding.codec == "h264":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.errors import RobodataError, some
 
@@ -21,7 +21,7 @@ def agree(members: Mapping[str, Info], orders: Mapping[str, list[str]]) -> dict[
     by_name: dict[str, dict[str, Feature]] = defaultdict(dict)
     for member, info in members.items():
         for name in (name for name in info.features if name not in BOOKKEEPING):
-            by_name[name][member] = _plain(info.features[name])
+            by_name[name][member] = info.features[name].plain
     lines = list(_rates({member: info.fps for member, info in members.items()}))
     for name, features in by_name.items():
         lines += [*_absence(name, by_name, list(members)), *_differences(name, features)]
@@ -33,16 +33,6 @@ def agree(members: Mapping[str, Info], orders: Mapping[str, list[str]]) -> dict[
             f"{listed}{more}"
         )
     return {name: _merged(features, orders.get(name, [])) for name, features in by_name.items()} | BOOKKEEPING
-
-
-def _plain(feature: Feature) -> Feature:
-    """Writers declare a picture's shape in either order."""
-    shape = feature.shape or (1,)
-    if feature.is_picture and len(shape) == 3:
-        return replace(
-            feature, shape=(*shape[1:], shape[0]) if shape[0] in (1, 3) and shape[2] > 4 else shape, names=PICTURE_AXES
-        )
-    return replace(feature, shape=shape)
 
 
 def _spread(values: Mapping[str, object]) -> str:
@@ -130,8 +120,7 @@ def _kind(feature: Feature) -> str:
 
 
 def _unit(feature: Feature) -> str | None:
-    declared = feature.info | feature.other
-    return json.dumps(unit).lower() if (unit := declared.get("unit") or declared.get("units")) else None
+    return json.dumps(feature.unit).lower() if feature.unit else None
 
 
 def _joints(feature: Feature) -> list[str] | None:

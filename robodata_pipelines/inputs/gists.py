@@ -11,8 +11,8 @@ from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.idleness import last_still_row
-from robodata_pipelines.recordings.mapping.columns import Column
+from robodata_pipelines.recordings.idleness import motion
+from robodata_pipelines.recordings.mapping.columns import Column, KeySlice
 from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.streams import StreamReader
@@ -22,6 +22,8 @@ from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
 
 _NOTE, _WIDEST = "gists.json", 1024
+_CORE = (ACTION, "actions"), (STATE, "state")
+"""With the names that datasets for openpi have."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,11 @@ class _GistTask(SourceTask[_Gist]):
         return self.seconds_allowed
 
     def run(self) -> _Gist:
-        steps = self.episode.steps
-        reading = replace(self.episode, every_nth=1, length=steps).reading(self.open_reader())
-        signals = [reading.values(column, range(steps)).reshape(steps, -1) for column in self.columns]
-        first = last_still_row(signals, self.rate) if self.rate else None
-        if first is None:
-            return _Gist(_identity(signals), None)
-        last = steps - 1 - (last_still_row([signal[::-1] for signal in signals], self.rate) or 0)
-        return _Gist(_identity(signals), (first, last) if first < last else (0, steps - 1))
+        # An action that is taken from the next state has one step fewer than the recording, and was not recorded.
+        steps, recorded = self.episode.steps, self.episode.steps + max(one.ahead for one in self.episode.columns)
+        reading = replace(self.episode, every_nth=1, length=recorded).reading(self.open_reader())
+        signals = [reading.values(column, range(recorded)).reshape(recorded, -1) for column in self.columns]
+        return _Gist(_identity(signals), motion([one[:steps] for one in signals], self.rate) if self.rate else None)
 
 
 def _identity(signals: list[Array]) -> str:
@@ -71,9 +70,13 @@ def _identity(signals: list[Array]) -> str:
 
 
 def _signals(episode: PlannedEpisode) -> list[Column]:
-    numbers = [one.unchanged for one in episode.columns if one.kind == "numeric" and not one.picture]
+    """The action and the state. They are also known by their source keys, so that `rename` changes no identity."""
+    numbers = [one.unchanged for one in episode.columns if one.kind == "numeric" and not (one.picture or one.ahead)]
     numbers = [one for one in numbers if math.prod(one.shape) <= _WIDEST]
-    core = [one for name in (ACTION, STATE) for one in numbers if one.name == name]
+    core = []
+    for names in _CORE:
+        whole = (one for name in names for one in numbers if one.inputs == (KeySlice(name),))
+        core += [*(one for one in numbers if one.name == names[0]), *whole][:1]
     return (
         core
         or sorted((one for one in numbers if roles.is_signal(one.inputs[0].key)), key=lambda one: one.name)
@@ -95,7 +98,7 @@ def with_gists(
     signals: dict[int, tuple[list[Column], str]] = {}
     for episode in plan.episodes:
         raw, trim = episode.raw, settings.at(episode.raw.recording).trim
-        is_altered = episode.every_nth > 1 or any(column.change for column in episode.columns)
+        is_altered = episode.every_nth > 1 or any(column.change or column.ahead for column in episode.columns)
         if not (trim or ((is_altered or settings.is_member) and not raw.identity)):
             continue
         if id(episode.columns) not in signals:

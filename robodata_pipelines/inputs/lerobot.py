@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from robodata_pipelines.analysis.checks import declares
+from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.build.card import card
 from robodata_pipelines.build.offer import Copy, Episode, Extras, Input, Offer, Precedent, SourceFile
 from robodata_pipelines.build.pieces import ChecksumTask
@@ -32,23 +33,26 @@ from robodata_pipelines.inputs.mapped import Intake, encoding_of, episode_of, fe
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.manifest import EPISODE_LISTS, MANIFEST, DamagedManifestError, read_manifest
+from robodata_pipelines.published.preparation import PREPARATION, followed_by, read_chains
 from robodata_pipelines.published.records import TABLE
 from robodata_pipelines.published.state import CARD, damaged_source
 from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, is_named_camera
 from robodata_pipelines.recordings.mapping.candidates import Matching
+from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, make_plan
 from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS, Decisions, Sampler
 from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.files import SETTINGS_FILES
+from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import SHAPING, SIZE_CAPS, DatasetSettings
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_litter
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, release_residents
 
-_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, *SETTINGS_FILES)
+_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, PREPARATION, *SETTINGS_FILES)
 _NOT_SIDE_FILES = ("data/", "videos/", "images/", EPISODES, EPISODE_LISTS, ".cache/", ".git/")
 _NOT_IN_FORMAT_1 = {
     *SHAPING,
@@ -101,7 +105,7 @@ class DatasetInput(Input):
     @classmethod
     def unchanged(cls, location: Location, name: str, settings: DatasetSettings) -> Self:
         """The dataset as it is. Of the settings, only those for the output's statistics and versions count."""
-        return cls(location, name, settings.only("stats", "keep_versions"), is_quiet=True)
+        return cls(location, name, settings.only("stats", "keep_versions", "modality"), is_quiet=True)
 
     def _look(self) -> tuple[Location, Entry | None]:
         root = current_root(self.location) / self.inside
@@ -211,15 +215,16 @@ class DatasetInput(Input):
         is_same = same_rows and {(one.name, one.as_stored) for one in columns} == {
             (one.key, True) for one in plan.episodes[0].raw.streams
         }
+        before = read_chains(dataset.root / PREPARATION)
         extras, is_retold = self._extras(), settings.given("task") or settings.tasks
         if task_columns(features) and list(dataset.task_texts) != list(range(len(set(dataset.tasks)))):
             text = "holds numbers of tasks, which have gaps or twins and are numbered anew. Check it, or `drop` it."
             plan.remarks += [about(name, warning("task_numbers", text)) for name in task_columns(features)]
         if not is_same and not settings.is_member and (side := sorted(extras.files)):
-            text = f"{some(side)} are copied as they are, so they describe the source's episodes and features."
+            text = f"Copied unchanged, and so describing the source rather than the output: {some(side)}."
             plan.remarks.append(warning("side_files", text))
         if copied:
-            text = f"This is a LeRobot {dataset.version} dataset, so {some(copied)} are copied without encoding."
+            text = f"This is a LeRobot {dataset.version} dataset. Its video is copied without encoding: {some(copied)}."
             plan.remarks += [notice("copied", text, features=copied)] * (not self.is_quiet)
         return replace(
             offer,
@@ -233,19 +238,30 @@ class DatasetInput(Input):
             extras=extras,
             labels=[one.name for one in columns if one.kind == "labels" or one.inputs[0].key in self.labels],
             spare={},
+            settings=self._with_modality(settings),
+            relative_actions=relative_in(dataset, self.manifest),
+            relative_from="source",
+            chains=followed_by(before, offer.chains[""][0]) if not (before and is_same) else before,
         )
+
+    def _with_modality(self, settings: DatasetSettings) -> DatasetSettings:
+        """The source's groups of joints are handed on to an export, as long as the features stay as they are."""
+        groups = self.manifest.settings.get("modality") if self.manifest else None
+        if not groups or "modality" in settings.model_fields_set or settings.features:
+            return settings
+        return overridden(settings, [Layer("The source", {"modality": groups})])
 
     def _copy(self, file: SourceFile, key: str, stored: StoredEpisode, planned: PlannedEpisode, rows: Stream) -> Copy:
         span, fps, (before, after) = stored.videos[key], self.dataset.info.fps, planned.trimmed
         start = span.start + rows.seconds + before / fps if rows.seconds or before else span.start
         stop = span.stop if round((span.stop - start) * fps) == planned.length else start + planned.length / fps
         if planned.raw.label:
-            return Copy(file, start, stop)
+            return Copy(file, start, stop, planned.trimmed)
         if isinstance(self.dataset, V2Dataset):
             footage, size = self.dataset.footage[span.file], self.dataset.files[span.file].size
-            return Copy(
-                file, start, stop, (before, footage.frames - before - planned.length), None, footage.header, size
-            )
+            unused = round((start - footage.start) * fps)
+            margins = unused, footage.frames - unused - planned.length
+            return Copy(file, start, stop, margins, None, footage.header, size)
         part = self.records[stored.index].parts.get(key) if self.records and span.file in self._checksums else None
         if part is None:
             return Copy(file, start, stop, planned.trimmed)
@@ -264,7 +280,7 @@ class DatasetInput(Input):
             if encoding and feature.is_depth_video:
                 feature = feature.remade(column.shape, encoding.info)
             elif encoding or not column.as_stored:
-                feature = feature_of(column, encoding)
+                feature = replace(feature_of(column, encoding), other=_unit_of(column, declared))
             elif column.names != feature.dimensions and feature.is_number:
                 feature = replace(feature, names=list(column.names))
             elif feature.is_picture and not (feature.names and declares(feature, column.shape[:2])):
@@ -299,21 +315,30 @@ class DatasetInput(Input):
         ours = card(dataset.info, len(dataset.episodes), dataset.frames, dataset.tasks, self.records).encode()
         own = {*_REWRITTEN, *([CARD] if (dataset.root / CARD).read_if_present() == ours else ())}
         own |= own_files(dataset) if isinstance(dataset, V2Dataset) else set()
+        stored = {} if isinstance(dataset, V2Dataset) else dataset.stored_stats or {}
         return Extras(
             {
                 path: self._file(path)
                 for path in dataset.files
                 if path not in own and not path.startswith(_NOT_SIDE_FILES) and not is_litter(path)
             },
-            stats={
-                name: one for name, one in (dataset.stored_stats or {}).items() if name not in dataset.info.features
-            },
+            stats={name: one for name, one in stored.items() if name not in dataset.info.features},
             splits=None
             if isinstance(dataset, V2Dataset) and not has_true_splits(dataset)
             else dataset.declared.get("splits"),
             episode_columns=columns if columns.num_columns else None,
             indices=self.indices,
         )
+
+
+def _unit_of(column: Column, declared: Mapping[str, Feature]) -> dict[str, object]:
+    """The unit that its sources declare, as long as no setting changes the values. A merge compares it."""
+    units: list[object] = []
+    for source in column.inputs if column.kind == "numeric" and not column.change else ():
+        unit = declared[source.key].unit
+        is_cut = source.index and isinstance(unit, list) and (len(unit),) == declared[source.key].shape
+        units.append(np.array(unit)[source.index].tolist() if is_cut else unit)
+    return {"unit": units[0] if units.count(units[0]) == len(units) else units} if units and all(units) else {}
 
 
 def _is_labels(name: str, feature: Feature, picture: Array) -> bool:

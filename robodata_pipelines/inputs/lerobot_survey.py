@@ -24,6 +24,7 @@ from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.facts import scalars
 from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.recordings.layouts.flat import chosen_ends
+from robodata_pipelines.recordings.mapping.attributes import truth
 from robodata_pipelines.recordings.model import Facts, Form, RawEpisode, Stream
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -73,8 +74,7 @@ def survey_dataset(
             yield lost, Stream("", "", "", 0, (), "")
             continue
         attributes = (record.attributes if record else {}) | scalars(noted[episode.index] if noted else {})
-        stored = attributes.get("success")
-        success = bool((values[successes[0]] > 0).any()) if successes else stored if isinstance(stored, bool) else None
+        success = bool((values[successes[0]] > 0).any()) if successes else truth(attributes.get("success"))
         facts = Facts(
             str(info.fps),
             (),

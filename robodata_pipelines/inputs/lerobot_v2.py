@@ -6,7 +6,7 @@ from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.v2 import EPISODE_LINES, EPISODE_STATS, TASK_LINES, Footage, V2Dataset
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.published.records import dump, load
-from robodata_pipelines.published.state import CARD
+from robodata_pipelines.published.state import CARD, is_trainers_file
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
@@ -32,7 +32,7 @@ def examine_videos(dataset: V2Dataset, signatures: Mapping[str, str], cache: Loc
 def own_files(dataset: V2Dataset) -> set[str]:
     """Those that are no side files, since they hold its episodes or describe its layout."""
     held = (path for one in dataset.episodes for path in (one.data_file, *(span.file for span in one.videos.values())))
-    return {EPISODE_LINES, EPISODE_STATS, TASK_LINES, CARD, *held}
+    return {EPISODE_LINES, EPISODE_STATS, TASK_LINES, CARD, *held, *filter(is_trainers_file, dataset.files)}
 
 
 def has_true_splits(dataset: V2Dataset) -> bool:

@@ -13,6 +13,7 @@ from robodata_pipelines.dataset.tables import BLOCK_BYTES, feature_column, frame
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.published.preparation import mapping_stage
 from robodata_pipelines.published.records import TABLE, Lineage
 from robodata_pipelines.recipes import recipe, step
 from robodata_pipelines.recordings.mapping.absence import absent_chunks
@@ -169,9 +170,18 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
     )
 
 
+def _joints(column: Column, raw: RawEpisode) -> tuple[str, ...]:
+    names = {stream.key: np.array(stream.names) for stream in raw.streams if stream.names}
+    parts = (names[one.key][one.index or slice(None)].tolist() for one in column.inputs if one.key in names)
+    return tuple(name for part in parts for name in part)
+
+
 def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state: str) -> Offer:
     """All that a plan says, still without its episodes."""
     vital = {source.key for column in plan.columns if column.is_vital for source in column.inputs}
+    folders = {id(own): folder for folder, own in settings._folders.items()}
+    # Within a folder, the newest episode is the most like the robot as it is now.
+    latest = {folders.get(id(settings.at(one.raw.recording)), ""): one for one in plan.episodes}
     return Offer(
         settings=settings,
         state=state,
@@ -179,11 +189,13 @@ def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state:
         excluded=plan.excluded,
         left_out=[*plan.excluded],
         used=plan.used,
+        chains={folder: (mapping_stage(one.columns, one.raw.streams),) for folder, one in latest.items()},
         schema=plan.schema,
         decisions=plan.decisions,
         default_quality=precedent.default_quality,
         labels=[column.name for column in plan.columns if column.kind == "labels"],
         sources={column.name: [source.key for source in column.inputs] for column in plan.columns},
         keys={*plan.left_out, *(stream.key for episode in plan.episodes for stream in episode.raw.streams)},
+        joints={column.name: _joints(column, plan.episodes[0].raw) for column in plan.columns},
         spare={column.inputs[0].key: column.name for column in plan.columns if column.inputs[0].key not in vital},
     )

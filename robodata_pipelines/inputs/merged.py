@@ -2,29 +2,29 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from robodata_pipelines.build.guards import fault_of, refuse_if_strict
 from robodata_pipelines.build.offer import Episode, Extras, Input, Offer, Precedent
 from robodata_pipelines.dataset.features import Feature, task_columns
 from robodata_pipelines.dataset.metadata import Info
-from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.dataset.v2 import MODALITY
+from robodata_pipelines.errors import RobodataError, introduced, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.agreement import agree
 from robodata_pipelines.inputs.folder import FolderInput
+from robodata_pipelines.published.preparation import Stage
 from robodata_pipelines.published.records import Origin
-from robodata_pipelines.recordings.mapping.attributes import unknown_attribute
+from robodata_pipelines.recordings.mapping.attributes import unknown_attribute, unused_values
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, reasons, warning
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.transforms.conform import conformed, joint_orders
 from robodata_pipelines.workers.tasks import Workers
 
-MODALITY = "meta/modality.json"
 _SCHEMA, _ORDERS, _TASKS = "schema", "orders of joints", "numbers of tasks"
 """Decisions. A member's own have its name and a slash in front."""
 
@@ -86,7 +86,9 @@ class MergeInput(Input):
         offers = {member.name: _offer_of(member, precedent, workers) for member in self.members}
         ready = {name: offer for name, offer in offers.items() if offer.episodes}
         self._check_shared(list(offers.values()), is_complete=len(ready) == len(offers))
+        _check_places(ready)
         merged = self._joined(offers, precedent)
+        merged = replace(merged, remarks=[*merged.remarks, *self._unused_values(offers)])
         if not ready:
             return merged
         decisions = {key: json.loads(precedent.decisions.get(key, "null")) for key in (_ORDERS, _TASKS)}
@@ -94,10 +96,12 @@ class MergeInput(Input):
         orders = {name: one.dimensions for name, one in features.items() if one.is_number and one.dimensions}
         tasks = [*(decisions[_TASKS] or ()), *(text for offer in ready.values() for text in offer.tasks)]
         tasks = list(dict.fromkeys(tasks)) if task_columns(features) else []
-        episodes, self._own = [], {}
+        episodes, chains, self._own = [], dict[str, tuple[Stage, ...]](), {}
         for member in (member for member in self.members if member.name in ready):
             offer = ready[member.name]
-            for own, episode in zip(offer.episodes, conformed(offer, features, tasks), strict=True):
+            fitted = conformed(offer, features, tasks)
+            chains |= {f"{member.name}/{part}".rstrip("/"): stages for part, stages in fitted.chains.items()}
+            for own, episode in zip(offer.episodes, fitted.episodes, strict=True):
                 source, recording = (_named(member.name, offer, name) for name in (own.source, own.recording))
                 lineage = replace(own.lineage, member=member.name)
                 episodes.append(replace(episode, source=source, recording=recording, lineage=lineage))
@@ -121,6 +125,9 @@ class MergeInput(Input):
             tasks=tasks,
             decisions=merged.decisions | {_ORDERS: json.dumps(orders), _TASKS: json.dumps(tasks)},
             extras=extras,
+            relative_actions=None if settings.stats.chooses_actions else _choice_of_actions(ready),
+            relative_from="source",
+            chains=chains,
         )
 
     def _check_shared(self, offers: list[Offer], is_complete: bool) -> None:
@@ -134,6 +141,11 @@ class MergeInput(Input):
             for pattern in (one for one in getattr(self.settings, setting) if (setting, one) not in used):
                 known = some(dict.fromkeys(name for offer in offers for name in offer.info.features), 40)
                 raise RobodataError(f"`{setting}` names '{pattern}', which no member has. Their features are: {known}.")
+
+    def _unused_values(self, offers: Mapping[str, Offer]) -> Iterator[Remark]:
+        for name, wanted in self.settings.where.items():
+            own = (value for one in offers.values() for key, value in one.used if key == f"where {name.casefold()}")
+            yield from unused_values(name, wanted, sorted(own))
 
     def _joined(self, offers: Mapping[str, Offer], precedent: Precedent) -> Offer:
         """All that the members say, but for their episodes."""
@@ -169,16 +181,6 @@ class MergeInput(Input):
         )
 
 
-@contextmanager
-def naming(member: str) -> Iterator[None]:
-    """Says which member an error is about."""
-    try:
-        yield
-    except RobodataError as error:
-        error.args = (f"In the member {member}: {error}",)
-        raise
-
-
 def _decisions_of(member: str, precedent: Precedent) -> Decisions:
     start, renewed = f"{member}/", (RULES, LEFT_OUT) if precedent.force else ()
     own = ((key.removeprefix(start), one) for key, one in precedent.decisions.items() if key.startswith(start))
@@ -188,12 +190,28 @@ def _decisions_of(member: str, precedent: Precedent) -> Decisions:
 def _offer_of(member: Member, precedent: Precedent, workers: Workers) -> Offer:
     decisions, cache = _decisions_of(member.name, precedent), precedent.cache
     own = replace(precedent, schema=decisions.pop(_SCHEMA, ""), decisions=decisions, of_format_1=())
-    with naming(member.name):
+    with introduced(f"In the member {member.name}"):
         offer = member.input.offer(replace(own, cache=cache and cache / f"member-{fingerprint(member.name)}"), workers)
         refuse_if_strict(offer.settings, offer.remarks)
         if not offer.episodes and reasons(offer.remarks) and not concerned(offer.remarks, Level.WAITING):
             raise fault_of(offer.remarks)(f"no episode can be used, so nothing was merged. {reasons(offer.remarks)}")
     return offer
+
+
+def _check_places(offers: Mapping[str, Offer]) -> None:
+    """A member's settings are applied before its joints are reordered, so one list cannot serve two orders."""
+    seen: dict[tuple[str, str, frozenset[str]], tuple[str, tuple[str, ...]]] = {}
+    for member, offer in offers.items():
+        for name, feature in offer.settings.features.items():
+            joints = offer.joints.get(name, ())
+            for key in (key for key in feature.by_place if offer.settings.is_shared("features", name, key)):
+                first, order = seen.setdefault((name, key, frozenset(joints)), (member, joints))
+                if order != joints:
+                    raise RobodataError(
+                        f"The `{key}` of '{name}' is for all members and goes by place, but {first} has the joints "
+                        f"{list(order)}, and {member} has {list(joints)}. Give each member its own, or put the joints "
+                        'in one order with `from: "KEY[JOINT,JOINT,...]"`.'
+                    )
 
 
 def _named(member: str, offer: Offer, source: str) -> str:
@@ -221,6 +239,24 @@ def _differences(offers: Mapping[str, Offer], features: Mapping[str, Feature]) -
             yield about(name, notice("mixed_codecs", text))
 
 
+def _choice_of_actions(offers: Mapping[str, Offer]) -> RelativeActions | None:
+    """Recordings have made no choice, unless their settings have."""
+    choices: dict[RelativeActions | None, list[str]] = defaultdict(list)
+    for name, offer in offers.items():
+        if (stats := offer.settings.stats).chooses_actions or offer.relative_from:
+            choices[stats.relative_actions if stats.chooses_actions else offer.relative_actions].append(name)
+    if len(choices) > 1:
+        told = (
+            f"{f'chunks of {one.chunk_size} but for {list(one.absolute)}' if one else 'absolute'} in {some(names)}"
+            for one, names in choices.items()
+        )
+        raise RobodataError(
+            f"The members' statistics are of different actions: {'; '.join(told)}. Choose for the merge, with "
+            "`stats: {relative_actions: CHUNK_SIZE}` or `stats: {relative_actions: false}`."
+        )
+    return next(iter(choices), None)
+
+
 def _duplicates(episodes: Sequence[Episode]) -> Iterator[Remark]:
     firsts: dict[str, Episode] = {}
     for episode in (episode for episode in episodes if episode.lineage.identity):
@@ -230,13 +266,21 @@ def _duplicates(episodes: Sequence[Episode]) -> Iterator[Remark]:
             yield replace(warning("duplicate", text, [episode.source]), detail=f"like {first.source}")
 
 
+def _is_named_in(modality: bytes, features: Set[str]) -> bool:
+    """GR00T's file names a camera by its whole name or by its last word."""
+    return any(json.dumps(word).encode() in modality for one in features for word in (one, one.rpartition(".")[2]))
+
+
 def _extras(offers: Mapping[str, Offer], features: Mapping[str, Feature]) -> tuple[Extras, list[Remark]]:
     """Of the members' side files only GR00T's stays, and only if it describes the merged features."""
     files = {name: offer.extras.files[MODALITY] for name, offer in offers.items() if MODALITY in offer.extras.files}
     reshaped = [
         name
         for name, offer in offers.items()
-        if offer.settings.features or offer.settings.rename or joint_orders(offer.info.features, features)
+        if offer.settings.features
+        or offer.settings.rename
+        or joint_orders(offer.info.features, features)
+        or (name in files and _is_named_in(files[name].location.read_bytes(), offer.keys - features.keys()))
     ]
     contents = Counter(b"".join(file.location.read_bytes().split()) for file in files.values())
     kept = [file for name, file in files.items() if name not in reshaped][: len(contents) == 1]

@@ -7,13 +7,15 @@ from robodata_pipelines.settings.functions import Function
 from robodata_pipelines.settings.options import DatasetSettings
 
 RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
-MERGED = "merged_dataset"
+MERGED, EXPORTED = "merged_dataset", "exported_dataset"
 _LATER = {STATS: ("stats",), CROPPED: ("crop", "codec", "quality")}
 
 
 def settings_of(asset: str, settings: DatasetSettings) -> dict[str, Any]:
     """Values at their defaults are left out, so that a release with a new setting makes nothing stale."""
     values = settings.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+    if settings.stats.chooses_actions and not settings.stats.relative_actions:
+        values["stats"] = values.get("stats", {}) | {"relative_actions": False}
     if asset in _LATER:
         return {key: one for key, one in values.items() if key in _LATER[asset]}
     return {key: one for key, one in values.items() if key not in ("stats", "crop", "keep_versions")}

@@ -8,12 +8,12 @@ from typing import Literal
 
 from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.errors import RobodataError, suggest
-from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS
+from robodata_pipelines.lab.assets import CROPPED, EXPORTED, LEROBOT, MERGED, STATS
 from robodata_pipelines.lab.config import LabConfig, partition_key
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.lab.situation import look_around
-from robodata_pipelines.lab.staleness import Verdict, judge, judge_merge, stale_downstream
+from robodata_pipelines.lab.staleness import Verdict, judge, judge_merge, stale_downstream, stale_export
 from robodata_pipelines.lab.steps import Steps
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Rejection, Remark, render
@@ -72,6 +72,8 @@ def _dataset(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
     later, has_written = stale_downstream(now), False
     if STATS in later:
         has_written = bool(steps.stats())
+        # The crop follows a new choice of actions.
+        later |= stale_downstream(look_around(lab, key))
     cropped = steps.crop()[0] if CROPPED in later else None
     reasons = {asset: text for asset, text in verdict.stale.items() if asset in later or asset not in (STATS, CROPPED)}
     has_written |= bool(cropped and cropped.status == "written")
@@ -83,9 +85,12 @@ def _dataset(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
 def _merge(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
     merge = LabMerge(lab, key)
     verdict = judge_merge(merge.look_around(thorough=True))
-    return _report(
-        key, merge.place, verdict, dict(verdict.stale), merge.build(True, progress)[0] if verdict.stale else None
-    )
+    built = merge.build(True, progress)[0] if MERGED in verdict.stale else None
+    is_due = stale_export(merge.look_around(thorough=True)) if built else EXPORTED in verdict.stale
+    exported = merge.export(progress) if is_due else None
+    reasons = {asset: text for asset, text in verdict.stale.items() if asset == MERGED or exported}
+    has_written, more = (exported.status == "written", exported._remarks) if exported else (False, ())
+    return _report(key, merge.place, verdict, reasons, built, has_written, more)
 
 
 def _report(

@@ -87,7 +87,9 @@ class LabConfig:
     def _outputs(self) -> list[Location]:
         """Where the output root lies inside the raw one, it is no dataset."""
         return (
-            [self.output / kind for kind in ("lerobot", "cropped", "merged")] if self.raw.contains(self.output) else []
+            [self.output / kind for kind in ("lerobot", "cropped", "merged", "exported")]
+            if self.raw.contains(self.output)
+            else []
         )
 
     def require_raw(self) -> None:

@@ -35,6 +35,7 @@ DEMO_MERGE = """\
     from: [aloha_pick_place, data/partner_pick_place]
     trim: true
     holdout: 0.25
+    export: v2.1
 """
 
 

@@ -9,11 +9,12 @@ from robodata_pipelines.build.loop import RunOptions
 from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.lab.assets import LEROBOT, marks_of
+from robodata_pipelines.lab.assets import LEROBOT, MERGED, marks_of
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output, record
 from robodata_pipelines.lab.situation import summary
-from robodata_pipelines.lab.staleness import MergeSituation, Recordings
+from robodata_pipelines.lab.staleness import MergeSituation, Recordings, export_marks
+from robodata_pipelines.operations.export import build_export
 from robodata_pipelines.operations.holdout import held_out_place
 from robodata_pipelines.operations.members import Found, by_name, find_paths, open_members
 from robodata_pipelines.operations.merge import build_merge
@@ -32,7 +33,7 @@ class LabMerge:
 
     def __init__(self, lab: LabConfig, key: str) -> None:
         self.lab, self.key, self.entry = lab, key, lab.merge(key)
-        self.place = lab.output / "merged" / key
+        self.place, self.exported = (lab.output / kind / key for kind in ("merged", "exported"))
         self._remarks: list[Remark] = []
 
     def _keys(self, wish: Wish) -> list[str]:
@@ -87,7 +88,7 @@ class LabMerge:
             settings = self.entry.for_member(name, current_root(one.location), one.layers)
             if one.home:
                 output = read_output(one.location)
-                state, times = Recordings(signature=output.version, quiet=output.version), [*times, output.time]
+                state, times = Recordings(signature=output.state, quiet=output.state), [*times, output.time]
             else:
                 state = summary(discover(current_root(one.location)), self.lab.settings.settle_seconds)
             states[name] = state, marks_of(LEROBOT, settings)
@@ -98,13 +99,15 @@ class LabMerge:
             modified=max(*times, *(state.modified for state, _ in states.values())),
         )
         values = self.entry.settings.model_dump(
-            mode="json", exclude_defaults=True, exclude={"keep_versions"}, by_alias=True
+            mode="json", exclude_defaults=True, exclude={"keep_versions", "export"}, by_alias=True
         )
+        values |= {"relative_actions": True} if self.entry.settings.stats.chooses_actions else {}
         return MergeSituation(
             settings={key: fingerprint(value)[:16] for key, value in values.items()},
             members=members,
             merged=read_output(self.place, "merge", thorough=thorough),
             held_out=read_output(held_out_place(self.place), thorough=thorough),
+            exported=read_output(self.exported, "export", thorough=thorough) if self.entry.settings.export else None,
         )
 
     def build(
@@ -125,3 +128,13 @@ class LabMerge:
         built = build_merge(members, self.entry.settings.holdout, self.place, run)
         record(self.place, "merge", recorded := basis(built._remarks))
         return render(built, [*self._remarks, *built._remarks]), recorded
+
+    def export(self, progress: OnProgress | None, force: bool = False) -> BuildResult:
+        lab, now = self.lab.settings, self.look_around()
+        if not now.merged.version:
+            raise RobodataError(f"{self.place} is not built yet. Materialize {MERGED} first.")
+        basis = Basis(now.merged.state, export_marks(now))
+        run = RunOptions(force, lab.workers, lab.scheduler, progress, basis=lambda _: basis)
+        built = build_export(self.place, self.exported, self.entry.shared.only("keep_versions", "modality"), run)
+        record(self.exported, "export", basis)
+        return built

@@ -7,10 +7,12 @@ from functools import lru_cache
 
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import INFO
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.published.manifest import MANIFEST, read_root
 from robodata_pipelines.published.receipts import confirm, latest_basis
 from robodata_pipelines.published.records import Basis
-from robodata_pipelines.published.state import CARD
+from robodata_pipelines.published.state import CARD, is_trainers_file
+from robodata_pipelines.settings.options import RelativeActions
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
 
@@ -26,7 +28,17 @@ class Output:
     episodes: int = 0
     frames: int = 0
     time: float = 0
+    relative_actions: RelativeActions | None = None
     is_damaged: bool = False
+
+    @property
+    def state(self) -> str:
+        """Changes when what is built from it has to follow. The version alone leaves out the statistics."""
+        return (
+            fingerprint(self.version, self.relative_actions.model_dump())[:16]
+            if self.relative_actions
+            else self.version
+        )
 
 
 def read_output(location: Location, *steps: str, thorough: bool = False) -> Output:
@@ -56,9 +68,8 @@ def _read(root: Location, signature: str) -> Output:
     try:
         info = json.loads((root / INFO).read_if_present() or b"")
         has_pictures = any(Feature.from_json(one).is_picture for one in info["features"].values())
-        return Output(
-            manifest.version, manifest.bases, has_pictures, info["total_episodes"], info["total_frames"], manifest.time
-        )
+        totals = info["total_episodes"], info["total_frames"]
+        return Output(manifest.version, manifest.bases, has_pictures, *totals, manifest.time, manifest.relative_actions)
     except (ValueError, KeyError, TypeError):
         # Without a basis it counts as stale, and the build mends the file or says who changed it.
         return Output(manifest.version)
@@ -66,5 +77,9 @@ def _read(root: Location, signature: str) -> Output:
 
 def _has_lost_files(root: Location) -> bool:
     manifest, sizes = read_root(root), {path: entry.size for path, entry in root.walk().items()}
-    files = manifest.files.items() if manifest else ()
-    return any(sizes.get(path) != file.size for path, file in files if path != CARD)
+    files, is_export = (manifest.files.items(), manifest.operation == "export") if manifest else ((), False)
+    return any(
+        sizes.get(path) != file.size
+        for path, file in files
+        if path != CARD and not (is_export and is_trainers_file(path))
+    )

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from robodata_pipelines.errors import some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, MERGED, RAW, STATS, marks_of
+from robodata_pipelines.lab.assets import ASSETS, CROPPED, EXPORTED, LEROBOT, MERGED, RAW, STATS, marks_of
 from robodata_pipelines.lab.outputs import Output
 from robodata_pipelines.published.records import Basis
 from robodata_pipelines.remarks import INTERRUPTED, Remark, still_written
 from robodata_pipelines.settings.options import DatasetSettings
 
-NO_CROP = "skipped"
-"""The data version of a crop that is not wanted."""
+SKIPPED = "skipped"
+"""The data version of a crop or an export that is not wanted."""
 _UNBUILT = "It is not built yet."
 _LOST_FILES = "Some of its files are lost or have another size."
 _WAITING = "Its newest recordings are still being written."
@@ -50,6 +50,8 @@ class MergeSituation:
     members: Recordings
     merged: Output = field(default_factory=Output)
     held_out: Output = field(default_factory=Output)
+    exported: Output | None = None
+    """None if no export is wanted."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,7 @@ def judge(now: Situation) -> Verdict:
         return replace(verdict, stale=dict.fromkeys(ASSETS, f"It follows {LEROBOT}.") | {RAW: reason, LEROBOT: reason})
     if not version or now.recordings is None:
         return replace(verdict, versions=dict.fromkeys(ASSETS, "") if version else {})
-    cut = shown(now.cropped.bases.get("crop"), now.cropped.version) if _has_crop(now) else NO_CROP
+    cut = shown(now.cropped.bases.get("crop"), now.cropped.version) if _has_crop(now) else SKIPPED
     versions = {LEROBOT: shown(basis, version), STATS: shown(now.converted.bases.get("stats")), CROPPED: cut}
     return replace(
         verdict, stale=stale_downstream(now), versions=versions | {RAW: "" if verdict.note else shown(basis)}
@@ -101,13 +103,29 @@ def judge_merge(now: MergeSituation) -> Verdict:
         merged = replace(merged, is_damaged=True)
     reason, note = _due(now.members, merged, now.settings, basis, "Its members have changed.")
     verdict = _with_repeats(MERGED, reason, note, basis, now.members)
-    versions = (
-        {MERGED: shown(basis, merge_version(basis, merged.version))}
-        if basis and merged.version and not verdict.stale
-        else {}
+    damages = merged.is_damaged, now.exported and now.exported.is_damaged
+    verdict = replace(
+        verdict, input=fingerprint(verdict.input, now.settings, damages), published=max(merged.time, now.held_out.time)
     )
-    marks = fingerprint(verdict.input, now.settings, merged.is_damaged)
-    return replace(verdict, input=marks, versions=versions, published=max(merged.time, now.held_out.time))
+    if verdict.stale:
+        return replace(verdict, stale={**verdict.stale, EXPORTED: f"It follows {MERGED}."})
+    if not (basis and merged.version):
+        return verdict
+    export = shown(now.exported.bases.get("export"), now.exported.version) if now.exported else SKIPPED
+    versions = {MERGED: shown(basis, merge_version(basis, merged.version)), EXPORTED: export}
+    return replace(verdict, versions=versions, stale={EXPORTED: text} if (text := stale_export(now)) else {})
+
+
+def stale_export(now: MergeSituation) -> str:
+    if now.exported is None or not now.merged.version:
+        return ""
+    if not now.exported.version or now.exported.is_damaged:
+        return _LOST_FILES if now.exported.version else _UNBUILT
+    return why_stale(now.exported.bases.get("export"), now.merged.state, export_marks(now), "The merge has changed.")
+
+
+def export_marks(now: MergeSituation) -> dict[str, str]:
+    return {key: mark for key, mark in now.settings.items() if key == "modality"}
 
 
 def merge_version(basis: Basis, version: str) -> str:
@@ -192,7 +210,7 @@ def _crop(now: Situation) -> str:
     if not now.cropped.version or now.cropped.is_damaged:
         return _LOST_FILES if now.cropped.version else _UNBUILT
     marks = marks_of(CROPPED, now.settings)
-    return why_stale(now.cropped.bases.get("crop"), now.converted.version, marks, "The dataset has changed.")
+    return why_stale(now.cropped.bases.get("crop"), now.converted.state, marks, "The dataset has changed.")
 
 
 def why_stale(basis: Basis | None, source: str, marks: Mapping[str, str], other_source: str) -> str:

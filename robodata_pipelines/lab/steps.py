@@ -151,7 +151,7 @@ class Steps:
         overrides = dict(given if given is not None else before if still_hold else {})
         layers = [Layer("The Launchpad", {section: overrides})] if overrides else []
         # The version is read before the work, so that a later one makes the asset stale.
-        basis = Basis(self.converted.version, marks, overrides)
+        basis = Basis(self.converted.version if asset == STATS else self.converted.state, marks, overrides)
         return Applied(overridden(self.dataset.settings, layers), basis, {} if overrides else before)
 
 

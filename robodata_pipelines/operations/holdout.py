@@ -1,18 +1,20 @@
 """Builds a merge's held-out side beside its training side, from the same offer and under the same lock."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from robodata_pipelines.build.loop import RunOptions, build
 from robodata_pipelines.build.offer import Episode, Input, Offer, Precedent
 from robodata_pipelines.build.result import BuildResult
-from robodata_pipelines.errors import RobodataError, counted
+from robodata_pipelines.errors import RobodataError, counted, introduced
 from robodata_pipelines.inputs.merged import MergeInput
-from robodata_pipelines.published.records import Origin
-from robodata_pipelines.published.state import check_apart, is_published, refuse_foreign
+from robodata_pipelines.published.manifest import DamagedManifestError, read_manifest
+from robodata_pipelines.published.records import EpisodeRecord, Origin
+from robodata_pipelines.published.state import check_apart, refuse_foreign
 from robodata_pipelines.remarks import Level, Remark, render, warning
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.places import open_store
+from robodata_pipelines.storage.places import current_root, open_store
 from robodata_pipelines.transforms.holdout import side
 from robodata_pipelines.workers.tasks import Workers
 
@@ -26,7 +28,9 @@ class Holdout:
 
     def __init__(self, members: MergeInput, fraction: float, training: Location, run: RunOptions) -> None:
         self._members, self._fraction, self._place, self._run = members, fraction, held_out_place(training), run
+        self._target = training
         self._offer: Offer | None = None
+        self._training: Offer | None = None
         self._result: BuildResult | None = None
         self.run = replace(run, before_publishing=self._build)
         """For the training side."""
@@ -36,31 +40,41 @@ class Holdout:
             refuse_foreign(open_store(self._place))
 
     def training_side(self, offer: Offer) -> Offer:
-        if not self._fraction:
-            return offer
-        self._offer, training = side(offer, self._fraction, held_out=True), side(offer, self._fraction, held_out=False)
-        if offer.episodes and not training.episodes:
+        self._offer = side(offer, self._fraction, held_out=True) if self._fraction else None
+        self._training = side(offer, self._fraction, held_out=False) if self._fraction else offer
+        if offer.episodes and not self._training.episodes:
             raise RobodataError(
                 f"`holdout: {self._fraction:g}` takes all {counted(len(offer.episodes), 'episode')}, so the training "
                 "side is empty and nothing was published. Lower it, or add episodes."
             )
-        return training
+        return self._training
 
     def _build(self, workers: Workers) -> list[Remark]:
+        assert self._training
+        held = _published(self._place)
         if not (self._offer and self._offer.episodes):
-            return self._about_no_side()
+            return self._about_no_side(held, self._training.episodes)
+        crossed = _among(self._training.episodes, held) + _among(self._offer.episodes, _published(self._target))
         run = replace(self._run, pool=workers, basis=None)
-        self._result = build("merge", _Side(self._members, self._offer), [], self._place, run)
-        return [one for one in self._result._remarks if one.level != Level.NOTICE and one not in self._offer.remarks]
+        with introduced(f"For the held-out side, {self._place}"):
+            self._result = build("merge", _Side(self._members, self._offer), [], self._place, run)
+        remarks = [one for one in self._result._remarks if one.level != Level.NOTICE and one not in self._offer.remarks]
+        text = "It has changed sides in the holdout. Evaluate only policies that are trained from now on."
+        return remarks + [warning("changed_sides", text, crossed)] * bool(crossed)
 
-    def _about_no_side(self) -> list[Remark]:
-        texts = [
-            f"`holdout: {self._fraction:g}` takes no episode, so the held-out side is empty. Raise it, or add episodes."
-        ]
-        texts = texts if self._fraction else []
-        if is_published(self._place):
-            texts.append(f"{self._place} no longer follows this merge, which may now train on its episodes. Delete it.")
-        return [warning("no_holdout", text) for text in texts]
+    def _about_no_side(self, held: Sequence[EpisodeRecord], training: Sequence[Episode]) -> list[Remark]:
+        """A held-out side that is published stays, since it may be the only copy of archived episodes."""
+        takes = {one.lineage.take for one in held} - {""}
+        if shared := [one.source for one in training if one.lineage.take in takes]:
+            text = f"It is now trained on, and {self._place} still holds it. Do not evaluate with that dataset."
+            remarks = [warning("no_holdout", text, shared)]
+        else:
+            remarks = []
+        if self._fraction:
+            outcome = f"{self._place} stays as it was" if held else "the held-out side is empty"
+            text = f"`holdout: {self._fraction:g}` takes none of the episodes that are there, so {outcome}."
+            remarks.append(warning("no_holdout", f"{text} Raise it, or add episodes."))
+        return remarks
 
     def added_to(self, training: BuildResult) -> BuildResult:
         """The training side's result, with that of the held-out side."""
@@ -68,6 +82,19 @@ class Holdout:
             return training
         status = "written" if self._result.status == "written" else training.status
         return replace(training, status=status, holdout=render(self._result, []))
+
+
+def _published(place: Location) -> list[EpisodeRecord]:
+    with suppress(DamagedManifestError):
+        if (manifest := read_manifest(current_root(place))) and manifest.operation == "merge":
+            return manifest.episodes
+    return []
+
+
+def _among(episodes: Sequence[Episode], records: Sequence[EpisodeRecord]) -> list[str]:
+    """Those that are published there, under the same name or with the same content."""
+    takes, names = {one.lineage.take for one in records}, {(one.source, one.signature) for one in records}
+    return [one.source for one in episodes if one.lineage.take in takes or (one.source, one.signature) in names]
 
 
 class _Side(Input):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import RobodataError, introduced
 from robodata_pipelines.inputs.folder import FolderInput
-from robodata_pipelines.inputs.merged import Member, MergeInput, naming
+from robodata_pipelines.inputs.merged import Member, MergeInput
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.merges import MergeEntry, Wish
@@ -63,7 +63,7 @@ def open_members(found: Sequence[Found], entry: MergeEntry, name: str, settle_se
         raise RobodataError("A merge needs members. List them as arguments, or under `from`.")
     entry.check_names(list(named))
     for own, one in named.items():
-        with naming(own):
+        with introduced(f"In the member {own}"):
             settings = entry.for_member(own, current_root(one.location), one.layers)
             members.append(
                 Member(own, FolderInput(one.location, settings, 0 if one.home else settle_seconds), one.home)

@@ -49,7 +49,7 @@ def compare(
         return [f"The source has {len(names)} usable episodes, but the dataset has {len(dataset.episodes)}."]
     if computed:
         text = (
-            f"A `function` made {some(computed)}, which were not compared: code is never run on a dataset's own word. "
+            f"What a `function` made ({some(computed)}) was not compared: code is never run on a dataset's own word. "
             "Give the settings with --config."
         )
         remarks.append(warning("not_compared", text, features=computed))

@@ -9,8 +9,9 @@ import numpy as np
 
 from robodata_pipelines.analysis import measuring
 from robodata_pipelines.analysis.measuring import Measurement, choose_features
+from robodata_pipelines.analysis.relative import relative_in, relative_joints
 from robodata_pipelines.analysis.stats_check import is_wrong_index
-from robodata_pipelines.dataset.features import INDEX_COLUMNS
+from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS
 from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, STATS, Stats, with_episode_stats
 from robodata_pipelines.dataset.quantiles import QUANTILES
@@ -31,7 +32,7 @@ from robodata_pipelines.published.state import Published, damaged_source, examin
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.files import resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
-from robodata_pipelines.settings.options import StatsSettings
+from robodata_pipelines.settings.options import RelativeActions, StatsSettings
 from robodata_pipelines.storage.disk_store import carry
 from robodata_pipelines.storage.location import Location, clear_partial_files
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
@@ -67,6 +68,7 @@ def stats(
     features: Sequence[str] | None = None,
     video_frames_per_episode: int | None = None,
     quantiles: str | None = None,
+    relative_actions: int | Mapping[str, Any] | None = None,
     write: bool = True,
     force: bool = False,
     workers: int | None = None,
@@ -76,7 +78,8 @@ def stats(
 ) -> StatsResult:
     """Computes stats.json and the per-episode `stats/*` columns. Without `force`, it adds only what is missing.
 
-    With `write=False` it always computes, and changes nothing.
+    `relative_actions` is a chunk size, or that setting as a mapping; 0 returns to absolute actions. Left out, the
+    dataset's choice stands. With `write=False` it always computes, and changes nothing.
     """
     given = arguments(features=features, video_frames_per_episode=video_frames_per_episode, quantiles=quantiles)
     with storage_faults():
@@ -85,13 +88,19 @@ def stats(
         with suppress(DamagedManifestError):
             manifest = read_root(opened.root)
         below = remembered("stats", location, manifest)
-        options = resolve_settings(None, settings, arguments(stats=given.values), below=below).stats
-        job = StatsJob(location, options, workers, scheduler, progress)
+        is_size = isinstance(relative_actions, int) and relative_actions > 0
+        choice = arguments(relative_actions={"chunk_size": relative_actions} if is_size else relative_actions).values
+        options = resolve_settings(None, settings, arguments(stats={**given.values, **choice}), below=below).stats
+        job = StatsJob(location, options, workers, scheduler, progress, chooser="command" if choice else "settings")
         names = [name for name in choose_features(opened.info, options.features) if name not in opened.absent_videos]
         if not write:
             return job.result(opened, "computed", job.measure(opened, manifest=manifest))
         if force or not (stored := opened.stored_stats):
             return job.refresh(all_pictures=True, opened=opened)
+        if options.chooses_actions and options.relative_actions != relative_in(opened, manifest):
+            job = replace(job, options=options.model_copy(update={"features": (ACTION,)}))
+            result = job.refresh(all_pictures=False, opened=opened)
+            return replace(result, features=stored | result.features)
         entries = {name: stored.get(name, {}) for name in names if name not in opened.spoiled_stats}
         if missing := {name: entry for name, entry in entries.items() if not entry.keys() >= {*_KEYS}}:
             return replace(job, incomplete=missing).refresh(all_pictures=True, opened=opened)
@@ -118,6 +127,20 @@ class StatsJob:
     """The stored entries that lack a statistic. If there are any, only those statistics are written."""
     basis: Basis | None = None
     """For a step of a lab's pipeline: what the manifest is to record of it."""
+    chooser: str = "settings"
+    """Where the options have `relative_actions` from, if they have."""
+
+    def _choice(self, dataset: Dataset) -> tuple[RelativeActions | None, str]:
+        """What the action's statistics are to be of, and who chose that."""
+        if self.options.chooses_actions:
+            return self.options.relative_actions, self.chooser
+        manifest = None
+        with suppress(DamagedManifestError):
+            manifest = read_root(dataset.root)
+        if self.basis and manifest and manifest.relative_from == "settings":
+            return None, ""
+        found = relative_in(dataset, manifest)
+        return found, manifest.relative_from if manifest and manifest.relative_actions == found else "command"
 
     def measure(
         self, dataset: MendedDataset, known: measuring.Summaries | None = None, manifest: ManifestRoot | None = None
@@ -137,9 +160,12 @@ class StatsJob:
                 and (dataset.root / path).checksum() != file.checksum
             ):
                 raise damaged_source(self.location, [path])
+        options = self.options.model_copy(update={"relative_actions": self._choice(dataset)[0]})
+        if options.relative_actions:
+            relative_joints(dataset.info, options.relative_actions)
         with open_workers(self.workers, self.scheduler) as workers:
             workers.check_access(dataset.root)
-            measurement = measuring.measure(dataset, names, self.options, workers, known, self.progress)
+            measurement = measuring.measure(dataset, names, options, workers, known, self.progress)
         for name, entry in self.incomplete.items():
             found = measurement.features[name]
             episodes = {key: values for key, values in found.episodes.items() if key not in entry}
@@ -201,6 +227,9 @@ class StatsJob:
         measuring.write_stats(dataset, stage, measurement, stored)
         records = measuring.with_summaries(manifest.episodes, measurement.summaries)
         manifest = replace(manifest, bases=manifest.bases | ({"stats": self.basis} if self.basis else {}))
+        if ACTION in measurement.features:
+            relative, chooser = self._choice(dataset)
+            manifest = replace(manifest, relative_actions=relative, relative_from=chooser)
         seal(stage, replace(manifest, files=kept, episodes=records, stats_options=self.options.method), published)
         measurement.remarks += store.publish(stage, keep or manifest.made_with.keep_versions)
         return self.result(Dataset(current_root(self.location)), "written", measurement)

@@ -1,4 +1,4 @@
-"""Checks a v3.0 dataset from any writer: its structure, its checksums, its statistics and, if given, its source."""
+"""Checks a dataset from any writer: its structure, its checksums, its statistics and, if given, its source."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from robodata_pipelines.analysis import checks, measuring
+from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
 from robodata_pipelines.dataset.mending import MendedDataset
+from robodata_pipelines.dataset.metadata import STATS
+from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
 from robodata_pipelines.errors import VerificationError, storage_faults
 from robodata_pipelines.operations import source_check
 from robodata_pipelines.operations.again import Again
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.published.manifest import read_manifest
-from robodata_pipelines.published.state import examine
+from robodata_pipelines.published.state import examine, is_trainers_file
 from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.files import config_layers
 from robodata_pipelines.settings.options import StatsSettings
@@ -54,7 +57,8 @@ def verify(
         location = locate(dataset, storage_options)
         places = source if isinstance(source, Sequence) and not isinstance(source, str) else [source] * bool(source)
         origins = [locate(place, storage_options) for place in places if place]
-        opened = MendedDataset(current_root(location))
+        root = current_root(location)
+        opened = V2Dataset(root) if is_v2(root) else MendedDataset(root)
         manifest = read_manifest(opened.root)
         problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]
         remarks: list[Remark] = []
@@ -67,6 +71,7 @@ def verify(
             problems += [
                 f"{path} is not as robodata wrote it: another tool changed or added it."
                 for path in sorted(published.edited)
+                if not (manifest.operation == "export" and is_trainers_file(path))
             ]
             done.append("checksums")
         with open_workers(workers, scheduler, location, *origins) as pool:
@@ -79,7 +84,9 @@ def verify(
             structural += opened.faults
             if not structural:
                 options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
-                exact = options.model_copy(update={"quantiles": "exact"})
+                exact = options.model_copy(
+                    update={"quantiles": "exact", "relative_actions": relative_in(opened, manifest)}
+                )
                 # A build measures the pictures before the codec. Checksums vouch that they are still the same.
                 known = measuring.summaries_in(manifest.episodes if manifest and not problems else ())
                 known = {
@@ -87,6 +94,9 @@ def verify(
                     for key, summary in known.items()
                     if not summary.decoded and key[0] in opened.info.videos
                 }
+                if manifest and manifest.operation == "export" and STATS in published.edited:
+                    # GR00T's own statistics are of absolute actions.
+                    exact = exact.model_copy(update={"relative_actions": None})
                 measurement = measuring.measure(opened, measuring.measurable(opened), exact, pool, known, progress)
                 for text, is_certain in (
                     *stats_findings(opened, measurement, manifest),

@@ -11,14 +11,14 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
-from robodata_pipelines.lab.staleness import NO_CROP, merge_version
+from robodata_pipelines.lab.staleness import SKIPPED, merge_version
 from robodata_pipelines.lab.steps import Steps
 from robodata_pipelines.operations.inspect import look
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.history import is_automatic, prune
 from robodata_pipelines.orchestration.partitions import DATASETS, MERGES, datasets, merges
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
-from robodata_pipelines.orchestration.run_config import BuildConfig, CropConfig, StatsConfig
+from robodata_pipelines.orchestration.run_config import BuildConfig, CropConfig, ExportConfig, StatsConfig
 from robodata_pipelines.orchestration.step import log, steps_of
 from robodata_pipelines.progress import throttled
 from robodata_pipelines.published.manifest import DamagedManifestError, read_root
@@ -107,10 +107,10 @@ def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: 
     with steps_of(context, lab) as steps:
         dataset = steps.dataset
         if steps.is_gone and not config.overrides():
-            return skipped(context, read_output(dataset.cropped).version or NO_CROP, _archived(steps))
+            return skipped(context, read_output(dataset.cropped).version or SKIPPED, _archived(steps))
         if reason := steps.no_crop(config.overrides()):
             outdated = f" The older crop at {dataset.cropped} no longer follows the dataset: delete it."
-            return skipped(context, NO_CROP, reason + outdated * is_published(dataset.cropped))
+            return skipped(context, SKIPPED, reason + outdated * is_published(dataset.cropped))
         built, applied = steps.crop(config.overrides(), config.force)
         log(context, built)
         converted, cropped = (Dataset(current_root(place)) for place in (dataset.lerobot, dataset.cropped))
@@ -144,3 +144,15 @@ def merged_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab: 
                 )
     if result:
         yield result
+
+
+@dg.asset(partitions_def=merges, deps=[merged_dataset], group_name=GROUP, kinds={"parquet", "huggingface"})
+def exported_dataset(context: dg.AssetExecutionContext, config: ExportConfig, lab: Lab) -> Result:
+    """The merge as LeRobot v2.1, for openpi and GR00T, if it says `export: v2.1`."""
+    with plain_failures(context):
+        settings, key = lab.load(), context.partition_key
+        if key not in settings.merges or not settings.merge(key).settings.export:
+            return skipped(context, SKIPPED, "The merge does not say `export: v2.1`. An older export stays as it is.")
+        built = LabMerge(settings, key).export(throttled(context.log.info, 5), config.force)
+        log(context, built)
+    return dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=metadata.of_export(built))

@@ -121,6 +121,21 @@ def of_merge(result: BuildResult, dataset: Dataset, settings: MergeSettings) -> 
     return shown | {"settings": dg.MetadataValue.md(_yaml(values))}
 
 
+def of_export(result: BuildResult) -> Metadata:
+    signals = ((key, result.modality.get(key, {})) for key in ("state", "action"))
+    groups = [(key, name, one.get("start"), one.get("end")) for key, own in signals for name, one in own.items()]
+    return {
+        "status": result.status,
+        "episodes": result.episodes,
+        "frames": result.frames,
+        "episodes_exported": result.converted,
+        "groups": table(["Of", "Group", "Start", "End"], groups),
+        **of_remarks(result),
+        "path": dg.MetadataValue.path(result.path),
+        "how_to_train": dg.MetadataValue.md(_fenced("\n".join(result.pointers) + "\n", "text")),
+    }
+
+
 def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:
     keys = ("min", "q01", "q10", "q50", "q90", "q99", "max", "mean", "std")
     features = {name: one for name, one in result.features.items() if name not in BOOKKEEPING} or result.features
@@ -162,9 +177,13 @@ def of_applied(asset: str, section: str, dataset: LabDataset, applied: Applied) 
 
 
 def _yaml(values: Mapping[str, Any]) -> str:
-    """In a fence that no text inside can close."""
     text = yaml.safe_dump(values, default_flow_style=None, allow_unicode=True, sort_keys=False)
     if text.startswith("{"):
         text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
+    return _fenced(text, "yaml")
+
+
+def _fenced(text: str, language: str) -> str:
+    """In a fence that no text inside can close."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"{fence}yaml\n{text}{fence}"
+    return f"{fence}{language}\n{text}{fence}"

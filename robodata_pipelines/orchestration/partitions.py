@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, MERGED
+from robodata_pipelines.lab.assets import ASSETS, CROPPED, EXPORTED, LEROBOT, MERGED
 
 datasets, merges = (dg.DynamicPartitionsDefinition(name=name) for name in ("datasets", "merges"))
 PARTITION_TAG = "dagster/partition"
@@ -38,5 +38,5 @@ DATASETS = Pipeline(
     ASSETS,
     {LEROBOT: ("episodes_complete", "loads_in_lerobot", "data_quality"), CROPPED: ("loads_in_lerobot",)},
 )
-MERGES = Pipeline("build_merge", merges, (MERGED,), {MERGED: ("episodes_complete", "loads_in_lerobot")})
+MERGES = Pipeline("build_merge", merges, (MERGED, EXPORTED), {MERGED: ("episodes_complete", "loads_in_lerobot")})
 PIPELINES = (DATASETS, MERGES)

@@ -13,7 +13,7 @@ import dagster as dg
 
 from robodata_pipelines.errors import PassingError, RobodataError, some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.lab.assets import LEROBOT, RAW
+from robodata_pipelines.lab.assets import LEROBOT, MERGED, RAW
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.retries import Outcome, Sight, held_back
@@ -134,8 +134,8 @@ class Planner:
         assert isinstance(verdict, Verdict)
         self._waiting |= {key} if verdict.is_waiting and pipeline is DATASETS else set()
         reasons = history.behind(key, verdict.versions) | dict(verdict.stale)
-        if reasons.keys() & {RAW, LEROBOT}:
-            reasons = dict.fromkeys(pipeline.assets, f"It follows {LEROBOT}.") | reasons
+        if first := next((asset for asset in (LEROBOT, RAW, MERGED) if asset in reasons), None):
+            reasons = dict.fromkeys(pipeline.assets, f"It follows {first}.") | reasons
         if not reasons and key not in history.ended_badly:
             if verdict.note:
                 self._held[verdict.note].append(key)

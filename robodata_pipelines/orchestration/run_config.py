@@ -13,6 +13,12 @@ class BuildConfig(dg.Config):
     allow_removal: bool = Field(default=False, description="Remove vanished episodes even if there are many.")
 
 
+class ExportConfig(dg.Config):
+    """Options for one export. They hold for this run alone."""
+
+    force: bool = Field(default=False, description="Export every episode again, and replace another tool's changes.")
+
+
 class _Overriding(dg.Config):
     """Options that lie over one section of the settings files."""
 

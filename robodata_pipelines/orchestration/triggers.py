@@ -18,7 +18,9 @@ build_dataset = dg.define_asset_job(
     dg.AssetSelection.assets(*DATASETS.assets),
     description="Converts one dataset, then measures and crops it.",
 )
-build_merge = dg.define_asset_job(MERGES.job, dg.AssetSelection.assets(*MERGES.assets), description="Builds one merge.")
+build_merge = dg.define_asset_job(
+    MERGES.job, dg.AssetSelection.assets(*MERGES.assets), description="Builds one merge, then exports it."
+)
 
 
 def _request(need: Need, run_key: str | None = None) -> dg.RunRequest:

@@ -73,8 +73,8 @@ def read_manifest(folder: Location) -> Manifest | None:
 
 
 def episode_lists(episodes: Sequence[EpisodeRecord]) -> Iterator[tuple[str, bytes]]:
-    """Each list's path and content. A list stays within one data file, so an append changes only the last."""
-    for _, run in itertools.groupby(episodes, lambda record: record.parts[TABLE].file):
+    """Each list's path and content. A list stays within one data file, or an export's folder of them."""
+    for _, run in itertools.groupby(episodes, lambda record: record.parts[TABLE].file.partition("/episode_")[0]):
         while records := list(itertools.islice(run, _EPISODES_IN_A_LIST)):
             content = dump(records, list[EpisodeRecord])
             yield f"{EPISODE_LISTS}episodes-{Hasher(content).hexdigest()}.json", content

@@ -14,7 +14,7 @@ from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Level, Remark, concerned
 from robodata_pipelines.settings.layers import restored
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
 
 Stored = TypeVar("Stored")
 FORMAT = 2
@@ -65,6 +65,11 @@ class Lineage:
     """In a merge: the member that it came from."""
     trimmed: tuple[int, int] = (0, 0)
     """How many frames this build's `trim` has cut from its start and from its end."""
+
+    @property
+    def take(self) -> str:
+        """The part of the identity that decides its side of a holdout."""
+        return self.identity.partition(" ")[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +172,9 @@ class ManifestRoot:
     """The settings below each subfolder that has a dataset.yaml."""
     stats_options: dict[str, Any]
     """Those behind stats.json, which `robodata stats` may have changed since the build."""
+    relative_actions: RelativeActions | None = None
+    relative_from: str = ""
+    """What the action's statistics are of, and who chose that: `settings`, `command` or `source`."""
     features: str
     schema: str
     decisions: Decisions
@@ -175,6 +183,8 @@ class ManifestRoot:
     """The image features whose values are classes."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The source keys of each feature."""
+    functions: dict[str, str] = field(default_factory=dict)
+    """The digest of each `function` that the settings name."""
     left_out: list[str] = field(default_factory=list)
     """The episodes that settings have left out, here or in a build before, by their original sources."""
     bases: dict[str, Basis] = field(default_factory=dict)

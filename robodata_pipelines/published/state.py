@@ -42,11 +42,13 @@ class Published:
     edited: set[str] = field(default_factory=set)
     extras: set[str] = field(default_factory=set)
     """Files that a user put beside ours, such as notes or a card of their own. Every later version keeps them."""
+    foreign: set[str] = field(default_factory=set)
+    """Files that a trainer has written into an export."""
     checked: set[str] = field(default_factory=set)
     """Files whose checksums were compared."""
 
     def is_sound(self, path: str) -> bool:
-        return path in self.manifest.files and path not in self.damaged and path not in self.edited
+        return path in self.manifest.files and not any(path in one for one in (self.damaged, self.edited, self.foreign))
 
     @cached_property
     def features(self) -> dict[str, Feature]:
@@ -125,12 +127,22 @@ def claim(store: Store, operation: str, force: bool) -> Published | None:
         )
     if manifest.operation != operation:
         return replace(published, manifest=replace(manifest, episodes=[], schema="", decisions={}))
+    if operation == "export":
+        # GR00T writes its own statistics there. They hold for this version, and must not outlive it.
+        theirs = {path for path in published.edited | published.extras if is_trainers_file(path)}
+        published = replace(
+            published, edited=published.edited - theirs, extras=published.extras - theirs, foreign=theirs
+        )
     if published.edited and not force:
         raise PassingError(
             f"Another tool has changed {store.location}: {some(sorted(published.edited))}. Move it away to keep those "
             "changes, or replace them with `force`."
         )
     return published
+
+
+def is_trainers_file(path: str) -> bool:
+    return path.startswith("meta/") and "stats" in path and path.endswith(".json")
 
 
 def refuse_foreign(store: Store) -> None:

@@ -14,6 +14,18 @@ _WINDOW_SECONDS, _RUN_UP_SECONDS = 0.5, 1
 _FEW_LEVELS = 3
 
 
+def motion(signals: list[Array], rate: float) -> tuple[int, int] | None:
+    """The last row before an episode's motion and the first after it, or None if nothing moves."""
+    rows = len(signals[0])
+    # Many recorders start with a stale reading, from before the robot was reset.
+    fresh = [signal[1:] for signal in signals] if rows > 2 else signals
+    if (first := last_still_row(fresh, rate)) is None:
+        return None
+    first += first > 0
+    last = rows - 1 - (last_still_row([signal[::-1] for signal in fresh], rate) or 0)
+    return (first, last) if first < last else (0, rows - 1)
+
+
 def last_still_row(signals: list[Array], rate: float) -> int | None:
     """The row before the first that shows motion, or None if nothing moves. Each signal is (row, joint).
 

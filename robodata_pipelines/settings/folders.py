@@ -11,7 +11,7 @@ from robodata_pipelines.settings.layers import Layer, overridden, validate
 from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
 from robodata_pipelines.storage.location import Location
 
-_FOR_ALL = ("codec", "robot_type", "strict", "keep_missing", "keep_versions", "stats", "crop", *SIZE_CAPS)
+_FOR_ALL = ("codec", "robot_type", "strict", "keep_missing", "keep_versions", "stats", "crop", "modality", *SIZE_CAPS)
 
 
 def with_subfolders(

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import Hasher
+from robodata_pipelines.settings.options import DatasetSettings
 
 _folders: dict[str, None] = {}
 _loaded: dict[str, str] = {}
@@ -71,3 +72,9 @@ def _source(name: str, folders: tuple[str, ...]) -> tuple[Any, bytes]:
             f"The function {name} needs the module '{module}'. Install it, or put it beside the settings file."
         )
     return spec, Path(spec.origin).read_bytes() if spec.origin and spec.origin.endswith(".py") else b""
+
+
+def digests_of(settings: DatasetSettings) -> dict[str, str]:
+    """Of every function that these settings or those of a subfolder name."""
+    features = (feature for one in (settings, *settings._folders.values()) for feature in one.features.values())
+    return {name: Function.find(name).digest for name in {one.function for one in features} if name}

@@ -12,10 +12,10 @@ from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings, Merg
 from robodata_pipelines.storage.location import Location
 
 MOST_MEMBERS = 10_000
-_OWN = ("from", "cropped", "holdout")
+_OWN = ("from", "cropped", "holdout", "export")
 _BINDING = ("task", "robot_type")
 """Written for all members, these still outrank what a member stores."""
-_FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", *SIZE_CAPS)
+_FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", "modality", *SIZE_CAPS)
 _BY_EPISODE = ("exclude", "tasks")
 
 

@@ -65,6 +65,7 @@ NumberType = Literal[
 ]
 
 ROTATIONS = ("quat_xyzw", "quat_wxyz", "rotvec", "euler_xyz", "matrix", "rot6d", "rot6d_rows")
+EXPORT_FORMAT = "v2.1"
 DEFAULT_CROP_SIZE = (128, 128)
 SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
 SHAPING = (
@@ -173,6 +174,12 @@ class FeatureSettings(Options):
     rotation: RotationSettings | None = None
     function: str | None = None
 
+    @property
+    def by_place(self) -> list[str]:
+        """Those of its keys whose meaning depends on the order of the joints."""
+        lists = [key for key in ("scale", "offset") if len(set(getattr(self, key))) > 1]
+        return lists + [key for key in ("names", "rotation", "function") if getattr(self, key)]
+
     @field_validator("function")
     @classmethod
     def _module_and_name(cls, value: str | None) -> str | None:
@@ -189,17 +196,44 @@ class TrimSettings(Options):
     margin_seconds: float = Field(default=0.2, ge=0, le=3600)
 
 
+class RelativeActions(Options):
+    """`stats.relative_actions`: how long a policy's chunks are, and the words in the names of its absolute joints."""
+
+    chunk_size: int = Field(gt=0, le=10_000)
+    absolute: Texts = ("gripper",)
+
+
+class Modality(Options):
+    """`modality`: GR00T's groups of joints, each from its first value to the one after its last."""
+
+    state: dict[str, tuple[Offset, Offset]] = {}
+    action: dict[str, tuple[Offset, Offset]] = {}
+
+
 class StatsSettings(Options):
     """`stats`: which features are measured, and how."""
 
     features: Texts | None = None
     video_frames_per_episode: int = Field(default=32, gt=0)
     quantiles: Annotated[Literal["exact", "lerobot"], Lowered] = "exact"
+    relative_actions: RelativeActions | None = None
+
+    @field_validator("relative_actions", mode="before")
+    @classmethod
+    def _size_or_off(cls, value: object) -> object:
+        if isinstance(value, bool | int | str):
+            return None if str(value).lower() in ("false", "no", "off", "0") else {"chunk_size": value}
+        return value
+
+    @property
+    def chooses_actions(self) -> bool:
+        """Whether `relative_actions` is written, also as false. If not, the choice that was made before stands."""
+        return "relative_actions" in self.model_fields_set
 
     @property
     def method(self) -> dict[str, Any]:
-        """The options that change the values, as a manifest stores them."""
-        return self.model_dump(exclude={"features"})
+        """The options that change the values, as a manifest stores them beside `relative_actions`."""
+        return self.model_dump(exclude={"features", "relative_actions"})
 
 
 class CropSettings(Options):
@@ -255,6 +289,7 @@ class DatasetSettings(Options):
 
     stats: StatsSettings = Field(default_factory=StatsSettings)
     crop: CropSettings | None = Field(default_factory=CropSettings)
+    modality: Modality = Field(default_factory=Modality)
 
     _inherited: frozenset[tuple[str, ...]] = PrivateAttr(default=frozenset())
     _above: tuple[Any, ...] = PrivateAttr(default=())
@@ -321,6 +356,9 @@ class MergeSettings(DatasetSettings):
     members: Any = Field(default=None, alias="from")
     cropped: bool = False
     holdout: float = Field(default=0, ge=0, lt=1)
+    export: (
+        Annotated[Literal["v2.1"], BeforeValidator(lambda value: "v" + str(value).lower().removeprefix("v"))] | None
+    ) = None
 
     @field_validator("holdout", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Gives one member's rows the form that all members of a merge share. Its videos stay as they are."""
+"""Gives a source's rows the form that all members of a merge, or all files of an export, share."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +8,11 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from robodata_pipelines.build.offer import Block, Episode, Offer, Trace, Wrapped
+from robodata_pipelines.build.offer import Block, Offer, Trace, Wrapped
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature, task_columns
 from robodata_pipelines.dataset.tables import IMAGE_TYPE, feature_column, frame_numbers, to_numpy
 from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.published.preparation import Stage, followed_by
 from robodata_pipelines.published.records import TABLE
 from robodata_pipelines.recipes import recipe, step
 from robodata_pipelines.recordings.mapping.columns import exact_cast
@@ -23,12 +24,12 @@ def joint_orders(own: Mapping[str, Feature], merged: Mapping[str, Feature]) -> d
     return {name: list(map(mine.index, wanted)) for name, mine, wanted in pairs if mine and mine != wanted}
 
 
-def conformed(offer: Offer, features: dict[str, Feature], tasks: Sequence[str]) -> list[Episode]:
+def conformed(offer: Offer, features: dict[str, Feature], tasks: Sequence[str]) -> Offer:
     """`tasks` are the merged dataset's, if a column holds numbers of tasks."""
     orders = joint_orders(offer.info.features, features)
     numbers = [tasks.index(text) for text in offer.tasks] if task_columns(features) else []
     table = cache(lambda base: recipe(base, step("conform", 1, None, orders=orders, tasks=numbers)))
-    return [
+    episodes = [
         replace(
             one,
             content=_Conformed(one.content, features, offer.info.fps, orders, numbers),
@@ -37,6 +38,8 @@ def conformed(offer: Offer, features: dict[str, Feature], tasks: Sequence[str]) 
         )
         for one in offer.episodes
     ]
+    chains = followed_by(offer.chains, Stage(orders=orders)) if orders else offer.chains
+    return replace(offer, info=replace(offer.info, features=features), episodes=episodes, chains=chains)
 
 
 @dataclass(frozen=True)

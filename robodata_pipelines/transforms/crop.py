@@ -16,6 +16,7 @@ from robodata_pipelines.dataset.video_writer import Encoding, codec_notices
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
+from robodata_pipelines.published.preparation import Stage, followed_by
 from robodata_pipelines.published.records import TABLE
 from robodata_pipelines.recipes import recipe
 from robodata_pipelines.remarks import about, notice
@@ -98,6 +99,7 @@ class Crop:
                 ),
                 *spoiled_annotations(self.dataset, set(crops)),
             ],
+            chains=followed_by(offer.chains, Stage(crops={name: asdict(crop) for name, crop in crops.items()})),
             tasks=() if task else offer.tasks,
             former_recipes=format1.renewed(former, episodes[0].recipes, encodings) if episodes else {},
             extras=replace(offer.extras, files=files, json_files=offer.extras.json_files | {CROP_PARAMS: self.boxes}),

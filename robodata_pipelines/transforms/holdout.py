@@ -11,7 +11,7 @@ def is_held_out(episode: Episode, fraction: float) -> bool:
     """A larger fraction holds out the same episodes, and more. Never change this: it would leak them into training."""
     if not episode.lineage.identity:
         raise RobodataError("`holdout` tells episodes apart by their numbers, and these have none. Keep their action.")
-    return int(fingerprint("holdout", episode.lineage.identity.split()[0])[:12], 16) < fraction * 16**12
+    return int(fingerprint("holdout", episode.lineage.take)[:12], 16) < fraction * 16**12
 
 
 def side(offer: Offer, fraction: float, held_out: bool) -> Offer:
@@ -22,5 +22,6 @@ def side(offer: Offer, fraction: float, held_out: bool) -> Offer:
         offer,
         episodes=[episode for episode in offer.episodes if episode.source not in others],
         excluded={**offer.excluded, **others},
+        elsewhere={one.lineage.take for one in offer.episodes if one.source in others},
         left_out=[*offer.left_out, *others],
     )

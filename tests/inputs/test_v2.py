@@ -90,3 +90,24 @@ def test_the_groot_sample_by_row_in_lerobot(samples, lerobot, out):
     assert np.allclose(found["action"], actions[rows])
     assert found["annotation.human.action.task_description"].tolist() == found["task_index"].tolist()
     assert found["task"][0] == "pick the meat from the counter and place it in the plate"
+
+
+def test_rows_that_were_cut_from_a_table_keep_their_frames_and_no_stray_file_stands_in(raw, out):
+    write_v2(raw, {index: (index, 12) for index in range(4)})
+    pq.write_table(pq.read_table(table_of(raw, 0)).slice(5, 6), table_of(raw, 0))
+    paused = pq.read_table(table_of(raw, 1)).take([0, 1, 2, 8, 9])
+    pq.write_table(paused.drop_columns("frame_index").append_column("frame_index", [range(5)]), table_of(raw, 1))
+    video_of(raw, 2).unlink()
+    write_video(raw / "backup" / TOP / video_of(raw, 2).name, ids(9, 12))
+    output = convert(raw)
+    assert output.numbers() == output["action"][:, 0].tolist() == [*range(5, 11), *ids(3, 12)]
+    assert ["do not say" in output.result.rejected[0].reason, "missing" in output.result.rejected[1].reason] == [1, 1]
+    assert ("start at frame 5" in output.remarks, verify(out, workers=0).warnings) == (True, [])
+
+
+def test_success_may_be_a_number(raw):
+    lines = write_v2(raw, EPISODES) / "meta/episodes.jsonl"
+    lines.write_text(
+        lines.read_text().replace('"operator": "a"', '"success": 1').replace('"operator": "b"', '"success": 0')
+    )
+    assert convert(raw, settings={"only_successful": True}).holds(THREE[::2])

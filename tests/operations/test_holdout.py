@@ -6,7 +6,7 @@ import pytest
 from robodata_pipelines import RobodataError, verify
 from tests.support.faults import with_faults
 from tests.support.reading import Output, convert, crop, merge
-from tests.support.recordings import TOP, hesitant, write_hdf5
+from tests.support.recordings import TOP, age, hesitant, write_hdf5
 
 
 def record(folder, numbers, name="{}.h5"):
@@ -54,8 +54,9 @@ def test_another_fraction_and_an_empty_side(raw, out):
     merge([raw], out, holdout=0.8)
     assert {*held} < {*numbers_in(Output(f"{out}_val"))}
     output = merge([raw], out, holdout=1e-9)
-    assert ("side is empty" in output.remarks, "no longer follows" in output.remarks) == (True, True)
+    assert ("takes none" in output.remarks, "Do not evaluate" in output.remarks) == (True, True)
     assert (len(output.lengths), output.result.holdout) == (10, None)
+    assert "side is empty" in merge([raw], out.with_name("other"), holdout=1e-9).remarks
     with pytest.raises(RobodataError, match="training side is empty"):
         merge([raw], out, holdout=1 - 1e-9)
 
@@ -79,3 +80,26 @@ def test_a_killed_merge_leaves_each_side_whole(tmp_path):
         assert state() in (old, [old[0], new[1]], new)
         merge([first, second], out, holdout=0.5)
         assert state() == new
+
+
+def test_archiving_puts_no_episode_on_both_sides_and_loses_none(raw, out, tmp_path):
+    keep = {"keep_missing": True}
+    merge([record(raw, range(8))], out, keep)
+    age(raw)
+    training, held = sides([raw], out, keep)
+    assert (sorted(training + held), bool(held)) == (list(range(8)), True)
+    raw.rename(tmp_path / "archive")
+    new = sides([record(tmp_path / "more", range(8, 14))], tmp_path / "other")[0][0]
+    output = merge([record(raw, [new])], out, keep, holdout=0.4)
+    assert (numbers_in(output), numbers_in(Output(f"{out}_val"))) == ([*training, new], held)
+    assert ("stays as it was" in output.remarks, "Do not evaluate" in output.remarks) == (True, False)
+
+
+def test_openpis_names_and_an_action_from_the_next_state_move_nothing(raw, out, tmp_path):
+    split = sides([record(raw, range(10))], out)
+    openpi = convert(raw, tmp_path / "openpi", {"rename": {"action": "actions"}}).root
+    for number, settings in enumerate(({}, {"rename": {"actions": "action"}})):
+        assert sides([openpi], tmp_path / f"named_{number}", settings) == split
+    assert sides([raw], tmp_path / "next", {"action_from_next_state": True}) == split
+    output = merge([raw], out, {"features": {"action": {"from": "action[0:2]"}}}, holdout=0.4)
+    assert (numbers_in(output) != split[0], "changed sides" in output.remarks) == (True, True)

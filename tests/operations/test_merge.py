@@ -245,3 +245,27 @@ def test_recordings_lerobots_own_and_the_v21_sample_train_together(samples, lero
                 assert np.array_equal(frame.to_ndarray(format="rgb24"), picture)
         assert (found["action"].tolist(), found["task"][0]) == (actions, "grasp_cube")
     assert "End of training" in lerobot.train(output.result.train_command, tmp_path / "run")
+
+
+def test_one_list_for_two_orders_of_joints_is_refused(tmp_path, out):
+    both = [
+        built(tmp_path / name, [number], {"features": {"action": {"names": list(name)}}})
+        for number, name in enumerate(("wxyz", "wzyx"))
+    ]
+    for setting in ({"scale": [1, 1, 1, 0.01]}, {"names": list("abcd")}):
+        with pytest.raises(RobodataError, match="goes by place"):
+            merge(both, out, {"features": {"action": setting}})
+    output = merge(both, out, {"features": {"action": {"from": "action[w,x,y,z]", "scale": [1, 1, 1, 0.5]}}})
+    assert np.allclose(output["action"][5:, 3], vectors(1, 5)[:, 1] / 2)
+
+
+def test_a_declared_unit_outlasts_a_change_of_type_and_a_mistyped_value_is_named(tmp_path, out):
+    both = [write_v2(tmp_path / unit, {0: (number, 5)}) for number, unit in enumerate(("m", "ft"))]
+    for root in both:
+        info = json.loads((root / "meta/info.json").read_text())
+        info["features"]["action"]["unit"] = root.name
+        (root / "meta/info.json").write_text(json.dumps(info))
+    with pytest.raises(RobodataError, match="has the unit"):
+        merge(both, out, {"features": {"action": {"dtype": "float64"}}})
+    feet = {"path": both[1], "features": {"action": {"scale": 0.3048}}}
+    assert "No episode has bob" in merge([both[0], feet], out, {"where": {"operator": ["a", "bob"]}}).remarks

@@ -11,7 +11,6 @@ from tests.support.reading import command
 from tests.support.recordings import add_aloha
 
 pytestmark = pytest.mark.slow
-MERGE = ["merged_dataset"]
 
 
 def configure(lab, **entry):
@@ -53,6 +52,19 @@ def test_an_episode_reaches_the_merge_once_though_several_members_changed(lab):
 
     configure(lab, cropped=True)
     assert ("pick_a has no crop" in failure(lab.catch_up()["all"]), lab.wanted()) == (True, {})
+
+
+def test_an_export_follows_its_merge(lab):
+    add_aloha(lab.folder / "partner", 9)
+    add_aloha(lab.raw / "pick_a", 0)
+    configure(lab, export="v2.1")
+    for count in (2, 3):
+        lab.catch_up()
+        assert (shown(lab.catch_up()["all"], "exported_dataset")["episodes"], lab.wanted()) == (count, {})
+        assert len(list((lab.folder / "data/exported/all/data").rglob("episode_*.parquet"))) == count
+        add_aloha(lab.raw / "pick_a", count)
+    assert command("build").returncode == 0
+    assert len((lab.folder / "data/exported/all/meta/episodes.jsonl").read_text().splitlines()) == 4
 
 
 def test_a_member_that_never_rests_does_not_hold_the_merge_back_for_good(lab):

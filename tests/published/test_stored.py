@@ -12,7 +12,7 @@ import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError, pin, verify
 from tests.support.faults import with_faults
 from tests.support.reading import Output, content, convert, crop, snapshot
-from tests.support.recordings import THREE, TOP, add_aloha, aloha, buffer, ids, vectors, write_hdf5
+from tests.support.recordings import THREE, TOP, add_aloha, aloha, aloha_arrays, buffer, ids, vectors, write_hdf5
 from tests.support.servers import PROJECT
 
 STORED = PROJECT / "tests/stored"
@@ -55,6 +55,9 @@ def test_a_dataset_with_depth_and_its_crop_take_an_append(lab, raw, encodings, b
         built, cropped = convert(raw, lab / "arm", ARM), crop(lab / "arm", lab / "arm-crop", **BOXES)
         assert (built.result.status, cropped.result.status, built.result.version) == ("skipped", "skipped", version)
         assert (content(lab / "arm"), content(lab / "arm-crop")) == files
+        step = {key: one[0] for key, one in (aloha_arrays(1, 7) | {"depth": depth_of(1, 7)}).items()}
+        prepared = robodata.Preprocessor(lab / "arm-crop")(step)["observation.depth"]
+        assert np.array_equal(prepared[..., 0], depth_of(1, 7)[0, :, :8])
         assert old.items() <= snapshot(lab / ".arm.robodata").items()
 
     built = convert(record(raw, FOUR[3:]), lab / "arm", ARM)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from robodata_pipelines.recordings.idleness import last_still_row
+from robodata_pipelines.recordings.idleness import last_still_row, motion
 
 RATE, IDLE, LENGTH = 30, 60, 200
 
@@ -45,6 +45,12 @@ def test_a_gripper_counts_beside_joints_in_degrees(opening):
     assert last_still_row([gripper[:, None]], RATE) == 20
 
 
-@pytest.mark.parametrize("motion", [lambda t: t, np.sin, lambda t: np.sin(9 * t), lambda t: np.cos(t), lambda t: t**2])
-def test_motion_from_the_first_row_is_found_at_once(motion):
-    assert last_still_row([motion(np.arange(LENGTH) / RATE)[:, None]], RATE) <= 1
+def test_a_stale_first_reading_is_no_motion():
+    joints = arm()
+    joints[0] += 0.3
+    assert IDLE - 10 <= motion([joints], RATE)[0] <= IDLE + 6
+
+
+@pytest.mark.parametrize("path", [lambda t: t, np.sin, lambda t: np.sin(9 * t), lambda t: np.cos(t), lambda t: t**2])
+def test_motion_from_the_first_row_is_found_at_once(path):
+    assert last_still_row([path(np.arange(LENGTH) / RATE)[:, None]], RATE) <= 1

@@ -147,6 +147,12 @@ def test_a_function_sees_whole_episodes_and_an_edit_rebuilds_only_tables(raw, ou
         output = convert(place, out, config=config)
         assert output["observation.sum"].tolist() == [*factor * ids(0, 4).cumsum(), *factor * ids(1, 4).cumsum()]
     assert (encodings, verify(out, place, config=config, workers=0).warnings) == ([], [])
+    if not is_dataset:
+        (raw / "0.h5").rename(tmp_path / "0.h5")
+        module.write_text("def summed(rows):\n    return 9 * rows[:, 0]\n")
+        with pytest.raises(RobodataError, match="cannot stay as published"):
+            convert(place, out, {"keep_missing": True}, config=config)
+        (tmp_path / "0.h5").rename(raw / "0.h5")
     module.write_text("open(__file__ + '.ran', 'w').close()\ndef summed(rows):\n    return rows[1:]\n")
     assert "code is never run" in verify(out, place, workers=0).warnings[0]
     (place / "dataset.yaml").write_text(config.read_text())

@@ -97,7 +97,7 @@ def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
     output = place.pulled()
     assert output.holds([*THREE, (3, 6)])
     # One data file and two videos; the card, three files of meta/, and the episode lists that changed.
-    assert (first.fetched_files, output.result.fetched_files) == (17, 8 if place.is_bucket else 11)
+    assert (first.fetched_files, output.result.fetched_files) == (18, 8 if place.is_bucket else 11)
     assert place.pulled().result.status == place.convert(SMALL_FILES).status == "skipped"
 
 

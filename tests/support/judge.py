@@ -63,6 +63,43 @@ def delete(root, episodes, output):
     delete_episodes(_open(root), episodes, output, "local/deleted")
 
 
+def relative_stats(root, chunk_size):
+    """Writes them into the dataset."""
+    from lerobot.datasets.dataset_tools import recompute_stats
+
+    recompute_stats(_open(root), relative_action=True, chunk_size=chunk_size)
+
+
+def train_relative(root, chunk_size):
+    """Two steps of a tiny ACT behind lerobot's step for relative actions, which only its large policies switch on.
+
+    Returns the losses, and every whole chunk as the policy gets it.
+    """
+    import torch
+    from lerobot.policies.act.configuration_act import ACTConfig
+    from lerobot.policies.factory import make_policy, make_pre_post_processors
+    from lerobot.processor import NormalizerProcessorStep, RelativeActionsProcessorStep
+
+    dataset = _open(root, delta_timestamps={"action": [step / 30 for step in range(chunk_size)]})
+    sizes = {"chunk_size": chunk_size, "n_action_steps": chunk_size, "dim_model": 32, "dim_feedforward": 32}
+    config = ACTConfig(device="cpu", pretrained_backbone_weights=None, push_to_hub=False, **sizes)
+    policy = make_policy(config, ds_meta=dataset.meta)
+    prepare, _ = make_pre_post_processors(config, dataset_stats=dataset.meta.stats)
+    steps = list(prepare.steps)
+    place = [isinstance(step, NormalizerProcessorStep) for step in steps].index(True)
+    relative = RelativeActionsProcessorStep(True, ["gripper"], dataset.features["action"]["names"])
+    prepare.steps = [*steps[:place], relative, *steps[place:]]
+    batch = prepare(next(iter(torch.utils.data.DataLoader(dataset, len(dataset)))))
+    optimizer, losses = torch.optim.Adam(policy.parameters(), 1e-4), []
+    for _ in range(2):
+        loss = policy.train()(batch)[0]
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, batch["action"][~batch["action_is_pad"].any(dim=1)].numpy()
+
+
 def run_script(program, flags):
     """One of lerobot's commands, in this process, which has imported torch already. Returns what it logged."""
     (script,) = importlib.metadata.entry_points(group="console_scripts", name=program)

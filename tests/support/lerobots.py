@@ -13,7 +13,7 @@ import pytest
 from tests.support.servers import PROJECT
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-OLD, NEW = "0.4.4", "newest"
+V2, OLD, NEW = "0.3.3", "0.4.4", "newest"
 
 
 def lacking(what):
@@ -23,7 +23,7 @@ def lacking(what):
 
 @cache
 def _pythons():
-    found = {}
+    found = {V2: python} if (python := PROJECT / ".tools/lerobot-v2/bin/python").exists() else {}
     for python in filter(Path.exists, (PROJECT / ".venv-other/bin/python", Path(sys.executable))):
         script = "import importlib.metadata as m; print(m.version('lerobot'))"
         if version := subprocess.run([python, "-c", script], capture_output=True, text=True).stdout.strip():
@@ -36,7 +36,7 @@ class Lerobot:
 
     def __init__(self, release, folder):
         if release not in _pythons():
-            lacking(f"lerobot {release} is not installed. `make test` installs both, given Python 3.11 and 3.12.")
+            lacking(f"lerobot {release} is not installed. `make test` installs each, given Python 3.11 and 3.12.")
         self.release, self.python = release, _pythons()[release]
         self._environment = os.environ | OFFLINE | {"HF_HOME": str(folder)}
         with open(folder / "log", "w") as log:

@@ -125,7 +125,8 @@ def compare(raw, folder, count):
     for kind in ("lerobot", "cropped"):
         robodata.verify(robodata.pull(f"s3://bucket/lab/{kind}/{raw.name}", folder / kind).path)
         built, fresh = Output(folder / kind), Output(folder / f"fresh-{kind}")
-        assert built.holds([(number, LENGTH) for number in range(count)])
+        # A crop has cut off some of the blocks that show a picture's number.
+        assert kind == "cropped" or built.holds([(number, LENGTH) for number in range(count)])
         assert (built.features, built.tasks, built.stats["action"]) == (
             fresh.features,
             fresh.tasks,

@@ -1,6 +1,6 @@
 """`where`: keeps the episodes whose attributes match."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from robodata_pipelines.errors import RobodataError, some, suggest
@@ -23,6 +23,11 @@ def _plain(value: object) -> object:
     with suppress(ValueError):
         return number if (number := float(text)).is_integer() else float(f"{number:.7g}")
     return _TRUTHS.get(text, text)
+
+
+def truth(value: object) -> bool | None:
+    """None for a value that says neither yes nor no."""
+    return bool(plain) if (plain := _plain(value)) in (0, 1) else None
 
 
 def _by_name(episode: RawEpisode) -> dict[str, object]:
@@ -51,11 +56,16 @@ def check_where(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> It
             raise unknown_attribute(name, sorted({key for own in found for key in own}))
         if lacking:
             yield warning("no_attribute", f"It has no attribute '{name}', so `where` leaves it out.", lacking)
-        values = {_plain(one): one for _, _, own in pairs if (one := own.get(name.casefold())) is not None}
-        unused = {one for _, wanted, _ in pairs for one in wanted if _plain(one) not in values}
-        if unused and values and not settings.is_shared("where", name):
-            text = f"No episode has {some(sorted(unused))} as its '{name}'. They have: {some(values.values(), 20)}."
-            yield warning("unused_entry", text)
+        if not settings.is_shared("where", name):
+            values = (one for _, _, own in pairs if (one := own.get(name.casefold())) is not None)
+            yield from unused_values(name, (one for _, wanted, _ in pairs for one in wanted), values)
+
+
+def unused_values(name: str, wanted: Iterable[object], found: Iterable[object]) -> Iterator[Remark]:
+    values = {_plain(one): one for one in found}
+    if values and (unused := {str(one) for one in wanted if _plain(one) not in values}):
+        text = f"No episode has {some(sorted(unused))} as its '{name}'. They have: {some(values.values(), 20)}."
+        yield warning("unused_entry", text)
 
 
 def unknown_attribute(name: str, known: Sequence[str]) -> RobodataError:

@@ -91,7 +91,9 @@ def make_plan(survey: Survey, name: str, matching: Matching) -> Plan:
         if mappings := [mapped for used, mapped in matching.mappings.values() if id(used) in inside]:
             _check_entries(own, settings.at(posixpath.dirname(folder)) if folder else None, mappings, below, plan)
     plan.remarks += [*remarks, *matching.remarks]
-    plan.used |= {("attribute", name.casefold()) for one in survey.episodes for name in attributes_of(one)}
+    asked = {name.casefold() for name in settings.where}
+    for key, value in ((key.casefold(), one) for raw in survey.episodes for key, one in attributes_of(raw).items()):
+        plan.used |= {("attribute", key), *[(f"where {key}", str(value))] * (key in asked)}
     if candidates:
         plan.schema = matching.usual.schema
         _report(candidates, settings, plan)

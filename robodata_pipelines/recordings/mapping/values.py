@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from robodata_pipelines.deferred import rotations
-from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.settings.functions import Function
@@ -91,6 +91,20 @@ class Change:
             values = np.hstack([flat[:, :start], turned, flat[:, stop:]])
         return _called(self.function, values, name) if self.function else values
 
+    def undone(self, rows: Array, name: str) -> Array:
+        """The rows that would give these. A policy's rotation is only nearly one, and becomes the nearest that is."""
+        if self.function or 0 in self.scale:
+            what = f"the function {self.function.name}" if self.function else "a `scale` of 0"
+            raise RobodataError(f"'{name}' was made with {what}, which cannot be undone. Restore it yourself.")
+        if turn := self.rotation:
+            start, stop = turn.at or 0, (turn.at or 0) + len(_names(turn.to))
+            try:
+                turned = _written(_rotations(rows[:, start:stop], turn.to), turn.source)
+            except ValueError:
+                raise RobodataError(f"'{name}' holds values that are near no rotation as {turn.to}.") from None
+            rows = np.hstack([rows[:, :start], turned, rows[:, stop:]])
+        return np.asarray((rows.reshape(len(rows), *self.source) - (self.offset or 0)) / (self.scale or 1))
+
 
 def _read(values: Array, form: str, name: str) -> Any:
     is_sound = np.isfinite(values).all(axis=1)
@@ -99,19 +113,39 @@ def _read(values: Array, form: str, name: str) -> Any:
     elif form in ("matrix", "rot6d", "rot6d_rows"):
         axes = values.reshape(len(values), -1, 3)
         axes = axes if form == "matrix" else np.concatenate([axes, np.cross(axes[:, :1], axes[:, 1:])], axis=1)
-        values = axes.transpose(0, 2, 1) if form == "rot6d" else axes
         with np.errstate(invalid="ignore"):
             is_sound &= (abs(axes @ axes.transpose(0, 2, 1) - np.eye(3)) <= 2 * _SLACK).all(axis=(1, 2))
             is_sound &= np.linalg.det(axes) > 0
+    elif (abs(values) > 4 * math.pi).any():
+        raise BadEpisodeError(
+            f"'{name}' holds an angle of {abs(values).max():.4g}, but {form} is in radians. For degrees, add "
+            "`scale: 0.0174533`"
+        )
     if not is_sound.all():
         found = values[is_sound.argmin()].ravel().round(4).tolist()
         raise BadEpisodeError(f"'{name}' holds {found}, which is no rotation as {form}. Check `from` and `rotation`")
+    return _rotations(values, form)
+
+
+def _rotations(values: Array, form: str) -> Any:
     kind = rotations.Rotation
+    if form.startswith("rot6d"):
+        # Gram-Schmidt, as the policies that use this form do.
+        normal = np.cross(values[:, :3], values[:, 3:])
+        axes = np.stack([values[:, :3], np.cross(normal, values[:, :3]), normal], axis=1)
+        if not (lengths := np.linalg.norm(axes, axis=2, keepdims=True)).all():
+            raise ValueError(form)
+        return _of_matrices((axes / lengths).transpose(0, 2, 1) if form == "rot6d" else axes / lengths)
     if form.startswith("quat"):
         return kind.from_quat(values, scalar_first=form == "quat_wxyz")
     if form.startswith("euler"):
         return kind.from_euler(form[6:], values)
-    return kind.from_rotvec(values) if form == "rotvec" else kind.from_matrix(values)
+    return kind.from_rotvec(values) if form == "rotvec" else _of_matrices(values.reshape(-1, 3, 3))
+
+
+def _of_matrices(matrices: Array) -> Any:
+    """With w >= 0. scipy's own choice of sign jumps in the middle of ordinary turns."""
+    return rotations.Rotation.from_quat(rotations.Rotation.from_matrix(matrices).as_quat(canonical=True))
 
 
 def _written(turns: Any, form: str) -> Array:

@@ -1,0 +1,165 @@
+"""Does on the robot what the pipeline did to the recordings, with the same code."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robodata_pipelines import pixels
+from robodata_pipelines.errors import RobodataError, some, storage_faults, suggest
+from robodata_pipelines.operations.restoring import restored_action
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.published.preparation import PREPARATION, Stage, read_chains
+from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.settings.functions import Function
+from robodata_pipelines.storage.location import LocalLocation
+from robodata_pipelines.storage.places import Place, current_root, locate
+from robodata_pipelines.transforms.boxes import CameraCrop
+
+
+class Preprocessor:
+    """Turns one observation, by source key, into a dataset's observation features; and an action back.
+
+    `dataset` is its folder or URL, its meta/robodata_preprocessor.json, or a folder that holds a copy of that file.
+    `member` is needed where the members of a merge, or subfolders, were prepared differently.
+    `functions` has the code for each `function` setting, by its name there or by its feature's. None is ever imported.
+    """
+
+    def __init__(
+        self,
+        dataset: Place,
+        member: str | None = None,
+        *,
+        functions: Mapping[str, Callable[[Any], Any]] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        with storage_faults():
+            place = locate(dataset, storage_options)
+            root = place if place.name.endswith(".json") else current_root(place)
+            files = (root / PREPARATION, root / PREPARATION.rpartition("/")[2], root)
+            chains = next(filter(None, map(read_chains, files)), None)
+        if not chains:
+            raise RobodataError(
+                f"{place} has no {PREPARATION}. Build it again, which encodes nothing, or check the path."
+            )
+        if member is None and any(stages != next(iter(chains.values())) for stages in chains.values()):
+            raise RobodataError(
+                f"The parts of {place} were prepared differently. Pass the one that this robot is like as `member`: "
+                f"{some(map(repr, chains), 40)}."
+            )
+        if member is not None and member not in chains:
+            raise RobodataError(f"{place} has no member '{member}'. {suggest(member, chains)}")
+        self._stages, self._functions = chains[next(iter(chains)) if member is None else member], functions or {}
+
+    @cached_property
+    def _plan(self) -> list[Stage]:
+        """The stages, with only the columns that the observation features depend on."""
+        last = next(stage for stage in reversed(self._stages) if stage.columns)
+        wanted, plan = {one.name for one in last.columns if one.name.startswith("observation.")}, []
+        for stage in reversed(self._stages):
+            columns = tuple(self._ready(column) for column in stage.columns if column.name in wanted)
+            wanted = {source.key for column in columns for source in column.inputs} if stage.columns else wanted
+            plan.append(
+                replace(
+                    stage, columns=columns, sources={key: one for key, one in stage.sources.items() if key in wanted}
+                )
+            )
+        return plan[::-1]
+
+    def _ready(self, column: Column) -> Column:
+        if column.ahead:
+            raise RobodataError(f"'{column.name}' is taken from the next step, which a robot cannot know. `drop` it.")
+        if column.picture:
+            column = replace(column, picture=replace(column.picture, fourth_value=None))
+        if not (column.change and (function := column.change.function)):
+            return column
+        if not (call := self._functions.get(function.name) or self._functions.get(column.name)):
+            raise RobodataError(
+                f"'{column.name}' was made by the function {function.name}, which is never run on a file's word. "
+                f"Pass it in: functions={{{function.name!r}: ...}}."
+            )
+        return replace(column, change=replace(column.change, function=_Given(function.name, "", (), call)))
+
+    def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        """Nested dicts count as groups. Keys that no observation feature needs are ignored."""
+        values = dict(_flat(observation))
+        for stage in self._plan:
+            if stage.columns:
+                rows = {key: _row(key, values, *stage.sources[key]) for key in stage.sources}
+                values = {column.name: _made(column, rows) for column in stage.columns}
+            for name in values.keys() & stage.crops.keys():
+                crop = {key: tuple(one) if isinstance(one, list) else one for key, one in stage.crops[name].items()}
+                values[name] = CameraCrop(**crop).apply(values[name])  # type: ignore[arg-type]
+            values |= {name: values[name][..., order] for name, order in stage.orders.items() if name in values}
+        # Copies, since a camera's driver reuses its buffer and torch refuses negative strides.
+        return {name: one if isinstance(one, str) else np.array(one, order="C") for name, one in values.items()}
+
+    def restore_action(self, action: Any) -> dict[str, Array]:
+        """One action, or a chunk of them, by source key and in the robot's own units."""
+        return restored_action(self._stages, action)
+
+
+@dataclass(frozen=True)
+class _Given(Function):
+    """A function that the caller has passed in."""
+
+    call: Callable[[Any], Any]
+
+    def load(self) -> Callable[[Any], Any]:
+        return self.call
+
+
+class _OneRow(StreamReader):
+    """Stands for a recording of one step."""
+
+    def __init__(self, rows: Mapping[str, Array]) -> None:
+        super().__init__(LocalLocation(Path()))
+        self._rows = rows
+
+    def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
+        yield self._rows[stream.key][None]
+
+
+def _flat(values: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(values, Mapping) or prefix.count("/") > 32:
+        raise RobodataError(
+            f"An observation is a dict by source key, at most 32 deep. This is {type(values).__name__}."
+        )
+    for key, value in values.items():
+        yield from _flat(value, f"{prefix}{key}/") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
+
+
+def _row(key: str, values: Mapping[str, Any], shape: tuple[int, ...], dtype: str) -> Array:
+    """One key's value, as the recordings held it."""
+    if key not in values:
+        raise RobodataError(f"The observation lacks '{key}'. It has: {some(values, 40) or 'nothing'}.")
+    given = values[key]
+    if dtype == "object":
+        return np.array(str(given), object)
+    try:
+        row = pixels.decode(bytes(given)) if isinstance(given, bytes | bytearray) else np.asarray(given)
+    except (ValueError, TypeError, RuntimeError, RobodataError) as error:
+        raise RobodataError(f"'{key}' is no array of numbers, and no JPEG or PNG ({error}).") from None
+    # Floats in place of bytes would be a picture in another range.
+    is_other = row.dtype.kind not in "biuf" or (len(shape) > 1 and (row.dtype.kind == "f") != dtype.startswith("float"))
+    if is_other or [side for side in row.shape if side != 1] != [side for side in shape if side != 1]:
+        raise RobodataError(
+            f"'{key}' is {row.dtype} {list(row.shape)}, but it was recorded as {dtype} {list(shape)}. Pass it as the "
+            "recorder got it."
+        )
+    return exact_cast(row.reshape(shape), dtype, key)
+
+
+def _made(column: Column, rows: Mapping[str, Array]) -> Any:
+    if column.kind == "text":
+        return rows[column.inputs[0].key].item()
+    if column.as_stored:
+        return rows[column.inputs[0].key]
+    streams = {key: Stream(key, "", key, 1, row.shape, row.dtype.name) for key, row in rows.items()}
+    reading = Reading(_OneRow(rows), streams, 1, 1, False)
+    return reading.values(column, range(1))[0] if column.kind == "numeric" else next(reading.pictures(column, range(1)))

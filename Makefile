@@ -2,6 +2,7 @@
 PYTHON ?= python3
 PORT ?= 3000
 BIN := $(CURDIR)/.venv/bin
+BIOME ?= $(wildcard .tools/biome/bin/biome)
 UV := .tools/uv/bin/uv
 SOURCES := pyproject.toml $(wildcard constraints/python*.txt)
 # lerobot 0.4.4 is the last for Python 3.11, so the conformance tests need a second Python for the other release.
@@ -53,6 +54,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(if $(BIOME),$(BIOME) ci --error-on-warnings,@echo "The review page was not linted: .ci/run shows how to get Biome.")
 
 bench: .venv/installed .venv-other/installed
 	for python in .venv*/bin/python; do $$python -m compileall -q robodata_pipelines; done

@@ -13,10 +13,23 @@ from pathlib import Path
 
 import loky
 
-from benchmarks import exporting, merging, scale_out, workloads
+from benchmarks import exporting, merging, reviewing, scale_out, workloads
 from benchmarks.timing import fresh, medians, ours, peak_megabytes, peer
 
-GROUPS = ("cameras", "longer", "jpeg", "pusht", "crop", "stats", "append", "merge", "export", "memory", "scale")
+GROUPS = (
+    "cameras",
+    "longer",
+    "jpeg",
+    "pusht",
+    "crop",
+    "stats",
+    "append",
+    "merge",
+    "export",
+    "review",
+    "memory",
+    "scale",
+)
 
 
 def row(work: str, mine: str, theirs: str, ratio: str, target: str = "", holds: bool | None = None) -> None:
@@ -191,6 +204,10 @@ class Bench:
     def export(self) -> None:
         for cells in exporting.measure(self.work, self.clips, self.repeats):
             row(*cells)
+
+    def review(self) -> None:
+        for work, mine, target in reviewing.measure(self.work, self.clips, self.repeats):
+            row(work, mine, "", "", target)
 
     def memory(self) -> None:
         base = self.recordings("few", 4)

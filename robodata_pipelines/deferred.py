@@ -31,9 +31,9 @@ image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__pa
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
 # For the command, which shows its help and starts its workers before it loads numpy and pydantic.
 rich_console, rich_progress = _Deferred("rich.console"), _Deferred("rich.progress")
-surroundings, project, building, options = (
+surroundings, project, building, options, serving = (
     _Deferred(f"{__package__}.{name}")
-    for name in ("cli.surroundings", "lab.project", "lab.building", "settings.options")
+    for name in ("cli.surroundings", "lab.project", "lab.building", "settings.options", "review.serving")
 )
 
 PUBLIC = {

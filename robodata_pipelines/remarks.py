@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from robodata_pipelines.errors import some
 
 Shown = TypeVar("Shown")
+_MOST_FINDINGS = 20
 INTERRUPTED = "interrupted"
 """The kind of a set-aside whose worker died or ran out of time, which need not be the recording's fault."""
 
@@ -20,6 +21,15 @@ class Level(StrEnum):
     SET_ASIDE = "set aside"
     WAITING = "waiting"
     FINDING = "finding"
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    """Where a finding is: the episode's index in the dataset, and perhaps a frame and a place in the feature."""
+
+    episode: int
+    frame: int | None = None
+    dimension: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +46,7 @@ class Remark:
     """What holds for these episodes alone, where the text holds for others too."""
     keys: tuple[str, ...] = ()
     """The source keys or features that the text is about. The renderer starts the sentence with them."""
+    spot: Spot | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,23 @@ class Rejection:
 
     source: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Data that loads but may spoil training, as results list it. Fields that do not apply are None."""
+
+    kind: str
+    source: str | None
+    episode: int | None
+    feature: str | None
+    message: str
+
+    @classmethod
+    def of(cls, remark: Remark) -> Self:
+        message = f"{remark.text.removesuffix('.')}: {remark.detail}." if remark.detail else remark.text
+        source, feature = next(iter(remark.episodes), None), next(iter(remark.features), None)
+        return cls(remark.kind, source, remark.spot.episode if remark.spot else None, feature, message)
 
 
 def notice(kind: str, text: str, episodes: Iterable[str] = (), features: Iterable[str] = ()) -> Remark:
@@ -99,6 +127,7 @@ def render(result: Shown, remarks: Sequence[Remark]) -> Shown:
         "warnings": sentences(remarks, Level.WARNING),
         "rejected": [Rejection(one.episodes[0], one.text) for one in remarks if one.level == Level.SET_ASIDE],
         "waiting": concerned(remarks, Level.WAITING),
+        "findings": [Finding.of(one) for one in remarks if one.level == Level.FINDING],
         "_remarks": tuple(remarks),
     }
     return replace(result, **{name: one for name, one in shown.items() if hasattr(result, name)})  # type: ignore[type-var]
@@ -111,3 +140,7 @@ def lines(result: object) -> Iterator[tuple[Level, str]]:
     yield from ((Level.SET_ASIDE, f"{one.source}: {one.reason}.") for one in getattr(result, "rejected", ()))
     for source in getattr(result, "waiting", ()):
         yield Level.WAITING, f"{source} is still being written. The next run takes it."
+    findings = sentences(getattr(result, "_remarks", ()), Level.FINDING)
+    yield from ((Level.FINDING, text) for text in findings[:_MOST_FINDINGS])
+    if len(findings) > _MOST_FINDINGS:
+        yield Level.FINDING, f"And {len(findings) - _MOST_FINDINGS:,} more, which --json and `robodata review` list."

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from robodata_pipelines.analysis import measuring
 from robodata_pipelines.analysis.checks import find_problems
+from robodata_pipelines.analysis.findings.examining import lacking_traits, with_traits
 from robodata_pipelines.build import card, packing
 from robodata_pipelines.build.blueprint import Blueprint
 from robodata_pipelines.build.packing import Bundle
@@ -14,6 +15,7 @@ from robodata_pipelines.build.pieces import ChecksumTask
 from robodata_pipelines.dataset import metadata
 from robodata_pipelines.dataset.metadata import Pointer
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.v2 import open_any
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import VerificationError, some
 from robodata_pipelines.progress import Meter, OnProgress
@@ -101,6 +103,7 @@ class Assembly:
                 "LeRobot dataset, check it with `robodata verify`; otherwise run again with `force`.",
                 problems,
             )
+        records = with_traits(records, dataset, self.workers, self.progress)
         names, known = measuring.measurable(dataset), measuring.summaries_in(records)
         measurement = measuring.measure(dataset, names, offer.stats, self.workers, known, self.progress)
         self._write_stats(dataset, measurement)
@@ -163,7 +166,9 @@ class Assembly:
         return [replace(record, parts=own) for record, own in zip(blueprint.records, parts, strict=True)]
 
 
-def with_new_notes(stage: Location, published: Published, wanted: Manifest, preparation: bytes) -> Manifest:
+def with_new_notes(
+    stage: Location, published: Published, wanted: Manifest, preparation: bytes, workers: Workers
+) -> Manifest:
     """Stages the published files as they are, under a manifest in today's format and with today's attributes."""
     old, records = published.manifest, []
     files = {path: file for path, file in old.files.items() if not path.startswith((EPISODE_LISTS, PREPARATION))}
@@ -177,4 +182,6 @@ def with_new_notes(stage: Location, published: Published, wanted: Manifest, prep
             for name, part in record.parts.items()
         }
         records.append(replace(record, parts=parts))
+    if lacking_traits(records):
+        records = with_traits(records, open_any(published.root), workers)
     return seal(stage, replace(wanted, episodes=records, files=files, stats_options=old.stats_options), published)

@@ -76,6 +76,7 @@ class Blueprint:
             labels=list(offer.labels),
             sources=offer.sources,
             functions=digests_of(settings),
+            reviewed=offer.reviewed,
             left_out=sorted(offer.left_out),
             episodes=self.records,
             files={},

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from robodata_pipelines.analysis.findings import find
+from robodata_pipelines.analysis.findings.evidence import Evidence
+from robodata_pipelines.analysis.findings.examining import lacking_traits
 from robodata_pipelines.analysis.relative import relative_joints
 from robodata_pipelines.build.assembly import Assembly, DamageFoundError, with_new_notes
 from robodata_pipelines.build.blueprint import Blueprint
@@ -26,18 +29,19 @@ from robodata_pipelines.build.offer import Input, Offer, Precedent, Transform
 from robodata_pipelines.build.order import EpisodeOrder, draw_up
 from robodata_pipelines.build.part_cache import PartCache
 from robodata_pipelines.build.result import BuildResult, black_cameras, result_of, with_records
+from robodata_pipelines.dataset.metadata import STATS, Stats
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.progress import OnProgress, Progress
 from robodata_pipelines.published.preparation import PREPARATION
-from robodata_pipelines.published.records import Basis, Manifest, Origin
+from robodata_pipelines.published.records import Basis, Manifest, Origin, load
 from robodata_pipelines.published.state import Published, check_apart, claim, refuse_foreign
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
 from robodata_pipelines.recordings.mapping.sampling import fourth_varies
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, reasons, render, sentences, warning
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.places import open_store
+from robodata_pipelines.storage.places import current_root, open_store
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.startup import open_workers
 from robodata_pipelines.workers.tasks import Workers
@@ -184,7 +188,7 @@ class _Build:
         records, moved = order.fill(made.records, keep)
         remarks += keep.trimmed_otherwise(records)
         remarks += run.before_publishing(self.workers) if run.before_publishing else []
-        blueprint = Blueprint(offer, records, cache)
+        blueprint = Blueprint(replace(offer, reviewed=offer.reviewed + order.reviewed), records, cache)
         result = replace(result_of(blueprint, self.store.location, self.source.name, self.converted), moved=moved)
         return self._publish(blueprint, cache, result, with_records(remarks, blueprint))
 
@@ -239,7 +243,7 @@ class _Build:
         else:
             with self.store.staging() as stage:
                 if self.published and is_same and not self.published.foreign:
-                    manifest = with_new_notes(stage, self.published, wanted, blueprint.preparation)
+                    manifest = with_new_notes(stage, self.published, wanted, blueprint.preparation, self.workers)
                 else:
                     assembly = self.run.assembly(blueprint, self.published, cache, self.workers, self.run.progress)
                     manifest, measured = assembly.write(stage, wanted)
@@ -247,11 +251,15 @@ class _Build:
             # New notes alone must not push an old version out.
             remarks += self.store.publish(stage, keep + 1 if keep and is_same else keep)
         remarks = [one for one in remarks if not is_same or one.kind != "settings_changed"] + black_cameras(manifest)
+        remarks += find(Evidence.of(blueprint.info, self._stats(), manifest.episodes, manifest.labels))
         if damaged:
             remarks.append(warning("repaired", f"Damaged or missing files were rebuilt: {some(sorted(damaged))}."))
         size, seconds = sum(file.size for file in manifest.files.values()), time.monotonic() - self.run.started
         status: Literal["skipped", "written"] = "skipped" if is_same else "written"
         return render(replace(result, status=status, size_bytes=size, seconds=seconds), remarks)
+
+    def _stats(self) -> Stats:
+        return load((current_root(self.store.location) / STATS).read_if_present(), Stats) or {}
 
     def _bases(self, remarks: Sequence[Remark], is_same: bool) -> dict[str, Basis]:
         bases = dict(self.previous.bases) if self.previous else {}
@@ -288,10 +296,11 @@ def _places(origins: Sequence[Origin]) -> list[str]:
 
 
 def _holds(manifest: Manifest, preparation: bytes) -> bool:
-    return PREPARATION in manifest.files and manifest.files[PREPARATION].checksum == Hasher(preparation).hexdigest()
+    file = manifest.files.get(PREPARATION)
+    return bool(file and file.checksum == Hasher(preparation).hexdigest()) and not lacking_traits(manifest.episodes)
 
 
 def _notes(manifest: Manifest) -> object:
     """What a manifest says that can change while the dataset's files stay the same."""
     later = [manifest.settings.get(section) for section in ("crop", "modality")]
-    return manifest.format, later, [(one.attributes, one.lineage) for one in manifest.episodes]
+    return manifest.format, later, manifest.reviewed, [(one.attributes, one.lineage) for one in manifest.episodes]

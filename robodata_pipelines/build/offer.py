@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -15,11 +15,22 @@ from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published.preparation import Chains
-from robodata_pipelines.published.records import TABLE, EpisodeRecord, Lineage, Manifest, ManifestRoot, Origin, Part
+from robodata_pipelines.published.records import (
+    TABLE,
+    EpisodeRecord,
+    Lineage,
+    Manifest,
+    ManifestRoot,
+    Origin,
+    Part,
+    Reviewed,
+)
+from robodata_pipelines.published.traits import Traits
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
+from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, RelativeActions, StatsSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
@@ -131,6 +142,8 @@ class Episode:
     absent_chunks: tuple[str, ...] = ()
     reading: str = ""
     lineage: Lineage = field(default_factory=Lineage)
+    traits: Traits | None = None
+    """If its source knows them, and its numbers stay as they are there."""
     seconds: float = 0
     """The time that reading all of it is allowed."""
 
@@ -140,6 +153,8 @@ class Episode:
         return self.length * sum(video.height * video.width for video in videos)
 
     def record(self, parts: dict[str, Part], warnings: Iterable[Remark]) -> EpisodeRecord:
+        if self.traits and TABLE in parts:
+            parts = parts | {TABLE: replace(parts[TABLE], traits=self.traits)}
         known = self.source, self.recording, self.signature, self.length, self.tasks
         return EpisodeRecord(
             *known,
@@ -180,6 +195,9 @@ class Offer:
     """The sources that the settings leave out, with their signatures."""
     left_out: Collection[str] = ()
     """As the manifest has it."""
+    review: Review = field(default_factory=Review)
+    reviewed: Reviewed = field(default_factory=Reviewed)
+    """The decisions, which also hold for published episodes that are not offered; and what they have changed."""
     originals: Mapping[str, str] = field(default_factory=dict)
     """For the episodes of a dataset that robodata made: the names of their recordings."""
     used: Set[tuple[str, str]] = frozenset()

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from robodata_pipelines.build.offer import Episode, Offer
 from robodata_pipelines.build.result import Move
 from robodata_pipelines.build.seating import Likeness, Seat, seat_episodes
-from robodata_pipelines.published.records import EpisodeRecord
+from robodata_pipelines.published.records import Dropped, EpisodeRecord, Reviewed
 from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded
 from robodata_pipelines.recordings.model import Facts, RawEpisode
 from robodata_pipelines.remarks import Level, concerned
+from robodata_pipelines.settings.decisions import Decision
 from robodata_pipelines.settings.options import DatasetSettings
 
 _RENAMED = re.compile(r" \(index \d+\)$")
@@ -24,6 +25,16 @@ class EpisodeOrder:
     removed: list[Move] = field(default_factory=list)
     vanished: list[str] = field(default_factory=list)
     """Those of the removed that no setting leaves out."""
+    reviewed: Reviewed = field(default_factory=Reviewed)
+    """What the review has changed among the published episodes that are not offered."""
+
+    def follow(self, decision: Decision, old: EpisodeRecord) -> EpisodeRecord | None:
+        name = old.original or old.source
+        if decision.decision == "drop":
+            self.reviewed += Reviewed((Dropped(name, old.take, old.length, old.tasks[0][0], old.attributes),))
+            return None
+        self.reviewed += Reviewed(corrected=(name,) * bool(decision.task))
+        return replace(old, tasks=((decision.task, old.length),)) if decision.task else old
 
     @property
     def episodes(self) -> list[Episode]:
@@ -50,9 +61,13 @@ def draw_up(
     seats = [Seat(None, record, index) for index, record in enumerate(published)]
     new = seat_episodes(offer.episodes, seats, likeness, offer.settings.keep_missing, is_other_source)
     order, absentees = EpisodeOrder(), _Absentees(seats, before, offer, is_other_source)
+    absent = [seat.old for seat in seats if seat.old and not seat.episode]
+    decided = _decisions_on(absent, offer)
     for seat in seats:
         if (old := seat.old) and seat.episode is None:
             seat.old = absentees.fate(old, seat.old_index)
+            if seat.old and (decision := decided.get(old.source)):
+                seat.old = order.follow(decision, seat.old)
             if seat.old is None or (seat.old.missing and not offer.settings.keep_missing):
                 order.removed.append(Move(old.source, seat.old_index, None))
                 order.vanished += [old.source] if seat.old else []
@@ -63,6 +78,13 @@ def draw_up(
         places = {episode.source: place for place, episode in enumerate(offer.episodes)}
         order.seats.sort(key=lambda seat: places[seat.episode.source] if seat.episode else 0)
     return order
+
+
+def _decisions_on(absent: Sequence[EpisodeRecord], offer: Offer) -> dict[str, Decision]:
+    """The others take part, so that a decision on one of them does not pass to an absent copy."""
+    takes = {one.source: one.lineage.take for one in offer.episodes} if absent else {}
+    takes |= {one.source: one.take for one in offer.reviewed.dropped}
+    return offer.review.by_episode(takes | {one.source: one.take for one in absent})
 
 
 class _Absentees:

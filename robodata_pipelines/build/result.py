@@ -11,7 +11,7 @@ from robodata_pipelines.build.card import repo_id
 from robodata_pipelines.build.training import obstacles, train_command
 from robodata_pipelines.errors import counted
 from robodata_pipelines.published.records import Manifest
-from robodata_pipelines.remarks import Level, Rejection, Remark, about, notice, warning
+from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, about, notice, warning
 from robodata_pipelines.storage.location import LocalLocation, Location
 
 
@@ -48,11 +48,12 @@ class BuildResult:
     boxes: dict[str, tuple[int, int, int, int]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     train_command: str | None = None
     modality: dict[str, Any] = field(default_factory=dict)
     """For an export: the content of its modality.json."""
     holdout: "BuildResult | None" = None
-    """For a merge: its held-out side, if it has one. Remarks on both sides are in this result."""
+    """For a merge: its held-out side, if it has one. It has only its findings; all other remarks are in this result."""
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
 
     @property

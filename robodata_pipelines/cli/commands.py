@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from robodata_pipelines.cli import data, kept, lab, terminal  # noqa: F401 (each adds its commands)
+from robodata_pipelines.cli import data, kept, lab, review, terminal  # noqa: F401 (each adds its commands)
 from robodata_pipelines.cli.shared import app as app
 from robodata_pipelines.workers.local import skip_pandas
 

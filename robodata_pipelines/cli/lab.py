@@ -42,12 +42,13 @@ def init(
 def up(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
     host: Annotated[str, typer.Option(help="The UI has no login: whoever reaches it can run builds.")] = "127.0.0.1",
+    review_port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: the next after --port]")] = None,
 ) -> None:
-    """Serve the pipeline for the robodata.yaml in this folder, or at ROBODATA_CONFIG."""
+    """Serve the pipeline and the review page for the robodata.yaml in this folder, or at ROBODATA_CONFIG."""
 
     try:
         with storage_faults():
-            project.serve(host, port)
+            project.serve(host, port, review_port)
     except RobodataError as error:
         raise typer.Exit(failed("", error, as_json=False)) from None
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -68,6 +69,8 @@ def print_json(result: Any) -> None:
 def print_remarks(result: object, prefix: str = "") -> None:
     for level, text in lines(result):
         say(f"{prefix}{level}: {text}")
+    if held := getattr(result, "holdout", None):
+        print_remarks(held, f"{prefix}held out: ")
 
 
 def print_build(result: "robodata.BuildResult") -> None:
@@ -91,6 +94,8 @@ def print_build(result: "robodata.BuildResult") -> None:
         show(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
     if held := result.holdout:
         show(f"held out: {held.path} ({_counts(held.episodes, held.frames)}; {held.converted:,} converted)")
+    if any(one.source for one in result.findings):
+        show(f"Watch the episodes with findings:\n  robodata review {shlex.quote(result.path)}")
     if result.train_command:
         show(f"Train on it:\n  {result.train_command}")
 

@@ -39,11 +39,10 @@ class MendedDataset(Dataset):
     """A dataset as it truly is. `faults` has a sentence for each thing that its metadata gets wrong."""
 
     version, first_sound = "v3.0", 0
+    """The second is the position of the first episode that can be used."""
 
     def __init__(self, root: Location, needs_videos: bool = True) -> None:
         self.faults: list[str] = []
-        self.problems: dict[int, str] = {}
-        """By an episode's position: why it cannot be used. `first_sound` is the first that can."""
         self.has_wrong_times = False
         """Whether frame_index and timestamp have to be written anew."""
         self.absent_videos: set[str] = set()

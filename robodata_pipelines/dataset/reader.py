@@ -50,6 +50,8 @@ class Dataset:
 
     def __init__(self, root: Location) -> None:
         self.root = root
+        self.problems: dict[int, str] = {}
+        """By an episode's position: why it cannot be used. Only a v2 dataset opens with any."""
         self.declared = read_declared(root)
         _check_version(self.declared, root)
         self.info = parse_info(self.declared, root)
@@ -66,6 +68,10 @@ class Dataset:
     @cached_property
     def frames(self) -> int:
         return sum(episode.length for episode in self.episodes)
+
+    def name_of(self, position: int) -> str:
+        """What settings call an episode."""
+        return f"episode {position}"
 
     def loaded_by_lerobot(self, folder: str) -> list[str]:
         """The parquet files that lerobot's glob finds in a folder, in its order."""

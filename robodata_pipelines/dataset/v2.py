@@ -138,6 +138,10 @@ class V2Dataset(MendedDataset):
         self.episode_table = _notes(lines)
         self._settle_features()
 
+    def name_of(self, position: int) -> str:
+        """Its numbers are in its files' names, and may have gaps."""
+        return f"episode {self.numbers[position]}"
+
     def _unfinished(self, reason: str) -> RobodataError:
         return RobodataError(str(super()._unfinished(reason)).replace("LeRobot v3.0", "LeRobot v2", 1))
 
@@ -275,6 +279,10 @@ class V2Dataset(MendedDataset):
             else:
                 column = read_table(self.root / episode.data_file, [name])[name]
                 yield to_numpy(column, self.info.features[name].shape or (1,), name)
+
+
+def open_any(root: Location) -> MendedDataset:
+    return V2Dataset(root) if is_v2(root) else MendedDataset(root)
 
 
 def _notes(lines: list[dict[str, Any]]) -> pa.Table:

@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from robodata_pipelines.errors import RobodataError, counted
-from robodata_pipelines.hashing import Hasher, fingerprint
-from robodata_pipelines.pixels import Array
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.identity import WIDEST, identity_of, signals_among
 from robodata_pipelines.recordings.idleness import motion
-from robodata_pipelines.recordings.mapping.columns import Column, KeySlice
+from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.streams import StreamReader
@@ -21,9 +19,7 @@ from robodata_pipelines.settings.options import DatasetSettings, TrimSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
 
-_NOTE, _WIDEST = "gists.json", 1024
-_CORE = (ACTION, "actions"), (STATE, "state")
-"""With the names that datasets for openpi have."""
+_NOTE = "gists.json"
 
 
 @dataclass(frozen=True)
@@ -57,31 +53,20 @@ class _GistTask(SourceTask[_Gist]):
         steps, recorded = self.episode.steps, self.episode.steps + max(one.ahead for one in self.episode.columns)
         reading = replace(self.episode, every_nth=1, length=recorded).reading(self.open_reader())
         signals = [reading.values(column, range(recorded)).reshape(recorded, -1) for column in self.columns]
-        return _Gist(_identity(signals), motion([one[:steps] for one in signals], self.rate) if self.rate else None)
-
-
-def _identity(signals: list[Array]) -> str:
-    """Two words: of the first signal that changes, and of all. Sorted rows make the order of the joints no matter."""
-    with np.errstate(over="ignore"):
-        rows = [np.sort(np.nan_to_num(signal.astype("<f4")) + np.float32(0), axis=1) for signal in signals]
-    words = [Hasher(one.tobytes()).hexdigest()[:16] for one in rows]
-    first = next((word for word, one in zip(words, rows, strict=True) if (one != one[0]).any()), words[0])
-    return f"{first} {fingerprint(words)[:16]}"
+        return _Gist(identity_of(signals), motion([one[:steps] for one in signals], self.rate) if self.rate else None)
 
 
 def _signals(episode: PlannedEpisode) -> list[Column]:
-    """The action and the state. They are also known by their source keys, so that `rename` changes no identity."""
     numbers = [one.unchanged for one in episode.columns if one.kind == "numeric" and not (one.picture or one.ahead)]
-    numbers = [one for one in numbers if math.prod(one.shape) <= _WIDEST]
-    core = []
-    for names in _CORE:
-        whole = (one for name in names for one in numbers if one.inputs == (KeySlice(name),))
-        core += [*(one for one in numbers if one.name == names[0]), *whole][:1]
-    return (
-        core
-        or sorted((one for one in numbers if roles.is_signal(one.inputs[0].key)), key=lambda one: one.name)
-        or numbers
-    )
+    small = {one.name: one for one in numbers if math.prod(one.shape) <= WIDEST}
+    return [small[name] for name in signals_among({name: one.inputs[0].key for name, one in small.items()})]
+
+
+def _is_altered(episode: PlannedEpisode, signals: list[Column]) -> bool:
+    """Whether the dataset's own rows would give another identity."""
+    is_renamed = [one.name for one in signals] != signals_among({one.name: one.name for one in episode.columns})
+    is_guessed = not {one.name for one in signals} & {ACTION, STATE}
+    return episode.every_nth > 1 or is_renamed or is_guessed or any(one.change or one.ahead for one in episode.columns)
 
 
 def with_gists(
@@ -91,19 +76,24 @@ def with_gists(
     folder: Location,
     cache: Location | None,
     workers: Workers,
+    is_reviewed: bool = False,
 ) -> None:
     """Gives the plan's episodes their identities where those could not be told later, and trims them."""
     tasks: dict[str, _GistTask] = {}
     keys: dict[str, str] = {}
-    signals: dict[int, tuple[list[Column], str]] = {}
+    signals: dict[int, tuple[list[Column], str, bool]] = {}
     for episode in plan.episodes:
         raw, trim = episode.raw, settings.at(episode.raw.recording).trim
-        is_altered = episode.every_nth > 1 or any(column.change or column.ahead for column in episode.columns)
-        if not (trim or ((is_altered or settings.is_member) and not raw.identity)):
-            continue
         if id(episode.columns) not in signals:
-            signals[id(episode.columns)] = _signals(episode), fingerprint([one.step for one in _signals(episode)])
-        columns, recipe = signals[id(episode.columns)]
+            columns = _signals(episode)
+            signals[id(episode.columns)] = (
+                columns,
+                fingerprint([one.step for one in columns]),
+                _is_altered(episode, columns),
+            )
+        columns, recipe, is_altered = signals[id(episode.columns)]
+        if not (trim or ((is_altered or settings.is_member or is_reviewed) and not raw.identity)):
+            continue
         if trim and not columns:
             raise RobodataError("`trim` needs an action or a state to see motion in. Define one under `features`.")
         rate = float((plan.fps or 0) * episode.every_nth) if trim else 0

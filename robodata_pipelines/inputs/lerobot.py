@@ -16,25 +16,25 @@ from robodata_pipelines.build.card import card
 from robodata_pipelines.build.offer import Copy, Episode, Extras, Input, Offer, Precedent, SourceFile
 from robodata_pipelines.build.pieces import ChecksumTask
 from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number, task_columns
-from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import StoredEpisode
-from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
+from robodata_pipelines.dataset.v2 import V2Dataset, open_any
 from robodata_pipelines.dataset.video_writer import Encoding, codec_notices
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.gists import with_gists
 from robodata_pipelines.inputs.lerobot_content import DatasetContent, DatasetReader
 from robodata_pipelines.inputs.lerobot_mapper import DeclaredMapper
-from robodata_pipelines.inputs.lerobot_survey import extra_columns, name_of, survey_dataset
+from robodata_pipelines.inputs.lerobot_survey import extra_columns, survey_dataset
 from robodata_pipelines.inputs.lerobot_v2 import examine_videos, has_true_splits, own_files, unknown_names
 from robodata_pipelines.inputs.mapped import Intake, encoding_of, episode_of, feature_of, offer_of, recipes_of
+from robodata_pipelines.inputs.reviewed import apply_review
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.manifest import EPISODE_LISTS, MANIFEST, DamagedManifestError, read_manifest
 from robodata_pipelines.published.preparation import PREPARATION, followed_by, read_chains
-from robodata_pipelines.published.records import TABLE
+from robodata_pipelines.published.records import TABLE, Reviewed
 from robodata_pipelines.published.state import CARD, damaged_source
 from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, is_named_camera
@@ -45,6 +45,7 @@ from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS, Decision
 from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
+from robodata_pipelines.settings.decisions import REVIEW, Review
 from robodata_pipelines.settings.files import SETTINGS_FILES
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import SHAPING, SIZE_CAPS, DatasetSettings
@@ -52,7 +53,7 @@ from robodata_pipelines.storage.location import Entry, LocalLocation, Location, 
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, release_residents
 
-_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, PREPARATION, *SETTINGS_FILES)
+_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, PREPARATION, REVIEW, *SETTINGS_FILES)
 _NOT_SIDE_FILES = ("data/", "videos/", "images/", EPISODES, EPISODE_LISTS, ".cache/", ".git/")
 _NOT_IN_FORMAT_1 = {
     *SHAPING,
@@ -75,7 +76,7 @@ class DatasetInput(Input):
 
     def __post_init__(self) -> None:
         self._stamp = self._look()
-        self.dataset = dataset = (V2Dataset if is_v2(self._stamp[0]) else MendedDataset)(self._stamp[0])
+        self.dataset = dataset = open_any(self._stamp[0])
         info, self.manifest = dataset.info, None
         if absent := [name for name in BOOKKEEPING if name not in info.features]:
             raise RobodataError(f"{dataset.root} has no {some(absent)}. Write it again.")
@@ -99,7 +100,7 @@ class DatasetInput(Input):
         same = {path: one.checksum for path, one in sized.items() if dataset.files[path].stamp == one.stamp}
         self._identities = self._signatures | ({} if isinstance(dataset.root, LocalLocation) else same)
         self._intact = same.keys()
-        self.indices = {name_of(dataset, episode.index): episode.index for episode in dataset.episodes}
+        self.indices = {dataset.name_of(episode.index): episode.index for episode in dataset.episodes}
         """Each episode's position, by its name."""
 
     @classmethod
@@ -137,6 +138,9 @@ class DatasetInput(Input):
         dataset, info = self.dataset, self.dataset.info
         self._applied, decisions, remarks = self._settings_to_apply(precedent)
         cache = None if precedent.force else precedent.cache
+        # An episode's name holds no folder here, so both files count as lying at the top.
+        folders = dict.fromkeys((dataset.root, self.location if self.inside else dataset.root))
+        review = Review([one for folder in folders for one in Review.read(folder, [REVIEW]).decisions])
         if isinstance(dataset, V2Dataset):
             examine_videos(dataset, self._signatures, cache, workers)
             remarks += unknown_names(info, self._applied)
@@ -149,9 +153,10 @@ class DatasetInput(Input):
         plan = make_plan(surveyed, self.name, Matching(self._applied, Sampler(reader, decisions, Workers()), mapper))
         # Tables cannot hang or crash their reader, and one pass over a file beats a task for each episode.
         with Workers() as here:
-            with_gists(plan, self._applied, lambda _: lambda: reader, dataset.root, cache, here)
+            with_gists(plan, self._applied, lambda _: lambda: reader, dataset.root, cache, here, bool(review.decisions))
+        reviewed = apply_review(plan, review, self.settings.keep_missing)
         plan.remarks += [*remarks, *dataset.remarks]
-        return Intake(plan, surveyed.episodes, reader)
+        return Intake(plan, surveyed.episodes, reader, review, reviewed)
 
     def _settings_to_apply(self, precedent: Precedent) -> tuple[DatasetSettings, Decisions, list[Remark]]:
         """An output of format 1 was made without most settings. It stays so until they change, or until `force`."""
@@ -175,12 +180,15 @@ class DatasetInput(Input):
     def offer(self, precedent: Precedent, workers: Workers) -> Offer:
         taken, dataset, source = self.take_in(precedent, workers), self.dataset, self.dataset.info
         plan, settings = taken.plan, self._applied
-        offer = offer_of(plan, settings, precedent, fingerprint([one.signature for one in taken.found]))
+        offer = offer_of(taken, settings, precedent, fingerprint([one.signature for one in taken.found]))
         left_out = [one.original or one.source for one in taken.found if one.source in plan.excluded]
         uses = Counter(one.original for one in taken.found)
         originals = {one.source: one.original for one in taken.found if one.original and uses[one.original] == 1}
         offer = replace(
-            offer, originals=originals, left_out=[*(self.manifest.left_out if self.manifest else ()), *left_out]
+            offer,
+            reviewed=(self.manifest.reviewed if self.manifest else Reviewed()) + offer.reviewed,
+            originals=originals,
+            left_out=[*(self.manifest.left_out if self.manifest else ()), *left_out],
         )
         if not plan.episodes or not plan.fps:
             return offer
@@ -215,8 +223,12 @@ class DatasetInput(Input):
         is_same = same_rows and {(one.name, one.as_stored) for one in columns} == {
             (one.key, True) for one in plan.episodes[0].raw.streams
         }
+        if self.records and not is_retimed and _has_same_numbers(columns, source.features):
+            tables = (self.records[self.indices[one.recording]].parts[TABLE] for one in episodes)
+            known = (table.traits if table.file in self._intact else None for table in tables)
+            episodes = [replace(one, traits=traits) for one, traits in zip(episodes, known, strict=True)]
         before = read_chains(dataset.root / PREPARATION)
-        extras, is_retold = self._extras(), settings.given("task") or settings.tasks
+        extras, is_retold = self._extras(), settings.given("task") or settings.tasks or taken.reviewed.corrected
         if task_columns(features) and list(dataset.task_texts) != list(range(len(set(dataset.tasks)))):
             text = "holds numbers of tasks, which have gaps or twins and are numbered anew. Check it, or `drop` it."
             plan.remarks += [about(name, warning("task_numbers", text)) for name in task_columns(features)]
@@ -329,6 +341,11 @@ class DatasetInput(Input):
             episode_columns=columns if columns.num_columns else None,
             indices=self.indices,
         )
+
+
+def _has_same_numbers(columns: Sequence[Column], declared: Mapping[str, Feature]) -> bool:
+    made = [(one.name, one.inputs[0].key, one.as_stored) for one in columns if one.kind == "numeric"]
+    return made == [(name, name, True) for name, one in declared.items() if one.is_number and name not in BOOKKEEPING]
 
 
 def _unit_of(column: Column, declared: Mapping[str, Feature]) -> dict[str, object]:

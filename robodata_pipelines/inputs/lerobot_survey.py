@@ -19,7 +19,7 @@ from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.mapped import SUCCESS
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.records import EpisodeRecord
+from robodata_pipelines.published.records import BY_INDEX, EpisodeRecord
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.facts import scalars
 from robodata_pipelines.recordings.formats import stem
@@ -28,7 +28,6 @@ from robodata_pipelines.recordings.mapping.attributes import truth
 from robodata_pipelines.recordings.model import Facts, Form, RawEpisode, Stream
 from robodata_pipelines.settings.options import DatasetSettings
 
-_BY_INDEX = re.compile(r"(episode )?\d+(:\d+)?")
 _OWN_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*")
 
 
@@ -66,7 +65,7 @@ def survey_dataset(
     noted = extra_columns(dataset).to_pylist()
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
         values = {key: next(column).ravel() for key, column in read.items()}
-        record, name = records[episode.index] if records else None, name_of(dataset, episode.index)
+        record, name = records[episode.index] if records else None, dataset.name_of(episode.index)
         if episode.index in dataset.problems:
             lost = RawEpisode(
                 name, "", layout, (), "", problem=problems[episode.index], names=_names(name, episode, None)
@@ -88,7 +87,7 @@ def survey_dataset(
         if record and all(part.file in intact for part in record.parts.values()):
             # So an append, which rewrites the last files, leaves the signatures of the episodes in them.
             signature = fingerprint(home, {key: part.id for key, part in record.parts.items()})
-        lineage = (record.lineage.identity, original_of(record)) if record else ("", "")
+        lineage = (record.identity, record.original) if record else ("", "")
         ends = {end for key in splitting if key in values for end in chosen_ends(key, values[key])}
         ends = set(range(0, episode.length, settings.episode_length)) if settings.episode_length else ends
         spans = list(itertools.pairwise(sorted(ends | {0, episode.length})))
@@ -107,23 +106,12 @@ def survey_dataset(
             yield replace(raw, problem=problems.get(episode.index, ""), reading=reading), rows
 
 
-def name_of(dataset: MendedDataset, position: int) -> str:
-    """A v2 dataset's numbers are in its files' names, and may have gaps."""
-    return f"episode {position if dataset.version == 'v3.0' else dataset.numbers[position]}"
-
-
-def original_of(record: EpisodeRecord) -> str:
-    """The name of its recording, however many builds ago. Empty if it only ever had a number."""
-    name = record.source if record.lineage.member else record.lineage.original or record.source
-    return "" if _BY_INDEX.fullmatch(name) else name
-
-
 def _names(name: str, episode: StoredEpisode, record: EpisodeRecord | None) -> tuple[str, ...]:
     """What settings may call it. `episode_3` would be ambiguous where recordings have such names."""
     number = name.removeprefix("episode ")
     if record:
-        known = filter(None, (original_of(record), stem(original_of(record))))
-        return number, *(one for one in known if not _BY_INDEX.fullmatch(one))
+        known = filter(None, (record.original, stem(record.original)))
+        return number, *(one for one in known if not BY_INDEX.fullmatch(one))
     file = posixpath.basename(episode.data_file)
     return number, f"episode_{number}", *([file, file.removesuffix(".parquet")] if file.startswith("episode_") else ())
 

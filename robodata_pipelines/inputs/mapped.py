@@ -14,7 +14,7 @@ from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published.preparation import mapping_stage
-from robodata_pipelines.published.records import TABLE, Lineage
+from robodata_pipelines.published.records import TABLE, Lineage, Reviewed
 from robodata_pipelines.recipes import recipe, step
 from robodata_pipelines.recordings.mapping.absence import absent_chunks
 from robodata_pipelines.recordings.mapping.attributes import attributes_of
@@ -22,6 +22,7 @@ from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import allowance, resident
@@ -36,6 +37,8 @@ class Intake:
     plan: Plan
     found: list[RawEpisode]
     reader: StreamReader
+    review: Review
+    reviewed: Reviewed
     busy: Collection[str] = ()
 
 
@@ -176,8 +179,9 @@ def _joints(column: Column, raw: RawEpisode) -> tuple[str, ...]:
     return tuple(name for part in parts for name in part)
 
 
-def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state: str) -> Offer:
+def offer_of(taken: Intake, settings: DatasetSettings, precedent: Precedent, state: str) -> Offer:
     """All that a plan says, still without its episodes."""
+    plan = taken.plan
     vital = {source.key for column in plan.columns if column.is_vital for source in column.inputs}
     folders = {id(own): folder for folder, own in settings._folders.items()}
     # Within a folder, the newest episode is the most like the robot as it is now.
@@ -188,6 +192,8 @@ def offer_of(plan: Plan, settings: DatasetSettings, precedent: Precedent, state:
         remarks=plan.remarks,
         excluded=plan.excluded,
         left_out=[*plan.excluded],
+        review=taken.review,
+        reviewed=taken.reviewed,
         used=plan.used,
         chains={folder: (mapping_stage(one.columns, one.raw.streams),) for folder, one in latest.items()},
         schema=plan.schema,

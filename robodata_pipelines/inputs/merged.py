@@ -15,11 +15,12 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.agreement import agree
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.published.preparation import Stage
-from robodata_pipelines.published.records import Origin
+from robodata_pipelines.published.records import Origin, Reviewed
 from robodata_pipelines.recordings.mapping.attributes import unknown_attribute, unused_values
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, reasons, warning
+from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.transforms.conform import conformed, joint_orders
@@ -171,6 +172,8 @@ class MergeInput(Input):
             remarks=[_of_member(name, offer, one) for name, offer in offers.items() for one in offer.remarks],
             excluded=excluded,
             left_out=list(excluded),
+            review=Review([one for name, offer in offers.items() for one in offer.review.below(name).decisions]),
+            reviewed=sum((offer.reviewed.below(name) for name, offer in offers.items()), Reviewed()),
             busy=[f"{name}/{path}" for name, offer in offers.items() for path in offer.busy],
             unread=[*waiting, *(f"{name}/{path}" for name, offer in offers.items() for path in offer.unread)],
             decisions=decisions,

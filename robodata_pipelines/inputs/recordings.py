@@ -24,6 +24,7 @@ from robodata_pipelines.inputs.mapped import (
     open_recording,
     recipes_of,
 )
+from robodata_pipelines.inputs.reviewed import apply_review
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.recordings.discovery import Listing, look_again
@@ -37,6 +38,7 @@ from robodata_pipelines.recordings.settling import INCOMPLETE, settle, watch_chu
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey, survey
 from robodata_pipelines.remarks import Remark, notice, still_written, warning
+from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.folders import with_subfolders
 from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.options import DatasetSettings
@@ -75,6 +77,7 @@ class RecordingsInput(Input):
 
     def take_in(self, precedent: Precedent, workers: Workers) -> Intake:
         decisions, remarks = self._apply_subfolders(precedent)
+        review = Review.read(self.listing.folder, self.listing.reviews)
         self._survey = self._survey or self._surveyed(precedent, workers)
         ready, waiting, busy = settle(self._survey, self.settle_seconds)
         reader = StreamReader(self.listing.folder)
@@ -85,9 +88,12 @@ class RecordingsInput(Input):
         folder = self.listing.folder
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
         cache = None if precedent.force else precedent.cache
-        with_gists(plan, self.settings, lambda one: opening(one.raw.recording), folder, cache, workers)
+        with_gists(
+            plan, self.settings, lambda one: opening(one.raw.recording), folder, cache, workers, bool(review.decisions)
+        )
+        reviewed = apply_review(plan, review, self.settings.keep_missing)
         plan.remarks += [*remarks, still_written(waiting)]
-        return Intake(plan, self._survey.episodes, reader, busy)
+        return Intake(plan, self._survey.episodes, reader, review, reviewed, busy)
 
     def _surveyed(self, precedent: Precedent, workers: Workers) -> Survey:
         """Opens only the files that changed since the survey in the cache."""
@@ -107,7 +113,7 @@ class RecordingsInput(Input):
     def offer(self, precedent: Precedent, workers: Workers) -> Offer:
         taken, settings = self.take_in(precedent, workers), self.settings
         plan, fps = taken.plan, taken.plan.fps
-        offer = offer_of(plan, settings, precedent, self.listing.signature)
+        offer = offer_of(taken, settings, precedent, self.listing.signature)
         if not plan.episodes:
             return offer
         if fps is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -16,7 +16,7 @@ from robodata_pipelines.lab.situation import look_around
 from robodata_pipelines.lab.staleness import Verdict, judge, judge_merge, stale_downstream, stale_export
 from robodata_pipelines.lab.steps import Steps
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.remarks import Rejection, Remark, render
+from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, render
 from robodata_pipelines.storage.location import Location
 
 
@@ -36,6 +36,8 @@ class Report:
     waiting: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
 
 
 Work = Callable[[OnProgress | None], Report]
@@ -113,4 +115,8 @@ def _report(
         frames=output.frames,
         converted=built.converted if built else 0,
     )
-    return render(report, [*(built._remarks if built else verdict.remarks), *more])
+    # A crop or an export repeats the findings of its source.
+    later = [one for one in more if one.level != Level.FINDING]
+    # Their indices are those of another dataset.
+    later += [replace(one, spot=None) for one in built.holdout._remarks if one.spot] if built and built.holdout else []
+    return render(report, [*(built._remarks if built else verdict.remarks), *later])

@@ -14,6 +14,7 @@ from robodata_pipelines.recorders.zarr_recorder import ZarrRecorder
 
 Colour = tuple[int, int, int]
 _HEIGHT, _WIDTH, _TABLE, _LINK, _HAND = 480, 640, 380, 215, 62
+_BAD_TAKE = 2
 _SHOULDER = np.array([110.0, 300.0])
 _BLOCKS: tuple[Colour, ...] = ((226, 68, 59), (52, 131, 235), (245, 176, 37), (150, 88, 214))
 _STEEL, _ORANGE, _DARK = (226, 229, 235), (244, 128, 36), (52, 57, 70)
@@ -44,16 +45,20 @@ def _record_aloha(folder: Path, rng: np.random.Generator, numbers: range, idle_s
         for number in numbers:
             moments = _take(rng, _BLOCKS[number % 4], 90 + 8 * (number % 4))
             before = now = next(moments)
-            for after in itertools.chain([now] * idle_steps, moments):
+            for step, after in enumerate(itertools.chain([now] * idle_steps, moments)):
                 images = {"front": _shrunk(now.picture, (320, 240)), "wrist": _around(now.picture, now.tip)}
-                observations = {"qpos": now.joints, "qvel": (now.joints - before.joints) * 30, "images": images}
+                # In one take, the elbow's encoder glitches for a step.
+                measured = now.joints + np.array([0, 1.3, 0, 0], np.float32) * (number == _BAD_TAKE and step == 61)
+                observations = {"qpos": measured, "qvel": (now.joints - before.joints) * 30, "images": images}
                 recorder.add_step({"observations": observations, "action": after.joints})
                 before, now = now, after
             recorder.end_episode(success=True)
+    names = "{names: [shoulder, elbow, wrist, gripper]}"
+    (folder / "dataset.yaml").write_text(f"features:\n  action: {names}\n  observation.state: {names}\n", "utf-8")
 
 
 def record_demo(raw: Path) -> None:
-    """Two datasets, and beside them a partner's recordings, whose operator is slow to start."""
+    """Two datasets, one with a bad episode to find; and a partner's recordings, whose operator is slow to start."""
     rng = np.random.default_rng(7)
     _record_aloha(raw / "aloha_pick_place", rng, range(4))
     _record_aloha(raw.parent / "partner_pick_place", np.random.default_rng(8), range(2), idle_steps=30)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-import socket
+import subprocess
 import sys
 from importlib import resources
 from pathlib import Path
@@ -13,6 +13,7 @@ import yaml
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
 from robodata_pipelines.lab.demo import DEMO_MERGE, record_demo
+from robodata_pipelines.lab.listening import REVIEW_VARIABLE, address, listen
 from robodata_pipelines.settings.layers import laid_over
 from robodata_pipelines.storage.location import LocalLocation
 
@@ -40,8 +41,8 @@ def init(folder: Path, demo: bool = False) -> None:
         (folder / name).write_text(text, "utf-8")
 
 
-def serve(host: str, port: int) -> NoReturn:
-    """Becomes `dg dev`, so that signals reach it."""
+def serve(host: str, port: int, review_port: int | None) -> NoReturn:
+    """Becomes `dg dev`, so that signals reach it. The review page's server ends with it."""
     lab = LabConfig.load()
     folder = lab.file.parent
     # A missing raw folder elsewhere may be a lost mount, which must not be papered over.
@@ -50,24 +51,25 @@ def serve(host: str, port: int) -> NoReturn:
     for name in _FILES:
         if name != CONFIG_FILE and not (folder / name).exists():
             (folder / name).write_text(_template(name), "utf-8")
-    try:
-        socket.create_server((host, port)).close()
-    except OSError as error:
-        raise RobodataError(
-            f"Cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}). Choose another with --port."
-        ) from None
+    with listen(host, port, "--port"), listen(host, review_port, "--review-port", usual=port + 1) as second:
+        review_port = second.getsockname()[1]
     # Dagster reads its settings only from its home, and leaves other files there.
     home = folder / ".dagster"
     home.mkdir(exist_ok=True)
     (home / "dagster.yaml").write_text(_with_retention(folder / "dagster.yaml"), "utf-8")
-    print(f"Dagster is starting at http://{host}:{port}{ASSET_GRAPH}\nRecordings are read from {lab.raw}", flush=True)
+    page = {REVIEW_VARIABLE: os.environ.get(REVIEW_VARIABLE) or address(host, review_port)}
+    print(f"Dagster is starting at http://{host}:{port}{ASSET_GRAPH}\nThe review page is at {page[REVIEW_VARIABLE]}")
+    print(f"Recordings are read from {lab.raw}", flush=True)
     os.chdir(folder)
     # A background job inherits an ignored SIGINT, and Dagster would then ignore SIGTERM too.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     command = [sys.executable, "-m", _DG, "dev", "--host", host, "--port", str(port), "-w", "workspace.yaml"]
     # At the level `info`, every tick prints two lines.
     command += ["--log-level", "warning"]
-    os.execve(sys.executable, command, os.environ | {"DAGSTER_HOME": str(home), CONFIG_VARIABLE: str(lab.file)})
+    environment = os.environ | page | {"DAGSTER_HOME": str(home), CONFIG_VARIABLE: str(lab.file)}
+    flags = ["--host", host, "--port", str(review_port), "--parent", str(os.getpid())]
+    subprocess.Popen([sys.executable, "-m", "robodata_pipelines", "review", *flags], env=environment)
+    os.execve(sys.executable, command, environment)
 
 
 def _with_retention(file: Path) -> str:

@@ -9,6 +9,7 @@ from robodata_pipelines.lab.upgrade import adopt_note
 from robodata_pipelines.published.records import load
 from robodata_pipelines.recordings.discovery import Listing, discover
 from robodata_pipelines.recordings.settling import INCOMPLETE, is_quiet, quiet_part
+from robodata_pipelines.settings.decisions import REVIEW
 from robodata_pipelines.settings.files import SETTINGS_FILES
 from robodata_pipelines.storage.places import cache_of, current_root
 
@@ -33,7 +34,7 @@ def look_around(lab: LabConfig, key: str, thorough: bool = False) -> Situation:
 
 def summary(listing: Listing, settle_seconds: float) -> Recordings:
     quiet, is_busy = quiet_part(listing, settle_seconds)
-    others = [one for path, one in listing.files.items() if posixpath.basename(path) not in SETTINGS_FILES]
+    others = [one for path, one in listing.files.items() if posixpath.basename(path) not in (*SETTINGS_FILES, REVIEW)]
     if listing.is_empty:
         # A file that is still being copied may yet get another name.
         is_busy = not all(is_quiet(entry.modified, settle_seconds, listing.taken) for entry in others)

@@ -58,7 +58,8 @@ class Holdout:
         run = replace(self._run, pool=workers, basis=None)
         with introduced(f"For the held-out side, {self._place}"):
             self._result = build("merge", _Side(self._members, self._offer), [], self._place, run)
-        remarks = [one for one in self._result._remarks if one.level != Level.NOTICE and one not in self._offer.remarks]
+        new = (one for one in self._result._remarks if one.level not in (Level.NOTICE, Level.FINDING))
+        remarks = [one for one in new if one not in self._offer.remarks]
         text = "It has changed sides in the holdout. Evaluate only policies that are trained from now on."
         return remarks + [warning("changed_sides", text, crossed)] * bool(crossed)
 
@@ -81,7 +82,8 @@ class Holdout:
         if self._result is None:
             return training
         status = "written" if self._result.status == "written" else training.status
-        return replace(training, status=status, holdout=render(self._result, []))
+        findings = [one for one in self._result._remarks if one.level == Level.FINDING]
+        return replace(training, status=status, holdout=render(self._result, findings))
 
 
 def _published(place: Location) -> list[EpisodeRecord]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from robodata_pipelines.analysis import previews
+from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.build.offer import Precedent
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.inputs.folder import FolderInput
@@ -21,7 +22,7 @@ from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Attributes, Omission
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.remarks import Level, Rejection, Remark, reasons, render, sentences, warning
+from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.files import config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
 from robodata_pipelines.storage.places import Place, locate
@@ -70,6 +71,9 @@ class Inspection:
     waiting: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """Only of a dataset."""
+    _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
     _most_shown: ClassVar[int | None] = 20
 
     @property
@@ -115,7 +119,11 @@ def inspect(
         if contact_sheet and not os.fspath(contact_sheet).lower().endswith((".jpg", ".jpeg", ".png")):
             raise RobodataError(f"The contact sheet {contact_sheet} needs a name that ends in .jpg or .png.")
         with open_workers(workers, None, origin) as pool:
-            seen = look(FolderInput(origin, resolved), bool(contact_sheet), Precedent(), pool)
+            folder = FolderInput(origin, resolved)
+            seen = look(folder, bool(contact_sheet), Precedent(), pool)
+            seen.remarks.extend(
+                find_oddities(folder.found.dataset, pool) if isinstance(folder.found, DatasetInput) else ()
+            )
         if not seen.inspection.episodes:
             why = (
                 reasons(seen.remarks)

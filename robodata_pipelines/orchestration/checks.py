@@ -68,10 +68,10 @@ def loads_in_lerobot(place: Location) -> _Outcome:
 
 
 def data_quality(place: Location) -> _Outcome:
-    """Warns of NaN, constant dimensions, frozen or black cameras, zero tails, gaps, duplicates and odd lengths."""
+    """Warns of episodes that would spoil training: jumps, NaN, dead cameras, idle starts, duplicates and more."""
     found = find_oddities(Dataset(current_root(place)))
     findings, sources = sentences(found, Level.FINDING), list(dict.fromkeys(concerned(found, Level.FINDING)))
-    shown: metadata.Metadata = {"count": len(findings)} | ({"findings": metadata.bullets(findings)} if findings else {})
+    shown: metadata.Metadata = {"count": len(findings)} | metadata.of_findings(str(place), found)
     if sources:
         shown["to_leave_them_out"] = dg.MetadataValue.text(f"exclude: {json.dumps(sources[:100], ensure_ascii=False)}")
     return _Outcome(not findings, " ".join(findings[:3]) or "Nothing odd was found.", shown, only_warns=True)

@@ -20,11 +20,12 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import some
 from robodata_pipelines.lab.assets import settings_of
 from robodata_pipelines.lab.config import LabDataset
+from robodata_pipelines.lab.listening import review_link
 from robodata_pipelines.lab.steps import Applied
 from robodata_pipelines.operations.inspect import Look
 from robodata_pipelines.operations.stats import StatsResult
 from robodata_pipelines.published.manifest import require_manifest
-from robodata_pipelines.remarks import render
+from robodata_pipelines.remarks import Finding, Level, Remark, render
 from robodata_pipelines.settings.files import folder_layers
 from robodata_pipelines.settings.options import DatasetSettings, MergeSettings
 
@@ -57,6 +58,21 @@ def of_remarks(result: Any) -> Metadata:
     if rejected := getattr(result, "rejected", ()):
         shown["set_aside"] = table(["Source", "Reason"], [(one.source, one.reason) for one in rejected])
     return shown
+
+
+def of_findings(place: str, remarks: Sequence[Remark]) -> Metadata:
+    """For the output at this path or URL. Each episode's name leads to it on the review page, if that runs."""
+    kind, key = place.split("/")[-2:]
+    link, found = review_link(kind, key), [one for one in remarks if one.level == Level.FINDING]
+    shown: Metadata = {"review": dg.MetadataValue.url(link)} if link else {}
+    rows = []
+    for one in map(Finding.of, found[:_MOST_ROWS]):
+        name = one.source and (
+            f"[{as_text(one.source)}]({review_link(kind, key, one.source)})" if link else as_text(one.source)
+        )
+        rows.append(f"- {f'{name}: ' if name else ''}{as_text(one.message)}")
+    rows += [f"- and {len(found) - _MOST_ROWS} more"] * (len(found) > _MOST_ROWS)
+    return shown | ({"findings": dg.MetadataValue.md("\n".join(rows))} if rows else {})
 
 
 def of_recordings(look: Look) -> Metadata:
@@ -95,6 +111,7 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
         ),
         **({"contact_sheet": picture(sheet)} if (sheet := previews.contact_sheet(dataset)) else {}),
         **of_remarks(result),
+        **of_findings(result.path, result._remarks),
         "path": dg.MetadataValue.path(result.path),
         **({"pull": dg.MetadataValue.text(f"robodata pull {result.path} {root}")} if root != result.path else {}),
         "load": dg.MetadataValue.text(

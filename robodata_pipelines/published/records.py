@@ -1,5 +1,6 @@
 """What a manifest holds. Users store these, so a change to a field needs a new FORMAT and a migration."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -10,6 +11,8 @@ from pydantic import TypeAdapter
 from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.video_writer import DefaultQuality
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.published.traits import Traits
+from robodata_pipelines.recordings.identity import take_of
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Level, Remark, concerned
@@ -20,6 +23,8 @@ Stored = TypeVar("Stored")
 FORMAT = 2
 TABLE = "/table"
 """The name of the part that holds an episode's rows. No feature has a slash in its name."""
+BY_INDEX = re.compile(r"(episode )?\d+(:\d+)?")
+"""The name of an episode of a LeRobot dataset."""
 COPIED = "copied"
 """The recipe of a video that was taken from another dataset without encoding."""
 
@@ -46,6 +51,8 @@ class Part:
     """For a copied video: the episode's unused frames before and after the span. A cut takes them along."""
     whole_digest: str = ""
     """Of all its source's pictures, where `digest` covers only a sample."""
+    traits: Traits | None = None
+    """For a table that is published."""
 
     @property
     def is_piece(self) -> bool:
@@ -68,8 +75,7 @@ class Lineage:
 
     @property
     def take(self) -> str:
-        """The part of the identity that decides its side of a holdout."""
-        return self.identity.partition(" ")[0]
+        return take_of(self.identity)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +99,48 @@ class EpisodeRecord:
     reading: str = ""
     """With the signature, it covers all that the parts were made from."""
     lineage: Lineage = field(default_factory=Lineage)
+
+    @property
+    def original(self) -> str:
+        """The name of its recording, however many builds ago. Empty if it only ever had a number."""
+        name = self.source if self.lineage.member else self.lineage.original or self.source
+        return "" if BY_INDEX.fullmatch(name) else name
+
+    @property
+    def identity(self) -> str:
+        """Of its content as it was recorded."""
+        traits = self.parts[TABLE].traits
+        return self.lineage.identity or (traits.identity if traits else "")
+
+    @property
+    def take(self) -> str:
+        return take_of(self.identity)
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """An episode that a review has dropped, as far as the review page needs it to offer it again."""
+
+    source: str
+    take: str
+    length: int
+    task: str
+    attributes: Attributes = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reviewed:
+    """What reviews have changed, here or in a build before. `corrected` are the sources that got another task."""
+
+    dropped: tuple[Dropped, ...] = ()
+    corrected: tuple[str, ...] = ()
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.dropped + other.dropped, self.corrected + other.corrected)
+
+    def below(self, member: str) -> Self:
+        dropped = tuple(replace(one, source=f"{member}/{one.source}") for one in self.dropped)
+        return type(self)(dropped, tuple(f"{member}/{one}" for one in self.corrected))
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +235,7 @@ class ManifestRoot:
     """The digest of each `function` that the settings name."""
     left_out: list[str] = field(default_factory=list)
     """The episodes that settings have left out, here or in a build before, by their original sources."""
+    reviewed: Reviewed = Reviewed()
     bases: dict[str, Basis] = field(default_factory=dict)
     """By step of a lab's pipeline. A build by command hands them on as they are."""
     episode_lists: list[str] = field(default_factory=list)

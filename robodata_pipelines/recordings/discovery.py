@@ -14,6 +14,7 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.recordings.formats.zarr_arrays import ZARR_GROUP_FILES
+from robodata_pipelines.settings.decisions import is_review, review_beside
 from robodata_pipelines.settings.files import SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
@@ -62,7 +63,14 @@ class Listing:
     def is_empty(self) -> bool:
         return not (self.recordings or self.lerobot_roots)
 
+    @property
+    def reviews(self) -> list[str]:
+        """The files with decisions."""
+        beside = {review_beside(one.path) for one in self.recordings}
+        return [path for path in self.files if is_review(path) or path in beside]
+
     def _side_files(self) -> dict[str, Entry]:
+        reviews = set(self.reviews)
         roots = tuple(f"{root}/".lstrip("/") for root in self.lerobot_roots)
         return {
             path: entry
@@ -72,6 +80,7 @@ class Listing:
                 path.lower().endswith((".json", *(f"/{name}" for name in SETTINGS_FILES)))
                 or SIDE_VIDEO.search(path)
                 or path.startswith(roots)
+                or path in reviews
             )
         }
 
@@ -116,7 +125,7 @@ def discover(source: Location) -> Listing:
         listing.files |= {path: video for path, video in videos.items() if not video.is_link}
     elif ending(source.name) or source.read_bytes(0, 4) == _HDF5_MAGIC:
         listing.recordings.append(_file_recording(source.name, entry))
-    for path in sidecar_paths(source.name):
+    for path in (*sidecar_paths(source.name), review_beside(source.name)):
         if ".." not in path and (sidecar := (source.parent / path).entry()):
             listing.files[path] = sidecar
     return listing

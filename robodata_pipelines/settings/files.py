@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -31,9 +32,17 @@ _MAY_REPEAT = ("datasets", "crop", "stats")
 """A run in Dagster offers these sections for pasting at the end of a file. There they lie over the earlier ones."""
 
 
-def parse(content: bytes, origin: str) -> Layer:
+def as_text(content: bytes) -> str:
+    """Forgives the no-break spaces in text copied from a web page, and the tabs that editors leave at line ends."""
+    text = yaml.reader.Reader(content).buffer.removesuffix("\0").removeprefix("\ufeff")
+    return re.sub(r"(?<![ \t])[ \t]+(?=[\r\n]|\Z)", "", text.replace("\u00a0", " "))
+
+
+@contextmanager
+def yaml_faults(content: bytes, origin: str) -> Iterator[None]:
+    """Turns the parser's errors into sentences with a line number."""
     try:
-        node = yaml.compose(content, Loader=_Loader)
+        yield
     except yaml.MarkedYAMLError as error:
         unclosed = error.context_mark and re.search("flow|quoted|simple key", error.context or "")
         mark = error.context_mark if unclosed else error.problem_mark
@@ -51,19 +60,16 @@ def parse(content: bytes, origin: str) -> Layer:
         raise RobodataError(f"{origin}, line {line}: {problem}.") from None
     except RecursionError:
         raise RobodataError(f"{origin}: the settings are nested too deeply. Flatten them.") from None
+
+
+def parse(content: bytes, origin: str) -> Layer:
+    with yaml_faults(content, origin):
+        node = yaml.compose(as_text(content), yaml.SafeLoader)
     reader = _NodeReader(origin)
     values = None if node is None else reader.read(node, ())
     if not isinstance(values, dict | None):
         raise RobodataError(f"{origin}, line 1: expected `key: value` pairs, with a space after each colon.")
     return Layer(origin, values or {}, reader.lines, faults=reader.faults)
-
-
-class _Loader(yaml.SafeLoader):
-    """Forgives the no-break spaces in text copied from a web page, and the tabs that editors leave at line ends."""
-
-    def __init__(self, content: bytes) -> None:
-        super().__init__(content)
-        self.buffer = re.sub(r"[ \t]+(?=[\r\n\0])", "", self.buffer.replace("\u00a0", " "))
 
 
 class _NodeReader:

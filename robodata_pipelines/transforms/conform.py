@@ -34,6 +34,7 @@ def conformed(offer: Offer, features: dict[str, Feature], tasks: Sequence[str]) 
             one,
             content=_Conformed(one.content, features, offer.info.fps, orders, numbers),
             features=features,
+            traits=None if orders or numbers else one.traits,
             recipes=one.recipes | {TABLE: table(one.recipes[TABLE])},
         )
         for one in offer.episodes

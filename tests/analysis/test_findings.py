@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
-from robodata_pipelines.analysis.findings import find_oddities
+from robodata_pipelines import inspect
+from robodata_pipelines.analysis.findings import find_oddities, in_rows
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.storage.places import locate
-from tests.support.reading import convert
+from tests.support.reading import command, convert
 from tests.support.recordings import TOP, add_aloha, ids, paint, vectors, write_hdf5
 
 
@@ -93,3 +95,93 @@ def test_a_clock_that_stands_still_for_most_of_an_episode(raw):
     write_hdf5(raw / "a.h5", {"action": vectors(0, 20), "timestamp": np.minimum(np.arange(20), 4) / 30})
     findings = findings_in(raw)
     assert any("a step of 0 before frame 5" in finding for finding in findings)
+
+
+def demonstration(seed, length=240, idle=0, shift=0):
+    """Four joints and a gripper of a leader arm, and a follower that lags and is noisy."""
+    rng, time = np.random.default_rng(seed), np.clip(np.arange(length + idle) - idle, 0, None)[:, None] / length
+    joints = np.sin(time * rng.uniform(5, 7, 4) + np.arange(4) + rng.normal(0, 0.2, 4)) * [1, 0.5, 0.8, 0.3] + [
+        shift,
+        0,
+        0,
+        0,
+    ]
+    action = np.c_[joints, (time > 0.4) & (time < 0.8)]
+    state = np.r_[action[:1], action[:1], action[:-2]] + rng.normal(0, 0.001, action.shape)
+    return {"action": action.astype(np.float32), "state": state.astype(np.float32)}
+
+
+def spoiled(kind):
+    arrays = demonstration(3, idle=120 * (kind == "idle_start"), shift=6 * (kind == "outlying_motion"))
+    if kind == "jump":
+        arrays["state"][100, 2] += 1.5
+    elif kind == "unfollowed_action":
+        arrays["state"][120:, 1] = arrays["state"][120, 1]
+    elif kind == "at_limit":
+        arrays["action"][:, 0] = arrays["state"][:, 0] = np.minimum(np.linspace(-1, 3.4, 240), 1.2)
+    elif kind == "never_moves":
+        arrays = {key: np.repeat(one[:1], 240, axis=0) * 0 + one.mean(axis=0) for key, one in arrays.items()}
+    return arrays
+
+
+@pytest.mark.parametrize("unit", [1, 57.3])
+@pytest.mark.parametrize(
+    ("kind", "feature", "frames", "dimension"),
+    [
+        (None, None, (), None),
+        ("idle_start", None, range(112, 123), None),
+        ("never_moves", None, [None], None),
+        ("jump", "observation.state", [100, 101], 2),
+        ("unfollowed_action", "observation.state", range(120, 200), 1),
+        ("at_limit", "action", [120], 0),
+        ("outlying_motion", "action", [None], 0),
+    ],
+)
+def test_a_planted_fault_is_the_only_finding(raw, out, kind, feature, frames, dimension, unit):
+    for number in range(10):
+        arrays = spoiled(kind) if number == 3 else demonstration(number)
+        write_hdf5(raw / f"take_{number + 20}.h5", {key: one * np.float32(unit) for key, one in arrays.items()})
+    result = convert(raw).result
+    found = [(one.kind, one.source, one.episode, one.feature) for one in result.findings]
+    assert found == [(kind, "take_23.h5", 3, feature)] * bool(kind)
+    for spot in (one.spot for one in result._remarks if one.spot):
+        assert (spot.frame in frames, spot.dimension) == (True, dimension)
+
+
+def test_wrapped_angles_flipped_quaternions_and_habits_are_no_jumps(raw):
+    for number in range(6):
+        arrays = demonstration(number)
+        arrays["state"][150:, 3] += 2
+        if number == 0:
+            arrays["action"][100:, 0] -= 2 * np.pi
+        if number == 1:
+            turns = Rotation.from_rotvec(1 + arrays["action"][:, :3] / 5).as_quat()
+            arrays["action"][:, :4] = turns * np.where(np.arange(240) < 50, 1, -1)[:, None]
+        write_hdf5(raw / f"{number}.h5", arrays)
+    assert "jump" not in {one.kind for one in convert(raw).result.findings}
+
+
+def test_every_command_names_the_source_and_an_append_examines_only_itself(raw, out, tmp_path, monkeypatch):
+    for number in range(4):
+        arrays = spoiled("jump") if number == 1 else demonstration(number + 4)
+        write_hdf5(raw / f"episode_{number + 7}.h5", arrays | {"top": paint(ids(number, 240), (8, 8))})
+    done = command("convert", raw, out, "--fps", 30, "--workers", 0)
+    assert ("finding: episode_8.h5 (from " in done.stderr, "robodata review" in done.stdout) == (True, True)
+    examined, profile = [], in_rows.profile
+    monkeypatch.setattr(in_rows, "profile", lambda rows: examined.append(1) or profile(rows))
+    write_hdf5(raw / "episode_20.h5", demonstration(20) | {"top": paint(ids(9, 240), (8, 8))})
+    small = tmp_path / "small"
+    for words in (("convert", raw, out, "--fps", 30), ("crop", out, small, "--no-resize")):
+        (finding,) = command(*words, "--workers", 0, "--json").objects[0]["findings"]
+        assert list(finding) == ["kind", "source", "episode", "feature", "message"]
+        assert (finding["source"], finding["episode"]) == ("episode_8.h5", 1)
+    assert ([one.source for one in inspect(small, workers=0).findings], len(examined)) == (["episode_8.h5"], 1)
+    (small / "meta/robodata.json").unlink()
+    (finding,) = inspect(small, workers=0).findings
+    assert convert(small, tmp_path / "clean", {"exclude": [finding.source]}).result.findings == []
+    assert convert(raw, settings={"exclude": ["episode_8.h5"]}).result.findings == []
+
+
+@pytest.mark.parametrize("name", ["lerobot-rebot", "lerobot-studio", "lerobot-v20-groot", "lerobot-v21"])
+def test_public_datasets_have_no_finding_on_any_episode(samples, name):
+    assert [one for one in inspect(samples / name, workers=0).findings if one.source] == []

@@ -1,15 +1,27 @@
 """Looks for data that loads but would spoil training. Each finder is a function in the table below."""
 
-from robodata_pipelines.analysis.findings.episodes import dead_cameras, outlying_lengths
+from robodata_pipelines.analysis.findings import among_episodes, whole_dataset
 from robodata_pipelines.analysis.findings.evidence import Evidence
-from robodata_pipelines.analysis.findings.numbers import constant_dimensions, in_rows
+from robodata_pipelines.analysis.findings.examining import examined
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.published.manifest import read_manifest
 from robodata_pipelines.remarks import Remark
+from robodata_pipelines.workers.tasks import Workers
 
-FINDERS = (in_rows, constant_dimensions, dead_cameras, outlying_lengths)
+FINDERS = (
+    among_episodes.oddities,
+    among_episodes.duplicates,
+    whole_dataset.constant_dimensions,
+    among_episodes.dead_cameras,
+    among_episodes.unfollowed_actions,
+    among_episodes.outlying_lengths,
+    among_episodes.outlying_motions,
+)
 
 
-def find_oddities(dataset: Dataset) -> list[Remark]:
-    evidence = Evidence(dataset, read_manifest(dataset.root))
+def find(evidence: Evidence) -> list[Remark]:
+    """It reads no file."""
     return [finding for finder in FINDERS for finding in finder(evidence)]
+
+
+def find_oddities(dataset: Dataset, workers: Workers | None = None) -> list[Remark]:
+    return find(examined(dataset, workers or Workers()))

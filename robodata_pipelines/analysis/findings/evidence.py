@@ -1,28 +1,56 @@
 """What a finder is given."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
-from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.published.records import EpisodeRecord, Manifest
-from robodata_pipelines.remarks import Level, Remark
+from robodata_pipelines.dataset.metadata import Info, Stats
+from robodata_pipelines.dataset.picture_stats import Summary
+from robodata_pipelines.published.records import TABLE, EpisodeRecord
+from robodata_pipelines.published.traits import Traits
+from robodata_pipelines.remarks import Level, Remark, Spot
+
+
+@dataclass(frozen=True, slots=True)
+class Examined:
+    """One episode. `source` is in the words that `exclude` takes, and `pictures` are known only if robodata made it."""
+
+    index: int
+    source: str
+    length: int
+    task: str
+    traits: Traits
+    pictures: Mapping[str, Summary] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, index: int, record: EpisodeRecord) -> Self:
+        pictures = {key or name: one for name, part in record.parts.items() for key, one in part.pictures.items()}
+        traits = record.parts[TABLE].traits
+        assert traits
+        return cls(index, record.original or record.source, record.length, record.tasks[0][0], traits, pictures)
+
+    def finding(
+        self,
+        kind: str,
+        text: str,
+        feature: str = "",
+        detail: str = "",
+        frame: int | None = None,
+        dimension: int | None = None,
+    ) -> Remark:
+        features, spot = (feature,) if feature else (), Spot(self.index, frame, dimension)
+        return Remark(Level.FINDING, kind, text, (self.source,), features, detail, spot=spot)
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A finished dataset, with its manifest if robodata made it."""
+    """A finished dataset in short. `labels` are the pictures whose values are classes."""
 
-    dataset: Dataset
-    manifest: Manifest | None
+    info: Info
+    stats: Stats
+    episodes: Sequence[Examined]
+    labels: Collection[str] = ()
 
-    @property
-    def records(self) -> list[EpisodeRecord]:
-        return self.manifest.episodes if self.manifest else []
-
-    def name(self, index: int) -> str:
-        """In the words that `exclude` takes. Its index would mislead: there, a number means a recording's own."""
-        return self.records[index].source if index < len(self.records) else f"episode {index}"
-
-    def finding(self, kind: str, text: str, index: int | None = None, feature: str = "", detail: str = "") -> Remark:
-        """About the episode with this index, or about the whole dataset."""
-        names = () if index is None else (self.name(index),)
-        return Remark(Level.FINDING, kind, text, names, (feature,) if feature else (), detail)
+    @classmethod
+    def of(cls, info: Info, stats: Stats, records: Sequence[EpisodeRecord], labels: Collection[str]) -> Self:
+        return cls(info, stats, [Examined.of(*pair) for pair in enumerate(records)], labels)

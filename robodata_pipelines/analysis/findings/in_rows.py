@@ -1,0 +1,152 @@
+"""What one episode's own numbers show. Each rule is relative to a joint's range, so units do not matter."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from robodata_pipelines.dataset.features import ACTION, STATE
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.published.traits import PROFILE, Oddity
+from robodata_pipelines.recordings.idleness import motion
+
+TEXTS = {
+    "not_finite": "'{feature}' has NaN or infinite values in dimension {joint}.",
+    "zero_tail": "'{feature}' has an all-zero tail, as an interrupted save leaves.",
+    "time_gap": "'{feature}' has gaps in its timestamps.",
+    "idle_start": "It has a long idle start, which `trim` would cut.",
+    "never_moves": "Neither its action nor its state moves.",
+    "jump": "'{feature}' jumps in dimension {joint}.",
+    "at_limit": "'{feature}' is stuck at its limit in dimension {joint}.",
+}
+CLOCK = re.compile(r"(^|[._])(time|times|timestamps?|time_stamps?|stamp|t)(_n?s|_ms|_us)?$", re.IGNORECASE)
+GRIPPER = re.compile(r"grip|finger|jaw|hand", re.IGNORECASE)
+_ZERO_TAIL, _IDLE_SECONDS, _FEWEST_ROWS, _MOST_JOINTS, _FEWEST_LEVELS = 3, 3, 20, 64, 10
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """One episode's small numeric features, each as (row, value)."""
+
+    features: Mapping[str, Array]
+    info: Info
+
+    @property
+    def rate(self) -> float:
+        return float(self.info.fps)
+
+    @property
+    def signals(self) -> dict[str, Array]:
+        """The action and the state, if they are long enough to judge."""
+        found = ((name, self.features.get(name)) for name in (ACTION, STATE))
+        return {name: one.astype(np.float64) for name, one in found if one is not None and len(one) >= _FEWEST_ROWS}
+
+    def is_arm(self, name: str, joint: int) -> bool:
+        """Whether a joint moves gradually. A gripper snaps, and rests at its ends."""
+        names = self.info.features[name].dimensions
+        is_gripper = bool(names and GRIPPER.search(names[joint]))
+        return not is_gripper and len(np.unique(self.features[name][:, joint])) >= _FEWEST_LEVELS
+
+
+def not_finite(block: Array) -> dict[int, int]:
+    """By dimension: the first row that holds NaN or infinity."""
+    bad = ~np.asarray(np.isfinite(block).reshape(len(block), -1, block.shape[-1]).all(axis=1))
+    return {int(at): int(bad[:, at].argmax()) for at in np.flatnonzero(bad.any(axis=0))}
+
+
+def zero_tails(rows: Numbers) -> Iterator[Oddity]:
+    for name, values in ((name, rows.features[name]) for name in (ACTION, STATE) if name in rows.features):
+        zeros = int(np.argmax(np.append(values[::-1].any(axis=1), True)))
+        if zeros >= _ZERO_TAIL and values.shape[1] > 1:
+            yield Oddity("zero_tail", name, f"the last {zeros} of {len(values)} frames", len(values) - zeros)
+
+
+def time_gaps(rows: Numbers) -> Iterator[Oddity]:
+    for name, times in ((name, one) for name, one in rows.features.items() if one.shape[1] == 1 and CLOCK.search(name)):
+        steps = np.diff(times.ravel()).astype(np.float64)
+        usual = float(np.median(steps[steps > 0])) if len(steps) > 2 and (steps > 0).any() else 0
+        for row in np.flatnonzero((steps > 1.75 * usual) | (steps <= 0))[: usual > 0].tolist():
+            detail = f"a step of {steps[row]:.4g} before frame {row + 1}, where {usual:.4g} is usual"
+            yield Oddity("time_gap", name, detail, row + 1)
+
+
+def idle_starts(rows: Numbers) -> Iterator[Oddity]:
+    signals, early = list(rows.signals.values()), round(_IDLE_SECONDS * rows.rate)
+    if not signals or not 2 < early < len(signals[0]):
+        return
+    # A quick look spares most episodes the thorough one. Noise has no trend, so the two halves of it are alike.
+    for signal in signals:
+        trend = np.abs(signal[1 : early // 2 + 1].mean(axis=0) - signal[early // 2 + 1 : early + 1].mean(axis=0))
+        if trend.max() > 0.1 * np.ptp(signal[1:], axis=0).max() > 0:
+            return
+    if (moves := motion(signals, rows.rate)) and moves[0] >= early:
+        yield Oddity("idle_start", "", f"{moves[0] / rows.rate:.1f} s", moves[0])
+    elif not moves and not any((np.ptp(one, axis=0) > 0.01 * np.abs(one).max(axis=0)).any() for one in signals):
+        yield Oddity("never_moves", "")
+
+
+def jumps(rows: Numbers) -> Iterator[Oddity]:
+    """A step of a third of a joint's range, and of ten times its other large steps. The first row is often stale."""
+    for name, values in rows.signals.items():
+        steps, spans = np.abs(np.diff(values[1:], axis=0)), np.ptp(values[1:], axis=0)
+        ordered = np.sort(steps, axis=0)
+        # A spike goes there and back, so the two largest may be one fault.
+        largest, others = ordered[-1], ordered[-max(3, len(steps) // 50)]
+        suspects = (largest > spans / 3) & (largest > 10 * others) & (largest > 0.1 * np.nanmax([*spans, 0]))
+        for joint in (joint for joint in np.flatnonzero(suspects).tolist() if rows.is_arm(name, joint)):
+            row = int((steps[:, joint] > largest[joint] / 2).argmax()) + 2
+            before, after = values[row - 1 : row + 1, joint]
+            has_wrapped = any(abs(abs(after - before) / turn - 1) < 0.05 for turn in (2 * math.pi, 360))
+            if not (has_wrapped or _is_negated(values[row - 1 : row + 1], joint)) and values[row:].any():
+                yield Oddity("jump", name, f"from {before:.4g} to {after:.4g} at frame {row}", row, joint)
+
+
+def _is_negated(pair: Array, joint: int) -> bool:
+    """Whether the joint is part of a quaternion or a rotation vector that only changes its sign in two rows."""
+    parts = (
+        (pair[:, at : at + size], norm)
+        for size, norm in ((4, 1), (3, math.pi))
+        for at in range(max(0, joint - size + 1), joint + 1)
+    )
+    return any(
+        np.linalg.norm(one.sum(axis=0)) < 0.1 * norm and abs(np.linalg.norm(one[0]) / norm - 1) < 0.05
+        for one, norm in parts
+    )
+
+
+def limits(rows: Numbers) -> Iterator[Oddity]:
+    """A joint that runs into its extreme at speed, and then holds exactly that value while the others go on."""
+    action = rows.signals.get(ACTION, np.empty((1, 0)))
+    least, spans = max(3, round(2 * rows.rate), len(action) // 5), np.ptp(action, axis=0)
+    for extreme in (action.min(axis=0), action.max(axis=0)):
+        held = action == extreme
+        for joint in np.flatnonzero((held.sum(axis=0) >= least) & (spans > 0.1 * np.nanmax([*spans, 0]))).tolist():
+            edges = np.flatnonzero(np.diff(held[:, joint], prepend=False, append=False)).reshape(-1, 2)
+            start, stop = edges[np.ptp(edges, axis=1).argmax()].tolist()
+            if start < 3 or stop - start < least or not rows.is_arm(ACTION, joint):
+                continue
+            steps = np.abs(np.diff(action[:, joint]))
+            is_abrupt = steps[start - 2] > 0.5 * np.median(steps[steps > 0])
+            if is_abrupt and (np.ptp(action[start:stop], axis=0) > 0.1 * spans).any():
+                detail = f"{extreme[joint]:.4g} for {(stop - start) / rows.rate:.1f} s from frame {start}"
+                yield Oddity("at_limit", ACTION, detail, start, joint)
+
+
+FINDERS = (zero_tails, time_gaps, idle_starts, jumps, limits)
+
+
+def profile(rows: Numbers) -> Array:
+    """What other episodes are compared with. A gap counts once it has lasted half a second, so that lag does not."""
+    action, state = (rows.signals.get(name) for name in (ACTION, STATE))
+    if action is None or action.shape[1] > _MOST_JOINTS:
+        return np.empty((len(PROFILE), 0))
+    gaps = np.full((1, action.shape[1]), np.nan)
+    if state is not None and state.shape[1] >= action.shape[1]:
+        window = min(len(action), max(3, round(rows.rate / 2)))
+        gaps = sliding_window_view(np.abs(state[:, : action.shape[1]] - action), window, axis=0).min(axis=2)
+    moments = action.min(axis=0), action.max(axis=0), action.mean(axis=0), action.std(axis=0)
+    return np.array([*moments, gaps.max(axis=0), (gaps >= gaps.max(axis=0) / 2).argmax(axis=0)])

@@ -1,0 +1,1 @@
+"""The page on which people watch episodes and decide on them, and its server."""

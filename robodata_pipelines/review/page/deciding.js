@@ -1,0 +1,74 @@
+// Asks for what a decision needs, saves it, and can take it back.
+
+import { post } from "./api.js";
+import { ask, byId, counted } from "./dom.js";
+
+const DONE = { keep: "Kept", drop: "Dropped", task: "Changed the task of", clear: "Cleared the decision on" };
+const history = [];
+let lastReason = "";
+
+/** The fields to change, or null if the user backs out. `row` is absent for all that the filter shows. */
+async function changeFor(action, subject, row) {
+  if (action === "clear") return { decision: "", reason: "", task: "" };
+  if (action === "keep") {
+    const question = {
+      title: `Keep ${subject}?`,
+      note: "That also brings back those that are dropped.",
+      action: "Keep",
+    };
+    return row || (await ask(question)) !== null ? { decision: "keep", reason: "" } : null;
+  }
+  if (action === "task") {
+    const value = row ? row.decided.task || row.task : "";
+    const task = await ask({
+      title: `The task of ${subject}`,
+      note: "Leave it empty for the task that was recorded.",
+      value,
+      action: "Save",
+    });
+    return task === null ? null : { task };
+  }
+  const warning = row?.is_archived
+    ? "Its recording is archived: after the next build, it can come back only if you restore that. "
+    : "";
+  const value = row?.decided.reason || lastReason;
+  const reason = await ask({
+    title: `Drop ${subject}`,
+    note: `${warning}Why? No recording is deleted.`,
+    value,
+    action: "Drop",
+  });
+  lastReason = reason ?? lastReason;
+  return reason === null ? null : { decision: "drop", reason };
+}
+
+/** Resolves to whether something was saved. */
+export async function decide(action, { dataset, ...query }, total, row) {
+  const subject = row ? row.source : counted(total, "episode");
+  const change = await changeFor(action, subject, row);
+  if (!change) return false;
+  const order = row ? { changes: { [row.id]: change } } : { query, change, count: total };
+  const { undo } = await post("decide", { dataset }, order);
+  history.push({ dataset, undo, source: row?.source, text: `${DONE[action]} ${subject}` });
+  report(`${history.at(-1).text}.`);
+  return true;
+}
+
+/** Resolves to the source that it was about, if that was one. */
+export async function undo() {
+  const last = history.pop();
+  if (!last) return "";
+  try {
+    await post("decide", { dataset: last.dataset }, { changes: last.undo });
+  } catch (error) {
+    history.push(last);
+    throw error;
+  }
+  report(`Undone: ${last.text}.`);
+  return last.source ?? "";
+}
+
+function report(text) {
+  byId("status").textContent = text;
+  byId("undo").disabled = !history.length;
+}

@@ -1,0 +1,53 @@
+// Small helpers. Text only ever goes into the page as text.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+/** A line that is cut off with an ellipsis, and shown whole under the pointer. */
+export function line(className, text) {
+  return text && Object.assign(element("div", className, text), { title: text });
+}
+
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+export const inWords = (kind) => kind.replaceAll("_", " ");
+export const attributesOf = (row) =>
+  Object.entries(row.attributes)
+    .map((pair) => pair.join("="))
+    .join(", ");
+
+export function banner(id, ...children) {
+  byId(id).hidden = !children.some(Boolean);
+  byId(id).replaceChildren(...children.filter(Boolean));
+}
+
+/** Leaves a list alone if nothing in it has changed, since people may have it open. */
+export function setOptions(select, options, value) {
+  if (select.dataset.options !== JSON.stringify(options)) {
+    select.dataset.options = JSON.stringify(options);
+    select.replaceChildren(...options.map(([key, text]) => new Option(text, key)));
+  }
+  select.value = value;
+}
+
+/** Resolves to the text that was typed, or to null. Without a `value` there is nothing to type. */
+export function ask({ title, note, value, action }) {
+  const dialog = byId("question");
+  const input = dialog.querySelector("input");
+  dialog.querySelector("h2").textContent = title;
+  dialog.querySelector("p").textContent = note;
+  dialog.querySelector(".main").textContent = action;
+  input.hidden = value === undefined;
+  input.value = value ?? "";
+  dialog.returnValue = "";
+  dialog.showModal();
+  input.select();
+  return new Promise((resolve) => {
+    dialog.onclose = () => resolve(dialog.returnValue ? input.value : null);
+  });
+}

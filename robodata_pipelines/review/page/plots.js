@@ -1,0 +1,102 @@
+// One plot for each joint, under one cursor. Names stay in the page's own labels, since Plotly would read them as markup.
+
+import { byId, element, line } from "./dom.js";
+
+const HEIGHT = 56;
+let library;
+
+/** It is large, so it is fetched only after the first picture is there. */
+function plotly() {
+  library ??= new Promise((resolve, reject) => {
+    const script = Object.assign(document.createElement("script"), { src: "plotly.js" });
+    script.onload = () => resolve(window.Plotly);
+    script.onerror = () => {
+      library = undefined;
+      reject(new Error("The plots could not be loaded. Choose the episode again."));
+    };
+    document.head.append(script);
+  });
+  return library;
+}
+
+function colourOf(className) {
+  const probe = document.body.appendChild(element("span", className));
+  const { color } = getComputedStyle(probe);
+  probe.remove();
+  return color;
+}
+
+export class Plots {
+  /** `numbers` holds one column after another, each `length` long. */
+  constructor(plots, numbers, length) {
+    Object.assign(this, { plots, length });
+    const features = [...new Set(plots.flatMap((plot) => plot.lines.map((one) => one.feature)))];
+    this.lines = plots.flatMap((plot, row) =>
+      plot.lines.map((one) => {
+        const values = numbers.subarray(one.column * length, (one.column + 1) * length);
+        return { ...one, row, values, shown: element("div", `line-${features.indexOf(one.feature)}`) };
+      }),
+    );
+    const label = (plot, row) =>
+      element(
+        "div",
+        "",
+        line("joint", plot.title),
+        ...this.lines.filter((one) => one.row === row).map((one) => one.shown),
+      );
+    byId("joints").replaceChildren(...plots.map(label));
+    byId("figure").style.visibility = "hidden";
+    this.isClosed = false;
+  }
+
+  async draw() {
+    const Plotly = await plotly();
+    if (this.isClosed || !this.plots.length) return;
+    const count = this.plots.length;
+    const axis = (row) => (row ? row + 1 : "");
+    const layout = {
+      height: count * HEIGHT,
+      width: byId("graph").clientWidth,
+      // The track that holds the cursor has the same margins.
+      margin: { l: 4, r: 48, t: 0, b: 0, autoexpand: false },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      font: { size: 10, color: colourOf("quiet") },
+      showlegend: false,
+      xaxis: { visible: false, range: [0, Math.max(1, this.length - 1)] },
+    };
+    for (const row of this.plots.keys()) {
+      const domain = [1 - (row + 0.9) / count, 1 - (row + 0.1) / count];
+      layout[`yaxis${axis(row)}`] = {
+        domain,
+        side: "right",
+        nticks: 3,
+        showgrid: false,
+        zeroline: false,
+        tickformat: ".3~g",
+      };
+    }
+    const traces = this.lines.map(({ values, row, shown }) => ({
+      y: values,
+      yaxis: `y${axis(row)}`,
+      mode: "lines",
+      line: { width: 1.5, color: colourOf(shown.className) },
+    }));
+    await Plotly.react(byId("figure"), traces, layout, { staticPlot: true });
+    if (!this.isClosed) byId("figure").style.visibility = "";
+  }
+
+  moveTo(frame) {
+    byId("cursor").style.left = `${(100 * frame) / Math.max(1, this.length - 1)}%`;
+    for (const { shown, label, values } of this.lines)
+      shown.textContent = `${label} ${Number(values[frame].toPrecision(7))}`;
+  }
+
+  mark({ feature, dimension }) {
+    const row = this.lines.find((one) => one.feature === feature && one.dimension === dimension)?.row;
+    for (const [number, label] of [...byId("joints").children].entries()) {
+      label.classList.toggle("marked", number === row);
+      if (number === row) label.scrollIntoView({ block: "nearest" });
+    }
+  }
+}

@@ -1,0 +1,90 @@
+// Draws one page of the table, and what is said around it.
+
+import { address } from "./api.js";
+import { attributesOf, banner, byId, counted, element, inWords, line, setOptions } from "./dom.js";
+
+const SHOWN = {
+  all: "All",
+  findings: "With findings",
+  undecided: "Undecided",
+  kept: "Kept",
+  dropped: "Dropped",
+  pending: "Not built yet",
+};
+
+export function drawTable(page, query, choose) {
+  const { counts, rows, total, offset } = page;
+  const withCount = (text, count) => `${text} (${count.toLocaleString("en")})`;
+  setOptions(
+    byId("show"),
+    Object.entries(SHOWN).map(([key, text]) => [key, withCount(text, counts[key])]),
+    query.show,
+  );
+  const kinds = Object.entries(page.kinds).map(([kind, count]) => [kind, withCount(inWords(kind), count)]);
+  setOptions(byId("kind"), [["", "Any finding"], ...kinds], query.kind);
+  for (const button of document.querySelectorAll("[data-sort]")) {
+    const isDown = query.reverse !== (query.sort === "worst");
+    button.dataset.order = button.dataset.sort !== query.sort ? "" : isDown ? "down" : "up";
+  }
+  byId("rows").replaceChildren(...rows.map((row, place) => tableRow(row, page, query, () => choose(place))));
+  banner("empty", !total && "No episode fits. Clear the search, or show all.");
+  byId("range").textContent = total ? `${offset + 1}–${offset + rows.length} of ${total.toLocaleString("en")}` : "";
+  byId("earlier").disabled = !offset;
+  byId("later").disabled = offset + rows.length >= total;
+  for (const button of document.querySelectorAll("[data-all]")) button.disabled = !total || !page.files.length;
+  drawSummary(page);
+}
+
+function drawSummary({ counts, general, files, obstacles, how_to_build: how }) {
+  byId("totals").textContent =
+    `${counted(counts.all, "episode")}, ${counts.findings.toLocaleString("en")} with findings`;
+  byId("files").textContent = files.length ? `Decisions go to ${files.join(", ")}` : "";
+  byId("files").title = byId("files").textContent;
+  banner(
+    "obstacles",
+    obstacles.length > 0 && `${files.length ? "Some decisions" : "Decisions"} cannot be saved. ${obstacles.join(" ")}`,
+  );
+  const pending = [
+    element("strong", "", `${counted(counts.pending, "decision")} not built yet. `),
+    `${how.text} `,
+    element("code", "", how.command),
+  ];
+  banner("pending", ...(counts.pending ? pending : []));
+  byId("general").hidden = !general.length;
+  byId("general").firstChild.textContent = `${counted(general.length, "finding")} about the whole dataset`;
+  byId("general").lastChild.replaceChildren(...general.map((text) => element("li", "", text)));
+}
+
+function tableRow(row, page, query, choose) {
+  const { decision, reason, task } = row.decided;
+  const isGone = row.index === null;
+  const picture = element(page.has_camera && !isGone ? "img" : "div", "thumbnail");
+  if (picture.tagName === "IMG") {
+    const src = address("thumbnail", { dataset: query.dataset, version: page.version, id: row.id });
+    Object.assign(picture, { alt: "", loading: "lazy", fetchPriority: "low", src });
+  }
+  const kinds = new Set(row.findings.map((finding) => inWords(finding.kind)));
+  const verdict = { keep: "Kept", drop: "Dropped" }[decision];
+  const cells = [
+    [picture],
+    [line("source", row.source), line("quiet", task || row.task), line("quiet", attributesOf(row))],
+    [line("", `${(row.length / page.fps).toFixed(1)} s`), line("quiet", `${row.length} fr.`)],
+    [...kinds].map((kind) => element("span", "chip", kind)),
+    [
+      line(decision, verdict),
+      line("quiet", reason),
+      task && line("quiet", "New task"),
+      row.is_pending && line("unbuilt", isGone ? "Not back yet" : "Not built yet"),
+    ],
+  ];
+  const made = element("tr", decision === "drop" ? "dropped" : "", ...cells.map((cell) => element("td", "", ...cell)));
+  made.onclick = choose;
+  return made;
+}
+
+export function markRow(place, scrolls) {
+  for (const [number, row] of [...byId("rows").children].entries()) {
+    row.setAttribute("aria-current", number === place);
+    if (number === place && scrolls) row.scrollIntoView({ block: "nearest" });
+  }
+}

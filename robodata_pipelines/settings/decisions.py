@@ -1,0 +1,159 @@
+"""Reads review.yaml, and finds the episodes that its decisions are about."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Self
+
+import yaml
+
+from robodata_pipelines.errors import RobodataError, suggest
+from robodata_pipelines.settings.files import as_text, yaml_faults
+from robodata_pipelines.storage.location import Location
+
+REVIEW = "review.yaml"
+MAX_BYTES = 64 << 20
+KEYS = ("source", "decision", "reason", "task", "content", "only_this_copy")
+_EXAMPLE = "- {source: episode_3.hdf5, decision: drop, reason: The cube fell.}"
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """One entry. `content` is its episode's take. An entry without one goes by the name alone."""
+
+    source: str
+    decision: str = ""
+    reason: str = ""
+    task: str = ""
+    content: str = ""
+    only_this_copy: bool = False
+    """Whether other episodes had the same content, so that it must not pass to one of them."""
+    file: str = ""
+    """The path of its review.yaml, from the source."""
+    lines: range = range(0)
+
+    @property
+    def folder(self) -> str:
+        """What the names of its episodes start with."""
+        return self.file[: self.file.rfind("/") + 1]
+
+    def over(self, other: Self | None) -> Self:
+        if other is None:
+            return self
+        verdict = self if self.decision else other
+        return replace(self, decision=verdict.decision, reason=verdict.reason, task=self.task or other.task)
+
+
+@dataclass(frozen=True)
+class Review:
+    """The decisions for one source. Later ones win."""
+
+    decisions: Sequence[Decision] = field(default=())
+
+    @classmethod
+    def read(cls, folder: Location, files: Iterable[str]) -> Self:
+        """A file further up outranks one further down."""
+        paths = sorted(files, key=lambda path: (-path.count("/"), path))
+        found = ((path, (folder / path).entry()) for path in paths)
+        return cls([one for path, entry in found if entry for one in _read(folder / path, path, entry.signature)])
+
+    def below(self, folder: str) -> "Review":
+        return Review([replace(one, file=f"{folder}/{one.file}") for one in self.decisions])
+
+    def matches(self, takes: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
+        """Each decision with the names of its episodes. `takes` has every episode's, by its name."""
+        by_take, by_name = defaultdict(list), defaultdict(list)
+        for name, take in takes.items() if self.decisions else ():
+            by_take[take].append(name)
+        for name in takes if not all(one.content for one in self.decisions) else ():
+            file = posixpath.basename(name)
+            for alias in {name, file, *[posixpath.splitext(file)[0]] * (":" not in file)}:
+                by_name[alias.casefold()].append(name)
+        named = {(one.folder + one.source, one.content) for one in self.decisions}
+        for one in self.decisions:
+            name = one.folder + one.source
+            if name in takes and one.content in ("", takes[name]):
+                yield one, [name]
+            elif one.content:
+                renamed = () if one.only_this_copy else by_take[one.content]
+                yield one, [own for own in renamed if own.startswith(one.folder) and (own, one.content) not in named]
+            else:
+                alike = {own for key in (name, one.source) for own in by_name[key.casefold()]}
+                found = [own for own in alike if own.startswith(one.folder)]
+                yield one, found if len(found) == 1 else []
+
+    def by_episode(self, takes: dict[str, str]) -> dict[str, Decision]:
+        decided: dict[str, Decision] = {}
+        for decision, names in self.matches(takes):
+            decided |= {name: decision.over(decided.get(name)) for name in names}
+        return decided
+
+
+def review_beside(recording: str) -> str:
+    """The file for a source that is one recording. Nothing is written into a recording."""
+    return f"{recording}.{REVIEW}"
+
+
+def is_review(path: str) -> bool:
+    return posixpath.basename(path) == REVIEW
+
+
+@lru_cache(64)
+def _read(file: Location, path: str, signature: str) -> tuple[Decision, ...]:
+    return tuple(parse_decisions(read_review(file), str(file), path))
+
+
+def read_review(file: Location) -> str:
+    """Its text, which is empty if there is no such file."""
+    if (entry := file.entry()) and entry.size > MAX_BYTES:
+        raise RobodataError(f"{file} is larger than {MAX_BYTES >> 20} MB. Remove the entries that say `keep`.")
+    with yaml_faults(content := file.read_if_present() or b"", str(file)):
+        return as_text(content)
+
+
+def parse_decisions(text: str, origin: str, path: str = REVIEW) -> Iterator[Decision]:
+    """From the parser's events, which is quick for 50,000 entries and stops at the first that is nested."""
+    depth, scalars, start, end = 0, list[str](), 0, 0
+    with yaml_faults(text.encode(), origin):
+        for event in yaml.parse(text, yaml.CSafeLoader):
+            assert event.start_mark
+            assert event.end_mark
+            line, last = event.start_mark.line, event.end_mark.line - (event.end_mark.column == 0)
+            if isinstance(event, (yaml.SequenceStartEvent, yaml.MappingStartEvent, ())[depth]):
+                depth, scalars, start, end = depth + 1, [], line, line
+            elif isinstance(event, yaml.ScalarEvent) and (depth == 2 or (depth == 0 and not event.value)):
+                is_null = not event.style and event.value in ("~", "null")
+                scalars, end = [*scalars[: 2 * len(KEYS) + 2], "" if is_null else event.value.strip()], max(end, last)
+            elif isinstance(event, yaml.MappingEndEvent):
+                # A closing brace is part of the entry. The end of a block is where the next one starts.
+                end = line if event.end_mark.index > event.start_mark.index else end
+                yield _decision(scalars, f"{origin}, line {start + 1}", path, range(start, end + 1))
+                depth -= 1
+            elif isinstance(event, yaml.NodeEvent):
+                raise RobodataError(
+                    f"{origin}, line {line + 1}: expected a list of entries such as `{_EXAMPLE}`. If another program "
+                    "wrote this file, rename it."
+                )
+            elif isinstance(event, yaml.SequenceEndEvent):
+                depth -= 1
+
+
+def _decision(scalars: list[str], where: str, path: str, lines: range) -> Decision:
+    values: dict[str, str] = {}
+    for written, value in zip(scalars[::2], scalars[1::2], strict=False):
+        if (key := written.lower()) not in KEYS:
+            hint = suggest(key, KEYS) if value else "Inside { }, put text that holds a comma in quotes."
+            raise RobodataError(f"{where}: unknown key '{written}'. {hint}")
+        if values.setdefault(key, value) != value:
+            raise RobodataError(f"{where}: '{key}' is given twice. Start each entry with a dash.")
+    verdict, is_bound = values.pop("decision", "").lower(), values.pop("only_this_copy", "").lower()
+    if verdict not in ("", "keep", "drop"):
+        raise RobodataError(f"{where}: the decision is '{verdict}'. Write keep or drop.")
+    if not values.get("source"):
+        raise RobodataError(f"{where}: the entry has no `source`. Write it like `{_EXAMPLE}`.")
+    if values.get("reason") and not verdict:
+        raise RobodataError(f"{where}: the entry has a reason, but no `decision`. Write keep or drop.")
+    content, is_alone = values.pop("content", "").lower(), is_bound in ("true", "yes", "on", "1")
+    return Decision(**values, decision=verdict, content=content, only_this_copy=is_alone, file=path, lines=lines)

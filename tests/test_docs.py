@@ -61,6 +61,11 @@ def test_the_robot_example(tmp_path, monkeypatch):
     assert (found["batch"][TOP].shape, found["command"]["action"].tolist()) == ((16, 24, 3), [0, 20, 40, 60])
 
 
+def test_the_example_of_decisions(raw):
+    (aloha(raw) / "review.yaml").write_text(examples("docs/review.md", "yaml")[0])
+    assert convert(raw).tasks == ["raw"] * 7 + ["Put the cube down."] * 5
+
+
 def test_settings(raw, tmp_path):
     lab, episodes, mapping, cameras, files = examples("docs/settings.md", "yaml")
     (tmp_path / "robodata.yaml").write_text(lab)

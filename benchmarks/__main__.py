@@ -13,7 +13,7 @@ from pathlib import Path
 
 import loky
 
-from benchmarks import exporting, merging, reviewing, scale_out, workloads
+from benchmarks import bags, exporting, merging, reviewing, scale_out, workloads
 from benchmarks.timing import fresh, medians, ours, peak_megabytes, peer
 
 GROUPS = (
@@ -27,6 +27,7 @@ GROUPS = (
     "merge",
     "export",
     "review",
+    "bags",
     "memory",
     "scale",
 )
@@ -208,6 +209,10 @@ class Bench:
     def review(self) -> None:
         for work, mine, target in reviewing.measure(self.work, self.clips, self.repeats):
             row(work, mine, "", "", target)
+
+    def bags(self) -> None:
+        for cells in bags.measure(self.work, self.clips, self.repeats):
+            row(*cells)
 
     def memory(self) -> None:
         base = self.recordings("few", 4)

@@ -26,10 +26,26 @@ def episodes(source: Path):
             episode = {name: buffer[f"data/{key}"][start:stop] for name, key in names.items()}
             yield episode | {"observation.images.img": episode["observation.images.img"].astype(np.uint8)}
         return
+    yield from map(_latest_at_each_picture, sorted(source.glob("*.mcap")))
     for path in sorted(source.glob("*.hdf5"), key=lambda path: int(path.stem.split("_")[1])):
         with h5py.File(path) as file:
             cameras = {f"observation.images.{name}": one for name, one in file["observations/images"].items()}
             yield {"observation.state": file["observations/qpos"][:], "action": file["action"][:]} | cameras
+
+
+def _latest_at_each_picture(path: Path) -> dict:
+    from mcap.reader import make_reader
+    from mcap_ros2.decoder import DecoderFactory
+
+    names, latest, rows = {"/joint_states": "observation.state", "/joint_commands": "action"}, {}, []
+    with path.open("rb") as file:
+        for _, channel, _, message in make_reader(file, decoder_factories=[DecoderFactory()]).iter_decoded_messages():
+            if channel.topic in names:
+                latest[names[channel.topic]] = np.array(message.position, np.float32)
+            else:
+                latest[f"observation.images.{channel.topic.split('/')[1]}"] = np.frombuffer(message.data, np.uint8)
+                rows += [dict(latest)] * (len(latest) == 4 and "wrist" in channel.topic)
+    return {name: [row[name] for row in rows] for name in latest}
 
 
 def _value(name: str, row: np.ndarray) -> np.ndarray:

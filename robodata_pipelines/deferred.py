@@ -27,6 +27,12 @@ simplejpeg, rotations = _Deferred("simplejpeg"), _Deferred("scipy.spatial.transf
 # Each for one kind of recording. `zarr_store` subclasses zarr, which plain zarr v2 arrays do without.
 h5py, hdf5plugin, numcodecs = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs"))
 image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")
+# For bags.
+mcap_records, mcap_stream, ros_types = map(_Deferred, ("mcap.records", "mcap.stream_reader", "rosbags.typesys"))
+lz4_frame, zstandard = _Deferred("lz4.frame"), _Deferred("zstandard")
+descriptor_pb2, descriptor_pool, message_factory = (
+    _Deferred(f"google.protobuf.{name}") for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
+)
 # For buckets, for worker processes, and for a cluster. `distributed` is an extra, and may not be installed.
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
 # For the command, which shows its help and starts its workers before it loads numpy and pydantic.

@@ -23,6 +23,7 @@ from tests.support.lerobots import OLD
 from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import TOP, WRIST, aloha, buffer_arrays, paint, write_hdf5
 from tests.support.servers import PROJECT
+from tests.support.timed import Bag, Rig
 from tests.support.v2 import write_v2
 
 
@@ -119,6 +120,19 @@ def test_the_training_set_from_three_folders(tmp_path, lerobots, monkeypatch):
     assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
     (tmp_path / "robodata.yaml").write_text(lab)
     assert LabConfig.load().merge("pick_all").settings.holdout == 0.1
+
+
+def test_from_bags_to_training(tmp_path, lerobots, monkeypatch):
+    rigs, page = [Rig.of(number, 1) for number in range(2)], "docs/timed-recordings.md"
+    for number, rig in enumerate(rigs):
+        Bag("mcap").add_rig(rig).write(tmp_path / "bags", f"take_{number}")
+    monkeypatch.chdir(tmp_path)
+    lines, training = examples(page, "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
+    assert ([one.returncode for one in done], rigs[1].check(Output("cubes"), 1)) == ([0, 0, 0], True)
+    assert training in done[1].stdout.replace(f"{tmp_path}/", "")
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+    assert len(convert(tmp_path / "bags", settings=yaml.safe_load(examples(page, "yaml")[0])).lengths) == 2
 
 
 def test_the_launchpad_example_is_valid():

@@ -9,7 +9,7 @@ import numpy as np
 
 from robodata_pipelines.dataset import table_stats
 from robodata_pipelines.dataset.features import ACTION, STATE
-from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.dataset.metadata import STATS, Info
 from robodata_pipelines.dataset.reader import Dataset, Rows, read_feature
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.pixels import Array
@@ -27,8 +27,11 @@ def relative_joints(info: Info, options: RelativeActions) -> Array:
     """For each value of the action: whether the state's value at the same place is subtracted, as lerobot does."""
     action, state = (info.features.get(name) for name in (ACTION, STATE))
     if not (action and state and action.is_number and state.is_number and len(action.shape) == len(state.shape) == 1):
-        raise RobodataError(f"Relative actions need '{ACTION}' and '{STATE}' as vectors. Define them under `features`.")
-    names, words = action.dimensions, [word.lower() for word in options.absolute]
+        raise RobodataError(
+            f"Relative actions need '{ACTION}' and '{STATE}' as vectors. Define them under `features`, "
+            "or set `stats: {relative_actions: false}`."
+        )
+    names, words = action.dimensions, options.absolute
     mask = np.array([not any(word in name.lower() for word in words) for name in names] or [True] * action.shape[0])
     for word in () if options.absolute == RelativeActions.model_fields["absolute"].default else words:
         if not any(word in name.lower() for name in names):
@@ -102,7 +105,8 @@ def relative_in(dataset: Dataset, manifest: ManifestRoot | None) -> RelativeActi
     lengths, stored = [episode.length for episode in dataset.episodes], (dataset.stored_stats or {}).get(ACTION, {})
     count = next(iter(np.ravel(stored.get("count", []))), None)
     noted = manifest.relative_actions if manifest else None
-    if noted and count in (None, sum(rows_of(lengths, noted.chunk_size))):
+    sealed = manifest and manifest.files.get(STATS)
+    if noted and (count is None or (sealed and sealed.checksum == (dataset.root / STATS).checksum())):
         return noted
     if count in (None, dataset.frames) or "mean" not in stored or STATE not in dataset.info.features:
         return None

@@ -10,11 +10,12 @@ from typing import Literal
 from robodata_pipelines.analysis.findings import find
 from robodata_pipelines.analysis.findings.evidence import Evidence
 from robodata_pipelines.analysis.findings.examining import lacking_traits
-from robodata_pipelines.analysis.relative import relative_joints
+from robodata_pipelines.analysis.relative import relative_in, relative_joints
 from robodata_pipelines.build.assembly import Assembly, DamageFoundError, with_new_notes
 from robodata_pipelines.build.blueprint import Blueprint
 from robodata_pipelines.build.card import repo_id
 from robodata_pipelines.build.changes import changed_settings, replaced
+from robodata_pipelines.build.dropped import returned, reviewed_now
 from robodata_pipelines.build.guards import (
     Keeper,
     distrust_lost_chunks,
@@ -30,6 +31,7 @@ from robodata_pipelines.build.order import EpisodeOrder, draw_up
 from robodata_pipelines.build.part_cache import PartCache
 from robodata_pipelines.build.result import BuildResult, black_cameras, result_of, with_records
 from robodata_pipelines.dataset.metadata import STATS, Stats
+from robodata_pipelines.dataset.v2 import open_any
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.progress import OnProgress, Progress
@@ -186,9 +188,9 @@ class _Build:
         if keep.must_wait(unmade, remarks, run.may_remove) or not made.records:
             return self._nothing_ready(remarks)
         records, moved = order.fill(made.records, keep)
-        remarks += keep.trimmed_otherwise(records)
+        remarks += [*keep.trimmed_otherwise(records), *returned(self.previous, offer, order)]
         remarks += run.before_publishing(self.workers) if run.before_publishing else []
-        blueprint = Blueprint(replace(offer, reviewed=offer.reviewed + order.reviewed), records, cache)
+        blueprint = Blueprint(replace(offer, reviewed=reviewed_now(self.previous, offer, order)), records, cache)
         result = replace(result_of(blueprint, self.store.location, self.source.name, self.converted), moved=moved)
         return self._publish(blueprint, cache, result, with_records(remarks, blueprint))
 
@@ -196,6 +198,13 @@ class _Build:
         """The settings decide whether actions are relative; else what `stats` was last told; else the source."""
         if offer.settings.stats.chooses_actions:
             offer = replace(offer, relative_actions=offer.settings.stats.relative_actions, relative_from="settings")
+        elif (
+            self.published
+            and self.published.edited == {STATS}
+            and (found := relative_in(open_any(self.published.root), self.previous))
+        ):
+            # As after lerobot's own recompute_stats.
+            offer = replace(offer, relative_actions=found, relative_from="command")
         elif self.previous and self.previous.relative_from == "command":
             offer = replace(offer, relative_actions=self.previous.relative_actions, relative_from="command")
         if offer.relative_actions:
@@ -272,6 +281,11 @@ class _Build:
 
     def _nothing_ready(self, remarks: Sequence[Remark]) -> BuildResult:
         if not concerned(remarks, Level.WAITING):
+            if any(one.kind == "dropped" for one in remarks) and not reasons(remarks):
+                raise RobodataError(
+                    f"The review drops every episode of {self.source}, and a dataset cannot be empty. So whatever is "
+                    "published still holds them. Keep one, or delete the dataset and take it out of its merges."
+                )
             why = (
                 reasons(remarks) or " ".join(sentences(remarks, Level.NOTICE)) or "Its recordings hold no episodes yet."
             )

@@ -247,6 +247,8 @@ class Precedent:
     default_quality: DefaultQuality = field(default_factory=DefaultQuality)
     cache: Location | None = None
     force: bool = False
+    has_dropped: bool = False
+    """Whether a review had dropped episodes, which are then to be known again."""
     of_format_1: Collection[str] = ()
     """The published recordings, while the manifest is still of that format."""
 
@@ -257,7 +259,7 @@ class Precedent:
         renewed = (RULES, LEFT_OUT) if force else ()
         kept = {question: answer for question, answer in decisions.items() if not question.startswith(renewed)}
         old = {one.recording for one in root.episodes} if isinstance(root, Manifest) and root.format == 1 else ()
-        return cls(root.schema if root else "", kept, quality, cache, force, old)
+        return cls(root.schema if root else "", kept, quality, cache, force, bool(root and root.reviewed.dropped), old)
 
 
 @dataclass

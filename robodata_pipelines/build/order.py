@@ -31,7 +31,7 @@ class EpisodeOrder:
     def follow(self, decision: Decision, old: EpisodeRecord) -> EpisodeRecord | None:
         name = old.original or old.source
         if decision.decision == "drop":
-            self.reviewed += Reviewed((Dropped(name, old.take, old.length, old.tasks[0][0], old.attributes),))
+            self.reviewed += Reviewed((Dropped(name, old.identity, old.length, old.tasks[0][0], old.attributes),))
             return None
         self.reviewed += Reviewed(corrected=(name,) * bool(decision.task))
         return replace(old, tasks=((decision.task, old.length),)) if decision.task else old
@@ -82,9 +82,11 @@ def draw_up(
 
 def _decisions_on(absent: Sequence[EpisodeRecord], offer: Offer) -> dict[str, Decision]:
     """The others take part, so that a decision on one of them does not pass to an absent copy."""
-    takes = {one.source: one.lineage.take for one in offer.episodes} if absent else {}
-    takes |= {one.source: one.take for one in offer.reviewed.dropped}
-    return offer.review.by_episode(takes | {one.source: one.take for one in absent})
+    if not (absent and offer.review.decisions):
+        return {}
+    identities = {one.source: one.lineage.identity for one in offer.episodes}
+    identities |= {one.source: one.identity for one in offer.reviewed.dropped}
+    return offer.review.by_episode(identities | {one.source: one.identity for one in absent})
 
 
 class _Absentees:
@@ -101,6 +103,7 @@ class _Absentees:
             *concerned(offer.remarks, Level.WAITING),
             *offer.busy,
         }
+        self._dropped = {(one.source, one.identity) for one in offer.reviewed.dropped}
         self._unread = tuple(f"{path}/" for path in offer.unread)
         # When others have just gone, a name that is being written again most likely went with them.
         absent = (seat.old for seat in seats if seat.old and not seat.episode and seat.old.source not in offer.excluded)
@@ -148,7 +151,8 @@ class _Absentees:
         raw = RawEpisode(old.recording, label, "", (), "", facts=Facts(tasks=old.tasks, attributes=old.attributes))
         if is_ambiguous or is_renamed or (offer.is_numbered and self._keeps):
             raw = replace(raw, recording=name, label="", names=())
-        is_elsewhere = old.lineage.take in offer.elsewhere
+        is_dropped = self._dropped and (_RENAMED.sub("", old.original or old.source), old.identity) in self._dropped
+        is_elsewhere = is_dropped or old.lineage.take in offer.elsewhere
         if is_elsewhere or self._is_left_out(old) or self._is_cut_anew(old) or is_excluded(raw, settings):
             return None
         task = given_task(raw, settings, by_name_only=is_detached)

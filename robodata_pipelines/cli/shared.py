@@ -19,7 +19,7 @@ from robodata_pipelines.workers.startup import head_start
 
 FAILED, SET_ASIDE = 1, 3
 app = typer.Typer(
-    help="Raw HDF5 and zarr robot recordings to LeRobot v3.0 datasets.",
+    help="Robot recordings (HDF5, zarr, MCAP, ROS bags) to LeRobot v3.0 datasets.",
     epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 3 published with episodes set aside.",
     no_args_is_help=True,
     add_completion=False,

@@ -163,6 +163,17 @@ def print_inspection(result: "robodata.Inspection") -> None:
     ]
     _table(("key", "stored as", "becomes", "kind"), becomes)
     print()
+    if timed := [(one.key, one.timing) for one in result.keys if one.timing]:
+        ticks = [
+            (
+                key,
+                f"{one.rate_hz:.4g} Hz",
+                *(f"{ms:,.1f} ms" for ms in (one.jitter_ms, one.longest_gap_ms, one.offset_ms)),
+            )
+            for key, one in timed
+        ]
+        _table(("stream", "rate", "jitter", "longest gap", "offset"), ticks)
+        print()
     shown = result.episodes[: result._most_shown]
     header: tuple[str, ...] = ("index", "source", "frames", "task", "task from")
     rows: list[tuple[Any, ...]] = [(one.index, one.source, one.frames, one.task, one.task_from) for one in shown]

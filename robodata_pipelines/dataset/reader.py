@@ -289,8 +289,8 @@ def _check_version(declared: dict[str, Any], root: Location) -> None:
     version = str(declared.get("codebase_version"))
     if version.startswith("v2"):
         raise RobodataError(
-            f"{root} is a LeRobot {version} dataset. Make a v3.0 copy with `robodata convert` first. That needs its "
-            "meta/episodes.jsonl."
+            f"{root} is a LeRobot {version} dataset. Make a v3.0 copy with `robodata convert` first, which needs its "
+            "meta/episodes.jsonl. If it is an export, use its source instead."
         )
     if version != "v3.0":
         raise RobodataError(f"{root / INFO} gives codebase_version {version}. Only v2.0, v2.1 and v3.0 are read.")

@@ -75,7 +75,7 @@ def _checked(listing: Listing, source: Location) -> Listing:
     if listing.is_empty:
         others = [f"{path} ({reason})" for path, reason in listing.refused.items()] or sorted(listing.files)
         raise RobodataError(
-            f"{source} holds no recordings (.hdf5, .h5, .zarr, .zarr.zip or a LeRobot dataset)"
+            f"{source} holds no recordings (.hdf5, .h5, .zarr, .zarr.zip, .mcap, .bag, rosbag2, or LeRobot)"
             + (f", only {some(others, 3)}" if others else "")
             + ". Check the path, and that its disk is mounted."
         )

@@ -1,7 +1,7 @@
 """Episodes from a LeRobot dataset. Video that no setting touches is offered for copying."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -15,11 +15,19 @@ from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.build.card import card
 from robodata_pipelines.build.offer import Copy, Episode, Extras, Input, Offer, Precedent, SourceFile
 from robodata_pipelines.build.pieces import ChecksumTask
-from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number, task_columns
+from robodata_pipelines.dataset.features import (
+    ACTION,
+    BOOKKEEPING,
+    PICTURE_AXES,
+    STATE,
+    Feature,
+    plain_number,
+    task_columns,
+)
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import StoredEpisode
-from robodata_pipelines.dataset.v2 import V2Dataset, open_any
+from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, open_any
 from robodata_pipelines.dataset.video_writer import Encoding, codec_notices
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
@@ -33,13 +41,13 @@ from robodata_pipelines.inputs.reviewed import apply_review
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.manifest import EPISODE_LISTS, MANIFEST, DamagedManifestError, read_manifest
-from robodata_pipelines.published.preparation import PREPARATION, followed_by, read_chains
+from robodata_pipelines.published.preparation import PREPARATION, Stage, followed_by, read_chains
 from robodata_pipelines.published.records import TABLE, Reviewed
 from robodata_pipelines.published.state import CARD, damaged_source
 from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, is_named_camera
 from robodata_pipelines.recordings.mapping.candidates import Matching
-from robodata_pipelines.recordings.mapping.columns import Column
+from robodata_pipelines.recordings.mapping.columns import Column, KeySlice
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, make_plan
 from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS, Decisions, Sampler
 from robodata_pipelines.recordings.model import Contents, Stream
@@ -153,7 +161,15 @@ class DatasetInput(Input):
         plan = make_plan(surveyed, self.name, Matching(self._applied, Sampler(reader, decisions, Workers()), mapper))
         # Tables cannot hang or crash their reader, and one pass over a file beats a task for each episode.
         with Workers() as here:
-            with_gists(plan, self._applied, lambda _: lambda: reader, dataset.root, cache, here, bool(review.decisions))
+            with_gists(
+                plan,
+                self._applied,
+                lambda _: lambda: reader,
+                dataset.root,
+                cache,
+                here,
+                bool(review.decisions) or precedent.has_dropped,
+            )
         reviewed = apply_review(plan, review, self.settings.keep_missing)
         plan.remarks += [*remarks, *dataset.remarks]
         return Intake(plan, surveyed.episodes, reader, review, reviewed)
@@ -228,7 +244,13 @@ class DatasetInput(Input):
             known = (table.traits if table.file in self._intact else None for table in tables)
             episodes = [replace(one, traits=traits) for one, traits in zip(episodes, known, strict=True)]
         before = read_chains(dataset.root / PREPARATION)
+        before = before or ({"": (Stage(unknown=self.location.name),)} if self.manifest else {})
+        relaid = {name for name in (ACTION, STATE) if not any(_is_laid_as_stored(one, name) for one in columns)}
         extras, is_retold = self._extras(), settings.given("task") or settings.tasks or taken.reviewed.corrected
+        if MODALITY in extras.files and relaid & source.features.keys():
+            extras = replace(extras, files={path: one for path, one in extras.files.items() if path != MODALITY})
+            text = f"{MODALITY} is left out, because the settings rearrange {some(sorted(relaid))}. Set `modality`."
+            plan.remarks.append(warning("side_files", text))
         if task_columns(features) and list(dataset.task_texts) != list(range(len(set(dataset.tasks)))):
             text = "holds numbers of tasks, which have gaps or twins and are numbered anew. Check it, or `drop` it."
             plan.remarks += [about(name, warning("task_numbers", text)) for name in task_columns(features)]
@@ -250,18 +272,21 @@ class DatasetInput(Input):
             extras=extras,
             labels=[one.name for one in columns if one.kind == "labels" or one.inputs[0].key in self.labels],
             spare={},
-            settings=self._with_modality(settings),
+            settings=self._with_modality(settings, relaid),
             relative_actions=relative_in(dataset, self.manifest),
             relative_from="source",
             chains=followed_by(before, offer.chains[""][0]) if not (before and is_same) else before,
         )
 
-    def _with_modality(self, settings: DatasetSettings) -> DatasetSettings:
-        """The source's groups of joints are handed on to an export, as long as the features stay as they are."""
-        groups = self.manifest.settings.get("modality") if self.manifest else None
-        if not groups or "modality" in settings.model_fields_set or settings.features:
-            return settings
-        return overridden(settings, [Layer("The source", {"modality": groups})])
+    def _with_modality(self, settings: DatasetSettings, relaid: Container[str]) -> DatasetSettings:
+        """The source's groups of joints are handed on to an export, for each feature whose values stay in place."""
+        stored = self.manifest.settings.get("modality", {}) if self.manifest else {}
+        groups = {
+            key: stored[key]
+            for key, name in (("state", STATE), ("action", ACTION))
+            if stored.get(key) and name not in relaid and not getattr(settings.modality, key)
+        }
+        return overridden(settings, [Layer("The source", {"modality": groups})]) if groups else settings
 
     def _copy(self, file: SourceFile, key: str, stored: StoredEpisode, planned: PlannedEpisode, rows: Stream) -> Copy:
         span, fps, (before, after) = stored.videos[key], self.dataset.info.fps, planned.trimmed
@@ -341,6 +366,11 @@ class DatasetInput(Input):
             episode_columns=columns if columns.num_columns else None,
             indices=self.indices,
         )
+
+
+def _is_laid_as_stored(column: Column, name: str) -> bool:
+    is_turned = column.change and (column.change.rotation or column.change.function)
+    return column.name == name and column.inputs == (KeySlice(name),) and not is_turned
 
 
 def _has_same_numbers(columns: Sequence[Column], declared: Mapping[str, Feature]) -> bool:

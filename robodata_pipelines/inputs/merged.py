@@ -21,7 +21,7 @@ from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, reasons, warning
 from robodata_pipelines.settings.decisions import Review
-from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
+from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.transforms.conform import conformed, joint_orders
 from robodata_pipelines.workers.tasks import Workers
@@ -121,6 +121,7 @@ class MergeInput(Input):
         return replace(
             merged,
             info=Info(fps, features, robot, settings.data_files_size_in_mb, settings.video_files_size_in_mb),
+            settings=_with_modality(merged.settings, ready, features),
             episodes=episodes,
             remarks=[*merged.remarks, *remarks, *_differences(ready, features), *_duplicates(episodes)],
             tasks=tasks,
@@ -267,6 +268,17 @@ def _duplicates(episodes: Sequence[Episode]) -> Iterator[Remark]:
         if first.lineage.member != episode.lineage.member:
             text = "It has the same actions and states as an episode of another member. Both are kept: `exclude` one."
             yield replace(warning("duplicate", text, [episode.source]), detail=f"like {first.source}")
+
+
+def _with_modality(
+    settings: DatasetSettings, offers: Mapping[str, Offer], features: Mapping[str, Feature]
+) -> DatasetSettings:
+    """The groups of joints that the members have, if those agree and their joints stay in place."""
+    named = (one for one in offers.values() if not joint_orders(one.info.features, features))
+    groups = [one.settings.modality for one in named if one.settings.modality != Modality()]
+    if "modality" in settings.model_fields_set or not groups or groups.count(groups[0]) < len(groups):
+        return settings
+    return settings.model_copy(update={"modality": groups[0]})
 
 
 def _is_named_in(modality: bytes, features: Set[str]) -> bool:

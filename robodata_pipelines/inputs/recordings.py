@@ -10,7 +10,7 @@ from robodata_pipelines.build.offer import Episode, Input, Offer, Precedent
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.video_writer import codec_notices
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.gists import with_gists
 from robodata_pipelines.inputs.mapped import (
@@ -29,7 +29,7 @@ from robodata_pipelines.published import format1
 from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.recordings.discovery import Listing, look_again
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS
-from robodata_pipelines.recordings.mapping.candidates import Matching
+from robodata_pipelines.recordings.mapping.candidates import BY_ROW, Matching
 from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Decisions, Sampler
@@ -52,6 +52,7 @@ class RecordingsInput(Input):
     listing: Listing
     settle_seconds: float = 0
     _survey: Survey | None = None
+    _by_row: bool = False
 
     @property
     def has_shared_files(self) -> bool:
@@ -78,7 +79,14 @@ class RecordingsInput(Input):
     def take_in(self, precedent: Precedent, workers: Workers) -> Intake:
         decisions, remarks = self._apply_subfolders(precedent)
         review = Review.read(self.listing.folder, self.listing.reviews)
+        self._by_row = not precedent.force and bool(precedent.of_format_1 or BY_ROW in decisions)
+        decisions |= {BY_ROW: "true"} if self._by_row else {}
         self._survey = self._survey or self._surveyed(precedent, workers)
+        if unread := sorted(self.listing.files.keys() - self._survey.listing.files.keys()) + [
+            one.path for one in self.listing.recordings if self._by_row and one.kind == "bag"
+        ]:
+            text = f"The dataset was published without reading {some(unread, 3)}, and stays so. `force` reads them."
+            remarks.append(notice("older_mapping", text))
         ready, waiting, busy = settle(self._survey, self.settle_seconds)
         reader = StreamReader(self.listing.folder)
         sampler = Sampler(reader, decisions, workers.local)
@@ -89,7 +97,13 @@ class RecordingsInput(Input):
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
         cache = None if precedent.force else precedent.cache
         with_gists(
-            plan, self.settings, lambda one: opening(one.raw.recording), folder, cache, workers, bool(review.decisions)
+            plan,
+            self.settings,
+            lambda one: opening(one.raw.recording),
+            folder,
+            cache,
+            workers,
+            bool(review.decisions) or precedent.has_dropped,
         )
         reviewed = apply_review(plan, review, self.settings.keep_missing)
         plan.remarks += [*remarks, still_written(waiting)]
@@ -97,11 +111,12 @@ class RecordingsInput(Input):
 
     def _surveyed(self, precedent: Precedent, workers: Workers) -> Survey:
         """Opens only the files that changed since the survey in the cache."""
+        listing = self.listing.without_timed() if self._by_row else self.listing
         if precedent.cache is None:
-            return survey(self.listing, self.settings, workers)
+            return survey(listing, self.settings, workers, None, self._by_row)
         file, note = precedent.cache / "survey.json", precedent.cache / INCOMPLETE
         memo = None if precedent.force else load(file.read_if_present(), dict[str, Contents])
-        found = survey(self.listing, self.settings, workers, memo)
+        found = survey(listing, self.settings, workers, memo, self._by_row)
         if found.memo.keys() != (memo or {}).keys():
             file.write_bytes(dump(found.memo, dict[str, Contents]))
         before = load(note.read_if_present(), dict[str, float]) or {}
@@ -152,9 +167,10 @@ class RecordingsInput(Input):
 
     def changed(self, episodes: Sequence[Episode], workers: Workers) -> dict[str, bool]:
         assert self._survey is not None
-        listing = look_again(self.listing, {episode.recording for episode in episodes})
+        listing = look_again(self._survey.listing, {episode.recording for episode in episodes})
         now = {
-            episode.source: episode for episode in survey(listing, self.settings, workers, self._survey.memo).episodes
+            episode.source: episode
+            for episode in survey(listing, self.settings, workers, self._survey.memo, self._by_row).episodes
         }
         before, changed = {episode.source: episode for episode in self._survey.episodes}, {}
         for name in (episode.source for episode in episodes):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from robodata_pipelines.errors import counted
 from robodata_pipelines.published.records import Dropped, Reviewed
-from robodata_pipelines.recordings.identity import take_of
 from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.plan import Plan
 from robodata_pipelines.remarks import Level, concerned, notice, warning
@@ -16,15 +15,18 @@ def apply_review(plan: Plan, review: Review, keeps_missing: bool) -> Reviewed:
     if not review.decisions:
         return Reviewed()
     unusable = concerned(plan.remarks, Level.SET_ASIDE)
-    takes = dict.fromkeys([*plan.excluded, *unusable], "")
-    takes |= {one.raw.source: take_of(one.raw.identity) for one in plan.episodes}
-    decided, kept, dropped, corrected = review.by_episode(takes), [], [], []
+    identities = dict.fromkeys([*plan.excluded, *unusable], "")
+    identities |= {one.raw.source: one.raw.identity for one in plan.episodes}
+    recordings = {one.raw.recording for one in plan.episodes}
+    decided, kept, dropped, corrected = review.by_episode(identities), [], [], []
     for episode in plan.episodes:
         raw, decision = episode.raw, decided.get(episode.raw.source)
         name = raw.original or raw.source
         if decision and decision.decision == "drop":
             plan.excluded[raw.source] = raw.signature
-            dropped.append(Dropped(name, takes[raw.source], episode.length, episode.tasks[0][0], attributes_of(raw)))
+            dropped.append(
+                Dropped(name, identities[raw.source], episode.length, episode.tasks[0][0], attributes_of(raw))
+            )
         elif decision and decision.task:
             kept.append(replace(episode, tasks=((decision.task, episode.length),), task_from=decision.file))
             corrected.append(name)
@@ -36,17 +38,19 @@ def apply_review(plan: Plan, review: Review, keeps_missing: bool) -> Reviewed:
     plan.remarks[:] = [one for one in plan.remarks if one.level != Level.SET_ASIDE or one.episodes[0] not in gone]
     if names := [*(one.source for one in dropped), *sorted(gone)]:
         plan.remarks.append(notice("dropped", f"The review drops {counted(len(names), 'episode')}.", names))
-    for decision, found in review.matches(takes):
+    for decision, found in review.matches(identities):
         name, is_change = decision.folder + decision.source, decision.decision == "drop" or decision.task
         if found or not is_change or name in decided:
             continue
-        if not decision.content and not keeps_missing:
-            text = f"{decision.file}, line {decision.lines.start + 1}: '{decision.source}' names no single episode."
-            plan.remarks.append(warning("unused_entry", f"{text} Write its source as `robodata inspect` lists it."))
-        elif decision.content and takes.get(name) and not keeps_missing:
+        # Where recordings are archived, a name may be that of an episode which is only published now.
+        remark = notice if keeps_missing else warning
+        if not decision.content:
+            text = f"{decision.file}, line {decision.lines.start + 1}: '{decision.source}' names no single recording."
+            plan.remarks.append(remark("unused_entry", f"{text} Write its source as `robodata inspect` lists it."))
+        elif identities.get(name) or (name not in identities and name in recordings):
             text = (
                 f"It has other actions than when {decision.file} decided on it, so that decision is not applied. If it "
-                "was recorded again, delete the entry. If `features` or `rename` changed its action, decide again."
+                "was recorded again, delete the entry. If the settings cut or map it otherwise now, decide again."
             )
-            plan.remarks.append(warning("decision_lapsed", text, [name]))
+            plan.remarks.append(remark("decision_lapsed", text, [name]))
     return Reviewed(tuple(dropped), tuple(corrected))

@@ -14,6 +14,7 @@ from robodata_pipelines.dataset.v2 import MODALITY
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import render
 from robodata_pipelines.settings.files import config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings
 from robodata_pipelines.settings.options import EXPORT_FORMAT, DatasetSettings
@@ -58,4 +59,5 @@ def build_export(origin: Location, target: Location, settings: DatasetSettings, 
     run = replace(run, allow_removal=run.force, follows_source=True, assembly=V2Assembly)
     result = build("export", DatasetInput(origin, target.name, settings, is_quiet=True), [in_v2], target, run)
     # Today's lerobot trains on the source, and refuses this format.
-    return replace(result, modality=modality, train_command=None)
+    remarks = [one for one in result._remarks if one.kind != "untrainable"]
+    return render(replace(result, modality=modality, train_command=None), remarks)

@@ -71,6 +71,12 @@ class Holdout:
             remarks = [warning("no_holdout", text, shared)]
         else:
             remarks = []
+        dropped = {one.identity for one in self._training.reviewed.dropped} if self._training else set()
+        if stale := [one.source for one in held if one.identity in dropped]:
+            text = (
+                f"A review drops it, but {self._place} cannot be empty and still holds it. Do not evaluate with that."
+            )
+            remarks.append(warning("no_holdout", text, stale))
         if self._fraction:
             outcome = f"{self._place} stays as it was" if held else "the held-out side is empty"
             text = f"`holdout: {self._fraction:g}` takes none of the episodes that are there, so {outcome}."

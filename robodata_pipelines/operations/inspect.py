@@ -12,6 +12,7 @@ from PIL import Image
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.build.offer import Precedent
+from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.inputs.lerobot import DatasetInput
@@ -20,8 +21,9 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
-from robodata_pipelines.recordings.model import Attributes, Omission
+from robodata_pipelines.recordings.model import Attributes, Omission, Timing
 from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.timing.report import timings
 from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.files import config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
@@ -56,6 +58,8 @@ class KeyAccount:
     kind: str = ""
     reason: str = ""
     """Why it is left out, if it is."""
+    timing: Timing | None = None
+    """Over all episodes, if it is paired by time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,14 +189,19 @@ def _keys(taken: Intake) -> dict[str, KeyAccount]:
     plan = taken.plan
     planned = {id(one.columns): (one.raw, one.columns) for one in reversed(plan.episodes)}
     episodes = [*reversed(planned.values())] or [(one, ()) for one in taken.found if one.streams][:1]
-    keys: dict[str, KeyAccount] = {}
+    keys, ticks = dict[str, KeyAccount](), timings([one.raw for one in plan.episodes])
     for stream, own in ((stream, own) for raw, own in episodes for stream in raw.streams if stream.key not in keys):
         columns = [column for column in own if any(source.key == stream.key for source in column.inputs)]
         stored = f"{stream.dtype} {list(stream.shape)}" + (f" {stream.form}" if stream.form != "array" else "")
         kind = ", ".join(dict.fromkeys(column.kind for column in columns))
         reason = "" if columns else plan.left_out.get(stream.key, Omission("no episode is usable")).reason
         keys[stream.key] = KeyAccount(
-            stream.key, "text" if stream.form == "text" else stored, [one.name for one in columns], kind, reason
+            stream.key,
+            "text" if stream.form == "text" else stored,
+            [one.name for one in columns],
+            kind,
+            reason,
+            ticks.get(stream.key),
         )
     return keys | {
         key: KeyAccount(key, "", [], reason=why.reason) for key, why in plan.left_out.items() if key not in keys
@@ -257,6 +266,11 @@ def starter_config(inspection: Inspection) -> str:
         *(f"  # - {quoted(one.key)}" for one in carried),
     ]
     lines += ["rename:", *(f"  # {quoted(one.key)}: {quoted(one.features[-1])}" for one in carried)]
+    if lacking := [name for name in (STATE, ACTION) if not any(name in key.features for key in inspection.keys)]:
+        numbers = [key for key in inspection.keys if key.kind == "numeric" or "unusual message" in key.reason]
+        lines += ["", "# These are not evident. Uncomment the keys that each is joined from.", "features:"]
+        for name in lacking:
+            lines += [f"  {name}:", "    from:", *(f"      # - {quoted(one.key)}" for one in numbers)]
     if cameras := [key for key in carried if "camera" in key.kind]:
         lines += ["", "# Check the contact sheet. color_order: rgb or bgr. flip: none, vertical, horizontal or both."]
         lines += ["cameras:", *(f"  # {quoted(one.key)}: {{color_order: rgb, flip: none}}" for one in cameras)]

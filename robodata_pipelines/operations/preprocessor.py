@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from robodata_pipelines import pixels
-from robodata_pipelines.errors import RobodataError, some, storage_faults, suggest
+from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
 from robodata_pipelines.operations.restoring import restored_action
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.published.preparation import PREPARATION, Stage, read_chains
@@ -55,6 +55,11 @@ class Preprocessor:
         if member is not None and member not in chains:
             raise RobodataError(f"{place} has no member '{member}'. {suggest(member, chains)}")
         self._stages, self._functions = chains[next(iter(chains)) if member is None else member], functions or {}
+        if source := self._stages[0].unknown:
+            raise RobodataError(
+                f"{place} was made from '{source}', which does not say how it was made. Build '{source}' again, which "
+                "encodes nothing, and then whatever is made from it."
+            )
 
     @cached_property
     def _plan(self) -> list[Stage]:
@@ -90,6 +95,9 @@ class Preprocessor:
         values = dict(_flat(observation))
         for stage in self._plan:
             if stage.columns:
+                values |= {
+                    key: _by_name(key, values, stage.joints[key]) for key in stage.sources if key in stage.joints
+                }
                 rows = {key: _row(key, values, *stage.sources[key]) for key in stage.sources}
                 values = {column.name: _made(column, rows) for column in stage.columns}
             for name in values.keys() & stage.crops.keys():
@@ -99,8 +107,8 @@ class Preprocessor:
         # Copies, since a camera's driver reuses its buffer and torch refuses negative strides.
         return {name: one if isinstance(one, str) else np.array(one, order="C") for name, one in values.items()}
 
-    def restore_action(self, action: Any) -> dict[str, Array]:
-        """One action, or a chunk of them, by source key and in the robot's own units."""
+    def restore_action(self, action: Any) -> dict[str, Any]:
+        """One action, or a chunk of them, by source key and in the robot's own units. A bag's joints come by name."""
         return restored_action(self._stages, action)
 
 
@@ -134,6 +142,15 @@ def _flat(values: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _flat(value, f"{prefix}{key}/") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
 
 
+def _by_name(key: str, values: Mapping[str, Any], joints: tuple[str, ...]) -> list[Any]:
+    """A list would be in the robot's order, which the dataset does not have."""
+    if lacking := [joint for joint in joints if f"{key}/{joint}" not in values]:
+        raise RobodataError(
+            f"Pass '{key}' as a dict by joint, such as dict(zip(msg.name, msg.position)). It lacks {some(lacking)}."
+        )
+    return [values[f"{key}/{joint}"] for joint in joints]
+
+
 def _row(key: str, values: Mapping[str, Any], shape: tuple[int, ...], dtype: str) -> Array:
     """One key's value, as the recordings held it."""
     if key not in values:
@@ -146,13 +163,22 @@ def _row(key: str, values: Mapping[str, Any], shape: tuple[int, ...], dtype: str
     except (ValueError, TypeError, RuntimeError, RobodataError) as error:
         raise RobodataError(f"'{key}' is no array of numbers, and no JPEG or PNG ({error}).") from None
     # Floats in place of bytes would be a picture in another range.
-    is_other = row.dtype.kind not in "biuf" or (len(shape) > 1 and (row.dtype.kind == "f") != dtype.startswith("float"))
+    is_other = row.dtype.kind not in "biuf" or (len(shape) > 1 and _sort_of(row.dtype) != _sort_of(np.dtype(dtype)))
     if is_other or [side for side in row.shape if side != 1] != [side for side in shape if side != 1]:
         raise RobodataError(
             f"'{key}' is {row.dtype} {list(row.shape)}, but it was recorded as {dtype} {list(shape)}. Pass it as the "
             "recorder got it."
         )
-    return exact_cast(row.reshape(shape), dtype, key)
+    try:
+        return exact_cast(row.reshape(shape), dtype, key)
+    except BadEpisodeError:
+        raise RobodataError(
+            f"'{key}' was recorded as {dtype}, which cannot hold these values. Check its unit."
+        ) from None
+
+
+def _sort_of(dtype: np.dtype[Any]) -> str:
+    return dtype.kind.replace("u", "i")
 
 
 def _made(column: Column, rows: Mapping[str, Array]) -> Any:
@@ -162,4 +188,11 @@ def _made(column: Column, rows: Mapping[str, Array]) -> Any:
         return rows[column.inputs[0].key]
     streams = {key: Stream(key, "", key, 1, row.shape, row.dtype.name) for key, row in rows.items()}
     reading = Reading(_OneRow(rows), streams, 1, 1, False)
-    return reading.values(column, range(1))[0] if column.kind == "numeric" else next(reading.pictures(column, range(1)))
+    try:
+        (made,) = reading.values(column, range(1)) if column.kind == "numeric" else reading.pictures(column, range(1))
+    except BadEpisodeError as error:
+        # What follows the cause is advice for a recording.
+        raise RobodataError(f"'{column.name}' cannot be made: {str(error).partition('. ')[0]}.") from None
+    if reading.warnings:
+        raise RobodataError(f"'{column.inputs[0].key}' was recorded in 0..255, but this picture is in 0..1. Scale it.")
+    return made

@@ -12,23 +12,33 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.published.preparation import Stage
 
 
-def restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Array]:
+def restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:
     last = next(stage for stage in reversed(stages) if stage.columns)
-    if not (shape := next((column.shape for column in last.columns if column.name == ACTION), None)):
+    shapes = {column.name: column.shape for column in last.columns}
+    # openpi's name for it.
+    feature = ACTION if ACTION in shapes else "actions"
+    if not (shape := shapes.get(feature)):
         raise RobodataError("The dataset has no action to restore.")
     try:
         given = np.asarray(action, np.float64)
     except (ValueError, TypeError, RuntimeError) as error:
         raise RobodataError(f"The action is no array of numbers ({error}).") from None
-    if given.shape[-len(shape) :] != shape or not np.isfinite(given).all():
-        raise RobodataError(f"An action has finite numbers in the shape {list(shape)}. This has {list(given.shape)}.")
-    values = {ACTION: given.reshape(-1, *shape)}
+    if given.shape[-len(shape) :] != shape or not given.size:
+        raise RobodataError(f"An action has the shape {list(shape)}. This has {list(given.shape)}.")
+    if not np.isfinite(given).all():
+        raise RobodataError("The action holds NaN or infinity, which no robot may be sent. Check the policy.")
+    values = {feature: given.reshape(-1, *shape)}
     for stage in reversed(stages):
         values |= {name: values[name][..., np.argsort(order)] for name, order in stage.orders.items() if name in values}
         values = _sources(stage, values) if stage.columns else values
-    recorded, lead = next(stage for stage in stages if stage.columns).sources, given.shape[: -len(shape)]
+    first, lead = next(stage for stage in stages if stage.columns), given.shape[: -len(shape)]
+    restored = {
+        key: _as_recorded(key, one, first.sources[key][1]).reshape(*lead, *first.sources[key][0])
+        for key, one in values.items()
+    }
     return {
-        key: _as_recorded(key, one, recorded[key][1]).reshape(*lead, *recorded[key][0]) for key, one in values.items()
+        key: dict(zip(first.joints[key], np.moveaxis(one, -1, 0), strict=True)) if key in first.joints else one
+        for key, one in restored.items()
     }
 
 
@@ -55,11 +65,10 @@ def _sources(stage: Stage, values: dict[str, Array]) -> dict[str, Array]:
 
 
 def _as_recorded(key: str, values: Array, dtype: str) -> Array:
-    if dtype.startswith("float"):
-        return values.astype(dtype)
     if dtype == "bool":
         return values > 0.5
+    limits, values = (np.finfo(dtype), values) if dtype.startswith("float") else (np.iinfo(dtype), np.rint(values))
     # A cast would wrap around, and send the robot to the other end of its range.
-    if ((rounded := np.rint(values)) < np.iinfo(dtype).min).any() or (rounded > np.iinfo(dtype).max).any():
+    if (values < limits.min).any() or (values > limits.max).any():
         raise RobodataError(f"The action gives '{key}' a value outside the {dtype} that it was recorded as. Clip it.")
-    return rounded.astype(dtype)
+    return values.astype(dtype)

@@ -17,7 +17,7 @@ from robodata_pipelines.dataset.metadata import EPISODES, STATS, Stats, with_epi
 from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import read_table
-from robodata_pipelines.errors import some, storage_faults
+from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.operations.remembered import remembered
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.published.manifest import (
@@ -88,7 +88,7 @@ def stats(
         with suppress(DamagedManifestError):
             manifest = read_root(opened.root)
         below = remembered("stats", location, manifest)
-        is_size = isinstance(relative_actions, int) and relative_actions > 0
+        is_size = type(relative_actions) is int and relative_actions > 0
         choice = arguments(relative_actions={"chunk_size": relative_actions} if is_size else relative_actions).values
         options = resolve_settings(None, settings, arguments(stats={**given.values, **choice}), below=below).stats
         job = StatsJob(location, options, workers, scheduler, progress, chooser="command" if choice else "settings")
@@ -142,6 +142,12 @@ class StatsJob:
         found = relative_in(dataset, manifest)
         return found, manifest.relative_from if manifest and manifest.relative_actions == found else "command"
 
+    def _is_new_choice(self, dataset: Dataset) -> bool:
+        with suppress(DamagedManifestError):
+            chosen = self.options.relative_actions
+            return self.options.chooses_actions and chosen != relative_in(dataset, read_root(dataset.root))
+        return False
+
     def measure(
         self, dataset: MendedDataset, known: measuring.Summaries | None = None, manifest: ManifestRoot | None = None
     ) -> Measurement:
@@ -151,6 +157,7 @@ class StatsJob:
         extra = [name for name in dataset.spoiled_stats if name in measuring.measurable(dataset) and name not in names]
         stored = {} if self.incomplete or self.options.features else dataset.stored_stats or {}
         indices = [name for name in INDEX_COLUMNS if name in stored and is_wrong_index(dataset, name, stored[name])]
+        extra += [ACTION] * (ACTION not in names + extra and self._is_new_choice(dataset))
         names = [name for name in names + extra + indices if name not in dataset.absent_videos]
         for path, file in manifest.files.items() if manifest else ():
             is_decoded = path in dataset.files and path.startswith(tuple(f"videos/{name}/" for name in names))
@@ -173,7 +180,10 @@ class StatsJob:
             measurement.features[name] = replace(found, whole=whole, episodes=episodes)
         text = "has no statistics from this run, because its videos are missing. Download them, and run again."
         measurement.remarks += [about(name, warning("no_videos", text)) for name in sorted(dataset.absent_videos)]
-        measurement.remarks += [*dataset.remarks, *_about_spoiled(extra, "they were recomputed too")]
+        measurement.remarks += [
+            *dataset.remarks,
+            *_about_spoiled([one for one in extra if one in dataset.spoiled_stats], "they were recomputed too"),
+        ]
         return measurement
 
     def refresh(
@@ -200,6 +210,11 @@ class StatsJob:
             return self._new_version(store, dataset, published, measurement, keep_versions)
 
     def _in_place(self, dataset: MendedDataset, *remarks: Remark) -> StatsResult:
+        if (chosen := self.options.relative_actions) and chosen.chunk_size == 1:
+            raise RobodataError(
+                "Chunks of 1 could not be told from absolute actions later, since this dataset keeps no note of that. "
+                "Make a copy with `robodata convert` first."
+            )
         measurement = self.measure(dataset)
         measurement.remarks += remarks
         clear_partial_files(dataset.root / "meta")
@@ -210,7 +225,12 @@ class StatsJob:
         self, store: Store, dataset: Dataset, published: Published, measurement: Measurement, keep: int | None
     ) -> StatsResult:
         manifest, stored = published.manifest, dataset.stored_stats
-        if stored and published.is_sound(STATS) and _is_stored(dataset, stored, measurement):
+        if (
+            stored
+            and published.is_sound(STATS)
+            and not self._is_new_choice(dataset)
+            and _is_stored(dataset, stored, measurement)
+        ):
             measurement.remarks.append(
                 notice("unchanged", "The values are unchanged, so no new version was published.")
             )

@@ -45,7 +45,7 @@ def _archived(steps: Steps) -> str:
 
 @dg.asset(partitions_def=datasets, group_name=GROUP, kinds={"python"})
 def raw_recordings(context: dg.AssetExecutionContext, lab: Lab) -> Result:
-    """The HDF5 and zarr episodes in the raw folder, and the feature that each key becomes."""
+    """The episodes in the raw folder, and the feature that each key becomes."""
     with steps_of(context, lab) as steps:
         dataset, previous = steps.dataset, None
         prune(context.instance, DATASETS, dataset.key, steps.lab.settings.keep_runs_days)

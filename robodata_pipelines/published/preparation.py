@@ -24,8 +24,12 @@ class Stage:
     columns: tuple[Column, ...] = ()
     sources: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
     """The shape and the type of each key that the columns read."""
+    joints: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For the keys whose joints were matched by name: those names, in our order."""
     crops: dict[str, dict[str, Any]] = field(default_factory=dict)
     orders: dict[str, list[int]] = field(default_factory=dict)
+    unknown: str = ""
+    """The name of a source that robodata made without noting how."""
 
 
 Chains = Mapping[str, tuple[Stage, ...]]
@@ -49,7 +53,10 @@ def mapping_stage(columns: Iterable[Column], streams: Iterable[Stream]) -> Stage
 
     own = tuple(map(portable, columns))
     keys = {source.key for column in own for source in column.inputs}
-    return Stage(own, {stream.key: (stream.shape, stream.dtype) for stream in streams if stream.key in keys})
+    read = [stream for stream in streams if stream.key in keys]
+    return Stage(
+        own, {one.key: (one.shape, one.dtype) for one in read}, {one.key: one.names for one in read if one.is_by_name}
+    )
 
 
 def followed_by(chains: Chains, stage: Stage) -> Chains:

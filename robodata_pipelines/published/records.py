@@ -112,17 +112,13 @@ class EpisodeRecord:
         traits = self.parts[TABLE].traits
         return self.lineage.identity or (traits.identity if traits else "")
 
-    @property
-    def take(self) -> str:
-        return take_of(self.identity)
-
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
     """An episode that a review has dropped, as far as the review page needs it to offer it again."""
 
     source: str
-    take: str
+    identity: str
     length: int
     task: str
     attributes: Attributes = field(default_factory=dict)

@@ -13,7 +13,7 @@ from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, sugg
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import discover
-from robodata_pipelines.recordings.mapping.alignment import align, not_per_step
+from robodata_pipelines.recordings.lengths import align, not_per_step
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import survey

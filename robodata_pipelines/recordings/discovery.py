@@ -2,24 +2,26 @@
 
 import json
 import posixpath
-import re
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from natsort import natsort_keygen, ns
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.formats import ending, stem
+from robodata_pipelines.recordings.formats import CONTAINERS, ending, stem
+from robodata_pipelines.recordings.formats.bags.container import BagContainer
+from robodata_pipelines.recordings.formats.bags.parts import is_rosbag2
 from robodata_pipelines.recordings.formats.zarr_arrays import ZARR_GROUP_FILES
+from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video, videos_beside
 from robodata_pipelines.settings.decisions import is_review, review_beside
 from robodata_pipelines.settings.files import SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
 MAX_FOLDER_DEPTH = 32
-SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
 _LEROBOT_INFO = "meta/info.json"
 _HDF5_MAGIC = b"\x89HDF"
 _NOT_UTF8 = "its name is not valid UTF-8, so no manifest can hold it. Rename it"
@@ -33,10 +35,10 @@ def natural(name: str) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class Recording:
-    """A file or zarr folder that may hold episodes. Its signature changes whenever its content may have."""
+    """A file or folder that may hold episodes. Its signature changes whenever its content may have."""
 
     path: str
-    kind: Literal["file", "zarr", "zip"]
+    kind: Literal["file", "zarr", "zip", "bag"]
     signature: str
     modified: float
     size: int = 0
@@ -69,8 +71,25 @@ class Listing:
         beside = {review_beside(one.path) for one in self.recordings}
         return [path for path in self.files if is_review(path) or path in beside]
 
+    @cached_property
+    def videos(self) -> dict[str, list[Video]]:
+        """By recording: those that are its cameras, if it holds one episode."""
+        return videos_beside([one.path for one in self.recordings], self.files)
+
+    def footage(self, recording: str) -> dict[str, Entry]:
+        """Those videos, and their files of times."""
+        return {
+            path: self.files[path] for one in self.videos.get(recording, ()) for path in (one.path, *one.time_files)
+        }
+
+    def without_timed(self) -> "Listing":
+        """As it was seen before bags, and videos beside any recording, were read."""
+        footage = {one.path for own in self.videos.values() for one in own}
+        files = {path: entry for path, entry in self.files.items() if path not in footage}
+        return replace(self, recordings=[one for one in self.recordings if one.kind != "bag"], files=files)
+
     def _side_files(self) -> dict[str, Entry]:
-        reviews = set(self.reviews)
+        known = {*self.reviews, *(path for recording in self.videos for path in self.footage(recording))}
         roots = tuple(f"{root}/".lstrip("/") for root in self.lerobot_roots)
         return {
             path: entry
@@ -80,7 +99,7 @@ class Listing:
                 path.lower().endswith((".json", *(f"/{name}" for name in SETTINGS_FILES)))
                 or SIDE_VIDEO.search(path)
                 or path.startswith(roots)
-                or path in reviews
+                or path in known
             )
         }
 
@@ -113,14 +132,14 @@ def discover(source: Location) -> Listing:
     """`source` is a recording or a folder of them."""
     entry = require(source)
     children = source.children() if entry.is_dir else {}
-    if entry.is_dir and not _is_zarr(source.name, children):
+    if entry.is_dir and not _is_zarr(source.name, children) and not is_rosbag2(source.name, children):
         listing = Listing(source)
         _Search(listing).enter("", children, {source.resolved()})
         listing.recordings.sort(key=lambda recording: natural(recording.path))
         return listing
     listing = Listing(source.parent)
     if entry.is_dir:
-        listing.recordings.append(_zarr_recording(source.name, source, children))
+        listing.recordings.append(_folder_recording(source.name, source, children))
         videos = {f"videos/{path}": video for path, video in (source.parent / "videos").walk().items()}
         listing.files |= {path: video for path, video in videos.items() if not video.is_link}
     elif ending(source.name) or source.read_bytes(0, 4) == _HDF5_MAGIC:
@@ -128,6 +147,11 @@ def discover(source: Location) -> Listing:
     for path in (*sidecar_paths(source.name), review_beside(source.name)):
         if ".." not in path and (sidecar := (source.parent / path).entry()):
             listing.files[path] = sidecar
+    around, own = source.parent.children(), stem(source.name)
+    files = {name: one for name, one in around.items() if not one.is_dir and name.startswith(own) and not ending(name)}
+    files |= {f"{own}/{path}": one for path, one in (source.parent / own).walk().items()} if own != source.name else {}
+    neighbours = Listing(source.parent, [Recording(name, "file", "", 0) for name in around if ending(name)], files)
+    listing.files |= {path: one for path, one in neighbours.footage(source.name).items() if not one.is_link}
     return listing
 
 
@@ -136,12 +160,18 @@ def look_again(listing: Listing, paths: Collection[str]) -> Listing:
     folder, recordings = listing.folder, []
     for old in (recording for recording in listing.recordings if recording.path in paths):
         if (entry := (folder / old.path).entry()) and entry.is_dir:
-            recordings.append(_zarr_recording(old.path, folder / old.path, (folder / old.path).children()))
+            recordings.append(_folder_recording(old.path, folder / old.path, (folder / old.path).children()))
         elif entry:
             recordings.append(_file_recording(old.path, entry))
-    sidecars = {sidecar for path in paths for sidecar in sidecar_paths(path)}
+    sidecars = {sidecar for path in paths for sidecar in (*sidecar_paths(path), *listing.footage(path))}
     files = {path: (folder / path).entry() for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)}
-    return Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})
+    again = Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})
+    # Whose they are depends on the other recordings too.
+    again.videos = {
+        path: [one for one in listing.videos.get(path, ()) if {one.path, *one.time_files} <= again.files.keys()]
+        for path in paths
+    }
+    return again
 
 
 def sidecar_paths(recording: str) -> list[str]:
@@ -158,12 +188,17 @@ def _is_zarr(name: str, children: dict[str, Entry]) -> bool:
 
 
 def _file_recording(path: str, entry: Entry) -> Recording:
+    is_bag, is_zip = CONTAINERS.get(ending(path)) is BagContainer, path.lower().endswith(".zip")
     return Recording(
-        path, "zip" if path.lower().endswith(".zip") else "file", entry.signature, entry.modified, entry.size
+        path, "bag" if is_bag else "zip" if is_zip else "file", entry.signature, entry.modified, entry.size
     )
 
 
-def _zarr_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
+def _folder_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
+    if is_rosbag2(location.name, children):
+        parts = [(name, one) for name, one in children.items() if not one.is_dir and not is_hidden(name)]
+        signature, size = fingerprint({name: one.signature for name, one in parts}), sum(one.size for _, one in parts)
+        return Recording(path, "bag", signature, max(one.modified for _, one in parts), size)
     entries = _zarr_metadata(location, children, 0)
     signature = fingerprint({name: entry.signature for name, entry in entries.items()})
     return Recording(path, "zarr", signature, max((entry.modified for entry in entries.values()), default=0))
@@ -237,8 +272,8 @@ class _Search:
                 continue
             inner = self._known[path] if path in self._known else location.children()
             before = len(listing.recordings)
-            if _is_zarr(name, inner):
-                listing.recordings.append(_zarr_recording(path, location, inner))
+            if _is_zarr(name, inner) or is_rosbag2(name, inner):
+                listing.recordings.append(_folder_recording(path, location, inner))
             else:
                 self.enter(f"{path}/", inner, above | {location.resolved()})
             zarr_seen = zarr_seen or any(found.kind == "zarr" for found in listing.recordings[before:])

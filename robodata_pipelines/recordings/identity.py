@@ -29,9 +29,9 @@ def identity_of(signals: list[Array]) -> str:
         rows = [np.sort(np.nan_to_num(signal.astype("<f4")) + np.float32(0), axis=1) for signal in signals]
     words = [Hasher(one.tobytes()).hexdigest()[:16] for one in rows]
     first = next((word for word, one in zip(words, rows, strict=True) if (one != one[0]).any()), words[0])
-    return f"{first} {fingerprint(words)[:16]}"
+    return f"{first}-{fingerprint(words)[:16]}"
 
 
 def take_of(identity: str) -> str:
-    """The word that decides an episode's side of a holdout, and that a review's decision follows."""
-    return identity.partition(" ")[0]
+    """Its first word, which decides the side of a holdout."""
+    return identity.partition("-")[0]

@@ -45,6 +45,8 @@ def apparent_kind(stream: Stream) -> Kind:
     if stream.form == "text":
         return "text"
     picture = geometry(stream.shape)
+    if picture and stream.role == "camera" and picture.channels == 1 and stream.dtype != "uint8":
+        return "depth"
     leaf = stream.key.rsplit("/", 1)[-1]
     if picture is None or (_NUMBERS.search(leaf) and stream.form == "array" and stream.dtype != "uint8"):
         return "numeric"
@@ -52,7 +54,7 @@ def apparent_kind(stream: Stream) -> Kind:
     if _DEPTH.search(stream.key) and picture.channels == 1 and side > 1 and not LABEL_WORDS.search(leaf):
         return "depth"
     has_channels = len(stream.shape) == 3
-    if _PICTURE.search(stream.key):
+    if _PICTURE.search(stream.key) or stream.role == "camera":
         smallest = 1 if has_channels else 2 if is_bytes else 8
     else:
         smallest = 4 if is_bytes and has_channels else 8 if _CAMERA.search(stream.key) else 16

@@ -7,9 +7,12 @@ from typing import Literal
 
 import numpy as np
 
+from robodata_pipelines.recordings.row_map import RowMap
 from robodata_pipelines.remarks import Remark
 
 Form = Literal["array", "encoded", "text", "video"]
+TopicRole = Literal["", "camera", "joint state", "joint command", "sensor", "command", "other", "other command"]
+"""What a stream of a bag is, by its message's type and its topic's name. The last two are of unusual types."""
 
 
 Attributes = dict[str, bool | int | float | str]
@@ -26,6 +29,21 @@ class Omission:
 
 
 DROPPED = Omission("`drop` names it", is_expected=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """How a stream ticks, and how old its samples are in the rows. `offset_ms` is how late it begins."""
+
+    rate_hz: float
+    jitter_ms: float
+    longest_gap_ms: float
+    offset_ms: float
+    mean_age_ms: float
+    max_age_ms: float
+    repeated: int
+    skipped: int
+    """Both count pictures, and are 0 for any other stream."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +75,21 @@ class Stream:
     """For video: the presentation time of the frame that belongs to each row."""
     seconds: float = 0
     """For a video of a LeRobot dataset: the time of the first row in its file."""
+    is_embedded: bool = False
+    """For video: whether it lies as bytes in the array at `path`."""
+    role: TopicRole = ""
+    alias: str = ""
+    """For a camera in a bag: its topic without the words that all such topics have."""
+    is_by_name: bool = False
+    """Whether its messages name their joints, so that the order of its values is ours and not the robot's."""
+    timing: Timing | None = None
+    row_map: RowMap | None = None
+    quaternions: tuple[int, ...] = ()
+    """These three are set once it is paired by time. `rows` then counts the episode's."""
+
+    @property
+    def short_key(self) -> str:
+        return self.alias or self.key
 
     @property
     def row_bytes(self) -> int:
@@ -139,5 +172,7 @@ class Contents:
     linked_files: tuple[str, ...] = ()
     is_held_open: bool = False
     """Whether its recorder has marked it as open for writing."""
+    is_unfinished: bool = False
+    """Whether the `problem` is that it was not closed, as is the case while it is recorded."""
     was_interrupted: bool = False
     """Whether the `problem` is that its worker died or ran out of time."""

@@ -1,6 +1,7 @@
 """Says what the rows of a stored array are: numbers, text, encoded pictures, or nothing that can be carried."""
 
 import posixpath
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from robodata_pipelines.recordings.facts import name_list, single_value, unit_of
 from robodata_pipelines.recordings.formats.container import Stored, Tree
 from robodata_pipelines.recordings.model import Omission, Stream
 from robodata_pipelines.recordings.streams import StreamReader, row_bytes
+from robodata_pipelines.recordings.topics import short_key
 
 _SMALLEST_PICTURE_FILE = 60
 _SENSOR_SIZES = ((480, 640), (720, 1280), (1080, 1920), (480, 848), (360, 640), (240, 320))
@@ -35,10 +37,26 @@ def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[st
         unwritten=stored.unwritten,
         names=next(filter(None, names), ()),
         unit=unit_of(attrs.get("unit") or attrs.get("units") or attrs.get("depth_unit")),
+        role=tree.roles.get(path, ""),
+        alias=short_key(key) if tree.roles.get(path) == "camera" else "",
+        is_by_name=path in tree.by_name,
     )
     members = {replace(base, key=f"{key}/{name}", member=name): stored.dtype[name] for name in stored.dtype.names or ()}
     typed = {one.key: _typed(one, dtype, stored, reader) for one, dtype in (members or {base: stored.dtype}).items()}
     return {name: Omission(one) if isinstance(one, str) else one for name, one in typed.items()}
+
+
+def holds_video(stored: Stored, reader: StreamReader) -> bool:
+    """Whether an array is one whole mp4: a row of bytes, or a single opaque value."""
+    is_row = stored.dtype == np.uint8 and len(stored.shape) == 1 and stored.rows > _SMALLEST_PICTURE_FILE
+    if is_row:
+        return next(reader.container(stored.file).blocks(stored.path, 0, 8))[4:8].tobytes() == b"ftyp"
+    is_lump = stored.shape in ((), (1,)) and (
+        stored.dtype.kind == "O" or stored.dtype.itemsize > _SMALLEST_PICTURE_FILE
+    )
+    with suppress(TypeError, ValueError):
+        return is_lump and reader.container(stored.file).content(stored.path)[4:8] == b"ftyp"
+    return False
 
 
 def _typed(stream: Stream, dtype: np.dtype[Any], stored: Stored, reader: StreamReader) -> Stream | str:

@@ -127,6 +127,16 @@ def is_clock(key: str) -> bool:
     return bool(_words(r"(^|[/._])(time|times|time_?stamps?|stamp|t)(_[num]?s|_secs?)?$").search(key))
 
 
+@lru_cache(4096)
+def clock_owner(key: str) -> str | None:
+    """For a clock: the key or the group that its name says it times, which may be empty. None for any other key."""
+    if found := re.fullmatch(r"(.*/)?time_?stamps?/(.+)", key, re.IGNORECASE):
+        return (found[1] or "") + found[2]
+    words = r"(?:time_?stamps?|times?|stamps?|ts|t)(?:_(?:[num]?s|secs?))?"
+    found = re.fullmatch(rf"(?:(.*?)[/._])?{words}(_\d+)?", key, re.IGNORECASE)
+    return found and (found[1] or "") + (found[2] or "" if found[1] else "")
+
+
 def is_tally(key: str, dtype: str) -> bool:
     """Whether an array is a clock or a counter. One of floats that is called `index` is a finger."""
     return is_clock(key) or (bool(_COUNTER.search(key)) and not dtype.startswith("float"))

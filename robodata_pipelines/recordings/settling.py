@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing
+from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.kinds import is_vital
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.survey import Survey
+from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO
 
 INCOMPLETE = "incomplete.json"
 """In an output's cache: what `watch_chunks` returned last."""
+_UNFINISHED_SECONDS = 20
+"""A bag without its end counts as being recorded until it has been quiet for this long."""
 
 
 def is_quiet(modified: float, seconds: float, now: float) -> bool:
@@ -31,9 +34,11 @@ def settle(survey: Survey, seconds: float) -> tuple[Survey, list[str], set[str]]
     now, waiting, busy, ready = time.time(), [], set(), dict(survey.contents)
     videos = [entry.modified for path, entry in survey.listing.files.items() if SIDE_VIDEO.search(path)]
     for recording in survey.listing.recordings:
-        times = [recording.modified, *(videos if recording.kind != "file" else ())]
+        times = [recording.modified, *(videos if recording.kind in ("zarr", "zip") else ())]
+        times += [entry.modified for entry in survey.listing.footage(recording.path).values()]
         contents = ready.get(recording.path)
-        if not contents or (not contents.is_held_open and all(is_quiet(modified, seconds, now) for modified in times)):
+        patience = max(seconds, _UNFINISHED_SECONDS) if contents and contents.is_unfinished else seconds
+        if not contents or (not contents.is_held_open and all(is_quiet(modified, patience, now) for modified in times)):
             continue
         complete = [number for number, episode in enumerate(contents.episodes) if _looks_complete(episode)]
         settled = set(complete[:-1])

@@ -1,6 +1,8 @@
 """Reads the rows of streams, keeping the files in use open."""
 
+import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +11,14 @@ from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats import CONTAINERS, ending
+from robodata_pipelines.recordings.formats.bags.parts import is_rosbag2
 from robodata_pipelines.recordings.formats.container import Container, plain
-from robodata_pipelines.recordings.formats.side_videos import read_frames
+from robodata_pipelines.recordings.formats.side_videos import VideoFile, read_frames
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.row_map import RowMap, blended
 from robodata_pipelines.storage.location import Location
+
+_BLOCK_BYTES = 4 << 20
 
 
 class StreamReader:
@@ -41,9 +47,11 @@ class StreamReader:
 
     def container(self, file: str) -> Container:
         if file not in self._open:
-            # Whatever its name, a folder is zarr, and a file that discovery took for its first bytes is HDF5.
-            entry = (self.folder / file).entry()
-            kind = CONTAINERS[".zarr" if entry and entry.is_dir else ending(file) or ".hdf5"]
+            # Whatever its name, any other folder is zarr, and a file that discovery took for its first bytes is HDF5.
+            location = self.folder / file
+            is_folder = (entry := location.entry()) and entry.is_dir
+            is_bag = is_folder and is_rosbag2(location.name, location.children())
+            kind = CONTAINERS[".db3" if is_bag else ".zarr" if is_folder else ending(file) or ".hdf5"]
             self._open[file] = kind(self.folder, file, self.container)
         return self._open[file]
 
@@ -53,7 +61,10 @@ class StreamReader:
             return
         if stream.form == "video":
             stamps = [stream.frame_stamps[row] for row in rows]
-            yield from (frame[None] for frame in read_frames(self.folder / stream.file, stamps))
+            yield from (frame[None] for frame in read_frames(self.video(stream), stamps))
+            return
+        if stream.row_map:
+            yield from self._paired(stream, stream.row_map, rows)
             return
         position = 0
         start, stop = stream.start + rows[0], stream.start + rows[-1] + 1
@@ -62,6 +73,30 @@ class StreamReader:
             position += len(block)
             if len(wanted):
                 yield wanted[stream.member] if stream.member else wanted
+
+    def video(self, stream: Stream) -> VideoFile:
+        file = self.folder / stream.file
+        if not stream.is_embedded:
+            return VideoFile(f"{file.parent.name}/{file.name}", file.open)
+        return VideoFile(f"'{stream.key}'", lambda: io.BytesIO(self.container(stream.file).content(stream.path)))
+
+    def _paired(self, stream: Stream, row_map: RowMap, rows: range) -> Iterator[Array]:
+        wanted = row_map.rows[rows.start : rows.stop : rows.step]
+        if not row_map.shares:
+            yield from self._taken(stream, wanted)
+            return
+        shares = row_map.weights[rows.start : rows.stop : rows.step]
+        before, after = (np.concatenate(list(self._taken(stream, one))) for one in (wanted, wanted + (shares > 0)))
+        yield blended(before, after, shares, stream.quaternions)
+
+    def _taken(self, stream: Stream, wanted: Array) -> Iterator[Array]:
+        """The stored rows with these numbers, which never fall but may repeat."""
+        position, stored = int(wanted[0]), replace(stream, row_map=None)
+        for block in self.blocks(stored, range(position, int(wanted[-1]) + 1)):
+            first, last = np.searchsorted(wanted, (position, position + len(block)))
+            size = max(len(block), _BLOCK_BYTES * len(block) // block.nbytes)
+            yield from (block[wanted[at : min(at + size, last)] - position] for at in range(first, last, size))
+            position += len(block)
 
     def values(self, stream: Stream, rows: range) -> Array:
         """The rows as one array, with pictures decoded and text as str."""

@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, sidecar_paths
+from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
 from robodata_pipelines.recordings.formats.container import (
     HeldOpenError,
     NotARecordingError,
+    UnfinishedError,
     reading,
 )
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.surveyor import Surveyor
+from robodata_pipelines.recordings.timing.episode import named_keys
+from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video
 from robodata_pipelines.release import release
 from robodata_pipelines.remarks import INTERRUPTED, notice, warning
 from robodata_pipelines.settings.options import DatasetSettings
@@ -23,7 +26,7 @@ from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allow
 
 _FILE_BYTES = 10_000
 """What looking at one more file counts as, for the time limit."""
-_SURVEYED = ("split_on", "episode_length", "length_tolerance", "drop", "fps")
+_SURVEYED = ("split_on", "episode_length", "length_tolerance", "drop", "fps", "align")
 
 
 @dataclass
@@ -41,23 +44,41 @@ class Survey:
 
 
 def survey(
-    listing: Listing, settings: DatasetSettings, workers: Workers, memo: Mapping[str, Contents] | None = None
+    listing: Listing,
+    settings: DatasetSettings,
+    workers: Workers,
+    memo: Mapping[str, Contents] | None = None,
+    by_row: bool = False,
 ) -> Survey:
+    """`by_row` is for a dataset from before streams were paired by time. It stays so unless `align` is set."""
     found, keys, tasks = Survey(listing), {}, []
     videos: dict[str, dict[str, Entry]] = defaultdict(dict)
     for path, entry in listing.files.items():
         if video := SIDE_VIDEO.search(path):
             videos[path[: video.start()]][path] = entry
     neighbours = Counter(posixpath.dirname(recording.path) for recording in listing.recordings)
-    narrowed = {id(one): one.only(*_SURVEYED) for one in (settings, *settings._folders.values())}
+    narrowed = {id(one): one.only(*_SURVEYED, "rename", "features") for one in (settings, *settings._folders.values())}
+    if by_row:
+        narrowed = {key: one if one.align else one.model_copy(update={"align": False}) for key, one in narrowed.items()}
+    marks = {
+        id(one): [one.given("fps"), named_keys(one), one.model_dump(mode="json", include={*_SURVEYED})]
+        for one in narrowed.values()
+    }
     for recording in listing.recordings:
         folder, own = posixpath.dirname(recording.path), narrowed[id(settings.at(recording.path))]
         files = {path: listing.files[path] for path in sidecar_paths(recording.path) if path in listing.files}
         files |= videos[folder] if neighbours[folder] == 1 else {}
+        files |= listing.footage(recording.path)
         chunks = (listing.folder / recording.path).walk() if recording.kind == "zarr" else {}
         sized = replace(recording, size=recording.size + sum(entry.size + _FILE_BYTES for entry in chunks.values()))
         shares_videos = neighbours[folder] > 1 and bool(videos[folder])
-        task = _SurveyTask(sized, Listing(listing.folder, [recording], files), own, shares_videos)
+        task = _SurveyTask(
+            sized,
+            Listing(listing.folder, [recording], files),
+            own,
+            shares_videos,
+            None if by_row else listing.videos.get(recording.path, []),
+        )
         signatures = [{path: entry.signature for path, entry in group.items()} for group in (files, chunks)]
         key = fingerprint(
             release(),
@@ -65,8 +86,8 @@ def survey(
             recording.signature,
             signatures,
             shares_videos,
-            own.given("fps"),
-            [getattr(own, name) for name in _SURVEYED],
+            by_row,
+            marks[id(own)],
         )
         keys[recording.path], known = key, (memo or {}).get(key)
         found.contents[recording.path] = known or Contents()
@@ -93,6 +114,8 @@ class _SurveyTask(SourceTask[Contents]):
     listing: Listing
     settings: DatasetSettings
     shares_videos: bool
+    videos: list[Video] | None
+    """None if no video is to be read but a buffer's."""
 
     @property
     def subject(self) -> str:
@@ -109,9 +132,13 @@ class _SurveyTask(SourceTask[Contents]):
         try:
             with StreamReader(self.listing.folder) as reader, reading("the file"):
                 tree = reader.container(path).tree()
-                return Surveyor(self.recording, self.listing, self.settings, reader, tree).contents(self.shares_videos)
+                return Surveyor(self.recording, self.listing, self.settings, reader, tree, self.videos).contents(
+                    self.shares_videos
+                )
         except HeldOpenError as error:
             return Contents(notices=(warning("held_open", f"It waits, because {error}.", [path]),), is_held_open=True)
+        except UnfinishedError as error:
+            return Contents(problem=str(error), is_unfinished=True)
         except NotARecordingError as error:
             if ".zarr" in path.lower():
                 raise

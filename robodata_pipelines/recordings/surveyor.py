@@ -17,16 +17,18 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import layouts, roles
-from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, sidecar_paths
+from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS, TASK_KEYS, FactFinder, Note, single_value
-from robodata_pipelines.recordings.formats import side_videos
+from robodata_pipelines.recordings.footage import Footage
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, Tree
 from robodata_pipelines.recordings.kinds import is_vital, may_be_vital
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
 from robodata_pipelines.recordings.model import DROPPED, Contents, Facts, Omission, RawEpisode, Stream
-from robodata_pipelines.recordings.probe import probe
+from robodata_pipelines.recordings.probe import holds_video, probe
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.tails import check_tail
+from robodata_pipelines.recordings.timing.episode import EpisodeTiming
+from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video
 from robodata_pipelines.remarks import notice
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -38,8 +40,15 @@ class Surveyor:
     """Cuts one open recording into episodes, and describes each."""
 
     def __init__(
-        self, recording: Recording, listing: Listing, settings: DatasetSettings, reader: StreamReader, tree: Tree
+        self,
+        recording: Recording,
+        listing: Listing,
+        settings: DatasetSettings,
+        reader: StreamReader,
+        tree: Tree,
+        videos: list[Video] | None,
     ) -> None:
+        self._beside = videos
         self._recording, self._listing, self._settings = recording, listing, settings
         self._reader, self._tree = reader, tree
         self._notices: list[tuple[str, str]] = []
@@ -88,12 +97,13 @@ class Surveyor:
     def _leave_out_or_refuse(self, path: str, problem: str) -> Omission:
         """For an array that cannot be opened. It costs an episode only if a policy may need it."""
         simulated = any(re.search(r"(^|/)obs(ervations?)?/", other) for other in self._tree.arrays)
-        if may_be_vital(path, simulated) and not self._is_dropped(path):
+        if (self._recording.kind == "bag" or may_be_vital(path, simulated)) and not self._is_dropped(path):
             raise BadEpisodeError(problem)
         return Omission(problem)
 
     def _split(self) -> Split:
-        recording = Opened(self._tree, self._read, self._settings, self._recording.path, self._recording.kind != "file")
+        path, kind = self._recording.path, self._recording.kind
+        recording = Opened(self._tree, self._read, self._settings, path, kind in ("zarr", "zip"), kind == "bag")
         try:
             return layouts.split(recording)
         except BadEpisodeError:
@@ -118,16 +128,38 @@ class Surveyor:
                 raise BadEpisodeError(cut.problem)
             if len(cut.arrays) > MAX_KEYS:
                 raise BadEpisodeError(f"it has {len(cut.arrays):,} keys, beyond the limit of {MAX_KEYS:,}. Stack them")
-            streams, left_out, states = self._streams(cut)
+            inside = self._videos_inside(cut)
+            streams, left_out, states = self._streams(
+                replace(cut, arrays={key: one for key, one in cut.arrays.items() if key not in inside})
+            )
             facts = self._from_rows(self._facts.of(cut), streams)
+            given = self._settings.fps if self._settings.given("fps") or not facts.fps else None
+            footage = Footage(
+                self._reader, streams, given or (Fraction(facts.fps) if facts.fps else None), self._is_dropped
+            )
             if videos and cut.span:
-                streams += self._videos(videos, streams, cut.span[1] - cut.span[0], facts)
+                streams += footage.of_a_buffer(videos, cut.span[1] - cut.span[0])
+            beside = [] if cut.label else footage.cameras_among(self._beside or [])
+            streams += footage.of_an_episode(beside, inside)
+            left_out |= footage.left_out
+            timing = EpisodeTiming(
+                streams,
+                self._reader,
+                self._settings,
+                episode.source,
+                {one.key: one.time_files for one in beside},
+                self._recording.kind == "bag",
+            )
+            if timing.applies:
+                streams, left_out, facts = self._paired(timing, footage.fps, left_out, facts)
             facts = replace(facts, remarks=(*facts.remarks, *check_tail(self._reader, streams, episode.source)))
         except BadEpisodeError as error:
             return replace(episode, problem=str(error))
-        files = [self._listing.files[path].signature for path in videos.values()]
+        paths = [*videos.values(), *(path for one in beside for path in (one.path, *one.time_files))]
+        files = [self._listing.files[path].signature for path in paths]
         signature = fingerprint({key: one.signature for key, one in states.items()} or self._signature, cut.span, files)
         how = [one.decoding for one in states.values()] + [str(one.frame_stamps) for one in streams if one.frame_stamps]
+        how += [f"{one.key} {one.row_map}" for one in streams if one.row_map]
         reading = fingerprint(how) if how else ""
         return replace(
             episode, streams=tuple(streams), signature=signature, reading=reading, facts=facts, left_out=left_out
@@ -161,12 +193,24 @@ class Surveyor:
                 streams.append(replace(stream, start=start, rows=rows))
         return streams, left_out, states
 
-    def _videos(self, videos: dict[str, str], streams: list[Stream], rows: int, facts: Facts) -> list[Stream]:
-        clocks = [one for one in streams if one.key == "timestamp" and one.dtype == "float64" and one.rows == rows]
-        clock = self._reader.values(clocks[0], range(rows)).ravel()[:rows] if clocks else None
-        given = self._settings.fps if self._settings.given("fps") or not facts.fps else None
-        folder, fps = self._listing.folder, given or (Fraction(facts.fps) if facts.fps else None)
-        return [side_videos.describe(folder, path, camera, rows, clock, fps) for camera, path in videos.items()]
+    def _videos_inside(self, cut: Cut) -> dict[str, Stored]:
+        is_read = self._beside is not None and not cut.span and self._recording.kind != "bag"
+        return {key: one for key, one in cut.arrays.items() if is_read and holds_video(one, self._reader)}
+
+    def _paired(
+        self, timing: EpisodeTiming, fps: Fraction | None, left_out: dict[str, Omission], facts: Facts
+    ) -> tuple[list[Stream], dict[str, Omission], Facts]:
+        paired = timing.paired(fps)
+        # Reaching a row of a bag may mean reading all of it.
+        size = self._recording.size if self._recording.kind == "bag" else 0
+        streams = [replace(one, chunk_bytes=max(one.chunk_bytes, size)) for one in paired.streams]
+        # Where tasks change within the episode, their rows are others now.
+        facts = self._from_rows(replace(facts, tasks=tuple((text, 0) for text, _ in facts.tasks[:1])), streams)
+        return (
+            streams,
+            left_out | paired.left_out,
+            replace(facts, clock=None, remarks=(*facts.remarks, *paired.remarks)),
+        )
 
     def _from_rows(self, facts: Facts, streams: list[Stream]) -> Facts:
         """Success, the task and the time may be stored with every step."""

@@ -39,6 +39,8 @@ class Order(BaseModel):
     query: Query | None = None
     change: Change = Change()
     count: int = 0
+    only_if: Change = Change()
+    """For an undo: it leaves alone each episode whose decision is no longer this."""
 
 
 class Page(Query):
@@ -93,7 +95,13 @@ class _Routes:
                     raise RobodataError(
                         f"The filter now shows {len(changes):,} episodes, so nothing was saved. Look again."
                     )
-            return {"undo": board.decide({name: one.model_dump(exclude_none=True) for name, one in changes.items()})}
+            expected = order.only_if.model_dump(exclude_none=True).items()
+            wishes = {
+                key: change.model_dump(exclude_none=True)
+                for key, change in changes.items()
+                if all(getattr(board.row(key).decided, name) == value for name, value in expected)
+            }
+            return {"undo": board.decide(wishes), "left": len(changes) - len(wishes)}
 
     def _about_episode(
         self, kind: str, make: Callable[[Board, int, Any], Any]

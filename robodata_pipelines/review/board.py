@@ -18,7 +18,6 @@ from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.published.manifest import MANIFEST
 from robodata_pipelines.published.records import Reviewed
 from robodata_pipelines.recordings.discovery import natural
-from robodata_pipelines.recordings.identity import take_of
 from robodata_pipelines.review.homes import Home, Options, homes_of
 from robodata_pipelines.review.rows import SHOWN, UNDECIDED, Row
 from robodata_pipelines.storage.location import Location
@@ -69,33 +68,39 @@ class Board:
         for one in evidence.episodes:
             record = manifest.episodes[one.index] if manifest else None
             row = self._row(
-                one.index, one.source, record.take if record else take_of(one.traits.identity), one.length, one.task
+                one.index, one.source, record.identity if record else one.traits.identity, one.length, one.task
             )
             row.findings, row.is_corrected = by_episode.get(one.index, []), one.source in corrected
             if record:
                 row.attributes, row.is_archived, row.trimmed = record.attributes, record.missing, record.lineage.trimmed
             rows.append(row)
         for gone in reviewed.dropped:
-            rows.append(self._row(None, gone.source, gone.take, gone.length, gone.task))
+            rows.append(self._row(None, gone.source, gone.identity, gone.length, gone.task))
             rows[-1].attributes = gone.attributes
-        self.rows = {row.id: row for row in sorted(rows, key=lambda row: natural(row.source))}
+        self.rows: dict[str, Row] = {}
+        for row in sorted(rows, key=lambda row: natural(row.source)):
+            # It outlasts a rebuild, which an index does not.
+            row.id = f"{row.identity}/{row.source}"
+            row.id += f"/{row.index}" * (row.id in self.rows)
+            self.rows[row.id] = row
         self._stamps: object = None
 
-    def _row(self, index: int | None, source: str, take: str, length: int, task: str) -> Row:
+    def _row(self, index: int | None, source: str, identity: str, length: int, task: str) -> Row:
         prefix = max((one for one in self.homes if source.startswith(one)), key=len, default=None)
         if prefix is None:
             # It is kept from a member that the merge no longer has.
             prefix = source[: source.find("/") + 1]
             self.homes[prefix] = Home(self.subject.place)
         home, name = self.homes[prefix], source.removeprefix(prefix)
-        name += " (dropped)" * (name in home.takes)
-        home.takes[name] = take
-        return Row(index, source, take, length, task, home, name)
+        # The pieces that a later build has cut from one episode share its name, and so its decision.
+        name += " (dropped)" * (home.identities.get(name, identity) != identity)
+        home.identities[name] = identity
+        return Row(index, source, identity, length, task, home, name)
 
     def refresh(self) -> None:
         if (stamps := [home.stamp() for home in self.homes.values()]) == self._stamps:
             return
-        decided = {id(home): home.review().by_episode(home.takes) for home in self.homes.values()}
+        decided = {id(home): home.review().by_episode(home.identities) for home in self.homes.values()}
         for row in self.rows.values():
             row.decided = decided[id(row.home)].get(row.name, UNDECIDED)
         self.counts = {name: sum(map(bool, map(test, self.rows.values()))) for name, test in SHOWN.items()}

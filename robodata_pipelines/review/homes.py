@@ -16,7 +16,7 @@ from robodata_pipelines.published.manifest import DamagedManifestError, read_roo
 from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.review.writing import edited
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review, read_review, review_beside
-from robodata_pipelines.storage.location import Location, private_temp_folder
+from robodata_pipelines.storage.location import LocalLocation, Location, private_temp_folder
 from robodata_pipelines.storage.places import cache_of, current_root, locate
 
 _LONGEST_CHAIN, _MOST_FOLDERS = 16, 1000
@@ -25,10 +25,10 @@ Options = Mapping[str, Any] | None
 
 @dataclass
 class Home:
-    """One source. `takes` has each of its episodes that the dataset knows of, by its name in the source."""
+    """One source. `identities` has each of its episodes that the dataset knows of, by its name in the source."""
 
     source: Location
-    takes: dict[str, str] = field(default_factory=dict)
+    identities: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def _is_one_recording(self) -> bool:
@@ -46,8 +46,8 @@ class Home:
     @cached_property
     def files(self) -> list[str]:
         """That one, and those that a review of a subfolder or of one recording has left."""
-        recordings = {name.partition(":")[0] for name in self.takes if ":" in name}
-        folders = {name[:end] for name in self.takes for end, sign in enumerate(name, 1) if sign == "/"}
+        recordings = {name.partition(":")[0] for name in self.identities if ":" in name}
+        folders = {name[:end] for name in self.identities for end, sign in enumerate(name, 1) if sign == "/"}
         others = [*map(review_beside, recordings), *(folder + REVIEW for folder in sorted(folders, key=len))]
         inside = (path for path in others[:_MOST_FOLDERS] if path == posixpath.normpath(path) and path[:1] not in "./")
         return list({self.file, *(path for path in inside if (self.folder / path).exists())})
@@ -61,12 +61,19 @@ class Home:
                     return f"Its source, {self.source}, is not there. Start again with --source and the recordings."
                 if _is_output(self.source):
                     return f"{self.source} is an output, and its source is unknown. Start again with --source."
+                self._target(self.file)
                 probe = self.folder / f".{uuid.uuid4().hex}.tmp"
                 probe.write_bytes(b"")
                 probe.remove()
         except RobodataError as error:
             return f"{self.folder / self.file} cannot be written. {error}"
         return ""
+
+    def _target(self, path: str) -> Location:
+        """A link stays one."""
+        if not self.folder.contains(file := self.folder / path):
+            raise RobodataError(f"{file} is a link that leads out of its folder, which no build follows. Copy it in.")
+        return locate(file.resolved()) if isinstance(file, LocalLocation) else file
 
     def review(self) -> Review:
         return Review.read(self.folder, self.files)
@@ -82,29 +89,36 @@ class Home:
             # Somebody may save the file in an editor meanwhile.
             while True:
                 stamp, review = self.stamp(), self.review()
-                before, texts = review.by_episode(self.takes), self._texts(review, wishes)
+                before, texts = review.by_episode(self.identities), self._texts(review, wishes)
                 if stamp == self.stamp():
                     break
             for path, text in texts.items():
-                (self.folder / path).write_bytes(text.encode())
+                self._target(path).write_bytes(text.encode())
         return before
 
     def _texts(self, review: Review, wishes: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
         """An episode ends up with one entry, in the place of its first. One that it shares with a copy stays."""
-        before, changes = review.by_episode(self.takes), dict[Decision, Decision | None]()
+        before, changes = review.by_episode(self.identities), dict[Decision, Decision | None]()
         places, shared = dict[str, Decision](), set[str]()
-        for decision, names in review.matches(self.takes):
+        for decision, names in review.matches(self.identities):
             if any(name in wishes for name in names):
                 changes[decision] = None
                 places.setdefault(names[0], decision)
                 shared.update(names)
-        copies, added = _repeated(self.takes.values()), []
+            elif not names and decision.folder + decision.source in wishes:
+                # It was about an earlier take.
+                changes[decision] = None
+        copies, added = _repeated(self.identities.values()), []
         for name in {**wishes, **dict.fromkeys(shared)}:
-            take, place = self.takes[name], places.get(name)
+            identity, place = self.identities[name], places.get(name)
             own = replace(before.get(name, Decision(name)), **wishes.get(name, {}))  # type: ignore[arg-type]
             source = name.removeprefix(place.folder) if place else name
             own = replace(
-                own, source=source, content=take, only_this_copy=take in copies, reason=own.decision and own.reason
+                own,
+                source=source,
+                content=identity,
+                only_this_copy=identity in copies,
+                reason=own.decision and own.reason,
             )
             if place:
                 changes[place] = own if own.decision or own.task else None
@@ -117,10 +131,10 @@ class Home:
         return texts
 
 
-def _repeated(takes: Iterable[str]) -> set[str]:
+def _repeated(identities: Iterable[str]) -> set[str]:
     seen, repeated = set[str](), set[str]()
-    for take in filter(None, takes):
-        (repeated if take in seen else seen).add(take)
+    for identity in filter(None, identities):
+        (repeated if identity in seen else seen).add(identity)
     return repeated
 
 

@@ -1,5 +1,6 @@
 """The table of episodes: its rows, and how they are searched and sorted."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,7 +26,7 @@ class Row:
 
     index: int | None
     source: str
-    take: str
+    identity: str
     length: int
     task: str
     home: Home
@@ -38,11 +39,7 @@ class Row:
     is_archived: bool = False
     trimmed: tuple[int, int] = (0, 0)
     decided: Decision = UNDECIDED
-
-    @property
-    def id(self) -> str:
-        """It outlasts a rebuild, which an index does not."""
-        return f"{self.take}/{self.source}"
+    id: str = ""
 
     @property
     def is_pending(self) -> bool:
@@ -108,10 +105,9 @@ class Query(BaseModel):
         found = [row for row in rows if SHOWN[self.show](row)]
         if self.kind:
             found = [row for row in found if any(one.kind == self.kind for one in row.findings)]
-        for word in self.search.casefold().split():
+        for quoted, word in re.findall(r'"([^"]+)"|(\S+)', self.search.casefold()):
+            fits = re.compile(rf"(?<!\w){re.escape(quoted)}(?!\w)" if quoted else re.escape(word)).search
             found = [
-                row
-                for row in found
-                if word in row.words or word in f"{row.decided.reason}\n{row.decided.task}".casefold()
+                row for row in found if fits(row.words) or fits(f"{row.decided.reason}\n{row.decided.task}".casefold())
             ]
         return sorted(found, key=_ORDERS[self.sort])[:: -1 if self.reverse else 1]

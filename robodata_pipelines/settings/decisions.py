@@ -21,7 +21,7 @@ _EXAMPLE = "- {source: episode_3.hdf5, decision: drop, reason: The cube fell.}"
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """One entry. `content` is its episode's take. An entry without one goes by the name alone."""
+    """One entry. `content` is its episode's identity. An entry without one goes by the name alone."""
 
     source: str
     decision: str = ""
@@ -62,31 +62,39 @@ class Review:
     def below(self, folder: str) -> "Review":
         return Review([replace(one, file=f"{folder}/{one.file}") for one in self.decisions])
 
-    def matches(self, takes: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
-        """Each decision with the names of its episodes. `takes` has every episode's, by its name."""
-        by_take, by_name = defaultdict(list), defaultdict(list)
-        for name, take in takes.items() if self.decisions else ():
-            by_take[take].append(name)
-        for name in takes if not all(one.content for one in self.decisions) else ():
+    def matches(self, identities: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
+        """Each decision with the names of its episodes. `identities` has every episode's, by its name."""
+        by_identity, by_name = defaultdict(list), defaultdict(list)
+        for name, identity in identities.items() if self.decisions else ():
+            by_identity[identity].append(name)
+        for name in identities if not all(one.content for one in self.decisions) else ():
             file = posixpath.basename(name)
             for alias in {name, file, *[posixpath.splitext(file)[0]] * (":" not in file)}:
                 by_name[alias.casefold()].append(name)
         named = {(one.folder + one.source, one.content) for one in self.decisions}
         for one in self.decisions:
             name = one.folder + one.source
-            if name in takes and one.content in ("", takes[name]):
+            # Under its own name the first word is enough, so that another choice of state ends no decision.
+            if name in identities and one.content.partition("-")[0] in ("", identities[name].partition("-")[0]):
                 yield one, [name]
             elif one.content:
-                renamed = () if one.only_this_copy else by_take[one.content]
+                # An episode without an identity here is left out or unusable, and has not been renamed.
+                renamed = by_identity[one.content] if identities.get(name) != "" else []
+                file = posixpath.basename(name)
+                renamed = [
+                    own
+                    for own in renamed
+                    if not one.only_this_copy or (name not in identities and posixpath.basename(own) == file)
+                ]
                 yield one, [own for own in renamed if own.startswith(one.folder) and (own, one.content) not in named]
             else:
                 alike = {own for key in (name, one.source) for own in by_name[key.casefold()]}
                 found = [own for own in alike if own.startswith(one.folder)]
                 yield one, found if len(found) == 1 else []
 
-    def by_episode(self, takes: dict[str, str]) -> dict[str, Decision]:
+    def by_episode(self, identities: dict[str, str]) -> dict[str, Decision]:
         decided: dict[str, Decision] = {}
-        for decision, names in self.matches(takes):
+        for decision, names in self.matches(identities):
             decided |= {name: decision.over(decided.get(name)) for name in names}
         return decided
 

@@ -75,6 +75,7 @@ SHAPING = (
     "features",
     "kinds",
     "cameras",
+    "align",
     "every_nth",
     "action_from_next_state",
     "codec",
@@ -196,11 +197,35 @@ class TrimSettings(Options):
     margin_seconds: float = Field(default=0.2, ge=0, le=3600)
 
 
+def _for_all(value: object) -> object:
+    return value if isinstance(value, dict) else {"*": value}
+
+
+ForAll = BeforeValidator(_for_all)
+Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
+
+
+class AlignSettings(Options):
+    """`align`: how streams are paired by time. Each option is one value for all streams, or one by key."""
+
+    clocks: Annotated[dict[str, Text], ForAll] = {}
+    unit: Annotated[dict[str, Annotated[Literal["s", "ms", "us", "ns"], Lowered]], ForAll] = {}
+    time: Annotated[dict[str, Annotated[Literal["log", "header"], Lowered]], ForAll] = {}
+    method: Annotated[dict[str, Annotated[Literal["previous", "nearest", "linear"], Lowered]], ForAll] = {}
+    max_age: Annotated[dict[str, Annotated[Seconds, Field(gt=0)]], ForAll] = {}
+    offsets: dict[str, Seconds] = {}
+
+
 class RelativeActions(Options):
     """`stats.relative_actions`: how long a policy's chunks are, and the words in the names of its absolute joints."""
 
     chunk_size: int = Field(gt=0, le=10_000)
     absolute: Texts = ("gripper",)
+
+    @field_validator("absolute")
+    @classmethod
+    def _in_one_spelling(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted({word.lower() for word in words}))
 
 
 class Modality(Options):
@@ -221,6 +246,8 @@ class StatsSettings(Options):
     @field_validator("relative_actions", mode="before")
     @classmethod
     def _size_or_off(cls, value: object) -> object:
+        if str(value).lower() in ("true", "yes", "on"):
+            raise ValueError("write the policy's chunk size, such as 50")
         if isinstance(value, bool | int | str):
             return None if str(value).lower() in ("false", "no", "off", "0") else {"chunk_size": value}
         return value
@@ -276,6 +303,7 @@ class DatasetSettings(Options):
     kinds: dict[str, GivenKind] = {}
     cameras: dict[str, CameraSettings] = {}
     depth_unit: Unit | None = None
+    align: AlignSettings | Literal[False] | None = None
     every_nth: int = Field(default=1, gt=0)
     length_tolerance: int = Field(default=0, ge=0)
     action_from_next_state: bool = False
@@ -312,6 +340,13 @@ class DatasetSettings(Options):
                 str(value).lower(), value
             )
         return value
+
+    @field_validator("align", mode="before")
+    @classmethod
+    def _by_time_or_by_row(cls, value: object) -> object:
+        """Validated here, so that a mistake in it is not reported as a failure to be `false`."""
+        switched = cls._switch(value)
+        return switched if value is None else False if switched is None else AlignSettings.model_validate(switched)
 
     def inherited(self, *path: str) -> bool:
         """Whether a value comes from `defaults`, which is written for many datasets and so binds less."""

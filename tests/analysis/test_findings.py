@@ -114,7 +114,7 @@ def demonstration(seed, length=240, idle=0, shift=0):
 def spoiled(kind):
     arrays = demonstration(3, idle=120 * (kind == "idle_start"), shift=6 * (kind == "outlying_motion"))
     if kind == "jump":
-        arrays["state"][100, 2] += 1.5
+        arrays["state"][100::30, 2] += 1.5
     elif kind == "unfollowed_action":
         arrays["state"][120:, 1] = arrays["state"][120, 1]
     elif kind == "at_limit":

@@ -82,6 +82,17 @@ def test_joints_that_cannot_be_paired_are_refused_with_both_lists(raw, out):
         stats(out, relative_actions=4, workers=0)
 
 
+def test_slices_in_another_order_and_true_are_refused(raw, out):
+    joined = {
+        "action": {"from": ["action[0:1]", "action[1:2]"]},
+        "observation.state": {"from": ["state[1:2]", "state[0:1]"]},
+    }
+    convert(record(raw, LENGTHS), settings={"features": joined})
+    for choice, text in ((4, "cannot be paired"), (True, "chunk size")):
+        with pytest.raises(RobodataError, match=text):
+            stats(out, relative_actions=choice, workers=0)
+
+
 def test_verify_finds_absolute_statistics_where_relative_ones_are_noted(raw, out):
     absolute = convert(record(raw, LENGTHS), settings=NAMED).stats["action"]["mean"]
     stats(out, relative_actions=4, workers=0)
@@ -104,7 +115,8 @@ def test_memory_does_not_follow_the_chunk_size(raw, out):
         stats(out, relative_actions=size, workers=0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.3 * peaks[0]
+    # All chunks at once would be 92 MB, against 35 MB.
+    assert peaks[1] < min(50e6, 1.6 * peaks[0])
 
 
 def test_lerobot_trains_on_ours_and_its_own_are_recognised(raw, out, tmp_path, lerobots):
@@ -115,6 +127,9 @@ def test_lerobot_trains_on_ours_and_its_own_are_recognised(raw, out, tmp_path, l
     assert np.isfinite(losses).tolist() == [True, True]
     assert np.allclose(seen, (expected - expected.mean(axis=(0, 1))) / expected.std(axis=(0, 1)), atol=1e-4)
 
+    stats(out, relative_actions=0, workers=0)
+    lerobot.relative_stats(out, 4)
+    assert has(convert(raw, settings=NAMED, force=True).root, expected)
     (theirs / "meta/robodata.json").unlink()
     lerobot.relative_stats(theirs, 4)
     for key in ("min", "max", "mean", "std", "count"):

@@ -10,7 +10,7 @@ import pytest
 
 from robodata_pipelines import RobodataError, export, verify
 from tests.support.lerobots import V2
-from tests.support.reading import Output, command, convert, flip_byte, snapshot
+from tests.support.reading import Output, command, convert, flip_byte, merge, snapshot
 from tests.support.recordings import THREE, TOP, WRIST, add_aloha, aloha, ids, number_in, vectors, write_hdf5
 from tests.support.v2 import video_of, write_v2
 from tests.support.written import STILL, smooth
@@ -130,3 +130,15 @@ def test_lerobot_0_3_3_reads_what_lerobot_wrote(written, out, lerobot, lerobots,
     assert [number_in(one) for one in found["observation.images.side"]] == expected["action"][:, 0].tolist()
     assert np.array_equal(convert(out, tmp_path / "back")[TOP], Output(written)[TOP])
     assert b"List" not in b"".join((pq.read_schema(next(out.rglob("*.parquet"))).metadata or {}).values())
+
+
+def test_groups_follow_their_feature_and_never_a_rearranged_one(raw, out, tmp_path):
+    groups = {"x": [0, 1], "y": [1, 4]}
+    convert(aloha(raw), settings={"modality": {"state": groups, "action": groups}})
+    found = exported(
+        merge([out], tmp_path / "merged").root, tmp_path / "old", {"features": {"action": {"scale": 2}}}
+    ).modality
+    assert list(found["state"]) == list(found["action"]) == ["x", "y"]
+    turned = {"features": {"action": {"from": ["action[3:4]", "action[0:3]"]}}}
+    for source in (out, tmp_path / "old"):
+        assert "x" not in exported(source, tmp_path / f"from_{source.name}", turned).modality["action"]

@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 from robodata_pipelines import Preprocessor, RobodataError, export
 from tests.support.reading import convert, crop, merge
 from tests.support.recordings import TOP, write_hdf5
+from tests.support.servers import PROJECT
 
 STEPS = 3
 
@@ -134,3 +135,9 @@ def test_wrong_input_and_what_cannot_be_done_get_a_clear_error(raw, out, tmp_pat
         prepare.restore_action([0, 0, 0])
     with pytest.raises(RobodataError, match=r"shape \[3\]"):
         prepare.restore_action([0, 0])
+
+
+def test_what_is_made_from_a_dataset_without_the_file_is_refused(tmp_path):
+    old = shutil.copytree(PROJECT / "tests/stored/format-1", tmp_path / "old")
+    with pytest.raises(RobodataError, match="Build 'old' again"):
+        Preprocessor(crop(old).root)

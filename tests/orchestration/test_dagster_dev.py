@@ -6,6 +6,7 @@ import pytest
 from tests.support.dagster_dev import DagsterDev, browser
 from tests.support.reading import Output
 from tests.support.recordings import TOP, add_aloha, aloha
+from tests.support.reviewing import Reviewer
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -133,6 +134,10 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         expect(sheet).to_be_visible()
         page.screenshot(path=tmp_path / "contact-sheet.png")
         assert sheet.evaluate("image => image.naturalWidth") > 500
+        findings = dev.metadata("lerobot_dataset", "aloha_pick_place")["findings"]
+        review = printed.split("The review page is at ")[1].split()[0]
+        assert f"]({review}/?dataset=lerobot%2Faloha_pick_place&source=episode_2.hdf5)" in findings
+        assert next(iter(Reviewer(review).rows())) == "episode_2.hdf5"
         page.goto(f"{dev.url}/assets/lerobot_dataset?view=checks")
         with page.expect_response(lambda response: "op=LaunchPipelineExecution" in response.url):
             page.locator("button", has_text="Execute all").click()

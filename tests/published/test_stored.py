@@ -14,6 +14,7 @@ from tests.support.faults import with_faults
 from tests.support.reading import Output, content, convert, crop, snapshot
 from tests.support.recordings import THREE, TOP, add_aloha, aloha, aloha_arrays, buffer, ids, vectors, write_hdf5
 from tests.support.servers import PROJECT
+from tests.support.v2 import write_video
 
 STORED = PROJECT / "tests/stored"
 FOUR = [*THREE, (3, 6)]
@@ -43,6 +44,17 @@ def test_an_output_whose_recordings_are_all_gone(raw, out):
     add_aloha(raw, 3)
     output = convert(raw, settings={"keep_missing": True}, task="Pick.")
     assert (output.holds(FOUR), output.result.converted) == (True, 1)
+
+
+def test_videos_and_bags_beside_published_recordings_stay_unread_until_force(raw, out):
+    shutil.copytree(STORED / "format-1", out)
+    add_aloha(raw, 3)
+    write_video(raw / "episode_3_side.mp4", ids(3, 6))
+    (raw / "log.bag").write_bytes(b"#ROSBAG V2.0\n")
+    for _ in range(2):
+        output = convert(raw, settings={"keep_missing": True}, task="Pick.")
+        assert (output.holds(FOUR), output.result.rejected, "`force` reads them" in output.remarks) == (True, [], True)
+    assert "observation.images.side" in convert(raw, force=True, allow_removal=True).features
 
 
 @pytest.mark.parametrize("builds_first", [False, True])

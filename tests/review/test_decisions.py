@@ -10,7 +10,7 @@ from robodata_pipelines.review.board import Board, Subject
 from robodata_pipelines.settings.decisions import parse_decisions
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import Output, convert, crop, merge
-from tests.support.recordings import THREE, TOP, add_aloha, aloha, buffer_arrays, write_hdf5
+from tests.support.recordings import THREE, TOP, add_aloha, aloha, buffer_arrays, vectors, write_hdf5
 from tests.support.v2 import write_v2
 
 WHOLE = {"crop_params": {TOP: (0, 0, 32, 48)}, "resize_size": (16, 16)}
@@ -86,6 +86,7 @@ def test_an_archived_episode_can_be_dropped_and_corrected(raw, out):
     decide(out, "episode_1.hdf5", task="Wave.")
     output = convert(raw, settings={"keep_missing": True})
     assert (output.holds(THREE[1:]), output.tasks[0], pending(out)) == (True, "Wave.", [])
+    assert (convert(raw, settings={"keep_missing": True}).result.status, len(board_of(out).rows)) == ("skipped", 3)
 
 
 def test_a_lone_recording_and_a_subfolder_have_files_of_their_own(raw, out, tmp_path):
@@ -184,3 +185,33 @@ def test_a_name_that_fits_nothing_is_reported_and_a_number_drops_nothing(raw):
     (raw / "bad.h5").write_text("broken")
     output = convert(raw)
     assert (output.holds(THREE), output.result.rejected, "'1' names no single" in output.remarks) == (True, [], True)
+
+
+def test_a_drop_leaves_a_merge_that_keeps_missing_episodes(raw, out, tmp_path):
+    merge([convert(aloha(raw)).root], tmp_path / "merged", {"keep_missing": True})
+    decide(out, "episode_1.hdf5", decision="drop")
+    assert merge([convert(raw).root], tmp_path / "merged", {"keep_missing": True}).holds(THREE[::2])
+
+
+def test_no_drop_passes_to_a_replay_and_none_ends_in_silence(raw, out):
+    convert(aloha(raw))
+    decide(out, "episode_0.hdf5", "episode_1.hdf5", decision="drop")
+    add_aloha(raw, 9, 7, action=vectors(1, 7))
+    (raw / "episode_1.hdf5").unlink()
+    assert convert(raw).lengths == [5, 7]
+    assert "episode_0.hdf5: It has other actions" in convert(raw, out.with_name("cut"), {"episode_length": 3}).remarks
+    (raw / "review.yaml").unlink()
+    assert "episode_0.hdf5: A review had dropped it" in convert(raw).remarks
+    decide(out, "episode_0.hdf5", "episode_2.hdf5", "episode_9.hdf5", decision="drop")
+    with pytest.raises(RobodataError, match="drops every episode"):
+        convert(raw)
+
+
+def test_the_pieces_of_an_episode_have_rows_of_their_own_and_one_decision(raw, out, tmp_path):
+    def cut():
+        return convert(convert(raw).root, tmp_path / "cut", {"episode_length": 3})
+
+    aloha(raw, (6, 6))
+    assert len(board_of(cut().root).rows) == 4
+    decide(tmp_path / "cut", "episode_0.hdf5", decision="drop")
+    assert (len(pending(tmp_path / "cut")), cut().numbers()) == (2, list(range(1000, 1006)))

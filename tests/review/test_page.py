@@ -131,6 +131,10 @@ def test_a_bucket_with_depth_and_what_the_server_refuses(raw, tmp_path, bucket, 
         assert "now shows 2" in server.ask("decide", {"query": {}, "change": {"decision": "drop"}, "count": 1})["error"]
         assert not s3_server.fs.exists(f"{bucket}/raw/review.yaml")
         server.ask("decide", order)
+        assert (
+            server.ask("decide", {"changes": {row["id"]: {"decision": ""}}, "only_if": {"decision": "keep"}})["left"]
+            == 1
+        )
         assert robodata.convert(f"{bucket}/raw", f"{bucket}/out", fps=30, workers=0).episodes == 1
         assert b"built again" in server.ask("thumbnail", id=server.rows()["episode_1.hdf5"]["id"], version=version)
         assert server.rows(show="dropped")["episode_0.hdf5"]["index"] is None

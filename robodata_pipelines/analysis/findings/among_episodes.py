@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from robodata_pipelines.analysis.findings.evidence import Evidence, Examined
-from robodata_pipelines.analysis.findings.in_rows import GRIPPER, TEXTS
+from robodata_pipelines.analysis.findings.in_rows import GRIPPER, TEXTS, least_move
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import Remark
 
 _HABITS = ("jump", "at_limit")
-"""Where a joint does this in many episodes, that is how it works: it may be a gripper without a name."""
+"""Where a joint does this in most episodes, that is how it works: it may be a gripper without a name."""
 _FEWEST_TO_COMPARE = 8
 
 
@@ -22,7 +22,7 @@ def oddities(evidence: Evidence) -> Iterator[Remark]:
     episodes, profiles = _profiles(evidence.episodes)
     ends = (profiles[:, 0].min(axis=0), profiles[:, 1].max(axis=0)) if episodes else None
     for episode, one in found:
-        if counts[one.kind, one.feature, one.dimension] > max(2, len(evidence.episodes) / 5):
+        if counts[one.kind, one.feature, one.dimension] > max(2, len(evidence.episodes) / 2):
             continue
         # What another episode goes beyond is no limit.
         if (
@@ -56,14 +56,22 @@ def dead_cameras(evidence: Evidence) -> Iterator[Remark]:
                 yield episode.finding(f"{state}_camera", f"Camera '{camera}' is {state}.", camera, detail)
 
 
+def _by_task(evidence: Evidence) -> list[list[Examined]]:
+    by_task = defaultdict(list)
+    for episode in evidence.episodes:
+        by_task[episode.task].append(episode)
+    return list(by_task.values())
+
+
 def outlying_lengths(evidence: Evidence) -> Iterator[Remark]:
-    lengths = [episode.length for episode in evidence.episodes]
-    usual = float(np.median(lengths))
-    spread = float(np.median(np.abs(np.subtract(lengths, usual))))
-    for episode in evidence.episodes if len(lengths) > 3 else ():
-        if not usual / 2.5 <= episode.length <= usual * 2.5 and abs(episode.length - usual) > 4 * spread:
-            text = f"An outlying length, where {usual:g} frames is usual."
-            yield episode.finding("outlying_length", text, detail=f"{episode.length} frames")
+    for episodes in (own for own in _by_task(evidence) if len(own) > 3):
+        lengths = [episode.length for episode in episodes]
+        usual = float(np.median(lengths))
+        spread = float(np.median(np.abs(np.subtract(lengths, usual))))
+        for episode in episodes:
+            if not usual / 2.5 <= episode.length <= usual * 2.5 and abs(episode.length - usual) > 4 * spread:
+                text = f"An outlying length, where {usual:g} frames is usual."
+                yield episode.finding("outlying_length", text, detail=f"{episode.length} frames")
 
 
 def _profiles(episodes: Sequence[Examined]) -> tuple[list[Examined], Array]:
@@ -81,10 +89,10 @@ def unfollowed_actions(evidence: Evidence) -> Iterator[Remark]:
         return
     action, (low, high, _, _, gaps, frames) = evidence.info.features[ACTION], profiles.transpose(1, 0, 2)
     spans, usual = np.median(high - low, axis=0), np.median(np.nan_to_num(gaps, nan=np.inf), axis=0)
-    follows = (usual < 0.15 * spans) & (spans > 0.05 * np.median(spans))
+    follows = (usual < 0.15 * spans) & (spans > least_move(spans))
     follows &= [not GRIPPER.search(name) for name in action.dimensions] or True
     astray = follows & (gaps > 5 * usual) & (gaps > 0.2 * np.maximum(spans, high - low))
-    for row, joint in np.argwhere(astray & (astray.sum(axis=0) <= max(1, len(episodes) / 5))).tolist():
+    for row, joint in np.argwhere(astray).tolist():
         text = f"The state does not follow the action in dimension {action.dimension(joint)}."
         frame = int(frames[row, joint])
         detail = f"{gaps[row, joint]:.4g} apart, from about frame {frame}"
@@ -93,10 +101,7 @@ def unfollowed_actions(evidence: Evidence) -> Iterator[Remark]:
 
 def outlying_motions(evidence: Evidence) -> Iterator[Remark]:
     """By each joint's mean and spread, in units of how far that joint usually moves. Many alike are no outliers."""
-    by_task = defaultdict(list)
-    for episode in evidence.episodes:
-        by_task[episode.task].append(episode)
-    for episodes, profiles in (_profiles(own) for own in by_task.values() if len(own) >= _FEWEST_TO_COMPARE):
+    for episodes, profiles in (_profiles(own) for own in _by_task(evidence) if len(own) >= _FEWEST_TO_COMPARE):
         if len(episodes) < _FEWEST_TO_COMPARE:
             continue
         spans = np.median(profiles[:, 1] - profiles[:, 0], axis=0)
@@ -104,7 +109,7 @@ def outlying_motions(evidence: Evidence) -> Iterator[Remark]:
         distances = (np.abs(profiles[:, 2:4] - np.median(profiles[:, 2:4], axis=0)) / units).max(axis=1)
         furthest = distances.max(axis=1)
         far = np.flatnonzero(furthest > max(1, 4 * np.quantile(furthest, 0.75)))
-        for row in far.tolist() if len(far) <= max(1, len(episodes) / 20) else ():
+        for row in far.tolist() if len(far) <= len(episodes) / 8 else ():
             joint = int(distances[row].argmax())
             detail = f"most in dimension {evidence.info.features[ACTION].dimension(joint)}"
             text = "Its actions are far from those of the other episodes of its task."

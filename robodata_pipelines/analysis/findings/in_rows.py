@@ -24,7 +24,7 @@ TEXTS = {
     "at_limit": "'{feature}' is stuck at its limit in dimension {joint}.",
 }
 CLOCK = re.compile(r"(^|[._])(time|times|timestamps?|time_stamps?|stamp|t)(_n?s|_ms|_us)?$", re.IGNORECASE)
-GRIPPER = re.compile(r"grip|finger|jaw|hand", re.IGNORECASE)
+GRIPPER = re.compile(r"grip|finger|jaw|hand$", re.IGNORECASE)
 _ZERO_TAIL, _IDLE_SECONDS, _FEWEST_ROWS, _MOST_JOINTS, _FEWEST_LEVELS = 3, 3, 20, 64, 10
 
 
@@ -50,6 +50,11 @@ class Numbers:
         names = self.info.features[name].dimensions
         is_gripper = bool(names and GRIPPER.search(names[joint]))
         return not is_gripper and len(np.unique(self.features[name][:, joint])) >= _FEWEST_LEVELS
+
+
+def least_move(spans: Array) -> float:
+    """Below this a joint only settles: a tenth of the widest range, unless that joint counts in a far smaller unit."""
+    return min(0.1 * float(np.nanmax([*spans, 0])), max(0.5, float(np.median(spans))))
 
 
 def not_finite(block: Array) -> dict[int, int]:
@@ -94,9 +99,10 @@ def jumps(rows: Numbers) -> Iterator[Oddity]:
     for name, values in rows.signals.items():
         steps, spans = np.abs(np.diff(values[1:], axis=0)), np.ptp(values[1:], axis=0)
         ordered = np.sort(steps, axis=0)
-        # A spike goes there and back, so the two largest may be one fault.
-        largest, others = ordered[-1], ordered[-max(3, len(steps) // 50)]
-        suspects = (largest > spans / 3) & (largest > 10 * others) & (largest > 0.1 * np.nanmax([*spans, 0]))
+        # A spike goes there and back, and there may be several.
+        largest, others = ordered[-1], ordered[-max(3, len(steps) // 20)]
+        is_sizeable = largest > np.maximum(least_move(spans), 0.02 * np.abs(values).max(axis=0))
+        suspects = (largest > spans / 3) & (largest > 10 * others) & is_sizeable
         for joint in (joint for joint in np.flatnonzero(suspects).tolist() if rows.is_arm(name, joint)):
             row = int((steps[:, joint] > largest[joint] / 2).argmax()) + 2
             before, after = values[row - 1 : row + 1, joint]

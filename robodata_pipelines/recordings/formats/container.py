@@ -12,6 +12,7 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.model import TopicRole
 from robodata_pipelines.storage.location import Location
 
 MAX_NESTING = 32
@@ -72,6 +73,16 @@ class SpanState:
     has_no_chunk: bool = False
 
 
+@dataclass(frozen=True)
+class Times:
+    """Of an array's rows in a bag, in nanoseconds: when each was logged, and its header's stamp or 0."""
+
+    logged: Array
+    stamped: Array
+    heard: dict[str, Array]
+    """Where messages hold only some joints: for each joint, the rows that bring a new value of it."""
+
+
 @dataclass
 class Tree:
     """The structure of one recording: its arrays, attributes, and the reasons why any were skipped, all by path."""
@@ -84,6 +95,9 @@ class Tree:
     """The arrays that could not be opened, and why."""
     roots: tuple[str, ...] = ()
     """For an archive of several recordings: the group of each."""
+    roles: dict[str, TopicRole] = field(default_factory=dict)
+    by_name: set[str] = field(default_factory=set)
+    """For a bag: what each array is, and those whose values are matched by the names of joints."""
 
     def add(self, path: str, describe: Callable[[], Stored]) -> None:
         try:
@@ -107,6 +121,10 @@ class HeldOpenError(BadEpisodeError):
     """A file says that its recorder still has it open, so what is in it may not be whole."""
 
 
+class UnfinishedError(BadEpisodeError):
+    """A file lacks its end. It is still being written, or its recorder died."""
+
+
 @contextmanager
 def reading(what: str, blame: type[BadEpisodeError] = BadEpisodeError) -> Iterator[None]:
     """Blames the recording for whatever a library raises, unless the storage itself has failed."""
@@ -123,6 +141,9 @@ def reading(what: str, blame: type[BadEpisodeError] = BadEpisodeError) -> Iterat
 
 class Container(ABC):
     """One open recording in some file format. `open_other` opens another in the folder, for links between files."""
+
+    is_timed = False
+    """Whether every row comes with its time, as in a bag."""
 
     def __init__(self, folder: Location, name: str, open_other: Callable[[str], "Container"]) -> None:
         self.folder, self.name, self.location, self.open_other = folder, name, folder / name, open_other
@@ -143,6 +164,10 @@ class Container(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def times(self, path: str) -> Times:
+        """Only where `is_timed`, and after `tree`."""
+        raise NotImplementedError
 
     def span_state(self, path: str, start: int, stop: int) -> SpanState | None:
         """For formats in which rows have files of their own."""
@@ -171,6 +196,11 @@ class Container(ABC):
             for offset in range(0, len(rows), step):
                 yield rows[offset : offset + step].copy()
             del rows
+
+    def content(self, path: str) -> bytes:
+        """Of an array that holds one file."""
+        found = self.whole(self._stored(path))
+        return bytes(found.flat[0]) if found.dtype.kind == "O" else found.tobytes()
 
     def whole(self, stored: Stored) -> Array:
         """For small arrays."""

@@ -1,9 +1,10 @@
-"""Diffusion Policy's real-robot footage: `videos/<episode>/<camera>.mp4` beside a buffer, at a rate of its own."""
+"""Videos that are cameras of a recording, beside it or inside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,15 +14,21 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array, check_size
 from robodata_pipelines.recordings.formats.container import reading
 from robodata_pipelines.recordings.model import Stream
-from robodata_pipelines.storage.location import Location
 
 _ROUNDING_SECONDS = 0.0011
 """Many files keep a frame's time in whole milliseconds."""
 
 
+class VideoFile(NamedTuple):
+    """An mp4, in a file of its own or inside a recording. `name` is for messages."""
+
+    name: str
+    open: Callable[[], IO[bytes]]
+
+
 @contextmanager
-def _opened(file: Location) -> Iterator[Any]:
-    with reading(f"the video {file.parent.name}/{file.name}"), file.open() as source:
+def _opened(file: VideoFile) -> Iterator[Any]:
+    with reading(f"the video {file.name}"), file.open() as source:
         try:
             with av.open(source, "r", "mp4") as container:
                 yield container
@@ -29,15 +36,34 @@ def _opened(file: Location) -> Iterator[Any]:
             raise ValueError(error.strerror) from None
 
 
-def describe(folder: Location, file: str, camera: str, rows: int, clock: Array | None, fps: Fraction | None) -> Stream:
+@dataclass(frozen=True)
+class Frames:
+    """A video as a stream with a row for each frame, and when a player shows each, in seconds."""
+
+    stream: Stream
+    shown: Array
+    period: float
+
+    @classmethod
+    def of(cls, stream: Stream, file: VideoFile) -> Self:
+        with _opened(file) as container:
+            video = container.streams.video[0]
+            check_size(video.codec_context.height, video.codec_context.width)
+            stamps = np.sort([one.pts for one in container.demux(video) if one.size and not one.is_discard])
+            shown = (stamps - stamps[0]) * float(video.time_base)
+            period = float(np.median(np.diff(shown))) if len(shown) > 1 else 1 / float(video.average_rate or 30)
+        shape = next(read_frames(file, stamps[:1].tolist())).shape
+        return cls(replace(stream, rows=len(stamps), shape=shape, frame_stamps=tuple(stamps.tolist())), shown, period)
+
+
+def video_stream(key: str, file: str, path: str = "") -> Stream:
+    """Still without its frames. With a `path`, the video lies in that array of the file."""
+    return Stream(key, file, path or key, 0, (), "uint8", "video", is_embedded=bool(path))
+
+
+def as_played(frames: Frames, rows: int, clock: Array | None, fps: Fraction | None) -> Stream:
     """Gives each row the frame that a player shows at its time: from the recorded clock, or else from the rate."""
-    with _opened(folder / file) as container:
-        video = container.streams.video[0]
-        check_size(video.codec_context.height, video.codec_context.width)
-        stamps = np.sort([one.pts for one in container.demux(video) if one.size and not one.is_discard])
-        shown = (stamps - stamps[0]) * float(video.time_base)
-        period = float(np.median(np.diff(shown))) if len(shown) > 1 else 1 / float(video.average_rate or 30)
-    shape = next(read_frames(folder / file, stamps[:1].tolist())).shape
+    file, shown, period, stamps = frames.stream.file, frames.shown, frames.period, np.array(frames.stream.frame_stamps)
     if clock is not None:
         times = clock - clock[0]
     else:
@@ -51,11 +77,10 @@ def describe(folder: Location, file: str, camera: str, rows: int, clock: Array |
         )
     # The video may stop within the last step; rows after that have no picture.
     covered = stamps[np.searchsorted(shown, times[times < seconds + step / 2] + _ROUNDING_SECONDS, "right") - 1]
-    key = f"videos/{camera if camera[0].isalpha() else f'camera_{camera}'}"
-    return Stream(key, file, key, len(covered), shape, "uint8", "video", frame_stamps=tuple(covered.tolist()))
+    return replace(frames.stream, rows=len(covered), frame_stamps=tuple(covered.tolist()))
 
 
-def read_frames(file: Location, stamps: Sequence[int]) -> Iterator[Array]:
+def read_frames(file: VideoFile, stamps: Sequence[int]) -> Iterator[Array]:
     """The frames with these rising presentation times, in the file's own ticks."""
     with _opened(file) as container:
         frames = container.decode(video=0)

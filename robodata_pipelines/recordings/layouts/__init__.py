@@ -7,7 +7,7 @@ from dataclasses import replace
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.formats.container import Tree
-from robodata_pipelines.recordings.layouts import episode_groups, flat, numbered, replay_buffer, whole_file
+from robodata_pipelines.recordings.layouts import episode_groups, flat, numbered, one_bag, replay_buffer, whole_file
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
 from robodata_pipelines.recordings.model import Omission
 
@@ -16,6 +16,8 @@ LAYOUTS = (replay_buffer.split, episode_groups.split, numbered.split, flat.split
 
 def split(recording: Opened) -> Split:
     """Every array that the layout does not give to an episode is accounted for as left out."""
+    if bag := one_bag.split(recording):
+        return bag
     roots = recording.tree.roots or replay_buffer.roots_of(recording.tree)
     found = _split_each(recording, roots) if len(roots) > 1 else _split_one(recording)
     used = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats.container import Stored, Tree
 from robodata_pipelines.recordings.model import Omission
 from robodata_pipelines.settings.options import DatasetSettings
@@ -25,6 +26,15 @@ class Opened:
     settings: DatasetSettings
     name: str = ""
     is_zarr: bool = False
+    is_bag: bool = False
+
+    @property
+    def has_own_clocks(self) -> bool:
+        """Whether its arrays may run at several rates, so that a shorter one is as much a part of the episode."""
+        lengths = {
+            one.rows for path, one in self.tree.arrays.items() if roles.clock_owner(path) is not None and one.rows > 1
+        }
+        return len(lengths) > 1 if self.settings.align is None else bool(self.settings.align)
 
     @property
     def is_one_episode(self) -> bool:

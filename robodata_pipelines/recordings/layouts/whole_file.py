@@ -9,7 +9,7 @@ from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
 
 
 def split(recording: Opened) -> Split:
-    group = main_group(recording.tree)
+    group = main_group(recording.tree, recording.has_own_clocks)
     arrays = below(group, recording.tree.arrays)
     if not any(array.rows for array in arrays.values()):
         reasons = "".join(f"; '{path}': {reason}" for path, reason in list(recording.tree.skipped.items())[:3])
@@ -17,12 +17,12 @@ def split(recording: Opened) -> Split:
     return Split("one file an episode", [Cut("", group, arrays)])
 
 
-def main_group(tree: Tree) -> str:
+def main_group(tree: Tree, has_own_clocks: bool = False) -> str:
     """The group that holds all arrays, unless its name says what they are, as `observations` does."""
     longest = max((array.rows for array in tree.arrays.values()), default=0)
     leaves = {path: array.rows for path, array in tree.arrays.items() if roles.is_core(posixpath.basename(path))}
     # A calibration or a table of limits beside the group does not count.
-    least = max(2, min(leaves.values(), default=longest) * 0.8)
+    least = 2 if has_own_clocks else max(2, min(leaves.values(), default=longest) * 0.8)
     folders = [posixpath.dirname(path) for path, array in tree.arrays.items() if array.rows >= least]
     folders = [folder for folder in folders if not roles.METADATA_GROUP.fullmatch(folder)]
     parts = posixpath.commonpath(folders).split("/") if folders else []

@@ -7,7 +7,7 @@ from typing import Self
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.mapping.alignment import Aligned, align, not_per_step
+from robodata_pipelines.recordings.lengths import Aligned, align, not_per_step
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.mapper import Mapped, Mapper, names_stream, parse_slice
 from robodata_pipelines.recordings.mapping.sampling import Sampler
@@ -17,6 +17,8 @@ from robodata_pipelines.settings.options import DatasetSettings
 
 RULES, FIRST_RULES, TODAYS_RULES = "mapping rules", "1", "2"
 """A decision: by which revision of `roles` a dataset's keys are mapped."""
+BY_ROW = f"{RULES} for time"
+"""A decision: the dataset is from before bags, videos beside any recording, and pairing by time, and stays so."""
 LEFT_OUT = "left out "
 """In front of a feature's name, a decision: no policy needs it, and some episodes could not give it."""
 
@@ -39,7 +41,7 @@ class Form:
         for name, column in columns.items():
             words = f"{column.dtype} {column.shape}" + ("" if column.kind == "numeric" else f" {column.kind}")
             words += f" in {column.unit}" * bool(column.unit) + " with one row more" * (column.inputs[0].key in longer)
-            traits[name] = words
+            traits[name] = words + f" of {', '.join(column.names)}" * (column.inputs[0].key in mapped.by_name)
         schema = fingerprint({_label(columns[name]): words for name, words in traits.items()})
         unfit = [name for name, column in columns.items() if column.inputs[0].key in misfits]
         return cls(mapped, columns, traits, unfit, schema + "?" * bool(unfit))

@@ -11,7 +11,7 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, some, suggest
 from robodata_pipelines.pixels import check_size
-from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings import roles, topics
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, apparent_kind, geometry
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
 from robodata_pipelines.recordings.mapping.sampling import Sampler
@@ -42,6 +42,8 @@ class Mapped:
     remarks: list[Remark] = field(default_factory=list)
     used: set[tuple[str, str]] = field(default_factory=set)
     """The entries of the settings that applied to something."""
+    by_name: set[str] = field(default_factory=set)
+    """The keys whose joints are matched by name. Episodes must then have the same ones."""
 
 
 def names_stream(pattern: str, stream: Stream, *other_names: str) -> bool:
@@ -85,7 +87,7 @@ class Mapper:
         self._streams = {stream.key: stream for stream in streams}
         self._facts, self._settings, self._sampler = facts, settings, sampler
         self._simulated = facts.simulated or roles.has_observation_group(list(self._streams))
-        self._mapped = Mapped()
+        self._mapped = Mapped(by_name={stream.key for stream in streams if stream.is_by_name})
         self._columns: dict[str, Column] = {}
         self._consumed: set[str] = set()
 
@@ -109,7 +111,14 @@ class Mapper:
             taken = name in self._columns or name in renamed.values()
             if not taken and not (name == ACTION and settings.action_from_next_state):
                 keys = [key for key in vectors if self._role(key) == roles.role(key, self._simulated) == role]
-                self._form(name, roles.pick(rules, [key for key in keys if key not in renamed]))
+                free = [stream for stream in rest if stream.role and stream.key not in renamed]
+                is_bag = any(stream.role for stream in rest)
+                self._form(
+                    name,
+                    topics.evident(name, free)
+                    if is_bag
+                    else roles.pick(rules, [key for key in keys if key not in renamed]),
+                )
         for stream in sorted(rest, key=lambda stream: stream.key not in renamed):
             if stream.key not in self._consumed:
                 self._carry(stream, kinds[stream.key], renamed.get(stream.key))
@@ -126,6 +135,8 @@ class Mapper:
         self._mapped.remarks.append(about(key, notice(kind, text, features=features)))
 
     def _role(self, key: str) -> roles.Role:
+        if of_topic := self._streams[key].role:
+            return "action" if of_topic.endswith("command") or key in self._commands else "observation"
         role = roles.role(key, self._simulated)
         if role != "observation" or self._first_rules or roles.number_name(key, role) in self._settings.features:
             return role
@@ -141,11 +152,11 @@ class Mapper:
             for role in (self._role(stream.key), roles.role(stream.key, self._simulated))
         ]
         if geometry(stream.shape):
-            camera = roles.camera_name(stream.key)
+            camera = roles.camera_name(stream.short_key)
             renamed = self._settings.rename.get(stream.key, camera)
             names += [] if renamed in self._streams else [renamed]
             is_depth = apparent_kind(stream) == "depth"
-            names += [roles.depth_name(stream.key)] if is_depth else [camera, f"observation.images.{camera}"]
+            names += [roles.depth_name(stream.short_key)] if is_depth else [camera, f"observation.images.{camera}"]
             names = [name for name in names if not (is_depth and name == camera and setting != "cameras")]
             names += self._new_names(stream, names) if setting == "cameras" else []
         found = [pattern for pattern in patterns if names_stream(pattern, stream, *names)]
@@ -155,7 +166,7 @@ class Mapper:
     def _new_names(self, stream: Stream, names: list[str]) -> list[str]:
         """What `rename` calls a camera, unless another camera is called so in the recordings."""
         given = (new for old, new in self._settings.rename.items() if names_stream(old, stream, *names))
-        taken = {roles.camera_name(key) for key, one in self._streams.items() if geometry(one.shape)}
+        taken = {roles.camera_name(one.short_key) for one in self._streams.values() if geometry(one.shape)}
         short = (new.removeprefix("observation.images.") for new in given)
         return [form for new in short if new not in taken for form in (new, f"observation.images.{new}")]
 
@@ -219,9 +230,21 @@ class Mapper:
             elif source.picks:
                 shape, own = (*shape[:-1], len(source.picks)), tuple(own[place] for place in source.picks if own)
             shapes.append(shape)
-            size = math.prod(shape)
-            numbered = [f"{source.key.rsplit('/', 1)[-1]}_{index}" for index in range(size)] if len(inputs) > 1 else []
+            every = np.arange(math.prod(stream.shape)).reshape(stream.shape or (1,))
+            places = (
+                range(math.prod(shape))
+                if self._first_rules
+                else every[..., source.index or slice(None)].ravel().tolist()
+            )
+            numbered = [f"{source.key.rsplit('/', 1)[-1]}_{index}" for index in places] if len(inputs) > 1 else []
             names += own or numbered
+        # Two arms may call their joints alike.
+        if (
+            len(set(names)) < len(names)
+            and all(stream.role for stream in streams)
+            and not any(one.index for one in inputs)
+        ):
+            names = [f"{stream.key.rpartition('/')[0]}/{name}" for stream in streams for name in stream.names] or names
         shape = shapes[0] if len(inputs) == 1 else (sum(map(math.prod, shapes)),)
         dtype = np.result_type(*(stream.dtype for stream in streams)).name
         return Column(
@@ -321,7 +344,7 @@ class Mapper:
         size, inputs = options.resize or (shape.height, shape.width), (KeySlice(key),)
         if kind == "depth":
             unit = self._unit(stream, options)
-            name = name or roles.depth_name(key)
+            name = name or roles.depth_name(stream.short_key)
             name = name if name not in self._columns else roles.full_name(key, "observation")
             if stream.dtype == "float64":
                 text = "is rounded to float32, as lerobot delivers it. `kinds: numeric` keeps it all."
@@ -347,7 +370,12 @@ class Mapper:
                 raise BadEpisodeError(f"'{key}' is not in 0..1 or 0..255. Set its `pixel_range`, or make it numeric")
             self._notice_on(key, "range", f"holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).", name)
             how = replace(how, pixel_range=top)
-        if stream.form == "encoded" and kind == "camera" and "color_order" not in options.model_fields_set:
+        if (
+            stream.form == "encoded"
+            and kind == "camera"
+            and not stream.role
+            and "color_order" not in options.model_fields_set
+        ):
             self._notice(
                 "color_order",
                 "Some recorders store JPEGs with red and blue exchanged, which the bytes do not show. Look at the "
@@ -364,7 +392,7 @@ class Mapper:
         return options.depth_unit or (stored or given if self._settings.inherited("depth_unit") else given or stored)
 
     def _camera_name(self, key: str, given: str | None) -> str:
-        name = given or roles.camera_name(key)
+        name = given or roles.camera_name(self._streams[key].short_key)
         name = name if name.startswith(("observation.", "next.", "extra.")) else f"observation.images.{name}"
         is_taken = name in self._columns and key not in self._settings.rename
         return "observation.images." + re.sub(r"\W", "_", key) if is_taken else name

@@ -18,6 +18,7 @@ from robodata_pipelines.recordings.mapping.selection import given_task, select
 from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
+from robodata_pipelines.recordings.timing.report import remarks_on
 from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -141,6 +142,11 @@ def _report(candidates: list[Candidate], settings: DatasetSettings, plan: Plan) 
             "hold for those steps is dropped with them."
         )
         remarks.append(warning("outcomes_dropped", text, features=outcomes))
+    vital = [one for one in first.form.columns.values() if one.is_vital]
+    keys, pictures = (
+        {source.key for one in own for source in one.inputs} for own in (vital, [one for one in vital if one.picture])
+    )
+    remarks += remarks_on([one.raw for one in candidates], keys, pictures)
     stored = first.raw.facts.robot_type
     plan.robot_type = (stored if stored and settings.inherited("robot_type") else settings.robot_type or stored) or None
 

@@ -49,7 +49,7 @@ export async function decide(action, { dataset, ...query }, total, row) {
   if (!change) return false;
   const order = row ? { changes: { [row.id]: change } } : { query, change, count: total };
   const { undo } = await post("decide", { dataset }, order);
-  history.push({ dataset, undo, source: row?.source, text: `${DONE[action]} ${subject}` });
+  history.push({ dataset, undo, change, source: row?.source, text: `${DONE[action]} ${subject}` });
   report(`${history.at(-1).text}.`);
   return true;
 }
@@ -59,12 +59,14 @@ export async function undo() {
   const last = history.pop();
   if (!last) return "";
   try {
-    await post("decide", { dataset: last.dataset }, { changes: last.undo });
+    const { left } = await post("decide", { dataset: last.dataset }, { changes: last.undo, only_if: last.change });
+    report(
+      left ? `Not undone for ${counted(left, "episode")}: the decision has changed since.` : `Undone: ${last.text}.`,
+    );
   } catch (error) {
     history.push(last);
     throw error;
   }
-  report(`Undone: ${last.text}.`);
   return last.source ?? "";
 }
 

@@ -40,6 +40,9 @@ function choose(number, scrolls = true) {
 async function load(position, source = "", isPoll = false) {
   const next = await get("episodes", { ...query, offset: Math.max(0, position), source });
   if (isPoll && next.revision === page?.revision) return;
+  if (isPoll && source && !next.rows.some((row) => row.source === source)) {
+    byId("status").textContent = `${source} is no longer listed, so another episode is chosen.`;
+  }
   page = next;
   drawTable(page, query, (number) => run(() => choose(number)));
   const found = page.rows.findIndex((row) => row.source === source);

@@ -1,0 +1,57 @@
+"""MCAP files with two JPEG cameras at 30 Hz, joints at 100 Hz and commands at 50 Hz."""
+
+import statistics
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.timing import alternating, fresh, ours, peak_megabytes, peer, ratio
+from tests.support.timed import Bag
+
+EPISODES, STEPS = 6, 200
+JOINTS = [f"joint_{number}" for number in range(14)]
+
+
+def _as_bags(source: Path, folder: Path) -> Path:
+    """The same pictures as in the HDF5 files."""
+    rng = np.random.default_rng(0)
+    for path in () if folder.exists() else sorted(source.glob("*.hdf5")):
+        bag = Bag("mcap")
+        with h5py.File(path) as file:
+            steps = len(file["action"])
+            for name, rows in file["observations/images"].items():
+                for step, row in enumerate(rows):
+                    time = round((0.02 + step / 30 + rng.uniform(0, 0.004)) * 1e9)
+                    message = bag.new("sensor_msgs/CompressedImage", bag.header(time), "jpeg", np.trim_zeros(row, "b"))
+                    bag.add(f"/{name}/image_raw/compressed", time, message)
+        for topic, rate in (("/joint_states", 100), ("/joint_commands", 50)):
+            for step in range(steps * rate // 30 + 5):
+                bag.add_joints(topic, step * 10**9 // rate, JOINTS, rng.normal(size=14))
+        bag.messages.sort()
+        bag.write(folder, path.stem)
+    return folder
+
+
+def _recordings(work: Path, clips: list, episodes: int, steps: int) -> tuple[Path, Path]:
+    if not (arrays := work / f"jpeg-{episodes}x{steps}").exists():
+        workloads.cameras(arrays, clips, episodes, steps, jpeg=True)
+    return arrays, _as_bags(arrays, work / f"bags-{episodes}x{steps}")
+
+
+def measure(work: Path, clips: list, repeats: int):
+    """Yields the work, our figure, the other side's, their ratio, and the target."""
+    (arrays, bags), out = _recordings(work, clips, EPISODES, STEPS), work / "out"
+    times = alternating(
+        repeats,
+        bags=lambda: ours("convert", bags, fresh(out), "--fps", 30, expect={"episodes": EPISODES}),
+        arrays=lambda: ours("convert", arrays, fresh(out), "--fps", 30),
+        peer=lambda: peer("write", bags, fresh(out), 30, "default")["seconds"],
+    )
+    seconds = {name: f"{statistics.median(own):.2f} s" for name, own in times.items()}
+    slower, faster = ratio(times["bags"], times["arrays"]), f"{ratio(times['peer'], times['bags'])} faster"
+    yield "Bags, against the same JPEGs in HDF5", seconds["bags"], seconds["arrays"], slower, "≤ 1.2×"
+    yield "Bags, against a loop of mcap into lerobot's default writer", seconds["bags"], seconds["peer"], faster, "10×"
+    peak = peak_megabytes("convert", _recordings(work, clips, 1, 10 * STEPS)[1], fresh(out), "--fps", 30)
+    yield "Memory of the largest process, for a bag of ten times the length", f"{peak:.0f} MB", "", "", "< 300 MB"

@@ -1,0 +1,213 @@
+"""A bag as a tree of arrays: one for each picture topic, and one for each numeric field of the other topics."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.formats.bags import fields, pictures
+from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
+from robodata_pipelines.recordings.formats.bags.messages import Channel, Message
+from robodata_pipelines.recordings.formats.bags.parts import Parts
+from robodata_pipelines.recordings.formats.bags.series import Series
+from robodata_pipelines.recordings.formats.container import MAX_KEYS, Container, Stored, Times, Tree, reading
+
+
+class BagContainer(Container):
+    """Numbers are read in one pass and kept. Pictures are read as they are asked for, in a pass for each camera."""
+
+    is_timed = True
+
+    def _open_file(self) -> None:
+        with reading("the bag"):
+            self._parts = Parts(self.location)
+        self._tables: dict[str, tuple[Array, tuple[str, ...], Times]] = {}
+        self._times: dict[str, Times] = {}
+        self._cursors: dict[str, tuple[int, Array, Iterator[Array]]] = {}
+        self._faults: dict[str, str] = {}
+
+    def close(self) -> None:
+        self._cursors.clear()
+        self._parts.close()
+
+    def _messages(self, is_wanted: Callable[[Channel], bool]) -> Iterator[tuple[Message, dict[str, Any]]]:
+        for record in self._parts.records():
+            if isinstance(record, Message) and is_wanted(record.channel):
+                yield record, decoder_for(record.channel)(record.payload)
+
+    def tree(self) -> Tree:
+        tree, channels = Tree(attrs={"": dict(self._parts.notes)}), dict[str, Channel]()
+        shown: dict[str, tuple[Series, dict[str, Any]]] = {}
+        numbers: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
+        with reading("the bag"):
+            for record in self._parts.records():
+                if isinstance(record, dict):
+                    tree.attrs[""] |= record
+                elif isinstance(record, Channel):
+                    channels.setdefault(record.topic, record)
+                    if len(channels) > MAX_KEYS:
+                        raise BadEpisodeError(f"it has more than the limit of {MAX_KEYS:,} topics. Filter it")
+                elif (topic := record.channel.topic) not in tree.skipped and topic not in tree.broken:
+                    with _noting(tree, record.channel):
+                        self._take(record, shown, numbers[topic])
+            for topic, channel in channels.items():
+                if topic not in tree.skipped and topic not in tree.broken:
+                    with _noting(tree, channel):
+                        self._describe(tree, channel, shown.get(topic), numbers.get(topic))
+        return tree
+
+    def _take(self, record: Message, shown: dict[str, tuple[Series, dict[str, Any]]], own: dict[str, Series]) -> None:
+        channel = record.channel
+        if reason := fields.unwanted(channel):
+            raise UndecodableError(reason)
+        message = decoder_for(channel)(record.payload)
+        if pictures.is_picture(channel.short_type, message):
+            shown.setdefault(channel.topic, (Series(), message))[0].add(record.time, fields.stamp_of(message))
+        else:
+            self._collect(record, message, own)
+
+    def _collect(self, record: Message, message: dict[str, Any], own: dict[str, Series]) -> None:
+        stamp, is_json = fields.stamp_of(message), record.channel.encoding == "json"
+        for field, value in fields.values_of(record.channel, message).items():
+            # JSON writes 1.0 as 1.
+            is_whole = is_json and isinstance(value.content, np.ndarray) and value.content.dtype.kind == "i"
+            try:
+                own[field].add(
+                    record.time, stamp, value._replace(content=np.asarray(value.content, float)) if is_whole else value
+                )
+            except ValueError as error:
+                self._faults[f"{record.channel.topic}/{field}"] = str(error)
+
+    def _describe(
+        self, tree: Tree, channel: Channel, shown: tuple[Series, dict[str, Any]] | None, own: dict[str, Series] | None
+    ) -> None:
+        topic = channel.topic
+        if shown:
+            series, first = shown
+            start, row = self._first_picture(channel, first)
+            self._times[topic] = series.times(start)
+            tree.arrays[topic] = Stored(self.name, topic, (len(series.logged) - start, *row.shape[1:]), row.dtype)
+            tree.attrs[topic] = {"unit": pictures.unit_of(first)}
+            tree.roles[topic] = "camera"
+        elif not own:
+            tree.skipped[topic] = "it has no messages" if own is None else "its messages hold no numbers"
+        for field, series in (own or {}).items():
+            path = f"{topic}/{field}"
+            if path in self._faults:
+                tree.skipped[path] = self._faults[path]
+            elif not series.first:
+                self._times[path], tree.roles[path] = series.times(), "camera"
+                tree.arrays[path] = Stored(self.name, path, (len(series.logged),), np.dtype(object))
+            else:
+                values, names, self._times[path] = self._tables[path] = series.table()
+                if values.dtype.kind == "f" and np.isnan(values).all():
+                    tree.skipped[path] = "it holds only NaN"
+                    continue
+                tree.arrays[path] = Stored(self.name, path, values.shape, values.dtype)
+                tree.attrs[path], tree.roles[path] = {"names": list(names)}, fields.role_of(channel, field)
+                tree.by_name |= {path} if series.first.joints else set()
+
+    def _first_picture(self, channel: Channel, first: dict[str, Any]) -> tuple[int, Array]:
+        if channel.short_type not in pictures.VIDEO_TYPES:
+            return 0, _as_row(pictures.picture_of(first))
+        messages = (message for _, message in self._messages(lambda one: one.topic == channel.topic))
+        if (found := next(pictures.video_frames(messages), None)) is None:
+            raise ValueError("its video has no key frame")
+        return found[0], found[1][None]
+
+    def times(self, path: str) -> Times:
+        return self._times[path]
+
+    def blocks(self, path: str, start: int, stop: int, slot: str = "") -> Iterator[Array]:
+        with reading(f"'{path}'"):
+            if path not in self._tables and path not in self._cursors:
+                self._find(path)
+            if path in self._tables:
+                yield self._slice(path, start, stop)
+                return
+            if start < self._cursors[path][0]:
+                self._find(path)
+            for wanted in range(start, stop):
+                position, row, rows = self._cursors[path]
+                while position < wanted:
+                    if (following := next(rows, None)) is None:
+                        raise BadEpisodeError(f"'{path}' ends before message {wanted}. Copy or record it again")
+                    if following.shape != row.shape or following.dtype != row.dtype:
+                        raise BadEpisodeError(f"'{path}' changes its size or encoding. Record it again, or `drop` it")
+                    position, row = position + 1, following
+                    self._cursors[path] = position, row, rows
+                yield row
+
+    def _find(self, path: str) -> None:
+        """Starts on the pictures at this path; or else reads its numbers, and the usual ones along with them."""
+        rows = self._pictures(path)
+        if (first := next(rows, None)) is not None:
+            self._cursors[path] = 0, first, rows
+            return
+        numbers: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
+        for record in self._parts.records():
+            if isinstance(record, Message) and (fields.is_usual(record.channel) or _holds(record.channel, path)):
+                # The survey has reported a topic that cannot be read.
+                with _noting(Tree(), record.channel):
+                    self._collect(record, decoder_for(record.channel)(record.payload), numbers[record.channel.topic])
+        for topic, own in numbers.items():
+            self._tables |= {f"{topic}/{field}": series.table() for field, series in own.items() if series.first}
+        if path not in self._tables:
+            raise BadEpisodeError(f"'{path}' is no longer in it. Run again")
+
+    def _pictures(self, path: str) -> Iterator[Array]:
+        """Nothing if the path is that of numbers."""
+        owner = None
+        for record in (one for one in self._parts.records() if isinstance(one, Message) and _holds(one.channel, path)):
+            with _noting(Tree(), record.channel):
+                message, channel = decoder_for(record.channel)(record.payload), record.channel
+                is_whole = channel.topic == path and pictures.is_picture(channel.short_type, message)
+                value = None if is_whole else fields.values_of(channel, message).get(path[len(channel.topic) + 1 :])
+                if is_whole or value:
+                    owner = channel if is_whole or (value and isinstance(value.content, bytes)) else None
+                    break
+        if owner is None:
+            return
+        messages = (message for _, message in self._messages(lambda one: one.topic == owner.topic))
+        if owner.topic != path:
+            values = (fields.values_of(owner, message).get(path[len(owner.topic) + 1 :]) for message in messages)
+            yield from (_as_row(value.content) for value in values if value)
+        elif owner.short_type in pictures.VIDEO_TYPES:
+            yield from (picture[None] for _, picture in pictures.video_frames(messages))
+        else:
+            yield from (_as_row(pictures.picture_of(message)) for message in messages)
+
+    def _stored(self, path: str) -> Stored:
+        return Stored(self.name, path, self._tables[path][0].shape, self._tables[path][0].dtype)
+
+    def _slice(self, path: str, start: int, stop: int) -> Array:
+        return self._tables[path][0][start:stop]
+
+
+def _holds(channel: Channel, path: str) -> bool:
+    return f"{path}/".startswith(f"{channel.topic}/") and not fields.unwanted(channel)
+
+
+def _as_row(picture: Array | bytes) -> Array:
+    return np.array([picture], object) if isinstance(picture, bytes) else picture[None]
+
+
+@contextmanager
+def _noting(tree: Tree, channel: Channel) -> Iterator[None]:
+    """A topic that cannot be read costs only itself, unless the survey finds that a policy needs it."""
+    try:
+        yield
+    except UndecodableError as error:
+        tree.skipped[channel.topic] = str(error)
+    except fields.PlannedTrajectoryError:
+        tree.skipped[channel.topic] = "it holds a planner's trajectories, of several points each"
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # On damaged bytes, the decoders raise errors of any type.
+        is_needed = channel.short_type in (*pictures.TYPES, "JointState", "JointStates", "JointTrajectory")
+        reason = f"'{channel.topic}' cannot be read ({error or type(error).__name__}). Record it again, or `drop` it"
+        (tree.broken if is_needed else tree.skipped)[channel.topic] = reason

@@ -1,0 +1,61 @@
+"""Which of a stream's stored rows goes with each row of an episode that is paired by time."""
+
+import base64
+import zlib
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from robodata_pipelines.pixels import Array
+
+
+@dataclass(frozen=True, slots=True)
+class RowMap:
+    """Packed, since a survey keeps one for every stream. Without `shares`, rows are taken as they are."""
+
+    steps: str
+    shares: str = ""
+
+    @classmethod
+    def of(cls, rows: Array, shares: Array | None = None) -> Self:
+        """`rows` never fall. A share says how far to go from that row towards the next."""
+        return cls(
+            _packed(np.diff(rows, prepend=0).astype("<i4")), "" if shares is None else _packed(shares.astype("<f8"))
+        )
+
+    @property
+    def rows(self) -> Array:
+        return np.cumsum(np.frombuffer(_unpacked(self.steps), "<i4"), dtype=np.int64)
+
+    @property
+    def weights(self) -> Array:
+        return np.frombuffer(_unpacked(self.shares), "<f8")
+
+
+def _packed(values: Array) -> str:
+    return base64.b64encode(zlib.compress(values.tobytes())).decode()
+
+
+@lru_cache(16)
+def _unpacked(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))
+
+
+def blended(before: Array, after: Array, shares: Array, quaternions: tuple[int, ...]) -> Array:
+    """Linear, but for the four values from each of `quaternions` on. Those turn the short way, at a steady speed."""
+    first, second = (one.reshape(len(one), -1).astype(np.float64) for one in (before, after))
+    share = shares[:, None]
+    with np.errstate(invalid="ignore"):
+        values = np.where(share == 0, first, first + (second - first) * share)
+    for start in quaternions:
+        one, other = first[:, start : start + 4], second[:, start : start + 4]
+        cosine = (one * other).sum(axis=1, keepdims=True) / np.prod(
+            np.linalg.norm([one, other], axis=2, keepdims=True), axis=0
+        )
+        # In half turns. sinc stays finite where the two are equal.
+        angle = np.arccos(np.minimum(np.abs(cosine), 1)) / np.pi
+        weights = [part * np.sinc(part * angle) / np.sinc(angle) for part in (1 - share, share)]
+        values[:, start : start + 4] = weights[0] * one + np.where(cosine < 0, -1, 1) * weights[1] * other
+    return values.reshape(before.shape).astype(before.dtype)

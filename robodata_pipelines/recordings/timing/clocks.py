@@ -1,0 +1,234 @@
+"""Finds the clock of each stream in an episode of arrays, and the unit that it counts in."""
+
+import math
+import posixpath
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError, some, suggest
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.kinds import apparent_kind
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.timing.grid import SECOND, period_of
+from robodata_pipelines.recordings.timing.time_files import columns_in
+from robodata_pipelines.settings.options import AlignSettings
+
+UNITS = {"s": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
+_UNIT_WORD = re.compile(
+    r"[_ (\[](?:(?P<s>s|secs?|seconds)|(?P<ms>ms|msecs?|millis\w*)"
+    r"|(?P<us>[uµ]s|usecs?|micros\w*)|(?P<ns>ns|nsecs?|nanos\w*))[)\]]?$",
+    re.I,
+)
+_EPOCH = 9e8, 5e9
+"""In seconds: from 1998 to 2128."""
+
+
+@dataclass(frozen=True, eq=False)
+class Clock:
+    """Times as they are stored, under the key or the file that holds them."""
+
+    name: str
+    values: Array
+
+
+def entry_for(stream: Stream, entries: Mapping[str, object]) -> str | None:
+    """The most specific entry that names a stream: by its key, a group above it, a glob, or as a camera."""
+    names = (stream.key, roles.camera_name(stream.short_key)) if len(stream.shape) > 1 else (stream.key,)
+    fitting = [
+        pattern
+        for pattern in entries
+        if any(f"{name}/".startswith(f"{pattern.strip('/')}/") or fnmatchcase(name, pattern) for name in names)
+    ]
+    return max(fitting, key=lambda pattern: ("*" not in pattern, len(pattern)), default=None)
+
+
+def is_clock(stream: Stream) -> bool:
+    is_column = stream.form == "array" and stream.shape in ((), (1,)) and stream.dtype != "bool"
+    return is_column and roles.clock_owner(stream.key) is not None
+
+
+class ClockFinder:
+    """For one episode. `time_files` are the paths of those beside each video, by its stream's key."""
+
+    def __init__(
+        self,
+        streams: Sequence[Stream],
+        reader: StreamReader,
+        settings: AlignSettings,
+        time_files: Mapping[str, Sequence[str]],
+    ) -> None:
+        self._streams, self._reader, self._settings, self._files = (
+            {one.key: one for one in streams},
+            reader,
+            settings,
+            time_files,
+        )
+        self.keys = {
+            one.key for one in streams if (is_clock(one) and not one.role) or one.key in settings.clocks.values()
+        }
+        """Of the streams that are clocks."""
+        self._read = cache(
+            lambda key: Clock(key, reader.values(self._streams[key], range(self._streams[key].rows)).ravel())
+        )
+
+    def of(self, stream: Stream) -> Clock:
+        """Raises if there is none, or several."""
+        files, entry = self._files.get(stream.key, ()), entry_for(stream, self._settings.clocks)
+        if entry is not None:
+            found = self._given(self._settings.clocks[entry], files)
+        elif files:
+            found = [clock for path in files for clock in self._in_file(path)]
+        else:
+            found = [self._read(key) for key in self._usual(stream)]
+        remedy = f"`align: {{clocks: {{{stream.key}: {found[0].name if found else 'KEY'}}}}}`"
+        if not found:
+            raise BadEpisodeError(
+                f"'{stream.key}' has no clock with its {stream.rows} rows. Name one with {remedy}, or `drop` it"
+            )
+        if any(not np.array_equal(one.values, found[0].values) for one in found):
+            raise BadEpisodeError(
+                f"'{stream.key}' may follow {some(one.name for one in found)}. Choose one, as in {remedy}"
+            )
+        if len(found[0].values) != stream.rows:
+            raise BadEpisodeError(
+                f"'{stream.key}' has {stream.rows} rows, but its clock '{found[0].name}' has {len(found[0].values)}. "
+                "Record it again, or `exclude` it"
+            )
+        return found[0]
+
+    def _in_file(self, path: str) -> list[Clock]:
+        columns, name = columns_in(self._reader.folder / path), posixpath.basename(path)
+        return [Clock(f"{name}:{heading}" if heading else name, values) for heading, values in columns.items()]
+
+    def _given(self, name: str, files: Sequence[str]) -> list[Clock]:
+        """A key; or a file beside the video, a heading in it, or both with a colon between."""
+        if name in self._streams and math.prod(self._streams[name].shape) == 1:
+            return [self._read(name)]
+        clocks = [clock for path in files for clock in self._in_file(path)]
+        if found := [
+            one for one in clocks if any(fnmatchcase(form, name) for form in (one.name, *one.name.split(":", 1)))
+        ]:
+            return found
+        known = [
+            *(one.name for one in clocks),
+            *(key for key, one in self._streams.items() if math.prod(one.shape) == 1),
+        ]
+        raise BadEpisodeError(
+            f"`align.clocks` names '{name}', which is no column of times. {suggest(name, known).rstrip('.')}"
+        )
+
+    def _usual(self, stream: Stream) -> list[str]:
+        """The clocks that bear its name; else those of its length, in the nearest group that has any."""
+        owners = {key: roles.clock_owner(key) or "" for key in sorted(self.keys)}
+        tails = {stream.key, posixpath.basename(stream.key), roles.camera_name(stream.key)}
+        if named := [key for key, owner in owners.items() if owner == stream.key] or [
+            key for key, owner in owners.items() if owner in tails
+        ]:
+            return named
+        is_picture = apparent_kind(stream) in ("camera", "depth")
+        # Two cameras may have as many frames, and yet other times.
+        free = [
+            key
+            for key, owner in owners.items()
+            if self._streams[key].rows == stream.rows and not (is_picture and self._is_taken(owner))
+        ]
+        group = stream.key
+        while group:
+            group = posixpath.dirname(group)
+            if near := [key for key in free if posixpath.dirname(key).removesuffix("timestamps").rstrip("/") == group]:
+                own = [key for key in near if (word := posixpath.basename(owners[key])) and word in stream.key]
+                return own or [key for key in near if not self._is_taken(owners[key])] or near
+        return []
+
+    def _is_taken(self, owner: str) -> bool:
+        return bool(owner) and any(owner in (key, posixpath.basename(key)) for key in self._streams)
+
+
+def in_nanoseconds(
+    clocks: Mapping[Stream, Clock], leading: Collection[Stream], settings: AlignSettings, fps: Fraction | None
+) -> dict[Stream, Array]:
+    """Units come from the settings, a clock's name, or its size as a date; else from a leading stream's rate.
+
+    The other clocks then get the unit in which they last about as long.
+    """
+    units: dict[Clock, int] = {}
+    for stream, clock in clocks.items():
+        _check(clock)
+        entry = entry_for(stream, settings.unit)
+        if unit := UNITS[settings.unit[entry]] if entry is not None else _evident_unit(clock):
+            units[clock] = unit
+    for clock in sorted(
+        dict.fromkeys(clocks.values()),
+        key=lambda one: (all(clocks[own] is not one for own in leading), len(one.values)),
+    ):
+        if clock not in units:
+            known = [_span(one) * unit for one, unit in units.items() if _span(one)]
+            units[clock] = _guessed_unit(clock, float(np.median(known)) if known else 0, fps)
+    return {stream: _scaled(clock.values, units[clock]) for stream, clock in clocks.items()}
+
+
+def _span(clock: Clock) -> float:
+    return float(np.ptp(clock.values.view(np.int64) if clock.values.dtype.kind == "M" else clock.values))
+
+
+def _check(clock: Clock) -> None:
+    values = clock.values
+    if not np.isfinite(values).all():
+        raise BadEpisodeError(f"its clock '{clock.name}' has no time in row {np.isfinite(values).argmin()}. Mend it")
+    if (
+        values.dtype.kind == "f"
+        and len(values) > 1
+        and np.spacing(np.abs(values).max()) > 0.1 * np.ptp(values) / len(values)
+    ):
+        raise BadEpisodeError(
+            f"its clock '{clock.name}' is {values.dtype}, too coarse for such times. Record it as int64 or float64"
+        )
+
+
+def _evident_unit(clock: Clock) -> int | None:
+    if clock.values.dtype.kind == "M":
+        return int(np.timedelta64(1, np.datetime_data(clock.values.dtype)[0]) // np.timedelta64(1, "ns"))  # type: ignore[call-overload]
+    if word := _UNIT_WORD.search(clock.name if ":" in clock.name else posixpath.splitext(clock.name)[0]):
+        return UNITS[str(word.lastgroup)]
+    middle, span = float(np.median(clock.values)), _span(clock)
+    # Nanoseconds since the start soon look like seconds since 1970, but do not stay so close together.
+    return next(
+        (unit for unit in UNITS.values() if _EPOCH[0] < middle * unit / SECOND < _EPOCH[1] and span < middle / 1e4),
+        None,
+    )
+
+
+def _guessed_unit(clock: Clock, others: float, fps: Fraction | None) -> int:
+    """Each range is narrower than the factor between two units, so at most one fits."""
+    step, rate = period_of(clock.values), float(fps or 20)
+    is_counter = step == 1 and bool((np.diff(clock.values) == 1).all())
+    for unit in UNITS.values() if step else ():
+        if (
+            1 / 20 < _span(clock) * unit / others < 20
+            if others
+            else not is_counter and rate / 4 < SECOND / unit / step < rate * 40
+        ):
+            return unit
+    raise BadEpisodeError(
+        f"the unit of its clock '{clock.name}' is not evident: it steps by {step:.4g}. "
+        f"Set `align: {{unit: ms}}`, with s, ms, us or ns"
+    )
+
+
+def _scaled(values: Array, unit: int) -> Array:
+    if values.dtype.kind != "M" and float(np.abs(values).max()) * unit > 2**62:
+        raise BadEpisodeError(
+            f"a clock reaches {values.max():.4g}, which is centuries in that unit. Correct `align.unit`"
+        )
+    if values.dtype.kind != "f":
+        return values.astype(np.int64) * unit
+    whole = np.floor(values.astype(np.float64))
+    return np.asarray(whole.astype(np.int64) * unit + np.rint((values - whole) * unit).astype(np.int64))

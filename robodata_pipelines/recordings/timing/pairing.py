@@ -1,0 +1,179 @@
+"""Gives every stream of an episode a row for each moment of one steady grid."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.kinds import apparent_kind
+from robodata_pipelines.recordings.model import Omission, Stream, Timing
+from robodata_pipelines.recordings.row_map import RowMap
+from robodata_pipelines.recordings.timing import grid
+from robodata_pipelines.recordings.timing.grid import SECOND
+from robodata_pipelines.remarks import Remark, about, warning
+
+_LEAST_MAX_AGE, _PERIODS, _LONGEST_STEP_BACK = 0.25, 5, 2_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Timed:
+    """A stream with its times, and how it is to be paired. `heard` is as `Times` has it."""
+
+    stream: Stream
+    times: Array
+    is_command: bool = False
+    method: str = "previous"
+    max_age: float | None = None
+    heard: Mapping[str, Array] = field(default_factory=dict)
+    quaternions: tuple[int, ...] = ()
+
+    @property
+    def is_picture(self) -> bool:
+        return apparent_kind(self.stream) in ("camera", "depth", "labels")
+
+    @cached_property
+    def voices(self) -> dict[str, Array]:
+        """The times of each thing that must not fall silent, by its name: the stream, or each of its joints."""
+        key = self.stream.key
+        return {f"'{joint}' in '{key}'": self.times[rows] for joint, rows in self.heard.items()} or {
+            f"'{key}'": self.times
+        }
+
+    def longest_silence(self, times: Array) -> float:
+        return self.max_age * SECOND if self.max_age else max(_LEAST_MAX_AGE * SECOND, _PERIODS * grid.period_of(times))
+
+    @cached_property
+    def end(self) -> float:
+        """A command that is sent only now and then holds for good. One that is sent steadily ends like a sensor."""
+        if not self.is_command:
+            return min(int(times[-1]) for times in self.voices.values())
+        is_steady = len(self.times) > _PERIODS and grid.period_of(self.times) <= _LEAST_MAX_AGE * SECOND
+        return (
+            int(self.times[-1])
+            if is_steady and np.diff(self.times).max() <= self.longest_silence(self.times)
+            else math.inf
+        )
+
+
+def in_order(key: str, times: Array) -> Array:
+    """Two threads can log a moment out of turn. More than that is a clock that was set back."""
+    highest = np.maximum.accumulate(times)
+    if len(back := np.flatnonzero(highest - times > _LONGEST_STEP_BACK)):
+        row = int(back[0])
+        raise BadEpisodeError(
+            f"the clock of '{key}' steps back by {(highest[row] - times[row]) / SECOND:.4g} s at sample {row}, "
+            f"{(highest[row] - times[0]) / SECOND:.2f} s in. Choose another with `align`, or `exclude` it"
+        )
+    return highest
+
+
+@dataclass
+class Paired:
+    """The streams, now of one length; those that could not take part, and why; and what to tell the user."""
+
+    streams: list[Stream]
+    left_out: dict[str, Omission]
+    remarks: list[Remark]
+
+
+def pair(timed: Sequence[Timed], vital: Collection[str], fps: Fraction | None, source: str) -> Paired:
+    """A fault of a `vital` stream raises. Any other stream is left out for its fault."""
+    needed = [one for one in timed if one.stream.key in vital]
+    start, end = _overlap(needed)
+    for fault in (fault for one in needed for fault in _faults(one, start, end)):
+        raise BadEpisodeError(fault)
+    remarks, left_out = list(_shortened(needed, start, end, source)), {}
+    room = min(max(SECOND / 2, (end - start) / 10), (end - start) / 3)
+    first, last = start, end
+    for one in (one for one in timed if one.stream.key not in vital):
+        if one.times[0] - start > room or end - one.end > room:
+            left_out[one.stream.key] = Omission(
+                "it covers only a part of the episode. Naming it under `rename` cuts the episode to that"
+            )
+        elif next(_faults(one, start, end), ""):
+            left_out[one.stream.key] = Omission(
+                "it falls silent for longer than `align.max_age`, or cannot take its `align.method`"
+            )
+        else:
+            first, last = max(first, int(one.times[0])), int(min(last, one.end))
+    # Only `inspect` gets by without a rate.
+    fps = fps or Fraction(max(1, round(min(SECOND / (grid.period_of(one.times) or SECOND) for one in needed))))
+    cameras = [one for one in needed if one.is_picture]
+    at_the_rate = [one for one in needed if abs(grid.period_of(one.times) * fps / SECOND - 1) < 0.05]
+    rows = grid.best_grid(first, last, fps, [(one.times, one.method) for one in cameras or at_the_rate])
+    origin = min(int(one.times[0]) for one in needed)
+    return Paired([_on(rows, one, fps, origin) for one in timed if one.stream.key not in left_out], left_out, remarks)
+
+
+def _overlap(needed: Sequence[Timed]) -> tuple[int, int]:
+    """From when every stream has begun until the first one ends."""
+    late, early = max(needed, key=lambda one: one.times[0]), min(needed, key=lambda one: one.end)
+    start, end = int(late.times[0]), int(min(early.end, max(one.times[-1] for one in needed)))
+    if end < start:
+        raise BadEpisodeError(
+            f"'{late.stream.key}' begins {(start - end) / SECOND:,.4g} s after '{early.stream.key}' has ended, so they "
+            "have no moment in common. If their clocks differ, set `align.offsets` or `align.time`; else `drop` one"
+        )
+    return start, end
+
+
+def _faults(one: Timed, start: int, end: int) -> Iterator[str]:
+    key = one.stream.key
+    if one.method == "linear" and (one.is_picture or one.heard or not one.stream.dtype.startswith("float")):
+        what = "pictures" if one.is_picture else "other joints in each message" if one.heard else one.stream.dtype
+        yield f"'{key}' holds {what}, and so cannot be `linear`. Set `align: {{method: {{{key}: previous}}}}`"
+    for name, times in () if one.is_command else one.voices.items():
+        silences = np.where((times[1:] > start) & (times[:-1] < end), np.minimum(times[1:], end) - times[:-1], 0)
+        for row in np.flatnonzero(silences > one.longest_silence(times))[:1].tolist():
+            yield (
+                f"{name} is silent for {(times[row + 1] - times[row]) / SECOND:,.2f} s, from "
+                f"{max(0, times[row] - start) / SECOND:.2f} s into the episode. Record it again, `exclude` it, or "
+                f"allow that with `align: {{max_age: {{{key}: SECONDS}}}}`"
+            )
+
+
+def _shortened(needed: Sequence[Timed], start: int, end: int, source: str) -> Iterator[Remark]:
+    """A camera that dies halfway would otherwise cut the episode in silence."""
+    longest = max(int(one.times[-1] - one.times[0]) for one in needed)
+    for one in needed:
+        losses = {
+            "begins late, so the episode lacks its start.": (start - min(other.times[0] for other in needed))
+            * (one.times[0] == start),
+            "ends early, so the episode lacks its end.": (max(other.times[-1] for other in needed) - end)
+            * (one.end == end),
+        }
+        for text, lost in losses.items():
+            if lost > max(SECOND, longest / 10):
+                yield replace(
+                    about(one.stream.key, warning("short_overlap", text, [source])), detail=f"{lost / SECOND:,.1f} s"
+                )
+
+
+def _on(rows: Array, one: Timed, fps: Fraction, origin: int) -> Stream:
+    # A command holds until the next one, so nothing leads up to one that comes after a pause.
+    taken, shares = grid.taken(one.times, rows, one.method)
+    if one.is_command and one.method != "previous":
+        held = grid.taken(one.times, rows, "previous")[0]
+        is_pause = np.diff(one.times, append=one.times[-1])[held] > one.longest_silence(one.times)
+        taken, shares = np.where(is_pause, held, taken), None if shares is None else np.where(is_pause, 0, shares)
+    steps, ages = np.diff(one.times) / 1e6, np.abs(rows - one.times[taken]) / 1e6
+    repeated, skipped = grid.slips(taken, grid.stride_of(one.times, fps)) if one.is_picture else (0, 0)
+    timing = Timing(
+        rate_hz=round(1000 / float(steps.mean()), 3) if steps.any() else 0,
+        jitter_ms=round(float(np.abs(steps - np.median(steps)).mean()), 3) if len(steps) else 0,
+        longest_gap_ms=round(float(steps.max(initial=0)), 3),
+        offset_ms=round(int(one.times[0] - origin) / 1e6, 3),
+        mean_age_ms=round(float(ages.mean()), 3),
+        max_age_ms=round(float(ages.max()), 3),
+        repeated=repeated,
+        skipped=skipped,
+    )
+    paired = replace(one.stream, rows=len(rows), timing=timing)
+    if paired.form == "video":
+        return replace(paired, frame_stamps=tuple(np.array(paired.frame_stamps)[taken].tolist()))
+    return replace(paired, row_map=RowMap.of(taken, shares), quaternions=one.quaternions)

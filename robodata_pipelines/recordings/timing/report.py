@@ -1,0 +1,40 @@
+"""Tells how well the streams of a dataset's episodes could be paired."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from robodata_pipelines.errors import counted, some
+from robodata_pipelines.recordings.model import RawEpisode, Timing
+from robodata_pipelines.remarks import Remark, notice, warning
+
+
+def timings(episodes: Sequence[RawEpisode]) -> dict[str, Timing]:
+    """By key, over all episodes: means of what is usual, the worst of what is longest, and sums of the counts."""
+    by_key: dict[str, list[Timing]] = defaultdict(list)
+    for stream in (stream for episode in episodes for stream in episode.streams):
+        by_key[stream.key] += [stream.timing] if stream.timing else []
+
+    def pooled(own: list[Timing]) -> Timing:
+        means = ("rate_hz", "jitter_ms", "offset_ms", "mean_age_ms")
+        return Timing(
+            **{name: round(sum(getattr(one, name) for one in own) / len(own), 3) for name in means},
+            longest_gap_ms=max(one.longest_gap_ms for one in own),
+            max_age_ms=max(one.max_age_ms for one in own),
+            repeated=sum(one.repeated for one in own),
+            skipped=sum(one.skipped for one in own),
+        )
+
+    return {key: pooled(own) for key, own in by_key.items() if own}
+
+
+def remarks_on(episodes: Sequence[RawEpisode], vital: Collection[str], pictures: Collection[str]) -> Iterator[Remark]:
+    if not (found := timings(episodes)):
+        return
+    told = []
+    for key, one in ((key, one) for key, one in found.items() if key in vital):
+        slips = f", {counted(one.repeated, 'picture')} repeated and {one.skipped:,} skipped" * (key in pictures)
+        told.append(f"'{key}' {one.mean_age_ms:.0f} ms (at most {one.max_age_ms:,.0f}{slips})")
+    yield notice("paired", f"The streams are paired by time. A row's sample is this old on average: {some(told, 20)}.")
+    if by_row := [one.source for one in episodes if not any(stream.timing for stream in one.streams)]:
+        text = "Its arrays happen to be equally long, so it is paired by row, unlike the others. Set `align: true`."
+        yield warning("paired_by_row", text, by_row)

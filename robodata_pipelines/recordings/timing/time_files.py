@@ -1,0 +1,121 @@
+"""Reads the file of times beside a video, as JSON, CSV, npy or parquet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.formats.container import reading
+from robodata_pipelines.storage.location import Location
+
+MAX_BYTES = 256 << 20
+_DATE = re.compile(
+    r"(\d{4})[-/.]?(\d\d)[-/.]?(\d\d)[T _]+(\d\d?)[-:]?(\d\d)[-:]?(\d\d)(?:[.,_](\d+))?\s*(Z|[+-]\d\d:?\d\d)?", re.I
+)
+_COUNTER = re.compile(r"(frame|row|image)?[_ ]?(s|index|idx|id|num(ber)?|no|#)?|i|n|seq", re.IGNORECASE)
+_TIME = re.compile(r"time|stamp|clock|(^|[_ (\[])(t|ts|[num]?s|secs?|seconds)[)\]]?$", re.IGNORECASE)
+
+
+def columns_in(file: Location) -> dict[str, Array]:
+    """Those that may be times, by their headings. Dates are datetime64, whole numbers int64, and others float64."""
+    if (entry := file.entry()) and entry.size > MAX_BYTES:
+        raise BadEpisodeError(
+            f"{file.name} is larger than the limit of {MAX_BYTES >> 20} MB. Keep only the times in it"
+        )
+    with reading(file.name):
+        read = {"json": _json, "npy": _npy, "parquet": _parquet}.get(file.name.lower().rpartition(".")[2], _csv)
+        columns = read(file.read_bytes())
+        named = {name: one for name, one in columns.items() if _TIME.search(name)} or {
+            name: one for name, one in columns.items() if not (name and _COUNTER.fullmatch(name))
+        }
+        for name in (name for name in columns if name and name not in named and _COUNTER.fullmatch(name)):
+            if (np.diff(_numbers(columns[name], file.name)) != 1).any():
+                raise BadEpisodeError(
+                    f"'{name}' in {file.name} does not count the frames one by one. Give each a row, in order"
+                )
+        return {name: _numbers(values, file.name) for name, values in named.items()}
+
+
+def _json(content: bytes) -> dict[str, Sequence[Any]]:
+    found = json.loads(content, parse_float=Decimal)
+    lists = (
+        {"": found} if isinstance(found, list) else {key: one for key, one in found.items() if isinstance(one, list)}
+    )
+    columns: dict[str, Sequence[Any]] = {}
+    for name, rows in lists.items():
+        columns |= (
+            {key: [row[key] for row in rows] for key in rows[0]} if rows and isinstance(rows[0], dict) else {name: rows}
+        )
+    return columns
+
+
+def _npy(content: bytes) -> dict[str, Sequence[Any]]:
+    values = np.load(io.BytesIO(content), allow_pickle=False)
+    return (
+        {name: values[name] for name in values.dtype.names} if values.dtype.names else {"": values.reshape(len(values))}
+    )
+
+
+def _parquet(content: bytes) -> dict[str, Sequence[Any]]:
+    table = pq.read_table(pa.BufferReader(content))
+    return {name: table[name].combine_chunks().to_numpy(zero_copy_only=False) for name in table.column_names}
+
+
+def _csv(content: bytes) -> dict[str, Sequence[Any]]:
+    """The headings are the last row before the first that starts with a number. A title may stand above them."""
+    lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip(' \t,;|"')]
+    separator = next((sign for sign in "\t;|," if lines and sign in lines[-1]), ",")
+    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+    first = next(
+        (n for n, row in enumerate(rows) if any(re.fullmatch(r"[-+]?\d[-+\d.,:/eETZ_ ]*", cell) for cell in row)),
+        len(rows),
+    )
+    width = max((max(place for place, cell in enumerate(row, 1) if cell) for row in rows[first:]), default=0)
+    headings = (
+        [cell.lstrip("# ") for cell in rows[first - 1]] if first and len(rows[first - 1]) >= width else [""] * width
+    )
+    if separator == "," and width > 1 and not any(headings):
+        raise ValueError(
+            "its commas may separate columns or decimals. Give the columns headings, or use a decimal point"
+        )
+    cells = [[row[place] if place < len(row) else "" for row in rows[first:]] for place in range(width)]
+    return {
+        headings[place] or f"column {place + 1}" * (width > 1): own
+        for place, own in enumerate(cells)
+        if any(own) and (headings[place] or not any(headings))
+    }
+
+
+def _numbers(values: Sequence[Any], file: str) -> Array:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iufM":
+        return values
+    texts = [str(value).strip() for value in values]
+    if texts and all(dates := [_DATE.fullmatch(text) for text in texts]) and not texts[0].replace(".", "").isdecimal():
+        return np.array([_nanoseconds(date) for date in dates if date], "datetime64[ns]")
+    numbers = []
+    for row, text in enumerate(texts, 1):
+        try:
+            numbers.append(Decimal(text.replace(",", ".")))
+        except InvalidOperation:
+            raise BadEpisodeError(
+                f"entry {row} of {file}, '{text[:40]}', is no time. Write numbers, or dates like 2025-03-01 14:05:59"
+            ) from None
+    is_whole = all(number.is_finite() and number == int(number) for number in numbers)
+    return np.array([int(one) for one in numbers], np.int64) if is_whole else np.array(numbers, np.float64)
+
+
+def _nanoseconds(date: re.Match[str]) -> int:
+    """A date without a zone counts as UTC, so that no machine reads it otherwise."""
+    text = "{}-{}-{}T{:0>2}:{}:{}".format(*date.groups()[:6]) + (date[8] or "Z").upper()
+    seconds = (datetime.fromisoformat(text) - datetime.fromtimestamp(0, UTC)) // timedelta(seconds=1)
+    return seconds * 10**9 + int((date[7] or "").ljust(9, "0")[:9])

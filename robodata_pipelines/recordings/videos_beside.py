@@ -1,0 +1,80 @@
+"""Which videos belong to a recording, and which files of times belong to those. By their paths alone."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from robodata_pipelines.recordings.formats import stem
+
+SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
+"""Diffusion Policy's, for the episodes of a buffer."""
+_TIMES = re.compile(
+    r"(?:(.*?)[_.-]?(?:frame_)?(?:time_?stamps?|times|ts)(?:_[num]?s)?|(.*))\.(?:json|csv|tsv|txt|npy|parquet)",
+    re.IGNORECASE,
+)
+_NO_CAMERA = re.compile(r"video|preview|replay|vis(uali[sz]ation)?|render(ed)?|debug|overlay|combined", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Video:
+    """A camera of a recording that holds one episode."""
+
+    camera: str
+    path: str
+    time_files: tuple[str, ...]
+
+    @property
+    def key(self) -> str:
+        return f"videos/{self.camera if self.camera[0].isalpha() else f'camera_{self.camera}'}"
+
+
+def videos_beside(recordings: Collection[str], files: Collection[str]) -> dict[str, list[Video]]:
+    """By recording: `x/top.mp4` and `x_top.mp4` for `x.hdf5`, and those in a folder that holds no other recording."""
+    footage = sorted(path for path in files if path.lower().endswith(".mp4") and not SIDE_VIDEO.search(path))
+    if not footage:
+        return {}
+    stems, counts = (
+        {stem(path): path for path in recordings},
+        Counter(one for path in recordings for one in _folders(path)),
+    )
+    lone = {posixpath.dirname(path): path for path in recordings if counts[posixpath.dirname(path)] == 1}
+    times, neighbours = defaultdict(list), Counter(map(posixpath.dirname, footage))
+    for path in files:
+        if found := _TIMES.fullmatch(posixpath.basename(path)):
+            times[posixpath.dirname(path), (found[1] or found[2] or "").lower()].append(path)
+    videos: dict[str, list[Video]] = defaultdict(list)
+    for path in footage:
+        base, folder = path[: -len(".mp4")], posixpath.dirname(path)
+        cuts = [at for at, sign in enumerate(base) if sign in "/_-." and base[:at] in stems]
+        home = next((one for one in list(_folders(path))[:3] if one in lone), None)
+        if cuts:
+            owner, name = stems[base[: cuts[-1]]], base[cuts[-1] + 1 :]
+        elif home is not None and not _is_anothers(base, lone[home]):
+            owner, name = lone[home], base[len(home) :].lstrip("/")
+        else:
+            continue
+        words = [word for word in name.split("/") if word.lower() not in ("videos", "recordings", "mp4")]
+        words = words[:-1] if len(words) > 1 and words[-1].lower() in ("rgb", "color", "video") else words
+        own = times[folder, posixpath.basename(base).lower()] + (times[folder, ""] if neighbours[folder] == 1 else [])
+        if (camera := "_".join(words)) and not _NO_CAMERA.fullmatch(camera):
+            videos[owner].append(Video(camera, path, tuple(sorted(own))))
+    return dict(videos)
+
+
+def _folders(path: str) -> Iterator[str]:
+    """From its own up to the top."""
+    while path:
+        yield (path := posixpath.dirname(path))
+
+
+def _is_anothers(video: str, recording: str) -> bool:
+    """Such as a preview with the recording's name, or the video of an episode whose recording has not landed yet."""
+    family, inside = (
+        stem(posixpath.basename(recording)).rstrip("0123456789"),
+        video.removeprefix(posixpath.dirname(recording)).lstrip("/"),
+    )
+    return video == stem(recording) or (
+        family != stem(posixpath.basename(recording)) and bool(re.match(rf"{re.escape(family)}\d", inside))
+    )

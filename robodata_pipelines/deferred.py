@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 else:
     # Only for pictures and video.
     av, cv2 = _Deferred("av"), _Deferred("cv2")
-simplejpeg, rotations = _Deferred("simplejpeg"), _Deferred("scipy.spatial.transform")
+simplejpeg, imagecodecs, rotations = map(_Deferred, ("simplejpeg", "imagecodecs", "scipy.spatial.transform"))
 # Each for one kind of recording. `zarr_store` subclasses zarr, which plain zarr v2 arrays do without.
 h5py, hdf5plugin, numcodecs = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs"))
 image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")

@@ -1,6 +1,7 @@
 """Single pictures: decoding, lossless encoding and resizing. A picture is (height, width[, channels])."""
 
 import io
+import struct
 from functools import lru_cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from robodata_pipelines.deferred import simplejpeg
+from robodata_pipelines.deferred import imagecodecs, simplejpeg
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.settings.options import MAX_PICTURE_SIDE
 
@@ -81,12 +82,30 @@ def _decode_jpeg(content: bytes) -> Array:
 def encode_lossless(picture: Array) -> bytes:
     """PNG for 8 and 16 bits. TIFF for wider types: as float32, both lerobot versions read depth exactly."""
     flat = picture[..., 0] if picture.ndim == 3 and picture.shape[2] == 1 else picture
-    image, file = Image.fromarray(np.ascontiguousarray(flat)), io.BytesIO()
     if picture.dtype.itemsize > 2:
-        image.save(file, "TIFF", compression="tiff_adobe_deflate")
-    else:
-        image.save(file, "PNG", compress_level=1)
+        return _encode_tiff(np.ascontiguousarray(flat, "<f4" if flat.dtype.kind == "f" else "<i4"))
+    file = io.BytesIO()
+    Image.fromarray(np.ascontiguousarray(flat)).save(file, "PNG", compress_level=1)
     return file.getvalue()
+
+
+def _encode_tiff(picture: Array) -> bytes:
+    """One strip of deflated differences, which every Pillow wheel reads; older ones lack zstd.
+
+    The TIFF writers of Pillow and imagecodecs deflate with zlib, which at its fastest takes three times as long.
+    """
+    (height, width), words = picture.shape, picture.view("<u4")
+    differences = words.copy()
+    differences[:, 1:] -= words[:, :-1]
+    strip = imagecodecs.deflate_encode(differences, level=1)
+    # A picture with little in it takes no longer at a higher level.
+    strip = imagecodecs.deflate_encode(differences, level=6) if 16 * len(strip) < picture.nbytes else strip
+    padded, kind = bytes(strip) + bytes(len(strip) % 2), 3 if picture.dtype.kind == "f" else 2
+    # Width, height, bits, deflate, grey, the strip's place, channels, its rows and size, predictor, float or integer.
+    tags = {256: width, 257: height, 258: 32, 259: 8, 262: 1, 273: 8, 277: 1, 278: height, 279: len(strip), 317: 2}
+    entries = [struct.pack("<HHII", tag, 3 if one < 2**16 else 4, 1, one) for tag, one in (tags | {339: kind}).items()]
+    header = struct.pack("<2sHI", b"II", 42, 8 + len(padded))
+    return b"".join([header, padded, struct.pack("<H", len(entries)), *entries, bytes(4)])
 
 
 def resize_smooth(picture: Array, size: tuple[int, int]) -> Array:

@@ -1,35 +1,37 @@
 """Computes a dataset's statistics on the workers, and writes them. Builds and `stats` both come here."""
 
 import json
-import math
 import shlex
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from robodata_pipelines.analysis.portions import measure_tables, pool_pictures
 from robodata_pipelines.analysis.relative import RelativeTask, relative_joints
-from robodata_pipelines.dataset import metadata, picture_stats, table_stats
-from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS, Feature
+from robodata_pipelines.analysis.stats_notes import StatsNotes
+from robodata_pipelines.dataset import metadata, picture_stats
+from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, INDEX_COLUMNS
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.dataset.pictures import Pictures
-from robodata_pipelines.dataset.reader import Dataset, read_feature
+from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.table_stats import FeatureStats
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.dataset.video_reader import sample_indices, thin
 from robodata_pipelines.errors import RobodataError, some, suggest
+from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.records import TABLE, EpisodeRecord
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord
+from robodata_pipelines.published.state import Published
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import StatsSettings
+from robodata_pipelines.storage.disk_store import carry
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
 Summaries = dict[tuple[str, int], Summary]
 """By feature and episode."""
-_LIGHT_VALUES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -57,21 +59,6 @@ class PictureTask:
         summary = picture_stats.summarise(pictures.feature, sample, decoded=True)
         texts = (f"The video of {self.subject} disagrees with its metadata: {repair}." for repair in repairs)
         return summary, [warning("video_disagrees", text, features=[pictures.name]) for text in texts]
-
-
-@dataclass(frozen=True)
-class TableTask:
-    """Measures the numeric feature that `subject` names, over all episodes."""
-
-    subject: str
-    feature: Feature
-    runs: list[tuple[Location, int, int]]
-    lengths: list[int]
-    method: str
-
-    def __call__(self) -> FeatureStats:
-        with closing(read_feature(self.runs, self.subject, self.feature)) as blocks:
-            return table_stats.measure(blocks, self.feature.shape, self.lengths, self.method)
 
 
 @dataclass
@@ -119,6 +106,7 @@ def measure(
     workers: Workers,
     known: Summaries | None = None,
     progress: OnProgress | None = None,
+    notes: StatsNotes | None = None,
 ) -> Measurement:
     """`known` summaries stand in for decoding, if they were taken from as many frames as the options ask."""
     features, count = dataset.info.features, options.video_frames_per_episode
@@ -136,21 +124,20 @@ def measure(
         result.summaries[task.pictures.name, task.pictures.episode] = summary
         result.remarks += repairs
     numbers = [name for name in names if name not in cameras]
-    runs = dataset.runs() if numbers else []
-    tables = [TableTask(name, features[name], runs, lengths, options.quantiles) for name in numbers]
-    sizes = [dataset.frames * math.prod(features[name].shape) for name in numbers]
-    measured = workers.map(tables, Meter(progress, "Measuring tables", sizes), light=sum(sizes) < _LIGHT_VALUES)
-    for name in names:
-        if name in cameras:
-            summaries = [result.summaries[name, episode.index] for episode in dataset.episodes]
-            result.features[name] = picture_stats.pool(summaries, lengths, options.quantiles)
-        else:
-            result.features[name] = measured[numbers.index(name)]
+    notes = notes or StatsNotes()
+    measured = measure_tables(dataset, numbers, options.quantiles, workers, notes, progress)
+    for name in cameras:
+        summaries = [result.summaries[name, episode.index] for episode in dataset.episodes]
+        measured[name] = pool_pictures(summaries, lengths, options.quantiles, notes)
+    result.features = {name: measured[name] for name in names}
+    notes.tidy()
     if options.relative_actions and ACTION in numbers:
-        (relative,) = workers.map([RelativeTask(dataset.info, runs, lengths, options.relative_actions)], light=True)
+        (relative,) = workers.map(
+            [RelativeTask(dataset.info, dataset.runs(), lengths, options.relative_actions)], light=True
+        )
         # The episodes' own statistics stay absolute, as lerobot leaves them.
         result.features[ACTION] = replace(
-            result.features[ACTION], whole=relative.whole, sampled_rows=relative.sampled_rows
+            result.features[ACTION], whole=relative.whole, sampled_rows=relative.sampled_rows, is_merged=False
         )
         mask, feature = relative_joints(dataset.info, options.relative_actions), features[ACTION]
         absolute = some((feature.dimension(int(one)) for one in np.flatnonzero(~mask)), 20) or "none"
@@ -169,16 +156,39 @@ def measure(
     for name, rows in result.sampled.items():
         text = f"'{name}' is too large for exact quantiles, so they come from a seeded sample of {rows:,} rows."
         result.remarks.append(notice("sampled_quantiles", text, features=[name]))
+    for name in (name for name, one in result.features.items() if one.is_merged and name not in BOOKKEEPING):
+        text = (
+            "has quantiles that were merged from those of its files, so each may be off by 0.05% of the values. "
+            "`stats: {quantiles: exact}` sorts them all, at every append."
+        )
+        result.remarks.append(about(name, notice("merged_quantiles", text, features=[name])))
     return result
 
 
-def write_stats(dataset: Dataset, target: Location, measurement: Measurement, kept: metadata.Stats) -> None:
-    """Writes the episode files and then stats.json, each atomically. `kept` are the entries not measured."""
-    episodes = {name: stats.episodes for name, stats in measurement.features.items()}
+def write_stats(
+    dataset: Dataset,
+    target: Location,
+    measurement: Measurement,
+    kept: metadata.Stats,
+    published: Published | None = None,
+) -> dict[str, FileRecord]:
+    """Writes the episode files and then stats.json, each atomically. `kept` are the entries not measured.
+
+    An episode file that would come out as it is `published` is taken from there. Returns those files' records.
+    """
+    episodes, files = {name: stats.episodes for name, stats in measurement.features.items()}, {}
     for path in dataset.episode_files:
-        table = read_table(dataset.root / path)
-        metadata.write_table(target / path, metadata.with_episode_stats(table, episodes, dataset.numbers))
+        table = metadata.with_episode_stats(read_table(dataset.root / path), episodes, dataset.numbers)
+        content = metadata.table_digest(table)
+        if published and published.is_sound(path) and (old := published.manifest.files[path]).content == content:
+            carry(published.root, target, path)
+            files[path] = old
+        else:
+            encoded = metadata.encode_table(table)
+            (target / path).write_bytes(encoded)
+            files[path] = FileRecord(len(encoded), "", Hasher(encoded).hexdigest(), content)
     metadata.write_json(target / metadata.STATS, kept | measurement.stats)
+    return files
 
 
 def summaries_in(records: Sequence[EpisodeRecord]) -> Summaries:
@@ -194,13 +204,13 @@ def with_summaries(records: Sequence[EpisodeRecord], summaries: Summaries) -> li
     features = dict.fromkeys(name for name, _ in summaries)
     updated = []
     for index, record in enumerate(records):
-        parts = dict(record.parts)
+        parts = record.parts
         for feature in features:
             name, key = (feature, "") if feature in parts else (TABLE, feature)
             summary, old = summaries.get((feature, index)), parts[name].pictures.get(key)
             if summary is not None and summary is not old:
                 # Repeated frames are certain only before a lossy codec, so that finding outlives a new sample.
                 summary = replace(summary, frozen=old.frozen) if old else summary
-                parts[name] = replace(parts[name], pictures=parts[name].pictures | {key: summary})
-        updated.append(replace(record, parts=parts))
+                parts = parts | {name: replace(parts[name], pictures=parts[name].pictures | {key: summary})}
+        updated.append(record if parts is record.parts else replace(record, parts=parts))
     return updated

@@ -103,18 +103,22 @@ class Assembly:
                 "LeRobot dataset, check it with `robodata verify`; otherwise run again with `force`.",
                 problems,
             )
+        # The checks have shown that, for the new files now and for the others when they were written.
+        dataset.row_starts = [record.parts[TABLE].start for record in records]
         records = with_traits(records, dataset, self.workers, self.progress)
         names, known = measuring.measurable(dataset), measuring.summaries_in(records)
-        measurement = measuring.measure(dataset, names, offer.stats, self.workers, known, self.progress)
-        self._write_stats(dataset, measurement)
+        notes = self.cache.stats_notes(files)
+        measurement = measuring.measure(dataset, names, offer.stats, self.workers, known, self.progress, notes)
+        files |= self._write_stats(dataset, measurement)
         manifest = replace(manifest, episodes=measuring.with_summaries(records, measurement.summaries), files=files)
         return seal(stage, manifest, self.published), [*unused, *measurement.remarks]
 
     def _open(self, stage: Location) -> Dataset:
         return Dataset(stage)
 
-    def _write_stats(self, dataset: Dataset, measurement: measuring.Measurement) -> None:
-        measuring.write_stats(dataset, dataset.root, measurement, self.blueprint.offer.extras.stats)
+    def _write_stats(self, dataset: Dataset, measurement: measuring.Measurement) -> dict[str, FileRecord]:
+        kept = self.blueprint.offer.extras.stats
+        return measuring.write_stats(dataset, dataset.root, measurement, kept, self.published)
 
     def _place_files(self, stage: Location) -> tuple[dict[str, FileRecord], list[str]]:
         """Every file's record, and the paths of those that are new."""
@@ -138,16 +142,23 @@ class Assembly:
     def _write_metadata(self, stage: Location) -> list[EpisodeRecord]:
         """Returns the records, pointing at their new places."""
         blueprint, fps = self.blueprint, self.blueprint.info.fps
-        parts = [dict(record.parts) for record in blueprint.records]
-        pointers = {camera: [Pointer(0)] * len(parts) for camera in (None, *blueprint.info.videos)}
+        records, ticks, seconds = list(blueprint.records), fps.numerator, fps.denominator
+        pointers = {camera: [Pointer(0)] * len(records) for camera in (None, *blueprint.info.videos)}
         for bundle in (*self._bundles, *self._as_they_are):
             start, path = 0, bundle.path
             for index in bundle.episodes:
-                part = parts[index][bundle.part]
+                record = records[index]
+                part = record.parts[bundle.part]
                 start += part.margins[0]
-                stop = start + blueprint.records[index].length
-                span = part.span if part.span and path in self._whole else (float(start / fps), float(stop / fps))
-                parts[index][bundle.part] = replace(part, file=path, start=start, span=part.span and span)
+                stop = start + record.length
+                span = (
+                    part.span
+                    if part.span and path in self._whole
+                    else (start * seconds / ticks, stop * seconds / ticks)
+                )
+                if (part.file, part.start, part.span) != (path, start, part.span and span):
+                    moved = replace(part, file=path, start=start, span=part.span and span)
+                    records[index] = replace(record, parts=record.parts | {bundle.part: moved})
                 pointers[None if bundle.part == TABLE else bundle.part][index] = Pointer(bundle.number, *span)
                 start = stop + part.margins[1]
         texts = [list(dict.fromkeys(blueprint.tasks[task] for task, _ in runs)) for runs in blueprint.task_runs]
@@ -163,7 +174,7 @@ class Assembly:
                 blueprint.info, len(blueprint.records), blueprint.frames, blueprint.tasks, blueprint.records
             )
             (stage / CARD).write_bytes(text.encode())
-        return [replace(record, parts=own) for record, own in zip(blueprint.records, parts, strict=True)]
+        return records
 
 
 def with_new_notes(

@@ -12,7 +12,7 @@ from robodata_pipelines.dataset import metadata
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import DATA_PATH, EPISODE_LINES, EPISODE_STATS, TASK_LINES, VIDEO_PATH, V2Dataset
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.records import TABLE, EpisodeRecord
+from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord
 from robodata_pipelines.published.state import CARD
 from robodata_pipelines.settings.options import SIZE_CAPS
 from robodata_pipelines.storage.location import Location
@@ -68,14 +68,16 @@ class V2Assembly(Assembly):
             text = card.card(blueprint.info, count, blueprint.frames, blueprint.tasks)
             (stage / CARD).write_bytes(text.replace("LeRobot v3.0", "LeRobot v2.1", 1).encode())
         return [
-            replace(one, parts={name: replace(part, file=_path(name, index)) for name, part in one.parts.items()})
+            replace(
+                one, parts={name: replace(part, file=_path(name, index), start=0) for name, part in one.parts.items()}
+            )
             for index, one in enumerate(blueprint.records)
         ]
 
     def _open(self, stage: Location) -> Dataset:
         return V2Dataset(stage)
 
-    def _write_stats(self, dataset: Dataset, measurement: Measurement) -> None:
+    def _write_stats(self, dataset: Dataset, measurement: Measurement) -> dict[str, FileRecord]:
         # lerobot 0.3.3 refuses a dataset in which such a name has statistics of another shape, as depth has.
         episodes = {
             name: {key: one.episodes[key].tolist() for key in _STATS}
@@ -91,3 +93,4 @@ class V2Assembly(Assembly):
         )
         _write_lines(dataset.root / EPISODE_STATS, lines)
         metadata.write_json(dataset.root / metadata.STATS, measurement.stats)
+        return {}

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from robodata_pipelines.build.blueprint import features_key
@@ -20,7 +21,7 @@ from robodata_pipelines.settings.options import NAMING_FEATURES, SHAPING, Datase
 def distrust_lost_chunks(order: EpisodeOrder, likeness: Likeness) -> Iterator[Remark]:
     """Zarr reads a missing chunk as zeros, so a half-finished copy would look like a changed episode."""
     for seat in order.seats:
-        if seat.episode and seat.old:
+        if seat.episode and seat.old and seat.episode.absent_chunks:
             lost = some(key for key in seat.episode.absent_chunks if key not in seat.old.absent_chunks)
             if lost and not any(likeness.twins(seat.episode)):
                 reason = f"chunks of '{lost}' are gone. Copy them again, or use `force` if they are meant as zeros"
@@ -111,11 +112,15 @@ class Keeper:
         self._before = previous.made_with if previous and previous.features == features_key(offer.info) else None
         was = previous.functions if previous else {}
         self._edited = {name for name, digest in digests_of(offer.settings).items() if was.get(name) != digest}
-        self._recipes: dict[tuple[int, str], set[str]] = defaultdict(set)
+
+    @cached_property
+    def _recipes(self) -> dict[tuple[int, str], set[str]]:
         """By the settings of a folder, and by part."""
-        for episode in offer.episodes:
+        recipes = defaultdict(set)
+        for episode in self._offer.episodes:
             for name, recipe in episode.recipes.items():
-                self._recipes[id(offer.settings.at(episode.recording)), name].add(recipe)
+                recipes[id(self._offer.settings.at(episode.recording)), name].add(recipe)
+        return recipes
 
     def __call__(self, record: EpisodeRecord) -> EpisodeRecord | None:
         parts, like, place = {}, self._offer.episodes[0], "" if record.is_detached else record.recording

@@ -108,7 +108,7 @@ class SourceFile:
     """If its own manifest gives it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Copy:
     """An episode's video that is copied: its file, and when it starts and stops there. See `Part` for the rest."""
 
@@ -122,7 +122,7 @@ class Copy:
     size: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Episode:
     """An episode that is offered. Its parts are its table and a video for each camera: made, or copied."""
 

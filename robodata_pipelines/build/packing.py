@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from robodata_pipelines.build.part_cache import PartCache
 from robodata_pipelines.dataset import video_writer
-from robodata_pipelines.dataset.metadata import Info, file_path
+from robodata_pipelines.dataset.metadata import EPISODES_PER_FILE, Info, file_path
 from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
 from robodata_pipelines.errors import StorageError
 from robodata_pipelines.hashing import checksum, fingerprint
@@ -60,7 +60,8 @@ def fill_files(
     Videos with different headers cannot share a file, so each header has its own last file.
     """
     most_bytes = (info.data_files_size_in_mb if part == TABLE else info.video_files_size_in_mb) * 2**20
-    most_frames = float("inf") if part == TABLE else video_writer.MAX_FILE_SECONDS * info.fps
+    most_frames = float("inf") if part == TABLE else video_writer.MAX_FILE_SECONDS * info.fps // 1
+    most_episodes = EPISODES_PER_FILE if part == TABLE else float("inf")
     files: list[list[int]] = []
     last: dict[str, tuple[list[int], int, int]] = {}
     for index in chosen:
@@ -68,7 +69,8 @@ def fill_files(
         episodes, size, frames = last.get(own.header, ([], 0, 0))
         length = records[index].length + sum(own.margins)
         began_a_file = keep_breaks and not own.is_piece and own.start == 0
-        if not episodes or began_a_file or size + own.size > most_bytes or frames + length > most_frames:
+        is_full = size + own.size > most_bytes or frames + length > most_frames or len(episodes) >= most_episodes
+        if not episodes or began_a_file or is_full:
             episodes, size, frames = [], 0, 0
             files.append(episodes)
         episodes.append(index)

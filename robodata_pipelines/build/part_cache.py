@@ -2,20 +2,24 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
+from robodata_pipelines.analysis.stats_notes import StatsNotes
 from robodata_pipelines.build.offer import Episode, Offer, SourceFile
 from robodata_pipelines.build.pieces import ChecksumTask, DigestTask
+from robodata_pipelines.dataset.picture_stats import Summary
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.records import COPIED, TABLE, EpisodeRecord, Part, dump, load
+from robodata_pipelines.published.records import COPIED, TABLE, EpisodeRecord, FileRecord, Part, dump, load
 from robodata_pipelines.published.state import Published
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.tasks import Failure, Workers
 
+_Key = tuple[str, str, str, int, str]
 _WHOLE = "whole "
 _DIGESTS, _CHECKSUMS = "digests.json", "checksums.json"
 
@@ -26,57 +30,85 @@ class PartCache:
     def __init__(
         self, store: Store, published: Published | None, former: Mapping[str, str | Remark], force: bool
     ) -> None:
-        self._notes, self.pieces = store.cache, store.pieces
+        self._store, self._notes, self.pieces = store, store.cache, store.pieces
         self._published, self._former, self._force = published, former, force
-        self._by_content: dict[tuple[int, str, str], list[EpisodeRecord]] = defaultdict(list)
-        self._records: list[EpisodeRecord] = []
-        self._by_source: dict[str, list[EpisodeRecord]] = defaultdict(list)
-        self._by_recipes: dict[frozenset[str], list[EpisodeRecord]] = defaultdict(list)
-        self._twins: dict[tuple[frozenset[str], ...], dict[object, list[EpisodeRecord]]] = {}
-        self._cached = load((store.cache / _DIGESTS).read_if_present(), dict[str, str]) or {}
-        self._digests = dict(self._cached)
+        self._noted = load((store.cache / _DIGESTS).read_if_present(), dict[str, str]) or {}
+        self._digests: dict[_Key, str] = {}
+        """Those that this build has taken, and those of pieces."""
         self._sound_pieces: dict[str, bool] = {}
         self._copied: dict[str, tuple[Location, str]] = {}
+        self._twins: dict[tuple[frozenset[str], ...], dict[object, list[EpisodeRecord]]] = {}
         self.corrections: list[Remark] = []
-        self.published = [self._add(record) for record in (published.manifest.episodes if published else ())]
-        old = () if force else self.published
-        copied = ((record, *one) for record in old for one in record.parts.items() if one[1].recipe == COPIED)
-        self._summaries = {key: part.pictures for one, name, part in copied for key in (part.id, _key(one, name))}
+        self.published = [self._renewed(record) for record in (published.manifest.episodes if published else ())]
+        self._records = list(self.published)
+        self._by_source: dict[str, list[EpisodeRecord]] = defaultdict(list)
+        for record in self.published:
+            self._by_source[record.source].append(record)
         for name in self.pieces.walk():
             if name.endswith(".json") and (piece := load((self.pieces / name).read_if_present(), EpisodeRecord)):
-                self._add(piece)
+                self._add(self._renewed(piece))
 
-    def _add(self, record: EpisodeRecord) -> EpisodeRecord:
+    def _renewed(self, record: EpisodeRecord) -> EpisodeRecord:
         for name, part in record.parts.items():
             if isinstance(today := self._former.get(part.recipe), str):
                 record = replace(record, parts=record.parts | {name: replace(part, recipe=today)})
             elif today:
                 self.corrections.append(replace(today, episodes=(record.source,)))
+        return record
+
+    def _add(self, record: EpisodeRecord) -> None:
         self._records.append(record)
         self._by_source[record.source].append(record)
-        self._by_recipes[frozenset(part.recipe for part in record.parts.values())].append(record)
+        self._digests |= _digests_in(record)
         self._twins.clear()
-        for part in record.parts.values():
-            self._digests |= {_key(record, _WHOLE + part.recipe): part.whole_digest} if part.whole_digest else {}
-            self._digests[_key(record, part.recipe)] = part.digest
-            self._by_content[record.length, part.recipe, part.digest].append(record)
-        return record
+        for index in ("_by_content", "_by_recipes"):
+            vars(self).pop(index, None)
 
     def add_made(self, record: EpisodeRecord) -> None:
         self._add(record)
         self._sound_pieces |= {part.file: True for part in record.parts.values()}
 
+    @cached_property
+    def _by_content(self) -> dict[tuple[int, str, str], list[EpisodeRecord]]:
+        """This and the next two are made only when needed, which an append spares."""
+        index = defaultdict(list)
+        for record in self._records:
+            for part in record.parts.values():
+                index[record.length, part.recipe, part.digest].append(record)
+        return index
+
+    @cached_property
+    def _by_recipes(self) -> dict[frozenset[str], list[EpisodeRecord]]:
+        index = defaultdict(list)
+        for record in self._records:
+            index[frozenset(part.recipe for part in record.parts.values())].append(record)
+        return index
+
+    @cached_property
+    def _summaries(self) -> dict[object, dict[str, Summary]]:
+        old = () if self._force else self.published
+        copied = ((record, *one) for record in old for one in record.parts.items() if one[1].recipe == COPIED)
+        return {key: part.pictures for one, name, part in copied for key in (part.id, _key(one, name))}
+
+    def _digest(self, episode: Episode, recipe: str) -> str | None:
+        key = _key(episode, recipe)
+        own = (_digests_in(record).get(key) for record in self._by_source.get(episode.source, ()))
+        digest = self._digests.get(key) or next(filter(None, own), None)
+        return digest or (self._noted.get(fingerprint(*key)) if self._noted else None)
+
     def digests(self, episode: Episode) -> dict[str, str]:
-        known = {part: self._digests.get(_key(episode, recipe)) for part, recipe in episode.recipes.items()}
+        known = {part: self._digest(episode, recipe) for part, recipe in episode.recipes.items()}
         return {part: digest for part, digest in known.items() if digest}
 
     def take_digests(self, offer: Offer, workers: Workers, progress: OnProgress | None) -> None:
         """Reads the episodes that may be something made before. The others get their digests as they are made."""
-        current = set(map(_state, offer.episodes))
-        moved = (record for record in self._records if _state(record) not in current)
+        current = {episode.source: episode for episode in offer.episodes}
+        moved = (
+            one for one in self._records if one.source not in current or _state(one) != _state(current[one.source])
+        )
         unexplained = {(record.length, part.recipe) for record in moved for part in record.parts.values()}
         tasks = []
-        for episode in offer.episodes:
+        for episode in offer.episodes if unexplained else ():
             parts = [one for one, recipe in episode.recipes.items() if (episode.length, recipe) in unexplained]
             known = self.digests(episode) if parts else {}
             if parts := [part for part in parts if part not in known]:
@@ -100,9 +132,11 @@ class PartCache:
         published = set(map(_state, self.published))
         touched = (episode for episode in episodes if _state(episode) not in published)
         digests = {
-            _key(one, one.recipes[part]): digest for one in touched for part, digest in self.digests(one).items()
+            fingerprint(*_key(one, one.recipes[part])): digest
+            for one in touched
+            for part, digest in self.digests(one).items()
         }
-        if digests != self._cached:
+        if digests != self._noted:
             (self._notes / _DIGESTS).write_bytes(dump(digests, dict[str, str]))
 
     def take_checksums(self, files: Collection[SourceFile], workers: Workers) -> None:
@@ -115,6 +149,9 @@ class PartCache:
             known |= {file.signature: checksum for file, checksum in zip(unknown, found, strict=True)}
             note.write_bytes(dump({file.signature: known[file.signature] for file in files}, dict[str, str]))
         self._copied = {path_of(file): (file.location, known[file.signature]) for file in files}
+
+    def stats_notes(self, files: Mapping[str, FileRecord]) -> StatsNotes:
+        return StatsNotes.of(self._store, files, self._force)
 
     def twins(self, episode: Episode) -> list[list[EpisodeRecord]]:
         """The records made from the same content, as far as their recipes allow a comparison.
@@ -129,7 +166,7 @@ class PartCache:
             )
 
         own, others = [], []
-        for recipes, records in self._by_recipes.items():
+        for recipes, records in self._by_recipes.items() if digests else ():
             if not (common := recipes.intersection(digests)):
                 continue
             if (recipes, common) not in self._twins:
@@ -154,17 +191,15 @@ class PartCache:
 
     def at_hand(self, episode: Episode) -> EpisodeRecord:
         """The episode with the parts that need not be made, and the warnings from when they were."""
-        twins = self.twins(episode) if episode.sampled else None
-        parts: dict[str, Part] = {}
-        warnings: dict[Remark, None] = {}
-        for name, digest in self.digests(episode).items():
+        old = self._unchanged(episode)
+        parts = {name: old.parts[name] for name in episode.recipes} if old else {}
+        warnings = dict.fromkeys(old.warnings if old and {*old.parts} <= {TABLE, *episode.features} else ())
+        twins = self.twins(episode) if episode.sampled and not old else None
+        for name, digest in () if old else self.digests(episode).items():
             wanted = episode.recipes[name], digest
-            alike = twins or [
-                self._by_source.get(episode.source, []),
-                self._by_content.get((episode.length, *wanted), []),
-            ]
-            whole = self._digests.get(_key(episode, _WHOLE + wanted[0]))
-            for record in itertools.chain(*alike[: 1 if self._force else None]):
+            alike = itertools.islice(twins or self._alike(episode, *wanted), 1 if self._force else None)
+            whole = self._digest(episode, _WHOLE + wanted[0])
+            for record in itertools.chain.from_iterable(alike):
                 is_own = _state(record) == _state(episode)
                 matching = (part for _, part in sorted(record.parts.items(), key=lambda item: item[0] != name))
                 part = next((one for one in matching if (one.recipe, one.digest) == wanted), None)
@@ -181,7 +216,26 @@ class PartCache:
             summary = self._summaries.get(identity) or self._summaries.get(_key(episode, name))
             summary = summary or ({"": copy.summary} if copy.summary else {})
             parts[name] = Part(identity, COPIED, identity, file, 0, copy.size, copy.header, summary, span, copy.margins)
-        return episode.record(parts, warnings)
+        record = episode.record(parts, warnings)
+        # The published object itself, so that memory holds one, and later steps can tell that it is the same.
+        return old if old and old == record else record
+
+    def _unchanged(self, episode: Episode) -> EpisodeRecord | None:
+        """Its published record, if nothing suggests that any part has to be made again. Most episodes have one."""
+        records = self._by_source.get(episode.source, ())
+        if self._force or len(records) != 1 or _key(old := records[0], "") != _key(episode, ""):
+            return None
+        for name, recipe in episode.recipes.items():
+            part = old.parts.get(name)
+            if not (part and part.recipe == recipe and part.digest and not part.is_piece and self.is_sound(part)):
+                return None
+            if self._digests and _key(episode, _WHOLE + recipe) in self._digests:
+                return None
+        return old
+
+    def _alike(self, episode: Episode, recipe: str, digest: str) -> Iterator[list[EpisodeRecord]]:
+        yield self._by_source.get(episode.source, [])
+        yield self._by_content.get((episode.length, recipe, digest), [])
 
     def is_sound(self, part: Part) -> bool:
         if not part.is_piece:
@@ -210,5 +264,11 @@ def _state(episode: Episode | EpisodeRecord) -> tuple[str, str, str]:
     return episode.source, episode.signature, episode.reading
 
 
-def _key(episode: Episode | EpisodeRecord, recipe: str) -> str:
-    return fingerprint(*_state(episode), episode.length, recipe)
+def _key(episode: Episode | EpisodeRecord, recipe: str) -> _Key:
+    return episode.source, episode.signature, episode.reading, episode.length, recipe
+
+
+def _digests_in(record: EpisodeRecord) -> dict[_Key, str]:
+    parts = record.parts.values()
+    wholes = {_key(record, _WHOLE + part.recipe): part.whole_digest for part in parts if part.whole_digest}
+    return wholes | {_key(record, part.recipe): part.digest for part in parts}

@@ -108,7 +108,8 @@ def with_records(remarks: Sequence[Remark], blueprint: Blueprint) -> list[Remark
             notice("kept", f"`keep_missing` keeps {counted(len(kept), 'episode')} whose recordings are gone.", kept)
         )
     remarks += obstacles(info.features)
-    if info.videos and (long := [record.source for record in records if record.length / info.fps > 2048]):
+    longest = 2048 * info.fps // 1
+    if info.videos and (long := [record.source for record in records if record.length > longest]):
         text = (
             "lerobot keeps time in float32, and misses frames after 2,048 s of an episode. Split them with "
             "`episode_length`, or load the dataset with `tolerance_s=1e-3`."

@@ -17,7 +17,7 @@ class Likeness(Protocol):
     def shares_a_part(self, episode: Episode, record: EpisodeRecord) -> bool: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Seat:
     """A place in the next version: the episode that is offered for it, what was published there, or both."""
 

@@ -38,6 +38,7 @@ class Codec(StrEnum):
 class Quantiles(StrEnum):
     """The choices of `--quantiles`."""
 
+    merged = "merged"
     exact = "exact"
     lerobot = "lerobot"
 

@@ -1,6 +1,7 @@
 """Writes the files under meta/, and names the places of all files."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 
 from robodata_pipelines.dataset.features import Feature, plain_number
 from robodata_pipelines.dataset.tables import to_arrow
+from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.storage.location import Location
 
@@ -22,7 +24,8 @@ EPISODES = "meta/episodes/"
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 FILES_PER_CHUNK = 1000
-_EPISODES_PER_FILE = 10_000
+EPISODES_PER_FILE = 1000
+"""In meta/episodes and in data/. An append writes the last of each again."""
 
 Stats = dict[str, dict[str, Any]]
 """Feature, then statistic, then nested lists: the content of stats.json."""
@@ -65,7 +68,7 @@ class Info:
         } | self.other
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Pointer:
     """Which numbered file holds an episode's rows or frames and, for video, when."""
 
@@ -84,9 +87,20 @@ def write_json(file: Location, content: object) -> None:
     file.write_bytes(json.dumps(content, indent=4, allow_nan=False).encode() + b"\n")
 
 
+def encode_table(table: pa.Table) -> bytes:
+    pq.write_table(table, file := pa.BufferOutputStream(), use_dictionary=False, write_page_checksum=True)
+    return bytes(file.getvalue())
+
+
+def table_digest(table: pa.Table) -> str:
+    """Many times faster than encoding it."""
+    with pa.ipc.new_stream(file := pa.BufferOutputStream(), table.schema) as stream:
+        stream.write_table(table)
+    return Hasher(file.getvalue()).hexdigest()
+
+
 def write_table(file: Location, table: pa.Table) -> None:
-    with file.writing() as path:
-        pq.write_table(table, path, write_page_checksum=True)
+    file.write_bytes(encode_table(table))
 
 
 def write_tasks(root: Location, tasks: Sequence[str]) -> None:
@@ -115,21 +129,21 @@ def episode_table(
             numbers[f"{prefix}/from_timestamp"] = np.array([span.from_timestamp for span in spans], np.float64)
             numbers[f"{prefix}/to_timestamp"] = np.array([span.to_timestamp for span in spans], np.float64)
     indices = np.arange(len(lengths))
-    chunks, files = np.divmod(indices // _EPISODES_PER_FILE, FILES_PER_CHUNK)
+    chunks, files = np.divmod(indices // EPISODES_PER_FILE, FILES_PER_CHUNK)
     numbers |= {"meta/episodes/chunk_index": chunks, "meta/episodes/file_index": files}
     columns = {"episode_index": to_arrow(indices), "tasks": pa.array(tasks, pa.list_(pa.string()))}
     return pa.table(columns | {name: to_arrow(values) for name, values in numbers.items()})
 
 
 def write_episodes(root: Location, table: pa.Table) -> None:
-    for number, start in enumerate(range(0, table.num_rows, _EPISODES_PER_FILE)):
+    for number, start in enumerate(range(0, table.num_rows, EPISODES_PER_FILE)):
         path = EPISODES + file_path(None, number).removeprefix("data/")
-        write_table(root / path, table.slice(start, _EPISODES_PER_FILE))
+        write_table(root / path, table.slice(start, EPISODES_PER_FILE))
 
 
 def with_episode_stats(table: pa.Table, stats: Mapping[str, Mapping[str, Array]], numbers: Sequence[int]) -> pa.Table:
     """Sets the `stats/*` columns, which lerobot's delete and split use. `stats` are for these rising numbers."""
-    places = np.searchsorted(numbers, table["episode_index"].to_pylist())
+    places = np.array([bisect_left(numbers, number) for number in table["episode_index"].to_pylist()], np.int64)
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for feature, statistics in stats.items():
         for name, values in statistics.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from robodata_pipelines.dataset import quantiles
 from robodata_pipelines.dataset.features import Feature
-from robodata_pipelines.dataset.table_stats import FeatureStats, Moments, columns_of
+from robodata_pipelines.dataset.table_stats import FeatureStats, Moments, Portion, columns_of, merged_quantiles
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.pixels import Array
 
@@ -81,42 +81,54 @@ def _depth_numbers(samples: Array) -> tuple[Array, int]:
     return np.concatenate([np.ravel(head), values, weights]), len(samples) - len(ordered)
 
 
-def _unpack(summary: Summary) -> tuple[Moments, Array, Array]:
-    """The moments, the sorted values, and how often each occurs in each channel."""
-    numbers = np.frombuffer(zlib.decompress(base64.b64decode(summary.packed)), "<f8")
-    if summary.is_depth:
-        values, weights = np.split(numbers[5:] if len(numbers) > 5 else np.zeros(2), 2)
-        count, mean, *rest = numbers[:5].reshape(5, 1, 1)
-        return Moments(count, mean, 0 * mean, *rest), values, weights[None]
-    counts = numbers.reshape(-1, 256)
-    count = counts.sum(axis=1, keepdims=True)
-    mean = (counts @ _LEVELS)[:, None] / count
-    squares = (counts * (_LEVELS - mean) ** 2).sum(axis=1, keepdims=True)
-    low, high = (counts > 0).argmax(axis=1), 255 - (counts[:, ::-1] > 0).argmax(axis=1)
-    return Moments(count, mean, 0 * mean, squares, low[:, None] * 1.0, high[:, None] * 1.0), _LEVELS, counts
+def _numbers(summary: Summary) -> Array:
+    return np.frombuffer(zlib.decompress(base64.b64decode(summary.packed)), "<f8")
 
 
-def pool(summaries: Sequence[Summary], lengths: Sequence[int], method: str) -> FeatureStats:
+def measure_portion(summaries: Sequence[Summary], lengths: Sequence[int], method: str) -> Portion:
     """Each sampled frame stands for its share of its episode, so that long episodes weigh more."""
+    shares = np.divide(lengths, [summary.frames for summary in summaries])
+    return (_depth_portion if summaries[0].is_depth else _colour_portion)(summaries, shares, method)
+
+
+def _colour_portion(summaries: Sequence[Summary], shares: Array, method: str) -> Portion:
+    counts = np.stack([_numbers(summary).reshape(-1, 256) for summary in summaries], axis=1)
+    count = counts.sum(axis=2)
+    mean = counts @ _LEVELS / count
+    squares = (counts * (_LEVELS - mean[..., None]) ** 2).sum(axis=2)
+    low, high = (counts > 0).argmax(axis=2), 255 - (counts[..., ::-1] > 0).argmax(axis=2)
+    if method == "lerobot":
+        levels = np.moveaxis(np.array([[_quantiles(_LEVELS, one, method) for one in own] for own in counts]), 2, 0)
+    else:
+        running, places = np.cumsum(counts, axis=2), quantiles.LEVELS[:, None, None] * (count - 1)
+        below, above = ((running <= end(places)[..., None]).sum(axis=3) for end in (np.floor, np.ceil))
+        levels = below + (above - below) * (places % 1)
+    moments = Moments(count, mean, 0 * mean, squares, low * 1.0, high * 1.0)
+    return Portion(moments, levels, np.tile(_LEVELS, (len(counts), 1)), shares @ counts)
+
+
+def _depth_portion(summaries: Sequence[Summary], shares: Array, method: str) -> Portion:
+    parts, levels, values, weights = [], [], np.zeros(0), np.zeros((1, 0))
+    for numbers, share in zip(map(_numbers, summaries), shares, strict=True):
+        own_values, own_weights = np.split(numbers[5:] if len(numbers) > 5 else np.zeros(2), 2)
+        count, mean, *rest = numbers[:5].reshape(5, 1, 1).copy()
+        parts.append(Moments(count, mean, 0 * mean, *rest))
+        levels.append([_quantiles(own_values, own_weights, method)])
+        values, weights = _bounded(np.append(values, own_values), np.hstack([weights, own_weights[None] * share]))
+    return Portion(Moments.joined(parts), np.array(levels).T, values[None], weights)
+
+
+def pool(
+    portions: Sequence[Portion], summaries: Sequence[Summary], lengths: Sequence[int], method: str
+) -> FeatureStats:
     frames = [summary.frames for summary in summaries]
     shares = np.divide(lengths, frames)
-    parts, levels = [], []
-    values, weights = np.zeros(0), np.zeros((summaries[0].channels, 0))
-    for summary, share in zip(summaries, shares, strict=True):
-        moments, own_values, own_weights = _unpack(summary)
-        parts.append(moments)
-        levels.append([_quantiles(own_values, channel, method) for channel in own_weights])
-        if summary.is_depth or not len(values):
-            values, weights = _bounded(np.append(values, own_values), np.hstack([weights, own_weights * share]))
-        else:
-            weights = weights + own_weights * share
-    moments = Moments.joined(parts)
-    by_episode: Array = np.array(levels).T
-    if method == "exact":
-        order = np.argsort(values)
-        overall = np.array([quantiles.weighted(values[order], channel[order]) for channel in weights]).T[:, :, None]
-    else:
+    moments = Moments.joined([one.moments for one in portions])
+    by_episode = np.concatenate([one.levels for one in portions], axis=2)
+    if method == "lerobot":
         overall = np.average(by_episode, axis=2, weights=frames, keepdims=True)
+    else:
+        overall = merged_quantiles(portions)
     scale = 1 if summaries[0].is_depth else 255
 
     def shaped(statistics: dict[str, Array]) -> dict[str, Array]:
@@ -131,7 +143,7 @@ def pool(summaries: Sequence[Summary], lengths: Sequence[int], method: str) -> F
 
 
 def _quantiles(values: Array, weights: Array, method: str) -> Array:
-    if method == "exact":
+    if method != "lerobot":
         return quantiles.weighted(values, weights)
     return quantiles.like_lerobot(values[weights > 0], weights[weights > 0])
 

@@ -1,4 +1,4 @@
-"""Quantiles: numpy's over more values than fit in memory, and lerobot 0.4.4's from a histogram."""
+"""Quantiles: numpy's over more values than fit in memory, merged ones, and lerobot 0.4.4's from a histogram."""
 
 import math
 import tempfile
@@ -10,9 +10,11 @@ from robodata_pipelines.pixels import Array
 
 QUANTILES = {"q01": 0.01, "q10": 0.10, "q50": 0.50, "q90": 0.90, "q99": 0.99}
 LEVELS = np.array(list(QUANTILES.values()))
-EXACT_ROWS = 20_000_000
-EXACT_VECTOR_VALUES = 1_000_000_000
-EXACT_ARRAY_VALUES = 16_000_000
+EXACT_PER_DIMENSION = 20_000_000
+_EXACT_VALUES = 1_000_000_000
+_SAMPLED_VALUES = 16_000_000
+SKETCH_POINTS = 2000
+"""A merged quantile is off by at most one part in this many of the values, however many sketches are merged."""
 _BINS = 5000
 _IN_MEMORY = 16 << 20
 
@@ -36,6 +38,20 @@ def weighted(values: Array, weights: Array) -> Array:
     return np.asarray(below + (above - below) * (places % 1))
 
 
+def sketch(ordered: Array) -> tuple[Array, Array]:
+    """Cuts sorted values into equal shares. Returns the middle value of each, and how many values it stands for."""
+    if not len(ordered):
+        return np.zeros(SKETCH_POINTS, ordered.dtype), np.zeros(SKETCH_POINTS, np.int64)
+    bounds = np.arange(SKETCH_POINTS + 1) * len(ordered) // SKETCH_POINTS
+    return ordered[np.minimum((bounds[:-1] + bounds[1:]) // 2, len(ordered) - 1)], np.diff(bounds)
+
+
+def merged(values: Array, weights: Array) -> Array:
+    """Quantiles of values in any order that occur `weights` times."""
+    order = np.argsort(values, kind="stable")
+    return weighted(values[order].astype(np.float64), weights[order].astype(np.float64))
+
+
 def like_lerobot(ordered: Array, weights: Array | None = None) -> Array:
     """What lerobot 0.4.4 gives for one episode's sorted values. The bins follow the values' own precision."""
     running = np.arange(len(ordered) + 1) if weights is None else np.concatenate([[0], np.cumsum(weights)])
@@ -56,11 +72,12 @@ class Spill:
 
     def __init__(self, rows: int, shape: tuple[int, ...]) -> None:
         width = math.prod(shape)
-        most = min(EXACT_ROWS, EXACT_VECTOR_VALUES // width) if len(shape) == 1 else EXACT_ARRAY_VALUES // width
+        most = min(EXACT_PER_DIMENSION // math.prod(shape[:-1]), _EXACT_VALUES // width)
         self.sample = None
         if rows > max(most, 1):
-            size = max(1, min(most, EXACT_ARRAY_VALUES // 4 if width == 1 else EXACT_ARRAY_VALUES // width))
+            size = max(1, min(most, _SAMPLED_VALUES // 4 if width == 1 else _SAMPLED_VALUES // width))
             self.sample = np.unique(np.random.default_rng(0).integers(0, rows, size))
+        self.sampled_rows = 0 if self.sample is None else len(self.sample)
         self._dimensions = shape[-1]
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (closed by `sorted_dimensions`)
         self._blocks: list[tuple[int, int, np.dtype[np.generic]]] = []

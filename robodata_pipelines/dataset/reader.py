@@ -2,11 +2,10 @@
 
 import itertools
 import json
-import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -100,15 +99,21 @@ class Dataset:
         # Some writers spell the data pointers `data_chunk_index`.
         for spelling in (name, name.replace("/", "_")):
             if spelling in self.episode_table.column_names and not self.episode_table[spelling].null_count:
-                values = self.episode_table[spelling].to_pylist()
-                if name == "tasks" or all(isinstance(one, int | float) and math.isfinite(one) for one in values):
-                    return list(values)
+                column = self.episode_table[spelling]
+                if name == "tasks":
+                    return list(column.to_pylist())
+                is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+                if is_number and np.isfinite(values := column.to_numpy()).all():
+                    return list(values.tolist())
         raise self._unfinished(f"{EPISODES} has no complete column '{name}'")
 
     def _paths(self, prefix: str, template: str, camera: str = "") -> list[str]:
         numbers = zip(*(self.episode_column(f"{prefix}/{key}_index") for key in ("chunk", "file")), strict=True)
+        path = cache(
+            lambda chunk, file: template.format(video_key=camera, chunk_index=int(chunk), file_index=int(file))
+        )
         try:
-            return [template.format(video_key=camera, chunk_index=int(c), file_index=int(f)) for c, f in numbers]
+            return list(itertools.starmap(path, numbers))
         except (KeyError, IndexError, ValueError, AttributeError):
             raise self._unfinished(f"its path template {template!r} is not one of v3.0") from None
 
@@ -168,10 +173,11 @@ class Dataset:
                 starts.append(first)
         return starts
 
-    def runs(self) -> list[tuple[Location, int, int]]:
-        """All rows in episode order, as (file, first row, count)."""
+    def runs(self, episodes: range | None = None) -> list[tuple[Location, int, int]]:
+        """The rows of these episodes, or of all, in order, as (file, first row, count)."""
+        chosen = slice(episodes.start, episodes.stop) if episodes else slice(None)
         runs: list[tuple[str, int, int]] = []
-        for episode, start in zip(self.episodes, self.row_starts, strict=True):
+        for episode, start in zip(self.episodes[chosen], self.row_starts[chosen], strict=True):
             if runs and runs[-1][0] == episode.data_file and runs[-1][1] + runs[-1][2] == start:
                 runs[-1] = (*runs[-1][:2], runs[-1][2] + episode.length)
             else:

@@ -24,7 +24,9 @@ class FeatureStats:
     not_finite: Array
     """How many values were left out, as (episode, dimension)."""
     sampled_rows: int = 0
-    """The size of the sample behind the quantiles, if they are not exact."""
+    """The size of the sample behind the quantiles, if they come from one."""
+    is_merged: bool = False
+    """Whether the quantiles come from sketches."""
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,90 @@ class Moments:
         )
 
 
-@np.errstate(over="ignore", invalid="ignore")
+@dataclass(frozen=True)
+class Portion:
+    """What some episodes add to a feature's statistics, in a form that pools without their values."""
+
+    moments: Moments
+    levels: Array
+    """Each episode's quantiles, as (quantile, dimension, episode)."""
+    points: Array
+    weights: Array
+    """A sketch of all its values, both as (dimension, point): some values, and how many each stands for."""
+    sampled_rows: int = 0
+
+
 def measure(blocks: Iterator[Array], shape: tuple[int, ...], lengths: Sequence[int], method: str) -> FeatureStats:
-    """As in lerobot, an array keeps only its last axis: points of shape [N, 3] give three values."""
-    shape = shape or (1,)
-    whole = quantiles.Spill(sum(lengths), shape) if method == "exact" else None
+    """All episodes at once, with no sketch. As in lerobot, points of shape [N, 3] give three values."""
+    whole = None if method == "lerobot" else quantiles.Spill(sum(lengths), shape)
+    portion = Portion(*_measure_episodes(blocks, shape, lengths, method, whole), np.empty(0), np.empty(0))
+    exact = (_spilled_quantiles(whole, method), whole.sampled_rows) if whole else None
+    return pool([portion], shape, lengths, method, exact)
+
+
+def measure_portion(blocks: Iterator[Array], shape: tuple[int, ...], lengths: Sequence[int], method: str) -> Portion:
+    whole = quantiles.Spill(sum(lengths), shape) if method == "merged" else None
+    moments, levels = _measure_episodes(blocks, shape, lengths, method, whole)
+    sketches = [quantiles.sketch(values) for values in whole.sorted_dimensions()] if whole else []
+    points, weights = (np.array([sketch[part] for sketch in sketches]) for part in (0, 1))
+    if whole and whole.sampled_rows:
+        weights = weights * (sum(lengths) / whole.sampled_rows)
+    return Portion(moments, levels, points, weights, whole.sampled_rows if whole else 0)
+
+
+def exact_quantiles(
+    blocks: Iterator[Array], shape: tuple[int, ...], lengths: Sequence[int], method: str
+) -> tuple[Array, int]:
+    """Of all episodes together; and the size of the sample, if they were too many."""
+    whole = quantiles.Spill(sum(lengths), shape)
+    for block in blocks:
+        whole.add(block)
+    return _spilled_quantiles(whole, method), whole.sampled_rows
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def pool(
+    portions: Sequence[Portion],
+    shape: tuple[int, ...],
+    lengths: Sequence[int],
+    method: str,
+    exact: tuple[Array, int] | None,
+) -> FeatureStats:
+    """The quantiles are `exact` if that is given. Otherwise they are lerobot's, or come from the sketches."""
+    moments = Moments.joined([one.moments for one in portions])
+    levels = np.concatenate([one.levels for one in portions], axis=2)
+    if exact:
+        overall, sampled = exact
+    elif method == "lerobot":
+        weights, sampled = np.where(moments.count > 0, lengths, 0), 0
+        overall = (levels * weights).sum(axis=2, keepdims=True) / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+    else:
+        overall, sampled = merged_quantiles(portions), sum(one.sampled_rows for one in portions)
+    return FeatureStats(
+        {name: values[0] for name, values in moments.pooled().statistics(overall, [sum(lengths)]).items()},
+        moments.statistics(levels, lengths),
+        np.asarray(lengths)[:, None] * math.prod(shape[:-1]) - moments.count.T,
+        sampled,
+        not exact and method == "merged",
+    )
+
+
+def merged_quantiles(portions: Sequence[Portion]) -> Array:
+    """As (quantile, dimension, 1)."""
+    levels = [
+        quantiles.merged(
+            np.concatenate([one.points[dimension] for one in portions]),
+            np.concatenate([one.weights[dimension] for one in portions]),
+        )
+        for dimension in range(len(portions[0].points))
+    ]
+    return np.array(levels).T[:, :, None]
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _measure_episodes(
+    blocks: Iterator[Array], shape: tuple[int, ...], lengths: Sequence[int], method: str, whole: quantiles.Spill | None
+) -> tuple[Moments, Array]:
     rows = Rows(blocks)
     results = [
         _measure_batch(rows, batch, shape, method, whole)
@@ -97,19 +178,7 @@ def measure(blocks: Iterator[Array], shape: tuple[int, ...], lengths: Sequence[i
         else _measure_long(rows, batch[0], shape, method, whole)
         for batch in _batches(lengths, _BATCH_VALUES // math.prod(shape))
     ]
-    moments = Moments.joined([moments for moments, _ in results])
-    levels = np.concatenate([levels for _, levels in results], axis=2)
-    if whole:
-        overall = _spilled_quantiles(whole, method)
-    else:
-        weights = np.where(moments.count > 0, lengths, 0)
-        overall = (levels * weights).sum(axis=2, keepdims=True) / np.maximum(weights.sum(axis=1, keepdims=True), 1)
-    return FeatureStats(
-        {name: values[0] for name, values in moments.pooled().statistics(overall, [sum(lengths)]).items()},
-        moments.statistics(levels, lengths),
-        np.asarray(lengths)[:, None] * math.prod(shape[:-1]) - moments.count.T,
-        len(whole.sample) if whole and whole.sample is not None else 0,
-    )
+    return Moments.joined([one for one, _ in results]), np.concatenate([levels for _, levels in results], axis=2)
 
 
 def _batches(lengths: Sequence[int], most: int) -> Iterator[list[int]]:
@@ -144,7 +213,7 @@ def _measure_batch(
     moments = Moments.of(columns, starts)
     for start, stop in zip(starts.tolist(), bounds[1:].tolist(), strict=True):
         columns[:, start:stop].sort(axis=1)
-    if method == "exact":
+    if method != "lerobot":
         return moments, quantiles.exact(columns, starts, moments.count)
     levels = [
         [quantiles.like_lerobot(column[start : start + count]) for start, count in zip(starts, counts, strict=True)]
@@ -165,10 +234,11 @@ def _measure_long(
     return Moments.joined(parts).pooled(), _spilled_quantiles(own, method)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _spilled_quantiles(spill: quantiles.Spill, method: str) -> Array:
     levels = [
         quantiles.exact(values[None], np.array([0]), np.array([[len(values)]])).ravel()
-        if method == "exact" and len(values)
+        if method != "lerobot" and len(values)
         else quantiles.like_lerobot(values)
         for values in spill.sorted_dimensions()
     ]

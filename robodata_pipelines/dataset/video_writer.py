@@ -85,6 +85,8 @@ class Encoding:
         # A constant quantiser needs no look-ahead, and without CABAC a frame decodes so fast that groups of four
         # are read as quickly as lerobot's groups of two.
         tuning = f"qp={self.quality}:cabac=0:scenecut=0:weightp=0:stitchable=1"
+        # In large pictures, the finer searches take a fifth of the time and gain 0.05 dB. The header stays the same.
+        tuning += ":subme=0:partitions=none" * (self.height * self.width > SMALL_PICTURE)
         return common | {"preset": "superfast", "tune": "psnr", "x264-params": tuning}
 
     @property

@@ -11,6 +11,7 @@ from robodata_pipelines.analysis import measuring
 from robodata_pipelines.analysis.measuring import Measurement, choose_features
 from robodata_pipelines.analysis.relative import relative_in, relative_joints
 from robodata_pipelines.analysis.stats_check import is_wrong_index
+from robodata_pipelines.analysis.stats_notes import StatsNotes
 from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS
 from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, STATS, Stats, with_episode_stats
@@ -149,7 +150,11 @@ class StatsJob:
         return False
 
     def measure(
-        self, dataset: MendedDataset, known: measuring.Summaries | None = None, manifest: ManifestRoot | None = None
+        self,
+        dataset: MendedDataset,
+        known: measuring.Summaries | None = None,
+        manifest: ManifestRoot | None = None,
+        notes: StatsNotes | None = None,
     ) -> Measurement:
         """With a `manifest`, the videos are compared with its checksums first."""
         names = list(self.incomplete) or choose_features(dataset.info, self.options.features)
@@ -172,7 +177,7 @@ class StatsJob:
             relative_joints(dataset.info, options.relative_actions)
         with open_workers(self.workers, self.scheduler) as workers:
             workers.check_access(dataset.root)
-            measurement = measuring.measure(dataset, names, options, workers, known, self.progress)
+            measurement = measuring.measure(dataset, names, options, workers, known, self.progress, notes)
         for name, entry in self.incomplete.items():
             found = measurement.features[name]
             episodes = {key: values for key, values in found.episodes.items() if key not in entry}
@@ -206,7 +211,8 @@ class StatsJob:
                 return self._in_place(dataset, warning("updated_in_place", text))
             known = measuring.summaries_in(manifest.episodes)
             known = {key: one for key, one in known.items() if one.decoded and not all_pictures}
-            measurement = self.measure(dataset, known, manifest if all_pictures else None)
+            notes = StatsNotes.of(store, manifest.files, afresh=all_pictures)
+            measurement = self.measure(dataset, known, manifest if all_pictures else None, notes)
             return self._new_version(store, dataset, published, measurement, keep_versions)
 
     def _in_place(self, dataset: MendedDataset, *remarks: Remark) -> StatsResult:
@@ -244,7 +250,7 @@ class StatsJob:
         }
         for path in kept:
             carry(dataset.root, stage, path)
-        measuring.write_stats(dataset, stage, measurement, stored)
+        kept |= measuring.write_stats(dataset, stage, measurement, stored, published)
         records = measuring.with_summaries(manifest.episodes, measurement.summaries)
         manifest = replace(manifest, bases=manifest.bases | ({"stats": self.basis} if self.basis else {}))
         if ACTION in measurement.features:

@@ -84,8 +84,9 @@ def verify(
             structural += opened.faults
             if not structural:
                 options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
+                method = "merged" if manifest and options.quantiles == "merged" else "exact"
                 exact = options.model_copy(
-                    update={"quantiles": "exact", "relative_actions": relative_in(opened, manifest)}
+                    update={"quantiles": method, "relative_actions": relative_in(opened, manifest)}
                 )
                 # A build measures the pictures before the codec. Checksums vouch that they are still the same.
                 known = measuring.summaries_in(manifest.episodes if manifest and not problems else ())

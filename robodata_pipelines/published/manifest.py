@@ -60,28 +60,33 @@ def read_manifest(folder: Location) -> Manifest | None:
     root = read_root(folder)
     if root is None or isinstance(root, Manifest):
         return root
-    episodes: list[EpisodeRecord] = []
+    listed: dict[str, list[EpisodeRecord]] = {}
     for path in root.episode_lists:
         content = (folder / path).read_if_present() if path in root.files else None
         if content and Hasher(content).hexdigest() == root.files[path].checksum:
-            episodes += adapter(list[EpisodeRecord]).validate_json(content)
+            listed[path] = adapter(list[EpisodeRecord]).validate_json(content)
         elif read_root(folder) == root:
             raise DamagedManifestError.at(folder / path)
         else:
             return read_manifest(folder)  # A build has published meanwhile.
-    return Manifest(**vars(root), episodes=episodes)
+    return Manifest(**vars(root), episodes=[*itertools.chain(*listed.values())], listed=listed)
 
 
-def episode_lists(episodes: Sequence[EpisodeRecord]) -> Iterator[tuple[str, bytes]]:
-    """Each list's path and content. A list stays within one data file, or an export's folder of them."""
+def in_lists(episodes: Sequence[EpisodeRecord]) -> Iterator[list[EpisodeRecord]]:
+    """A list stays within one data file, or an export's folder of them."""
     for _, run in itertools.groupby(episodes, lambda record: record.parts[TABLE].file.partition("/episode_")[0]):
         while records := list(itertools.islice(run, _EPISODES_IN_A_LIST)):
-            content = dump(records, list[EpisodeRecord])
-            yield f"{EPISODE_LISTS}episodes-{Hasher(content).hexdigest()}.json", content
+            yield records
+
+
+def encode_list(records: list[EpisodeRecord]) -> tuple[str, bytes]:
+    """Its path and content."""
+    content = dump(records, list[EpisodeRecord])
+    return f"{EPISODE_LISTS}episodes-{Hasher(content).hexdigest()}.json", content
 
 
 def write_root(folder: Location, root: ManifestRoot) -> None:
-    stored = adapter(ManifestRoot).dump_python(root, mode="json", exclude={"episodes"})
+    stored = adapter(ManifestRoot).dump_python(root, mode="json", exclude={"episodes", "listed"})
     (folder / MANIFEST).write_bytes(json.dumps(stored | {"checksum": fingerprint(stored)}).encode())
 
 

@@ -249,6 +249,8 @@ class Manifest(ManifestRoot):
     """Where each episode of an output came from, how it was made, where it lies, and each file's checksum."""
 
     episodes: list[EpisodeRecord]
+    listed: dict[str, list[EpisodeRecord]] = field(default_factory=dict, compare=False, repr=False)
+    """What each of the `episode_lists` held when it was read."""
 
 
 @cache

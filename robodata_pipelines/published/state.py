@@ -17,7 +17,8 @@ from robodata_pipelines.published.manifest import (
     EPISODE_LISTS,
     MANIFEST,
     DamagedManifestError,
-    episode_lists,
+    encode_list,
+    in_lists,
     read_manifest,
     write_root,
 )
@@ -48,7 +49,7 @@ class Published:
     """Files whose checksums were compared."""
 
     def is_sound(self, path: str) -> bool:
-        return path in self.manifest.files and not any(path in one for one in (self.damaged, self.edited, self.foreign))
+        return path in self.manifest.files and not (path in self.damaged or path in self.edited or path in self.foreign)
 
     @cached_property
     def features(self) -> dict[str, Feature]:
@@ -169,12 +170,16 @@ def check_apart(source: Location, destination: Location) -> None:
 def seal(stage: Location, manifest: Manifest, published: Published | None) -> Manifest:
     """Finishes a staged version: writes its episode lists, records every file, and brings over the user's own."""
     known, extras, lists = dict(manifest.files), published.extras if published else set(), []
-    for path, content in episode_lists(manifest.episodes):
-        if published and published.is_sound(path):
+    old = {records[0].source: path for path, records in published.manifest.listed.items()} if published else {}
+    for records in in_lists(manifest.episodes):
+        path = old.get(records[0].source, "")
+        if published and published.is_sound(path) and published.manifest.listed[path] == records:
             (published.root / path).share_with(stage / path)
+            known[path] = published.manifest.files[path]
         else:
+            path, content = encode_list(records)
             (stage / path).write_bytes(content)
-        known[path] = FileRecord(len(content), "", Hasher(content).hexdigest())
+            known[path] = FileRecord(len(content), "", Hasher(content).hexdigest())
         lists.append(path)
     files = {
         path: replace(known.get(path) or FileRecord(entry.size, "", (stage / path).checksum()), stamp=entry.stamp)

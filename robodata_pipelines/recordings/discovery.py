@@ -33,7 +33,7 @@ def natural(name: str) -> tuple[object, ...]:
     return tuple(_natural(part) for part in name.split("/")), name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Recording:
     """A file or folder that may hold episodes. Its signature changes whenever its content may have."""
 

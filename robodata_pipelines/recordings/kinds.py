@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from robodata_pipelines.recordings import roles
@@ -42,29 +43,34 @@ def geometry(shape: tuple[int, ...]) -> Geometry | None:
 
 def apparent_kind(stream: Stream) -> Kind:
     """From the name, shape and type. A camera that is not 8-bit colour still has to show it in a sample."""
-    if stream.form == "text":
+    return _kind(stream.key, stream.shape, stream.dtype, stream.form, stream.role)
+
+
+@lru_cache(4096)
+def _kind(key: str, shape: tuple[int, ...], dtype: str, form: str, role: str) -> Kind:
+    if form == "text":
         return "text"
-    picture = geometry(stream.shape)
-    if picture and stream.role == "camera" and picture.channels == 1 and stream.dtype != "uint8":
+    picture = geometry(shape)
+    if picture and role == "camera" and picture.channels == 1 and dtype != "uint8":
         return "depth"
-    leaf = stream.key.rsplit("/", 1)[-1]
-    if picture is None or (_NUMBERS.search(leaf) and stream.form == "array" and stream.dtype != "uint8"):
+    leaf = key.rsplit("/", 1)[-1]
+    if picture is None or (_NUMBERS.search(leaf) and form == "array" and dtype != "uint8"):
         return "numeric"
-    side, is_bytes = min(picture.height, picture.width), stream.dtype == "uint8"
-    if _DEPTH.search(stream.key) and picture.channels == 1 and side > 1 and not LABEL_WORDS.search(leaf):
+    side, is_bytes = min(picture.height, picture.width), dtype == "uint8"
+    if _DEPTH.search(key) and picture.channels == 1 and side > 1 and not LABEL_WORDS.search(leaf):
         return "depth"
-    has_channels = len(stream.shape) == 3
-    if _PICTURE.search(stream.key) or stream.role == "camera":
+    has_channels = len(shape) == 3
+    if _PICTURE.search(key) or role == "camera":
         smallest = 1 if has_channels else 2 if is_bytes else 8
     else:
-        smallest = 4 if is_bytes and has_channels else 8 if _CAMERA.search(stream.key) else 16
-        if not has_channels and stream.dtype.startswith("float") and not _CAMERA.search(stream.key):
+        smallest = 4 if is_bytes and has_channels else 8 if _CAMERA.search(key) else 16
+        if not has_channels and dtype.startswith("float") and not _CAMERA.search(key):
             return "numeric"
-    if side < smallest and stream.form == "array":
+    if side < smallest and form == "array":
         return "numeric"
     # Depth that is packed into colour channels needs every bit too.
-    if LABEL_WORDS.search(stream.key) or _DEPTH.search(leaf) or stream.dtype == "bool":
-        return "labels" if is_bytes or stream.dtype == "bool" else "numeric"
+    if LABEL_WORDS.search(key) or _DEPTH.search(leaf) or dtype == "bool":
+        return "labels" if is_bytes or dtype == "bool" else "numeric"
     return "camera"
 
 

@@ -4,6 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
@@ -14,7 +15,7 @@ Streams = Sequence[Stream]
 _FEW_ROWS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Aligned:
     """An episode's streams that have a row for each step, and the number of steps."""
 
@@ -29,11 +30,16 @@ class Aligned:
 
 
 def _steps(streams: Streams) -> int:
-    rows = {stream.key: stream.rows for stream in streams if not roles.STATIC.search(stream.key)}
-    pictures = {stream.key: stream.rows for stream in streams if apparent_kind(stream) == "camera" and stream.rows > 1}
+    return _steps_among(tuple((stream.key, stream.rows, apparent_kind(stream)) for stream in streams))
+
+
+@lru_cache(4096)
+def _steps_among(arrays: tuple[tuple[str, int, str], ...]) -> int:
+    rows = {key: count for key, count, _ in arrays if not roles.STATIC.search(key)}
+    pictures = {key: count for key, count, kind in arrays if kind == "camera" and count > 1}
     if pictures and not any(roles.is_core(key) or roles.role(key) == "action" for key in rows):
         rows = pictures
-    return roles.step_count(rows or {stream.key: stream.rows for stream in streams})
+    return roles.step_count(rows or {key: count for key, count, _ in arrays})
 
 
 def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, Omission]:
@@ -70,7 +76,10 @@ def align(streams: Streams, static: Collection[str], tolerance: int, vital: Coll
     streams = [stream for stream in streams if stream.key not in static]
     if not streams:
         raise BadEpisodeError("it has no arrays with a row for each step. Record it again, or `exclude` it")
-    steps, needed = _steps(streams), [stream for stream in streams if stream.key in vital]
+    steps = _steps(streams)
+    if steps and all(stream.rows == steps for stream in streams):
+        return Aligned(steps, tuple(streams), (), False)
+    needed = [stream for stream in streams if stream.key in vital]
     if needed and not any(-tolerance <= stream.rows - steps <= max(tolerance, 1) for stream in needed):
         steps = _steps(needed)
     longer = [one.key for one in streams if one.rows == steps + 1 and roles.role(one.key) in ("observation", "extra")]

@@ -240,7 +240,7 @@ class StatsSettings(Options):
 
     features: Texts | None = None
     video_frames_per_episode: int = Field(default=32, gt=0)
-    quantiles: Annotated[Literal["exact", "lerobot"], Lowered] = "exact"
+    quantiles: Annotated[Literal["merged", "exact", "lerobot"], Lowered] = "merged"
     relative_actions: RelativeActions | None = None
 
     @field_validator("relative_actions", mode="before")
@@ -374,7 +374,8 @@ class DatasetSettings(Options):
 
     def at(self, path: str) -> "DatasetSettings":
         """The settings for a recording: those of the nearest folder above it."""
-        folders = self._folders
+        # Asked several times for each episode, and pydantic is slow to find a private attribute.
+        folders: dict[str, DatasetSettings] = (self.__pydantic_private__ or {})["_folders"]
         while folders and path and path not in folders:
             path = posixpath.dirname(path)
         return folders.get(path, self)

@@ -81,7 +81,7 @@ def test_nan_and_infinity_are_left_out_and_reported(raw, out):
 
 
 def test_large_arrays_use_a_seeded_sample_and_say_so(raw, out, monkeypatch):
-    monkeypatch.setattr("robodata_pipelines.dataset.quantiles.EXACT_ARRAY_VALUES", 30_000)
+    monkeypatch.setattr("robodata_pipelines.dataset.quantiles.EXACT_PER_DIMENSION", 10_000)
     cloud = np.random.default_rng(0).normal(size=(400, 100, 3))
     add_aloha(raw, 0, 400, cloud=cloud)
     output, result = convert(raw), stats(out, write=False, workers=0)

@@ -69,7 +69,7 @@ def _label(column: Column) -> str:
     return f"{' + '.join(repr(source.key) for source in column.inputs)} ({column.name})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Candidate:
     """An episode that can be mapped, with the settings of its folder."""
 
@@ -136,7 +136,7 @@ class Matching:
         self, episodes: Sequence[RawEpisode], kept: list[list[Stream]], static: Collection[str], spared: Collection[str]
     ) -> tuple[list[Candidate], list[Remark]]:
         first_rules = self.sampler.decisions.get(RULES) == FIRST_RULES
-        candidates, remarks, forms = [], [], dict[object, Form]()
+        candidates, remarks, forms, vital = [], [], dict[object, Form](), dict[int, set[str]]()
         for episode, own in zip(episodes, kept, strict=True):
             settings, facts = self.settings.at(episode.recording), episode.facts
             streams = [stream for stream in own if stream.key not in static]
@@ -151,8 +151,11 @@ class Matching:
                         self.mapper(streams, facts, settings, self.sampler, first_rules).run(),
                     )
                 mapped = self.mappings[key][1]
-                vital = {source.key for column in mapped.columns if column.is_vital for source in column.inputs}
-                aligned = align(streams, (), settings.length_tolerance, vital)
+                if id(mapped) not in vital:
+                    vital[id(mapped)] = {
+                        one.key for column in mapped.columns if column.is_vital for one in column.inputs
+                    }
+                aligned = align(streams, (), settings.length_tolerance, vital[id(mapped)])
             except BadEpisodeError as error:
                 remarks.append(set_aside("unmappable", episode.source, str(error)))
                 continue

@@ -26,7 +26,7 @@ _RATE = "rate"
 """A decision: the published rate, which no number of later episodes outvotes."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PlannedEpisode:
     """An episode that fits the dataset, with the features and the number of frames that it will have."""
 

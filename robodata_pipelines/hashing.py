@@ -6,11 +6,12 @@ from typing import IO
 import xxhash
 
 Hasher = xxhash.xxh3_128
+_as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def fingerprint(*values: object) -> str:
     """A digest of plain values: text, numbers, and lists and dicts of them."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
+    return xxhash.xxh3_128_hexdigest(_as_json(values).encode())
 
 
 def checksum(file: IO[bytes]) -> str:

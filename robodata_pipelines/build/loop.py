@@ -1,8 +1,9 @@
 """The loop behind every output: take an offer, order it, make the missing parts, assemble, and publish."""
 
+import gc
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -25,6 +26,7 @@ from robodata_pipelines.build.guards import (
     refuse_many_vanished,
     refuse_other_source,
 )
+from robodata_pipelines.build.last_result import LastResult
 from robodata_pipelines.build.making import make
 from robodata_pipelines.build.offer import Input, Offer, Precedent, Transform
 from robodata_pipelines.build.order import EpisodeOrder, draw_up
@@ -82,6 +84,18 @@ class RunOptions:
         return self.allow_removal or self.follows_source
 
 
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """The records of all episodes live to the end. Searching them for cycles would take a fifth of an append's time."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, 10_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+@_fewer_collections()
 def build(
     operation: str, source: Input, transforms: Sequence[Transform], destination: Location, run: RunOptions
 ) -> BuildResult:
@@ -92,35 +106,20 @@ def build(
     refuse_foreign(store)
     pool = nullcontext(run.pool) if run.pool else None
     with store.locked(run.progress), pool or open_workers(run.workers, run.scheduler, *source.locations) as workers:
+        is_plain = not (run.force or run.limit or run.basis or transforms)
+        last = LastResult(store, source.mark() if is_plain else "")
+        if result := last.recall():
+            return replace(result, seconds=time.monotonic() - run.started)
+        # They load their modules while this process reads the manifest.
+        workers.warm_up()
         if workers.is_remote:
             probe = store.cache / "seen-by-workers"
             probe.write_bytes(b"")
             workers.check_access(*source.locations, probe)
-        attempts = _Build(operation, source, store, claim(store, operation, run.force), workers, run)
-        precedent = Precedent.of(attempts.previous, store.cache, run.force)
-        while True:
-            if source.reopen():
-                continue
-            try:
-                offer = source.offer(precedent, workers)
-                for transform in transforms:
-                    offer = transform(offer)
-                return attempts.attempt(offer)
-            except DamageFoundError:
-                precedent = replace(precedent, decisions=offer.decisions)
-            except FourthChannelVariesError as error:
-                if source.is_fixed:
-                    raise
-                precedent = replace(precedent, decisions=fourth_varies(offer.decisions, str(error)))
-            except _SpareUnreadableError as error:
-                reason = "it cannot be read in some episodes"
-                precedent = replace(
-                    precedent, decisions=offer.decisions | {LEFT_OUT + name: reason for name in error.args}
-                )
-            except (RobodataError, OSError):
-                # What is made so far is kept, so the new version costs only what has changed in it.
-                if not source.reopen():
-                    raise
+        result = _Build(operation, source, store, claim(store, operation, run.force), workers, run).finish(transforms)
+        if source.is_all_marked:
+            last.keep(result)
+        return result
 
 
 class _SpareUnreadableError(Exception):
@@ -143,7 +142,33 @@ class _Build:
     def previous(self) -> Manifest | None:
         return self.published.manifest if self.published else None
 
-    def attempt(self, offer: Offer) -> BuildResult:
+    def finish(self, transforms: Sequence[Transform]) -> BuildResult:
+        source, precedent = self.source, Precedent.of(self.previous, self.store.cache, self.run.force)
+        while True:
+            if source.reopen():
+                continue
+            try:
+                offer = source.offer(precedent, self.workers)
+                for transform in transforms:
+                    offer = transform(offer)
+                return self._attempt(offer)
+            except DamageFoundError:
+                precedent = replace(precedent, decisions=offer.decisions)
+            except FourthChannelVariesError as error:
+                if source.is_fixed:
+                    raise
+                precedent = replace(precedent, decisions=fourth_varies(offer.decisions, str(error)))
+            except _SpareUnreadableError as error:
+                reason = "it cannot be read in some episodes"
+                precedent = replace(
+                    precedent, decisions=offer.decisions | {LEFT_OUT + name: reason for name in error.args}
+                )
+            except (RobodataError, OSError):
+                # What is made so far is kept, so the new version costs only what has changed in it.
+                if not source.reopen():
+                    raise
+
+    def _attempt(self, offer: Offer) -> BuildResult:
         run, remarks = self.run, list(offer.remarks)
         if offer.settings.keep_missing and not run.allow_removal and self.store.current() and not self.previous:
             raise RobodataError(

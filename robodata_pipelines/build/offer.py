@@ -286,6 +286,15 @@ class Input(ABC):
     @abstractmethod
     def offer(self, precedent: Precedent, workers: Workers) -> Offer: ...
 
+    def mark(self) -> str:
+        """A fingerprint of the settings and of the statistics of every file that it may read. Empty if it has none."""
+        return ""
+
+    @property
+    def is_all_marked(self) -> bool:
+        """After an offer: whether that has read nothing that the mark leaves out."""
+        return False
+
     def reopen(self) -> bool:
         """If the source has published another version since it was opened, turns to that one, and says so."""
         return False

@@ -16,6 +16,7 @@ from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.tables import TableReader, numpy_type, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import Location
@@ -24,7 +25,7 @@ TOLERANCE_SECONDS = 1e-4
 """lerobot's default for finding a frame."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Run:
     """Where one episode's rows lie in a data file, and how their own numbers and times go."""
 
@@ -131,7 +132,7 @@ class MendedDataset(Dataset):
             ):
                 raise self._unfinished(fault)
             self.faults.append(fault.capitalize())
-        return replace(episode, index=index, length=run.count, data_file=run.file)
+        return StoredEpisode(index, run.count, run.file, episode.videos)
 
     def _mend_rate(self, runs: list[_Run]) -> None:
         """Where the timestamps and every video agree on another rate than info.json."""
@@ -153,7 +154,12 @@ class MendedDataset(Dataset):
 
     def _mend_times(self, runs: list[_Run]) -> None:
         """Rows that are in order get new numbers. A time that is nearer to another frame is refused when it is read."""
+        seen = set[str]()
         for index, run in enumerate(runs):
+            # Episodes of one length mostly count alike.
+            if (numbers := Hasher(run.frames.tobytes() + run.times.tobytes()).hexdigest()) in seen:
+                continue
+            seen.add(numbers)
             steps = np.arange(run.count)
             wanted = steps / float(self.info.fps)
             is_late = (

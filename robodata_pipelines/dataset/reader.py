@@ -187,7 +187,8 @@ class Dataset:
     def by_episode(self, name: str) -> Iterator[Array]:
         """A numeric feature, an episode at a time. For small features only."""
         rows = Rows(read_feature(self.runs(), name, self.info.features[name]))
-        return (np.concatenate(list(rows.take(episode.length))) for episode in self.episodes)
+        blocks = (list(rows.take(episode.length)) for episode in self.episodes)
+        return (own[0] if len(own) == 1 else np.concatenate(own) for own in blocks)
 
     @cached_property
     def task_table(self) -> pa.Table:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from robodata_pipelines.build.offer import Episode, Input, Offer, Precedent
 from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.inputs.recordings import RecordingsInput
 from robodata_pipelines.recordings.discovery import Listing, discover, require
@@ -14,6 +15,7 @@ from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.remarks import still_written
 from robodata_pipelines.settings.folders import with_subfolders
+from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
@@ -60,6 +62,23 @@ class FolderInput(Input):
             root = self.listing.folder / self.listing.lerobot_roots[0]
             return Offer(settings=self.settings, remarks=[still_written([root.name])])
         return self.found.offer(precedent, workers)
+
+    def mark(self) -> str:
+        listing, settings = self.listing, self.settings
+        if listing.lerobot_roots:
+            return ""
+        chunks = [(listing.folder / one.path).walk() for one in listing.recordings if one.kind == "zarr"]
+        return fingerprint(
+            [(one.path, one.signature) for one in listing.recordings],
+            [{path: entry.signature for path, entry in files.items()} for files in (listing.files, *chunks)],
+            [str(self.location), listing.folder.resolved(), listing.refused],
+            [settings.model_dump(mode="json", exclude_unset=True), sorted(settings._inherited), digests_of(settings)],
+        )
+
+    @property
+    def is_all_marked(self) -> bool:
+        found = vars(self).get("found")
+        return isinstance(found, RecordingsInput) and not found.has_links
 
     def reopen(self) -> bool:
         return "found" in vars(self) and self.found.reopen()

@@ -3,10 +3,9 @@
 import itertools
 import posixpath
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
 
-import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
@@ -52,8 +51,10 @@ def survey_dataset(
     `identities` change when a file may have. The `intact` files are as its manifest has them.
     """
     info, fps = dataset.info, float(dataset.info.fps)
-    streams = [_stream(name, one, pictures.get(name)) for name, one in info.features.items() if name not in BOOKKEEPING]
-    flags = [one.key for one in streams if one.shape == (1,) and one.form == "array"]
+    rate, task_from = str(info.fps), TASKS if dataset.version == "v3.0" else TASK_LINES
+    features = {name: one for name, one in info.features.items() if name not in BOOKKEEPING}
+    streams = {name: _stream(name, one, pictures.get(name)) for name, one in features.items()}
+    flags = [name for name, one in features.items() if one.is_number and (one.shape or (1,)) == (1,)]
     splitting = [] if settings.split_on in (None, ("none",)) else list(settings.split_on or ())
     if (unknown := [key for key in splitting if key not in flags]) and not settings.inherited("split_on"):
         raise RobodataError(f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], flags)}")
@@ -72,38 +73,41 @@ def survey_dataset(
             )
             yield lost, Stream("", "", "", 0, (), "")
             continue
-        attributes = (record.attributes if record else {}) | scalars(noted[episode.index] if noted else {})
+        attributes = (record.attributes if record else {}) | (scalars(noted[episode.index]) if noted else {})
         success = bool((values[successes[0]] > 0).any()) if successes else truth(attributes.get("success"))
-        facts = Facts(
-            str(info.fps),
-            (),
-            success,
-            info.robot_type or "",
-            attributes=attributes,
-            task_from=TASKS if dataset.version == "v3.0" else TASK_LINES,
-        )
-        places = {key: (identities[one.file], one.start) for key, one in episode.videos.items()}
-        signature = fingerprint(home, identities[episode.data_file], first_row, places)
         if record and all(part.file in intact for part in record.parts.values()):
             # So an append, which rewrites the last files, leaves the signatures of the episodes in them.
             signature = fingerprint(home, {key: part.id for key, part in record.parts.items()})
-        lineage = (record.identity, record.original) if record else ("", "")
+        else:
+            places = {key: (identities[one.file], one.start) for key, one in episode.videos.items()}
+            signature = fingerprint(home, identities[episode.data_file], first_row, places)
         ends = {end for key in splitting if key in values for end in chosen_ends(key, values[key])}
         ends = set(range(0, episode.length, settings.episode_length)) if settings.episode_length else ends
         spans = list(itertools.pairwise(sorted(ends | {0, episode.length})))
         for number, (start, stop) in enumerate(spans):
             rows = Stream("", episode.data_file, "", stop - start, (), "", start=first_row + start, seconds=start / fps)
             own = tuple(
-                replace(one, file=video.file, rows=rows.rows, seconds=video.start + rows.seconds)
-                if (video := episode.videos.get(one.key))
-                else replace(one, file=rows.file, rows=rows.rows, start=rows.start)
-                for one in streams
+                make(file=video.file, rows=rows.rows, seconds=video.start + rows.seconds)
+                if (video := episode.videos.get(key))
+                else make(file=rows.file, rows=rows.rows, start=rows.start)
+                for key, make in streams.items()
             )
             label, mark = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
-            tasks = replace(facts, tasks=_tasks(dataset, values["task_index"][start:stop]))
-            raw = RawEpisode(name, label, layout, own, mark, facts=tasks, names=_names(name, episode, record))
-            raw = replace(raw, identity=lineage[0], original=lineage[1])
-            yield replace(raw, problem=problems.get(episode.index, ""), reading=reading), rows
+            tasks = _tasks(dataset, values["task_index"][start:stop])
+            raw = RawEpisode(
+                name,
+                label,
+                layout,
+                own,
+                mark,
+                facts=Facts(rate, tasks, success, info.robot_type or "", attributes=attributes, task_from=task_from),
+                problem=problems.get(episode.index, ""),
+                names=_names(name, episode, record),
+                reading=reading,
+                identity=record.identity if record else "",
+                original=record.original if record else "",
+            )
+            yield raw, rows
 
 
 def _names(name: str, episode: StoredEpisode, record: EpisodeRecord | None) -> tuple[str, ...]:
@@ -138,20 +142,22 @@ def _tags(dataset: MendedDataset, camera: str) -> str:
         return video.display.tags
 
 
-def _stream(name: str, feature: Feature, picture: Array | None) -> Stream:
+def _stream(name: str, feature: Feature, picture: Array | None) -> Callable[..., Stream]:
+    """It still takes its file and its rows."""
+    stream = partial(Stream, name, path=name)
     if picture is not None:
         form: Form = "encoded" if feature.dtype == "image" else "array"
-        return Stream(
-            name, "", name, 0, picture.shape, picture.dtype.name, form, unit=feature.info.get("depth_unit", "")
-        )
+        unit = feature.info.get("depth_unit", "")
+        return partial(stream, shape=picture.shape, dtype=picture.dtype.name, form=form, unit=unit)
     if feature.is_number:
-        return Stream(name, "", name, 0, feature.shape or (1,), feature.dtype, names=feature.dimensions)
-    return Stream(name, "", name, 0, (), "object", "text")
+        return partial(stream, shape=feature.shape or (1,), dtype=feature.dtype, names=feature.dimensions)
+    return partial(stream, shape=(), dtype="object", form="text")
 
 
 def _tasks(dataset: Dataset, indices: Array) -> tuple[tuple[str, int], ...]:
     """Each task text, and the row from which it holds."""
-    firsts = np.flatnonzero(np.r_[True, indices[1:] != indices[:-1]])
-    if unknown := [one for one in indices[firsts].tolist() if one not in dataset.task_texts]:
+    firsts = [0, *(row + 1 for row in (indices[1:] != indices[:-1]).nonzero()[0].tolist())]
+    numbers = [indices.item(row) for row in firsts]
+    if unknown := [one for one in numbers if one not in dataset.task_texts]:
         raise RobodataError(f"{dataset.root} uses task_index {some(unknown)}, which it has no text for. Mend it.")
-    return tuple((dataset.task_texts[int(indices[row])], row) for row in firsts.tolist())
+    return tuple((dataset.task_texts[number], row) for number, row in zip(numbers, firsts, strict=True))

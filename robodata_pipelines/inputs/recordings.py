@@ -58,6 +58,11 @@ class RecordingsInput(Input):
     def has_shared_files(self) -> bool:
         return self._survey is not None and any(episode.label for episode in self._survey.episodes)
 
+    @property
+    def has_links(self) -> bool:
+        """Whether a recording leads into another file, which no listing may hold."""
+        return self._survey is not None and any(one.linked_files for one in self._survey.contents.values())
+
     def _apply_subfolders(self, precedent: Precedent) -> tuple[Decisions, list[Remark]]:
         """Format 1 ignored their settings. Where it published episodes, they stay so until they change, or `force`."""
         decisions = {key: one for key, one in precedent.decisions.items() if not key.startswith(format1.IGNORED_IN)}

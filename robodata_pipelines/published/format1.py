@@ -28,6 +28,9 @@ def migrate(stored: dict[str, Any]) -> Manifest:
     if settings.pop("crops", None) == {}:
         decisions[UNAPPLIED] = ANY
     decisions[RULES] = FIRST_RULES
+    if settings.get("stats", {}).get("quantiles") == "exact":
+        # It wrote its defaults out, and that was one.
+        del settings["stats"]["quantiles"]
     for record in stored["episodes"]:
         record["recording"] = record["recording"] or record["source"]
         record["warnings"] = [warning("black_camera", text) for text in record["warnings"]]

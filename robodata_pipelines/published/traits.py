@@ -1,6 +1,8 @@
 """What is worked out once from an episode's rows, and stored with them. Findings and reviews need nothing more."""
 
 import base64
+import binascii
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,8 +36,14 @@ class Traits:
     @property
     def profile(self) -> Array:
         """(entry of PROFILE, joint)."""
-        return np.frombuffer(base64.b64decode(self.packed), "<f4").reshape(len(PROFILE), -1)
+        return np.asarray(unpack([self.packed])[0])
 
 
 def pack(profile: Array) -> str:
     return base64.b64encode(profile.astype("<f4").tobytes()).decode()
+
+
+def unpack(packed: Sequence[str]) -> Array:
+    """The profiles of several episodes, as (episode, entry of PROFILE, joint)."""
+    values = np.frombuffer(b"".join(map(binascii.a2b_base64, packed)), "<f4")
+    return values.reshape(len(packed), len(PROFILE), -1).astype(np.float64)

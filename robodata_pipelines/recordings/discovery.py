@@ -14,7 +14,7 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.formats import CONTAINERS, ending, stem
 from robodata_pipelines.recordings.formats.bags.container import BagContainer
-from robodata_pipelines.recordings.formats.bags.parts import is_rosbag2
+from robodata_pipelines.recordings.formats.bags.parts import is_bag_folder
 from robodata_pipelines.recordings.formats.zarr_arrays import ZARR_GROUP_FILES
 from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video, videos_beside
 from robodata_pipelines.settings.decisions import is_review, review_beside
@@ -132,7 +132,7 @@ def discover(source: Location) -> Listing:
     """`source` is a recording or a folder of them."""
     entry = require(source)
     children = source.children() if entry.is_dir else {}
-    if entry.is_dir and not _is_zarr(source.name, children) and not is_rosbag2(source.name, children):
+    if entry.is_dir and not _is_zarr(source.name, children) and not is_bag_folder(source.name, children):
         listing = Listing(source)
         _Search(listing).enter("", children, {source.resolved()})
         listing.recordings.sort(key=lambda recording: natural(recording.path))
@@ -195,7 +195,7 @@ def _file_recording(path: str, entry: Entry) -> Recording:
 
 
 def _folder_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
-    if is_rosbag2(location.name, children):
+    if is_bag_folder(location.name, children):
         parts = [(name, one) for name, one in children.items() if not one.is_dir and not is_hidden(name)]
         signature, size = fingerprint({name: one.signature for name, one in parts}), sum(one.size for _, one in parts)
         return Recording(path, "bag", signature, max(one.modified for _, one in parts), size)
@@ -272,7 +272,7 @@ class _Search:
                 continue
             inner = self._known[path] if path in self._known else location.children()
             before = len(listing.recordings)
-            if _is_zarr(name, inner) or is_rosbag2(name, inner):
+            if _is_zarr(name, inner) or is_bag_folder(name, inner):
                 listing.recordings.append(_folder_recording(path, location, inner))
             else:
                 self.enter(f"{path}/", inner, above | {location.resolved()})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats.container import Stored
 from robodata_pipelines.recordings.formats.side_videos import Frames, as_played, video_stream
@@ -41,7 +42,11 @@ class Footage:
                 self.left_out[video.key] = DROPPED
             elif video.camera in inside:
                 self.left_out[video.key] = Omission("the recording holds a camera of that name")
-        return [video for video in videos if video.key not in self.left_out]
+        cameras: dict[str, Video] = {}
+        for video in (video for video in videos if video.key not in self.left_out):
+            if (first := cameras.setdefault(video.key, video)) is not video:
+                raise BadEpisodeError(f"{first.path} and {video.path} are both its camera '{video.camera}'. Remove one")
+        return list(cameras.values())
 
     def of_an_episode(self, beside: Sequence[Video], inside: Mapping[str, Stored]) -> list[Stream]:
         """With a row for each frame. One at another rate that lasts as long, and has no times, goes as played."""

@@ -132,6 +132,8 @@ def clock_owner(key: str) -> str | None:
     """For a clock: the key or the group that its name says it times, which may be empty. None for any other key."""
     if found := re.fullmatch(r"(.*/)?time_?stamps?/(.+)", key, re.IGNORECASE):
         return (found[1] or "") + found[2]
+    if found := re.fullmatch(r"(.*/)?time_?stamps?_(?!(?:[num]?s|n?secs?|seconds)$)([a-z].*)", key, re.IGNORECASE):
+        return (found[1] or "") + found[2]
     words = r"(?:time_?stamps?|times?|stamps?|ts|t)(?:_(?:[num]?s|secs?))?"
     found = re.fullmatch(rf"(?:(.*?)[/._])?{words}(_\d+)?", key, re.IGNORECASE)
     return found and (found[1] or "") + (found[2] or "" if found[1] else "")

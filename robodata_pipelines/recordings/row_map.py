@@ -10,6 +10,9 @@ import numpy as np
 
 from robodata_pipelines.pixels import Array
 
+UNIT_SLACK = 0.01
+"""How far a quaternion's length may be from 1."""
+
 
 @dataclass(frozen=True, slots=True)
 class RowMap:
@@ -51,11 +54,15 @@ def blended(before: Array, after: Array, shares: Array, quaternions: tuple[int, 
         values = np.where(share == 0, first, first + (second - first) * share)
     for start in quaternions:
         one, other = first[:, start : start + 4], second[:, start : start + 4]
-        cosine = (one * other).sum(axis=1, keepdims=True) / np.prod(
-            np.linalg.norm([one, other], axis=2, keepdims=True), axis=0
+        norms = np.linalg.norm([one, other], axis=2, keepdims=True)
+        # Nothing lies between a rotation and the zeros or NaN of a tracker that has lost it.
+        is_turn = (np.abs(norms - 1) < UNIT_SLACK).all(axis=0)
+        cosine = np.where(is_turn, (one * other).sum(axis=1, keepdims=True), 1) / np.where(
+            is_turn, norms.prod(axis=0), 1
         )
         # In half turns. sinc stays finite where the two are equal.
         angle = np.arccos(np.minimum(np.abs(cosine), 1)) / np.pi
         weights = [part * np.sinc(part * angle) / np.sinc(angle) for part in (1 - share, share)]
-        values[:, start : start + 4] = weights[0] * one + np.where(cosine < 0, -1, 1) * weights[1] * other
+        turned = weights[0] * one + np.where(cosine < 0, -1, 1) * weights[1] * np.where(is_turn, other, 0)
+        values[:, start : start + 4] = np.where(is_turn, turned, one)
     return values.reshape(before.shape).astype(before.dtype)

@@ -11,7 +11,7 @@ from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats import CONTAINERS, ending
-from robodata_pipelines.recordings.formats.bags.parts import is_rosbag2
+from robodata_pipelines.recordings.formats.bags.parts import is_bag_folder
 from robodata_pipelines.recordings.formats.container import Container, plain
 from robodata_pipelines.recordings.formats.side_videos import VideoFile, read_frames
 from robodata_pipelines.recordings.model import Stream
@@ -50,7 +50,7 @@ class StreamReader:
             # Whatever its name, any other folder is zarr, and a file that discovery took for its first bytes is HDF5.
             location = self.folder / file
             is_folder = (entry := location.entry()) and entry.is_dir
-            is_bag = is_folder and is_rosbag2(location.name, location.children())
+            is_bag = is_folder and is_bag_folder(location.name, location.children())
             kind = CONTAINERS[".db3" if is_bag else ".zarr" if is_folder else ending(file) or ".hdf5"]
             self._open[file] = kind(self.folder, file, self.container)
         return self._open[file]

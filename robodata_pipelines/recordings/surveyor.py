@@ -149,9 +149,12 @@ class Surveyor:
                 episode.source,
                 {one.key: one.time_files for one in beside},
                 self._recording.kind == "bag",
+                footage.fps,
             )
             if timing.applies:
-                streams, left_out, facts = self._paired(timing, footage.fps, left_out, facts)
+                streams, left_out, facts = self._paired(timing, left_out, facts)
+            else:
+                facts = replace(facts, remarks=(*facts.remarks, *timing.doubts()))
             facts = replace(facts, remarks=(*facts.remarks, *check_tail(self._reader, streams, episode.source)))
         except BadEpisodeError as error:
             return replace(episode, problem=str(error))
@@ -198,9 +201,9 @@ class Surveyor:
         return {key: one for key, one in cut.arrays.items() if is_read and holds_video(one, self._reader)}
 
     def _paired(
-        self, timing: EpisodeTiming, fps: Fraction | None, left_out: dict[str, Omission], facts: Facts
+        self, timing: EpisodeTiming, left_out: dict[str, Omission], facts: Facts
     ) -> tuple[list[Stream], dict[str, Omission], Facts]:
-        paired = timing.paired(fps)
+        paired = timing.paired()
         # Reaching a row of a bag may mean reading all of it.
         size = self._recording.size if self._recording.kind == "bag" else 0
         streams = [replace(one, chunk_bytes=max(one.chunk_bytes, size)) for one in paired.streams]
@@ -226,7 +229,7 @@ class Surveyor:
                 rows = itertools.groupby(((text, row) for row, text in enumerate(texts) if text), lambda pair: pair[0])
                 if tasks := tuple(next(run) for _, run in rows):
                     facts = replace(facts, tasks=tasks, task_from=f"the array '{stream.key}'")
-            elif is_flag and roles.is_clock(stream.key) and stream.rows > 2 and not facts.clock:
+            elif is_flag and roles.clock_owner(stream.key) is not None and stream.rows > 2 and not facts.clock:
                 with suppress(BadEpisodeError):
                     times = self._reader.values(stream, range(min(stream.rows, _CLOCK_ROWS))).ravel()
                     step = float(np.median(np.diff(times.astype(np.float64))))

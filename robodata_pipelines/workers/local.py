@@ -23,6 +23,8 @@ from robodata_pipelines.storage.location import private_temp_folder
 from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit, timed_out
 
 _FOR_BUILDS = ("robodata_pipelines.build.assembly", "robodata_pipelines.inputs.mapped", "av", "cv2")
+_BATCH_SECONDS = 0.2
+"""Quick tasks go to a worker several at a time, since sending one and taking a core for it costs milliseconds."""
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1") | {
     # Otherwise glibc hands each frame's buffers back to the kernel, and faults them in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -58,7 +60,7 @@ class LocalWorkers(Workers):
         return lane
 
     def warm_up(self) -> None:
-        for number in range(min(self.count, 2)):
+        for number in {*range(min(self.count, 2))} - self._lanes.keys():
             self._lane(number).submit(int)
 
     def _is_ready(self) -> bool:
@@ -70,21 +72,24 @@ class LocalWorkers(Workers):
             self.warm_up()
         lanes = min(self.count, len(tasks))
         queues = [deque(range(len(tasks) * n // lanes, len(tasks) * (n + 1) // lanes)) for n in range(lanes)]
-        running: dict[Future[Result], tuple[int, int]] = {}
-        repeated: set[int] = set()
+        running: dict[Future[list[Result]], tuple[int, list[int], float]] = {}
+        sizes, alone, repeated = [1] * lanes, set[int](), set[int]()
 
         def start(lane: int) -> None:
-            if not queues[lane]:
+            queue = queues[lane]
+            if not queue:
                 longest = max(queues, key=len)
-                queues[lane].extendleft(longest.pop() for _ in range((len(longest) + 1) // 2))
-            if queues[lane]:
-                number = queues[lane].popleft()
+                queue.extendleft(longest.pop() for _ in range((len(longest) + 1) // 2))
+            if queue:
+                size = 1 if queue[0] in alone else max(1, min(sizes[lane], len(queue) // 4))
+                numbers = [queue.popleft() for _ in range(size)]
+                batch = [(tasks[number], time_limit(tasks[number])) for number in numbers]
                 try:
-                    future = self._lane(lane).submit(_on_a_core, tasks[number], self._cores, time_limit(tasks[number]))
+                    future = self._lane(lane).submit(_on_a_core, batch, self._cores)
                 except BrokenExecutor as error:
                     future = Future()
                     future.set_exception(error)
-                running[future] = lane, number
+                running[future] = lane, numbers, time.monotonic()
 
         # loky replaces a worker that has grown by 300 MB, as one holding a large chunk has, and warns of it.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
@@ -92,21 +97,26 @@ class LocalWorkers(Workers):
             start(lane)
         while running:
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-                lane, number = running.pop(future)
+                lane, numbers, started = running.pop(future)
                 if not isinstance(error := future.exception(), BrokenExecutor):
-                    result = future.result()
+                    results = future.result()
+                    fitting = _BATCH_SECONDS * len(numbers) / max(time.monotonic() - started, 1e-3)
+                    sizes[lane] = min(int(fitting), 2 * len(numbers))
                 else:
                     self._lanes.pop(lane).shutdown(kill_workers=True)
                     # loky gives the signal only in its message.
-                    if not (was_late := signal.SIGALRM.name in str(error)) and number not in repeated:
-                        # An earlier file may have spoiled the worker's memory, so a fresh one gets a try.
-                        repeated.add(number)
-                        queues[lane].appendleft(number)
+                    was_late, task = signal.SIGALRM.name in str(error), tasks[numbers[0]]
+                    if len(numbers) > 1 or not (was_late or numbers[0] in repeated):
+                        # Only a task that runs alone can be blamed. And an earlier file may have spoiled the worker's
+                        # memory, so a fresh one gets a try.
+                        repeated.update(numbers if len(numbers) == 1 else ())
+                        alone.update(numbers)
+                        queues[lane].extendleft(reversed(numbers))
                         start(lane)
                         continue
-                    result = cast(Result, timed_out(tasks[number])) if was_late else lost_worker(tasks[number])
+                    results = [cast(Result, timed_out(task)) if was_late else lost_worker(task)]
                 start(lane)
-                yield number, result
+                yield from zip(numbers, results, strict=True)
 
 
 def skip_pandas() -> None:
@@ -154,16 +164,20 @@ def _start(parent: int, modules: Sequence[str]) -> None:
     preload(*modules)
 
 
-def _on_a_core(task: Task[Result], cores: int, seconds: float) -> Result:
+def _on_a_core(batch: Sequence[tuple[Task[Result], float]], cores: int) -> list[Result]:
+    """Each task comes with its time limit."""
     # loky turns it on after `_start`. A crash is reported as a sentence instead.
     faulthandler.disable()
+    results = []
     with _core(cores) if cores else nullcontext():
-        # The alarm has no handler, so it ends the process even inside a C library.
-        signal.setitimer(signal.ITIMER_REAL, seconds)
         try:
-            return task()
+            for task, seconds in batch:
+                # The alarm has no handler, so it ends the process even inside a C library.
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                results.append(task())
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
+    return results
 
 
 @contextmanager

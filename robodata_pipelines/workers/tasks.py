@@ -129,6 +129,9 @@ class Workers:
         """For the first look at recordings, which is too light for a cluster and must not crash its workers."""
         return self
 
+    def warm_up(self) -> None:
+        """Starts what the first tasks would have to wait for."""
+
     def check_access(self, *locations: Location) -> None:
         """Refuses to go on if a worker cannot see these."""
 

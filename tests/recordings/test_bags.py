@@ -417,3 +417,42 @@ def test_real_messages(samples):
         tree = reader.container("robocodec_test_18.bag").tree()
         depths = [path for path in tree.arrays if path.endswith("compressedDepth")]
         assert (len(depths), first("18.bag", next(one for one in depths if "cam_h" in one)).max()) == (3, 2621)
+
+
+def test_the_parts_of_a_ros1_bag_are_joined_in_a_folder_of_their_own(raw, tmp_path):
+    bag = Bag("ros1").add_rig(rig := Rig.of())
+    halves = bag.messages[:170], bag.messages[170:]
+    for number, bag.messages in enumerate(halves):
+        for folder in (raw / "demo.bag", tmp_path / "loose"):
+            bag.write(folder, f"demo_2025-01-01-10-00-0{number}_{number}")
+    assert rig.check(convert(raw))
+    assert "later part of a split bag" in convert(tmp_path / "loose", tmp_path / "apart").remarks
+
+
+def test_a_joint_that_was_heard_long_before_the_start_is_silent(raw):
+    bag = Bag("mcap").add_rig(Rig.of(seconds=3), state=None)
+    for time in range(0, 3 * 10**9, 10**7):
+        for joint in ["a"] * (time == 0 or time > 1.1e9) + ["b"] * (time > 1e9):
+            bag.add_joints("/joint_states", time, [joint], [time / 1e9])
+    bag.messages.sort()
+    bag.write(raw)
+    with pytest.raises(RobodataError, match=r"'a' in 'joint_states/position' is silent for 1\.11 s"):
+        convert(raw)
+
+
+def test_a_leader_that_stutters_and_then_dies_is_held_with_a_warning(raw):
+    rig = Rig.of(seconds=5)
+    rig.action = rig.action[(rig.action < 1e9) | ((rig.action > 1.3e9) & (rig.action < 2e9))]
+    Bag("mcap").add_rig(rig).write(raw)
+    output = convert(raw)
+    assert (output["action"][-1, 0], "last command is held" in output.remarks) == (rig.action[-1] / 1e9, True)
+
+
+def test_an_action_without_names_beside_sorted_joints_is_pointed_out(raw):
+    bag = Bag("mcap").add_rig(rig := Rig.of(), action=None)
+    for time, values in zip(rig.action, rig.values("action"), strict=True):
+        layout = bag.new("std_msgs/MultiArrayLayout", [], 0)
+        bag.add("/controller/commands", time, bag.new("std_msgs/Float64MultiArray", layout, values))
+    bag.messages.sort()
+    bag.write(raw)
+    assert "the action has values without names" in convert(raw).remarks

@@ -277,3 +277,82 @@ def test_the_samples_with_clocks_of_their_own(samples, raw, out):
     assert -10e6 < leads.min() <= leads.max() < 40e6
     with pytest.raises(RobodataError, match="holds no recordings"):
         convert(samples / "own-clocks-openarm", out.with_name("parquet"))
+
+
+def steady(count, rate=30, start=0.0):
+    return start + np.arange(count) / rate
+
+
+def as_rows(times, **more):
+    """The state and the action hold their own times."""
+    return {"qpos": np.c_[times, times], "qpos_timestamps": times, "action": np.c_[times, times]} | more
+
+
+def test_a_length_that_is_one_off_does_not_hide_a_late_camera(raw):
+    times = steady(60)
+    late = {"top": paint(range(61)), "top_timestamps": steady(61, start=0.5), "action_timestamps": times}
+    write_hdf5(raw / "a.h5", as_rows(times, **late))
+    output = convert(raw)
+    assert output["observation.state"][:, 0] == pytest.approx(0.5 + np.array(output.numbers()) / 30)
+
+
+@pytest.mark.parametrize("start", [0.01, 0.5])
+def test_equal_lengths_stay_by_row_with_a_warning_if_the_clocks_disagree(raw, start):
+    faster = {"wrench": np.ones((200, 6)), "wrench_timestamps": steady(200, 100)}
+    write_hdf5(
+        raw / "a.h5", as_rows(steady(60), top=paint(range(60)), top_timestamps=steady(60, start=start), **faster)
+    )
+    output = convert(raw)
+    assert (output.numbers(), "clocks disagree" in output.remarks) == ([*range(60)], start > 0.1)
+    assert "'wrench' has a clock of its own" in output.remarks
+
+
+@pytest.mark.parametrize(("key", "clock"), [("leader/qpos", "leader/timestamp"), ("action", "timestamp_action")])
+def test_a_stream_does_not_take_anothers_clock(raw, key, clock):
+    times, later = steady(60), steady(60, start=0.3)
+    write_hdf5(raw / "a.h5", as_rows(times, action=None) | {key: np.c_[later, later], clock: later})
+    output = convert(raw, settings={"align": True, "rename": {key: "action"}})
+    assert output["action"] == pytest.approx(output["observation.state"], abs=1e-6)
+
+
+def test_a_borrowed_clock_and_sampled_flags_are_named(raw):
+    write_hdf5(raw / "a.h5", as_rows(steady(100, 50), done=np.arange(100) == 99))
+    remarks = convert(raw, settings={"align": True}).remarks
+    assert ("so it follows 'qpos_timestamps'" in remarks, "'done' is sampled" in remarks) == (True, True)
+
+
+def test_a_lost_quaternion_is_held_and_the_others_are_turned(raw):
+    times = steady(40, 20)
+    turns = Rotation.from_rotvec(np.outer(times, [0, 0, 1])).as_quat() * np.where(np.arange(40) % 2, -1, 1)[:, None]
+    turns[[0, 20]] = 0
+    write_hdf5(raw / "a.h5", as_rows(times, ee_quat=turns))
+    output = convert(raw, settings={"align": {"method": "linear"}})
+    norms = np.linalg.norm(output["observation.ee_quat"], axis=1)
+    is_lost = np.isin(np.floor(output["observation.state"][:, 0] * 20 + 1e-6), [0, 20])
+    assert norms == pytest.approx(1 - is_lost, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("more", "align", "words"),
+    [
+        ({}, {"offsets": {"qpos_timestamps": -0.5}}, "is a clock, not a stream"),
+        ({"action": np.ones((20, 2)), "action_t": np.arange(20)}, True, "unit of its clock 'action_t'"),
+        ({"action_timestamps": 1_750_000_000 + np.arange(60) // 30}, True, "moves in steps of 1 s"),
+    ],
+)
+def test_clocks_that_would_mislead_are_refused(raw, more, align, words):
+    write_hdf5(raw / "a.h5", as_rows(steady(60), **more))
+    with pytest.raises(RobodataError, match=words):
+        convert(raw, settings={"align": align})
+
+
+def test_files_beside_a_video_that_hold_no_times(raw):
+    recorded(raw, rig := Rig.of(), "video")
+    (raw / "take/top.json").write_text('{"K": [1, 0, 0, 0, 1, 0, 0, 0, 1]}')
+    assert rig.check(convert(raw))
+    (raw / "take/top_timestamps.json").write_text("null")
+    with pytest.raises(RobodataError, match=r"top_timestamps\.json holds no times"):
+        convert(raw)
+    write_video(raw / "take_top.mp4", range(5))
+    with pytest.raises(RobodataError, match="are both its camera 'top'"):
+        convert(raw)

@@ -9,6 +9,7 @@ from robodata_pipelines.analysis.findings.evidence import Evidence, Examined
 from robodata_pipelines.analysis.findings.in_rows import GRIPPER, TEXTS, least_move
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.published.traits import unpack
 from robodata_pipelines.remarks import Remark
 
 _HABITS = ("jump", "at_limit")
@@ -19,7 +20,7 @@ _FEWEST_TO_COMPARE = 8
 def oddities(evidence: Evidence) -> Iterator[Remark]:
     found = [(episode, one) for episode in evidence.episodes for one in episode.traits.oddities]
     counts = Counter((one.kind, one.feature, one.dimension) for _, one in found if one.kind in _HABITS)
-    episodes, profiles = _profiles(evidence.episodes)
+    episodes, profiles = _profiles(evidence.episodes if counts else ())
     ends = (profiles[:, 0].min(axis=0), profiles[:, 1].max(axis=0)) if episodes else None
     for episode, one in found:
         if counts[one.kind, one.feature, one.dimension] > max(2, len(evidence.episodes) / 2):
@@ -77,7 +78,7 @@ def outlying_lengths(evidence: Evidence) -> Iterator[Remark]:
 def _profiles(episodes: Sequence[Examined]) -> tuple[list[Examined], Array]:
     """Those that have a profile, and the profiles as (episode, entry, joint)."""
     own = [episode for episode in episodes if episode.traits.packed]
-    profiles = np.array([episode.traits.profile for episode in own], np.float64) if own else np.empty((0, 4, 0))
+    profiles = unpack([episode.traits.packed for episode in own]) if own else np.empty((0, 4, 0))
     is_sound = np.asarray(np.isfinite(profiles[:, :4]).all(axis=(1, 2)))
     return [episode for episode, sound in zip(own, is_sound, strict=True) if sound], profiles[is_sound]
 

@@ -79,8 +79,8 @@ class Times:
 
     logged: Array
     stamped: Array
-    heard: dict[str, Array]
-    """Where messages hold only some joints: for each joint, the rows that bring a new value of it."""
+    heard: dict[str, "Times"]
+    """Where messages hold only some joints: for each joint, the times of those that bring the values in the rows."""
 
 
 @dataclass

@@ -27,7 +27,7 @@ def _plain(value: object) -> object:
 
 def truth(value: object) -> bool | None:
     """None for a value that says neither yes nor no."""
-    return bool(plain) if (plain := _plain(value)) in (0, 1) else None
+    return bool(plain) if value is not None and (plain := _plain(value)) in (0, 1) else None
 
 
 def _by_name(episode: RawEpisode) -> dict[str, object]:

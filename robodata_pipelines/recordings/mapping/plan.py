@@ -1,6 +1,7 @@
 """From a survey and the settings to one schema, one rate, and the episodes that fit them."""
 
 import posixpath
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -11,7 +12,7 @@ from robodata_pipelines.recordings.mapping.absence import fully_stored
 from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.candidates import Candidate, Matching
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
-from robodata_pipelines.recordings.mapping.mapper import Mapped, names_stream
+from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE, Mapped, names_stream
 from robodata_pipelines.recordings.mapping.rates import at_one_rate
 from robodata_pipelines.recordings.mapping.sampling import Decisions
 from robodata_pipelines.recordings.mapping.selection import given_task, select
@@ -147,8 +148,24 @@ def _report(candidates: list[Candidate], settings: DatasetSettings, plan: Plan) 
         {source.key for one in own for source in one.inputs} for own in (vital, [one for one in vital if one.picture])
     )
     remarks += remarks_on([one.raw for one in candidates], keys, pictures)
+    remarks += _doubtful_order(first.form.columns, first.form.mapped.by_name)
     stored = first.raw.facts.robot_type
     plan.robot_type = (stored if stored and settings.inherited("robot_type") else settings.robot_type or stored) or None
+
+
+def _doubtful_order(columns: Mapping[str, Column], by_name: Collection[str]) -> Iterator[Remark]:
+    """A bag's joints are sorted by name. That keeps the state in step with the action only if both have those names."""
+    if not (state := columns.get(STATE)) or not (action := columns.get(ACTION)) or state.shape != action.shape:
+        return
+    keys = [one.key for column in (state, action) for one in column.inputs if one.key in by_name and not one.picks]
+    ends = [[name.rpartition("_")[2] for name in column.names] for column in (state, action)]
+    if keys and ends[0] != ends[1] and state.shape > (1,):
+        orders = [some(column.names, 16) or "values without names" for column in (state, action)]
+        text = (
+            f"Joints are sorted by name. The state has {orders[0]}, and the action has {orders[1]}. If those orders "
+            f'differ, list the joints under `features`, as in `from: "{keys[0]}[first,second]"`.'
+        )
+        yield warning("joint_order", text, features=[STATE, ACTION])
 
 
 def _add_episodes(candidates: list[Candidate], settings: DatasetSettings, name: str, plan: Plan) -> None:

@@ -17,25 +17,32 @@ def at_one_rate(
     candidates: list[Candidate], published: str | None
 ) -> tuple[list[Candidate], Fraction | None, list[Remark]]:
     """The episodes that have the usual rate; that rate, after `every_nth`; and remarks."""
-    rates = [_rate(candidate) for candidate in candidates]
-    certain = [
-        rate for rate, one in zip(rates, candidates, strict=True) if one.raw.facts.fps or one.settings.given("fps")
-    ]
-    usual = next((rate for rate, _ in Counter(certain or rates).most_common(1)), None)
-    usual = next((rate for rate in certain if str(rate) == published), usual)
+    kinds = {(id(one.settings), one.raw.facts.fps): one for one in candidates}
+    counts = Counter((id(one.settings), one.raw.facts.fps) for one in candidates)
+    rates = {kind: _rate(one) for kind, one in kinds.items()}
+    certain = [kind for kind, one in kinds.items() if one.raw.facts.fps or one.settings.given("fps")]
+    votes = Counter[Fraction | None]()
+    for kind in certain or kinds:
+        votes[rates[kind]] += counts[kind]
+    usual = next((rate for rate, _ in votes.most_common(1)), None)
+    usual = next((rates[kind] for kind in certain if str(rates[kind]) == published), usual)
+    odd = {kind for kind, rate in rates.items() if usual and rate != usual}
     fitting, remarks = [], []
-    for candidate, rate in zip(candidates, rates, strict=True):
+    for kind, one in kinds.items():
+        rate, stored = rates[kind], one.raw.facts.fps
+        if kind not in odd and rate and stored and Fraction(stored) != rate * one.settings.every_nth:
+            text = f"The recordings store {float(Fraction(stored)):g} fps, but the {one.settings.fps} given is used."
+            remarks.append(warning("rate_overridden", text))
+    for candidate in candidates:
         raw, settings = candidate.raw, candidate.settings
-        if usual and rate != usual:
+        rate = rates[kind := (id(settings), raw.facts.fps)]
+        if usual is not None and kind in odd:
             own = f"it runs at {float(rate):g} fps" if rate else "it stores no frame rate"
             reason = f"{own}, and the others at {float(usual):g}. Move it to a dataset of its own, or set `fps` for all"
             remarks.append(set_aside("other_rate", raw.source, reason))
             continue
         fitting.append(candidate)
-        if rate and raw.facts.fps and (stored := Fraction(raw.facts.fps)) != rate * settings.every_nth:
-            text = f"The recordings store {float(stored):g} fps, but the {settings.fps} given is used."
-            remarks.append(warning("rate_overridden", text))
-        if rate and raw.facts.clock:
+        if raw.facts.clock and rate:
             remarks += _against_clock(raw.source, *raw.facts.clock, float(rate * settings.every_nth))
     return fitting, usual, remarks
 
@@ -50,5 +57,8 @@ def _against_clock(source: str, key: str, step: float, rate: float) -> Iterator[
     ticked = min((unit / step for unit in _UNITS), key=lambda found: abs(math.log(found / rate)))
     # A step of exactly 1 is more likely a counter.
     if step != 1 and not 0.9 < ticked / rate < 1.1:
-        text = f"The clock '{key}' ticks at another rate than the {rate:g} fps that is used. Check `fps`."
+        text = (
+            f"The clock '{key}' ticks at another rate than the {rate:g} fps that is used. Check `fps`, or set "
+            "`align: true` to take rows by time."
+        )
         yield replace(warning("clock_rate", text, [source]), detail=f"{ticked:.4g} Hz")

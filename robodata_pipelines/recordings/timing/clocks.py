@@ -85,7 +85,13 @@ class ClockFinder:
         if entry is not None:
             found = self._given(self._settings.clocks[entry], files)
         elif files:
-            found = [clock for path in files for clock in self._in_file(path)]
+            found = self._beside(stream, files)
+        elif stream.form == "video" and not stream.is_embedded and not self._usual(stream):
+            name = posixpath.splitext(posixpath.basename(stream.file))[0]
+            raise BadEpisodeError(
+                f"'{stream.key}' has no clock with its {stream.rows} rows. Put a time for each frame into "
+                f"{name}_timestamps.csv beside it, name a key with `align.clocks`, or `drop` it"
+            )
         else:
             found = [self._read(key) for key in self._usual(stream)]
         remedy = f"`align: {{clocks: {{{stream.key}: {found[0].name if found else 'KEY'}}}}}`"
@@ -103,6 +109,13 @@ class ClockFinder:
                 "Record it again, or `exclude` it"
             )
         return found[0]
+
+    def _beside(self, stream: Stream, files: Sequence[str]) -> list[Clock]:
+        """A file with the video's bare name may hold something else, such as its calibration."""
+        named = [path for path in files if re.search(r"time|stamp|(\b|_)ts\b", posixpath.basename(path), re.I)]
+        if not (found := [clock for path in named or files for clock in self._in_file(path)]):
+            raise BadEpisodeError(f"{some(named or files)} holds no times. Give it a column with one for each frame")
+        return [one for one in found if len(one.values) == stream.rows] or found
 
     def _in_file(self, path: str) -> list[Clock]:
         columns, name = columns_in(self._reader.folder / path), posixpath.basename(path)
@@ -130,7 +143,9 @@ class ClockFinder:
         owners = {key: roles.clock_owner(key) or "" for key in sorted(self.keys)}
         tails = {stream.key, posixpath.basename(stream.key), roles.camera_name(stream.key)}
         if named := [key for key, owner in owners.items() if owner == stream.key] or [
-            key for key, owner in owners.items() if owner in tails
+            key
+            for key, owner in owners.items()
+            if owner in tails and (owner not in self._streams or owner in self.keys)
         ]:
             return named
         is_picture = apparent_kind(stream) in ("camera", "depth")
@@ -147,6 +162,12 @@ class ClockFinder:
                 own = [key for key in near if (word := posixpath.basename(owners[key])) and word in stream.key]
                 return own or [key for key in near if not self._is_taken(owners[key])] or near
         return []
+
+    def borrowed(self, stream: Stream, clock: Clock) -> bool:
+        """Whether the clock is named for another stream, and only has the right length."""
+        owner = roles.clock_owner(clock.name) or ""
+        is_own = owner in (stream.key, posixpath.basename(stream.key)) or entry_for(stream, self._settings.clocks)
+        return clock.name in self.keys and self._is_taken(owner) and not is_own
 
     def _is_taken(self, owner: str) -> bool:
         return bool(owner) and any(owner in (key, posixpath.basename(key)) for key in self._streams)
@@ -172,7 +193,13 @@ def in_nanoseconds(
         if clock not in units:
             known = [_span(one) * unit for one, unit in units.items() if _span(one)]
             units[clock] = _guessed_unit(clock, float(np.median(known)) if known else 0, fps)
-    return {stream: _scaled(clock.values, units[clock]) for stream, clock in clocks.items()}
+    scaled = {clock: _scaled(clock.values, unit) for clock, unit in units.items()}
+    for clock, times in scaled.items():
+        steps = np.diff(times)
+        if (steps == 0).sum() > len(steps) / 3 and (tick := steps[steps > 0].min(initial=2**62)) > SECOND / (fps or 20):
+            size = f"moves in steps of {tick / SECOND:.3g} s" if steps.any() else "never moves"
+            raise BadEpisodeError(f"its clock '{clock.name}' {size}, so many rows share a time. Record finer times")
+    return {stream: scaled[clock] for stream, clock in clocks.items()}
 
 
 def _span(clock: Clock) -> float:
@@ -210,9 +237,11 @@ def _guessed_unit(clock: Clock, others: float, fps: Fraction | None) -> int:
     """Each range is narrower than the factor between two units, so at most one fits."""
     step, rate = period_of(clock.values), float(fps or 20)
     is_counter = step == 1 and bool((np.diff(clock.values) == 1).all())
+    # What steps by exactly 1 may just count the rows, so it has to fit closely.
+    slack = 1.25 if is_counter else 20
     for unit in UNITS.values() if step else ():
         if (
-            1 / 20 < _span(clock) * unit / others < 20
+            1 / slack < _span(clock) * unit / others < slack
             if others
             else not is_counter and rate / 4 < SECOND / unit / step < rate * 40
         ):

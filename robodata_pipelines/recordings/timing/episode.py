@@ -1,9 +1,11 @@
 """Decides whether an episode is paired by time, and gathers what that takes from its streams and the settings."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,12 @@ from robodata_pipelines.recordings import roles, topics
 from robodata_pipelines.recordings.kinds import apparent_kind, is_vital
 from robodata_pipelines.recordings.lengths import align, not_per_step
 from robodata_pipelines.recordings.model import DROPPED, Omission, Stream
+from robodata_pipelines.recordings.row_map import UNIT_SLACK
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.clocks import ClockFinder, entry_for, in_nanoseconds, is_clock
-from robodata_pipelines.recordings.timing.grid import SECOND
+from robodata_pipelines.recordings.timing.grid import SECOND, period_of
 from robodata_pipelines.recordings.timing.pairing import Paired, Timed, in_order, pair
-from robodata_pipelines.remarks import Remark, about, notice
+from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
 
 _A_CLOCK = Omission("it is a clock, by which the streams are paired", is_expected=True)
@@ -45,6 +48,7 @@ class EpisodeTiming:
     source: str
     time_files: Mapping[str, Sequence[str]]
     is_bag: bool
+    fps: Fraction | None
     _left_out: dict[str, Omission] = field(default_factory=dict)
     _remarks: list[Remark] = field(default_factory=list)
 
@@ -82,7 +86,7 @@ class EpisodeTiming:
         """Unless the settings say, arrays are paired by time only where they have clocks and do not fit by row."""
         if self.is_bag or self.settings.align is not None:
             return self.is_bag or bool(self.settings.align)
-        if not any(self.time_files.values()) and sum(map(is_clock, self.streams)) < 2:
+        if not self._has_clocks:
             return False
         try:
             tolerance = self.settings.length_tolerance
@@ -90,12 +94,43 @@ class EpisodeTiming:
             align(self._wanted, static - self._named.keys(), tolerance, self._vital)
         except BadEpisodeError:
             return True
-        return False
+        return len({one.rows for one in self._by_clock if one.key in self._vital}) > 1 and self._drift > 0
 
-    def paired(self, fps: Fraction | None) -> Paired:
+    @property
+    def _has_clocks(self) -> bool:
+        return any(self.time_files.values()) or sum(map(is_clock, self.streams)) > 1
+
+    @cached_property
+    def _by_clock(self) -> dict[Stream, Array]:
+        """The times of the streams, as far as they are evident. For an episode that fits by row."""
+        with suppress(BadEpisodeError):
+            apart = replace(self, _left_out={}, _remarks=[])
+            return {one.stream: one.times for one in apart._of_arrays(insists=False)}
+        return {}
+
+    @cached_property
+    def _drift(self) -> float:
+        """The seconds by which the clocks usually differ in one row, if that is more than a step and a half."""
+        clocks = [times for one, times in self._by_clock.items() if one.key in self._vital]
+        rows = min(map(len, clocks), default=0)
+        apart = float(np.median(np.ptp([times[:rows] for times in clocks], axis=0))) if rows else 0
+        return apart / SECOND if rows and apart > 1.5 * max(map(period_of, clocks)) else 0
+
+    def doubts(self) -> Iterator[Remark]:
+        """For an episode that is paired by row although it has clocks."""
+        if self.settings.align is not None or not self._has_clocks:
+            return
+        if self._drift:
+            text = "Its arrays are equally long, so it is paired by row, but its clocks disagree. Set `align: true`."
+            yield replace(warning("clocks_disagree", text, [self.source]), detail=f"by {self._drift:.2f} s")
+        steps = [one.rows for one in self._by_clock if one.key in self._vital]
+        for one in (one for one in self._by_clock if steps and one.rows > max(steps) + 1):
+            yield about(one.key, notice("own_clock", "has a clock of its own. `align: true` pairs it by time."))
+
+    def paired(self) -> Paired:
         self._check_entries()
         self._left_out |= {one.key: DROPPED for one in self.streams if one not in self._wanted}
-        timed = [*self._of_topics(), *self._of_arrays(fps)]
+        timed = [*self._of_topics(), *self._of_arrays()]
         if not timed:
             known = [key for key, why in self._left_out.items() if why is _UNASKED]
             raise BadEpisodeError(
@@ -107,17 +142,19 @@ class EpisodeTiming:
                 )
             )
         keys = {one.stream.key for one in timed}
-        found = pair(timed, keys & self._vital or keys, fps, self.source)
+        found = pair(timed, keys & self._vital or keys, self.fps, self.source)
         return Paired(found.streams, self._left_out | found.left_out, [*self._remarks, *found.remarks])
 
     def _check_entries(self) -> None:
         """An offset under a mistyped key would be lost without a word."""
+        timed = [one for one in self.streams if one.role or not is_clock(one) or one.key in self._named]
         for setting in AlignSettings.model_fields:
             for pattern in getattr(self._options, setting):
-                is_used = any(entry_for(one, {pattern: None}) is not None for one in self.streams)
+                is_used = any(entry_for(one, {pattern: None}) is not None for one in timed)
                 if not is_used and pattern != "*" and not self.settings.inherited("align", setting, pattern):
-                    hint = suggest(pattern, [one.key for one in self.streams]).rstrip(".")
-                    raise BadEpisodeError(f"`align.{setting}` names '{pattern}', which it lacks. {hint}")
+                    hint = suggest(pattern, [one.key for one in timed]).rstrip(".")
+                    why = "is a clock, not a stream" if any(one.key == pattern for one in self.streams) else "it lacks"
+                    raise BadEpisodeError(f"`align.{setting}` names '{pattern}', which {why}. {hint}")
 
     def _option(self, setting: str, stream: Stream, default: Any = None) -> Any:
         entries = getattr(self._options, setting)
@@ -134,7 +171,8 @@ class EpisodeTiming:
                 self._remarks.append(
                     about(stream.key, notice("log_time", "lacks header stamps, so its log time is used."))
                 )
-            yield from self._timed(stream, own.stamped if is_stamped and own.stamped.all() else own.logged, own.heard)
+            clock = attrgetter("stamped" if is_stamped and own.stamped.all() else "logged")
+            yield from self._timed(stream, clock(own), {joint: clock(one) for joint, one in own.heard.items()})
         unasked = {key.rpartition("/")[0] for key, why in self._left_out.items() if why is _UNASKED}
         unasked -= {one.key.rpartition("/")[0] for one in self._wanted if one.key not in self._left_out}
         text = (
@@ -146,7 +184,7 @@ class EpisodeTiming:
             if key.rpartition("/")[0] not in unasked
         ]
 
-    def _of_arrays(self, fps: Fraction | None) -> Iterator[Timed]:
+    def _of_arrays(self, insists: bool = True) -> Iterator[Timed]:
         finder, clocks = ClockFinder(self.streams, self.reader, self._options, self.time_files), {}
         for stream in (stream for stream in self._wanted if not stream.role):
             if stream.key in finder.keys and stream.key not in self._named:
@@ -155,20 +193,27 @@ class EpisodeTiming:
             try:
                 if not stream.rows:
                     raise BadEpisodeError(f"'{stream.key}' has no rows. Record it again, or `drop` it")
-                clocks[stream] = finder.of(stream)
+                clocks[stream] = clock = finder.of(stream)
+                if stream.key in self._vital and finder.borrowed(stream, clock):
+                    text = (
+                        f"has no clock of its own, so it follows '{clock.name}'. If that is wrong, set `align.clocks`."
+                    )
+                    self._remarks.append(about(stream.key, warning("borrowed_clock", text)))
             except BadEpisodeError as error:
-                if stream.key in self._vital or (is_vital(stream) and not stream.rows):
+                if insists and (stream.key in self._vital or (is_vital(stream) and not stream.rows)):
                     raise
                 self._left_out[stream.key] = Omission(str(error).partition(". ")[0].replace(f"'{stream.key}'", "it", 1))
         leading = [one for one in clocks if apparent_kind(one) == "camera"] or [
             one for one in clocks if one.key in self._vital
         ]
-        for stream, times in in_nanoseconds(clocks, leading, self._options, fps).items():
+        for stream, times in in_nanoseconds(clocks, leading, self._options, self.fps).items():
             yield from self._timed(stream, times, {})
 
     def _timed(self, stream: Stream, times: Array, heard: Mapping[str, Array]) -> Iterator[Timed]:
+        offset = round(self._option("offsets", stream, 0) * SECOND)
         try:
-            times = in_order(stream.key, times) + round(self._option("offsets", stream, 0) * SECOND)
+            times = in_order(stream.key, times) + offset
+            heard = {joint: in_order(stream.key, own) + offset for joint, own in heard.items()}
         except BadEpisodeError:
             if stream.key in self._vital:
                 raise
@@ -195,16 +240,20 @@ class EpisodeTiming:
         )
 
     def _quaternions(self, stream: Stream) -> tuple[int, ...]:
-        """Where four values in a row always have the length 1, whatever they are called."""
+        """Where four values in a row mostly have the length 1, whatever they are called."""
         if stream.form != "array" or not 4 <= np.prod(stream.shape) <= 1024:
             return ()
         rows = self.reader.values(stream, range(0, stream.rows, -(-stream.rows // _SAMPLED_ROWS)))
         rows = rows.reshape(len(rows), -1).astype(np.float64)
-        errors = {at: np.abs(np.linalg.norm(rows[:, at : at + 4], axis=1) - 1).max() for at in range(rows.shape[1] - 3)}
+        errors = dict[int, float]()
+        for at in range(rows.shape[1] - 3):
+            norms = np.linalg.norm(rows[:, at : at + 4], axis=1)
+            # A tracker that has not started, or is lost, gives zeros or NaN.
+            errors |= {at: np.quantile(np.abs(norms[norms > 0] - 1), 0.9)} if (norms > 0).any() else {}
         found: list[int] = []
         # Of two that overlap, the quaternion is the one that changes in more of its values.
         for at in sorted(
-            (at for at in errors if errors[at] < 1e-2),
+            (at for at in errors if errors[at] < UNIT_SLACK),
             key=lambda at: (round(errors[at], 5), -np.ptp(rows[:, at : at + 4], axis=0).astype(bool).sum()),
         ):
             found += [at] * all(abs(at - other) >= 4 for other in found)

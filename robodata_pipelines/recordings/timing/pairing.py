@@ -10,6 +10,7 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Omission, Stream, Timing
 from robodata_pipelines.recordings.row_map import RowMap
@@ -22,7 +23,7 @@ _LEAST_MAX_AGE, _PERIODS, _LONGEST_STEP_BACK = 0.25, 5, 2_000_000
 
 @dataclass(frozen=True, eq=False)
 class Timed:
-    """A stream with its times, and how it is to be paired. `heard` is as `Times` has it."""
+    """A stream with its times, and how it is to be paired. `heard` are each joint's own times, if they differ."""
 
     stream: Stream
     times: Array
@@ -40,9 +41,7 @@ class Timed:
     def voices(self) -> dict[str, Array]:
         """The times of each thing that must not fall silent, by its name: the stream, or each of its joints."""
         key = self.stream.key
-        return {f"'{joint}' in '{key}'": self.times[rows] for joint, rows in self.heard.items()} or {
-            f"'{key}'": self.times
-        }
+        return {f"'{joint}' in '{key}'": times for joint, times in self.heard.items()} or {f"'{key}'": self.times}
 
     def longest_silence(self, times: Array) -> float:
         return self.max_age * SECOND if self.max_age else max(_LEAST_MAX_AGE * SECOND, _PERIODS * grid.period_of(times))
@@ -52,12 +51,12 @@ class Timed:
         """A command that is sent only now and then holds for good. One that is sent steadily ends like a sensor."""
         if not self.is_command:
             return min(int(times[-1]) for times in self.voices.values())
-        is_steady = len(self.times) > _PERIODS and grid.period_of(self.times) <= _LEAST_MAX_AGE * SECOND
-        return (
-            int(self.times[-1])
-            if is_steady and np.diff(self.times).max() <= self.longest_silence(self.times)
-            else math.inf
-        )
+        is_unbroken = self.is_frequent and np.diff(self.times).max() <= self.longest_silence(self.times)
+        return int(self.times[-1]) if is_unbroken else math.inf
+
+    @property
+    def is_frequent(self) -> bool:
+        return len(self.times) > _PERIODS and grid.period_of(self.times) <= _LEAST_MAX_AGE * SECOND
 
 
 def in_order(key: str, times: Array) -> Array:
@@ -107,7 +106,10 @@ def pair(timed: Sequence[Timed], vital: Collection[str], fps: Fraction | None, s
     at_the_rate = [one for one in needed if abs(grid.period_of(one.times) * fps / SECOND - 1) < 0.05]
     rows = grid.best_grid(first, last, fps, [(one.times, one.method) for one in cameras or at_the_rate])
     origin = min(int(one.times[0]) for one in needed)
-    return Paired([_on(rows, one, fps, origin) for one in timed if one.stream.key not in left_out], left_out, remarks)
+    streams = [_on(rows, one, fps, origin) for one in timed if one.stream.key not in left_out]
+    text = "is sampled at each row's time like a sensor, so a reward or a flag that lasts for one sample can be lost."
+    remarks += [about(one.key, warning("outcomes_dropped", text)) for one in streams if roles.outcome(one.key)]
+    return Paired(streams, left_out, remarks)
 
 
 def _overlap(needed: Sequence[Timed]) -> tuple[int, int]:
@@ -147,11 +149,14 @@ def _shortened(needed: Sequence[Timed], start: int, end: int, source: str) -> It
             "ends early, so the episode lacks its end.": (max(other.times[-1] for other in needed) - end)
             * (one.end == end),
         }
-        for text, lost in losses.items():
+        if one.is_frequent and (held := end - one.times[-1]) > max(SECOND, longest / 10):
+            remark = warning("held_command", "stops early, so its last command is held to the end.", [source])
+            yield replace(about(one.stream.key, remark), detail=f"{held / SECOND:,.1f} s")
+        for (text, lost), edge, row in zip(losses.items(), (start, end), (0, -1), strict=True):
             if lost > max(SECOND, longest / 10):
-                yield replace(
-                    about(one.stream.key, warning("short_overlap", text, [source])), detail=f"{lost / SECOND:,.1f} s"
-                )
+                joints = [f", because of '{joint}'" for joint, times in one.heard.items() if times[row] == edge]
+                remark = about(one.stream.key, warning("short_overlap", text, [source]))
+                yield replace(remark, detail=f"{lost / SECOND:,.1f} s{''.join(joints[:1])}")
 
 
 def _on(rows: Array, one: Timed, fps: Fraction, origin: int) -> Stream:
@@ -162,6 +167,8 @@ def _on(rows: Array, one: Timed, fps: Fraction, origin: int) -> Stream:
         is_pause = np.diff(one.times, append=one.times[-1])[held] > one.longest_silence(one.times)
         taken, shares = np.where(is_pause, held, taken), None if shares is None else np.where(is_pause, 0, shares)
     steps, ages = np.diff(one.times) / 1e6, np.abs(rows - one.times[taken]) / 1e6
+    for times in one.heard.values():
+        ages = np.maximum(ages, np.abs(rows - times[grid.taken(times, one.times[taken], "previous")[0]]) / 1e6)
     repeated, skipped = grid.slips(taken, grid.stride_of(one.times, fps)) if one.is_picture else (0, 0)
     timing = Timing(
         rate_hz=round(1000 / float(steps.mean()), 3) if steps.any() else 0,

@@ -1,11 +1,15 @@
 """Tells how well the streams of a dataset's episodes could be paired."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from robodata_pipelines.errors import counted, some
 from robodata_pipelines.recordings.model import RawEpisode, Timing
 from robodata_pipelines.remarks import Remark, notice, warning
+
+_LATER_PART = re.compile(r"_\d{4}(-\d\d){5}_[1-9]\d*\.bag$")
+"""As `rosbag record --split` names them."""
 
 
 def timings(episodes: Sequence[RawEpisode]) -> dict[str, Timing]:
@@ -34,7 +38,11 @@ def remarks_on(episodes: Sequence[RawEpisode], vital: Collection[str], pictures:
     for key, one in ((key, one) for key, one in found.items() if key in vital):
         slips = f", {counted(one.repeated, 'picture')} repeated and {one.skipped:,} skipped" * (key in pictures)
         told.append(f"'{key}' {one.mean_age_ms:.0f} ms (at most {one.max_age_ms:,.0f}{slips})")
-    yield notice("paired", f"The streams are paired by time. A row's sample is this old on average: {some(told, 20)}.")
+    ages = f" A row's sample is this old on average: {some(told, 20)}." * bool(told)
+    yield notice("paired", f"The streams are paired by time.{ages}")
+    if parts := [one.source for one in episodes if _LATER_PART.search(one.recording)]:
+        text = "It looks like a later part of a split bag. To join the parts, put them in a folder that ends in `.bag`."
+        yield warning("split_bag", text, parts)
     if by_row := [one.source for one in episodes if not any(stream.timing for stream in one.streams)]:
         text = "Its arrays happen to be equally long, so it is paired by row, unlike the others. Set `align: true`."
         yield warning("paired_by_row", text, by_row)

@@ -48,9 +48,8 @@ def columns_in(file: Location) -> dict[str, Array]:
 
 def _json(content: bytes) -> dict[str, Sequence[Any]]:
     found = json.loads(content, parse_float=Decimal)
-    lists = (
-        {"": found} if isinstance(found, list) else {key: one for key, one in found.items() if isinstance(one, list)}
-    )
+    entries = found if isinstance(found, dict) else {"": found}
+    lists = {key: one for key, one in entries.items() if isinstance(one, list)}
     columns: dict[str, Sequence[Any]] = {}
     for name, rows in lists.items():
         columns |= (

@@ -18,7 +18,10 @@ _UNWANTED = {
     **dict.fromkeys(("TFMessage", "tfMessage", "FrameTransform", "FrameTransforms"), "it holds tf's frames"),
     **dict.fromkeys(("PointCloud", "PointCloud2"), "it holds point clouds, whose sizes vary"),
 }
-_COMMAND = re.compile(r"leader|master|cmd|command|target|goal|gello|action|desired|setpoint", re.IGNORECASE)
+_COMMAND = re.compile(
+    r"leader|master|cmd|command|gello|(?<![a-z])action|desired|setpoint|(target|goal)(?![_/]?(obj|marker|tag|cube))",
+    re.IGNORECASE,
+)
 _BOOKKEEPING = ("header", "layout", "timestamp", "stamp")
 _WIDEST, _LONGEST_LIST, _DEEPEST = 4096, 16, 8
 

@@ -23,13 +23,23 @@ _PART = re.compile(r"(.*?)(_\d+)?\.(db3|mcap)(\.zstd)?")
 _READERS: dict[str, Any] = {".mcap": mcap_file, ".db3": sqlite_file, ".bag": ros1_file, ".active": ros1_file}
 
 
-def is_rosbag2(name: str, children: Collection[str]) -> bool:
-    """Until its recorder stops, such a folder has no metadata.yaml. Its parts are then known by bearing its name."""
+def is_bag_folder(name: str, children: Collection[str]) -> bool:
+    """A rosbag2, or the parts of a split ROS 1 bag in a folder that ends in `.bag`.
+
+    Until its recorder stops, a rosbag2 has no metadata.yaml. Its parts are then known by bearing its name.
+    """
+    if _ros1_parts(name, children):
+        return True
     parts = [found for child in children if not is_hidden(child) and (found := _PART.fullmatch(child))]
     is_one_series = len({found[1] for found in parts}) == 1
     return is_one_series and (
         METADATA in children or (parts[0][1] == name and f"{name}_0" in {one[1] + (one[2] or "") for one in parts})
     )
+
+
+def _ros1_parts(folder: str, children: Collection[str]) -> list[str]:
+    parts = (name for name in children if name.endswith((".bag", ".bag.active")) and not is_hidden(name))
+    return natsorted(parts) if folder.endswith(".bag") else []
 
 
 class Parts:
@@ -49,7 +59,9 @@ class Parts:
                 self._reader(file).check_finished(file, entry.size)
 
     def _listed(self, folder: Location) -> list[str]:
-        present = natsorted(name for name in folder.children() if not is_hidden(name) and _PART.fullmatch(name))
+        if parts := _ros1_parts(folder.name, children := folder.children()):
+            return parts
+        present = natsorted(name for name in children if not is_hidden(name) and _PART.fullmatch(name))
         if (content := (folder / METADATA).read_if_present()) is None:
             if len(present) == 1 and present[0].endswith(".mcap"):
                 return present

@@ -63,8 +63,10 @@ class Series:
             return values, names, self.times()
         latest = np.maximum.accumulate(np.where(is_given, np.arange(len(values))[:, None], -1))
         start = int(is_given.argmax(axis=0).max())
-        heard = {name: np.unique(latest[start:, place].clip(start)) - start for place, name in enumerate(names)}
+        every, heard = self.times(), {}
+        for name, rows in zip(names, map(np.unique, latest[start:].T), strict=True):
+            heard[name] = Times(every.logged[rows], every.stamped[rows], {})
         return np.take_along_axis(values, latest[start:], axis=0), names, self.times(start, heard)
 
-    def times(self, start: int = 0, heard: dict[str, Array] | None = None) -> Times:
+    def times(self, start: int = 0, heard: dict[str, Times] | None = None) -> Times:
         return Times(np.array(self.logged[start:], np.int64), np.array(self.stamped[start:], np.int64), heard or {})

@@ -1,13 +1,12 @@
 """MCAP files with two JPEG cameras at 30 Hz, joints at 100 Hz and commands at 50 Hz."""
 
-import statistics
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.timing import alternating, fresh, ours, peak_megabytes, peer, ratio
+from benchmarks.timing import alternating, compared, faster, fresh, ours, peak_megabytes, peer
 from tests.support.timed import Bag
 
 EPISODES, STEPS = 6, 200
@@ -41,7 +40,6 @@ def _recordings(work: Path, clips: list, episodes: int, steps: int) -> tuple[Pat
 
 
 def measure(work: Path, clips: list, repeats: int):
-    """Yields the work, our figure, the other side's, their ratio, and the target."""
     (arrays, bags), out = _recordings(work, clips, EPISODES, STEPS), work / "out"
     times = alternating(
         repeats,
@@ -49,9 +47,7 @@ def measure(work: Path, clips: list, repeats: int):
         arrays=lambda: ours("convert", arrays, fresh(out), "--fps", 30),
         peer=lambda: peer("write", bags, fresh(out), 30, "default")["seconds"],
     )
-    seconds = {name: f"{statistics.median(own):.2f} s" for name, own in times.items()}
-    slower, faster = ratio(times["bags"], times["arrays"]), f"{ratio(times['peer'], times['bags'])} faster"
-    yield "Bags, against the same JPEGs in HDF5", seconds["bags"], seconds["arrays"], slower, "≤ 1.2×"
-    yield "Bags, against a loop of mcap into lerobot's default writer", seconds["bags"], seconds["peer"], faster, "10×"
+    yield compared("Bags, against the same JPEGs in HDF5", times["bags"], times["arrays"])
+    yield faster("Bags, against a loop of `mcap` into lerobot's default writer", times["bags"], times["peer"])
     peak = peak_megabytes("convert", _recordings(work, clips, 1, 10 * STEPS)[1], fresh(out), "--fps", 30)
-    yield "Memory of the largest process, for a bag of ten times the length", f"{peak:.0f} MB", "", "", "< 300 MB"
+    yield "Memory for a bag of ten times the length", f"{peak:.0f} MB", "", ""

@@ -1,6 +1,5 @@
 """An export of one member of the merge's workload, and the preprocessor on two large cameras."""
 
-import statistics
 import timeit
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 
 import robodata_pipelines as robodata
 from benchmarks.merging import EPISODES, build_members
-from benchmarks.timing import alternating, copying, fresh, ours, ratio
+from benchmarks.timing import alternating, compared, copying, fresh, ours
 from benchmarks.workloads import CAMERAS
 
 
@@ -27,7 +26,6 @@ def _preprocessor(work: Path, clips: list) -> list[float]:
 
 
 def measure(work: Path, clips: list, repeats: int):
-    """Yields the work, our figure, the other side's, their ratio, and the target."""
     source = build_members(work, clips)[0]
     times = alternating(
         repeats,
@@ -35,9 +33,7 @@ def measure(work: Path, clips: list, repeats: int):
         ours=lambda: ours("export", source, fresh(work / "old"), expect={"episodes": EPISODES}),
         files=lambda: copying([work / "old"], fresh(work / "out")),
     )
-    seconds = {name: f"{statistics.median(own):.2f} s" for name, own in times.items()}
     for name, what in (("copy", "its source's files"), ("files", "its own files")):
-        work_done = f"Export of {EPISODES} episodes, against copying {what}"
-        yield work_done, seconds["ours"], seconds[name], ratio(times["ours"], times[name]), "≤ 2×"
+        yield compared(f"Export of {EPISODES} episodes, against copying {what}", times["ours"], times[name])
     middle, slow = np.quantile(_preprocessor(work, clips), [0.5, 0.99])
-    yield "Preprocessor, two 640×480 cameras", f"{middle:.1f} ms; 99% within {slow:.1f} ms", "", "", "< 5 ms"
+    yield "Preprocessor, two 640×480 cameras", f"{middle:.1f} ms; 99% within {slow:.1f} ms", "", ""

@@ -3,14 +3,13 @@
 import itertools
 import os
 import shutil
-import statistics
 from pathlib import Path
 
 import cv2
 import h5py
 import numpy as np
 
-from benchmarks.timing import alternating, copying, fresh, ours, peak_megabytes, peer, ratio
+from benchmarks.timing import alternating, compared, copying, faster, fresh, ours, peak_megabytes, peer
 from benchmarks.workloads import CAMERAS
 
 MEMBERS, EPISODES, STEPS, SIZE, TAKES = 4, 250, 100, (240, 320), 5
@@ -43,7 +42,6 @@ def build_members(work: Path, clips: list) -> list[Path]:
 
 
 def measure(work: Path, clips: list, repeats: int):
-    """Yields the work, our figure, the other side's, their ratio, and the target."""
     members, out = build_members(work, clips), work / "merged"
     foreign = [
         shutil.copytree(
@@ -76,40 +74,9 @@ def measure(work: Path, clips: list, repeats: int):
         return ours("convert", lone, fresh(work / "out"), "--fps", 30)
 
     times |= alternating(repeats, alone=alone, added=lambda: ours("merge", *members, out, expect={"converted": 1}))
-    seconds = {name: f"{statistics.median(own):.2f} s" for name, own in times.items()}
     size = sum(file.stat().st_size for file in out.rglob("*")) / 1e6
-    yield (
-        f"Merge of {size:,.0f} MB, lerobot's merge",
-        seconds["ours"],
-        seconds["peer"],
-        f"{ratio(times['peer'], times['ours'])} faster",
-        "5×",
-    )
-    yield (
-        "The same, against copying the files",
-        seconds["ours"],
-        seconds["copy"],
-        ratio(times["ours"], times["copy"]),
-        "or ≤ 1.5×",
-    )
-    yield (
-        "The same from another writer, whose pictures are sampled (one run)",
-        seconds["foreign"],
-        seconds["peer"],
-        "",
-        "",
-    )
-    yield (
-        "One episode added to that merge, against converting it alone",
-        seconds["added"],
-        seconds["alone"],
-        ratio(times["added"], times["alone"]),
-        "≤ 2×",
-    )
-    yield (
-        "Memory of that merge's largest process",
-        f"{peak_megabytes('merge', *members, fresh(out)):.0f} MB",
-        "",
-        "",
-        "< 300 MB",
-    )
+    yield faster(f"Merge of {size:,.0f} MB, lerobot's merge", times["ours"], times["peer"])
+    yield compared("The same, against copying the files", times["ours"], times["copy"])
+    yield faster("The same from another writer, whose pictures are sampled", times["foreign"], times["peer"])
+    yield compared("One episode added to that merge, against converting it alone", times["added"], times["alone"])
+    yield "Memory of that merge", f"{peak_megabytes('merge', *members, fresh(out)):.0f} MB", "", ""

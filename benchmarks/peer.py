@@ -22,6 +22,8 @@ def episodes(source: Path):
     if source.suffix == ".zarr":
         buffer = zarr.open_group(source, mode="r")
         names = {"observation.images.img": "img", "observation.state": "state", "action": "action"}
+        # We write every array, and a row with more features takes longer to read.
+        names |= {f"observation.{key}": key for key in buffer["data"] if key not in names.values()}
         for start, stop in itertools.pairwise([0, *buffer["meta/episode_ends"][:]]):
             episode = {name: buffer[f"data/{key}"][start:stop] for name, key in names.items()}
             yield episode | {"observation.images.img": episode["observation.images.img"].astype(np.uint8)}
@@ -114,7 +116,7 @@ def merge(*roots: str) -> dict:
 
 
 def quality(source: str, *roots: str) -> dict:
-    """For each dataset, through LeRobotDataset: PSNR by camera, size, and the time to read a random frame."""
+    """For each dataset, through LeRobotDataset: PSNR by camera, size, and three times of a random read."""
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
     datasets = [LeRobotDataset("local/peer", root=root) for root in roots]
@@ -131,8 +133,9 @@ def quality(source: str, *roots: str) -> dict:
                     )
         first += len(episode["action"])
     times = [[] for _ in datasets]
-    for index in np.random.default_rng(0).integers(0, first, 600).tolist():
-        for dataset, own in zip(datasets, times, strict=True):
+    for index in np.random.default_rng(0).integers(0, first, 1500).tolist():
+        # Whichever reads second finds the code in the processor's caches, so they take turns in that too.
+        for dataset, own in list(zip(datasets, times, strict=True))[:: 1 if len(times[-1]) % 2 else -1]:
             started = time.perf_counter()
             dataset[index]
             own.append(time.perf_counter() - started)
@@ -141,7 +144,7 @@ def quality(source: str, *roots: str) -> dict:
             {camera: float(10 * np.log10(255**2 / np.mean(one))) for camera, one in own.items()} for own in errors
         ],
         "bytes": [sum(file.stat().st_size for file in Path(root).rglob("*.mp4")) for root in roots],
-        "read_ms": [1000 * float(np.mean(own)) for own in times],
+        "read_ms": [(1000 * np.reshape(own, (3, -1)).mean(axis=1)).tolist() for own in times],
     }
 
 

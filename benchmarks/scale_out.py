@@ -9,12 +9,11 @@ from pathlib import Path
 import loky
 
 from benchmarks import workloads
-from benchmarks.timing import fresh, medians, ours
+from benchmarks.timing import alternating, compared, fresh, ours
 from tests.support.servers import DaskCluster, S3Server, find_weed
 
 
 def measure(work: Path, cameras: Path, pusht: Path | None, repeats: int):
-    """Yields the work, its seconds, those of a local build from disk, and the difference for one episode."""
     if not find_weed():
         print("SeaweedFS (`weed`) is not installed, so the cluster and the bucket were not measured.", file=sys.stderr)
         return
@@ -28,17 +27,16 @@ def measure(work: Path, cameras: Path, pusht: Path | None, repeats: int):
         for label, source in (("Cameras", cameras), ("100 episodes of Push-T's size", small)):
             server.fs.put(str(source), f"bucket/{source.name}", recursive=True, batch_size=1)
             times = _times(source, work / "out", cluster.address, repeats)
-            episodes = len(list(source.iterdir()))
             for name, words in (("dask", "on Dask"), ("bucket", "from and to a bucket")):
-                yield f"{label} {words}", times[name], times["local"], (times[name] - times["local"]) / episodes
+                yield compared(f"{label} {words}, against a local build", times[name], times["local"])
     finally:
         cluster.stop()
         server.stop()
         fresh(server.folder)
 
 
-def _times(source: Path, out: Path, scheduler: str, repeats: int) -> dict[str, float]:
-    return medians(
+def _times(source: Path, out: Path, scheduler: str, repeats: int) -> dict[str, list[float]]:
+    return alternating(
         repeats,
         local=lambda: ours("convert", source, fresh(out), "--fps", 30),
         dask=lambda: ours("convert", source, fresh(out), "--fps", 30, "--scheduler", scheduler),

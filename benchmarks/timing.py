@@ -7,13 +7,15 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 ROBODATA = str(Path(sys.executable).with_name("robodata"))
+Row = tuple[str, str, str, str]
+"""The work, our figure, the other side's, and their ratio."""
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -33,18 +35,28 @@ def settle(arguments: Iterable[object]) -> None:
     os.sync()
 
 
-def _run(command: list[object]) -> str:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, env=os.environ | OFFLINE)
+def _run(command: list[object], environment: dict[str, str] | None = None) -> str:
+    environment = os.environ | OFFLINE | (environment or {})
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
     return done.stdout
 
 
-def ours(*arguments: object, expect: dict | None = None) -> float:
-    """The seconds of a whole `robodata` command."""
-    settle(arguments)
+def timed(*arguments: object) -> float:
     started = time.perf_counter()
-    result = json.loads(_run([ROBODATA, *arguments, "--json"]))
+    _run([ROBODATA, *arguments])
+    return time.perf_counter() - started
+
+
+def ours(*arguments: object, expect: dict | None = None, is_warm: bool = False, code: Path | None = None) -> float:
+    """The seconds of a whole `robodata` command. `is_warm` says that it reads next to nothing of its input.
+
+    `code` is a folder with another release of the package.
+    """
+    settle(() if is_warm else arguments)
+    started = time.perf_counter()
+    result = json.loads(_run([ROBODATA, *arguments, "--json"], code and {"PYTHONPATH": str(code)}))
     seconds = time.perf_counter() - started
     if any(result[key] != value for key, value in (expect or {}).items()):
         sys.exit(f"{arguments} gave {result}, not {expect}")
@@ -56,21 +68,22 @@ def peer(*arguments: object) -> dict:
     return json.loads(_run([sys.executable, "-m", "benchmarks.peer", *arguments]).splitlines()[-1])
 
 
-def peak_megabytes(*arguments: object) -> float:
-    """The highest resident memory of any one process of a `robodata` command, sampled every 20 ms."""
-    command = psutil.Popen([ROBODATA, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    peak = 0
+def watched(words: list[object], environment: dict[str, str] | None = None) -> tuple[float, float]:
+    """A command's seconds, and the highest resident megabytes of any one of its processes, sampled every 50 ms."""
+    os.sync()
+    started, peak, quiet = time.perf_counter(), 0, subprocess.DEVNULL
+    command = psutil.Popen([*map(str, words)], stdout=quiet, stderr=quiet, env=os.environ | (environment or {}))
     while command.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, *(one.memory_info().rss for one in (command, *command.children(recursive=True))))
-        time.sleep(0.02)
+        time.sleep(0.05)
     if command.returncode:
-        sys.exit(f"{arguments} failed")
-    return peak / 1e6
+        sys.exit(f"{words} failed")
+    return time.perf_counter() - started, peak / 1e6
 
 
-def medians(repeats: int, fewer: dict[str, int] | None = None, **sides: Callable[[], float]) -> dict[str, float]:
-    return {name: statistics.median(values) for name, values in alternating(repeats, fewer, **sides).items()}
+def peak_megabytes(*arguments: object) -> float:
+    return watched([ROBODATA, *arguments])[1]
 
 
 def alternating(
@@ -97,6 +110,17 @@ def copying(members: list[Path], target: Path) -> float:
     return time.perf_counter() - started
 
 
-def ratio(first: list[float], second: list[float]) -> str:
-    ratios = [one / other for one, other in zip(first, second, strict=True)]
-    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+def span(values: Sequence[float], unit: str = " s") -> str:
+    """The median, and the range if there are several."""
+    middle = f"{statistics.median(values):.2f}{unit}"
+    return f"{middle} ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else f"{middle} (one run)"
+
+
+def compared(work: str, mine: list[float], theirs: list[float], unit: str = "s") -> Row:
+    """Each ratio is of the two runs of one turn."""
+    ratios = [one / other for one, other in zip(mine, theirs, strict=False)]
+    return work, *(f"{statistics.median(own):.2f} {unit}" for own in (mine, theirs)), span(ratios, "×")
+
+
+def faster(work: str, mine: list[float], theirs: list[float]) -> Row:
+    return *compared(work, mine, theirs)[:3], span([b / a for a, b in zip(mine, theirs, strict=False)], "× as fast")

@@ -33,7 +33,8 @@ def examples(page, language):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/layouts.md", "docs/commands.md", "docs/stats.md", "docs/crop.md", "docs/export.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("layouts", "commands", "stats", "crop", "export", "versions"))],
 )
 def test_commands(page, tmp_path):
     for name in ("recordings", "my_recordings"):
@@ -68,7 +69,7 @@ def test_the_example_of_decisions(raw):
 
 
 def test_settings(raw, tmp_path):
-    lab, episodes, mapping, cameras, files = examples("docs/settings.md", "yaml")
+    episodes, mapping, cameras, files, lab = examples("docs/settings.md", "yaml")
     (tmp_path / "robodata.yaml").write_text(lab)
     assert LabConfig.load(tmp_path / "robodata.yaml").dataset("pick_cube").settings.fps == 50
 
@@ -173,7 +174,19 @@ def test_the_example_finding(raw, monkeypatch):
     assert sentences(found, Level.FINDING) == ["episode_1.hdf5: It lasts under a second."]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in (PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (PROJECT / "README.md").read_text()
+    assert [page.name for page in (PROJECT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []

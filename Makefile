@@ -82,7 +82,7 @@ else
 	touch $@
 endif
 
-# Readers that users still have: zarr 2 for the recorder's buffers, and datasets 3 for the tables.
+# Readers that users still have: zarr 2 for the recorder's buffers, datasets 3 for the tables, and Pillow 9 for depth.
 .tools/old-readers/installed: constraints/old-readers.txt .venv/installed
 	$(UV) pip install --quiet --python .venv --no-deps --target $(@D) --requirements $<
 	touch $@

@@ -93,7 +93,7 @@ def bucket(s3_server, monkeypatch):
 
 @pytest.fixture
 def old_readers(tmp_path):
-    """Runs a script with zarr 2 and datasets 3."""
+    """Runs a script with zarr 2, datasets 3 and Pillow 9."""
     folder = PROJECT / ".tools/old-readers"
     if not folder.exists():
         lacking("zarr 2 and datasets 3 are not installed. `make test` installs them.")

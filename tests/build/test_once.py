@@ -1,5 +1,7 @@
 """A command reads and writes each of its notes once."""
 
+from dataclasses import replace
+
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation
@@ -33,3 +35,17 @@ def test_a_command_loads_the_labs_settings_once(raw, tmp_path, monkeypatch):
     loaded = counted(monkeypatch, LabConfig, "load")
     assert command("convert", "raw/arm", "data/lerobot/arm", "--workers", 0).returncode == 0
     assert (len(loaded), Output(tmp_path / "data/lerobot/arm").info["fps"]) == (1, 25)
+
+
+def test_an_unchanged_folder_gets_the_same_answer_without_a_look_at_the_manifest(raw, out, tmp_path, monkeypatch):
+    add_aloha(aloha(raw), 2, 5, name="copy.hdf5")
+    convert(raw)
+    add_aloha(raw, 3)
+    convert(raw, task="Pick.")
+    read = counted(monkeypatch, LocalLocation, "read_bytes", lambda file, *_: file.name)
+    quick = convert(raw, task="Pick.").result
+    assert ("robodata.json" in read, [one.kind for one in quick.findings].count("duplicate")) == (False, 1)
+    (tmp_path / ".out.robodata/cache/last-result.json").unlink()
+    assert replace(quick, seconds=0) == replace(convert(raw, task="Pick.").result, seconds=0)
+    next(out.rglob("*.mp4")).unlink()
+    assert convert(raw, task="Pick.").result.status == "written"

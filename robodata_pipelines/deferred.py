@@ -37,10 +37,18 @@ descriptor_pb2, descriptor_pool, message_factory = (
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
 # For the command, which shows its help and starts its workers before it loads numpy and pydantic.
 rich_console, rich_progress = _Deferred("rich.console"), _Deferred("rich.progress")
-surroundings, project, building, options, serving = (
+surroundings, project, building, options, schemas, serving = (
     _Deferred(f"{__package__}.{name}")
-    for name in ("cli.surroundings", "lab.project", "lab.building", "settings.options", "review.serving")
+    for name in (
+        "cli.surroundings",
+        "lab.project",
+        "lab.building",
+        "settings.options",
+        "settings.schemas",
+        "review.serving",
+    )
 )
+local_workers, startup = _Deferred(f"{__package__}.workers.local"), _Deferred(f"{__package__}.workers.startup")
 
 PUBLIC = {
     "errors": ("RobodataError",),

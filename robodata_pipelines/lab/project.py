@@ -1,9 +1,10 @@
-"""A lab's folder: writing its three settings files, and serving it with `dg dev`."""
+"""A lab's folder: writing its settings files, and serving it with `dg dev`."""
 
 import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import NoReturn
@@ -14,7 +15,9 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
 from robodata_pipelines.lab.demo import DEMO_MERGE, record_demo
 from robodata_pipelines.lab.listening import REVIEW_VARIABLE, address, listen
+from robodata_pipelines.settings.files import SCHEMA_FILES
 from robodata_pipelines.settings.layers import laid_over
+from robodata_pipelines.settings.schemas import pointer_line, schema_text
 from robodata_pipelines.storage.location import LocalLocation
 
 _FILES = (CONFIG_FILE, "workspace.yaml", "dagster.yaml")
@@ -35,10 +38,17 @@ def init(folder: Path, demo: bool = False) -> None:
     if demo:
         record_demo(folder / "data" / "raw")
     for name in _FILES:
-        text = _template(name)
+        text = (pointer_line(name) if name == CONFIG_FILE else "") + _template(name)
         if demo and name == CONFIG_FILE:
             text = text.replace("settle_seconds: 30", "settle_seconds: 3 ") + DEMO_MERGE
         (folder / name).write_text(text, "utf-8")
+    refresh_schema(folder / CONFIG_FILE)
+
+
+def refresh_schema(file: Path) -> None:
+    """Writes the schema that a robodata.yaml points to, if it does. An older release's would refuse newer settings."""
+    if pointer_line(CONFIG_FILE).strip().encode() in file.read_bytes():
+        file.with_name(SCHEMA_FILES[CONFIG_FILE]).write_text(schema_text(CONFIG_FILE), "utf-8")
 
 
 def serve(host: str, port: int, review_port: int | None) -> NoReturn:
@@ -51,6 +61,9 @@ def serve(host: str, port: int, review_port: int | None) -> NoReturn:
     for name in _FILES:
         if name != CONFIG_FILE and not (folder / name).exists():
             (folder / name).write_text(_template(name), "utf-8")
+    # The pipeline runs without it, so a read-only folder is no reason to stop.
+    with suppress(OSError):
+        refresh_schema(lab.file)
     with listen(host, port, "--port"), listen(host, review_port, "--review-port", usual=port + 1) as second:
         review_port = second.getsockname()[1]
     # Dagster reads its settings only from its home, and leaves other files there.

@@ -13,6 +13,7 @@ from robodata_pipelines.analysis import previews
 from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.build.offer import Precedent
 from robodata_pipelines.dataset.features import ACTION, STATE
+from robodata_pipelines.deferred import schemas
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.inputs.lerobot import DatasetInput
@@ -25,11 +26,13 @@ from robodata_pipelines.recordings.model import Attributes, Omission, Timing
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.report import timings
 from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
-from robodata_pipelines.settings.files import config_layers, resolve_settings
+from robodata_pipelines.settings.files import SCHEMA_FILES, config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
 from robodata_pipelines.storage.places import Place, locate
 from robodata_pipelines.workers.startup import open_workers
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
+
+_STARTER = "dataset.yaml"
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,8 @@ def inspect(
 ) -> Inspection:
     """Lists the layout, the episodes and every key of some recordings; or each episode's source, for a dataset.
 
-    `write_config` names a new file for a starter dataset.yaml, and `contact_sheet` a .jpg or .png for sample frames.
+    `write_config` names a new file for a starter dataset.yaml, which gets dataset.schema.json beside it for editors.
+    `contact_sheet` names a .jpg or .png for sample frames.
     """
     with storage_faults():
         origin = locate(source, storage_options)
@@ -136,7 +140,9 @@ def inspect(
             )
             raise RobodataError(f"{origin} has no usable episode. {why}")
         if write_config:
-            locate(write_config, storage_options).write_bytes(starter_config(seen.inspection).encode())
+            file = locate(write_config, storage_options)
+            (file.parent / SCHEMA_FILES[_STARTER]).write_bytes(schemas.schema_text(_STARTER).encode())
+            file.write_bytes((schemas.pointer_line(_STARTER) + starter_config(seen.inspection)).encode())
         if contact_sheet and seen.sheet:
             kind = "PNG" if os.fspath(contact_sheet).lower().endswith(".png") else "JPEG"
             locate(contact_sheet, storage_options).write_bytes(previews.encoded(seen.sheet, kind))
@@ -261,14 +267,14 @@ def starter_config(inspection: Inspection) -> str:
     lines += [f"# task: {quoted(inspection.episodes[0].task)}", "# robot_type: my_robot", ""]
     carried = [key for key in inspection.keys if key.features]
     lines += [
-        "# Keys to leave out, and other names for features.",
+        "# Uncomment a key under `drop` to leave it out, or under `rename` to choose its feature's name.",
         "drop:",
         *(f"  # - {quoted(one.key)}" for one in carried),
     ]
     lines += ["rename:", *(f"  # {quoted(one.key)}: {quoted(one.features[-1])}" for one in carried)]
     if lacking := [name for name in (STATE, ACTION) if not any(name in key.features for key in inspection.keys)]:
         numbers = [key for key in inspection.keys if key.kind == "numeric" or "unusual message" in key.reason]
-        lines += ["", "# These are not evident. Uncomment the keys that each is joined from.", "features:"]
+        lines += ["", "# robodata cannot tell which keys make these features. Uncomment the right ones.", "features:"]
         for name in lacking:
             lines += [f"  {name}:", "    from:", *(f"      # - {quoted(one.key)}" for one in numbers)]
     if cameras := [key for key in carried if "camera" in key.kind]:

@@ -18,7 +18,7 @@ from robodata_pipelines.recordings.formats.bags.parts import is_rosbag2
 from robodata_pipelines.recordings.formats.zarr_arrays import ZARR_GROUP_FILES
 from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video, videos_beside
 from robodata_pipelines.settings.decisions import is_review, review_beside
-from robodata_pipelines.settings.files import SETTINGS_FILES
+from robodata_pipelines.settings.files import SCHEMA_FILES, SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
 MAX_FOLDER_DEPTH = 32
@@ -115,6 +115,11 @@ class Listing:
         return recordings | {f"{path} {one.signature}": one.modified for path, one in self._side_files().items()}
 
 
+def _is_ignored(name: str) -> bool:
+    """An editor's schema is JSON, but says nothing about the recordings."""
+    return is_hidden(name) or name in SCHEMA_FILES.values()
+
+
 def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
@@ -196,7 +201,7 @@ def _file_recording(path: str, entry: Entry) -> Recording:
 
 def _folder_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
     if is_rosbag2(location.name, children):
-        parts = [(name, one) for name, one in children.items() if not one.is_dir and not is_hidden(name)]
+        parts = [(name, one) for name, one in children.items() if not one.is_dir and not _is_ignored(name)]
         signature, size = fingerprint({name: one.signature for name, one in parts}), sum(one.size for _, one in parts)
         return Recording(path, "bag", signature, max(one.modified for _, one in parts), size)
     entries = _zarr_metadata(location, children, 0)
@@ -248,13 +253,17 @@ class _Search:
         if self._is_lerobot(folder, folders):
             listing.lerobot_roots.append(folder.rstrip("/"))
             for name, entry in (listing.folder / folder.rstrip("/")).walk().items():
-                if not name.startswith(".") and self._may_follow(folder + name, entry):
+                if (
+                    not name.startswith(".")
+                    and name not in SCHEMA_FILES.values()
+                    and self._may_follow(folder + name, entry)
+                ):
                     listing.files[folder + name] = entry
             return
         zarr_seen = False
         for name, entry in children.items():
             path = folder + name
-            if is_hidden(name) or not self._may_follow(path, entry):
+            if _is_ignored(name) or not self._may_follow(path, entry):
                 continue
             if (printable := _printable(path)) != path:
                 if entry.is_dir or ending(name):

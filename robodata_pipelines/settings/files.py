@@ -24,6 +24,8 @@ from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import locate
 
 SETTINGS_FILES = ("dataset.yaml", "dataset.yml")
+SCHEMA_FILES = {"robodata.yaml": "robodata.schema.json", "dataset.yaml": "dataset.schema.json"}
+"""By settings file: the JSON Schema that lies beside it. It is only for editors, and no build looks at it."""
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 20
 # Here an explicit null means something; elsewhere it is a key that was left blank.

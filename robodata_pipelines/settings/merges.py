@@ -15,7 +15,7 @@ MOST_MEMBERS = 10_000
 _OWN = ("from", "cropped", "holdout", "export")
 _BINDING = ("task", "robot_type")
 """Written for all members, these still outrank what a member stores."""
-_FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", "modality", *SIZE_CAPS)
+FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", "modality", *SIZE_CAPS)
 _BY_EPISODE = ("exclude", "tasks")
 
 
@@ -37,7 +37,7 @@ class Wish:
             )
         own = replace(layer, values={key: value for key, value in layer.values.items() if key != "path"})
         validate(DatasetSettings, [own])
-        for key in (key for key in _FOR_THE_WHOLE if key in own.values):
+        for key in (key for key in FOR_THE_WHOLE if key in own.values):
             raise RobodataError(f"{own.where((key,))}: `{key}` holds for a whole merge. Move it out of the member.")
         return cls(str(text), own)
 

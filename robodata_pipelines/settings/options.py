@@ -1,4 +1,7 @@
-"""The one definition of every option. `files` reads them from YAML."""
+"""The one definition of every option. `files` reads them from YAML.
+
+The docstring under a field is what an editor shows for it. A validator that takes a shorthand is listed in `schemas`.
+"""
 
 import posixpath
 import re
@@ -23,6 +26,10 @@ from robodata_pipelines.settings.patterns import Patterns
 
 MAX_PICTURE_SIDE = 16_384
 MAX_RATE = 10_000
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+PIXEL_RANGE = r"(?:0(?:\.\.|-))?(1|255)(?:\.0)?"
+FUNCTION_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
+SHARE = r"(\d*[.,]?\d+)\s*(%?)"
 
 
 def parse_rate(value: object) -> Fraction:
@@ -50,7 +57,7 @@ Rate = Annotated[Fraction, PlainValidator(parse_rate), PlainSerializer(str)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Numbers = Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(_listed)]
-Wanted = Annotated[tuple[str | bool | int | float, ...], BeforeValidator(_listed), Field(min_length=1)]
+Wanted = Annotated[tuple[str | bool | int | float, ...], Field(min_length=1), BeforeValidator(_listed)]
 Side = Annotated[int, Field(gt=0, le=MAX_PICTURE_SIDE)]
 Offset = Annotated[int, Field(ge=0)]
 Size = tuple[Side, Side]
@@ -119,19 +126,26 @@ class CameraSettings(Options):
     """One entry of `cameras`: how a camera's pictures are stored, and what to do to them."""
 
     color_order: Annotated[Literal["rgb", "bgr"], Lowered] = "rgb"
+    """The order in which the colours were recorded: `bgr` exchanges red and blue."""
     flip: Annotated[Literal["none", "vertical", "horizontal", "both"], Lowered] = "none"
+    """Mirrors the pictures: `vertical` exchanges top and bottom, and `horizontal` left and right."""
     resize: Size | None = None
+    """Resizes the pictures to [height, width]."""
     quality: Quality | None = None
+    """This camera's video quality, from 1 (best) to 51 (smallest)."""
     storage: Annotated[Literal["video", "image"], Lowered] = "video"
+    """Whether the pictures are stored as `video`, or each as a lossless PNG `image`."""
     pixel_range: int | None = None
+    """The value of white, 1 or 255, for pictures that were not recorded as uint8."""
     depth_unit: Unit | None = None
+    """The unit in which this camera's depth was recorded."""
 
     @field_validator("pixel_range", mode="before")
     @classmethod
     def _top_of_range(cls, value: object) -> int | None:
         if value is None:
             return None
-        top = re.fullmatch(r"(?:0(?:\.\.|-))?(1|255)(?:\.0)?", str(value).strip())
+        top = re.fullmatch(PIXEL_RANGE, str(value).strip())
         if not top:
             raise ValueError("write 1 for pictures in 0..1, or 255 for pictures in 0..255")
         return int(top[1])
@@ -141,9 +155,13 @@ class RotationSettings(Options):
     """`rotation`: the form that a feature's rotation has, and the one that it gets."""
 
     source: str = Field(alias="from")
+    """The form in which the rotation was recorded, such as quat_xyzw."""
     to: str
+    """The form that the rotation gets in the dataset, such as rot6d."""
     axes: str | None = None
+    """The axes of the form `euler`: small letters such as xyz for fixed ones, and capitals for moving ones."""
     at: Offset | None = None
+    """Where the rotation starts among the feature's values, such as 3 after a position."""
 
     @model_validator(mode="before")
     @classmethod
@@ -168,12 +186,19 @@ class FeatureSettings(Options):
     """One entry of `features`: the keys that a numeric feature is joined from, and what is done to its values."""
 
     sources: Texts = Field(default=(), alias="from")
+    """The recorded arrays to join, each whole or cut like `qpos[0:3]` or `qpos[waist,elbow]`."""
     dtype: NumberType | None = None
+    """The type that the values are cast to."""
     names: Texts | None = None
+    """A name for each value, such as the names of the joints."""
     scale: Numbers = ()
+    """Multiplies the values by one number, or each by its own: 0.0174533 turns degrees into radians."""
     offset: Numbers = ()
+    """Adds one number to the values, or its own to each, after `scale`."""
     rotation: RotationSettings | None = None
+    """Writes a rotation in another form, such as {from: quat_xyzw, to: rot6d}."""
     function: str | None = None
+    """Your own `module:name` that changes each episode's array, allowed only in robodata.yaml and --config."""
 
     @property
     def by_place(self) -> list[str]:
@@ -184,7 +209,7 @@ class FeatureSettings(Options):
     @field_validator("function")
     @classmethod
     def _module_and_name(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
+        if value is not None and not re.fullmatch(FUNCTION_NAME, value):
             raise ValueError(f"write it as module:name, such as my_lab.filters:smooth, not {value!r}")
         return value
 
@@ -193,8 +218,11 @@ class TrimSettings(Options):
     """`trim`: which idle ends of an episode are cut, and how much of them stays."""
 
     start: bool = True
+    """Whether the frames before the robot starts to move are cut."""
     end: bool = False
+    """Whether the frames after the robot has stopped are cut."""
     margin_seconds: float = Field(default=0.2, ge=0, le=3600)
+    """How many idle seconds stay, next to the motion."""
 
 
 def _for_all(value: object) -> object:
@@ -209,18 +237,26 @@ class AlignSettings(Options):
     """`align`: how streams are paired by time. Each option is one value for all streams, or one by key."""
 
     clocks: Annotated[dict[str, Text], ForAll] = {}
+    """The key or file that holds a stream's times, where its name does not make that evident."""
     unit: Annotated[dict[str, Annotated[Literal["s", "ms", "us", "ns"], Lowered]], ForAll] = {}
+    """The unit of the recorded times, where that is not evident."""
     time: Annotated[dict[str, Annotated[Literal["log", "header"], Lowered]], ForAll] = {}
+    """Which time of a bag's message counts: when it was logged (`log`), or the stamp in its `header`."""
     method: Annotated[dict[str, Annotated[Literal["previous", "nearest", "linear"], Lowered]], ForAll] = {}
+    """Whether a frame takes a stream's `previous` sample, its `nearest` one, or a `linear` blend of two."""
     max_age: Annotated[dict[str, Annotated[Seconds, Field(gt=0)]], ForAll] = {}
+    """How many seconds a sensor may be silent before its episode is left out as bad."""
     offsets: dict[str, Seconds] = {}
+    """Seconds to add to a stream's times, by key, such as {top: -0.04} for a camera that lags."""
 
 
 class RelativeActions(Options):
     """`stats.relative_actions`: how long a policy's chunks are, and the words in the names of its absolute joints."""
 
     chunk_size: int = Field(gt=0, le=10_000)
+    """How many actions the policy predicts at once."""
     absolute: Texts = ("gripper",)
+    """A joint stays absolute if its name holds one of these words."""
 
     @field_validator("absolute")
     @classmethod
@@ -232,16 +268,22 @@ class Modality(Options):
     """`modality`: GR00T's groups of joints, each from its first value to the one after its last."""
 
     state: dict[str, tuple[Offset, Offset]] = {}
+    """The groups of the state's values by name, such as {arm: [0, 6], gripper: [6, 7]}."""
     action: dict[str, tuple[Offset, Offset]] = {}
+    """The groups of the action's values by name, such as {arm: [0, 6], gripper: [6, 7]}."""
 
 
 class StatsSettings(Options):
     """`stats`: which features are measured, and how."""
 
     features: Texts | None = None
+    """The features whose statistics are computed again, if not all."""
     video_frames_per_episode: int = Field(default=32, gt=0)
+    """How many frames of each episode are sampled for a camera's statistics."""
     quantiles: Annotated[Literal["exact", "lerobot"], Lowered] = "exact"
+    """How quantiles are computed: `lerobot` matches a checkpoint from lerobot 0.4.4."""
     relative_actions: RelativeActions | None = None
+    """Measures the action minus the state, for a policy that predicts this many relative actions at once."""
 
     @field_validator("relative_actions", mode="before")
     @classmethod
@@ -267,9 +309,13 @@ class CropSettings(Options):
     """`crop`: a box and a size for each camera."""
 
     roi_mode: Annotated[Literal["center_square", "manual"], Lowered] | None = None
+    """Whether every camera keeps its `center_square`, or the `manual` box in `crop_params`."""
     crop_params: dict[str, Box] = {}
+    """The box to keep of each camera, in pixels, as [top, left, height, width]."""
     resize_size: Size | dict[str, Size | None] | None = DEFAULT_CROP_SIZE
+    """The [height, width] after cropping, for all cameras or by camera, or null to crop without resizing."""
     task: Text | None = None
+    """Replaces the task of every episode in the cropped copy."""
 
     @model_validator(mode="after")
     def _boxes_fit_the_mode(self) -> "CropSettings":
@@ -284,40 +330,71 @@ class DatasetSettings(Options):
     """How one dataset is converted, measured and cropped."""
 
     fps: Rate | None = None
+    """The frame rate of the recordings, such as 30, 29.97 or 30000/1001, needed if they store none."""
     task: Text | None = None
+    """What the robot does in every episode, in words."""
     tasks: dict[str, Text] = {}
+    """The tasks of single episodes, such as {episode_2: Put it down.}."""
     robot_type: Text | None = None
+    """The kind of robot, which is written into the dataset's info.json."""
 
     split_on: Texts | None = None
+    """The columns that split arrays into episodes; `none` makes each file one episode, and `names` each group."""
     episode_length: int | None = Field(default=None, gt=0)
+    """Splits long arrays into episodes of this many rows."""
     exclude: Texts = ()
+    """The episodes to leave out, by name, number or glob."""
     only_successful: bool = False
+    """Leaves out the episodes that were recorded as failed."""
     where: dict[str, Wanted] = {}
+    """Keeps only the episodes whose attributes have these values, such as {operator: [ann, bo]}."""
     trim: TrimSettings | None = None
+    """Cuts the idle frames at an episode's ends: `true` cuts those before the robot starts to move."""
     strict: bool = False
+    """Fails the build if any episode is bad, instead of leaving that episode out."""
     missing_chunks: Annotated[Literal["refuse", "zeros"], Lowered] = "refuse"
+    """Whether an episode with missing zarr chunks is left out (`refuse`), or read with `zeros` in their place."""
 
     rename: dict[str, Text] = {}
+    """The feature that a recorded array becomes, such as {observations/qvel: observation.velocity}."""
     drop: Texts = ()
+    """The recorded arrays to leave out, by key, group or glob."""
     features: dict[str, FeatureSettings] = {}
+    """For each numeric feature by name: the arrays that it is joined from, and how its values are changed."""
     kinds: dict[str, GivenKind] = {}
+    """What a recorded array holds, by key, where robodata detects it wrongly."""
     cameras: dict[str, CameraSettings] = {}
+    """Options for each camera, by its key, its name or a glob."""
     depth_unit: Unit | None = None
+    """The unit in which depth was recorded."""
     align: AlignSettings | Literal[False] | None = None
+    """Pairs the recorded streams by their times (`true`, or options), or by their row numbers (`false`)."""
     every_nth: int = Field(default=1, gt=0)
+    """Keeps only every nth step, which divides the frame rate by n."""
     length_tolerance: int = Field(default=0, ge=0)
+    """By how many rows an episode's arrays may differ in length, in which case all are cut to the shortest."""
     action_from_next_state: bool = False
+    """Uses the next step's state as the action, which costs each episode its last frame."""
 
     codec: Codec = "h264"
+    """The codec of the videos."""
     quality: Quality | None = None
+    """The video quality, from 1 (best) to 51 (smallest)."""
     data_files_size_in_mb: float = Field(default=100, gt=0, allow_inf_nan=False)
+    """The size in MB at which a new parquet file is begun."""
     video_files_size_in_mb: float = Field(default=200, gt=0, allow_inf_nan=False)
+    """The size in MB at which a new video file is begun."""
     keep_missing: bool = False
+    """Keeps episodes in the dataset after their recordings are gone, so that you can archive those."""
     keep_versions: int | None = Field(default=None, gt=0)
+    """How many versions of the dataset are kept, counting the current one."""
 
     stats: StatsSettings = Field(default_factory=StatsSettings)
+    """How the statistics in meta/stats.json are computed."""
     crop: CropSettings | None = Field(default_factory=CropSettings)
+    """How the cropped copy of the dataset is made, or `false` for no such copy."""
     modality: Modality = Field(default_factory=Modality)
+    """GR00T's groups of joints for an export, each as [start, end], counted from 0 and without the end."""
 
     _inherited: frozenset[tuple[str, ...]] = PrivateAttr(default=frozenset())
     _above: tuple[Any, ...] = PrivateAttr(default=())
@@ -335,10 +412,8 @@ class DatasetSettings(Options):
     @field_validator("crop", "trim", mode="before")
     @classmethod
     def _switch(cls, value: object) -> object:
-        if isinstance(value, bool | str):
-            return {"false": None, "no": None, "off": None, "true": {}, "yes": {}, "on": {}}.get(
-                str(value).lower(), value
-            )
+        if isinstance(value, bool | str) and (word := str(value).lower()) in SWITCHES:
+            return {} if SWITCHES[word] else None
         return value
 
     @field_validator("align", mode="before")
@@ -385,21 +460,27 @@ class DatasetSettings(Options):
         return {"exclude": Patterns(self.exclude), "tasks": Patterns(self.tasks)}
 
 
+def _with_v(value: object) -> str:
+    return "v" + str(value).lower().removeprefix("v")
+
+
 class MergeSettings(DatasetSettings):
     """One entry of `merges`: its own keys, and the dataset settings for all its members. `merges.py` reads `from`."""
 
     members: Any = Field(default=None, alias="from")
+    """The datasets and folders to join, each as a name, glob, path or URL, or as {path: ...} with settings."""
     cropped: bool = False
+    """Takes the cropped copies of this lab's datasets, instead of the full ones."""
     holdout: float = Field(default=0, ge=0, lt=1)
-    export: (
-        Annotated[Literal["v2.1"], BeforeValidator(lambda value: "v" + str(value).lower().removeprefix("v"))] | None
-    ) = None
+    """The share of the episodes, such as 0.1, that is kept out of training and goes into <name>_val."""
+    export: Annotated[Literal["v2.1"], BeforeValidator(_with_v)] | None = None
+    """Also writes a copy in this LeRobot format, for openpi and GR00T."""
 
     @field_validator("holdout", mode="before")
     @classmethod
     def _as_typed(cls, value: object) -> object:
         """Such as 0,1 or 10%."""
-        typed = re.fullmatch(r"(\d*[.,]?\d+)\s*(%?)", value.strip()) if isinstance(value, str) else None
+        typed = re.fullmatch(SHARE, value.strip()) if isinstance(value, str) else None
         return float(typed[1].replace(",", ".")) / (100 if typed[2] else 1) if typed else value
 
 
@@ -407,13 +488,24 @@ class LabSettings(Options):
     """robodata.yaml. Dataset settings stay unparsed here, so that one dataset's mistake stops no other."""
 
     raw: Text = "data/raw"
+    """The path or URL of the recordings, in which each folder or recording becomes one dataset."""
     output: Text = "data"
+    """The path or s3:// URL under which the datasets are written."""
     settle_seconds: float = Field(default=30, ge=0, allow_inf_nan=False)
+    """How many seconds a recording must stay unchanged before an automatic run takes its last episode."""
     max_failures: int = Field(default=3, gt=0)
+    """How many automatic runs may fail on bad input before the dataset waits for you to change something."""
     keep_runs_days: float = Field(default=30, gt=0, le=100_000)
+    """How many days Dagster keeps automatic runs and their logs."""
     workers: int | None = Field(default=None, ge=0)
+    """How many processes each run uses, if not one for each core."""
     scheduler: Text | None = None
+    """The address of a Dask cluster that does the work, as tcp://HOST:PORT."""
     storage_options: dict[str, Any] = {}
+    """The fsspec options for every URL, such as `endpoint_url`, but never credentials."""
     defaults: Any = None
+    """The dataset settings for all datasets."""
     datasets: dict[str, Any] = {}
+    """The settings of single datasets, by name, which win over `defaults`."""
     merges: dict[str, Any] = {}
+    """The training sets that are joined from several datasets, by name."""

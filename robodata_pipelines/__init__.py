@@ -1,4 +1,4 @@
-"""Raw HDF5 and zarr robot recordings to LeRobot v3.0 datasets.
+"""Turns robot recordings (HDF5, zarr, MCAP, ROS bags) into LeRobot datasets, and prepares those for training.
 
 The names below are the whole Python interface; every submodule but `definitions` is private. `deferred` loads them.
 """

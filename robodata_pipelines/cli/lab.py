@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from robodata_pipelines.cli import terminal
+from robodata_pipelines.cli.help import examples
 from robodata_pipelines.cli.shared import (
     FAILED,
     SET_ASIDE,
@@ -23,12 +24,18 @@ from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.progress import OnProgress
 
 
-@app.command()
+@app.command(epilog=examples("init my_lab", "init demo --demo"))
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    demo: Annotated[bool, typer.Option("--demo", help="Also record two small datasets into it.")] = False,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to set up. It is made if needed.")],
+    demo: Annotated[bool, typer.Option("--demo", help="Also add small simulated recordings to try things on.")] = False,
 ) -> None:
-    """Write robodata.yaml, workspace.yaml and dagster.yaml into a new folder."""
+    """Set up a folder in which recordings become datasets.
+
+    Such a folder is called a lab. Your settings go into its robodata.yaml, and your recordings under data/raw, in
+    one folder for each dataset. Then run `robodata up` or `robodata build` in it.
+
+    It also gets workspace.yaml and dagster.yaml for Dagster, and robodata.schema.json for your editor.
+    """
 
     def show(_: object) -> None:
         print(
@@ -38,14 +45,29 @@ def init(
     raise typer.Exit(report(str(folder), lambda _: project.init(folder, demo), show, as_json=False))
 
 
-@app.command()
+@app.command(epilog=examples("up", "up --port 8000"))
 def up(
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
-    host: Annotated[str, typer.Option(help="The UI has no login: whoever reaches it can run builds.")] = "127.0.0.1",
-    review_port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: the next after --port]")] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port of Dagster's web page.")] = 3000,
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS",
+            help="The address to listen on. There is no login: whoever reaches it can start builds and drop episodes.",
+        ),
+    ] = "127.0.0.1",
+    review_port: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=65535, metavar="N", help="The port of the review page. [default: the next after --port]"
+        ),
+    ] = None,
 ) -> None:
-    """Serve the pipeline and the review page for the robodata.yaml in this folder, or at ROBODATA_CONFIG."""
+    """Watch for new recordings, and convert them as they arrive.
 
+    It starts Dagster, whose web page shows every dataset and build, and the review page. Ctrl-C stops both.
+
+    Run it in a folder that `robodata init` has set up, or set ROBODATA_CONFIG to the path of a robodata.yaml.
+    """
     try:
         with storage_faults():
             project.serve(host, port, review_port)
@@ -53,12 +75,20 @@ def up(
         raise typer.Exit(failed("", error, as_json=False)) from None
 
 
-@app.command()
+@app.command(epilog=examples("build", "build pick_cube"))
 def build(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME...]", help="Only these. [default: all]")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME...]", help="The datasets or merges to build. [default: all]")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Do once, without Dagster, all the stale work that robodata.yaml describes. For cron and Slurm."""
+    """Bring all datasets up to date once, as from cron or Slurm.
+
+    It does the work of `robodata up` without Dagster, and then exits. It builds only the datasets and merges whose
+    recordings or settings have changed.
+
+    Run it in a folder that `robodata init` has set up, or set ROBODATA_CONFIG to the path of a robodata.yaml.
+    """
     try:
         with storage_faults():
             work, warnings = building.chosen(names or [])

@@ -12,15 +12,17 @@ import typer
 
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
-from robodata_pipelines.deferred import options, surroundings
+from robodata_pipelines.cli.help import GroupedCommands, examples
+from robodata_pipelines.deferred import options, startup, surroundings
 from robodata_pipelines.errors import RobodataError, VerificationError, storage_faults
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.workers.startup import head_start
 
 FAILED, SET_ASIDE = 1, 3
 app = typer.Typer(
-    help="Robot recordings (HDF5, zarr, MCAP, ROS bags) to LeRobot v3.0 datasets.",
-    epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 3 published with episodes set aside.",
+    cls=GroupedCommands,
+    help="Turn robot recordings (HDF5, zarr, MCAP, ROS bags) into LeRobot datasets, and prepare those for training.",
+    epilog=examples("inspect recordings", "convert recordings dataset --fps 30", "convert --help")
+    + "\n\nExit status: 0 done, 1 failed, 2 wrong usage, 3 done but without some bad episodes, which were set aside.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -50,17 +52,49 @@ def _checked_rate(text: str | None) -> str | None:
 
 
 Recordings = Annotated[str, typer.Argument(metavar="SRC", help="A recording or a folder of them; a path or a URL.")]
-Destination = Annotated[str, typer.Argument(metavar="DST", help="A new or empty folder, or an earlier output.")]
+Destination = Annotated[
+    str, typer.Argument(metavar="DST", help="Where to write: a new or empty folder, or this command's earlier output.")
+]
 OneDataset = Annotated[str, typer.Argument(metavar="DATASET", help="A LeRobot v3.0 dataset; a path or a URL.")]
-Fps = Annotated[str | None, typer.Option(metavar="N", callback=_checked_rate, help="The rate: 30, 29.97, 30000/1001.")]
-Config = Annotated[str | None, typer.Option(metavar="FILE", help="Dataset settings, over the folder's dataset.yaml.")]
-TaskText = Annotated[str | None, typer.Option("--task", metavar="TEXT", help="The task of every episode.")]
+Fps = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N",
+        callback=_checked_rate,
+        help="The frame rate of the recordings, such as 30, 29.97 or 30000/1001. [default: the one that they store]",
+    ),
+]
+Config = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A YAML file of dataset settings. They win over the dataset.yaml in SRC."),
+]
+TaskText = Annotated[
+    str | None,
+    typer.Option("--task", metavar="TEXT", help="What the robot does, in words. Every episode gets this task."),
+]
 CodecChoice = Annotated[Codec | None, typer.Option(help="The video codec. [default: h264]")]
-Force = Annotated[bool, typer.Option("--force", help="Do everything again, even if it is up to date.")]
-AllowRemoval = Annotated[bool, typer.Option("--allow-removal", help="Let many episodes go at once.")]
-WorkerCount = Annotated[int | None, typer.Option(min=0, metavar="N", help="Worker processes. [default: one a core]")]
-Scheduler = Annotated[str | None, typer.Option(metavar="tcp://HOST:PORT", help="Run on this Dask cluster.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a dataset.")]
+Force = Annotated[
+    bool,
+    typer.Option(
+        "--force",
+        help="Build every episode again, and replace any changes that another tool made to DST.",
+    ),
+]
+AllowRemoval = Annotated[
+    bool, typer.Option("--allow-removal", help="Go ahead even if DST would lose many episodes, or a feature.")
+]
+WorkerCount = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="N",
+        help="How many processes work at once. 0 does all work in this one. [default: one for each core]",
+    ),
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="tcp://HOST:PORT", help="Do the work on the Dask cluster at this address.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, one line for each dataset.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -71,7 +105,9 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _common(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version of robodata.")
+    ] = False,
 ) -> None:
     pass
 
@@ -104,7 +140,7 @@ def failed(path: str, error: RobodataError, as_json: bool) -> int:
 
 def early_workers(is_sure: bool, workers: int | None, scheduler: str | None) -> AbstractContextManager[None]:
     """A command that is sure to need its workers starts them at once."""
-    return head_start(workers) if is_sure and workers != 0 and not scheduler else nullcontext()
+    return startup.head_start(workers) if is_sure and workers != 0 and not scheduler else nullcontext()
 
 
 def is_new(destination: str) -> bool:

@@ -3,11 +3,14 @@
 import os
 import pty
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
+import typer.main
 
+from robodata_pipelines.cli.commands import app
 from tests.support.reading import ROBODATA, Output, command
 from tests.support.recordings import TOP, add_aloha, aloha, aloha_arrays, write_hdf5
 from tests.support.servers import PROJECT
@@ -46,6 +49,26 @@ def test_the_commands_in_turn(raw, out, tmp_path):
 )
 def test_wrong_usage_exits_2(arguments):
     assert command(*arguments).returncode == 2
+
+
+def test_the_help_lists_every_command_once_in_a_group():
+    listed = re.findall(r"^  ([a-z]+) {2,}[A-Z].*\.$", command("--help").stdout, re.MULTILINE)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+
+
+def test_every_command_explains_its_parameters_and_has_examples_that_parse():
+    for name, one in typer.main.get_command(app).commands.items():
+        assert all(parameter.help or parameter.hidden for parameter in one.params), name
+        examples = re.findall(rf"^    robodata {name}\b([^>\n]*)", command(name, "--help").stdout, re.MULTILINE)
+        assert examples, name
+        for example in examples:
+            one.make_context(name, shlex.split(example))
+
+
+def test_the_help_loads_nothing_slow():
+    arguments = [sys.executable, "-X", "importtime", "-m", "robodata_pipelines", "--help"]
+    loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr.split()
+    assert not {"numpy", "pydantic", "rich", "yaml", "filelock", "multiprocessing"} & set(loaded)
 
 
 def test_a_failure_is_a_sentence_and_a_json_object(tmp_path):

@@ -95,7 +95,7 @@ def print_build(result: "robodata.BuildResult") -> None:
     if held := result.holdout:
         show(f"held out: {held.path} ({_counts(held.episodes, held.frames)}; {held.converted:,} converted)")
     if any(one.source for one in result.findings):
-        show(f"Watch the episodes with findings:\n  robodata review {shlex.quote(result.path)}")
+        show(f"Some episodes look suspicious. Watch them:\n  robodata review {shlex.quote(result.path)}")
     if result.train_command:
         show(f"Train on it:\n  {result.train_command}")
 

@@ -107,7 +107,8 @@ class LabConfig:
         section = self._layer.section("merges", self.merges[key])
         if key.endswith("_val") and key.removesuffix("_val") in self.merges:
             raise RobodataError(
-                f"{section.where(())}: '{key}' is the name of another merge's held-out side. Rename it."
+                f"{section.where(())}: the merge '{key.removesuffix('_val')}' needs the name '{key}' "
+                "for its held-out episodes. Rename this merge."
             )
         return MergeEntry.of(_KEPT, section)
 

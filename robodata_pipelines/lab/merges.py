@@ -71,7 +71,7 @@ class LabMerge:
     def _own(self, key: str, wish: Wish, may_lack: bool) -> Found | None:
         home, crop = (self.lab.output / kind / key for kind in ("lerobot", "cropped"))
         if not is_published(home):
-            text = f"The member {key} is not built yet. Its own partition, or `robodata build {key}`, says why."
+            text = f"The dataset {key} is not built yet. Its last run in Dagster, or `robodata build {key}`, says why."
             if not may_lack:
                 raise RobodataError(text)
             self._remarks.append(warning("unbuilt_member", text))

@@ -49,7 +49,7 @@ def held_back(
     last = attempts[0] if attempts else None
     is_stopped = last and last.outcome == Outcome.TERMINATED and not is_nightly
     if is_stopped and last and last.sight and (last.sight.input == sight.input or sight.is_blind):
-        return "was terminated, and waits for a change or the nightly tick"
+        return "was terminated, and waits for the nightly run, or for its recordings or settings to change"
     # A failed run by hand says nothing of the settings files, since it may have had options of its own.
     counting = [one for one in attempts if one.sight or one.outcome == Outcome.SUCCESS]
     failed = list(takewhile(lambda one: one.sight == sight and one.outcome != Outcome.SUCCESS, counting))

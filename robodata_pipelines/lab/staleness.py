@@ -179,7 +179,11 @@ def _conversion(now: Situation, basis: Basis | None) -> tuple[str, str]:
     if found.is_empty and not output.version:
         return "None of its files is a recording.", ""
     reason, note = _due(found, output, marks_of(LEROBOT, now.settings), basis, "The recordings have changed.")
-    return ("Zarr chunks that were missing may have come.", "") if now.lacked_chunks and not reason else (reason, note)
+    return (
+        ("Zarr chunks that were missing at the last build may be there now.", "")
+        if now.lacked_chunks and not reason
+        else (reason, note)
+    )
 
 
 def _due(
@@ -198,7 +202,7 @@ def _due(
         # A file that holds one episode gives nothing until it is quiet.
         return (reason, "") if has_settled or basis.may_grow else ("", _WAITING)
     if basis.is_settling and has_settled:
-        return "Episodes that had to wait may be ready.", ""
+        return "Episodes that were still being written may be finished now.", ""
     return "", _WAITING if basis.waiting else ""
 
 
@@ -216,7 +220,7 @@ def _crop(now: Situation) -> str:
 def why_stale(basis: Basis | None, source: str, marks: Mapping[str, str], other_source: str) -> str:
     """Empty if the step was last done on this source and with these settings."""
     if basis is None:
-        return "It is not known to follow the settings files."
+        return "There is no record that it was built with the current settings files."
     if keys := sorted(key for key in {*marks, *basis.settings} if marks.get(key) != basis.settings.get(key)):
         return f"The settings have changed: {some(keys)}."
     return other_source if basis.source != source else ""

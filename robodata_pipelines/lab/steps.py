@@ -82,7 +82,8 @@ class Steps:
         dataset, last = self.dataset, _last_basis(self.dataset.lerobot, "convert")
         if last and last.entry not in ("", dataset.raw.name) and (self.lab.raw / last.entry).exists():
             raise RobodataError(
-                f"'{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} has that name. Rename one."
+                f"The dataset '{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} would make a "
+                "dataset of the same name. Rename one of the two."
             )
         return FolderInput(dataset.raw, dataset.settings, self._settle_seconds)
 
@@ -125,7 +126,7 @@ class Steps:
             return "The dataset has no camera."
         if given and not self.dataset.settings.crop:
             raise RobodataError(
-                "The settings say `crop: false`, so no later run would keep this crop. Remove that first."
+                "The settings say `crop: false`, so no later run would keep this crop. Remove that setting first."
             )
         return "" if self.dataset.settings.crop else "The settings say `crop: false`."
 

@@ -39,7 +39,7 @@ class Again:
         if manifest and manifest.operation == "merge":
             offer = self._members(manifest, sources).offer(Precedent.of(manifest), workers)
         elif len(sources) > 1:
-            raise RobodataError("This dataset is no merge, so it has just one source. Give that.")
+            raise RobodataError("This dataset is no merge, so it has just one source. Give --source once.")
         elif manifest and manifest.operation == "crop":
             found = FolderInput(sources[0], DatasetSettings()).found
             if not isinstance(found, DatasetInput):

@@ -45,7 +45,7 @@ class Holdout:
         if offer.episodes and not self._training.episodes:
             raise RobodataError(
                 f"`holdout: {self._fraction:g}` takes all {counted(len(offer.episodes), 'episode')}, so the training "
-                "side is empty and nothing was published. Lower it, or add episodes."
+                "set would be empty. Nothing was published. Lower `holdout`, or add episodes."
             )
         return self._training
 
@@ -60,14 +60,17 @@ class Holdout:
             self._result = build("merge", _Side(self._members, self._offer), [], self._place, run)
         new = (one for one in self._result._remarks if one.level not in (Level.NOTICE, Level.FINDING))
         remarks = [one for one in new if one not in self._offer.remarks]
-        text = "It has changed sides in the holdout. Evaluate only policies that are trained from now on."
+        text = (
+            "It has changed sides, between the training set and the held-out set. "
+            "Evaluate only policies that are trained from now on."
+        )
         return remarks + [warning("changed_sides", text, crossed)] * bool(crossed)
 
     def _about_no_side(self, held: Sequence[EpisodeRecord], training: Sequence[Episode]) -> list[Remark]:
         """A held-out side that is published stays, since it may be the only copy of archived episodes."""
         takes = {one.lineage.take for one in held} - {""}
         if shared := [one.source for one in training if one.lineage.take in takes]:
-            text = f"It is now trained on, and {self._place} still holds it. Do not evaluate with that dataset."
+            text = f"It is now in the training set, but {self._place} still holds it. Do not evaluate with that."
             remarks = [warning("no_holdout", text, shared)]
         else:
             remarks = []
@@ -78,7 +81,7 @@ class Holdout:
             )
             remarks.append(warning("no_holdout", text, stale))
         if self._fraction:
-            outcome = f"{self._place} stays as it was" if held else "the held-out side is empty"
+            outcome = f"{self._place} stays as it was" if held else "no episode is held out"
             text = f"`holdout: {self._fraction:g}` takes none of the episodes that are there, so {outcome}."
             remarks.append(warning("no_holdout", f"{text} Raise it, or add episodes."))
         return remarks

@@ -49,8 +49,8 @@ class Preprocessor:
             )
         if member is None and any(stages != next(iter(chains.values())) for stages in chains.values()):
             raise RobodataError(
-                f"The parts of {place} were prepared differently. Pass the one that this robot is like as `member`: "
-                f"{some(map(repr, chains), 40)}."
+                f"The sources of {place} were prepared differently. Pass as `member` the one that was recorded like "
+                f"this robot: {some(map(repr, chains), 40)}."
             )
         if member is not None and member not in chains:
             raise RobodataError(f"{place} has no member '{member}'. {suggest(member, chains)}")
@@ -85,8 +85,8 @@ class Preprocessor:
             return column
         if not (call := self._functions.get(function.name) or self._functions.get(column.name)):
             raise RobodataError(
-                f"'{column.name}' was made by the function {function.name}, which is never run on a file's word. "
-                f"Pass it in: functions={{{function.name!r}: ...}}."
+                f"'{column.name}' was made by the function {function.name}, and robodata never runs code that a "
+                f"dataset names. Pass it in yourself: functions={{{function.name!r}: ...}}."
             )
         return replace(column, change=replace(column.change, function=_Given(function.name, "", (), call)))
 
@@ -136,7 +136,8 @@ class _OneRow(StreamReader):
 def _flat(values: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(values, Mapping) or prefix.count("/") > 32:
         raise RobodataError(
-            f"An observation is a dict by source key, at most 32 deep. This is {type(values).__name__}."
+            "Pass the observation as a dict with the keys of the recordings, nested at most 32 deep. "
+            f"This is {type(values).__name__}."
         )
     for key, value in values.items():
         yield from _flat(value, f"{prefix}{key}/") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]

@@ -127,7 +127,8 @@ def _fetch(remote: Published, stage: Location, local: Published | None, progress
         (root / path).copy_to(stage / path)
         if (stage / path).checksum() != record.checksum:
             raise StorageError(
-                f"{root / path} does not match its checksum. Pull again; if it recurs, build it with `force`."
+                f"{root / path} does not match its checksum. Pull again. If that fails too, "
+                "build the original dataset again with `force`."
             )
         meter.finish(number)
     return [record.size for record in missing.values()]

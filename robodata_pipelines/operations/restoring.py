@@ -46,7 +46,9 @@ def _sources(stage: Stage, values: dict[str, Array]) -> dict[str, Array]:
     """Each array is (row, ...)."""
     keys: dict[str, Array] = {}
     if unknown := values.keys() - {column.name for column in stage.columns}:
-        raise RobodataError(f"The action is made from {some(sorted(unknown))}, which no source key gives.")
+        raise RobodataError(
+            f"The action cannot be restored. It is made from {some(sorted(unknown))}, which no recorded array gives."
+        )
     for column in (column for column in stage.columns if column.name in values):
         rows = column.change.undone(values[column.name], column.name) if column.change else values[column.name]
         flat, start = rows.reshape(len(rows), -1), 0

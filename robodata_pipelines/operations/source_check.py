@@ -49,8 +49,8 @@ def compare(
         return [f"The source has {len(names)} usable episodes, but the dataset has {len(dataset.episodes)}."]
     if computed:
         text = (
-            f"What a `function` made ({some(computed)}) was not compared: code is never run on a dataset's own word. "
-            "Give the settings with --config."
+            f"What a `function` made ({some(computed)}) was not compared: robodata never runs code that a dataset "
+            "names. To compare it, give the settings with --config."
         )
         remarks.append(warning("not_compared", text, features=computed))
     if unpublished := sorted(by_name.keys() - {*names, *(manifest.left_out if manifest else ())}, key=natural):

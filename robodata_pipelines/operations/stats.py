@@ -212,8 +212,8 @@ class StatsJob:
     def _in_place(self, dataset: MendedDataset, *remarks: Remark) -> StatsResult:
         if (chosen := self.options.relative_actions) and chosen.chunk_size == 1:
             raise RobodataError(
-                "Chunks of 1 could not be told from absolute actions later, since this dataset keeps no note of that. "
-                "Make a copy with `robodata convert` first."
+                "With a chunk size of 1, relative statistics look like absolute ones, and this dataset cannot record "
+                "which they are. Make a copy with `robodata convert`, and compute them there."
             )
         measurement = self.measure(dataset)
         measurement.remarks += remarks

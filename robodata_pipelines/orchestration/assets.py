@@ -85,7 +85,7 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
     if result:
         yield result
     else:
-        context.log.info("No episode is ready, so there is no dataset yet. The sensor comes back.")
+        context.log.info("No episode is ready, so there is no dataset yet. The sensor will start another run.")
 
 
 @dg.asset(partitions_def=datasets, deps=[lerobot_dataset], group_name=GROUP, kinds={"python", "parquet"})

@@ -28,7 +28,7 @@ BUDGET_SECONDS = 15
 """Dagster ends a tick after 60."""
 MOST_MEMBER_RUNS = 3
 """A merge waits for its busy members, but no longer than it takes one of them to be built this often."""
-_SLOW = "Listing it takes too long for a tick, or its storage does not answer."
+_SLOW = "Listing its files takes too long for one check of the sensor, or its storage does not answer."
 
 
 @dataclass(frozen=True)

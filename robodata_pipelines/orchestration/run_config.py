@@ -22,7 +22,7 @@ class ExportConfig(dg.Config):
 class _Overriding(dg.Config):
     """Options that lie over one section of the settings files."""
 
-    reset: bool = Field(default=False, description="End the options of an earlier run, and follow the settings files.")
+    reset: bool = Field(default=False, description="Forget an earlier run's options, and follow the settings files.")
 
     def overrides(self) -> Overrides:
         values = self.model_dump(exclude={"force", "reset"}, exclude_none=True)

@@ -36,7 +36,7 @@ def _request(need: Need, run_key: str | None = None) -> dg.RunRequest:
         job_name=pipeline.job,
         asset_selection=None if is_whole else [dg.AssetKey(asset) for asset in need.reasons],
         asset_check_keys=None if is_whole else checks,
-        tags=tags_of(need.sight, need.reasons or {"checks": "The last run ended before they did."}),
+        tags=tags_of(need.sight, need.reasons or {"checks": "The last run ended before its checks did."}),
     )
 
 

@@ -56,7 +56,7 @@ class Recorder(ABC):
     def add_episode(self, episode: Mapping[str, Any], task: str | None = None, success: bool | None = None) -> None:
         """Adds a whole episode: an array for each key, with time on the first axis."""
         if self._steps:
-            raise RobodataError("A take is in progress. Call `end_episode` or `discard_episode` first.")
+            raise RobodataError("An episode is in progress. Call `end_episode` or `discard_episode` first.")
         arrays = {key: one if hasattr(one, "shape") else np.asarray(one) for key, one in _flattened(episode)}
         lengths = {key: array.shape[0] if array.shape else 0 for key, array in arrays.items()}
         if len(set(lengths.values())) != 1:
@@ -71,9 +71,9 @@ class Recorder(ABC):
 
     def end_episode(self, task: str | None = None, success: bool | None = None) -> None:
         if not isinstance(task or self._task, str | None):
-            raise RobodataError("`task` must be text. The take is still open.")
+            raise RobodataError("`task` must be text. The episode is still open.")
         if not self._steps:
-            raise RobodataError("The take has no steps. Call `add_step` first.")
+            raise RobodataError("The episode has no steps. Call `add_step` first.")
         try:
             for key in self._schema:
                 self._flush(key)
@@ -129,7 +129,9 @@ class Recorder(ABC):
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if not isinstance(key, str) or not re.fullmatch(r"[^./\\][^/\\]*(/[^./\\][^/\\]*)*", key):
-            raise RobodataError(f"{key!r} cannot be a key. Use text whose parts between slashes start with no dot.")
+            raise RobodataError(
+                f"{key!r} cannot be a key. Use text such as 'arm/qpos', where no name starts with a dot."
+            )
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}/")
         else:

@@ -24,7 +24,7 @@ from robodata_pipelines.storage.location import Entry, LocalLocation, Location, 
 MAX_FOLDER_DEPTH = 32
 _LEROBOT_INFO = "meta/info.json"
 _HDF5_MAGIC = b"\x89HDF"
-_NOT_UTF8 = "its name is not valid UTF-8, so no manifest can hold it. Rename it"
+_NOT_UTF8 = "its name is not valid UTF-8, so the dataset cannot record it. Rename it"
 _natural = natsort_keygen(alg=ns.IGNORECASE)
 
 

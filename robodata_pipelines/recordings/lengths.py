@@ -84,8 +84,8 @@ def align(streams: Streams, static: Collection[str], tolerance: int, vital: Coll
     if longest - shortest > tolerance and (not needed or high - low > tolerance):
         usual = next((key for key, count in rows.items() if count == steps), "the steps")
         remedy = (
-            "They seem to have rates of their own, and rows are paired by number. If they have clocks, set `align`; "
-            "else `drop` the key"
+            "They seem to have rates of their own, so they cannot be paired row by row. If their times are recorded, "
+            "set `align: true`. Otherwise `drop` the key"
         )
         if longest - shortest <= min(_FEW_ROWS, shortest):
             remedy = (

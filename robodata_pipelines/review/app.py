@@ -110,7 +110,9 @@ class _Routes:
             with self._shelf.open(given.get("dataset", "")) as board:
                 index = board.row(given.get("id", "")).index
             if index is None:
-                raise RobodataError("The dataset no longer has this episode. Keep it and build, and it is back.")
+                raise RobodataError(
+                    "The dataset no longer has this episode. To get it back, choose Keep and build again."
+                )
             with storage_faults():
                 content = make(board, index, given)
                 # Paths stay the same from one version to the next, so this may have been read from another.

@@ -60,7 +60,7 @@ class Home:
                 if not self.source.exists():
                     return f"Its source, {self.source}, is not there. Start again with --source and the recordings."
                 if _is_output(self.source):
-                    return f"{self.source} is an output, and its source is unknown. Start again with --source."
+                    return f"robodata made {self.source} from an unknown folder. Start again, and give it as --source."
                 self._target(self.file)
                 probe = self.folder / f".{uuid.uuid4().hex}.tmp"
                 probe.write_bytes(b"")

@@ -116,8 +116,11 @@ def _explain(error: ValidationError, layers: Sequence[Layer]) -> str:
         text = str(cause)
     elif problem["type"] == "missing":
         text = "a number is missing"
+    elif problem["type"] in ("too_short", "too_long"):
+        text = f"{problem['input']!r} has too {'few' if problem['type'] == 'too_short' else 'many'} values"
     elif problem["type"] in ("model_type", "dict_type"):
-        text = f"expected `key: value` pairs, not {problem['input']!r}"
+        switch = "true, false or " * (path in (("trim",), ("crop",), ("align",)))
+        text = f"expected {switch}`key: value` pairs, not {problem['input']!r}"
     else:
         text = f"{problem['msg'].replace('Input', 'the value')}, but it is {problem['input']!r}"
     layer = next((layer for layer in reversed(layers) if path in set(_paths(layer.values))), layers[-1])
@@ -135,6 +138,6 @@ def overridden(settings: DatasetSettings, layers: Sequence[Layer]) -> DatasetSet
 
 def restored(values: Mapping[str, Any], inherited: Iterable[KeyPath] | None) -> DatasetSettings:
     """Settings as a manifest stores them. Without `inherited`, all count as coming from `defaults`."""
-    settings = validate(DatasetSettings, [Layer("The manifest", values)])
+    settings = validate(DatasetSettings, [Layer("The settings in meta/robodata.json", values)])
     settings._inherited = frozenset(_paths(values) if inherited is None else inherited)
     return settings

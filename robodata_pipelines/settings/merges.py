@@ -38,7 +38,9 @@ class Wish:
         own = replace(layer, values={key: value for key, value in layer.values.items() if key != "path"})
         validate(DatasetSettings, [own])
         for key in (key for key in FOR_THE_WHOLE if key in own.values):
-            raise RobodataError(f"{own.where((key,))}: `{key}` holds for a whole merge. Move it out of the member.")
+            raise RobodataError(
+                f"{own.where((key,))}: `{key}` holds for a whole merge. Move it out of the member, to beside `from`."
+            )
         return cls(str(text), own)
 
 

@@ -322,7 +322,7 @@ class CropSettings(Options):
         if self.roi_mode == "manual" and not self.crop_params:
             raise ValueError("roi_mode 'manual' needs crop_params: for each camera, [top, left, height, width]")
         if self.roi_mode == "center_square" and self.crop_params:
-            raise ValueError("roi_mode 'center_square' derives the boxes. Remove crop_params, or use 'manual'")
+            raise ValueError("roi_mode 'center_square' takes no boxes. Remove crop_params, or use 'manual'")
         return self
 
 

@@ -77,6 +77,6 @@ class _Conformed(Wrapped):
         values = to_numpy(column, feature.shape, name)[..., self.orders.get(name, slice(None))]
         if self.task_numbers and task_columns({name: feature}):
             if not ((values >= 0) & (values < len(self.task_numbers))).all():
-                raise BadEpisodeError(f"'{name}' holds a number that is no task's. `drop` it")
+                raise BadEpisodeError(f"'{name}' holds a task number that its dataset does not list. `drop` it")
             values = np.array(self.task_numbers)[values.astype(np.int64)]
         return feature_column(exact_cast(values, feature.dtype, name), feature)

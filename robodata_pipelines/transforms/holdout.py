@@ -10,7 +10,9 @@ from robodata_pipelines.hashing import fingerprint
 def is_held_out(episode: Episode, fraction: float) -> bool:
     """A larger fraction holds out the same episodes, and more. Never change this: it would leak them into training."""
     if not episode.lineage.identity:
-        raise RobodataError("`holdout` tells episodes apart by their numbers, and these have none. Keep their action.")
+        raise RobodataError(
+            "`holdout` tells episodes apart by their recorded values, and these have none. Do not `drop` their action."
+        )
     return int(fingerprint("holdout", episode.lineage.take)[:12], 16) < fraction * 16**12
 
 

@@ -37,7 +37,7 @@ def verdict(**changes):
         ({"settings": DatasetSettings(fps=30, crop=False), "cropped": Output()}, (), ""),
         ({"converted": built("v2")}, (STATS, CROPPED), "dataset has changed"),
         ({"converted": built("")}, ASSETS, "not built"),
-        ({"converted": Output("v1")}, ASSETS, "not known to follow"),
+        ({"converted": Output("v1")}, ASSETS, "no record that it was built"),
         ({"converted": replace(built(), is_damaged=True)}, ASSETS, "lost"),
         ({"converted": replace(built(), has_pictures=False), "cropped": Output()}, (), ""),
         ({"cropped": Output()}, (CROPPED,), "not built"),

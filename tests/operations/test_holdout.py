@@ -56,8 +56,8 @@ def test_another_fraction_and_an_empty_side(raw, out):
     output = merge([raw], out, holdout=1e-9)
     assert ("takes none" in output.remarks, "Do not evaluate" in output.remarks) == (True, True)
     assert (len(output.lengths), output.result.holdout) == (10, None)
-    assert "side is empty" in merge([raw], out.with_name("other"), holdout=1e-9).remarks
-    with pytest.raises(RobodataError, match="training side is empty"):
+    assert "no episode is held out" in merge([raw], out.with_name("other"), holdout=1e-9).remarks
+    with pytest.raises(RobodataError, match="training set would be empty"):
         merge([raw], out, holdout=1 - 1e-9)
 
 

@@ -96,7 +96,7 @@ def test_members_that_differ_have_to_be_named_and_the_file_travels_alone(tmp_pat
         own = {"cameras": {"obs/cam": camera}, "features": {"action": {"from": keys}}, "depth_unit": "mm"}
         members.append({"path": tmp_path / name} | own)
     merged = merge(members, out)
-    with pytest.raises(RobodataError, match="`member`: 'left', 'right'"):
+    with pytest.raises(RobodataError, match=r"`member`.*: 'left', 'right'"):
         Preprocessor(out)
     export(out, tmp_path / "old", workers=0)
     (tmp_path / "checkpoint").mkdir()
@@ -118,7 +118,7 @@ def test_wrong_input_and_what_cannot_be_done_get_a_clear_error(raw, out, tmp_pat
     )
     convert(raw, config=tmp_path / "mine.yaml")
     observation = {key: values[0] for key, values in recorded.items()}
-    with pytest.raises(RobodataError, match="never run on a file's word"):
+    with pytest.raises(RobodataError, match="never runs code"):
         Preprocessor(out)(observation)
     prepare = Preprocessor(out, functions={"robot_filters:doubled": lambda rows: 2 * rows})
     assert np.allclose(prepare(observation)["observation.state"], 2 * recorded["obs/joints"][0])

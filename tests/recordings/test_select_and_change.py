@@ -154,7 +154,7 @@ def test_a_function_sees_whole_episodes_and_an_edit_rebuilds_only_tables(raw, ou
             convert(place, out, {"keep_missing": True}, config=config)
         (tmp_path / "0.h5").rename(raw / "0.h5")
     module.write_text("open(__file__ + '.ran', 'w').close()\ndef summed(rows):\n    return rows[1:]\n")
-    assert "code is never run" in verify(out, place, workers=0).warnings[0]
+    assert "never runs code" in verify(out, place, workers=0).warnings[0]
     (place / "dataset.yaml").write_text(config.read_text())
     with pytest.raises(RobodataError, match=r"line 1: `function` runs code.*robodata\.yaml or in --config"):
         convert(place, out)

@@ -156,3 +156,17 @@ def test_a_mistake_is_named(raw, content, message):
     (aloha(raw) / "dataset.yaml").write_bytes(content)
     with pytest.raises(RobodataError, match=message):
         inspect(raw, workers=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"trim": "maybe"}, "trim: expected true, false or `key: value` pairs, not 'maybe'."),
+        ({"where": {"operator": []}}, "where.operator: [] has too few values."),
+        ({"cameras": {"top": {"resize": [8, 8, 3]}}}, "[8, 8, 3] has too many values. A size is [height, width]"),
+    ],
+)
+def test_a_value_of_the_wrong_form_is_explained_in_plain_words(raw, settings, words):
+    with pytest.raises(RobodataError) as raised:
+        convert(raw, settings=settings)
+    assert words in str(raised.value)

@@ -59,7 +59,7 @@ class Stored:
             if size > limit:
                 raise BadEpisodeError(
                     f"'{self.path}' of shape {self.shape} has {size:,} {what}, beyond the limit of {limit:,}. "
-                    "If the file is not damaged, store it in smaller parts"
+                    "If the file is not damaged, store it in smaller arrays or chunks"
                 )
 
 

@@ -44,7 +44,7 @@ class Hdf5Container(Container):
                 # HDF5 heeds this flag of the superblock only when it opens the file itself.
                 if _SWMR_WRITER.match(self._bytes.read(12)):
                     raise HeldOpenError(
-                        "a SWMR writer has it open. If that writer crashed, run `h5clear -s` on the file"
+                        "a recorder has it open in SWMR mode. If that recorder crashed, run `h5clear -s` on the file"
                     )
                 self._file = h5py.File(self._bytes, "r", rdcc_nbytes=0)
             except BaseException:

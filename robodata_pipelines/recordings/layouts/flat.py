@@ -56,8 +56,8 @@ def split_arrays(recording: Opened, group: str, stored: dict[str, Stored]) -> Sp
         notices.append(f"The last {total - bounds.pop()[0]} rows are all zero, as if preallocated, and are left out.")
     if single := sum(stop - start == 1 for start, stop in bounds):
         notices.append(
-            f"Splitting {how} gives {single} episodes of one row. If they are none, choose other columns with "
-            "`split_on`, or set `split_on: none`."
+            f"Splitting {how} gives {single} episodes of one row. If those are no real episodes, choose other "
+            "columns with `split_on`, or set `split_on: none`."
         )
     cuts = [Cut(str(number), group, per_step, span) for number, span in enumerate(bounds)]
     left_out = {posixpath.join(group, key): _NOT_PER_STEP for key in arrays if key not in per_step}

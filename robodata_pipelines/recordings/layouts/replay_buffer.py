@@ -45,7 +45,7 @@ def split(recording: Opened) -> Split | None:
         notices.append(f"Rows after the last episode end belong to no episode, and are left out: {some(longer)}.")
         if len({array.rows for array in arrays.values()}) > 1:
             notices.append(
-                "Its arrays differ in length. Unless a take is being appended, check that their rows line up."
+                "Its arrays differ in length. Unless an episode is being appended, check that their rows line up."
             )
     most = max((array.rows for array in arrays.values()), default=0)
     cuts, start = [], 0

@@ -56,7 +56,7 @@ def _is_lost(stream: Stream, column: Column) -> bool:
 
 
 def _remark_on(stream: Stream, source: str) -> Remark | None:
-    advice = "and reads as zeros. If it is not meant to, copy it again."
+    advice = "and reads as zeros. If zeros are not meant, copy the recording again."
     if stream.has_no_chunk:
         return about(stream.key, warning("absent_chunks", f"has no chunk stored, {advice}", [source]))
     # Rewards and flags are zero in most chunks.

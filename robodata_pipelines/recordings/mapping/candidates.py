@@ -114,8 +114,8 @@ class Matching:
         for form in {one.form for one in fitting}:
             for column in (column for column in form.mapped.columns if column.name not in form.columns):
                 reason = (
-                    f"{spared[column.name]}, and no policy needs it. Naming it under `rename` makes it a must, and "
-                    "`force` looks again"
+                    f"{spared[column.name]}, and no policy needs it. To require it of every episode, name it under "
+                    "`rename`. If all episodes have it by now, build with `force`"
                 )
                 self.left_out[column.inputs[0].key] = Omission(reason)
         if fitting and decisions.setdefault(RULES, TODAYS_RULES) == FIRST_RULES:
@@ -186,13 +186,13 @@ class Matching:
             lesser = [text for column, text in found if column.name in fixed]
             if grave:
                 reasons[form] = (
-                    f"{some(grave, 3)}. Record it again, `exclude` it, or even them out with `rename`, `drop`, "
-                    "`dtype` or `resize`"
+                    f"{some(grave, 3)}. Record it again, `exclude` it, or make the episodes alike with `rename`, "
+                    "`drop`, `dtype` or `resize`"
                 )
             elif lesser:
                 reasons[form] = (
-                    f"{some(lesser, 3)}. No policy needs that, but it is published. `drop` it, or use `force`, to "
-                    "take this episode in"
+                    f"{some(lesser, 3)}. No policy needs that feature, but the dataset already has it. To include this "
+                    "episode, `drop` the feature, or build with `force`"
                 )
             else:
                 uneven |= {

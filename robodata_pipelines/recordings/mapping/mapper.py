@@ -321,7 +321,7 @@ class Mapper:
         elif role in ("next", "extra") and not name:
             why = "it shows the next step" if role == "next" else "it is not among the observations"
             self._mapped.left_out[key] = Omission(
-                f"{why}, and lerobot feeds every camera to the policy. `rename` keeps it"
+                f"{why}, and lerobot feeds every camera to the policy. To keep it, name it under `rename`"
             )
         else:
             check_size(picture.height, picture.width)
@@ -347,10 +347,10 @@ class Mapper:
             name = name or roles.depth_name(stream.short_key)
             name = name if name not in self._columns else roles.full_name(key, "observation")
             if stream.dtype == "float64":
-                text = "is rounded to float32, as lerobot delivers it. `kinds: numeric` keeps it all."
+                text = "is rounded to float32, as lerobot delivers it. To keep float64, make it numeric under `kinds`."
                 self._notice_on(key, "depth_rounded", text, name)
             if not unit:
-                text = "is depth in a unit that is not stored. `depth_unit` can say m or mm."
+                text = "is depth in a unit that is not stored. Set `depth_unit` to m or mm."
                 self._notice_on(key, "no_depth_unit", text, name)
             self._add(Column(name, "depth", inputs, (*size, 1), "float32", how, unit=unit))
             return

@@ -59,7 +59,7 @@ def select(
     marks = {one.facts.success for one in sifted}
     unmarked = {one.source for one in sifted if one.facts.success is None and not one.problem}
     if marks == {None} and settings.is_shared("only_successful"):
-        text = "It does not say whether it succeeded, and nor does any other of its member. `only_successful` keeps it."
+        text = "No episode from its source says whether it succeeded, so `only_successful` keeps it."
         remarks.append(warning("success_unknown", text, sorted(unmarked, key=natural)))
     elif marks == {None}:
         raise RobodataError("`only_successful` is set, but the recordings do not say which succeeded. Use `exclude`.")

@@ -101,7 +101,7 @@ class Change:
             try:
                 turned = _written(_rotations(rows[:, start:stop], turn.to), turn.source)
             except ValueError:
-                raise RobodataError(f"'{name}' holds values that are near no rotation as {turn.to}.") from None
+                raise RobodataError(f"'{name}' holds values that are far from any {turn.to} rotation.") from None
             rows = np.hstack([rows[:, :start], turned, rows[:, stop:]])
         return np.asarray((rows.reshape(len(rows), *self.source) - (self.offset or 0)) / (self.scale or 1))
 

@@ -48,7 +48,7 @@ def replaced(order: EpisodeOrder, made: Mapping[str, EpisodeRecord]) -> Iterator
         if any(part.recipe in recipes and (part.recipe, part.digest) not in old for part in new.parts.values()):
             if new.signature == seat.old.signature and not seat.old.reading:
                 yield warning(
-                    "corrected", "What was published differed from the source, and is now corrected.", [new.source]
+                    "corrected", "An earlier build stored it wrongly. It now matches its source.", [new.source]
                 )
             else:
                 yield notice("replaced", "The source has changed, so the published episode is replaced.", [new.source])

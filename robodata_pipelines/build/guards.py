@@ -54,7 +54,7 @@ def refuse_other_source(order: EpisodeOrder, before: str, now: str, operation: s
     lost = order.vanished + [seat.old.source for seat in published if seat.old and (seat.is_retake or not is_known)]
     if lost and (before or not is_known):
         raise RobodataError(
-            f"The output was built from {before or 'other recordings'}, and {now} lacks what was published as "
+            f"The output was built from {before or 'other recordings'}. {now} lacks its episodes "
             f"{some(lost, 3)}. Nothing was changed. {_REMEDIES[operation]}"
         )
 
@@ -156,9 +156,10 @@ class Keeper:
             return True
         if lost and not allow_removal:
             raise fault_of(remarks)(
-                f"{some((old.source for old in lost), 3)} cannot be read now, and cannot stay as published, because "
-                "the features or settings have changed or its files are damaged. Nothing was changed. Restore the "
-                "recordings or the settings, or run once with `allow_removal` (--allow-removal) to remove them. "
+                f"{some((old.source for old in lost), 3)} cannot be read now. The earlier copy cannot stay as "
+                "published either, because the features or settings have changed, or its files are damaged. Nothing "
+                "was changed. Restore the recordings or the settings, or remove it with `allow_removal` "
+                "(--allow-removal). "
                 f"{reasons(remarks)}"
             )
         return False

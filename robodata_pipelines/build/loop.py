@@ -172,8 +172,9 @@ class _Build:
         run, remarks = self.run, list(offer.remarks)
         if offer.settings.keep_missing and not run.allow_removal and self.store.current() and not self.previous:
             raise RobodataError(
-                f"Without its manifest, {self.store.location} can be built only from the recordings that are present, "
-                "and archived episodes would be lost. Copy it away first, then run with `allow_removal`."
+                f"{self.store.location} has lost meta/robodata.json, its record of the episodes. A build would keep "
+                "only those whose recordings are present, and archived episodes would be lost. Copy the dataset away "
+                "first, then run with `allow_removal`."
             )
         if not offer.episodes:
             return self._nothing_ready(remarks)

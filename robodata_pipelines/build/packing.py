@@ -192,6 +192,6 @@ class CopyTask:
 
 def _changed(file: Location) -> StorageError:
     return StorageError(
-        f"{file} is damaged, or changed while it was copied. If robodata built it, build that dataset again with "
-        "`force`. Then run again with `force`."
+        f"{file} is damaged, or changed while it was copied. If robodata made it, first rebuild its dataset with "
+        "`force`. Then run this command again with `force`."
     )

@@ -97,7 +97,7 @@ def with_records(remarks: Sequence[Remark], blueprint: Blueprint) -> list[Remark
     records, info = blueprint.records, blueprint.info
     held = {record.source for record in records}
     remarks = [
-        replace(one, text=f"{one.text}. What was published of it stays")
+        replace(one, text=f"{one.text}. The dataset keeps its earlier copy")
         if one.level == Level.SET_ASIDE and one.episodes[0] in held
         else one
         for one in remarks

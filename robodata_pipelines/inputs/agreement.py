@@ -91,7 +91,7 @@ def _differences(name: str, features: Features) -> Iterator[str]:
         )
         yield from differing("has channels:", lambda one: one.shape[2:] and one.shape[2], no_setting)
         yield from differing("is stored as", lambda one: one.dtype, f"`cameras: {{{name}: {{storage: video}}}}`")
-        remedy = f"If one is only declared wrongly, set its `depth_unit`. Otherwise `drop: [{name}]`"
+        remedy = f"If a member only declares the wrong unit, set its `depth_unit`. Otherwise `drop: [{name}]`"
         yield from differing(
             "has the unit", lambda one: one.info.get("depth_unit", "unknown") if one.is_depth else None, remedy
         )

@@ -136,7 +136,7 @@ def _apply(plan: Plan, settings: DatasetSettings, gists: dict[str, _Gist | Failu
             f"`trim` cut {counted(start + end, 'idle frame')} of {before:,} ({(start + end) / before:.0%}, "
             f"{float((start + end) / plan.fps):,.1f} s): {start:,} from the starts and {end:,} from the ends."
         )
-        plan.remarks.append(notice("trimmed", text))
+        plan.remarks.append(notice("trimmed", text if start + end else "`trim` found no idle frames to cut."))
         if end and (outcomes := [one.name for one in plan.columns if roles.outcome(one.inputs[0].key)]):
             text = f"`trim` cuts the last steps, and with them what {', '.join(outcomes)} hold there."
             plan.remarks.append(warning("outcomes_dropped", text, features=outcomes))

@@ -54,14 +54,14 @@ from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW, Review
-from robodata_pipelines.settings.files import SETTINGS_FILES
+from robodata_pipelines.settings.files import SCHEMA_FILES, SETTINGS_FILES
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import SHAPING, SIZE_CAPS, DatasetSettings
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_litter
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, release_residents
 
-_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, PREPARATION, REVIEW, *SETTINGS_FILES)
+_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, PREPARATION, REVIEW, *SETTINGS_FILES, *SCHEMA_FILES.values())
 _NOT_SIDE_FILES = ("data/", "videos/", "images/", EPISODES, EPISODE_LISTS, ".cache/", ".git/")
 _NOT_IN_FORMAT_1 = {
     *SHAPING,
@@ -252,7 +252,7 @@ class DatasetInput(Input):
             text = f"{MODALITY} is left out, because the settings rearrange {some(sorted(relaid))}. Set `modality`."
             plan.remarks.append(warning("side_files", text))
         if task_columns(features) and list(dataset.task_texts) != list(range(len(set(dataset.tasks)))):
-            text = "holds numbers of tasks, which have gaps or twins and are numbered anew. Check it, or `drop` it."
+            text = "holds task numbers. The tasks had gaps or duplicates, and were renumbered. Check it, or `drop` it."
             plan.remarks += [about(name, warning("task_numbers", text)) for name in task_columns(features)]
         if not is_same and not settings.is_member and (side := sorted(extras.files)):
             text = f"Copied unchanged, and so describing the source rather than the output: {some(side)}."
@@ -324,9 +324,7 @@ class DatasetInput(Input):
                 sides = {"video.height": column.shape[0], "video.width": column.shape[1]}
                 info = {key: sides.get(key, value) for key, value in feature.info.items()}
                 feature = replace(feature, shape=column.shape, names=PICTURE_AXES, info=info)
-                text = (
-                    "had no axis names, or another size than its pictures, on which training crashes. That is mended."
-                )
+                text = "had no axis names or a wrong size in info.json, which crashes training. That is mended."
                 plan.remarks.append(about(name, warning("mended", text, features=[name])))
             features[name] = (
                 replace(feature, info=feature.info | {"depth_unit": column.unit}) if column.unit else feature

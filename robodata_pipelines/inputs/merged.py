@@ -212,9 +212,9 @@ def _check_places(offers: Mapping[str, Offer]) -> None:
                 first, order = seen.setdefault((name, key, frozenset(joints)), (member, joints))
                 if order != joints:
                     raise RobodataError(
-                        f"The `{key}` of '{name}' is for all members and goes by place, but {first} has the joints "
-                        f"{list(order)}, and {member} has {list(joints)}. Give each member its own, or put the joints "
-                        'in one order with `from: "KEY[JOINT,JOINT,...]"`.'
+                        f"The `{key}` of '{name}' is set for all members, and depends on the order of the joints. "
+                        f"But {first} has {list(order)}, and {member} has {list(joints)}. Give each member its own, or "
+                        'put the joints in one order with `from: "KEY[JOINT,JOINT,...]"`.'
                     )
 
 

@@ -49,8 +49,8 @@ def apply_review(plan: Plan, review: Review, keeps_missing: bool) -> Reviewed:
             plan.remarks.append(remark("unused_entry", f"{text} Write its source as `robodata inspect` lists it."))
         elif identities.get(name) or (name not in identities and name in recordings):
             text = (
-                f"It has other actions than when {decision.file} decided on it, so that decision is not applied. If it "
-                "was recorded again, delete the entry. If the settings cut or map it otherwise now, decide again."
+                f"Its actions have changed since the decision in {decision.file}, so that is not applied. If you "
+                "recorded it again, delete the entry. If you changed its settings, review it again."
             )
             plan.remarks.append(remark("decision_lapsed", text, [name]))
     return Reviewed(tuple(dropped), tuple(corrected))

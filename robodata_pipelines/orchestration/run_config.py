@@ -22,7 +22,7 @@ class ExportConfig(dg.Config):
 class _Overriding(dg.Config):
     """Options that lie over one section of the settings files."""
 
-    reset: bool = Field(default=False, description="End the options of an earlier run, and follow the settings files.")
+    reset: bool = Field(default=False, description="Forget an earlier run's options, and follow the settings files.")
 
     def overrides(self) -> Overrides:
         values = self.model_dump(exclude={"force", "reset"}, exclude_none=True)
@@ -36,7 +36,9 @@ class StatsConfig(_Overriding):
     force: bool = Field(default=False, description="Sample the pictures of all episodes, not only of new ones.")
     features: list[str] | None = Field(default=None, description="Recompute only these features, such as [action].")
     video_frames_per_episode: int | None = Field(default=None, description="Frames sampled from each episode.")
-    quantiles: str | None = Field(default=None, description="'exact', or 'lerobot' for those of lerobot 0.4.4.")
+    quantiles: str | None = Field(
+        default=None, description="'merged', 'exact', or 'lerobot' for those of lerobot 0.4.4."
+    )
 
 
 class CropConfig(_Overriding):

@@ -55,8 +55,8 @@ class BucketStore(Store):
     def __init__(self, location: Location) -> None:
         if not isinstance(location, RemoteLocation) or location.protocol != "s3":
             raise RobodataError(
-                f"Cannot publish to {location}: that needs a conditional put, which robodata has for s3:// only. "
-                "Write to a disk or to an S3-compatible server."
+                f"Cannot publish to {location}: robodata can publish safely only to a disk or an s3:// URL. "
+                "Choose one of those."
             )
         self.location = location
         self._begin()

@@ -110,7 +110,7 @@ class ClusterWorkers(Workers):
             ):
                 stuck = some((tasks[number].subject for number in running.values()), 3)
                 raise self._lost(
-                    f"has stalled on {stuck}. Restart its workers; a build without it sets a damaged file aside"
+                    f"has stalled on {stuck}. Restart its workers. If a file is damaged, a local build sets it aside"
                 )
             for future in done:
                 number = running.pop(future)

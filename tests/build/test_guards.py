@@ -76,7 +76,7 @@ def test_a_moved_folder_is_the_same_source(days, out, tmp_path):
 
 def test_a_crop_of_another_dataset_needs_force(days, out, tmp_path):
     other, small = convert(days[1], tmp_path / "other").root, crop(out).root
-    with pytest.raises(RobodataError, match=r"lacks what was published.*`force`"):
+    with pytest.raises(RobodataError, match=r"lacks its episodes.*`force`"):
         crop(other, small)
     assert crop(other, small, force=True)["action"][0, 0] == 1000
 

@@ -216,7 +216,7 @@ def test_a_published_episode_whose_source_breaks_stays(raw):
     add_aloha(raw, 3)
     output = convert(raw)
     assert output.holds([*THREE, (3, 6)])
-    assert "stays" in output.result.rejected[0].reason
+    assert "keeps its earlier copy" in output.result.rejected[0].reason
 
 
 def test_a_flood_of_other_episodes_does_not_evict_the_published_ones(raw):

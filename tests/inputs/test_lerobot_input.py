@@ -115,3 +115,8 @@ def test_cameras_can_be_exchanged_and_a_source_stays(source, out):
     output = convert(source[1], out, settings, fps=None)
     assert (output.numbers(WRIST)[0], output.numbers(TOP)[0]) == (0, 500)
     assert np.array_equal(output["action"], output["observation.state"])
+
+
+def test_an_editors_schema_in_the_source_is_not_copied(foreign, tmp_path):
+    (foreign / "dataset.schema.json").write_text("{}")
+    assert not (convert(foreign, tmp_path / "copy").root / "dataset.schema.json").exists()

@@ -253,7 +253,7 @@ def test_one_list_for_two_orders_of_joints_is_refused(tmp_path, out):
         for number, name in enumerate(("wxyz", "wzyx"))
     ]
     for setting in ({"scale": [1, 1, 1, 0.01]}, {"names": list("abcd")}):
-        with pytest.raises(RobodataError, match="goes by place"):
+        with pytest.raises(RobodataError, match="depends on the order"):
             merge(both, out, {"features": {"action": setting}})
     output = merge(both, out, {"features": {"action": {"from": "action[w,x,y,z]", "scale": [1, 1, 1, 0.5]}}})
     assert np.allclose(output["action"][5:, 3], vectors(1, 5)[:, 1] / 2)

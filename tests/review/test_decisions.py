@@ -65,7 +65,7 @@ def test_a_rename_keeps_a_decision_and_a_retake_starts_afresh(raw, out, settings
     (raw / "episode_0.hdf5").rename(raw / "moved.hdf5")
     add_aloha(raw, 7, name="episode_1.hdf5")
     found, remarks = numbers()
-    assert (found, "episode_1.hdf5: It has other actions" in remarks) == ([2, 7], True)
+    assert (found, "episode_1.hdf5: Its actions have changed" in remarks) == ([2, 7], True)
 
 
 def test_dropping_a_duplicate_keeps_its_twin_also_when_the_duplicate_is_deleted(raw, out):
@@ -199,7 +199,9 @@ def test_no_drop_passes_to_a_replay_and_none_ends_in_silence(raw, out):
     add_aloha(raw, 9, 7, action=vectors(1, 7))
     (raw / "episode_1.hdf5").unlink()
     assert convert(raw).lengths == [5, 7]
-    assert "episode_0.hdf5: It has other actions" in convert(raw, out.with_name("cut"), {"episode_length": 3}).remarks
+    assert (
+        "episode_0.hdf5: Its actions have changed" in convert(raw, out.with_name("cut"), {"episode_length": 3}).remarks
+    )
     (raw / "review.yaml").unlink()
     assert "episode_0.hdf5: A review had dropped it" in convert(raw).remarks
     decide(out, "episode_0.hdf5", "episode_2.hdf5", "episode_9.hdf5", decision="drop")

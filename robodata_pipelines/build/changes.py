@@ -39,7 +39,7 @@ def _values(settings: DatasetSettings, ignored: set[str]) -> dict[str, Any]:
 
 def replaced(order: EpisodeOrder, made: Mapping[str, EpisodeRecord]) -> Iterator[Remark]:
     for seat in order.seats:
-        if not (seat.old and seat.episode and (new := made.get(seat.episode.source))):
+        if not (seat.old and seat.episode and (new := made.get(seat.episode.source))) or new is seat.old:
             continue
         if new.lineage.trimmed != seat.old.lineage.trimmed and new.signature == seat.old.signature:
             continue

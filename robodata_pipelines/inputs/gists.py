@@ -79,6 +79,7 @@ def with_gists(
     is_reviewed: bool = False,
 ) -> None:
     """Gives the plan's episodes their identities where those could not be told later, and trims them."""
+    needs_identity = settings.is_member or is_reviewed
     tasks: dict[str, _GistTask] = {}
     keys: dict[str, str] = {}
     signals: dict[int, tuple[list[Column], str, bool]] = {}
@@ -92,7 +93,7 @@ def with_gists(
                 _is_altered(episode, columns),
             )
         columns, recipe, is_altered = signals[id(episode.columns)]
-        if not (trim or ((is_altered or settings.is_member or is_reviewed) and not raw.identity)):
+        if not (trim or ((is_altered or needs_identity) and not raw.identity)):
             continue
         if trim and not columns:
             raise RobodataError("`trim` needs an action or a state to see motion in. Define one under `features`.")

@@ -25,6 +25,7 @@ from robodata_pipelines.inputs.mapped import (
     recipes_of,
 )
 from robodata_pipelines.inputs.reviewed import apply_review
+from robodata_pipelines.inputs.survey_note import read_memo, write_memo
 from robodata_pipelines.published import format1
 from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.recordings.discovery import Listing, look_again
@@ -33,7 +34,6 @@ from robodata_pipelines.recordings.mapping.candidates import BY_ROW, Matching
 from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Decisions, Sampler
-from robodata_pipelines.recordings.model import Contents
 from robodata_pipelines.recordings.settling import INCOMPLETE, settle, watch_chunks
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey, survey
@@ -119,11 +119,9 @@ class RecordingsInput(Input):
         listing = self.listing.without_timed() if self._by_row else self.listing
         if precedent.cache is None:
             return survey(listing, self.settings, workers, None, self._by_row)
-        file, note = precedent.cache / "survey.json", precedent.cache / INCOMPLETE
-        memo = None if precedent.force else load(file.read_if_present(), dict[str, Contents])
+        memo, note = {} if precedent.force else read_memo(precedent.cache), precedent.cache / INCOMPLETE
         found = survey(listing, self.settings, workers, memo, self._by_row)
-        if found.memo.keys() != (memo or {}).keys():
-            file.write_bytes(dump(found.memo, dict[str, Contents]))
+        write_memo(precedent.cache, found.memo, memo)
         before = load(note.read_if_present(), dict[str, float]) or {}
         found, first_seen = watch_chunks(found, before)
         if first_seen != before:

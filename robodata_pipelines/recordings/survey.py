@@ -56,29 +56,23 @@ def survey(
     for path, entry in listing.files.items():
         if video := SIDE_VIDEO.search(path):
             videos[path[: video.start()]][path] = entry
+    has_json = any(path.endswith(".json") for path in listing.files)
     neighbours = Counter(posixpath.dirname(recording.path) for recording in listing.recordings)
     narrowed = {id(one): one.only(*_SURVEYED, "rename", "features") for one in (settings, *settings._folders.values())}
     if by_row:
         narrowed = {key: one if one.align else one.model_copy(update={"align": False}) for key, one in narrowed.items()}
     marks = {
-        id(one): [one.given("fps"), named_keys(one), one.model_dump(mode="json", include={*_SURVEYED})]
+        id(one): fingerprint(one.given("fps"), named_keys(one), one.model_dump(mode="json", include={*_SURVEYED}))
         for one in narrowed.values()
     }
     for recording in listing.recordings:
         folder, own = posixpath.dirname(recording.path), narrowed[id(settings.at(recording.path))]
-        files = {path: listing.files[path] for path in sidecar_paths(recording.path) if path in listing.files}
+        sidecars = sidecar_paths(recording.path) if has_json else ()
+        files = {path: listing.files[path] for path in sidecars if path in listing.files}
         files |= videos[folder] if neighbours[folder] == 1 else {}
         files |= listing.footage(recording.path)
         chunks = (listing.folder / recording.path).walk() if recording.kind == "zarr" else {}
-        sized = replace(recording, size=recording.size + sum(entry.size + _FILE_BYTES for entry in chunks.values()))
         shares_videos = neighbours[folder] > 1 and bool(videos[folder])
-        task = _SurveyTask(
-            sized,
-            Listing(listing.folder, [recording], files),
-            own,
-            shares_videos,
-            None if by_row else listing.videos.get(recording.path, []),
-        )
         signatures = [{path: entry.signature for path, entry in group.items()} for group in (files, chunks)]
         key = fingerprint(
             release(),
@@ -91,7 +85,12 @@ def survey(
         )
         keys[recording.path], known = key, (memo or {}).get(key)
         found.contents[recording.path] = known or Contents()
-        tasks += [] if known else [task]
+        if not known:
+            size = recording.size + sum(entry.size + _FILE_BYTES for entry in chunks.values())
+            alone, beside = Listing(listing.folder, [recording], files), listing.videos.get(recording.path, [])
+            tasks.append(
+                _SurveyTask(replace(recording, size=size), alone, own, shares_videos, None if by_row else beside)
+            )
     for task, outcome in zip(tasks, workers.local.map(tasks), strict=True):
         if isinstance(outcome, Failure):
             outcome = Contents(problem=outcome.reason, was_interrupted=outcome.kind == INTERRUPTED)

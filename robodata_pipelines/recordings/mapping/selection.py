@@ -37,7 +37,7 @@ def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: boo
     if patterns := _naming("tasks", episode, settings):
         tied = [one for one in patterns if specificity(one) == max(map(specificity, patterns))]
         return own.tasks[tied[0] if len(tied) == 1 else min(tied, key=list(own.tasks).index)]
-    return None if by_name_only or (own.inherited("task") and episode.facts.tasks) else own.task
+    return None if by_name_only or (episode.facts.tasks and own.inherited("task")) else own.task
 
 
 def select(

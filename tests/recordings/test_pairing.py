@@ -254,6 +254,14 @@ def test_an_ambiguous_csv_is_refused(tmp_path, text, message):
         columns_in(locate(tmp_path / "top.csv"))
 
 
+def test_a_row_of_units_below_the_headings(tmp_path):
+    for units, heading in (("-,", "time"), ("#,[ms]", "time [ms]")):
+        (tmp_path / "top.csv").write_text(f"frame,time\n{units}\n0,5\n1,38\n")
+        assert {key: one.tolist() for key, one in columns_in(locate(tmp_path / "top.csv")).items()} == {
+            heading: [5, 38]
+        }
+
+
 def test_the_samples_with_clocks_of_their_own(samples, raw, out):
     output = convert(samples / "own-clocks-hdf5", out, {"align": {"max_age": 1}})
     assert output.lengths == [1200]

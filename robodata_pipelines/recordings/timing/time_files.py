@@ -24,6 +24,7 @@ _DATE = re.compile(
 )
 _COUNTER = re.compile(r"(frame|row|image)?[_ ]?(s|index|idx|id|num(ber)?|no|#)?|i|n|seq", re.IGNORECASE)
 _TIME = re.compile(r"time|stamp|clock|(^|[_ (\[])(t|ts|[num]?s|secs?|seconds)[)\]]?$", re.IGNORECASE)
+_UNIT = re.compile(r"[(\[]?(-*|#|[num]?s|secs?|seconds)[)\]]?", re.IGNORECASE)
 
 
 def columns_in(file: Location) -> dict[str, Array]:
@@ -71,7 +72,7 @@ def _parquet(content: bytes) -> dict[str, Sequence[Any]]:
 
 
 def _csv(content: bytes) -> dict[str, Sequence[Any]]:
-    """The headings are the last row before the first that starts with a number. A title may stand above them."""
+    """The headings are the last row before the first that starts with a number. A title may stand above, and units below."""
     lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip(' \t,;|"')]
     separator = next((sign for sign in "\t;|," if lines and sign in lines[-1]), ",")
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
@@ -83,6 +84,9 @@ def _csv(content: bytes) -> dict[str, Sequence[Any]]:
     headings = (
         [cell.lstrip("# ") for cell in rows[first - 1]] if first and len(rows[first - 1]) >= width else [""] * width
     )
+    if first > 1 and len(rows[first - 2]) >= width and all(map(_UNIT.fullmatch, headings)):
+        pairs = zip(rows[first - 2], headings, strict=False)
+        headings = [f"{name} {unit}" if _TIME.search(unit) else name for name, unit in pairs]
     if separator == "," and width > 1 and not any(headings):
         raise ValueError(
             "its commas may separate columns or decimals. Give the columns headings, or use a decimal point"

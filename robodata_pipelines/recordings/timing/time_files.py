@@ -72,7 +72,7 @@ def _parquet(content: bytes) -> dict[str, Sequence[Any]]:
 
 
 def _csv(content: bytes) -> dict[str, Sequence[Any]]:
-    """The headings are the last row before the first that starts with a number. A title may stand above, and units below."""
+    """The headings come before the first row with a number. A title may stand above them, and units below."""
     lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip(' \t,;|"')]
     separator = next((sign for sign in "\t;|," if lines and sign in lines[-1]), ",")
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]

@@ -17,6 +17,7 @@ _HEIGHT, _WIDTH, _TABLE, _LINK, _HAND = 480, 640, 380, 215, 62
 _BAD_TAKE = 2
 _SHOULDER = np.array([110.0, 300.0])
 _BLOCKS: tuple[Colour, ...] = ((226, 68, 59), (52, 131, 235), (245, 176, 37), (150, 88, 214))
+_NAMES = "{names: [shoulder, elbow, wrist, gripper]}"
 _STEEL, _ORANGE, _DARK = (226, 229, 235), (244, 128, 36), (52, 57, 70)
 
 
@@ -53,8 +54,7 @@ def _record_aloha(folder: Path, rng: np.random.Generator, numbers: range, idle_s
                 recorder.add_step({"observations": observations, "action": after.joints})
                 before, now = now, after
             recorder.end_episode(success=True)
-    names = "{names: [shoulder, elbow, wrist, gripper]}"
-    (folder / "dataset.yaml").write_text(f"features:\n  action: {names}\n  observation.state: {names}\n", "utf-8")
+    (folder / "dataset.yaml").write_text(f"features:\n  action: {_NAMES}\n  observation.state: {_NAMES}\n", "utf-8")
 
 
 def record_demo(raw: Path) -> None:
@@ -71,6 +71,7 @@ def record_demo(raw: Path) -> None:
                 buffer.add_step({"img": _shrunk(now.picture, (256, 192)), "state": state, "action": after.joints})
                 now = after
             buffer.end_episode()
+    (raw / "move_block/dataset.yaml").write_text(f"features:\n  action: {_NAMES}\n", "utf-8")
 
 
 def _take(rng: np.random.Generator, colour: Colour, steps: int) -> Iterator[_Moment]:

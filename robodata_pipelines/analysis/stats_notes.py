@@ -1,22 +1,22 @@
 """Keeps what was measured of each full run of episodes, so that an append measures only the last one."""
 
 import io
-import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Self
 
 import numpy as np
 
 from robodata_pipelines.dataset.table_stats import Moments, Portion
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.published.records import FileRecord
 from robodata_pipelines.release import release
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import Store
 
 _MOMENTS = len(fields(Moments))
+_DIGEST_BYTES = Hasher().digest_size
+"""A note is the digest of an npz file, and then that file."""
 
 
 @dataclass
@@ -34,17 +34,17 @@ class StatsNotes:
         return cls(store.cache / "stats", {path: file.checksum for path, file in files.items()}, afresh)
 
     def _name(self, key: object) -> str:
-        self._used.add(name := f"{fingerprint(release(), key)}.npz")
+        self._used.add(name := f"{fingerprint(release(), key)}.note")
         return name
 
     def read(self, key: object) -> dict[str, Portion]:
         """By feature. Empty if the note is absent or damaged."""
         name = self._name(key)
         content = (self.folder / name).read_if_present() if self.folder and not self.afresh else None
-        with suppress(zipfile.BadZipFile, ValueError, KeyError, EOFError, NotImplementedError, RuntimeError):
-            note = np.load(io.BytesIO(content or b""))
-            return {feature: _portion(note, number) for number, feature in enumerate(note["features"].tolist())}
-        return {}
+        if not content or Hasher(packed := content[_DIGEST_BYTES:]).digest() != content[:_DIGEST_BYTES]:
+            return {}
+        note = np.load(io.BytesIO(packed))
+        return {feature: _portion(note, number) for number, feature in enumerate(note["features"].tolist())}
 
     def write(self, key: object, portions: Mapping[str, Portion]) -> None:
         if self.folder is None:
@@ -54,8 +54,8 @@ class StatsNotes:
             arrays[f"episodes{number}"] = np.concatenate([list(vars(one.moments).values()), one.levels])
             arrays |= {f"points{number}": one.points, f"weights{number}": one.weights}
             arrays[f"sampled{number}"] = np.array(one.sampled_rows)
-        with (self.folder / self._name(key)).writing() as path, path.open("wb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
+        np.savez(packed := io.BytesIO(), **arrays)  # type: ignore[arg-type]
+        (self.folder / self._name(key)).write_bytes(Hasher(packed.getbuffer()).digest() + packed.getvalue())
 
     def tidy(self) -> None:
         """Removes the notes that were not asked for."""

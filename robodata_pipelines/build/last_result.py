@@ -6,11 +6,15 @@ from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.published.records import dump, load
 from robodata_pipelines.release import release
-from robodata_pipelines.remarks import Remark, render
+from robodata_pipelines.remarks import Level, Remark, render
 from robodata_pipelines.storage.store import Store
 
 _NOTE = "last-result.json"
-_OF_ONE_RUN = ("settings_changed", "replaced", "corrected", "repaired", "undropped", "not_pruned", "not_trimmed")
+_OF_ONE_RUN = (
+    *("settings_changed", "replaced", "corrected", "repaired", "undropped", "not_pruned", "not_trimmed"),
+    *("not_finite", "relative_actions", "merged_quantiles", "sampled_quantiles"),
+)
+"""A build that has nothing to write, and so measures nothing, makes none of these remarks."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,6 @@ class LastResult:
         """Not if an episode is left over, since time or another try can change that."""
         is_held = any(one.kind == "held_open" for one in result._remarks)
         if self.mark and not (result.rejected or result.waiting or is_held):
-            remarks = [one for one in result._remarks if one.kind not in _OF_ONE_RUN]
+            remarks = [one for one in result._remarks if one.kind not in _OF_ONE_RUN or one.level == Level.FINDING]
             again = replace(result, status="skipped", converted=0, converted_frames=0, reused=result.episodes, moved=[])
             (self.store.cache / _NOTE).write_bytes(dump(_Note(self._key(), render(again, []), remarks)))

@@ -72,7 +72,10 @@ class FolderInput(Input):
             [(one.path, one.signature) for one in listing.recordings],
             [{path: entry.signature for path, entry in files.items()} for files in (listing.files, *chunks)],
             [str(self.location), listing.folder.resolved(), listing.refused],
-            [settings.model_dump(mode="json", exclude_unset=True), sorted(settings._inherited), digests_of(settings)],
+            # As text, since the order of globs matters.
+            [settings.model_dump_json(exclude_unset=True), sorted(settings._inherited), digests_of(settings)],
+            # These also lie over the files in subfolders, so they count even where they repeat the folder's own.
+            [repr(layer.values) for layer in settings._above],
         )
 
     @property

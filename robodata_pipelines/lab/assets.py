@@ -9,6 +9,8 @@ from robodata_pipelines.settings.options import DatasetSettings
 RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
 MERGED, EXPORTED = "merged_dataset", "exported_dataset"
 _LATER = {STATS: ("stats",), CROPPED: ("crop", "codec", "quality")}
+_ORDERED = ("cameras", "kinds", "rename")
+"""Of two globs that are equally specific, the later one wins."""
 
 
 def settings_of(asset: str, settings: DatasetSettings) -> dict[str, Any]:
@@ -25,6 +27,6 @@ def marks_of(asset: str, settings: DatasetSettings) -> dict[str, str]:
     """A fingerprint of each of those settings. In a conversion, one from `defaults` binds less, and so differs."""
     functions = [one.function for one in settings.features.values() if one.function and asset not in _LATER]
     return {name: Function.find(name).digest[:16] for name in functions} | {
-        key: fingerprint(value, asset not in _LATER and settings.inherited(key))[:16]
+        key: fingerprint(str(value) if key in _ORDERED else value, asset not in _LATER and settings.inherited(key))[:16]
         for key, value in settings_of(asset, settings).items()
     }

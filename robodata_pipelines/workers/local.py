@@ -91,15 +91,21 @@ class LocalWorkers(Workers):
                     future.set_exception(error)
                 running[future] = lane, numbers, time.monotonic()
 
+        def start_idle() -> None:
+            # Lanes with tasks of their own go first, so that no other takes those away.
+            for lane in sorted({*range(lanes)} - {one[0] for one in running.values()}, key=lambda n: not queues[n]):
+                start(lane)
+
         # loky replaces a worker that has grown by 300 MB, as one holding a large chunk has, and warns of it.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
-        for lane in range(lanes):
-            start(lane)
+        start_idle()
         while running:
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
                 lane, numbers, started = running.pop(future)
                 if not isinstance(error := future.exception(), BrokenExecutor):
                     results = future.result()
+                    queues[lane].extendleft(reversed(numbers[len(results) :]))
+                    del numbers[len(results) :]
                     fitting = _BATCH_SECONDS * len(numbers) / max(time.monotonic() - started, 1e-3)
                     sizes[lane] = min(int(fitting), 2 * len(numbers))
                 else:
@@ -112,10 +118,10 @@ class LocalWorkers(Workers):
                         repeated.update(numbers if len(numbers) == 1 else ())
                         alone.update(numbers)
                         queues[lane].extendleft(reversed(numbers))
-                        start(lane)
+                        start_idle()
                         continue
                     results = [cast(Result, timed_out(task)) if was_late else lost_worker(task)]
-                start(lane)
+                start_idle()
                 yield from zip(numbers, results, strict=True)
 
 
@@ -165,16 +171,19 @@ def _start(parent: int, modules: Sequence[str]) -> None:
 
 
 def _on_a_core(batch: Sequence[tuple[Task[Result], float]], cores: int) -> list[Result]:
-    """Each task comes with its time limit."""
+    """Each task comes with its time limit. If they prove slow, the rest are left undone, for any worker to take."""
     # loky turns it on after `_start`. A crash is reported as a sentence instead.
     faulthandler.disable()
     results = []
     with _core(cores) if cores else nullcontext():
+        deadline = time.monotonic() + 5 * _BATCH_SECONDS
         try:
             for task, seconds in batch:
                 # The alarm has no handler, so it ends the process even inside a C library.
                 signal.setitimer(signal.ITIMER_REAL, seconds)
                 results.append(task())
+                if time.monotonic() > deadline:
+                    break
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     return results

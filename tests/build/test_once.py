@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import h5py
+
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation
@@ -49,3 +51,28 @@ def test_an_unchanged_folder_gets_the_same_answer_without_a_look_at_the_manifest
     assert replace(quick, seconds=0) == replace(convert(raw, task="Pick.").result, seconds=0)
     next(out.rglob("*.mp4")).unlink()
     assert convert(raw, task="Pick.").result.status == "written"
+
+
+def test_a_flag_that_repeats_the_folders_setting_still_lies_over_a_subfolders(raw):
+    (aloha(raw / "day") / "dataset.yaml").write_text("task: Place.")
+    (raw / "dataset.yaml").write_text("task: Pick.")
+    assert {task for one in convert(raw).episodes for task in one["tasks"]} == {"Place."}
+    assert {task for one in convert(raw, task="Pick.").episodes for task in one["tasks"]} == {"Pick."}
+
+
+def test_the_order_of_two_globs_is_a_change(raw):
+    globs = {"t*": {"resize": [16, 16]}, "*p": {"resize": [32, 32]}}
+    aloha(raw)
+    for order, side in ((globs, 32), (dict(reversed(globs.items())), 16)):
+        features = convert(raw, settings={"cameras": order}).info["features"]
+        assert features["observation.images.top"]["shape"] == [side, side, 3]
+
+
+def test_the_same_answer_keeps_the_findings_and_not_the_remarks_of_measuring(raw, tmp_path):
+    with h5py.File(next(aloha(raw).iterdir()), "r+") as file:
+        file["action"][1, 0] = float("nan")
+    convert(raw)
+    quick = convert(raw).result
+    (tmp_path / ".out.robodata/cache/last-result.json").unlink()
+    assert replace(quick, seconds=0) == replace(convert(raw).result, seconds=0)
+    assert "not_finite" in [one.kind for one in quick.findings]

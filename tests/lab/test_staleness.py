@@ -71,3 +71,11 @@ def test_a_waiting_episode_is_taken_when_all_is_quiet_unless_its_file_is_held_op
     assert not verdict(recordings=replace(FILES, is_busy=True), converted=waiting).stale
     assert tuple(verdict(converted=waiting).stale) == ASSETS
     assert not verdict(converted=built(version, waiting=("a.h5",))).stale
+
+
+def test_the_order_of_globs_counts():
+    globs = {"t*": {"flip": "vertical"}, "*p": {"flip": "both"}}
+    before, now = (DatasetSettings(cameras=one) for one in (globs, dict(reversed(globs.items()))))
+    assert (
+        "changed: cameras" in verdict(settings=now, converted=built(settings=marks_of(LEROBOT, before))).stale[LEROBOT]
+    )

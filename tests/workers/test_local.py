@@ -30,3 +30,17 @@ def test_a_crash_and_a_hang_among_quick_tasks(monkeypatch):
         found = workers.map([Numbered(number) for number in range(400)])
     assert ("took over 2 s" in found.pop(260).reason, "crashed" in found.pop(70).reason) == (True, True)
     assert found == [number for number in range(400) if number not in (70, 260)]
+
+
+@dataclass(frozen=True)
+class SlowLater(Numbered):
+    def run(self):
+        time.sleep(0.6 * (70 <= self.number < 80))
+        return self.number, os.getpid()
+
+
+def test_slow_tasks_in_a_batch_of_quick_ones_are_shared():
+    with LocalWorkers(2, [__name__]) as workers:
+        found = workers.map([SlowLater(number) for number in range(600)])
+    assert [number for number, _ in found] == list(range(600))
+    assert len({worker for _, worker in found[70:80]}) == 2

@@ -9,6 +9,9 @@ from robodata_pipelines.settings.options import DatasetSettings, LabSettings
 from tests.support.interface import describe
 from tests.support.servers import PROJECT
 
+NEW_DEFAULTS = {"setting StatsSettings quantiles": "'merged'"}
+"""Each is in the upgrade notes of docs/operations.md, and its old value is still accepted."""
+
 
 def test_all_that_the_release_offered_is_still_there():
     today = describe(app, defs, [DatasetSettings, LabSettings])
@@ -17,7 +20,7 @@ def test_all_that_the_release_offered_is_still_there():
         if isinstance(promised, list) and not name.startswith("robodata "):
             # A function may gain keyword arguments that have defaults.
             found = [one for one in found if one in promised or one[1] != "KEYWORD_ONLY" or one[2] == "required"]
-        assert found == promised, name
+        assert found == NEW_DEFAULTS.get(name, promised), name
 
 
 def test_every_module_and_class_has_a_docstring():

@@ -54,7 +54,7 @@ def refuse_other_source(order: EpisodeOrder, before: str, now: str, operation: s
     lost = order.vanished + [seat.old.source for seat in published if seat.old and (seat.is_retake or not is_known)]
     if lost and (before or not is_known):
         raise RobodataError(
-            f"The output was built from {before or 'other recordings'}. {now} lacks its episodes "
+            f"The output was built from {before or 'other recordings'}, and {now} lacks its episodes "
             f"{some(lost, 3)}. Nothing was changed. {_REMEDIES[operation]}"
         )
 

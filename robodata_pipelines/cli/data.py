@@ -211,7 +211,7 @@ def _boxes(rois: list[str]) -> dict[str, list[int]]:
 
 @app.command(epilog=examples("crop dataset small", "crop dataset small --roi top=0,80,480,480 --resize 224 224"))
 def crop(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A LeRobot v3.0 dataset; a path or a URL.")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A LeRobot dataset; a path or a URL.")],
     destination: Destination,
     roi: Annotated[
         list[str] | None,
@@ -311,7 +311,7 @@ def merge(
 
 @app.command(epilog=examples("export dataset dataset_v21"))
 def export(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A LeRobot v3.0 dataset; a path or a URL.")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A LeRobot dataset; a path or a URL.")],
     destination: Destination,
     format: Annotated[
         str, typer.Option(metavar="v2.1", help="The LeRobot format to write. There is only v2.1.")

@@ -56,7 +56,7 @@ Recordings = Annotated[str, typer.Argument(metavar="SRC", help="A recording or a
 Destination = Annotated[
     str, typer.Argument(metavar="DST", help="Where to write: a new or empty folder, or this command's earlier output.")
 ]
-OneDataset = Annotated[str, typer.Argument(metavar="DATASET", help="A LeRobot v3.0 dataset; a path or a URL.")]
+OneDataset = Annotated[str, typer.Argument(metavar="DATASET", help="A LeRobot dataset; a path or a URL.")]
 Fps = Annotated[
     str | None,
     typer.Option(

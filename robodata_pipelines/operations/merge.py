@@ -13,12 +13,14 @@ from robodata_pipelines.inputs.merged import MergeInput
 from robodata_pipelines.operations.holdout import Holdout
 from robodata_pipelines.operations.members import find_paths, open_members
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.remarks import render
+from robodata_pipelines.remarks import about, render, warning
 from robodata_pipelines.settings.files import config_layers
 from robodata_pipelines.settings.layers import Layer, arguments, layer_of
 from robodata_pipelines.settings.merges import MergeEntry
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, current_root, locate
+
+_ONLY_IN_A_LAB = {"cropped": "Give the crops as members.", "export": "Run `robodata export` on the merge."}
 
 
 def merge(
@@ -51,7 +53,14 @@ def merge(
         found = [one for wish in given for one in find_paths(wish, storage_options, None)]
         found += [one for wish in entry.wishes for one in find_paths(wish, storage_options, base)]
         run = RunOptions(force, workers, scheduler, progress, allow_removal)
-        return build_merge(open_members(found, entry, target.name, settle_seconds), entry.settings.holdout, target, run)
+        members = open_members(found, entry, target.name, settle_seconds)
+        result = build_merge(members, entry.settings.holdout, target, run)
+        ignored = [
+            about(key, warning("ignored_setting", f"is ignored, because it only works in a lab. {remedy}"))
+            for key, remedy in _ONLY_IN_A_LAB.items()
+            if getattr(entry.settings, key)
+        ]
+        return render(result, [*result._remarks, *ignored])
 
 
 def build_merge(members: MergeInput, fraction: float, target: Location, run: RunOptions) -> BuildResult:

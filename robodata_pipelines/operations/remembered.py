@@ -13,7 +13,7 @@ from robodata_pipelines.storage.places import current_root, locate
 
 
 def remembered(section: str, dataset: Location, manifest: ManifestRoot | None) -> Layer:
-    """From the dataset's own dataset.yaml, else that of its recordings, else the settings of its conversion."""
+    """From the dataset's own dataset.yaml, else that of its recordings, else the settings that built it."""
     layers = folder_layers(current_root(dataset))
     if manifest and manifest.operation == "convert":
         for place in (dataset.follow(origin.place) for origin in manifest.origins):
@@ -21,6 +21,8 @@ def remembered(section: str, dataset: Location, manifest: ManifestRoot | None) -
             with suppress(OSError):
                 layers += [] if "://" in place else folder_layers(locate(place))
         layers.append(Layer("the settings of its conversion", manifest.settings))
+    elif manifest and manifest.operation == "merge":
+        layers.append(Layer("the settings of its merge", manifest.settings))
     found = next((layer for layer in layers if isinstance(layer.values.get(section), Mapping)), None)
     return replace(found, values={section: found.values[section]}) if found else Layer("", {})
 

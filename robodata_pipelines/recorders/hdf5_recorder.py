@@ -9,7 +9,7 @@ import filelock
 import h5py
 
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recorders.recorder import Recorder, chunk_rows
+from robodata_pipelines.recorders.recorder import Recorder, chunk_rows, make_folder
 from robodata_pipelines.recordings.layouts.base import ONE_EPISODE
 
 
@@ -22,7 +22,7 @@ class Hdf5Recorder(Recorder):
     def __init__(self, path: str | os.PathLike[str], fps: float | str | None = None, task: str | None = None) -> None:
         super().__init__(fps, task)
         self._folder = Path(path).absolute()
-        self._folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self._folder)
         self._partial = self._folder / f".take-{uuid.uuid4().hex}"
         self._file: h5py.File | None = None
 

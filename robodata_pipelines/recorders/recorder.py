@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,13 @@ Schema = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 def chunk_rows(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
     return int(np.clip(_CHUNK_BYTES // (np.prod(shape, dtype=int) * dtype.itemsize), 1, 4096))
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RobodataError(f"The folder {path} cannot be made: {error.strerror}. Record to another path.") from error
 
 
 class Recorder(ABC):
@@ -51,13 +59,13 @@ class Recorder(ABC):
 
     def add_step(self, step: Mapping[str, Any]) -> None:
         """Adds one value for each key. Nested dicts become groups."""
-        self._add({key: np.asarray(value)[None] for key, value in _flattened(step)})
+        self._add({key: _as_array(key, value)[None] for key, value in _flattened(step)})
 
     def add_episode(self, episode: Mapping[str, Any], task: str | None = None, success: bool | None = None) -> None:
         """Adds a whole episode: an array for each key, with time on the first axis."""
         if self._steps:
             raise RobodataError("An episode is in progress. Call `end_episode` or `discard_episode` first.")
-        arrays = {key: one if hasattr(one, "shape") else np.asarray(one) for key, one in _flattened(episode)}
+        arrays = {key: one if hasattr(one, "shape") else _as_array(key, one) for key, one in _flattened(episode)}
         lengths = {key: array.shape[0] if array.shape else 0 for key, array in arrays.items()}
         if len(set(lengths.values())) != 1:
             raise RobodataError(f"An episode's arrays must have equal lengths, but they have {lengths}.")
@@ -136,6 +144,13 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{key}/")
         else:
             yield prefix + key, value
+
+
+def _as_array(key: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise RobodataError(f"'{key}' holds lists of different lengths. Give an array of one shape.") from None
 
 
 def _conformed(key: str, rows: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

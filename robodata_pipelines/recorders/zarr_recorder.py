@@ -13,7 +13,7 @@ from zarr.storage import LocalStore, StorePath
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recorders.recorder import Recorder, chunk_rows
+from robodata_pipelines.recorders.recorder import Recorder, chunk_rows, make_folder
 from robodata_pipelines.recordings.formats.container import MAX_ROWS
 from robodata_pipelines.storage.location import LocalLocation
 
@@ -29,10 +29,10 @@ class ZarrRecorder(Recorder):
     def __init__(self, path: str | os.PathLike[str], fps: float | str | None = None, task: str | None = None) -> None:
         super().__init__(fps, task)
         self._root = LocalLocation(Path(path).absolute())
+        make_folder(self._root.path)
         visible = [name for name in self._root.children() if not name.startswith(".")]
-        if self._root.path.is_file() or (visible and not (self._root / ".zgroup").exists()):
+        if visible and not (self._root / ".zgroup").exists():
             raise RobodataError(f"{path} exists and is no zarr v2 buffer. Record to another path.")
-        self._root.path.mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock(self._root.path / ".recorder.lock", thread_local=False)
         try:
             self._lock.acquire(timeout=0)

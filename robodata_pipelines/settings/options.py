@@ -281,7 +281,7 @@ class StatsSettings(Options):
     video_frames_per_episode: int = Field(default=32, gt=0)
     """How many frames of each episode are sampled for a camera's statistics."""
     quantiles: Annotated[Literal["merged", "exact", "lerobot"], Lowered] = "merged"
-    """`merged` keeps appends quick, and is exact for small datasets. `lerobot` matches a checkpoint from 0.4.4."""
+    """Use `merged` for quick appends, `exact` to sort every value, or `lerobot` to match a checkpoint from 0.4.4."""
     relative_actions: RelativeActions | None = None
     """Measures the action minus the state, for a policy that predicts this many relative actions at once."""
 

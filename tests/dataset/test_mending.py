@@ -46,7 +46,7 @@ def declared(name, **values):
         (in_json(INFO, lambda info: info["features"].pop("observation.qvel")), "does not declare 'observation.qvel'"),
         (in_json(INFO, lambda info: info["features"].update(gone={"dtype": "bool", "shape": [1]})), "declares 'gone'"),
         (declared(WRIST, names=None), "no axis names"),
-        (declared(WRIST, shape=[48, 32, 3]), "its pictures are|another size"),
+        (declared(WRIST, shape=[48, 32, 3]), "its pictures are|a wrong size"),
     ],
 )
 def test_wrong_metadata(foreign, tmp_path, change, message):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from robodata_pipelines import RobodataError, inspect, verify
+from robodata_pipelines import RobodataError, inspect, stats, verify
 from tests.support.reading import Output, command, convert, crop, merge, snapshot
 from tests.support.recordings import TOP, age, buffer_arrays, ids, number_in, paint, vectors, write_hdf5
 from tests.support.v2 import table_of, write_v2
@@ -269,3 +269,11 @@ def test_a_declared_unit_outlasts_a_change_of_type_and_a_mistyped_value_is_named
         merge(both, out, {"features": {"action": {"dtype": "float64"}}})
     feet = {"path": both[1], "features": {"action": {"scale": 0.3048}}}
     assert "No episode has bob" in merge([both[0], feet], out, {"where": {"operator": ["a", "bob"]}}).remarks
+
+
+def test_later_commands_use_its_settings_and_those_of_a_lab_are_named(members, out):
+    settings = {"crop": {"resize_size": [16, 16]}, "stats": {"video_frames_per_episode": 2}, "export": "v2.1"}
+    merged = merge(members, out, settings)
+    assert [text for text in merged.result.warnings if "export" in text and "only works in a lab" in text]
+    assert stats(out, write=False, workers=0).features[TOP]["count"] == merged.stats[TOP]["count"]
+    assert crop(out).info["features"][TOP]["shape"] == [16, 16, 3]

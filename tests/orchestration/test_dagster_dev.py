@@ -1,5 +1,7 @@
 """The pipeline under a real Dagster, as `robodata up` starts it."""
 
+import re
+
 import filelock
 import pytest
 
@@ -144,4 +146,7 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         run = dev.finished(before + 2)[-1]
         assert (run["status"], len(run["stepStats"]), "dagster/partition" in run["tags"]) == ("SUCCESS", 3, False)
         page.reload()
-        expect(page.get_by_text("Passed for aloha_pick_place, move_block.").first).to_be_visible()
+        # The demo's bad episode fails one check.
+        shown = re.compile(r"data_quality\s*Failed.*episodes_complete\s*Succeeded", re.DOTALL)
+        expect(page.locator("body")).to_contain_text(shown, timeout=90_000)
+        assert "Passed for aloha_pick_place, move_block." in (dev.folder / "log").read_text()

@@ -82,7 +82,8 @@ def test_discarding_resuming_and_facts(raw, recorder):
 
 @recorders
 @pytest.mark.parametrize(
-    "step", [{"a": [1, 2, 3]}, {"b": [1, 2]}, {"a": [0.5, 1]}, {"a": ["x", "y"]}, {"../a": [1, 2]}]
+    "step",
+    [{"a": [1, 2, 3]}, {"b": [1, 2]}, {"a": [0.5, 1]}, {"a": ["x", "y"]}, {"../a": [1, 2]}, {"a": [[1], [1, 2]]}],
 )
 def test_a_wrong_step_is_refused_and_the_take_goes_on(raw, recorder, step):
     with recorder(raw / "takes") as writer:
@@ -189,3 +190,12 @@ def test_windows(raw):
     assert len(SequenceSampler(opened, 11)) == 0
     with pytest.raises(IndexError):
         masked.sample_sequence(2)
+
+
+@recorders
+@pytest.mark.parametrize("name", ["file", "file/takes"])
+def test_a_file_in_the_way(tmp_path, recorder, name):
+    (tmp_path / "file").write_text("Mine.")
+    with pytest.raises(RobodataError, match="another path"):
+        recorder(tmp_path / name)
+    assert (tmp_path / "file").read_text() == "Mine."

@@ -136,6 +136,7 @@ class DagsterDev:
     def metadata(self, asset, key):
         query = """query($p: AssetKeyInput!, $k: [String!]) { assetNodeOrError(assetKey: $p) { ... on AssetNode {
             assetMaterializations(partitions: $k, limit: 1) {
-            metadataEntries { label ... on IntMetadataEntry { intValue } } } } } }"""
+            metadataEntries { label ... on IntMetadataEntry { intValue }
+            ... on MarkdownMetadataEntry { mdStr } } } } } }"""
         (event,) = self.ask(query, p={"path": [asset]}, k=[key])["assetNodeOrError"]["assetMaterializations"]
-        return {entry["label"]: entry.get("intValue") for entry in event["metadataEntries"]}
+        return {entry["label"]: entry.get("intValue", entry.get("mdStr")) for entry in event["metadataEntries"]}

@@ -1,5 +1,6 @@
 """The datasets that a server offers: one, or all of a lab's."""
 
+import gc
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -29,6 +30,13 @@ def in_lab(file: Path) -> dict[str, Subject]:
     return subjects
 
 
+def _exempt_from_collections() -> None:
+    """A board lives long. Each search of a large one for cycles would stall the page for over half a second."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+
+
 class Shelf:
     """Keeps the boards that were asked for last, each at the version that is published now."""
 
@@ -48,6 +56,7 @@ class Shelf:
                 board = self._boards.get(key)
                 while board is None or board.version != subject.version():
                     board = Board(subject, progress)
+                    _exempt_from_collections()
                 others = [item for item in self._boards.items() if item[0] != key]
                 self._boards = dict([*others[1 - _MOST_OPEN :], (key, board)])
                 yield board

@@ -65,9 +65,11 @@ class Review:
     def matches(self, identities: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
         """Each decision with the names of its episodes. `identities` has every episode's, by its name."""
         by_identity, by_name = defaultdict(list), defaultdict(list)
-        for name, identity in identities.items() if self.decisions else ():
-            by_identity[identity].append(name)
-        for name in identities if not all(one.content for one in self.decisions) else ():
+        contents = {one.content for one in self.decisions}
+        for name, identity in identities.items():
+            if identity in contents:
+                by_identity[identity].append(name)
+        for name in identities if "" in contents else ():
             file = posixpath.basename(name)
             for alias in {name, file, *[posixpath.splitext(file)[0]] * (":" not in file)}:
                 by_name[alias.casefold()].append(name)

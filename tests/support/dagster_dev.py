@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 import urllib.request
@@ -29,7 +30,7 @@ def browser(origin):
             viewport={"width": 1500, "height": 1400}
         )
         page.set_default_timeout(60_000)
-        page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(origin) else route.abort())
+        page.route(re.compile(f"^(?!{re.escape(origin)})"), lambda route: route.abort())
         yield page
 
 

@@ -9,6 +9,7 @@ import av
 import numpy as np
 import pytest
 import yaml
+from google.protobuf import descriptor_pb2, message_factory, text_format, timestamp_pb2
 from mcap.reader import make_reader
 from mcap.writer import Writer
 from mcap_ros2.decoder import DecoderFactory
@@ -285,6 +286,61 @@ def test_json_messages(raw):
         add("top", "foxglove.CompressedImage", rig.camera, pictures)
         writer.finish()
     assert rig.check(convert(raw))
+
+
+PROTOBUF = """
+name: "rig.proto" package: "foxglove" syntax: "proto3" dependency: "google/protobuf/timestamp.proto"
+message_type { name: "Joint"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "position" number: 2 type: TYPE_DOUBLE }
+  field { name: "velocity" number: 3 type: TYPE_DOUBLE proto3_optional: true oneof_index: 0 }
+  oneof_decl { name: "_velocity" } }
+message_type { name: "JointStates"
+  field { name: "timestamp" number: 1 type_name: ".google.protobuf.Timestamp" }
+  field { name: "joints" number: 2 type_name: "Joint" label: LABEL_REPEATED } }
+message_type { name: "JointState"
+  field { name: "timestamp" number: 1 type_name: ".google.protobuf.Timestamp" }
+  field { name: "name" number: 2 type: TYPE_STRING label: LABEL_REPEATED }
+  field { name: "position" number: 3 type: TYPE_DOUBLE label: LABEL_REPEATED } }
+message_type { name: "CompressedImage"
+  field { name: "timestamp" number: 1 type_name: ".google.protobuf.Timestamp" }
+  field { name: "data" number: 2 type: TYPE_BYTES }
+  field { name: "format" number: 3 type: TYPE_STRING } }
+"""
+
+
+def test_protobuf_messages_by_their_own_stamps_and_an_absent_field_is_no_zero(raw):
+    rig = Rig.of()
+    files = [
+        text_format.Parse(PROTOBUF, descriptor_pb2.FileDescriptorProto()),
+        descriptor_pb2.FileDescriptorProto.FromString(timestamp_pb2.DESCRIPTOR.serialized_pb),
+    ]
+    kinds = message_factory.GetMessages(files)
+    definition = descriptor_pb2.FileDescriptorSet(file=files).SerializeToString()
+    with (raw / "a.mcap").open("wb") as file:
+        writer = Writer(file)
+        writer.start()
+
+        def add(topic, kind, times, messages, delay=0):
+            channel = writer.register_channel(topic, "protobuf", writer.register_schema(kind, "protobuf", definition))
+            for time, fields in zip((EPOCH + times).tolist(), messages, strict=True):
+                message = kinds[kind](**fields)
+                message.timestamp.FromNanoseconds(time)
+                writer.add_message(channel, time + delay, message.SerializeToString(), 0)
+
+        joints = (
+            {"joints": [{"name": name, "position": one} for name, one in zip(JOINTS, row, strict=True)]}
+            for row in rig.values("state")
+        )
+        add("joints", "foxglove.JointStates", rig.state, joints, delay=80_000_000)
+        commands = ({"name": JOINTS[::-1], "position": row[::-1]} for row in rig.values("action").tolist())
+        add("joint_cmd", "foxglove.JointState", rig.action, commands)
+        pictures = ({"format": "jpeg", "data": jpeg(one).tobytes()} for one in paint(range(len(rig.camera))))
+        add("top", "foxglove.CompressedImage", rig.camera, pictures)
+        writer.finish()
+    output = convert(raw, settings={"align": {"time": "header"}})
+    assert rig.check(output)
+    assert {name for name in output.features if name.startswith("observation")} == {"observation.state", TOP}
 
 
 @pytest.mark.parametrize("encoding", ["ros1", "cdr"])

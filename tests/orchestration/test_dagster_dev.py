@@ -125,7 +125,6 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         page.goto(address)
         expect(page.get_by_text("episodes_encoded")).to_be_visible(timeout=90_000)
         page.locator("button", has_text="Materialize").first.click()
-        # Routed requests move only while Playwright waits.
         with page.expect_response(lambda response: "op=LaunchPipelineExecution" in response.url):
             page.locator("button", has_text="Launch 1 run").click()
         run = dev.finished(before + 1)[-1]

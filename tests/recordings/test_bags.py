@@ -258,33 +258,40 @@ def test_depth_raw_pictures_and_video_that_is_joined_late(raw):
     ]
 
 
-def test_json_messages(raw):
-    rig = Rig.of()
-    with (raw / "a.mcap").open("wb") as file:
-        writer = Writer(file, use_chunking=False)
+def write_mcap(path, encoding, schema, topics, **options):
+    """`schema` is a language and a definition. Each topic is its name, its type, its log times and its payloads."""
+    with path.open("wb") as file:
+        writer = Writer(file, **options)
         writer.start()
-
-        def add(topic, kind, times, messages):
-            channel = writer.register_channel(topic, "json", writer.register_schema(kind, "jsonschema", b"{}"))
-            for time, message in zip(times.tolist(), messages, strict=True):
-                writer.add_message(channel, EPOCH + time, json.dumps(message).encode(), 0)
-
-        joints = (
-            {"joints": [{"name": name, "position": one} for name, one in zip(JOINTS, row, strict=True)]}
-            for row in rig.values("state")
-        )
-        add("joints", "foxglove.JointStates", rig.state, joints)
-        add(
-            "joint_cmd",
-            "sensor_msgs/JointState",
-            rig.action,
-            ({"name": JOINTS, "position": row} for row in rig.values("action").tolist()),
-        )
-        pictures = (
-            {"format": "jpeg", "data": base64.b64encode(jpeg(one)).decode()} for one in paint(range(len(rig.camera)))
-        )
-        add("top", "foxglove.CompressedImage", rig.camera, pictures)
+        for topic, kind, times, payloads in topics:
+            channel = writer.register_channel(topic, encoding, writer.register_schema(kind, *schema))
+            for time, payload in zip((EPOCH + times).tolist(), payloads, strict=True):
+                writer.add_message(channel, time, payload, 0)
         writer.finish()
+
+
+def joint_states(rig):
+    return [
+        {"joints": [{"name": name, "position": one} for name, one in zip(JOINTS, row, strict=True)]}
+        for row in rig.values("state")
+    ]
+
+
+def test_json_messages(raw):
+    def topic(name, kind, times, messages):
+        return name, kind, times, [json.dumps(message).encode() for message in messages]
+
+    rig = Rig.of()
+    commands = ({"name": JOINTS, "position": row} for row in rig.values("action").tolist())
+    pictures = (
+        {"format": "jpeg", "data": base64.b64encode(jpeg(one)).decode()} for one in paint(range(len(rig.camera)))
+    )
+    topics = [
+        topic("joints", "foxglove.JointStates", rig.state, joint_states(rig)),
+        topic("joint_cmd", "sensor_msgs/JointState", rig.action, commands),
+        topic("top", "foxglove.CompressedImage", rig.camera, pictures),
+    ]
+    write_mcap(raw / "a.mcap", "json", ("jsonschema", b"{}"), topics, use_chunking=False)
     assert rig.check(convert(raw))
 
 
@@ -317,27 +324,23 @@ def test_protobuf_messages_by_their_own_stamps_and_an_absent_field_is_no_zero(ra
     ]
     kinds = message_factory.GetMessages(files)
     definition = descriptor_pb2.FileDescriptorSet(file=files).SerializeToString()
-    with (raw / "a.mcap").open("wb") as file:
-        writer = Writer(file)
-        writer.start()
 
-        def add(topic, kind, times, messages, delay=0):
-            channel = writer.register_channel(topic, "protobuf", writer.register_schema(kind, "protobuf", definition))
-            for time, fields in zip((EPOCH + times).tolist(), messages, strict=True):
-                message = kinds[kind](**fields)
-                message.timestamp.FromNanoseconds(time)
-                writer.add_message(channel, time + delay, message.SerializeToString(), 0)
+    def topic(name, kind, times, messages, delay=0):
+        stamps = (divmod(time, 10**9) for time in (EPOCH + times).tolist())
+        payloads = [
+            kinds[kind](timestamp={"seconds": seconds, "nanos": nanos}, **fields).SerializeToString()
+            for (seconds, nanos), fields in zip(stamps, messages, strict=True)
+        ]
+        return name, kind, times + delay, payloads
 
-        joints = (
-            {"joints": [{"name": name, "position": one} for name, one in zip(JOINTS, row, strict=True)]}
-            for row in rig.values("state")
-        )
-        add("joints", "foxglove.JointStates", rig.state, joints, delay=80_000_000)
-        commands = ({"name": JOINTS[::-1], "position": row[::-1]} for row in rig.values("action").tolist())
-        add("joint_cmd", "foxglove.JointState", rig.action, commands)
-        pictures = ({"format": "jpeg", "data": jpeg(one).tobytes()} for one in paint(range(len(rig.camera))))
-        add("top", "foxglove.CompressedImage", rig.camera, pictures)
-        writer.finish()
+    commands = ({"name": JOINTS[::-1], "position": row[::-1]} for row in rig.values("action").tolist())
+    pictures = ({"format": "jpeg", "data": jpeg(one).tobytes()} for one in paint(range(len(rig.camera))))
+    topics = [
+        topic("joints", "foxglove.JointStates", rig.state, joint_states(rig), delay=80_000_000),
+        topic("joint_cmd", "foxglove.JointState", rig.action, commands),
+        topic("top", "foxglove.CompressedImage", rig.camera, pictures),
+    ]
+    write_mcap(raw / "a.mcap", "protobuf", ("protobuf", definition), topics)
     output = convert(raw, settings={"align": {"time": "header"}})
     assert rig.check(output)
     assert {name for name in output.features if name.startswith("observation")} == {"observation.state", TOP}

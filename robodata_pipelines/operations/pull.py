@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, storage_faults, suggest
+from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, storage_faults
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.operations.versions import named_root
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.manifest import MANIFEST, read_root, require_manifest
+from robodata_pipelines.published.manifest import MANIFEST, require_manifest
 from robodata_pipelines.published.records import Manifest
 from robodata_pipelines.published.state import Published, check_apart, claim, examine, refuse_foreign
 from robodata_pipelines.storage.disk_store import carry
@@ -44,26 +45,13 @@ def pull(
             raise RobodataError(f"`pull` makes a local folder for lerobot, and {target} is a URL. Give a path.")
         check_apart(origin, target)
         while True:
-            root = _named(origin, version) if version else current_root(origin)
+            root = named_root(origin, version) if version else current_root(origin)
             try:
                 return _pull(origin, root, target, force, progress)
             except (FileNotFoundError, RobodataError) as error:
                 # A publish may have pruned the version that was being fetched.
                 if version or isinstance(error, UnreachableError) or current_root(origin) == root:
                     raise
-
-
-def _named(dataset: Location, name: str) -> Location:
-    """The root with this pin's name, this folder's name, or this `version` from a build's result."""
-    kept = open_store(dataset).kept()
-    if name in kept:
-        return kept[name]
-    for root in (current_root(dataset), *kept.values()):
-        if manifest := read_root(root):
-            kept.setdefault(manifest.version, root)
-    if name not in kept:
-        raise RobodataError(f"{dataset} has no version or pin '{name}'. {suggest(name, sorted(kept))}")
-    return kept[name]
 
 
 def _pull(origin: Location, root: Location, target: Location, force: bool, progress: OnProgress | None) -> PullResult:

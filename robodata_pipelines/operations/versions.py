@@ -1,5 +1,6 @@
 """The versions that a dataset keeps: listing them, and pinning one for a training run."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,8 +9,8 @@ from typing import Any
 
 from robodata_pipelines.build.changes import differing_settings
 from robodata_pipelines.errors import RobodataError, counted, some, storage_faults, suggest
-from robodata_pipelines.published.manifest import MANIFEST, require_manifest
-from robodata_pipelines.published.records import EpisodeRecord, Manifest
+from robodata_pipelines.published.manifest import MANIFEST, read_root, require_manifest
+from robodata_pipelines.published.records import EpisodeRecord, Manifest, ManifestRoot
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import check_name
@@ -44,6 +45,7 @@ class KeptVersion:
     """One published state of a dataset. `pull` takes its `version`, or one of its `pins`."""
 
     version: str
+    """Its id. Versions that differ only in statistics or notes have the same one, so they get an ending too."""
     time: str
     """When it was published, in UTC."""
     episodes: int
@@ -70,10 +72,12 @@ def versions(dataset: Place, *, storage_options: Mapping[str, Any] | None = None
             (root, names, manifest := require_manifest(root), _time_of(root, manifest))
             for root, names in found.values()
         ]
+        uses = Counter(manifest.version for _, _, manifest, _ in dated)
+        long_ids = {str(root): _long_id(root, manifest) for root, _, manifest, _ in dated}
     dated.sort(key=lambda one: (one[0] == current, one[3]), reverse=True)
     return [
         KeptVersion(
-            manifest.version,
+            long_ids[str(root)] if uses[manifest.version] > 1 else manifest.version,
             datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             len(manifest.episodes),
             sum(record.length for record in manifest.episodes),
@@ -86,7 +90,25 @@ def versions(dataset: Place, *, storage_options: Mapping[str, Any] | None = None
     ]
 
 
-def _time_of(root: Location, manifest: Manifest) -> float:
+def named_root(dataset: Location, name: str) -> Location:
+    """The root with this pin's name, this folder's name or this id. An id without an ending means its newest."""
+    kept, current = open_store(dataset).kept(), current_root(dataset)
+    if name in kept:
+        return kept[name]
+    found = [(root, manifest) for root in (current, *kept.values()) if (manifest := read_root(root))]
+    found.sort(key=lambda one: (one[0] == current, _time_of(*one)))
+    long_ids = {_long_id(root, manifest): root for root, manifest in found}
+    kept |= {manifest.version: root for root, manifest in found}
+    if name not in kept | long_ids:
+        raise RobodataError(f"{dataset} has no version or pin '{name}'. {suggest(name, sorted(kept))}")
+    return (kept | long_ids)[name]
+
+
+def _long_id(root: Location, manifest: ManifestRoot) -> str:
+    return f"{manifest.version}-{(root / MANIFEST).checksum()[:6]}"
+
+
+def _time_of(root: Location, manifest: ManifestRoot) -> float:
     """Format 1 noted none, so there the file's time has to do."""
     return manifest.time or (entry.modified if (entry := (root / MANIFEST).entry()) else 0)
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +56,25 @@ def test_pull_takes_the_version_that_convert_printed(raw, out, tmp_path):
         add_aloha(raw, episode)
         versions.append(convert(raw, settings={"keep_versions": 2}).result.version)
     assert [robodata.pull(out, tmp_path / "pulled", one).episodes for one in versions] == [1, 2]
+
+
+def test_versions_that_differ_only_in_statistics_can_each_be_pulled(raw, out, tmp_path):
+    def pulled(version):
+        return (Path(robodata.pull(out, tmp_path / "pulled", version).path) / "meta/stats.json").read_bytes()
+
+    add_aloha(raw, 0)
+    built = convert(raw, settings={"keep_versions": 4}).result.version
+    written = [(out / "meta/stats.json").read_bytes()]
+    pin(out, "absolute")
+    for chunk_size in (2, 3):
+        robodata.stats(out, relative_actions=chunk_size, workers=0)
+        written.insert(0, (out / "meta/stats.json").read_bytes())
+    assert len(set(written)) == 3
+    listed = [one.version for one in robodata.versions(out)]
+    assert [pulled(version) for version in listed] == written
+    add_aloha(raw, 1)
+    convert(raw, settings={"keep_versions": 4})
+    assert [pulled(version) for version in (built, *listed)] == [written[0], *written]
 
 
 def test_a_file_servers_litter_is_ignored(raw, out):

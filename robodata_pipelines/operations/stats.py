@@ -107,7 +107,11 @@ def stats(
             return replace(job, incomplete=missing).refresh(all_pictures=True, opened=opened)
         text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
         spoiled = _about_spoiled(opened.spoiled_stats, "they are left out here. Mend them with `--force`")
-        return job.result(opened, "skipped", Measurement(remarks=[notice("stats_exist", text), *spoiled]))
+        remarks = [notice("stats_exist", text), *spoiled]
+        for name in (name for name in given.values if name != "features"):
+            text = f"`{name}` changed nothing, because the statistics were not recomputed. Add `--force` to apply it."
+            remarks.append(warning("stats_exist", text))
+        return job.result(opened, "skipped", Measurement(remarks=remarks))
 
 
 def _about_spoiled(names: Sequence[str], outcome: str) -> list[Remark]:

@@ -55,7 +55,8 @@ def test_skip_narrow_and_no_write(written):
     before, stored = snapshot(written), Output(written).stats
     skipped = stats(written)
     assert (skipped.status, skipped.features) == ("skipped", stored)
-    assert "--force" in skipped.notices[0]
+    assert ("--force" in skipped.notices[0], skipped.warnings) == (True, [])
+    assert "`quantiles` changed nothing" in stats(written, quantiles="lerobot").warnings[0]
     alone, parallel = (stats(written, write=False, workers=count) for count in (0, 2))
     assert (alone.status, alone.stats_path, alone.features) == ("computed", "", parallel.features)
     assert snapshot(written) == before

@@ -98,20 +98,31 @@ def stats(
             return job.result(opened, "computed", job.measure(opened, manifest=manifest))
         if force or not (stored := opened.stored_stats):
             return job.refresh(all_pictures=True, opened=opened)
+        asked = resolve_settings(None, settings, arguments(stats=given.values)).stats
+        chosen = {key: value for key, value in asked.method.items() if key in asked.model_fields_set}
+        recorded = manifest.stats_options if manifest else {}
         if options.chooses_actions and options.relative_actions != relative_in(opened, manifest):
-            job = replace(job, options=options.model_copy(update={"features": (ACTION,)}))
+            job = replace(job, options=options.model_copy(update={**recorded, **chosen, "features": (ACTION,)}))
             result = job.refresh(all_pictures=False, opened=opened)
-            return replace(result, features=stored | result.features)
-        entries = {name: stored.get(name, {}) for name in names if name not in opened.spoiled_stats}
-        if missing := {name: entry for name, entry in entries.items() if not entry.keys() >= {*_KEYS}}:
-            return replace(job, incomplete=missing).refresh(all_pictures=True, opened=opened)
-        text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
-        spoiled = _about_spoiled(opened.spoiled_stats, "they are left out here. Mend them with `--force`")
-        remarks = [notice("stats_exist", text), *spoiled]
-        for name in (name for name in given.values if name != "features"):
-            text = f"`{name}` changed nothing, because the statistics were not recomputed. Add `--force` to apply it."
-            remarks.append(warning("stats_exist", text))
-        return job.result(opened, "skipped", Measurement(remarks=remarks))
+            result = replace(result, features=stored | result.features)
+        else:
+            result = _complete(job, opened, {name: stored.get(name, {}) for name in names})
+        unapplied = [
+            f"`{key}` was not applied to the statistics that stayed. `--force` (force=True) recomputes them all."
+            for key, value in chosen.items()
+            if recorded.get(key) != value
+        ]
+        return replace(result, warnings=result.warnings + unapplied)
+
+
+def _complete(job: "StatsJob", dataset: MendedDataset, entries: Stats) -> StatsResult:
+    """Adds the statistics that the stored `entries` lack."""
+    entries = {name: entry for name, entry in entries.items() if name not in dataset.spoiled_stats}
+    if missing := {name: entry for name, entry in entries.items() if not entry.keys() >= {*_KEYS}}:
+        return replace(job, incomplete=missing).refresh(all_pictures=True, opened=dataset)
+    text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
+    spoiled = _about_spoiled(dataset.spoiled_stats, "they are left out here. Mend them with `--force`")
+    return job.result(dataset, "skipped", Measurement(remarks=[notice("stats_exist", text), *spoiled]))
 
 
 def _about_spoiled(names: Sequence[str], outcome: str) -> list[Remark]:
@@ -260,7 +271,10 @@ class StatsJob:
         if ACTION in measurement.features:
             relative, chooser = self._choice(dataset)
             manifest = replace(manifest, relative_actions=relative, relative_from=chooser)
-        seal(stage, replace(manifest, files=kept, episodes=records, stats_options=self.options.method), published)
+        method = self.options.method
+        if self.options.features or self.incomplete:
+            method = {key: value for key, value in method.items() if manifest.stats_options.get(key) == value}
+        seal(stage, replace(manifest, files=kept, episodes=records, stats_options=method), published)
         measurement.remarks += store.publish(stage, keep or manifest.made_with.keep_versions)
         return self.result(Dataset(current_root(self.location)), "written", measurement)
 

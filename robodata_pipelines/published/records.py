@@ -215,7 +215,10 @@ class ManifestRoot:
     folders: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The settings below each subfolder that has a dataset.yaml."""
     stats_options: dict[str, Any]
-    """Those behind stats.json, which `robodata stats` may have changed since the build."""
+    """Those behind stats.json, which `robodata stats` may have changed since the build.
+
+    An option is absent if the features were not all measured with the same value of it.
+    """
     relative_actions: RelativeActions | None = None
     relative_from: str = ""
     """What the action's statistics are of, and who chose that: `settings`, `command` or `source`."""

@@ -51,12 +51,30 @@ def test_sampled_frames_are_evenly_spaced_and_long_episodes_weigh_more(written):
     assert np.ravel(found["mean"]) == pytest.approx(np.average(ends, axis=0, weights=np.repeat(LENGTHS, 2)))
 
 
+@pytest.mark.parametrize("narrow", [{"relative_actions": 2}, {"features": ["action"], "force": True}])
+def test_options_that_reached_only_the_action_are_not_taken_for_applied_by_the_next_build(raw, out, narrow):
+    options = {"quantiles": "lerobot", "video_frames_per_episode": 2}
+    convert(aloha(raw))
+    assert len(stats(out, workers=0, **narrow, **options).warnings) == (0 if "force" in narrow else 2)
+    built = convert(raw, settings={"stats": options})
+    assert (built.result.status, built.stats[TOP]["count"]) == ("written", [6])
+
+
+def test_a_change_to_relative_actions_keeps_the_other_options(raw, out):
+    convert(aloha(raw))
+    stats(out, workers=0, force=True, video_frames_per_episode=2)
+    assert stats(out, workers=0, relative_actions=2).warnings == []
+    assert stats(out, video_frames_per_episode=2).warnings == []
+    assert "`quantiles`" in stats(out, settings={"stats": {"quantiles": "exact"}}).warnings[0]
+    assert convert(raw, settings={"stats": {"video_frames_per_episode": 2}}).result.status == "skipped"
+
+
 def test_skip_narrow_and_no_write(written):
     before, stored = snapshot(written), Output(written).stats
     skipped = stats(written)
     assert (skipped.status, skipped.features) == ("skipped", stored)
     assert ("--force" in skipped.notices[0], skipped.warnings) == (True, [])
-    assert "`quantiles` changed nothing" in stats(written, quantiles="lerobot").warnings[0]
+    assert "`quantiles` was not applied" in stats(written, quantiles="lerobot").warnings[0]
     alone, parallel = (stats(written, write=False, workers=count) for count in (0, 2))
     assert (alone.status, alone.stats_path, alone.features) == ("computed", "", parallel.features)
     assert snapshot(written) == before

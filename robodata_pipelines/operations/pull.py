@@ -1,7 +1,7 @@
 """Fetching a published version to a local folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, storage_faults
@@ -27,6 +27,7 @@ class PullResult:
     frames: int
     fetched_files: int
     fetched_bytes: int
+    warnings: list[str] = field(default_factory=list)
 
 
 def pull(
@@ -45,9 +46,9 @@ def pull(
             raise RobodataError(f"`pull` makes a local folder for lerobot, and {target} is a URL. Give a path.")
         check_apart(origin, target)
         while True:
-            root = named_root(origin, version) if version else current_root(origin)
+            root, warnings = named_root(origin, version) if version else (current_root(origin), [])
             try:
-                return _pull(origin, root, target, force, progress)
+                return replace(_pull(origin, root, target, force, progress), warnings=warnings)
             except (FileNotFoundError, RobodataError) as error:
                 # A publish may have pruned the version that was being fetched.
                 if version or isinstance(error, UnreachableError) or current_root(origin) == root:

@@ -45,7 +45,7 @@ class KeptVersion:
     """One published state of a dataset. `pull` takes its `version`, or one of its `pins`."""
 
     version: str
-    """Its id. Versions that differ only in statistics or notes have the same one, so they get an ending too."""
+    """Its id. Kept versions with the same frames and tasks share one, so they get an ending too."""
     time: str
     """When it was published, in UTC."""
     episodes: int
@@ -57,55 +57,71 @@ class KeptVersion:
     path: str
 
 
+@dataclass(frozen=True)
+class _Kept:
+    """A version at its root, before its episodes are read."""
+
+    root: Location
+    manifest: ManifestRoot
+    long_id: str
+    time: float
+    pins: list[str]
+
+
+def _newest_first(dataset: Location) -> dict[str, _Kept]:
+    """By id: the short one, unless several share it."""
+    store, current, found = open_store(dataset), current_root(dataset), dict[str, _Kept]()
+    pins = store.pins()
+    for name, root in (("", current), *store.kept().items()):
+        if manifest := read_root(root):
+            # On a disk, a pin is a folder of its own, with the same manifest as its version.
+            checksum = (root / MANIFEST).checksum()
+            one = _Kept(root, manifest, f"{manifest.version}-{checksum[:6]}", _time_of(root, manifest), [])
+            found.setdefault(checksum, one).pins.extend([name] if name in pins else [])
+    uses = Counter(one.manifest.version for one in found.values())
+    return {
+        one.long_id if uses[one.manifest.version] > 1 else one.manifest.version: one
+        for one in sorted(found.values(), key=lambda one: (one.root == current, one.time), reverse=True)
+    }
+
+
 def versions(dataset: Place, *, storage_options: Mapping[str, Any] | None = None) -> list[KeptVersion]:
     """The current version, the older ones that `keep_versions` keeps, and those that are pinned; newest first."""
     with storage_faults():
         location = locate(dataset, storage_options)
         current = current_root(location)
         require_manifest(current)
-        store, found = open_store(location), dict[str, tuple[Location, list[str]]]()
-        pins = store.pins()
-        # On a disk, a pin is a folder of its own, with the same manifest as its version.
-        for name, root in (("", current), *store.kept().items()):
-            found.setdefault((root / MANIFEST).checksum(), (root, []))[1].extend([name] if name in pins else [])
-        dated = [
-            (root, names, manifest := require_manifest(root), _time_of(root, manifest))
-            for root, names in found.values()
-        ]
-        uses = Counter(manifest.version for _, _, manifest, _ in dated)
-        long_ids = {str(root): _long_id(root, manifest) for root, _, manifest, _ in dated}
-    dated.sort(key=lambda one: (one[0] == current, one[3]), reverse=True)
+        kept = _newest_first(location)
+        manifests = [require_manifest(one.root) for one in kept.values()]
     return [
         KeptVersion(
-            long_ids[str(root)] if uses[manifest.version] > 1 else manifest.version,
-            datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            name,
+            datetime.fromtimestamp(one.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             len(manifest.episodes),
             sum(record.length for record in manifest.episodes),
             _changes(older, manifest) if older else "",
-            sorted(names),
-            root == current,
-            str(root),
+            sorted(one.pins),
+            one.root == current,
+            str(one.root),
         )
-        for (root, names, manifest, time), older in zip(dated, [*(one[2] for one in dated[1:]), None], strict=True)
+        for (name, one), manifest, older in zip(kept.items(), manifests, [*manifests[1:], None], strict=True)
     ]
 
 
-def named_root(dataset: Location, name: str) -> Location:
-    """The root with this pin's name, this folder's name or this id. An id without an ending means its newest."""
-    kept, current = open_store(dataset).kept(), current_root(dataset)
-    if name in kept:
-        return kept[name]
-    found = [(root, manifest) for root in (current, *kept.values()) if (manifest := read_root(root))]
-    found.sort(key=lambda one: (one[0] == current, _time_of(*one)))
-    long_ids = {_long_id(root, manifest): root for root, manifest in found}
-    kept |= {manifest.version: root for root, manifest in found}
-    if name not in kept | long_ids:
-        raise RobodataError(f"{dataset} has no version or pin '{name}'. {suggest(name, sorted(kept))}")
-    return (kept | long_ids)[name]
-
-
-def _long_id(root: Location, manifest: ManifestRoot) -> str:
-    return f"{manifest.version}-{(root / MANIFEST).checksum()[:6]}"
+def named_root(dataset: Location, name: str) -> tuple[Location, list[str]]:
+    """The root with this pin's name, folder's name or id; and a warning if that is only the newest with the id."""
+    if name in (folders := open_store(dataset).kept()):
+        return folders[name], []
+    kept = _newest_first(dataset)
+    ids = [key for key, one in kept.items() if name in (one.long_id, one.manifest.version)]
+    if not ids:
+        valid = [*kept, *(pin for one in kept.values() for pin in one.pins)]
+        raise RobodataError(f"{dataset} has no version or pin '{name}'. {suggest(name, valid)}")
+    text = (
+        f"{len(ids)} kept versions have the id {name}, and their statistics may differ. This is the newest, {ids[0]}. "
+        f"For another, give its whole id: {some(ids[1:])}."
+    )
+    return kept[ids[0]].root, [text] if ids[1:] else []
 
 
 def _time_of(root: Location, manifest: ManifestRoot) -> float:

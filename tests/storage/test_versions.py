@@ -75,6 +75,10 @@ def test_versions_that_differ_only_in_statistics_can_each_be_pulled(raw, out, tm
     add_aloha(raw, 1)
     convert(raw, settings={"keep_versions": 4})
     assert [pulled(version) for version in (built, *listed)] == [written[0], *written]
+    assert robodata.pull(out, tmp_path / "pulled", listed[-1]).warnings == []
+    assert listed[-1] in robodata.pull(out, tmp_path / "pulled", built).warnings[0]
+    with pytest.raises(RobodataError, match=f"Did you mean '{listed[-1]}'"):
+        pulled(listed[-1][:-1])
 
 
 def test_a_file_servers_litter_is_ignored(raw, out):

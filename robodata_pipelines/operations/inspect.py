@@ -12,7 +12,7 @@ from PIL import Image
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.analysis.findings import find_oddities
 from robodata_pipelines.build.offer import Precedent
-from robodata_pipelines.dataset.features import ACTION, STATE
+from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE
 from robodata_pipelines.deferred import schemas
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.inputs.folder import FolderInput
@@ -265,7 +265,8 @@ def starter_config(inspection: Inspection) -> str:
         f"# fps: {inspection.fps:.10g}" if inspection.fps else "# fps: 30  # Needed: the recordings store no rate."
     ]
     lines += [f"# task: {quoted(inspection.episodes[0].task)}", "# robot_type: my_robot", ""]
-    carried = [key for key in inspection.keys if key.features]
+    keys = [key for key in inspection.keys if not {*key.features} & {*BOOKKEEPING}]
+    carried = [key for key in keys if key.features]
     lines += [
         "# Uncomment a key under `drop` to leave it out, or under `rename` to choose its feature's name.",
         "drop:",
@@ -273,7 +274,7 @@ def starter_config(inspection: Inspection) -> str:
     ]
     lines += ["rename:", *(f"  # {quoted(one.key)}: {quoted(one.features[-1])}" for one in carried)]
     if lacking := [name for name in (STATE, ACTION) if not any(name in key.features for key in inspection.keys)]:
-        numbers = [key for key in inspection.keys if key.kind == "numeric" or "unusual message" in key.reason]
+        numbers = [key for key in keys if key.kind == "numeric" or "unusual message" in key.reason]
         lines += ["", "# robodata cannot tell which keys make these features. Uncomment the right ones.", "features:"]
         for name in lacking:
             lines += [f"  {name}:", "    from:", *(f"      # - {quoted(one.key)}" for one in numbers)]

@@ -186,6 +186,14 @@ def test_a_starter_that_asks_for_the_state_and_action_works_with_any_of_them_fil
         convert(raw, settings={"features": {"action": {"scale": 2}}})
 
 
+def test_the_starter_of_a_dataset_offers_only_keys_that_can_be_dropped(raw, out, tmp_path):
+    convert(aloha(raw))
+    inspect(out, write_config=tmp_path / "starter.yaml", workers=0)
+    offered = re.findall(r'# - "(.*)"', (tmp_path / "starter.yaml").read_text())
+    assert "action" in offered
+    assert not {*offered} & {"timestamp", "index", "frame_index", "episode_index", "task_index"}
+
+
 def test_a_schema_in_a_subfolder_or_in_a_bag_makes_nothing_stale(raw):
     aloha(raw / "monday")
     Bag("sqlite").add_rig(Rig.of(0, 1)).write(raw, "bag")

@@ -205,7 +205,7 @@ def _check_entries(
 ) -> None:
     """An entry that applies to nothing is a typing mistake, unless it is a default meant for other datasets."""
     used = {entry for mapped in mappings for entry in mapped.used}
-    # A starter file has these with nothing filled in. If the recordings lack them, a warning says what to do.
+    # A starter file has these with nothing filled in, which must change nothing.
     blank = {name for name, one in settings.features.items() if not one.model_dump(exclude_defaults=True)}
     used |= {("features", name) for name in blank & {STATE, ACTION}}
     plan.used |= used

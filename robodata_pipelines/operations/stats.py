@@ -106,7 +106,7 @@ def stats(
             result = job.refresh(all_pictures=False, opened=opened)
             result = replace(result, features=stored | result.features)
         else:
-            result = _complete(job, opened, {name: stored.get(name, {}) for name in names})
+            result = _complete(job, opened, stored, names)
         unapplied = [
             f"`{key}` was not applied to the statistics that stayed. `--force` (force=True) recomputes them all."
             for key, value in chosen.items()
@@ -115,9 +115,9 @@ def stats(
         return replace(result, warnings=result.warnings + unapplied)
 
 
-def _complete(job: "StatsJob", dataset: MendedDataset, entries: Stats) -> StatsResult:
-    """Adds the statistics that the stored `entries` lack."""
-    entries = {name: entry for name, entry in entries.items() if name not in dataset.spoiled_stats}
+def _complete(job: "StatsJob", dataset: MendedDataset, stored: Stats, names: Sequence[str]) -> StatsResult:
+    """Adds the statistics that `stored` lacks for these features."""
+    entries = {name: stored.get(name, {}) for name in names if name not in dataset.spoiled_stats}
     if missing := {name: entry for name, entry in entries.items() if not entry.keys() >= {*_KEYS}}:
         return replace(job, incomplete=missing).refresh(all_pictures=True, opened=dataset)
     text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."

@@ -13,7 +13,7 @@ from robodata_pipelines.published.manifest import MANIFEST, read_root, require_m
 from robodata_pipelines.published.records import EpisodeRecord, Manifest, ManifestRoot
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
-from robodata_pipelines.storage.store import check_name
+from robodata_pipelines.storage.store import Store, check_name
 
 
 def pin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None = None) -> Path | str:
@@ -45,7 +45,7 @@ class KeptVersion:
     """One published state of a dataset. `pull` takes its `version`, or one of its `pins`."""
 
     version: str
-    """Its id. Kept versions with the same frames and tasks share one, so they get an ending too."""
+    """Its id. Kept versions with the same features, frames and tasks share one, so they get an ending too."""
     time: str
     """When it was published, in UTC."""
     episodes: int
@@ -62,25 +62,24 @@ class _Kept:
     """A version at its root, before its episodes are read."""
 
     root: Location
-    manifest: ManifestRoot
+    id: str
     long_id: str
     time: float
     pins: list[str]
 
 
-def _newest_first(dataset: Location) -> dict[str, _Kept]:
+def _newest_first(store: Store, current: Location) -> dict[str, _Kept]:
     """By id: the short one, unless several share it."""
-    store, current, found = open_store(dataset), current_root(dataset), dict[str, _Kept]()
-    pins = store.pins()
+    pins, found = store.pins(), dict[str, _Kept]()
     for name, root in (("", current), *store.kept().items()):
         if manifest := read_root(root):
             # On a disk, a pin is a folder of its own, with the same manifest as its version.
             checksum = (root / MANIFEST).checksum()
-            one = _Kept(root, manifest, f"{manifest.version}-{checksum[:6]}", _time_of(root, manifest), [])
+            one = _Kept(root, manifest.version, f"{manifest.version}-{checksum[:6]}", _time_of(root, manifest), [])
             found.setdefault(checksum, one).pins.extend([name] if name in pins else [])
-    uses = Counter(one.manifest.version for one in found.values())
+    uses = Counter(one.id for one in found.values())
     return {
-        one.long_id if uses[one.manifest.version] > 1 else one.manifest.version: one
+        one.long_id if uses[one.id] > 1 else one.id: one
         for one in sorted(found.values(), key=lambda one: (one.root == current, one.time), reverse=True)
     }
 
@@ -91,7 +90,7 @@ def versions(dataset: Place, *, storage_options: Mapping[str, Any] | None = None
         location = locate(dataset, storage_options)
         current = current_root(location)
         require_manifest(current)
-        kept = _newest_first(location)
+        kept = _newest_first(open_store(location), current)
         manifests = [require_manifest(one.root) for one in kept.values()]
     return [
         KeptVersion(
@@ -110,10 +109,11 @@ def versions(dataset: Place, *, storage_options: Mapping[str, Any] | None = None
 
 def named_root(dataset: Location, name: str) -> tuple[Location, list[str]]:
     """The root with this pin's name, folder's name or id; and a warning if that is only the newest with the id."""
-    if name in (folders := open_store(dataset).kept()):
+    store = open_store(dataset)
+    if name in (folders := store.kept()):
         return folders[name], []
-    kept = _newest_first(dataset)
-    ids = [key for key, one in kept.items() if name in (one.long_id, one.manifest.version)]
+    kept = _newest_first(store, current_root(dataset))
+    ids = [key for key, one in kept.items() if name in (one.long_id, one.id)]
     if not ids:
         valid = [*kept, *(pin for one in kept.values() for pin in one.pins)]
         raise RobodataError(f"{dataset} has no version or pin '{name}'. {suggest(name, valid)}")

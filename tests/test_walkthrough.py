@@ -1,7 +1,6 @@
 """docs/walkthrough.md runs as it is written, and prints what it shows."""
 
 import difflib
-import os
 import re
 import shlex
 import subprocess
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.lerobots import OFFLINE, OLD, ONE_THREAD
+from tests.support.lerobots import OLD, environment
 from tests.support.reading import command
 from tests.support.reviewing import reviewing
 from tests.support.servers import PROJECT
@@ -52,7 +51,7 @@ def run(line, folder, lerobots):
         done = subprocess.run(
             [path if is_python else program, *arguments, *SMALL * (program == "lerobot-train")],
             cwd=folder,
-            env=os.environ | OFFLINE | ONE_THREAD | {"HF_HOME": str(folder / ".huggingface")},
+            env=environment(folder / ".huggingface"),
             capture_output=True,
             text=True,
         )

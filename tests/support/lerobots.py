@@ -13,9 +13,12 @@ import pytest
 from tests.support.servers import PROJECT
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-"""torch's threads spin while they wait for each other. Beside other tests, two are much slower than one."""
 V2, OLD, NEW = "0.3.3", "0.4.4", "newest"
+
+
+def environment(home):
+    """torch's threads spin while they wait for each other. Beside other tests, two are much slower than one."""
+    return os.environ | OFFLINE | {"OMP_NUM_THREADS": "1", "HF_HOME": str(home)}
 
 
 def lacking(what):
@@ -40,11 +43,10 @@ class Lerobot:
         if release not in _pythons():
             lacking(f"lerobot {release} is not installed. `make test` installs each, given Python 3.11 and 3.12.")
         self.release, self.python = release, _pythons()[release]
-        self._environment = os.environ | OFFLINE | ONE_THREAD | {"HF_HOME": str(folder)}
         with open(folder / "log", "w") as log:
             command = [self.python, "-P", Path(__file__).with_name("judge.py")]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self._process = subprocess.Popen(command, env=self._environment, **pipes)
+            self._process = subprocess.Popen(command, env=environment(folder), **pipes)
 
     def __getattr__(self, name):
         def call(*arguments, **options):

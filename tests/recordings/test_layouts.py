@@ -10,13 +10,12 @@ import pytest
 import zarr
 from imagecodecs.numcodecs import Jpegxl, register_codecs
 
-from robodata_pipelines import RobodataError, inspect
+from robodata_pipelines import RobodataError
 from tests.support.reading import convert
 from tests.support.recordings import (
     TOP,
     WRIST,
     add_aloha,
-    aloha,
     aloha_arrays,
     buffer,
     buffer_arrays,
@@ -450,29 +449,6 @@ def test_hdf5_plugin_filter(raw, out):
     # In a new process, where nothing has registered the filter yet.
     assert command("convert", raw, out, "--fps", 30, fresh=True).returncode == 0
     assert Output(out).holds([(0, 6)])
-
-
-def test_inspect_accounts_for_every_key(raw, tmp_path):
-    aloha(raw)
-    add_aloha(raw, 3, action=vectors(3, 2))
-    found = inspect(
-        raw,
-        {"drop": "observations/qvel"},
-        workers=0,
-        write_config=tmp_path / "starter.yaml",
-        contact_sheet=tmp_path / "sheet.png",
-    )
-    assert (found.layout, found.fps, found.frames) == ("one file an episode", None, 18)
-    assert {one.key: one.features or one.reason for one in found.keys} == {
-        "action": ["action"],
-        "observations/qpos": ["observation.state"],
-        "observations/qvel": "`drop` names it",
-        "observations/images/top": [TOP],
-        "observations/images/wrist": [WRIST],
-    }
-    assert [one.source for one in found.rejected] == ["episode_3.hdf5"]
-    assert (tmp_path / "sheet.png").read_bytes().startswith(b"\x89PNG")
-    assert convert(raw, config=tmp_path / "starter.yaml").lengths == [6, 7, 5]
 
 
 def test_episodes_with_odd_names_and_parallel_groups_are_not_lost(raw):

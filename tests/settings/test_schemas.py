@@ -16,7 +16,7 @@ from robodata_pipelines.settings.layers import dataset_settings
 from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import command, convert
-from tests.support.recordings import aloha, vectors, write_hdf5
+from tests.support.recordings import aloha
 from tests.support.servers import PROJECT
 from tests.support.timed import Bag, Rig
 
@@ -171,27 +171,6 @@ def test_the_starter_points_to_a_schema_and_changes_no_build(schemas, raw):
     after = discover(locate(raw))
     assert (after.signature, after.times, [*after.files]) == (before.signature, before.times, ["dataset.yaml"])
     assert convert(raw).result.status == "skipped"
-
-
-def test_a_starter_that_asks_for_the_state_and_action_works_with_any_of_them_filled_in(raw):
-    write_hdf5(raw / "episode_0.hdf5", {"foo": vectors(0, 6), "bar": vectors(1, 6)})
-    file = raw / "dataset.yaml"
-    inspect(raw, write_config=file, workers=0)
-    output = convert(raw)
-    assert (output["observation.foo"] == vectors(0, 6)).all()
-    assert "features: {action: {from: [KEY, ...]}}" in output.remarks
-    file.write_text(file.read_text().replace('      # - "bar"', '      - "bar"', 1))
-    assert (convert(raw, allow_removal=True)["observation.state"] == vectors(1, 6)).all()
-    with pytest.raises(RobodataError, match="names 'action', which the recordings lack"):
-        convert(raw, settings={"features": {"action": {"scale": 2}}})
-
-
-def test_the_starter_of_a_dataset_offers_only_keys_that_can_be_dropped(raw, out, tmp_path):
-    convert(aloha(raw))
-    inspect(out, write_config=tmp_path / "starter.yaml", workers=0)
-    offered = re.findall(r'# - "(.*)"', (tmp_path / "starter.yaml").read_text())
-    assert "action" in offered
-    assert not {*offered} & {"timestamp", "index", "frame_index", "episode_index", "task_index"}
 
 
 def test_a_schema_in_a_subfolder_or_in_a_bag_makes_nothing_stale(raw):

@@ -39,6 +39,19 @@ def refuse_many_vanished(order: EpisodeOrder, published: int) -> None:
         )
 
 
+def refuse_losing_archived(order: EpisodeOrder, previous: Manifest, keeps_missing: bool) -> None:
+    """The dataset holds the only copy of these, so a forgotten `--config` must not remove or replace them."""
+    if keeps_missing or not previous.made_with.keep_missing:
+        return
+    replaced = [seat.old.source for seat in order.seats if seat.old and seat.is_retake]
+    if lost := order.vanished + replaced:
+        raise RobodataError(
+            f"The last build had `keep_missing: true`, and this one does not. It would delete the only copy of "
+            f"{some(lost, 3)}, so nothing was changed. Set `keep_missing: true` again, or run once with "
+            "`allow_removal` (--allow-removal)."
+        )
+
+
 _REMEDIES = {
     "convert": "To have both, use `robodata merge`, or set `keep_missing: true`. To replace them, run once with "
     "`allow_removal` (--allow-removal).",

@@ -22,6 +22,7 @@ from robodata_pipelines.build.guards import (
     distrust_lost_chunks,
     fault_of,
     refuse_if_strict,
+    refuse_losing_archived,
     refuse_lost_features,
     refuse_many_vanished,
     refuse_other_source,
@@ -251,6 +252,8 @@ class _Build:
         if is_other and not (run.allow_removal or offer.settings.keep_missing or is_settling):
             before = self.store.location.follow(gone[0]) if gone else ""
             refuse_other_source(order, before, str(self.source), self.operation)
+        if self.previous and not run.allow_removal:
+            refuse_losing_archived(order, self.previous, offer.settings.keep_missing)
         if not run.may_remove:
             refuse_many_vanished(order, len(cache.published))
         return order

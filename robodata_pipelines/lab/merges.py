@@ -125,7 +125,7 @@ class LabMerge:
             return replace(found, may_grow=any(one.input.may_grow for one in members.members)).with_outcome(remarks)
 
         run = RunOptions(force, lab.workers, lab.scheduler, progress, allow_removal, basis=basis)
-        built = build_merge(members, self.entry.settings.holdout, self.place, run)
+        built = build_merge(members, self.entry.settings, self.place, run)
         record(self.place, "merge", recorded := basis(built._remarks))
         return render(built, [*self._remarks, *built._remarks]), recorded
 

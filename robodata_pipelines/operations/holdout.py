@@ -7,12 +7,13 @@ from dataclasses import replace
 from robodata_pipelines.build.loop import RunOptions, build
 from robodata_pipelines.build.offer import Episode, Input, Offer, Precedent
 from robodata_pipelines.build.result import BuildResult
-from robodata_pipelines.errors import RobodataError, counted, introduced
+from robodata_pipelines.errors import RobodataError, counted, introduced, some
 from robodata_pipelines.inputs.merged import MergeInput
 from robodata_pipelines.published.manifest import DamagedManifestError, read_manifest
 from robodata_pipelines.published.records import EpisodeRecord, Origin
 from robodata_pipelines.published.state import check_apart, refuse_foreign
 from robodata_pipelines.remarks import Level, Remark, render, warning
+from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root, open_store
 from robodata_pipelines.transforms.holdout import side
@@ -26,9 +27,10 @@ def held_out_place(training: Location) -> Location:
 class Holdout:
     """The held-out side is published first, once the training side has passed its guards and is about to be."""
 
-    def __init__(self, members: MergeInput, fraction: float, training: Location, run: RunOptions) -> None:
+    def __init__(self, members: MergeInput, settings: MergeSettings, training: Location, run: RunOptions) -> None:
+        fraction, is_chosen = settings.holdout, "holdout" in settings.model_fields_set
         self._members, self._fraction, self._place, self._run = members, fraction, held_out_place(training), run
-        self._target = training
+        self._target, self._is_chosen = training, is_chosen
         self._offer: Offer | None = None
         self._training: Offer | None = None
         self._result: BuildResult | None = None
@@ -47,6 +49,14 @@ class Holdout:
                 f"`holdout: {self._fraction:g}` takes all {counted(len(offer.episodes), 'episode')}, so the training "
                 "set would be empty. Nothing was published. Lower `holdout`, or add episodes."
             )
+        if not self._is_chosen:
+            trained = {*_among(offer.episodes, _published(self._target))}
+            if leaked := [name for name in _among(offer.episodes, _published(self._place)) if name not in trained]:
+                raise RobodataError(
+                    f"{self._place} holds out {some(leaked, 3)}, and this merge has no `holdout`, so they would enter "
+                    "the training set. Nothing was changed. Give the same `holdout` (--holdout) as before, or 0 to "
+                    "train on them."
+                )
         return self._training
 
     def _build(self, workers: Workers) -> list[Remark]:

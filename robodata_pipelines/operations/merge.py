@@ -17,6 +17,7 @@ from robodata_pipelines.remarks import about, render, warning
 from robodata_pipelines.settings.files import config_layers
 from robodata_pipelines.settings.layers import Layer, arguments, layer_of
 from robodata_pipelines.settings.merges import MergeEntry
+from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 
@@ -54,7 +55,7 @@ def merge(
         found += [one for wish in entry.wishes for one in find_paths(wish, storage_options, base)]
         run = RunOptions(force, workers, scheduler, progress, allow_removal)
         members = open_members(found, entry, target.name, settle_seconds)
-        result = build_merge(members, entry.settings.holdout, target, run)
+        result = build_merge(members, entry.settings, target, run)
         ignored = [
             about(key, warning("ignored_setting", f"is ignored, because it only works in a lab. {remedy}"))
             for key, remedy in _ONLY_IN_A_LAB.items()
@@ -63,8 +64,8 @@ def merge(
         return render(result, [*result._remarks, *ignored])
 
 
-def build_merge(members: MergeInput, fraction: float, target: Location, run: RunOptions) -> BuildResult:
-    holdout = Holdout(members, fraction, target, run)
+def build_merge(members: MergeInput, settings: MergeSettings, target: Location, run: RunOptions) -> BuildResult:
+    holdout = Holdout(members, settings, target, run)
     result = holdout.added_to(build("merge", members, [holdout.training_side], target, holdout.run))
     remarks = unlike_units(current_root(target)) if result.status == "written" else []
     return render(result, [*result._remarks, *remarks])

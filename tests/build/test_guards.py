@@ -227,3 +227,18 @@ def test_new_files_do_not_outvote_the_published_rate(raw):
         if episode != 1:
             output = convert(raw, fps=None)
     assert (output.info["fps"], len(output.result.rejected)) == (30, 2)
+
+
+@pytest.mark.parametrize("builds_between", [False, True])
+@pytest.mark.parametrize("reuses_the_name", [False, True])
+def test_a_forgotten_keep_missing_deletes_no_archived_episode(raw, out, builds_between, reuses_the_name):
+    convert(aloha(raw), settings={"keep_missing": True})
+    (raw / "episode_1.hdf5").unlink()
+    if builds_between:
+        convert(raw, settings={"keep_missing": True})
+    if reuses_the_name:
+        add_aloha(raw, 8, name="episode_1.hdf5")
+    with pytest.raises(RobodataError, match=r"only copy of episode_1\.hdf5.*--allow-removal"):
+        convert(raw)
+    assert Output(out).holds(THREE)
+    assert (1, 0) not in convert(raw, allow_removal=True).takes

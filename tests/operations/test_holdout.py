@@ -6,7 +6,7 @@ import pytest
 from robodata_pipelines import RobodataError, verify
 from tests.support.faults import with_faults
 from tests.support.reading import Output, convert, crop, merge
-from tests.support.recordings import TOP, age, hesitant, write_hdf5
+from tests.support.recordings import TOP, age, aloha, hesitant, write_hdf5
 
 
 def record(folder, numbers, name="{}.h5"):
@@ -103,3 +103,12 @@ def test_openpis_names_and_an_action_from_the_next_state_move_nothing(raw, out, 
     assert sides([raw], tmp_path / "next", {"action_from_next_state": True}) == split
     output = merge([raw], out, {"features": {"action": {"from": "action[0:2]"}}}, holdout=0.4)
     assert (numbers_in(output) != split[0], "changed sides" in output.remarks) == (True, True)
+
+
+def test_a_forgotten_holdout_moves_no_episode_into_training(raw, out):
+    training = merge([aloha(raw, [5] * 10)], out, holdout=0.4).takes
+    with pytest.raises(RobodataError, match=r"out_val holds out raw/episode.*--holdout"):
+        merge([raw], out)
+    assert Output(out).takes == training
+    assert len(merge([raw], out, holdout=0).takes) == 10
+    assert merge([raw], out).result.status == "skipped"

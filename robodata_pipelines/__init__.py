@@ -9,7 +9,7 @@ from robodata_pipelines import deferred
 from robodata_pipelines.release import __version__ as __version__
 
 if TYPE_CHECKING:
-    from robodata_pipelines.build.result import BuildResult as BuildResult
+    from robodata_pipelines.engine.result import BuildResult as BuildResult
     from robodata_pipelines.errors import RobodataError as RobodataError
     from robodata_pipelines.operations.convert import convert as convert
     from robodata_pipelines.operations.crop import crop as crop

@@ -53,7 +53,7 @@ local_workers, startup = _Deferred(f"{__package__}.workers.local"), _Deferred(f"
 PUBLIC = {
     "errors": ("RobodataError",),
     "progress": ("Progress",),
-    "build.result": ("BuildResult",),
+    "engine.result": ("BuildResult",),
     "operations.convert": ("convert",),
     "operations.crop": ("crop",),
     "operations.merge": ("merge",),

@@ -9,15 +9,15 @@ import pytest
 import yaml
 
 from robodata_pipelines.analysis import findings
-from robodata_pipelines.build.loop import RunOptions, build
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.definitions import defs
-from robodata_pipelines.inputs.folder import FolderInput
+from robodata_pipelines.engine.loop import RunOptions, build
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.recordings import layouts
 from robodata_pipelines.recordings.formats import CONTAINERS
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.settings import options as settings
+from robodata_pipelines.sources.folder import FolderInput
 from robodata_pipelines.storage.places import locate
 from tests.support.lerobots import OLD
 from tests.support.reading import Output, command, convert, crop
@@ -170,7 +170,7 @@ def test_the_example_transform(raw, out):
 
 def test_the_example_finding(raw, monkeypatch):
     monkeypatch.setattr(findings, "FINDERS", [contributed(3, "short_episodes")])
-    found = findings.find_oddities(Dataset(locate(convert(aloha(raw, (30, 29))).root)))
+    found = findings.find_in_dataset(Dataset(locate(convert(aloha(raw, (30, 29))).root)))
     assert sentences(found, Level.FINDING) == ["episode_1.hdf5: It lasts under a second."]
 
 

@@ -6,13 +6,13 @@ from fractions import Fraction
 
 import pytest
 
-from robodata_pipelines.build import offer
 from robodata_pipelines.dataset.video_writer import DefaultQuality
-from robodata_pipelines.inputs.mapped import encoding_of, recipes_of
+from robodata_pipelines.engine import offer
 from robodata_pipelines.recipes import recipe, step
 from robodata_pipelines.recordings.kinds import Geometry
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
-from robodata_pipelines.transforms.boxes import CameraCrop
+from robodata_pipelines.sources.mapped import encoding_of, recipes_of
+from robodata_pipelines.steps.boxes import CameraCrop
 from tests.support.reading import convert
 from tests.support.recordings import add_aloha, aloha
 

@@ -11,15 +11,15 @@ import pyarrow as pa
 
 from robodata_pipelines import pixels
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
-from robodata_pipelines.dataset.mending import TOLERANCE_SECONDS
 from robodata_pipelines.dataset.metadata import INFO, TASKS, Info
+from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.v2 import EPISODE_LINES, V2Dataset
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError, counted, some
+from robodata_pipelines.manifest.records import EpisodeRecord
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.records import EpisodeRecord
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Task, Workers

@@ -13,7 +13,7 @@ from robodata_pipelines.analysis.stats_notes import StatsNotes
 from robodata_pipelines.dataset import metadata, picture_stats
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, INDEX_COLUMNS
 from robodata_pipelines.dataset.metadata import Info
-from robodata_pipelines.dataset.picture_stats import Summary
+from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.table_stats import FeatureStats
@@ -21,16 +21,16 @@ from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.dataset.video_reader import sample_indices, thin
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import Hasher
+from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, FileRecord
+from robodata_pipelines.manifest.state import Published
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.records import TABLE, EpisodeRecord, FileRecord
-from robodata_pipelines.published.state import Published
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import StatsSettings
-from robodata_pipelines.storage.disk_store import carry
+from robodata_pipelines.storage.disk_store import link_or_copy
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
-Summaries = dict[tuple[str, int], Summary]
+PictureSummaries = dict[tuple[str, int], PictureSummary]
 """By feature and episode."""
 
 
@@ -45,7 +45,7 @@ class PictureTask:
     def subject(self) -> str:
         return f"episode {self.pictures.episode} of {self.pictures.name}"
 
-    def __call__(self) -> tuple[Summary, list[Remark]]:
+    def __call__(self) -> tuple[PictureSummary, list[Remark]]:
         pictures = self.pictures
         repairs: list[str] = []
         if pictures.span:
@@ -66,7 +66,7 @@ class Measurement:
     """The statistics of some features, and the summaries of pictures from which the cameras' were pooled."""
 
     features: dict[str, FeatureStats] = field(default_factory=dict)
-    summaries: Summaries = field(default_factory=dict)
+    summaries: PictureSummaries = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
 
     @property
@@ -104,7 +104,7 @@ def measure(
     names: Sequence[str],
     options: StatsSettings,
     workers: Workers,
-    known: Summaries | None = None,
+    known: PictureSummaries | None = None,
     progress: OnProgress | None = None,
     notes: StatsNotes | None = None,
 ) -> Measurement:
@@ -180,8 +180,8 @@ def write_stats(
     for path in dataset.episode_files:
         table = metadata.with_episode_stats(read_table(dataset.root / path), episodes, dataset.numbers)
         content = metadata.table_digest(table)
-        if published and published.is_sound(path) and (old := published.manifest.files[path]).content == content:
-            carry(published.root, target, path)
+        if published and published.is_intact(path) and (old := published.manifest.files[path]).content == content:
+            link_or_copy(published.root, target, path)
             files[path] = old
         else:
             encoded = metadata.encode_table(table)
@@ -191,7 +191,7 @@ def write_stats(
     return files
 
 
-def summaries_in(records: Sequence[EpisodeRecord]) -> Summaries:
+def summaries_in(records: Sequence[EpisodeRecord]) -> PictureSummaries:
     return {
         (feature or name, index): summary
         for index, record in enumerate(records)
@@ -200,7 +200,7 @@ def summaries_in(records: Sequence[EpisodeRecord]) -> Summaries:
     }
 
 
-def with_summaries(records: Sequence[EpisodeRecord], summaries: Summaries) -> list[EpisodeRecord]:
+def with_summaries(records: Sequence[EpisodeRecord], summaries: PictureSummaries) -> list[EpisodeRecord]:
     features = dict.fromkeys(name for name, _ in summaries)
     updated = []
     for index, record in enumerate(records):

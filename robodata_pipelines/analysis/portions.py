@@ -10,7 +10,7 @@ from typing import Any
 from robodata_pipelines.analysis.stats_notes import StatsNotes
 from robodata_pipelines.dataset import picture_stats, table_stats
 from robodata_pipelines.dataset.features import Feature
-from robodata_pipelines.dataset.picture_stats import Summary
+from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.dataset.reader import Dataset, read_feature
 from robodata_pipelines.dataset.table_stats import FeatureStats, Portion
 from robodata_pipelines.hashing import Hasher
@@ -107,7 +107,9 @@ def measure_tables(
     }
 
 
-def pool_pictures(summaries: Sequence[Summary], lengths: Sequence[int], method: str, notes: StatsNotes) -> FeatureStats:
+def pool_pictures(
+    summaries: Sequence[PictureSummary], lengths: Sequence[int], method: str, notes: StatsNotes
+) -> FeatureStats:
     """Of one camera, from a summary of each episode."""
     portions = []
     for first in range(0, len(summaries), _RUN_EPISODES):

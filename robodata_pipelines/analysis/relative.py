@@ -12,8 +12,8 @@ from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import STATS, Info
 from robodata_pipelines.dataset.reader import Dataset, Rows, read_feature
 from robodata_pipelines.errors import RobodataError, suggest
+from robodata_pipelines.manifest.records import ManifestRoot
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.records import ManifestRoot
 from robodata_pipelines.settings.options import RelativeActions
 from robodata_pipelines.storage.location import Location
 

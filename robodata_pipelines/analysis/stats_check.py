@@ -12,8 +12,8 @@ from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset, read_feature
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import some
+from robodata_pipelines.manifest.records import Manifest
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.records import Manifest
 
 
 def stats_findings(

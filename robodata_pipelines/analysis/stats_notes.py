@@ -9,7 +9,7 @@ import numpy as np
 
 from robodata_pipelines.dataset.table_stats import Moments, Portion
 from robodata_pipelines.hashing import Hasher, fingerprint
-from robodata_pipelines.published.records import FileRecord
+from robodata_pipelines.manifest.records import FileRecord
 from robodata_pipelines.release import release
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import Store

@@ -7,7 +7,7 @@ import numpy as np
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import EPISODES
 from robodata_pipelines.dataset.tables import open_parquet
-from robodata_pipelines.published.manifest import require_manifest
+from robodata_pipelines.manifest.manifest import require_manifest
 from robodata_pipelines.remarks import Remark, about, warning
 from robodata_pipelines.storage.location import Location
 

@@ -19,7 +19,7 @@ _BLACK = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class PictureSummary:
     """One camera in one episode. The manifest stores these."""
 
     frames: int
@@ -35,7 +35,7 @@ class Summary:
     not_finite: int = 0
 
 
-def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Summary:
+def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> PictureSummary:
     """From an episode's sampled and thinned pictures."""
     stack = feature.depth_of(np.stack(pictures)) if feature.is_depth_video else np.stack(pictures)
     is_depth = stack.dtype != np.uint8 or (feature.is_depth and stack.shape[3] == 1)
@@ -55,7 +55,9 @@ def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Sum
                 numbers[channel] += cv2.calcHist([rows[start : start + step]], [channel], None, [256], [0, 256]).ravel()
         black = np.mean(stack.reshape(len(stack), -1).max(axis=1) <= _BLACK)
     packed = base64.b64encode(zlib.compress(numbers.astype("<f8").tobytes(), 1)).decode()
-    return Summary(len(stack), channels, is_depth, packed, decoded, _frozen(stack, decoded), float(black), not_finite)
+    return PictureSummary(
+        len(stack), channels, is_depth, packed, decoded, _frozen(stack, decoded), float(black), not_finite
+    )
 
 
 def _frozen(stack: Array, decoded: bool) -> float:
@@ -81,17 +83,17 @@ def _depth_numbers(samples: Array) -> tuple[Array, int]:
     return np.concatenate([np.ravel(head), values, weights]), len(samples) - len(ordered)
 
 
-def _numbers(summary: Summary) -> Array:
+def _numbers(summary: PictureSummary) -> Array:
     return np.frombuffer(zlib.decompress(base64.b64decode(summary.packed)), "<f8")
 
 
-def measure_portion(summaries: Sequence[Summary], lengths: Sequence[int], method: str) -> Portion:
+def measure_portion(summaries: Sequence[PictureSummary], lengths: Sequence[int], method: str) -> Portion:
     """Each sampled frame stands for its share of its episode, so that long episodes weigh more."""
     shares = np.divide(lengths, [summary.frames for summary in summaries])
     return (_depth_portion if summaries[0].is_depth else _colour_portion)(summaries, shares, method)
 
 
-def _colour_portion(summaries: Sequence[Summary], shares: Array, method: str) -> Portion:
+def _colour_portion(summaries: Sequence[PictureSummary], shares: Array, method: str) -> Portion:
     counts = np.stack([_numbers(summary).reshape(-1, 256) for summary in summaries], axis=1)
     count = counts.sum(axis=2)
     mean = counts @ _LEVELS / count
@@ -107,7 +109,7 @@ def _colour_portion(summaries: Sequence[Summary], shares: Array, method: str) ->
     return Portion(moments, levels, np.tile(_LEVELS, (len(counts), 1)), shares @ counts)
 
 
-def _depth_portion(summaries: Sequence[Summary], shares: Array, method: str) -> Portion:
+def _depth_portion(summaries: Sequence[PictureSummary], shares: Array, method: str) -> Portion:
     parts, levels, values, weights = [], [], np.zeros(0), np.zeros((1, 0))
     for numbers, share in zip(map(_numbers, summaries), shares, strict=True):
         own_values, own_weights = np.split(numbers[5:] if len(numbers) > 5 else np.zeros(2), 2)
@@ -119,7 +121,7 @@ def _depth_portion(summaries: Sequence[Summary], shares: Array, method: str) -> 
 
 
 def pool(
-    portions: Sequence[Portion], summaries: Sequence[Summary], lengths: Sequence[int], method: str
+    portions: Sequence[Portion], summaries: Sequence[PictureSummary], lengths: Sequence[int], method: str
 ) -> FeatureStats:
     frames = [summary.frames for summary in summaries]
     shares = np.divide(lengths, frames)

@@ -12,7 +12,7 @@ from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import release_residents, resident
+from robodata_pipelines.workers.tasks import cached_handle, close_cached_handles
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Pictures:
     def video(self) -> VideoReader:
         """Stays open for the next episode, since opening a long mp4 reads its whole index."""
         key = (self.file, self.stamp, self.fps, self.feature.is_depth_video)
-        return resident(
+        return cached_handle(
             f"video {self.name}", key, lambda: VideoReader(self.file, self.fps, self.feature.is_depth_video)
         )
 
@@ -51,7 +51,9 @@ class Pictures:
         if self.span:
             yield from self.video().frames_at([self.span.start + frame / self.fps for frame in frames])
             return
-        reader = resident(f"images {self.name}", (self.file, self.stamp), lambda: TableReader(self.file, [self.name]))
+        reader = cached_handle(
+            f"images {self.name}", (self.file, self.stamp), lambda: TableReader(self.file, [self.name])
+        )
         for frame in frames:
             for block in reader.read(self.first_row + frame, 1):
                 yield decode_cell(
@@ -74,4 +76,4 @@ def picture_at(dataset: Dataset, camera: str, episode: int, frame: int) -> Array
     try:
         return next(Pictures.of(dataset, camera, dataset.episodes[episode]).at([frame]))
     finally:
-        release_residents()
+        close_cached_handles()

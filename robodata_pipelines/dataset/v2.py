@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING
-from robodata_pipelines.dataset.mending import TOLERANCE_SECONDS, MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, INFO
+from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS, RepairedDataset
 from robodata_pipelines.dataset.reader import StoredEpisode, VideoSpan, list_files, parse_info, read_declared
 from robodata_pipelines.dataset.tables import TableReader, read_table, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader
@@ -99,7 +99,7 @@ class _Clock:
         return 0 if not self.frame_index and (surplus == 1 or (self.is_steady and late < 0.5)) else None
 
 
-class V2Dataset(MendedDataset):
+class V2Dataset(RepairedDataset):
     """It follows episodes.jsonl, and counts the rows itself. `examine` then compares them with the videos."""
 
     def __init__(self, root: Location) -> None:
@@ -235,7 +235,7 @@ class V2Dataset(MendedDataset):
             if episode.index not in self.problems:
                 self.examine({task.path: task.run() for task in self.footage_tasks([episode])})
             if episode.index not in self.problems:
-                self.first_sound = episode.index
+                self.first_usable = episode.index
                 self._mend_features(episode.data_file)
                 self.info = replace(self.info, features=self.info.features | BOOKKEEPING)
                 return
@@ -281,8 +281,8 @@ class V2Dataset(MendedDataset):
                 yield to_numpy(column, self.info.features[name].shape or (1,), name)
 
 
-def open_any(root: Location) -> MendedDataset:
-    return V2Dataset(root) if is_v2(root) else MendedDataset(root)
+def open_any(root: Location) -> RepairedDataset:
+    return V2Dataset(root) if is_v2(root) else RepairedDataset(root)
 
 
 def _notes(lines: list[dict[str, Any]]) -> pa.Table:

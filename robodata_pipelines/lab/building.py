@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
-from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.lab.assets import CROPPED, EXPORTED, LEROBOT, MERGED, STATS
 from robodata_pipelines.lab.config import LabConfig, partition_key

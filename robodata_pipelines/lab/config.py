@@ -11,7 +11,7 @@ from typing import Self
 
 from robodata_pipelines.errors import PassingError, RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.state import is_published
+from robodata_pipelines.manifest.state import is_published
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.settings.files import folder_layers, parse
 from robodata_pipelines.settings.functions import look_in

@@ -5,8 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from robodata_pipelines.build.loop import RunOptions
-from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.engine.loop import RunOptions
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.assets import LEROBOT, MERGED, marks_of
@@ -14,17 +14,17 @@ from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output, record
 from robodata_pipelines.lab.situation import summary
 from robodata_pipelines.lab.staleness import MergeSituation, Recordings, export_marks
+from robodata_pipelines.manifest.records import BuildInputs
+from robodata_pipelines.manifest.state import is_published
 from robodata_pipelines.operations.export import build_export
 from robodata_pipelines.operations.holdout import held_out_place
 from robodata_pipelines.operations.members import Found, by_name, find_paths, open_members
 from robodata_pipelines.operations.merge import build_merge
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.published.records import Basis
-from robodata_pipelines.published.state import is_published
 from robodata_pipelines.recordings.discovery import discover, natural
 from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.remarks import Remark, render, warning
-from robodata_pipelines.settings.merges import Wish
+from robodata_pipelines.settings.merges import MemberSpec
 from robodata_pipelines.storage.places import current_root
 
 
@@ -36,7 +36,7 @@ class LabMerge:
         self.place, self.exported = (lab.output / kind / key for kind in ("merged", "exported"))
         self._remarks: list[Remark] = []
 
-    def _keys(self, wish: Wish) -> list[str]:
+    def _keys(self, wish: MemberSpec) -> list[str]:
         """The lab's datasets that a wish names, archived ones too. A path names none."""
         names: dict[str, tuple[str, ...]] = {key: (key, stem(name), name) for key, name in self.lab.entries.items()}
         names |= {key: (key,) for key in self.lab.published if key not in names}
@@ -68,7 +68,7 @@ class LabMerge:
             )
         return found
 
-    def _own(self, key: str, wish: Wish, may_lack: bool) -> Found | None:
+    def _own(self, key: str, wish: MemberSpec, may_lack: bool) -> Found | None:
         home, crop = (self.lab.output / kind / key for kind in ("lerobot", "cropped"))
         if not is_published(home):
             text = f"The dataset {key} is not built yet. Its last run in Dagster, or `robodata build {key}`, says why."
@@ -112,14 +112,14 @@ class LabMerge:
 
     def build(
         self, settles: bool, progress: OnProgress | None, force: bool = False, allow_removal: bool = False
-    ) -> tuple[BuildResult, Basis]:
+    ) -> tuple[BuildResult, BuildInputs]:
         lab, before = self.lab.settings, self.look_around()
         members = open_members(self._found, self.entry, self.key, lab.settle_seconds if settles else 0)
 
-        def basis(remarks: Sequence[Remark]) -> Basis:
+        def basis(remarks: Sequence[Remark]) -> BuildInputs:
             """From before the work, so that whatever changes during it makes the merge stale."""
             has_side = bool(self.entry.settings.holdout) and is_published(held_out_place(self.place))
-            found = Basis(
+            found = BuildInputs(
                 before.members.signature, dict(before.settings), quiet=before.members.quiet, has_holdout=has_side
             )
             return replace(found, may_grow=any(one.input.may_grow for one in members.members)).with_outcome(remarks)
@@ -133,7 +133,7 @@ class LabMerge:
         lab, now = self.lab.settings, self.look_around()
         if not now.merged.version:
             raise RobodataError(f"{self.place} is not built yet. Materialize {MERGED} first.")
-        basis = Basis(now.merged.state, export_marks(now))
+        basis = BuildInputs(now.merged.state, export_marks(now))
         run = RunOptions(force, lab.workers, lab.scheduler, progress, basis=lambda _: basis)
         built = build_export(self.place, self.exported, self.entry.shared.only("keep_versions", "modality"), run)
         record(self.exported, "export", basis)

@@ -8,10 +8,10 @@ from functools import lru_cache
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.manifest import MANIFEST, read_root
-from robodata_pipelines.published.receipts import confirm, latest_basis
-from robodata_pipelines.published.records import Basis
-from robodata_pipelines.published.state import CARD, is_trainers_file
+from robodata_pipelines.manifest.manifest import MANIFEST, read_root
+from robodata_pipelines.manifest.receipts import confirm, latest_basis
+from robodata_pipelines.manifest.records import BuildInputs
+from robodata_pipelines.manifest.state import CARD, is_trainers_file
 from robodata_pipelines.settings.options import RelativeActions
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
@@ -22,7 +22,7 @@ class Output:
     """One output. `version` is empty while nothing is published."""
 
     version: str = ""
-    bases: Mapping[str, Basis] = field(default_factory=dict)
+    bases: Mapping[str, BuildInputs] = field(default_factory=dict)
     """By step, such as `convert`."""
     has_pictures: bool = False
     episodes: int = 0
@@ -49,7 +49,7 @@ def read_output(location: Location, *steps: str, thorough: bool = False) -> Outp
     return replace(output, bases={step: one for step, one in bases.items() if one}, is_damaged=is_damaged)
 
 
-def record(location: Location, step: str, basis: Basis) -> None:
+def record(location: Location, step: str, basis: BuildInputs) -> None:
     """For after a step, whether or not it has published."""
     confirm(location, step, _stored(location).bases.get(step), basis)
 

@@ -6,7 +6,7 @@ from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import Output, read_output
 from robodata_pipelines.lab.staleness import Recordings, Situation
 from robodata_pipelines.lab.upgrade import adopt_note
-from robodata_pipelines.published.records import load
+from robodata_pipelines.manifest.records import load
 from robodata_pipelines.recordings.discovery import Listing, discover
 from robodata_pipelines.recordings.settling import INCOMPLETE, is_quiet, quiet_part
 from robodata_pipelines.settings.decisions import REVIEW

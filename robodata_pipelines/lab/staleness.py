@@ -7,7 +7,7 @@ from robodata_pipelines.errors import some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.assets import ASSETS, CROPPED, EXPORTED, LEROBOT, MERGED, RAW, STATS, marks_of
 from robodata_pipelines.lab.outputs import Output
-from robodata_pipelines.published.records import Basis
+from robodata_pipelines.manifest.records import BuildInputs
 from robodata_pipelines.remarks import INTERRUPTED, Remark, still_written
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -128,7 +128,7 @@ def export_marks(now: MergeSituation) -> dict[str, str]:
     return {key: mark for key, mark in now.settings.items() if key == "modality"}
 
 
-def merge_version(basis: Basis, version: str) -> str:
+def merge_version(basis: BuildInputs, version: str) -> str:
     """Its data version. The held-out side may change alone, which only the basis shows."""
     return fingerprint(basis.mark, version)[:16]
 
@@ -150,7 +150,7 @@ def has_nothing_to_convert(found: Recordings | None, settings: DatasetSettings, 
     return found is None or (found.is_empty and (settings.keep_missing if is_built else not found.has_other_files))
 
 
-def _with_repeats(asset: str, reason: str, note: str, basis: Basis | None, found: Recordings | None) -> Verdict:
+def _with_repeats(asset: str, reason: str, note: str, basis: BuildInputs | None, found: Recordings | None) -> Verdict:
     set_aside, found = basis.set_aside if basis else (), found or Recordings(signature="", quiet="")
     is_repeat = not (reason or note) and any(one.kind == INTERRUPTED for one in set_aside)
     reason = "A worker was lost or took too long on some episodes." if is_repeat else reason
@@ -166,7 +166,7 @@ def _with_repeats(asset: str, reason: str, note: str, basis: Basis | None, found
     )
 
 
-def _conversion(now: Situation, basis: Basis | None) -> tuple[str, str]:
+def _conversion(now: Situation, basis: BuildInputs | None) -> tuple[str, str]:
     """Why the recordings have to be converted; or else why that is put off."""
     found, output = now.recordings, now.converted
     if found is None or has_nothing_to_convert(found, now.settings, bool(output.version)):
@@ -187,7 +187,7 @@ def _conversion(now: Situation, basis: Basis | None) -> tuple[str, str]:
 
 
 def _due(
-    found: Recordings, output: Output, marks: Mapping[str, str], basis: Basis | None, changed: str
+    found: Recordings, output: Output, marks: Mapping[str, str], basis: BuildInputs | None, changed: str
 ) -> tuple[str, str]:
     """The same for anything that is built from files that may still be growing."""
     if not output.version and not (basis and basis.waiting):
@@ -217,7 +217,7 @@ def _crop(now: Situation) -> str:
     return why_stale(now.cropped.bases.get("crop"), now.converted.state, marks, "The dataset has changed.")
 
 
-def why_stale(basis: Basis | None, source: str, marks: Mapping[str, str], other_source: str) -> str:
+def why_stale(basis: BuildInputs | None, source: str, marks: Mapping[str, str], other_source: str) -> str:
     """Empty if the step was last done on this source and with these settings."""
     if basis is None:
         return "There is no record that it was built with the current settings files."
@@ -226,6 +226,6 @@ def why_stale(basis: Basis | None, source: str, marks: Mapping[str, str], other_
     return other_source if basis.source != source else ""
 
 
-def shown(basis: Basis | None, version: str = "") -> str:
+def shown(basis: BuildInputs | None, version: str = "") -> str:
     """The data version that Dagster has if it did the step itself. Without an output's, it is the basis's mark."""
     return version or basis.mark if basis and not basis.is_handed_on else ""

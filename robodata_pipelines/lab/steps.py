@@ -5,26 +5,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from robodata_pipelines.build.loop import RunOptions, build
-from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.engine.loop import RunOptions, build
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import PassingError, RobodataError
-from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS, marks_of
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import Output, read_output, record
 from robodata_pipelines.lab.situation import summary
 from robodata_pipelines.lab.staleness import has_nothing_to_convert
 from robodata_pipelines.lab.upgrade import adopt_note
+from robodata_pipelines.manifest.manifest import DamagedManifestError
+from robodata_pipelines.manifest.records import BuildInputs
+from robodata_pipelines.manifest.state import is_published
 from robodata_pipelines.operations.crop import build_crop
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.published.manifest import DamagedManifestError
-from robodata_pipelines.published.records import Basis
-from robodata_pipelines.published.state import is_published
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.folder import FolderInput
 from robodata_pipelines.storage.location import Location
 
 SLOW_SECONDS = 10
@@ -38,7 +38,7 @@ class Applied:
     """The settings that a step ran with, and the basis that it recorded."""
 
     settings: DatasetSettings
-    basis: Basis
+    basis: BuildInputs
     ended: Mapping[str, Any]
     """The overrides that held until this step."""
 
@@ -87,9 +87,9 @@ class Steps:
             )
         return FolderInput(dataset.raw, dataset.settings, self._settle_seconds)
 
-    def listed(self) -> tuple[Basis, list[Remark]]:
+    def listed(self) -> tuple[BuildInputs, list[Remark]]:
         """What a conversion would be based on now, and a warning if finding that out is slow."""
-        basis = Basis(self.recordings.listing.signature, marks_of(LEROBOT, self.dataset.settings))
+        basis = BuildInputs(self.recordings.listing.signature, marks_of(LEROBOT, self.dataset.settings))
         seconds = self.recordings.listing.seconds
         text = (
             f"Listing {self.dataset.raw} took {seconds:.0f} s, so new episodes are noticed late. Move out the files "
@@ -102,7 +102,7 @@ class Steps:
         vars(self).pop("recordings", None)
         dataset, source = self.dataset, self.recordings
 
-        def basis(remarks: Sequence[Remark]) -> Basis:
+        def basis(remarks: Sequence[Remark]) -> BuildInputs:
             """The listing is from before the work, so that whatever lands during it makes the dataset stale."""
             quiet = quiet_part(source.listing, self.lab.settings.settle_seconds)[0]
             found = replace(self.listed()[0], entry=dataset.raw.name, quiet=quiet, may_grow=source.may_grow)
@@ -152,11 +152,11 @@ class Steps:
         overrides = dict(given if given is not None else before if still_hold else {})
         layers = [Layer("The Launchpad", {section: overrides})] if overrides else []
         # The version is read before the work, so that a later one makes the asset stale.
-        basis = Basis(self.converted.version if asset == STATS else self.converted.state, marks, overrides)
+        basis = BuildInputs(self.converted.version if asset == STATS else self.converted.state, marks, overrides)
         return Applied(overridden(self.dataset.settings, layers), basis, {} if overrides else before)
 
 
-def _last_basis(place: Location, step: str) -> Basis | None:
+def _last_basis(place: Location, step: str) -> BuildInputs | None:
     try:
         return read_output(place, step).bases.get(step)
     except DamagedManifestError:

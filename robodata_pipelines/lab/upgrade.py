@@ -8,8 +8,8 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS, marks_of
 from robodata_pipelines.lab.config import LabConfig, LabDataset
 from robodata_pipelines.lab.outputs import read_output, record
-from robodata_pipelines.published.manifest import read_manifest
-from robodata_pipelines.published.records import Basis, load
+from robodata_pipelines.manifest.manifest import read_manifest
+from robodata_pipelines.manifest.records import BuildInputs, load
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import LocalLocation
@@ -45,7 +45,7 @@ def adopt_note(lab: LabConfig, dataset: LabDataset) -> None:
     ):
         output = read_output(place, step)
         if output.version and not output.bases and seen.inputs.get(asset) == inputs[asset]:
-            basis = Basis(
+            basis = BuildInputs(
                 source,
                 marks_of(asset, dataset.settings),
                 overrides=seen.overrides.get(asset, {}),

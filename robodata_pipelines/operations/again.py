@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from robodata_pipelines.build.offer import Offer, Precedent
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.engine.offer import Offer, Precedent
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.inputs.folder import FolderInput
-from robodata_pipelines.inputs.lerobot import DatasetInput
-from robodata_pipelines.inputs.merged import Member, MergeInput
-from robodata_pipelines.published.records import Manifest
+from robodata_pipelines.manifest.records import Manifest
 from robodata_pipelines.remarks import reasons
 from robodata_pipelines.settings.files import resolve_settings
 from robodata_pipelines.settings.layers import Layer, arguments, overridden, restored
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.folder import FolderInput
+from robodata_pipelines.sources.lerobot import DatasetInput
+from robodata_pipelines.sources.merged import Member, MergeInput
+from robodata_pipelines.steps.crop import Crop
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import locate
-from robodata_pipelines.transforms.crop import Crop
 from robodata_pipelines.workers.tasks import Workers
 
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from robodata_pipelines.build.loop import RunOptions, build
-from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.engine.loop import RunOptions, build
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import storage_faults
-from robodata_pipelines.inputs.folder import FolderInput
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.settings.files import config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
+from robodata_pipelines.sources.folder import FolderInput
 from robodata_pipelines.storage.places import Place, locate
 
 

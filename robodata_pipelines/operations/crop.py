@@ -5,19 +5,19 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
-from robodata_pipelines.build.loop import RunOptions, build
-from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.engine.loop import RunOptions, build
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import storage_faults
-from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.operations.remembered import noting, remembered
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import render
 from robodata_pipelines.settings.files import resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.lerobot import DatasetInput
+from robodata_pipelines.steps.crop import Crop
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, locate
-from robodata_pipelines.transforms.crop import Crop
 
 
 class _Unset(Enum):

@@ -5,24 +5,24 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from robodata_pipelines.build.assembly_v2 import V2Assembly
-from robodata_pipelines.build.loop import RunOptions, build
-from robodata_pipelines.build.offer import Offer
-from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.v2 import MODALITY
+from robodata_pipelines.engine.assembly_v2 import V2Assembly
+from robodata_pipelines.engine.loop import RunOptions, build
+from robodata_pipelines.engine.offer import Offer
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import RobodataError, storage_faults
-from robodata_pipelines.inputs.lerobot import DatasetInput
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import render
 from robodata_pipelines.settings.files import config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings
 from robodata_pipelines.settings.options import EXPORT_FORMAT, DatasetSettings
+from robodata_pipelines.sources.lerobot import DatasetInput
+from robodata_pipelines.steps.conform import conformed
+from robodata_pipelines.steps.cutting import one_video_each
+from robodata_pipelines.steps.modality import for_trainers
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, locate
-from robodata_pipelines.transforms.conform import conformed
-from robodata_pipelines.transforms.cutting import one_video_each
-from robodata_pipelines.transforms.modality import for_trainers
 
 
 def export(

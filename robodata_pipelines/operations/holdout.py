@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from robodata_pipelines.build.loop import RunOptions, build
-from robodata_pipelines.build.offer import Episode, Input, Offer, Precedent
-from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.engine.loop import RunOptions, build
+from robodata_pipelines.engine.offer import Episode, Input, Offer, Precedent
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import RobodataError, counted, introduced, some
-from robodata_pipelines.inputs.merged import MergeInput
-from robodata_pipelines.published.manifest import DamagedManifestError, read_manifest
-from robodata_pipelines.published.records import EpisodeRecord, Origin
-from robodata_pipelines.published.state import check_apart, refuse_foreign
+from robodata_pipelines.manifest.manifest import DamagedManifestError, read_manifest
+from robodata_pipelines.manifest.records import EpisodeRecord, Origin
+from robodata_pipelines.manifest.state import check_apart, refuse_foreign
 from robodata_pipelines.remarks import Level, Remark, render, warning
 from robodata_pipelines.settings.options import MergeSettings
+from robodata_pipelines.sources.merged import MergeInput
+from robodata_pipelines.steps.holdout import side
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root, open_store
-from robodata_pipelines.transforms.holdout import side
 from robodata_pipelines.workers.tasks import Workers
 
 

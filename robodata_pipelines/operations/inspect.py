@@ -10,14 +10,11 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from robodata_pipelines.analysis import previews
-from robodata_pipelines.analysis.findings import find_oddities
-from robodata_pipelines.build.offer import Precedent
+from robodata_pipelines.analysis.findings import find_in_dataset
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE
 from robodata_pipelines.deferred import schemas
+from robodata_pipelines.engine.offer import Precedent
 from robodata_pipelines.errors import RobodataError, storage_faults
-from robodata_pipelines.inputs.folder import FolderInput
-from robodata_pipelines.inputs.lerobot import DatasetInput
-from robodata_pipelines.inputs.mapped import Intake
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.columns import Column
@@ -28,6 +25,9 @@ from robodata_pipelines.recordings.timing.report import timings
 from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.files import SCHEMA_FILES, config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
+from robodata_pipelines.sources.folder import FolderInput
+from robodata_pipelines.sources.lerobot import DatasetInput
+from robodata_pipelines.sources.mapped import Intake
 from robodata_pipelines.storage.places import Place, locate
 from robodata_pipelines.workers.startup import open_workers
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
@@ -130,7 +130,7 @@ def inspect(
             folder = FolderInput(origin, resolved)
             seen = look(folder, bool(contact_sheet), Precedent(), pool)
             seen.remarks.extend(
-                find_oddities(folder.found.dataset, pool) if isinstance(folder.found, DatasetInput) else ()
+                find_in_dataset(folder.found.dataset, pool) if isinstance(folder.found, DatasetInput) else ()
             )
         if not seen.inspection.episodes:
             why = (

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from robodata_pipelines.errors import RobodataError, introduced
-from robodata_pipelines.inputs.folder import FolderInput
-from robodata_pipelines.inputs.merged import Member, MergeInput
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.settings.layers import Layer
-from robodata_pipelines.settings.merges import MergeEntry, Wish
+from robodata_pipelines.settings.merges import MemberSpec, MergeEntry
+from robodata_pipelines.sources.folder import FolderInput
+from robodata_pipelines.sources.merged import Member, MergeInput
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root, locate
 
@@ -27,7 +27,7 @@ class Found:
     """Only for a lab's own dataset: where it is converted to. It is published whole, so it need not settle."""
 
 
-def find_paths(wish: Wish, options: Mapping[str, Any] | None, base: Path | None) -> list[Found]:
+def find_paths(wish: MemberSpec, options: Mapping[str, Any] | None, base: Path | None) -> list[Found]:
     """A path on a disk may be a glob."""
     place = locate(wish.text, options, base)
     if not isinstance(place, LocalLocation) or place.exists() or not glob.has_magic(wish.text):

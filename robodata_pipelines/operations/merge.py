@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from robodata_pipelines.analysis.units import unlike_units
-from robodata_pipelines.build.loop import RunOptions, build
-from robodata_pipelines.build.result import BuildResult
+from robodata_pipelines.engine.loop import RunOptions, build
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import storage_faults
-from robodata_pipelines.inputs.merged import MergeInput
 from robodata_pipelines.operations.holdout import Holdout
 from robodata_pipelines.operations.members import find_paths, open_members
 from robodata_pipelines.progress import OnProgress
@@ -18,6 +17,7 @@ from robodata_pipelines.settings.files import config_layers
 from robodata_pipelines.settings.layers import Layer, arguments, layer_of
 from robodata_pipelines.settings.merges import MergeEntry
 from robodata_pipelines.settings.options import MergeSettings
+from robodata_pipelines.sources.merged import MergeInput
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 

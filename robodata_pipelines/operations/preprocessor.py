@@ -10,16 +10,16 @@ import numpy as np
 
 from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
+from robodata_pipelines.manifest.preparation import PREPARATION, Stage, read_chains
 from robodata_pipelines.operations.restoring import restored_action
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.preparation import PREPARATION, Stage, read_chains
 from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.settings.functions import Function
+from robodata_pipelines.steps.boxes import CameraCrop
 from robodata_pipelines.storage.location import LocalLocation
 from robodata_pipelines.storage.places import Place, current_root, locate
-from robodata_pipelines.transforms.boxes import CameraCrop
 
 
 class Preprocessor:

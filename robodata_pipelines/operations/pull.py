@@ -6,12 +6,12 @@ from typing import Any
 
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, storage_faults
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.manifest import MANIFEST, require_manifest
+from robodata_pipelines.manifest.records import Manifest
+from robodata_pipelines.manifest.state import Published, check_apart, claim, examine, refuse_foreign
 from robodata_pipelines.operations.versions import named_root
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.manifest import MANIFEST, require_manifest
-from robodata_pipelines.published.records import Manifest
-from robodata_pipelines.published.state import Published, check_apart, claim, examine, refuse_foreign
-from robodata_pipelines.storage.disk_store import carry
+from robodata_pipelines.storage.disk_store import link_or_copy
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 
@@ -69,7 +69,7 @@ def _pull(origin: Location, root: Location, target: Location, force: bool, progr
             stage = store.stage()
             fetched = _fetch(remote, stage, local, progress)
             for path in local.extras - remote.extras if local else ():
-                carry(target, stage, path)
+                link_or_copy(target, stage, path)
             for path in (*remote.extras, MANIFEST):
                 (root / path).copy_to(stage / path)
             store.publish(stage, None)
@@ -106,11 +106,11 @@ def _fetch(remote: Published, stage: Location, local: Published | None, progress
     """Returns the sizes of the files that had to be fetched."""
     root, files = remote.root, {path: one for path, one in remote.manifest.files.items() if path not in remote.extras}
     old = local.manifest.files.items() if local else ()
-    at_hand = {one.checksum: path for path, one in old if local and local.is_sound(path) and path not in local.extras}
+    at_hand = {one.checksum: path for path, one in old if local and local.is_intact(path) and path not in local.extras}
     missing = {path: record for path, record in files.items() if record.checksum not in at_hand}
     for path, record in files.items():
         if local and path not in missing:
-            carry(local.root, stage, at_hand[record.checksum], path)
+            link_or_copy(local.root, stage, at_hand[record.checksum], path)
     meter = Meter(progress, "Fetching", [record.size for record in missing.values()])
     for number, (path, record) in enumerate(missing.items()):
         (root / path).copy_to(stage / path)

@@ -8,8 +8,8 @@ import numpy as np
 
 from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.manifest.preparation import Stage
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.preparation import Stage
 
 
 def restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:

@@ -8,8 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines import pixels
-from robodata_pipelines.build.offer import Offer, Trace
-from robodata_pipelines.build.pieces import EpisodeTask
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.pictures import Pictures
@@ -17,10 +15,12 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader, sample_indices
 from robodata_pipelines.dataset.video_writer import Encoding
+from robodata_pipelines.engine.offer import Offer, Trace
+from robodata_pipelines.engine.pieces import EpisodeTask
 from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.manifest.records import Manifest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.published.records import Manifest
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
 from robodata_pipelines.remarks import Remark, warning

@@ -13,28 +13,28 @@ from robodata_pipelines.analysis.relative import relative_in, relative_joints
 from robodata_pipelines.analysis.stats_check import is_wrong_index
 from robodata_pipelines.analysis.stats_notes import StatsNotes
 from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS
-from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import EPISODES, STATS, Stats, with_episode_stats
+from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import RobodataError, some, storage_faults
-from robodata_pipelines.operations.remembered import remembered
-from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.published.manifest import (
+from robodata_pipelines.manifest.manifest import (
     EPISODE_LISTS,
     MANIFEST,
     DamagedManifestError,
     read_manifest,
     read_root,
 )
-from robodata_pipelines.published.records import Basis, ManifestRoot
-from robodata_pipelines.published.state import Published, damaged_source, examine, seal
+from robodata_pipelines.manifest.records import BuildInputs, ManifestRoot
+from robodata_pipelines.manifest.state import Published, damaged_source, examine, seal
+from robodata_pipelines.operations.remembered import remembered
+from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.files import resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
 from robodata_pipelines.settings.options import RelativeActions, StatsSettings
-from robodata_pipelines.storage.disk_store import carry
+from robodata_pipelines.storage.disk_store import link_or_copy
 from robodata_pipelines.storage.location import Location, clear_partial_files
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import Store
@@ -85,7 +85,7 @@ def stats(
     given = arguments(features=features, video_frames_per_episode=video_frames_per_episode, quantiles=quantiles)
     with storage_faults():
         location = locate(dataset, storage_options)
-        opened, manifest = MendedDataset(current_root(location), needs_videos=False), None
+        opened, manifest = RepairedDataset(current_root(location), needs_videos=False), None
         with suppress(DamagedManifestError):
             manifest = read_root(opened.root)
         below = remembered("stats", location, manifest)
@@ -115,7 +115,7 @@ def stats(
         return replace(result, warnings=result.warnings + unapplied)
 
 
-def _complete(job: "StatsJob", dataset: MendedDataset, stored: Stats, names: Sequence[str]) -> StatsResult:
+def _complete(job: "StatsJob", dataset: RepairedDataset, stored: Stats, names: Sequence[str]) -> StatsResult:
     """Adds the statistics that `stored` lacks for these features."""
     entries = {name: stored.get(name, {}) for name in names if name not in dataset.spoiled_stats}
     if missing := {name: entry for name, entry in entries.items() if not entry.keys() >= {*_KEYS}}:
@@ -141,7 +141,7 @@ class StatsJob:
     progress: OnProgress | None
     incomplete: Stats = field(default_factory=dict)
     """The stored entries that lack a statistic. If there are any, only those statistics are written."""
-    basis: Basis | None = None
+    basis: BuildInputs | None = None
     """For a step of a lab's pipeline: what the manifest is to record of it."""
     chooser: str = "settings"
     """Where the options have `relative_actions` from, if they have."""
@@ -166,8 +166,8 @@ class StatsJob:
 
     def measure(
         self,
-        dataset: MendedDataset,
-        known: measuring.Summaries | None = None,
+        dataset: RepairedDataset,
+        known: measuring.PictureSummaries | None = None,
         manifest: ManifestRoot | None = None,
         notes: StatsNotes | None = None,
     ) -> Measurement:
@@ -207,15 +207,15 @@ class StatsJob:
         return measurement
 
     def refresh(
-        self, all_pictures: bool, keep_versions: int | None = None, opened: MendedDataset | None = None
+        self, all_pictures: bool, keep_versions: int | None = None, opened: RepairedDataset | None = None
     ) -> StatsResult:
         """Recomputes and writes. Unless `all_pictures`, it decodes only the episodes that it has not before."""
         root = current_root(self.location)
         if not (root / MANIFEST).exists() or (opened and opened.absent_videos):
-            return self._in_place(opened or MendedDataset(root))
+            return self._in_place(opened or RepairedDataset(root))
         store = open_store(self.location)
         with store.locked(self.progress):
-            dataset = MendedDataset(current_root(self.location))
+            dataset = RepairedDataset(current_root(self.location))
             manifest = read_manifest(dataset.root)
             assert manifest is not None
             published = examine(dataset.root, manifest)
@@ -230,7 +230,7 @@ class StatsJob:
             measurement = self.measure(dataset, known, manifest if all_pictures else None, notes)
             return self._new_version(store, dataset, published, measurement, keep_versions)
 
-    def _in_place(self, dataset: MendedDataset, *remarks: Remark) -> StatsResult:
+    def _in_place(self, dataset: RepairedDataset, *remarks: Remark) -> StatsResult:
         if (chosen := self.options.relative_actions) and chosen.chunk_size == 1:
             raise RobodataError(
                 "With a chunk size of 1, relative statistics look like absolute ones, and this dataset cannot record "
@@ -248,7 +248,7 @@ class StatsJob:
         manifest, stored = published.manifest, dataset.stored_stats
         if (
             stored
-            and published.is_sound(STATS)
+            and published.is_intact(STATS)
             and not self._is_new_choice(dataset)
             and _is_stored(dataset, stored, measurement)
         ):
@@ -264,7 +264,7 @@ class StatsJob:
             path: one for path, one in manifest.files.items() if not path.startswith((STATS, EPISODES, EPISODE_LISTS))
         }
         for path in kept:
-            carry(dataset.root, stage, path)
+            link_or_copy(dataset.root, stage, path)
         kept |= measuring.write_stats(dataset, stage, measurement, stored, published)
         records = measuring.with_summaries(manifest.episodes, measurement.summaries)
         manifest = replace(manifest, bases=manifest.bases | ({"stats": self.basis} if self.basis else {}))

@@ -8,15 +8,15 @@ from typing import Any
 from robodata_pipelines.analysis import checks, measuring
 from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
-from robodata_pipelines.dataset.mending import MendedDataset
 from robodata_pipelines.dataset.metadata import STATS
+from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
 from robodata_pipelines.errors import VerificationError, storage_faults
+from robodata_pipelines.manifest.manifest import read_manifest
+from robodata_pipelines.manifest.state import examine, is_trainers_file
 from robodata_pipelines.operations import source_check
 from robodata_pipelines.operations.again import Again
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.published.manifest import read_manifest
-from robodata_pipelines.published.state import examine, is_trainers_file
 from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.files import config_layers
 from robodata_pipelines.settings.options import StatsSettings
@@ -58,7 +58,7 @@ def verify(
         places = source if isinstance(source, Sequence) and not isinstance(source, str) else [source] * bool(source)
         origins = [locate(place, storage_options) for place in places if place]
         root = current_root(location)
-        opened = V2Dataset(root) if is_v2(root) else MendedDataset(root)
+        opened = V2Dataset(root) if is_v2(root) else RepairedDataset(root)
         manifest = read_manifest(opened.root)
         problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]
         remarks: list[Remark] = []

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.build.changes import differing_settings
+from robodata_pipelines.engine.changes import differing_settings
 from robodata_pipelines.errors import RobodataError, counted, some, storage_faults, suggest
-from robodata_pipelines.published.manifest import MANIFEST, read_root, require_manifest
-from robodata_pipelines.published.records import EpisodeRecord, Manifest, ManifestRoot
+from robodata_pipelines.manifest.manifest import MANIFEST, read_root, require_manifest
+from robodata_pipelines.manifest.records import EpisodeRecord, Manifest, ManifestRoot
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import Store, check_name

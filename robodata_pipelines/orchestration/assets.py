@@ -6,13 +6,15 @@ from contextlib import suppress
 import dagster as dg
 
 from robodata_pipelines.analysis import previews
-from robodata_pipelines.build.offer import Precedent
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.engine.offer import Precedent
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.lab.staleness import SKIPPED, merge_version
 from robodata_pipelines.lab.steps import Steps
+from robodata_pipelines.manifest.manifest import DamagedManifestError, read_root
+from robodata_pipelines.manifest.state import is_published
 from robodata_pipelines.operations.inspect import look
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.history import is_automatic, prune
@@ -21,8 +23,6 @@ from robodata_pipelines.orchestration.resources import Lab, plain_failures
 from robodata_pipelines.orchestration.run_config import BuildConfig, CropConfig, ExportConfig, StatsConfig
 from robodata_pipelines.orchestration.step import log, steps_of
 from robodata_pipelines.progress import throttled
-from robodata_pipelines.published.manifest import DamagedManifestError, read_root
-from robodata_pipelines.published.state import is_published
 from robodata_pipelines.remarks import warning
 from robodata_pipelines.storage.places import cache_of, current_root
 from robodata_pipelines.workers.startup import open_workers

@@ -11,18 +11,18 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData as Target,
 )
 
-from robodata_pipelines.analysis.findings import find_oddities
+from robodata_pipelines.analysis.findings import find_in_dataset
 from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
-from robodata_pipelines.build.card import as_text
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.engine.card import as_text
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, MERGED
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output
+from robodata_pipelines.manifest.state import is_published
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.partitions import PIPELINES, Pipeline
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
-from robodata_pipelines.published.state import is_published
 from robodata_pipelines.remarks import Level, concerned, reasons, sentences
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
@@ -69,7 +69,7 @@ def loads_in_lerobot(place: Location) -> _Outcome:
 
 def data_quality(place: Location) -> _Outcome:
     """Warns of episodes that would spoil training: jumps, NaN, dead cameras, idle starts, duplicates and more."""
-    found = find_oddities(Dataset(current_root(place)))
+    found = find_in_dataset(Dataset(current_root(place)))
     findings, sources = sentences(found, Level.FINDING), list(dict.fromkeys(concerned(found, Level.FINDING)))
     shown: metadata.Metadata = {"count": len(findings)} | metadata.of_findings(str(place), found)
     if sources:

@@ -13,18 +13,18 @@ import yaml
 from PIL import Image
 
 from robodata_pipelines.analysis import previews
-from robodata_pipelines.build.card import as_text
-from robodata_pipelines.build.result import BuildResult
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.engine.card import as_text
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import some
 from robodata_pipelines.lab.assets import settings_of
 from robodata_pipelines.lab.config import LabDataset
 from robodata_pipelines.lab.listening import review_link
 from robodata_pipelines.lab.steps import Applied
+from robodata_pipelines.manifest.manifest import require_manifest
 from robodata_pipelines.operations.inspect import Look
 from robodata_pipelines.operations.stats import StatsResult
-from robodata_pipelines.published.manifest import require_manifest
 from robodata_pipelines.remarks import Finding, Level, Remark, render
 from robodata_pipelines.settings.files import folder_layers
 from robodata_pipelines.settings.options import DatasetSettings, MergeSettings

@@ -78,12 +78,12 @@ def is_named_camera(key: str) -> bool:
     return bool(_PICTURE.search(key) or _CAMERA.search(key))
 
 
-def is_vital(stream: Stream) -> bool:
+def is_required(stream: Stream) -> bool:
     """Pictures, actions and states: a policy learns from these."""
     return apparent_kind(stream) in ("camera", "depth") or roles.is_signal(stream.key)
 
 
-def may_be_vital(path: str, simulated: bool) -> bool:
+def may_be_required(path: str, simulated: bool) -> bool:
     """The same for an array that cannot be opened, so that only its path can tell."""
     parts = path.split("/")
     keys = ["/".join(parts[start:]) for start in range(len(parts))]

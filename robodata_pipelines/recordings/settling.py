@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.discovery import Listing
-from robodata_pipelines.recordings.kinds import is_vital
+from robodata_pipelines.recordings.kinds import is_required
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO
@@ -60,7 +60,7 @@ def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Surve
     recordings, times = [], {}
     for recording in survey.listing.recordings:
         episodes = survey.contents.get(recording.path, Contents()).episodes if recording.kind == "zarr" else ()
-        if any(stream.lacks_chunks and is_vital(stream) for episode in episodes for stream in episode.streams):
+        if any(stream.lacks_chunks and is_required(stream) for episode in episodes for stream in episode.streams):
             state = fingerprint(recording.path, recording.signature, [episode.signature for episode in episodes])
             times[state] = first_seen.get(state, time.time())
             recording = replace(recording, modified=times[state])
@@ -69,7 +69,7 @@ def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Surve
 
 
 def _looks_complete(episode: RawEpisode) -> bool:
-    vital = list(filter(is_vital, episode.streams))
+    vital = list(filter(is_required, episode.streams))
     rows = [stream.rows for stream in vital]
     if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in vital):
         return False

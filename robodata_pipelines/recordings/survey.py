@@ -97,8 +97,8 @@ def survey(
         found.contents[task.subject] = outcome
     for recording in listing.recordings:
         contents = found.contents[recording.path]
-        is_sound = not (contents.problem or contents.is_held_open or any(one.problem for one in contents.episodes))
-        if not contents.linked_files and is_sound:
+        is_intact = not (contents.problem or contents.is_held_open or any(one.problem for one in contents.episodes))
+        if not contents.linked_files and is_intact:
             found.memo[keys[recording.path]] = contents
     for path in {path for contents in found.contents.values() for path in contents.linked_files}:
         found.contents.pop(path, None)

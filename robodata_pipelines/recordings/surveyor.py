@@ -21,7 +21,7 @@ from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS, TASK_KEYS, FactFinder, Note, single_value
 from robodata_pipelines.recordings.footage import Footage
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, Tree
-from robodata_pipelines.recordings.kinds import is_vital, may_be_vital
+from robodata_pipelines.recordings.kinds import is_required, may_be_required
 from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
 from robodata_pipelines.recordings.model import DROPPED, Contents, Facts, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.probe import holds_video, probe
@@ -97,7 +97,7 @@ class Surveyor:
     def _leave_out_or_refuse(self, path: str, problem: str) -> Omission:
         """For an array that cannot be opened. It costs an episode only if a policy may need it."""
         simulated = any(re.search(r"(^|/)obs(ervations?)?/", other) for other in self._tree.arrays)
-        if (self._recording.kind == "bag" or may_be_vital(path, simulated)) and not self._is_dropped(path):
+        if (self._recording.kind == "bag" or may_be_required(path, simulated)) and not self._is_dropped(path):
             raise BadEpisodeError(problem)
         return Omission(problem)
 
@@ -186,7 +186,7 @@ class Surveyor:
                 try:
                     state = self._reader.container(stream.file).span_state(stream.path, start, start + rows)
                 except BadEpisodeError as error:
-                    if is_vital(stream):
+                    if is_required(stream):
                         raise
                     left_out[key] = Omission(str(error))
                     continue

@@ -14,9 +14,9 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import open_any
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.manifest import MANIFEST
+from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.published.manifest import MANIFEST
-from robodata_pipelines.published.records import Reviewed
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.review.homes import Home, Options, homes_of
 from robodata_pipelines.review.rows import SHOWN, UNDECIDED, Row

@@ -12,7 +12,7 @@ import filelock
 
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.published.manifest import DamagedManifestError, read_root
+from robodata_pipelines.manifest.manifest import DamagedManifestError, read_root
 from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.review.writing import edited
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review, read_review, review_beside

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.manifest.state import is_published
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.published.state import is_published
 from robodata_pipelines.review.board import Board, Subject
 from robodata_pipelines.storage.store import SAFE_NAME
 

@@ -13,13 +13,13 @@ from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import read_feature
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.manifest.records import load
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.records import load
 from robodata_pipelines.recordings.identity import signals_among
 from robodata_pipelines.review.board import Board
+from robodata_pipelines.steps.boxes import plan_crops
+from robodata_pipelines.steps.crop import CROP_PARAMS
 from robodata_pipelines.storage.places import current_root
-from robodata_pipelines.transforms.boxes import plan_crops
-from robodata_pipelines.transforms.crop import CROP_PARAMS
 
 STRIP = 10
 """How many frames travel in one picture, one below the other."""

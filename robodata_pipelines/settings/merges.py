@@ -20,7 +20,7 @@ _BY_EPISODE = ("exclude", "tasks")
 
 
 @dataclass(frozen=True)
-class Wish:
+class MemberSpec:
     """One item of `from`: a name, glob, path or URL, and the settings that are written with it."""
 
     text: str
@@ -48,7 +48,7 @@ class Wish:
 class MergeEntry:
     """`settings` are the merge's own, and those that its members share."""
 
-    wishes: tuple[Wish, ...]
+    wishes: tuple[MemberSpec, ...]
     settings: MergeSettings
     layers: tuple[Layer, ...]
 
@@ -62,7 +62,9 @@ class MergeEntry:
             for number, item in enumerate(items):
                 lines = {key[2:]: line for key, line in layer.lines.items() if key[:2] == ("from", str(number))}
                 lines |= {(): min(lines.values(), default=layer.lines.get(("from",), 0))} if layer.lines else {}
-                wishes += [Wish.of(Layer(layer.origin, item if isinstance(item, Mapping) else {"path": item}, lines))]
+                wishes += [
+                    MemberSpec.of(Layer(layer.origin, item if isinstance(item, Mapping) else {"path": item}, lines))
+                ]
         shared = (
             replace(one, values={key: one.values[key] for key in one.values if key not in _OWN}) for one in layers
         )

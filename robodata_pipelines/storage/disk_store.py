@@ -134,7 +134,7 @@ class DiskStore(Store):
             stage = self.stage()
             assert isinstance(stage, LocalLocation)
             for path in self.location.walk():
-                carry(self.location, stage, path)
+                link_or_copy(self.location, stage, path)
             self._detach(stage)
             _flush_tree(stage)
             pinned.path.parent.mkdir(exist_ok=True)
@@ -169,7 +169,7 @@ class DiskStore(Store):
             (self._side / name).remove()
 
 
-def carry(old: Location, new: Location, path: str, new_path: str | None = None) -> None:
+def link_or_copy(old: Location, new: Location, path: str, new_path: str | None = None) -> None:
     """Takes a file into another version. Only tables and videos are worth sharing their bytes."""
     if path.startswith(("data/", "videos/")):
         (old / path).share_with(new / (new_path or path))

@@ -22,7 +22,7 @@ from robodata_pipelines.deferred import loky
 from robodata_pipelines.storage.location import private_temp_folder
 from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit, timed_out
 
-_FOR_BUILDS = ("robodata_pipelines.build.assembly", "robodata_pipelines.inputs.mapped", "av", "cv2")
+_FOR_BUILDS = ("robodata_pipelines.engine.assembly", "robodata_pipelines.sources.mapped", "av", "cv2")
 _BATCH_SECONDS = 0.2
 """Quick tasks go to a worker several at a time, since sending one and taking a core for it costs milliseconds."""
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1") | {

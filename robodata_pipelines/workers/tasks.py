@@ -57,7 +57,7 @@ class SourceTask(ABC, Generic[Result]):
         except BadEpisodeError as error:
             return Failure(str(error), error.key)
         except MemoryError:
-            release_residents()
+            close_cached_handles()
             reason = "reading it takes more memory than there is. If it is not damaged, use fewer workers"
             return Failure(reason, kind=INTERRUPTED)
 
@@ -96,7 +96,7 @@ def lost_worker(task: Task[Any]) -> Any:
     )
 
 
-def resident(slot: str, key: object, factory: Callable[[], Result]) -> Result:
+def cached_handle(slot: str, key: object, factory: Callable[[], Result]) -> Result:
     """Something with a `close` that stays open from one task to the next, such as a file and its last chunk."""
     slots: dict[str, tuple[object, Any]] = _held.__dict__
     if slot in slots and slots[slot][0] != key:
@@ -107,7 +107,7 @@ def resident(slot: str, key: object, factory: Callable[[], Result]) -> Result:
     return held
 
 
-def release_residents() -> None:
+def close_cached_handles() -> None:
     while _held.__dict__:
         _held.__dict__.popitem()[1][1].close()
 
@@ -122,7 +122,7 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
-        release_residents()
+        close_cached_handles()
 
     @property
     def local(self) -> "Workers":

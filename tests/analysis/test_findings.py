@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from robodata_pipelines import inspect
-from robodata_pipelines.analysis.findings import find_oddities, in_rows
+from robodata_pipelines.analysis.findings import find_in_dataset, in_rows
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.storage.places import locate
@@ -23,7 +23,7 @@ def lively(episode, length=20):
 
 
 def findings_in(raw):
-    return sentences(find_oddities(Dataset(locate(convert(raw).root))), Level.FINDING)
+    return sentences(find_in_dataset(Dataset(locate(convert(raw).root))), Level.FINDING)
 
 
 def oddities(raw, change=lambda episode, arrays: None, lengths=(20,) * 5):

@@ -7,18 +7,18 @@ import pytest
 from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, STATS, marks_of
 from robodata_pipelines.lab.outputs import Output
 from robodata_pipelines.lab.staleness import Recordings, Situation, judge
-from robodata_pipelines.published.records import Basis
+from robodata_pipelines.manifest.records import BuildInputs
 from robodata_pipelines.remarks import INTERRUPTED, set_aside
 from robodata_pipelines.settings.options import DatasetSettings
 
 SETTINGS = DatasetSettings(fps=30)
 FILES, MORE = Recordings(signature="files", quiet="files"), Recordings(signature="more", quiet="more")
-BASIS = Basis("files", marks_of(LEROBOT, SETTINGS), quiet="files")
-CROP = Output("c1", {"crop": Basis("v1", {})})
+BASIS = BuildInputs("files", marks_of(LEROBOT, SETTINGS), quiet="files")
+CROP = Output("c1", {"crop": BuildInputs("v1", {})})
 
 
 def built(version="v1", **basis):
-    return Output(version, {"convert": replace(BASIS, **basis), "stats": Basis("v1", {})}, has_pictures=True)
+    return Output(version, {"convert": replace(BASIS, **basis), "stats": BuildInputs("v1", {})}, has_pictures=True)
 
 
 def verdict(**changes):

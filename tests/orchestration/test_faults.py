@@ -46,7 +46,7 @@ def test_a_slow_listing_stops_no_other_dataset_is_named_and_still_gets_built(lab
     listed, discover = threading.Event(), situation.discover
     monkeypatch.setattr(steps, "SLOW_SECONDS", 1)
     monkeypatch.setattr(situation, "discover", lambda raw: (raw.name == "quick" or listed.wait(99)) and discover(raw))
-    monkeypatch.setattr("robodata_pipelines.inputs.folder.discover", lambda raw: time.sleep(1.1) or discover(raw))
+    monkeypatch.setattr("robodata_pipelines.sources.folder.discover", lambda raw: time.sleep(1.1) or discover(raw))
     requests = lab.tick()
     assert "takes too long" in requests["a_slow"].tags["robodata/reason.raw_recordings"]
     assert requests["quick"].tags["robodata/reason.raw_recordings"] == "It is not built yet."

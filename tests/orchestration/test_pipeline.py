@@ -102,7 +102,7 @@ def test_the_planner_follows_what_happens_to_the_outputs(lab):
 def test_a_run_that_fails_after_its_last_asset_is_repeated(lab, monkeypatch):
     add_aloha(lab.raw / "arm", 0)
     with monkeypatch.context() as patch:
-        patch.setattr("robodata_pipelines.orchestration.checks.find_oddities", lambda _: 1 / 0)
+        patch.setattr("robodata_pipelines.orchestration.checks.find_in_dataset", lambda _: 1 / 0)
         assert not lab.catch_up()["arm"].success
     again = lab.catch_up()["arm"]
     assert (again.success, again.get_asset_materialization_events()) == (True, [])

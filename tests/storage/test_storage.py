@@ -16,7 +16,7 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
-from robodata_pipelines.build import assembly
+from robodata_pipelines.engine import assembly
 from robodata_pipelines.storage import bucket_store, remote
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.ranged_file import RangedFile

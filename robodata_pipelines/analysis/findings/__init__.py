@@ -1,7 +1,7 @@
 """Looks for data that loads but would spoil training. Each finder is a function in the table below."""
 
 from robodata_pipelines.analysis.findings import among_episodes, whole_dataset
-from robodata_pipelines.analysis.findings.evidence import Evidence
+from robodata_pipelines.analysis.findings.evidence import FindingInputs
 from robodata_pipelines.analysis.findings.examining import examined
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.remarks import Remark
@@ -18,10 +18,10 @@ FINDERS = (
 )
 
 
-def find(evidence: Evidence) -> list[Remark]:
+def find(evidence: FindingInputs) -> list[Remark]:
     """It reads no file."""
     return [finding for finder in FINDERS for finding in finder(evidence)]
 
 
-def find_oddities(dataset: Dataset, workers: Workers | None = None) -> list[Remark]:
+def find_in_dataset(dataset: Dataset, workers: Workers | None = None) -> list[Remark]:
     return find(examined(dataset, workers or Workers()))

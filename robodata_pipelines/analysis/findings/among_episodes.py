@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from robodata_pipelines.analysis.findings.evidence import Evidence, Examined
+from robodata_pipelines.analysis.findings.evidence import Examined, FindingInputs
 from robodata_pipelines.analysis.findings.in_rows import GRIPPER, TEXTS, least_move
 from robodata_pipelines.dataset.features import ACTION, STATE
+from robodata_pipelines.manifest.traits import unpack
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.traits import unpack
 from robodata_pipelines.remarks import Remark
 
 _HABITS = ("jump", "at_limit")
@@ -17,7 +17,7 @@ _HABITS = ("jump", "at_limit")
 _FEWEST_TO_COMPARE = 8
 
 
-def oddities(evidence: Evidence) -> Iterator[Remark]:
+def oddities(evidence: FindingInputs) -> Iterator[Remark]:
     found = [(episode, one) for episode in evidence.episodes for one in episode.traits.oddities]
     counts = Counter((one.kind, one.feature, one.dimension) for _, one in found if one.kind in _HABITS)
     episodes, profiles = _profiles(evidence.episodes if counts else ())
@@ -39,7 +39,7 @@ def oddities(evidence: Evidence) -> Iterator[Remark]:
         yield episode.finding(one.kind, text, one.feature, one.detail, one.frame, one.dimension)
 
 
-def duplicates(evidence: Evidence) -> Iterator[Remark]:
+def duplicates(evidence: FindingInputs) -> Iterator[Remark]:
     firsts: dict[object, Examined] = {}
     for episode in (episode for episode in evidence.episodes if episode.traits.identity or episode.pictures):
         pictures = (episode.pictures[name].packed for name in sorted(episode.pictures))
@@ -48,7 +48,7 @@ def duplicates(evidence: Evidence) -> Iterator[Remark]:
             yield episode.finding("duplicate", f"A duplicate of {first.source}.")
 
 
-def dead_cameras(evidence: Evidence) -> Iterator[Remark]:
+def dead_cameras(evidence: FindingInputs) -> Iterator[Remark]:
     for episode in evidence.episodes:
         for camera, summary in episode.pictures.items():
             if camera not in evidence.labels and max(summary.black, summary.frozen) >= 0.25:
@@ -57,14 +57,14 @@ def dead_cameras(evidence: Evidence) -> Iterator[Remark]:
                 yield episode.finding(f"{state}_camera", f"Camera '{camera}' is {state}.", camera, detail)
 
 
-def _by_task(evidence: Evidence) -> list[list[Examined]]:
+def _by_task(evidence: FindingInputs) -> list[list[Examined]]:
     by_task = defaultdict(list)
     for episode in evidence.episodes:
         by_task[episode.task].append(episode)
     return list(by_task.values())
 
 
-def outlying_lengths(evidence: Evidence) -> Iterator[Remark]:
+def outlying_lengths(evidence: FindingInputs) -> Iterator[Remark]:
     for episodes in (own for own in _by_task(evidence) if len(own) > 3):
         lengths = [episode.length for episode in episodes]
         usual = float(np.median(lengths))
@@ -79,11 +79,11 @@ def _profiles(episodes: Sequence[Examined]) -> tuple[list[Examined], Array]:
     """Those that have a profile, and the profiles as (episode, entry, joint)."""
     own = [episode for episode in episodes if episode.traits.packed]
     profiles = unpack([episode.traits.packed for episode in own]) if own else np.empty((0, 4, 0))
-    is_sound = np.asarray(np.isfinite(profiles[:, :4]).all(axis=(1, 2)))
-    return [episode for episode, sound in zip(own, is_sound, strict=True) if sound], profiles[is_sound]
+    is_intact = np.asarray(np.isfinite(profiles[:, :4]).all(axis=(1, 2)))
+    return [episode for episode, sound in zip(own, is_intact, strict=True) if sound], profiles[is_intact]
 
 
-def unfollowed_actions(evidence: Evidence) -> Iterator[Remark]:
+def unfollowed_actions(evidence: FindingInputs) -> Iterator[Remark]:
     """Only for joints whose state follows closely in most episodes. That shows that the two are in the same units."""
     episodes, profiles = _profiles(evidence.episodes)
     if len(episodes) < 3 or STATE not in evidence.info.features:
@@ -100,7 +100,7 @@ def unfollowed_actions(evidence: Evidence) -> Iterator[Remark]:
         yield episodes[row].finding("unfollowed_action", text, STATE, detail, frame, joint)
 
 
-def outlying_motions(evidence: Evidence) -> Iterator[Remark]:
+def outlying_motions(evidence: FindingInputs) -> Iterator[Remark]:
     """By each joint's mean and spread, in units of how far that joint usually moves. Many alike are no outliers."""
     for episodes, profiles in (_profiles(own) for own in _by_task(evidence) if len(own) >= _FEWEST_TO_COMPARE):
         if len(episodes) < _FEWEST_TO_COMPARE:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from robodata_pipelines.dataset.metadata import Info, Stats
-from robodata_pipelines.dataset.picture_stats import Summary
-from robodata_pipelines.published.records import TABLE, EpisodeRecord
-from robodata_pipelines.published.traits import Traits
+from robodata_pipelines.dataset.picture_stats import PictureSummary
+from robodata_pipelines.manifest.records import TABLE, EpisodeRecord
+from robodata_pipelines.manifest.traits import EpisodeSummary
 from robodata_pipelines.remarks import Level, Remark, Spot
 
 
@@ -19,8 +19,8 @@ class Examined:
     source: str
     length: int
     task: str
-    traits: Traits
-    pictures: Mapping[str, Summary] = field(default_factory=dict)
+    traits: EpisodeSummary
+    pictures: Mapping[str, PictureSummary] = field(default_factory=dict)
 
     @classmethod
     def of(cls, index: int, record: EpisodeRecord) -> Self:
@@ -43,7 +43,7 @@ class Examined:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FindingInputs:
     """A finished dataset in short. `labels` are the pictures whose values are classes."""
 
     info: Info

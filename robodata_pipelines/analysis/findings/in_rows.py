@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.manifest.traits import PROFILE, Anomaly
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.published.traits import PROFILE, Oddity
 from robodata_pipelines.recordings.idleness import motion
 
 TEXTS = {
@@ -63,23 +63,23 @@ def not_finite(block: Array) -> dict[int, int]:
     return {int(at): int(bad[:, at].argmax()) for at in np.flatnonzero(bad.any(axis=0))}
 
 
-def zero_tails(rows: Numbers) -> Iterator[Oddity]:
+def zero_tails(rows: Numbers) -> Iterator[Anomaly]:
     for name, values in ((name, rows.features[name]) for name in (ACTION, STATE) if name in rows.features):
         zeros = int(np.argmax(np.append(values[::-1].any(axis=1), True)))
         if zeros >= _ZERO_TAIL and values.shape[1] > 1:
-            yield Oddity("zero_tail", name, f"the last {zeros} of {len(values)} frames", len(values) - zeros)
+            yield Anomaly("zero_tail", name, f"the last {zeros} of {len(values)} frames", len(values) - zeros)
 
 
-def time_gaps(rows: Numbers) -> Iterator[Oddity]:
+def time_gaps(rows: Numbers) -> Iterator[Anomaly]:
     for name, times in ((name, one) for name, one in rows.features.items() if one.shape[1] == 1 and CLOCK.search(name)):
         steps = np.diff(times.ravel()).astype(np.float64)
         usual = float(np.median(steps[steps > 0])) if len(steps) > 2 and (steps > 0).any() else 0
         for row in np.flatnonzero((steps > 1.75 * usual) | (steps <= 0))[: usual > 0].tolist():
             detail = f"a step of {steps[row]:.4g} before frame {row + 1}, where {usual:.4g} is usual"
-            yield Oddity("time_gap", name, detail, row + 1)
+            yield Anomaly("time_gap", name, detail, row + 1)
 
 
-def idle_starts(rows: Numbers) -> Iterator[Oddity]:
+def idle_starts(rows: Numbers) -> Iterator[Anomaly]:
     signals, early = list(rows.signals.values()), round(_IDLE_SECONDS * rows.rate)
     if not signals or not 2 < early < len(signals[0]):
         return
@@ -89,12 +89,12 @@ def idle_starts(rows: Numbers) -> Iterator[Oddity]:
         if trend.max() > 0.1 * np.ptp(signal[1:], axis=0).max() > 0:
             return
     if (moves := motion(signals, rows.rate)) and moves[0] >= early:
-        yield Oddity("idle_start", "", f"{moves[0] / rows.rate:.1f} s", moves[0])
+        yield Anomaly("idle_start", "", f"{moves[0] / rows.rate:.1f} s", moves[0])
     elif not moves and not any((np.ptp(one, axis=0) > 0.01 * np.abs(one).max(axis=0)).any() for one in signals):
-        yield Oddity("never_moves", "")
+        yield Anomaly("never_moves", "")
 
 
-def jumps(rows: Numbers) -> Iterator[Oddity]:
+def jumps(rows: Numbers) -> Iterator[Anomaly]:
     """A step of a third of a joint's range, and of ten times its other large steps. The first row is often stale."""
     for name, values in rows.signals.items():
         steps, spans = np.abs(np.diff(values[1:], axis=0)), np.ptp(values[1:], axis=0)
@@ -108,7 +108,7 @@ def jumps(rows: Numbers) -> Iterator[Oddity]:
             before, after = values[row - 1 : row + 1, joint]
             has_wrapped = any(abs(abs(after - before) / turn - 1) < 0.05 for turn in (2 * math.pi, 360))
             if not (has_wrapped or _is_negated(values[row - 1 : row + 1], joint)) and values[row:].any():
-                yield Oddity("jump", name, f"from {before:.4g} to {after:.4g} at frame {row}", row, joint)
+                yield Anomaly("jump", name, f"from {before:.4g} to {after:.4g} at frame {row}", row, joint)
 
 
 def _is_negated(pair: Array, joint: int) -> bool:
@@ -124,7 +124,7 @@ def _is_negated(pair: Array, joint: int) -> bool:
     )
 
 
-def limits(rows: Numbers) -> Iterator[Oddity]:
+def limits(rows: Numbers) -> Iterator[Anomaly]:
     """A joint that runs into its extreme at speed, and then holds exactly that value while the others go on."""
     action = rows.signals.get(ACTION, np.empty((1, 0)))
     least, spans = max(3, round(2 * rows.rate), len(action) // 5), np.ptp(action, axis=0)
@@ -139,7 +139,7 @@ def limits(rows: Numbers) -> Iterator[Oddity]:
             is_abrupt = steps[start - 2] > 0.5 * np.median(steps[steps > 0])
             if is_abrupt and (np.ptp(action[start:stop], axis=0) > 0.1 * spans).any():
                 detail = f"{extreme[joint]:.4g} for {(stop - start) / rows.rate:.1f} s from frame {start}"
-                yield Oddity("at_limit", ACTION, detail, start, joint)
+                yield Anomaly("at_limit", ACTION, detail, start, joint)
 
 
 FINDERS = (zero_tails, time_gaps, idle_starts, jumps, limits)

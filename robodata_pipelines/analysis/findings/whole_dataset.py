@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robodata_pipelines.analysis.findings.evidence import Evidence
+from robodata_pipelines.analysis.findings.evidence import FindingInputs
 from robodata_pipelines.analysis.findings.in_rows import CLOCK
 from robodata_pipelines.errors import some
 from robodata_pipelines.remarks import Level, Remark
 
 
-def constant_dimensions(evidence: Evidence) -> Iterator[Remark]:
+def constant_dimensions(evidence: FindingInputs) -> Iterator[Remark]:
     """Normalising divides by the std or by q99 - q01, so these blow up at the slightest change."""
     for name, stats in evidence.stats.items():
         feature = evidence.info.features.get(name)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from robodata_pipelines.errors import some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.kinds import is_vital
+from robodata_pipelines.recordings.kinds import is_required
 from robodata_pipelines.recordings.mapping.candidates import Candidate
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.mapper import STATE
@@ -15,7 +15,7 @@ from robodata_pipelines.remarks import Remark, about, set_aside, warning
 def absent_chunks(streams: Iterable[Stream], columns: Iterable[Column]) -> tuple[str, ...]:
     """The pictures, actions and states that lack zarr chunks."""
     used = {source.key for column in columns for source in column.inputs}
-    return tuple(stream.key for stream in streams if stream.lacks_chunks and stream.key in used and is_vital(stream))
+    return tuple(stream.key for stream in streams if stream.lacks_chunks and stream.key in used and is_required(stream))
 
 
 def fully_stored(candidates: list[Candidate]) -> tuple[list[Candidate], list[Remark]]:
@@ -28,9 +28,9 @@ def fully_stored(candidates: list[Candidate]) -> tuple[list[Candidate], list[Rem
             [one for one in candidate.aligned.streams if one.unwritten or one.lacks_chunks],
         )
         columns = candidate.form.columns.values() if holes else ()
-        used = {one.key: column for column in sorted(columns, key=lambda one: one.is_vital) for one in column.inputs}
+        used = {one.key: column for column in sorted(columns, key=lambda one: one.is_required) for one in column.inputs}
         holes = [stream for stream in holes if stream.key in used]
-        unwritten = [one.key for one in holes if one.unwritten and one.key in written and used[one.key].is_vital]
+        unwritten = [one.key for one in holes if one.unwritten and one.key in written and used[one.key].is_required]
         lost = [
             one.key for one in holes if candidate.settings.missing_chunks != "zeros" and _is_lost(one, used[one.key])
         ]

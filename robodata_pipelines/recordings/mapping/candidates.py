@@ -36,7 +36,7 @@ class Form:
 
     @classmethod
     def of(cls, mapped: Mapped, spared: Collection[str], longer: Collection[str], misfits: Collection[str]) -> Self:
-        columns = {one.name: one for one in mapped.columns if one.is_vital or one.name not in spared}
+        columns = {one.name: one for one in mapped.columns if one.is_required or one.name not in spared}
         traits = {}
         for name, column in columns.items():
             words = f"{column.dtype} {column.shape}" + ("" if column.kind == "numeric" else f" {column.kind}")
@@ -153,7 +153,7 @@ class Matching:
                 mapped = self.mappings[key][1]
                 if id(mapped) not in vital:
                     vital[id(mapped)] = {
-                        one.key for column in mapped.columns if column.is_vital for one in column.inputs
+                        one.key for column in mapped.columns if column.is_required for one in column.inputs
                     }
                 aligned = align(streams, (), settings.length_tolerance, vital[id(mapped)])
             except BadEpisodeError as error:
@@ -171,7 +171,7 @@ class Matching:
             return [], [], {}
         forms = Counter(candidate.form for candidate in candidates)
         cores = {
-            form: frozenset(item for item in form.traits.items() if form.columns[item[0]].is_vital) for form in forms
+            form: frozenset(item for item in form.traits.items() if form.columns[item[0]].is_required) for form in forms
         }
         counts = Counter(cores[candidate.form] for candidate in candidates)
 
@@ -185,7 +185,7 @@ class Matching:
         reasons, uneven = {}, dict[str, str]()
         for form in forms:
             found = list(form.differences(usual))
-            grave = [text for column, text in found if column.is_vital or not has_core]
+            grave = [text for column, text in found if column.is_required or not has_core]
             lesser = [text for column, text in found if column.name in fixed]
             if grave:
                 reasons[form] = (

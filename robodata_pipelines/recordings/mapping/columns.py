@@ -88,7 +88,7 @@ class Column:
         return replace(self, change=None, shape=self.change.source, dtype="float64") if self.change else self
 
     @cached_property
-    def is_vital(self) -> bool:
+    def is_required(self) -> bool:
         """Whether a policy may learn from it. An episode that lacks any other column is still of use."""
         is_command = roles.role(self.inputs[0].key) == "action" and roles.is_signal(self.inputs[0].key)
         return (

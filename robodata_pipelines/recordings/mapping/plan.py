@@ -14,7 +14,7 @@ from robodata_pipelines.recordings.mapping.candidates import Candidate, Matching
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE, Mapped, names_stream
 from robodata_pipelines.recordings.mapping.rates import at_one_rate
-from robodata_pipelines.recordings.mapping.sampling import Decisions
+from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.mapping.selection import given_task, select
 from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
@@ -59,7 +59,7 @@ class Plan:
     """After `every_nth`."""
     robot_type: str | None = None
     schema: str = ""
-    decisions: Decisions = field(default_factory=dict)
+    decisions: MappingChoices = field(default_factory=dict)
     left_out: dict[str, Omission] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
     used: set[tuple[str, str]] = field(default_factory=set)
@@ -143,7 +143,7 @@ def _report(candidates: list[Candidate], settings: DatasetSettings, plan: Plan) 
             "hold for those steps is dropped with them."
         )
         remarks.append(warning("outcomes_dropped", text, features=outcomes))
-    vital = [one for one in first.form.columns.values() if one.is_vital]
+    vital = [one for one in first.form.columns.values() if one.is_required]
     keys, pictures = (
         {source.key for one in own for source in one.inputs} for own in (vital, [one for one in vital if one.picture])
     )

@@ -22,7 +22,7 @@ from robodata_pipelines.recordings.model import RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
 
-Decisions = dict[str, str]
+MappingChoices = dict[str, str]
 """What earlier builds have settled, by question. The manifest keeps it, so later episodes are read in the same way."""
 _SAMPLE_BYTES = 256 << 20
 MOST_LABELS, _MOST_TRIALS = 32, 20
@@ -101,7 +101,7 @@ class _TrialTask(SourceTask[str]):
 class Sampler:
     """Looks at frames from across a dataset, once for each question."""
 
-    def __init__(self, reader: StreamReader, known: Decisions, workers: Workers) -> None:
+    def __init__(self, reader: StreamReader, known: MappingChoices, workers: Workers) -> None:
         self._reader, self.decisions, self._workers = reader, dict(known), workers
         self.episodes: Sequence[RawEpisode] = ()
 
@@ -161,7 +161,7 @@ class Sampler:
         return None if verdict == "varies" else float(verdict)
 
 
-def fourth_varies(decisions: Decisions, key: str) -> Decisions:
+def fourth_varies(decisions: MappingChoices, key: str) -> MappingChoices:
     """The decisions, corrected for a fourth channel that was constant only in the sample."""
     question = re.compile(rf"(.*/)?fourth channel of {re.escape(key)}( as \w+)?")
     return {one: "varies" if question.fullmatch(one) else old for one, old in decisions.items()}

@@ -107,22 +107,22 @@ class Change:
 
 
 def _read(values: Array, form: str, name: str) -> Any:
-    is_sound = np.isfinite(values).all(axis=1)
+    is_intact = np.isfinite(values).all(axis=1)
     if form.startswith("quat"):
-        is_sound &= abs(np.linalg.norm(values, axis=1) - 1) <= _SLACK
+        is_intact &= abs(np.linalg.norm(values, axis=1) - 1) <= _SLACK
     elif form in ("matrix", "rot6d", "rot6d_rows"):
         axes = values.reshape(len(values), -1, 3)
         axes = axes if form == "matrix" else np.concatenate([axes, np.cross(axes[:, :1], axes[:, 1:])], axis=1)
         with np.errstate(invalid="ignore"):
-            is_sound &= (abs(axes @ axes.transpose(0, 2, 1) - np.eye(3)) <= 2 * _SLACK).all(axis=(1, 2))
-            is_sound &= np.linalg.det(axes) > 0
+            is_intact &= (abs(axes @ axes.transpose(0, 2, 1) - np.eye(3)) <= 2 * _SLACK).all(axis=(1, 2))
+            is_intact &= np.linalg.det(axes) > 0
     elif (abs(values) > 4 * math.pi).any():
         raise BadEpisodeError(
             f"'{name}' holds an angle of {abs(values).max():.4g}, but {form} is in radians. For degrees, add "
             "`scale: 0.0174533`"
         )
-    if not is_sound.all():
-        found = values[is_sound.argmin()].ravel().round(4).tolist()
+    if not is_intact.all():
+        found = values[is_intact.argmin()].ravel().round(4).tolist()
         raise BadEpisodeError(f"'{name}' holds {found}, which is no rotation as {form}. Check `from` and `rotation`")
     return _rotations(values, form)
 

@@ -13,7 +13,7 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles, topics
-from robodata_pipelines.recordings.kinds import apparent_kind, is_vital
+from robodata_pipelines.recordings.kinds import apparent_kind, is_required
 from robodata_pipelines.recordings.lengths import align, not_per_step
 from robodata_pipelines.recordings.model import DROPPED, Omission, Stream
 from robodata_pipelines.recordings.row_map import UNIT_SLACK
@@ -77,7 +77,7 @@ class EpisodeTiming:
             or (
                 one.key in evident or one.role == "camera"
                 if one.role
-                else is_vital(one) and one.rows > 1 and not is_clock(one)
+                else is_required(one) and one.rows > 1 and not is_clock(one)
             )
         }
 
@@ -200,7 +200,7 @@ class EpisodeTiming:
                     )
                     self._remarks.append(about(stream.key, warning("borrowed_clock", text)))
             except BadEpisodeError as error:
-                if insists and (stream.key in self._vital or (is_vital(stream) and not stream.rows)):
+                if insists and (stream.key in self._vital or (is_required(stream) and not stream.rows)):
                     raise
                 self._left_out[stream.key] = Omission(str(error).partition(". ")[0].replace(f"'{stream.key}'", "it", 1))
         leading = [one for one in clocks if apparent_kind(one) == "camera"] or [

@@ -1,0 +1,159 @@
+"""Reads the episodes of a LeRobot v3.0 dataset."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from robodata_pipelines.dataset.features import BOOKKEEPING, INDEX_COLUMNS, Feature
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.dataset.pictures import Pictures
+from robodata_pipelines.dataset.reader import VideoSpan
+from robodata_pipelines.dataset.tables import TableReader, to_arrow, to_numpy
+from robodata_pipelines.engine.offer import Block, Trace
+from robodata_pipelines.errors import BadEpisodeError, RobodataError, StorageError
+from robodata_pipelines.hashing import Hasher, fingerprint
+from robodata_pipelines.manifest.records import TABLE
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.mapping.columns import Reading, exact_cast
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.sources.mapped import MappedContent
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import cached_handle, close_cached_handles
+
+
+class DatasetReader(StreamReader):
+    """Reads features as streams. `signatures` are those of its files when the dataset was opened."""
+
+    def __init__(self, folder: Location, info: Info, signatures: Mapping[str, str]) -> None:
+        super().__init__(folder)
+        self.info, self._signatures = info, signatures
+
+    def close(self) -> None:
+        close_cached_handles()
+
+    def turn_to(self, recording: str) -> None:
+        """Episodes share files, so those stay open."""
+
+    def pictures(self, stream: Stream) -> Pictures:
+        feature, signature = self.info.features[stream.key], self._signatures[stream.file]
+        span = VideoSpan(stream.file, stream.seconds, 0)
+        return Pictures(
+            stream.key, feature, 0, stream.rows, self.folder / stream.file, signature, self.info.fps, span, 0
+        )
+
+    def tables(self, slot: str, table: Stream, rows: range, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        """Each slot reads on from where it stopped, so a file's episodes cost one pass."""
+        key = self.folder / table.file, self._signatures[table.file], columns
+        reader, position = (
+            cached_handle(f"table {slot}", key, lambda: TableReader(self.folder / table.file, columns)),
+            0,
+        )
+        for block in reader.read(table.start + rows[0], rows[-1] + 1 - rows[0]):
+            wanted = np.arange(-position % rows.step, block.num_rows, rows.step)
+            position += block.num_rows
+            yield block.take(to_arrow(wanted)) if rows.step > 1 else block
+
+    def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
+        key, feature = stream.key, self.info.features[stream.key]
+        if feature.dtype == "video":
+            yield from (picture[None] for picture in self.pictures(stream).at(rows))
+            return
+        for column in (table[key] for table in self.tables(f"column {key}", stream, rows, [key]) if table.num_rows):
+            if feature.is_number:
+                yield exact_cast(to_numpy(column, stream.shape, key), stream.dtype, key)
+            else:
+                yield np.array(list(_contents(column, feature, key)), object)
+
+    def check_unchanged(self, path: str) -> None:
+        entry = (self.folder / path).entry()
+        if entry is None or entry.link_signature != self._signatures[path]:
+            raise StorageError(f"{self.folder / path} changed while it was read, so nothing was published. Run again.")
+
+
+@dataclass(frozen=True)
+class DatasetContent(MappedContent):
+    """Hands on the columns that no setting changes, with their writer's types. `table` stands for its rows."""
+
+    reader: DatasetReader
+    table: Stream
+    is_retimed: bool
+    is_by_row: bool = False
+    """Whether row n goes with frame n, whatever its timestamp."""
+
+    def _reader(self) -> StreamReader:
+        return self.reader
+
+    def _digest(self, part: str, reading: Reading) -> str:
+        return self.digest(part)
+
+    def digest(self, part: str) -> str:
+        first, whole = self.planned.trimmed[0], self._of_all_rows(part)
+        return fingerprint(whole, first) if first else whole
+
+    def _of_all_rows(self, part: str) -> str:
+        """By value, so that neither the place in the file nor the grouping of rows matters."""
+        reader, features, digests = self.reader, self.reader.info.features, {}
+        keys = {source.key for column in self._columns(part) for source in column.inputs}
+        for stream in (
+            one for one in self.planned.raw.streams if one.key in keys and features[one.key].dtype == "video"
+        ):
+            digests[stream.key] = reader.pictures(stream).video().digest(stream.seconds, stream.rows)
+            reader.check_unchanged(stream.file)
+            if part != TABLE:
+                return digests[stream.key]
+        hashers: dict[str, Hasher] = {}
+        for block in reader.tables(
+            f"digest {part}", self.table, range(self.table.rows), None if part == TABLE else [*keys]
+        ):
+            for name in (name for name in block.column_names if name not in INDEX_COLUMNS):
+                hasher = hashers.setdefault(name, Hasher(str(block[name].type).encode()))
+                for content in _contents(block[name], features.get(name), name):
+                    hasher.update(content)
+        reader.check_unchanged(self.table.file)
+        return fingerprint(digests | {name: hasher.hexdigest() for name, hasher in hashers.items()})
+
+    def _block(self, reading: Reading, frames: range) -> Block:
+        step, first = self.planned.every_nth, self.planned.trimmed[0]
+        rows = range((first + frames.start) * step, (first + frames.stop) * step, step)
+        stored, info = pa.concat_tables(self.reader.tables("rows", self.table, rows)), self.reader.info
+        is_timed = info.videos and not self.is_by_row
+        times = to_numpy(stored["timestamp"], (), "timestamp") - self.table.seconds if is_timed else None
+        if times is not None and not (np.abs(times.astype(np.float64) * float(info.fps) - rows) < 0.5).all():
+            raise RobodataError(
+                f"The timestamps of {self.planned.raw.source} in {self.folder / self.table.file} are not frame_index / "
+                "fps, so its rows and frames cannot be paired. Write the source again."
+            )
+        names = {one.inputs[0].key: one.name for one in self._columns(TABLE) if one.as_stored}
+        # A column that info.json does not declare goes on too, for the build's checks to name.
+        names |= {key: key for key in stored.column_names if key in BOOKKEEPING or key not in info.features}
+        if self.is_by_row:
+            # Each episode has a file of its own, whose columns need not be those of the others.
+            if absent := [key for key in names if key not in stored.column_names]:
+                raise BadEpisodeError(f"{self.table.file} has no column '{absent[0]}'. `exclude` it, or `drop` that")
+            names = {key: name for key, name in names.items() if key in info.features and key not in BOOKKEEPING}
+        made = super()._block(reading, frames)
+        block = {names[key]: stored[key] for key in stored.column_names if key in names}
+        return block | {name: one for name, one in made.items() if self.is_retimed or name not in BOOKKEEPING}
+
+    def frames(self, camera: str, trace: Trace) -> Iterator[Array]:
+        yield from self.frames_at(camera, range(self.planned.length))
+        trace.digest = self.digest(camera)
+
+    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
+        column, reading = self._columns(camera)[0], self._reading()
+        if column.as_stored:
+            pictures = self.reader.pictures(reading.streams[column.inputs[0].key])
+            return pictures.at([(self.planned.trimmed[0] + frame) * self.planned.every_nth for frame in frames])
+        return reading.pictures(column, frames) if isinstance(frames, range) else super().frames_at(camera, frames)
+
+
+def _contents(column: pa.ChunkedArray, feature: Feature | None, name: str) -> Iterator[bytes]:
+    if feature and feature.is_number:
+        yield to_numpy(column, feature.shape, name).tobytes()
+        return
+    for cell in column.to_pylist():
+        is_image = isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes)
+        yield cell["bytes"] if is_image else repr(cell).encode()

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from robodata_pipelines.errors import RobodataError as RobodataError
     from robodata_pipelines.operations.convert import convert as convert
     from robodata_pipelines.operations.crop import crop as crop
+    from robodata_pipelines.operations.diff import DiffResult as DiffResult
+    from robodata_pipelines.operations.diff import diff as diff
     from robodata_pipelines.operations.export import export as export
     from robodata_pipelines.operations.inspect import Inspection as Inspection
     from robodata_pipelines.operations.inspect import inspect as inspect

@@ -1,5 +1,5 @@
 """`python -m robodata_pipelines` is the `robodata` command."""
 
-from robodata_pipelines.cli.commands import main
+from robodata_pipelines.cli import main
 
 main()

@@ -37,17 +37,11 @@ descriptor_pb2, descriptor_pool, message_factory = (
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
 # For the command, which shows its help and starts its workers before it loads numpy and pydantic.
 rich_console, rich_progress = _Deferred("rich.console"), _Deferred("rich.progress")
-surroundings, project, building, options, schemas, serving = (
+lab_defaults, project, building, options, schemas = (
     _Deferred(f"{__package__}.{name}")
-    for name in (
-        "cli.surroundings",
-        "lab.project",
-        "lab.building",
-        "settings.options",
-        "settings.schemas",
-        "review.serving",
-    )
+    for name in ("cli.lab_defaults", "lab.project", "lab.building", "settings.options", "settings.schemas")
 )
+review_server, session_cache = (_Deferred(f"{__package__}.review.{name}") for name in ("server", "session_cache"))
 local_workers, startup = _Deferred(f"{__package__}.workers.local"), _Deferred(f"{__package__}.workers.startup")
 
 PUBLIC = {
@@ -62,6 +56,7 @@ PUBLIC = {
     "operations.inspect": ("Inspection", "inspect"),
     "operations.stats": ("StatsResult", "stats"),
     "operations.verify": ("VerifyResult", "verify"),
+    "operations.diff": ("DiffResult", "diff"),
     "operations.pull": ("PullResult", "pull"),
     "operations.versions": ("KeptVersion", "pin", "unpin", "versions"),
     "recorders.hdf5_recorder": ("Hdf5Recorder",),

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class RobodataError(Exception):
@@ -36,6 +37,14 @@ class VerificationError(RobodataError):
         self.problems = problems or []
 
 
+class RefusedError(RobodataError):
+    """A build stopped before it wrote anything. `changes` is what it would have done to the episodes."""
+
+    def __init__(self, message: str, changes: list[Any] | None = None) -> None:
+        super().__init__(message)
+        self.changes: list[Any] = changes or []
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid choice and lists them all."""
     choices = list(valid)
@@ -57,7 +66,7 @@ def counted(number: int, noun: str) -> str:
 
 def printable(text: object) -> str:
     """Users' text with its control characters spelled out, so that none moves a cursor or rings a bell."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", str(text))
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
 def missing_extra(extra: str, purpose: str) -> RobodataError:

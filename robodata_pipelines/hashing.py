@@ -19,3 +19,8 @@ def checksum(file: IO[bytes]) -> str:
     while block := file.read(4 << 20):
         hasher.update(block)
     return hasher.hexdigest()
+
+
+def text_digest(text: str) -> str:
+    """Several times quicker than `fingerprint`, for what is done for every episode."""
+    return xxhash.xxh3_64_hexdigest(text.encode())

@@ -103,7 +103,8 @@ def _encode_tiff(picture: Array) -> bytes:
     padded, kind = bytes(strip) + bytes(len(strip) % 2), 3 if picture.dtype.kind == "f" else 2
     # Width, height, bits, deflate, grey, the strip's place, channels, its rows and size, predictor, float or integer.
     tags = {256: width, 257: height, 258: 32, 259: 8, 262: 1, 273: 8, 277: 1, 278: height, 279: len(strip), 317: 2}
-    entries = [struct.pack("<HHII", tag, 3 if one < 2**16 else 4, 1, one) for tag, one in (tags | {339: kind}).items()]
+    tags[339] = kind
+    entries = [struct.pack("<HHII", tag, 3 if value < 2**16 else 4, 1, value) for tag, value in tags.items()]
     header = struct.pack("<2sHI", b"II", 42, 8 + len(padded))
     return b"".join([header, padded, struct.pack("<H", len(entries)), *entries, bytes(4)])
 

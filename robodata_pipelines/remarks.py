@@ -122,22 +122,24 @@ def reasons(remarks: Iterable[Remark]) -> str:
 
 def render(result: Shown, remarks: Sequence[Remark]) -> Shown:
     """A result with the remarks in its public fields, as far as it has those fields."""
+    set_asides = [remark for remark in remarks if remark.level == Level.SET_ASIDE]
     shown = {
         "notices": sentences(remarks, Level.NOTICE),
         "warnings": sentences(remarks, Level.WARNING),
-        "rejected": [Rejection(one.episodes[0], one.text) for one in remarks if one.level == Level.SET_ASIDE],
+        "rejected": [Rejection(remark.episodes[0], remark.text) for remark in set_asides],
         "waiting": concerned(remarks, Level.WAITING),
-        "findings": [Finding.of(one) for one in remarks if one.level == Level.FINDING],
+        "findings": [Finding.of(remark) for remark in remarks if remark.level == Level.FINDING],
         "_remarks": tuple(remarks),
     }
-    return replace(result, **{name: one for name, one in shown.items() if hasattr(result, name)})  # type: ignore[type-var]
+    return replace(result, **{name: value for name, value in shown.items() if hasattr(result, name)})  # type: ignore[type-var]
 
 
 def lines(result: object) -> Iterator[tuple[Level, str]]:
     """What `render` put into a result, as lines for a terminal or a log."""
     yield from ((Level.NOTICE, text) for text in getattr(result, "notices", ()))
     yield from ((Level.WARNING, text) for text in getattr(result, "warnings", ()))
-    yield from ((Level.SET_ASIDE, f"{one.source}: {one.reason}.") for one in getattr(result, "rejected", ()))
+    for rejection in getattr(result, "rejected", ()):
+        yield Level.SET_ASIDE, f"{rejection.source}: {rejection.reason}."
     for source in getattr(result, "waiting", ()):
         yield Level.WAITING, f"{source} is still being written. The next run takes it."
     findings = sentences(getattr(result, "_remarks", ()), Level.FINDING)

@@ -57,10 +57,10 @@ TAGS = pytest.mark.parametrize(
 @TAGS
 def test_a_side_video_with_colour_tags_and_a_turn(raw, tags):
     played = tagged(beside_a_buffer(raw, 4), *tags)
-    found = convert(raw, settings={"cameras": {"*": {"storage": "image"}}})[CAMERA][0]
-    assert found.shape == played.shape
-    assert np.abs(centres(found) - centres(played)).max() <= 3
-    assert np.abs(np.sort(centres(found), axis=None) - np.sort(CHART, axis=None)).max() <= 8
+    picture = convert(raw, settings={"cameras": {"*": {"storage": "image"}}})[CAMERA][0]
+    assert picture.shape == played.shape
+    assert np.abs(centres(picture) - centres(played)).max() <= 3
+    assert np.abs(np.sort(centres(picture), axis=None) - np.sort(CHART, axis=None)).max() <= 8
 
 
 @TAGS
@@ -68,5 +68,5 @@ def test_the_same_in_a_dataset(raw, out, tags):
     add_aloha(raw, 0, 4)
     convert(raw)
     played = tagged(out / f"videos/{TOP}/chunk-000/file-000.mp4", *tags)
-    found = crop(out, crop_params={TOP: (0, 0, *played.shape[:2])}, resize_size=None)[TOP][0]
-    assert np.abs(centres(found) - centres(played)).max() <= 6
+    picture = crop(out, crop_params={TOP: (0, 0, *played.shape[:2])}, resize_size=None)[TOP][0]
+    assert np.abs(centres(picture) - centres(played)).max() <= 6

@@ -2,6 +2,9 @@
 
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 
 import dagster as dg
 import numpy as np
@@ -11,17 +14,14 @@ import yaml
 from robodata_pipelines.analysis import findings
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.definitions import defs
-from robodata_pipelines.engine.loop import RunOptions, build
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.recordings import layouts
-from robodata_pipelines.recordings.formats import CONTAINERS
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.settings import options as settings
-from robodata_pipelines.sources.folder import FolderInput
 from robodata_pipelines.storage.places import locate
 from tests.support.lerobots import OLD
 from tests.support.reading import Output, command, convert, crop
-from tests.support.recordings import TOP, WRIST, aloha, buffer_arrays, paint, write_hdf5
+from tests.support.recordings import TOP, WRIST, aloha, aloha_arrays, buffer_arrays, paint, write_hdf5
 from tests.support.servers import PROJECT
 from tests.support.timed import Bag, Rig
 from tests.support.v2 import write_v2
@@ -153,19 +153,46 @@ def test_the_example_layout(raw, monkeypatch):
     assert convert(raw).holds([(0, 4), (1, 3)])
 
 
-def test_the_example_container(raw, monkeypatch):
-    monkeypatch.setitem(CONTAINERS, ".npz", contributed(1, "NpzContainer"))
+def contribute(heading, before, tmp_path, monkeypatch):
+    """A copy of the package with a section's new file, and with its line in front of the text `before`."""
+    section = (PROJECT / "docs/contributing.md").read_text().split(f"## {heading}")[1].split("\n## ")[0]
+    pattern = r"`(\S+\.py)`:\n+```python\n(.*?)```.*?`(\S+\.py)`.*?```text\n(.*?)```"
+    file, code, table, line = re.search(pattern, section, re.DOTALL).groups()
+    package = shutil.copytree(PROJECT / "robodata_pipelines", tmp_path / "copy/robodata_pipelines")
+    (package.parent / file).write_text(code)
+    table = package.parent / table
+    assert table.read_text().count(f"\n{before}") == 1
+    table.write_text(table.read_text().replace(f"\n{before}", f"\n{line}{before}"))
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+
+
+def test_the_example_format(raw, out, tmp_path, monkeypatch):
+    contribute("Adding a format", "]\n", tmp_path, monkeypatch)
     np.savez(raw / "a.npz", **buffer_arrays([(0, 4), (1, 3)]), episode_ends=[4, 7])
     (raw / "b.npz").write_text("broken")
-    output = convert(raw)
-    assert (output.holds([(0, 4), (1, 3)]), output.result.rejected[0].source) == (True, "b.npz")
+    done = command("convert", raw, out, "--fps", 30, "--workers", 1, fresh=True)
+    assert "b.npz" in done.stdout + done.stderr
+    assert Output(out).holds([(0, 4), (1, 3)])
 
 
-def test_the_example_transform(raw, out):
+@pytest.mark.slow
+def test_the_example_step(raw, out, tmp_path, monkeypatch):
     plain = convert(aloha(raw)).numbers()
-    source = FolderInput(locate(raw), settings.DatasetSettings(fps=30))
-    build("convert", source, [contributed(2, "invert")], locate(out), RunOptions(workers=0))
+    contribute("Adding a step", "    crop: Annotated", tmp_path, monkeypatch)
+    (raw / "dataset.yaml").write_text("{fps: 30, negative: true}")
+    (result,) = command("convert", raw, out, "--workers", 1, "--json", fresh=True).objects
+    assert [change["change"] for change in result["changes"]] == ["replace"] * 3
     assert Output(out).numbers() == [0xFFFF - number for number in plain]
+    assert command("verify", out, "--source", raw, fresh=True).returncode == 0
+    # A crop takes the pictures as they are, and the robot gets both steps.
+    assert command("crop", out, tmp_path / "crop", "--roi", "top=0,0,32,48", "--no-resize", fresh=True).returncode == 0
+    assert Output(tmp_path / "crop").numbers() == Output(out).numbers()
+    np.savez(tmp_path / "row.npz", **{key: rows[0] for key, rows in aloha_arrays(0, 6).items()})
+    script = (
+        "import numpy as np, robodata_pipelines as robodata; row = dict(np.load('row.npz')); "
+        f"assert (robodata.Preprocessor('crop')(row)['{TOP}'] == 255 - row['observations/images/top']).all()"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_the_example_finding(raw, monkeypatch):

@@ -3,7 +3,7 @@
 import ast
 import json
 
-from robodata_pipelines.cli.commands import app
+from robodata_pipelines.cli import app
 from robodata_pipelines.definitions import defs
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings
 from tests.support.interface import describe
@@ -16,11 +16,13 @@ NEW_DEFAULTS = {"setting StatsSettings quantiles": "'merged'"}
 def test_all_that_the_release_offered_is_still_there():
     today = describe(app, defs, [DatasetSettings, LabSettings])
     for name, promised in json.loads((PROJECT / "tests/stored/interface-1.json").read_text()).items():
-        found = today[name]
+        offered = today[name]
         if isinstance(promised, list) and not name.startswith("robodata "):
             # A function may gain keyword arguments that have defaults.
-            found = [one for one in found if one in promised or one[1] != "KEYWORD_ONLY" or one[2] == "required"]
-        assert found == NEW_DEFAULTS.get(name, promised), name
+            offered = [
+                item for item in offered if item in promised or item[1] != "KEYWORD_ONLY" or item[2] == "required"
+            ]
+        assert offered == NEW_DEFAULTS.get(name, promised), name
 
 
 def test_every_module_and_class_has_a_docstring():

@@ -7,12 +7,11 @@ from fractions import Fraction
 import pytest
 
 from robodata_pipelines.dataset.video_writer import DefaultQuality
-from robodata_pipelines.engine import offer
 from robodata_pipelines.recipes import recipe, step
 from robodata_pipelines.recordings.kinds import Geometry
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
-from robodata_pipelines.sources.mapped import encoding_of, recipes_of
-from robodata_pipelines.steps.boxes import CameraCrop
+from robodata_pipelines.sources.content import encoding_of, recipes_of
+from robodata_pipelines.steps.crop import CameraCrop, Crop
 from tests.support.reading import convert
 from tests.support.recordings import add_aloha, aloha
 
@@ -36,7 +35,10 @@ def recipes(camera=CAMERA, action=ACTION, codec="h264"):
 def test_the_strings_are_pinned():
     assert recipes() == ["6967e642a5465b860fdcc5ed5efde967", "60ee16e1741aada3830f864bdc08cb3c"]
     assert recipes(codec="av1")[1] == "8a37f722681b0e5b3f80de2fdb01fdf4"
-    assert recipe(CameraCrop((0, 8, 32, 32), (16, 16), (32, 48, 3), False).step) == "14ec3614fbb39659ebe81a4c7337a0de"
+    assert (
+        recipe(Crop({"top": CameraCrop((0, 8, 32, 32), (16, 16), (32, 48, 3), False)}).recipe_of("top"))
+        == "14ec3614fbb39659ebe81a4c7337a0de"
+    )
 
 
 def test_a_new_field_at_its_default_changes_nothing():
@@ -69,6 +71,6 @@ def test_spelled_out_and_improved_defaults_encode_nothing(raw, encodings, monkey
     encodings.clear()
     spelled = {"quality": 21, "codec": "h264", "every_nth": 1, "cameras": {"*": {"flip": "none", "resize": [32, 48]}}}
     assert convert(raw, settings=spelled).result.status == "skipped"
-    monkeypatch.setattr(offer, "DefaultQuality", lambda: DefaultQuality(small_h264=15))
+    monkeypatch.setattr(DefaultQuality.__init__, "__defaults__", (15,) * 3)
     add_aloha(raw, 3)
     assert (convert(raw).result.converted, len(encodings)) == (1, 2)

@@ -19,9 +19,10 @@ class ActionLeakCheck:
     """Watches one episode's rows as they pass."""
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
-        small = {name: one for name, one in features.items() if one.is_number and math.prod(one.shape) <= _WIDEST}
+        shapes = {name: feature.shape for name, feature in features.items() if feature.is_number}
+        small = [name for name in shapes if math.prod(shapes[name]) <= _WIDEST]
         names = [name for name in small if "action" in small and (name == "action" or name.startswith("observation."))]
-        self._shapes = {name: small[name].shape for name in names}
+        self._shapes = {name: shapes[name] for name in names}
         self._blocks: dict[str, list[Array]] = defaultdict(list)
 
     def watch(self, block: Mapping[str, Any]) -> None:
@@ -44,4 +45,5 @@ class ActionLeakCheck:
 
 def _moving(rows: Array) -> set[bytes]:
     with np.errstate(over="ignore"):
-        return {one.tobytes() for one in rows.T.astype(np.float32) if (one[1:] != one[:-1]).any() and len(one) > 2}
+        joints = rows.T.astype(np.float32)
+    return {joint.tobytes() for joint in joints if len(joint) > 2 and (joint[1:] != joint[:-1]).any()}

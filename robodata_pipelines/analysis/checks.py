@@ -1,8 +1,8 @@
 """The structural checks of a dataset. Every build runs them on its new files, and `verify` on all."""
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -18,11 +18,11 @@ from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.v2 import EPISODE_LINES, V2Dataset
 from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError, counted, some
-from robodata_pipelines.manifest.records import EpisodeRecord
+from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import Task, Workers
+from robodata_pipelines.workers.tasks import Workers
 
 
 def find_problems(
@@ -30,64 +30,56 @@ def find_problems(
     workers: Workers,
     files: Collection[str] | None = None,
     progress: OnProgress | None = None,
-    records: Sequence[EpisodeRecord] = (),
+    other_frames: Mapping[str, int] | None = None,
 ) -> tuple[list[str], list[Remark]]:
-    """Checks the metadata, and the content of `files` (default: all). Returns the faults, and warnings."""
-    margins = Counter[str]()
-    for part in (part for record in records for part in record.parts.values()):
-        margins[part.file] += sum(part.margins)
+    """Checks the metadata, and the content of `files` (default: all). Returns the faults, and warnings.
+
+    `other_frames` counts, for each video, the frames of trim margins and of episodes that were not opened.
+    """
     if isinstance(dataset, V2Dataset):
         problems, listed = list(_v2_problems(dataset)), dataset.listed_tasks
     else:
-        problems = [*_index_problems(dataset), *_file_problems(dataset), *_task_problems(dataset)]
+        problems = [*_index_problems(dataset), *_file_problems(dataset)]
         listed = dataset.episode_column("tasks") if "tasks" in dataset.episode_table.column_names else []
-    firsts = np.cumsum([0, *(episode.length for episode in dataset.episodes)]).tolist()
     tables, videos = defaultdict(list), defaultdict(list)
     for episode in () if isinstance(dataset, V2Dataset) and problems else dataset.episodes:
         tables[episode.data_file].append(episode)
         for camera, span in episode.videos.items():
             videos[span.file, camera].append(episode)
-    tasks: list[Task[list[str | Remark]]] = [
-        _VideoCheck(path, dataset.root / path, camera, episodes, dataset.info, files is None, margins[path])
-        for (path, camera), episodes in videos.items()
-        if files is None or path in files
-    ]
-    tasks += [
-        _TableCheck(
-            path,
-            dataset.root / path,
-            episodes,
-            [firsts[episode.index] for episode in episodes],
-            dataset.info,
-            dataset.task_texts,
-            listed and [listed[episode.index] for episode in episodes],
-        )
-        for path, episodes in tables.items()
-        if files is None or path in files
-    ]
-    found = workers.map(tasks, Meter(progress, "Verifying", [1] * len(tasks)), light=not videos and len(tasks) < 3)
-    said = [one for answer in found for one in answer]
-    return problems + [one for one in said if isinstance(one, str)], [one for one in said if isinstance(one, Remark)]
+    root, info, checks = dataset.root, dataset.info, list[_Check]()
+    for (path, camera), episodes in videos.items():
+        if files is None or path in files:
+            other, is_partial = (other_frames or {}).get(path, 0), dataset.is_partial
+            checks.append(_VideoCheck(path, root / path, episodes, info, camera, files is None, other, is_partial))
+    for path, episodes in tables.items():
+        if files is None or path in files:
+            firsts = [dataset.first_frames[episode.index] for episode in episodes]
+            texts = listed and [listed[episode.index] for episode in episodes]
+            checks.append(_TableCheck(path, root / path, episodes, info, firsts, dataset.task_texts, texts))
+    answers = workers.map(checks, Meter(progress, "Verifying", [1] * len(checks)), light=not videos and len(checks) < 3)
+    said = list(itertools.chain.from_iterable(answers))
+    problems += [text for text in said if isinstance(text, str)]
+    return problems, [remark for remark in said if isinstance(remark, Remark)]
 
 
 def _v2_problems(dataset: V2Dataset) -> Iterator[str]:
     """What lerobot 0.3.3 cannot open."""
     yield from (f"In episode {dataset.numbers[position]}, {text}." for position, text in dataset.problems.items())
+    if dataset.is_partial:
+        return
     if dataset.numbers != list(range(len(dataset.numbers))):
         yield f"{EPISODE_LINES} does not number its episodes 0, 1, 2, ..."
     used = {episode.data_file for episode in dataset.episodes}
-    for path in (path for path in dataset.files if path.startswith("data/") and path.endswith(".parquet")):
-        if path not in used:
+    for path in dataset.files:
+        if path.startswith("data/") and path.endswith(".parquet") and path not in used:
             yield f"{path} is a stray file: no episode has it, but lerobot loads its rows. Remove it."
 
 
 def _index_problems(dataset: Dataset) -> Iterator[str]:
     ranges = zip(dataset.episode_column("dataset_from_index"), dataset.episode_column("dataset_to_index"), strict=True)
-    first = 0
-    for episode, (start, stop) in zip(dataset.episodes, ranges, strict=True):
+    for episode, first, (start, stop) in zip(dataset.episodes, dataset.first_frames, ranges, strict=True):
         if (start, stop) != (first, first + episode.length):
-            yield f"Episode {episode.index} has the index range {start}-{stop}, not {first}-{first + episode.length}."
-        first += episode.length
+            yield f"Episode {episode.number} has the index range {start}-{stop}, not {first}-{first + episode.length}."
     if absent := [name for name in BOOKKEEPING if name not in dataset.info.features]:
         yield f"{INFO} does not declare {some(absent)}."
     for name in (name for name in dataset.info.pictures if not dataset.info.features[name].names):
@@ -97,16 +89,12 @@ def _index_problems(dataset: Dataset) -> Iterator[str]:
 def _file_problems(dataset: Dataset) -> Iterator[str]:
     pointed = [path for path, _ in itertools.groupby(episode.data_file for episode in dataset.episodes)]
     loaded = dataset.loaded_by_lerobot("data/")
-    for path in sorted(set(loaded) - set(pointed)):
+    for path in () if dataset.is_partial else sorted(set(loaded) - set(pointed)):
         yield f"{path} is a stray file: no episode points to it, but lerobot loads its rows. Remove it."
     if pointed != sorted(set(pointed) & set(loaded)):
         yield "The data files' names do not sort in the order of their episodes, which is how lerobot reads them."
-
-
-def _task_problems(dataset: Dataset) -> Iterator[str]:
-    table = dataset.task_table
-    if dataset.declared.get("total_tasks") != table.num_rows:
-        yield f"{INFO} gives total_tasks {dataset.declared.get('total_tasks')}, but {TASKS} has {table.num_rows}."
+    if (total := dataset.declared.get("total_tasks")) != dataset.task_table.num_rows:
+        yield f"{INFO} gives total_tasks {total}, but {TASKS} has {dataset.task_table.num_rows}."
 
 
 def declares(feature: Feature, size: tuple[int, ...]) -> bool:
@@ -120,11 +108,13 @@ class _Check:
 
     subject: str
     file: Location
+    episodes: list[StoredEpisode]
+    info: Info
 
     def __call__(self) -> list[str | Remark]:
         try:
-            found = itertools.islice(self.problems(), 10)
-            return [f"{self.subject}: {one}." if isinstance(one, str) else one for one in found]
+            problems = itertools.islice(self.problems(), 10)
+            return [f"{self.subject}: {problem}." if isinstance(problem, str) else problem for problem in problems]
         except StorageError:
             raise
         except RobodataError as error:
@@ -138,9 +128,7 @@ class _Check:
 class _TableCheck(_Check):
     """Compares a data file's rows with what the metadata says of them. `firsts` are its episodes' first indices."""
 
-    episodes: list[StoredEpisode]
     firsts: list[int]
-    info: Info
     tasks: dict[int, str]
     listed_tasks: list[list[str]] | None
 
@@ -167,20 +155,15 @@ class _TableCheck(_Check):
             if task in self.tasks:
                 texts[place].add(self.tasks[task])
             else:
-                yield f"episode {self.episodes[place].index} has task_index {task}, which {TASKS} lacks"
+                yield f"episode {self.episodes[place].number} has task_index {task}, which {TASKS} lacks"
         for place, listed in enumerate(self.listed_tasks or ()):
             if texts[place] and texts[place] != set(listed):
-                yield f"the rows of episode {self.episodes[place].index} have the tasks {texts[place]}, not {listed}"
+                yield f"the rows of episode {self.episodes[place].number} have the tasks {texts[place]}, not {listed}"
 
     def _block_problems(
-        self,
-        block: pa.Table,
-        declared: dict[str, Feature],
-        places: pixels.Array,
-        frames: pixels.Array,
-        used: set[tuple[int, int]],
+        self, block: pa.Table, declared: dict[str, Feature], places: Array, frames: Array, used: set[tuple[int, int]]
     ) -> Iterator[str]:
-        indices = np.array([episode.index for episode in self.episodes])[places]
+        indices = np.array([episode.number for episode in self.episodes])[places]
         expected = {"episode_index": indices, "frame_index": frames, "index": np.array(self.firsts)[places] + frames}
         # Without video, nothing is looked up by time.
         expected |= {"timestamp": frames / float(self.info.fps)} if self.info.videos else {}
@@ -209,11 +192,9 @@ class _VideoCheck(_Check):
     """Looks for a frame at the time of every row. `every_episode` decodes each one's first and last frame too."""
 
     camera: str
-    episodes: list[StoredEpisode]
-    info: Info
     every_episode: bool
-    margins: int
-    """How many unused frames its manifest accounts for, such as those that `trim` has cut."""
+    other_frames: int
+    is_partial: bool
 
     def problems(self) -> Iterator[str | Remark]:
         fps, feature = float(self.info.fps), self.info.features[self.camera]
@@ -226,21 +207,22 @@ class _VideoCheck(_Check):
             for episode in self.episodes:
                 span = episode.videos[self.camera]
                 wanted = span.start + np.arange(episode.length) / fps
-                found = np.minimum(np.searchsorted(times, wanted - TOLERANCE_SECONDS), len(times) - 1)
-                absent = np.flatnonzero(~(times[found] - wanted <= TOLERANCE_SECONDS))
+                nearest = np.minimum(np.searchsorted(times, wanted - TOLERANCE_SECONDS), len(times) - 1)
+                absent = np.flatnonzero(~(times[nearest] - wanted <= TOLERANCE_SECONDS))
                 if len(absent):
-                    yield f"it lacks frame {absent[0]} of episode {episode.index}, at {wanted[absent[0]]:.4f} s"
+                    yield f"it lacks frame {absent[0]} of episode {episode.number}, at {wanted[absent[0]]:.4f} s"
                     continue
                 if not abs((span.stop - span.start) * fps - episode.length) <= 0.5:
-                    yield f"episode {episode.index} has {episode.length} rows, but spans {span.start}-{span.stop} s"
-                if taken[found].any():
-                    yield f"the span of episode {episode.index} overlaps another episode's"
-                taken[found] = True
+                    yield f"episode {episode.number} has {episode.length} rows, but spans {span.start}-{span.stop} s"
+                if taken[nearest].any():
+                    yield f"the span of episode {episode.number} overlaps another episode's"
+                taken[nearest] = True
                 ends += [wanted[0], wanted[-1]]
             rows = sum(episode.length for episode in self.episodes)
             if (unused := len(times) - 1 - rows) < 0:
                 yield f"it has {len(times) - 1} frames, but its episodes have {rows} rows"
-            elif unused > self.margins:
+            elif unused > self.other_frames:
+                unused -= self.other_frames * self.is_partial
                 yield warning("unused_frames", f"{self.subject} holds {counted(unused, 'frame')} that no episode uses.")
             # A build has just written every packet under one header, so decoding the file's two ends is enough.
             for _ in video.frames_at(sorted(set(ends if self.every_episode else ends[:1] + ends[-1:]))):

@@ -11,7 +11,6 @@ from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import Stats
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.video_reader import sample_indices
 from robodata_pipelines.pixels import Array
 
 COLUMNS = 5
@@ -35,9 +34,8 @@ def _visible(picture: Array) -> Image.Image:
     if picture.dtype != np.uint8 or 0 < picture.max() < 32:
         values = np.nan_to_num(picture.astype(np.float32), posinf=0, neginf=0)
         picture = ((values - values.min()) / (np.ptp(values) or 1) * 255).astype(np.uint8)
-    return Image.fromarray(
-        np.ascontiguousarray(picture[..., :3] if picture.shape[2] >= 3 else picture[..., 0])
-    ).convert("RGB")
+    channels = picture[..., :3] if picture.shape[2] >= 3 else picture[..., 0]
+    return Image.fromarray(np.ascontiguousarray(channels)).convert("RGB")
 
 
 def _thumbnail(tile: Tile) -> Image.Image:
@@ -71,13 +69,17 @@ def sheet(rows: Mapping[str, Sequence[Tile]]) -> Image.Image:
 def spread(lengths: Sequence[int]) -> list[tuple[int, int]]:
     """Pairs of episode and frame, from the start of the first episode to the end of the last."""
     episodes = np.linspace(0, len(lengths) - 1, COLUMNS).round().astype(int).tolist()
-    return list(dict.fromkeys((one, (lengths[one] - 1) * n // (COLUMNS - 1)) for n, one in enumerate(episodes)))
+    frames = [(lengths[episode] - 1) * column // (COLUMNS - 1) for column, episode in enumerate(episodes)]
+    return list(dict.fromkeys(zip(episodes, frames, strict=True)))
 
 
 def contact_sheet(dataset: Dataset) -> Image.Image | None:
     places = spread([episode.length for episode in dataset.episodes])
     rows = {
-        camera: [Tile(picture_at(dataset, camera, *place), "episode {}, frame {}".format(*place)) for place in places]
+        camera: [
+            Tile(picture_at(dataset, camera, at, frame), f"episode {dataset.numbers[at]}, frame {frame}")
+            for at, frame in places
+        ]
         for camera in dataset.info.pictures[:MOST_CAMERAS]
     }
     return sheet(rows) if rows else None
@@ -87,7 +89,7 @@ def before_and_after(source: Dataset, cropped: Dataset, boxes: Mapping[str, tupl
     rows = {}
     for camera, box in list(boxes.items())[:MOST_CAMERAS]:
         tiles = []
-        for episode in sample_indices(len(cropped.episodes), 2):
+        for episode in (0, -1)[: len(cropped.episodes)]:
             frame = cropped.episodes[episode].length // 2
             before, after = (picture_at(dataset, camera, episode, frame) for dataset in (source, cropped))
             tiles += [
@@ -104,8 +106,8 @@ def distributions(
     """A box plot for each dimension, by its name and on its own scale, under a legend."""
     keys = ("min", "q01", "q10", "q50", "q90", "q99", "max")
     panels = {
-        name: np.array([np.ravel(one[key]) for key in keys], np.float64).T[:most_dimensions]
-        for name, one in list(stats.items())[:most_features]
+        name: np.array([np.ravel(entry[key]) for key in keys], np.float64).T[:most_dimensions]
+        for name, entry in list(stats.items())[:most_features]
     }
     line, width, font = 13, 470, ImageFont.load_default(11)
     heights = [2 * line, 2 * line]
@@ -129,9 +131,8 @@ def distributions(
             draw.text((left + width - 75, middle - 7), f"{high:.4g}", _INK, font)
             draw.line((row[0], middle, row[6], middle), _INK)
             for start, stop, half, colour in ((1, 5, 2, _PALE), (2, 4, 4, _ACCENT)):
-                draw.rectangle(
-                    (min(row[start], row[stop]), middle - half, max(row[start], row[stop]), middle + half), colour
-                )
+                x0, x1 = sorted(row[[start, stop]])
+                draw.rectangle((x0, middle - half, x1, middle + half), colour)
             draw.line((row[3], middle - 5, row[3], middle + 5), _MEDIAN, 2)
         heights[column] += (len(rows) + 3) * line
     return page.crop((0, 0, page.width, max(heights)))

@@ -1,21 +1,19 @@
 """Statistics of relative actions: each whole chunk of actions within an episode, minus the state at its start."""
 
 import re
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from robodata_pipelines.dataset import table_stats
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import STATS, Info
 from robodata_pipelines.dataset.reader import Dataset, Rows, read_feature
+from robodata_pipelines.dataset.table_stats import BATCH_VALUES
 from robodata_pipelines.errors import RobodataError, suggest
-from robodata_pipelines.manifest.records import ManifestRoot
+from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.settings.options import RelativeActions
-from robodata_pipelines.storage.location import Location
 
 _ROLE_WORDS = re.compile(
     r"q?pos(itions?)?|targets?|goal|cmd|commands?|desired|actions?|states?|leader|follower|joints?"
@@ -38,7 +36,7 @@ def relative_joints(info: Info, options: RelativeActions) -> Array:
             raise RobodataError(f"`absolute` names '{word}', which is in no name of the action. {suggest(word, names)}")
     pairs = zip(names, state.dimensions, mask, strict=False)
     if state.shape[0] < action.shape[0] or any(is_relative and _joint(a) != _joint(b) for a, b, is_relative in pairs):
-        listed = [list(one.dimensions) or f"{one.shape[0]} values without names" for one in (action, state)]
+        listed = [list(side.dimensions) or f"{side.shape[0]} values without names" for side in (action, state)]
         raise RobodataError(
             f"The action and the state cannot be paired value by value, so there are no relative actions. The action "
             f"has {listed[0]}, and the state has {listed[1]}. Give the state the action's joints first, with `from` "
@@ -51,86 +49,71 @@ def _joint(name: str) -> list[str]:
     return [word for word in re.findall(r"[^\W\d_]+|\d+", name.lower()) if not _ROLE_WORDS.fullmatch(word)]
 
 
-def rows_of(lengths: list[int], chunk_size: int) -> list[int]:
+def check_relative(info: Info, options: RelativeActions, lengths: Sequence[int]) -> None:
+    """Refuses joints that cannot be paired, and a chunk that no episode holds."""
+    relative_joints(info, options)
+    if (size := options.chunk_size) > (longest := max(lengths)):
+        fault = f"No episode holds a chunk of {size} actions: the longest has {longest}."
+        raise RobodataError(f"{fault} Lower `chunk_size`.")
+
+
+def rows_of(lengths: Sequence[int], chunk_size: int) -> Array:
     """For each episode: how many relative actions its chunks hold."""
-    return [max(0, length - chunk_size + 1) * chunk_size for length in lengths]
+    return np.asarray(np.maximum(0, np.asarray(lengths, np.int64) - chunk_size + 1) * chunk_size)
 
 
-@dataclass(frozen=True)
-class RelativeTask:
-    """Measures the relative actions, of which it holds only one episode's worth at a time."""
+def _paired(read: Callable[[str], Iterator[Array]], lengths: Sequence[int], size: int) -> Iterator[tuple[Array, Array]]:
+    """For each episode that holds a chunk: its actions, and the state at the start of each chunk."""
+    actions, states = Rows(read(ACTION)), Rows(read(STATE))
+    for length in lengths:
+        action, state = actions.take_joined(length), states.take_joined(length)
+        if length >= size:
+            floats = np.result_type(action, state, np.float32)
+            yield action.astype(floats), state[: length - size + 1, : action.shape[1]].astype(floats)
 
-    info: Info
-    runs: list[tuple[Location, int, int]]
-    lengths: list[int]
-    options: RelativeActions
 
-    @property
-    def subject(self) -> str:
-        return "the relative actions"
-
-    def episodes(self) -> Iterator[tuple[Array, Array]]:
-        """The action and the paired state of each episode that holds a chunk."""
-        features = self.info.features
-        with (
-            closing(read_feature(self.runs, ACTION, features[ACTION])) as actions,
-            closing(read_feature(self.runs, STATE, features[STATE])) as states,
-        ):
-            streams = Rows(actions), Rows(states)
-            for length in self.lengths:
-                action, state = (np.concatenate(list(rows.take(length))) for rows in streams)
-                if length >= self.options.chunk_size:
-                    floats = np.result_type(action, state, np.float32)
-                    yield (
-                        action.astype(floats),
-                        state[: length - self.options.chunk_size + 1, : action.shape[1]].astype(floats),
-                    )
-
-    def __call__(self) -> table_stats.FeatureStats:
-        size, mask = self.options.chunk_size, relative_joints(self.info, self.options)
-        if not (counts := [count for count in rows_of(self.lengths, size) if count]):
-            raise RobodataError(
-                f"No episode holds a chunk of {size} actions: the longest has {max(self.lengths)}. Lower `chunk_size`."
-            )
-        blocks = (
-            action[step : step + len(state)] - np.where(mask, state, 0)
-            for action, state in self.episodes()
-            for step in range(size)
-        )
-        return table_stats.measure(blocks, (len(mask),), counts, "exact")
+def relative_actions(
+    read: Callable[[str], Iterator[Array]], lengths: Sequence[int], info: Info, options: RelativeActions
+) -> Iterator[Array]:
+    """In blocks whose size does not follow the chunk's. `read` gives the blocks of a feature."""
+    mask = relative_joints(info, options)
+    for action, state in _paired(read, lengths, options.chunk_size):
+        by_step = sliding_window_view(action, len(state), axis=0).swapaxes(1, 2)
+        steps = max(1, BATCH_VALUES // 4 // state.size)
+        for step in range(0, options.chunk_size, steps):
+            yield (by_step[step : step + steps] - np.where(mask, state, 0)).reshape(-1, len(mask))
 
 
 def relative_in(dataset: Dataset, manifest: ManifestRoot | None) -> RelativeActions | None:
-    """What the action's statistics in stats.json are of. lerobot does not note that, but their count gives it away."""
+    """What the action's statistics in stats.json are of. lerobot does not say, but their count gives it away."""
     lengths, stored = [episode.length for episode in dataset.episodes], (dataset.stored_stats or {}).get(ACTION, {})
     count = next(iter(np.ravel(stored.get("count", []))), None)
-    noted = manifest.relative_actions if manifest else None
-    sealed = manifest and manifest.files.get(STATS)
-    if noted and (count is None or (sealed and sealed.checksum == (dataset.root / STATS).checksum())):
-        return noted
+    recorded = manifest.relative_actions if manifest else None
+    written = manifest and manifest.files.get(STATS)
+    if (recorded and count is None) or (stored and written and written.checksum == (dataset.root / STATS).checksum()):
+        return recorded
     if count in (None, dataset.frames) or "mean" not in stored or STATE not in dataset.info.features:
         return None
     longest_first = np.sort(lengths)[::-1]
     sizes = np.arange(1, longest_first[0] + 1)
     holding = np.searchsorted(-longest_first, -sizes, side="right")
     counts = (np.cumsum(longest_first)[holding - 1] - holding * (sizes - 1)) * sizes
-    found = (_matching(dataset, int(size), np.ravel(stored["mean"])) for size in sizes[counts == count])
-    return min(filter(None, found), key=lambda one: one[0], default=(0, None))[1]
+    matches = (_matching(dataset, int(size), np.ravel(stored["mean"])) for size in sizes[counts == count])
+    return min(filter(None, matches), key=lambda match: match[0], default=(0, None))[1]
 
 
 def _matching(dataset: Dataset, size: int, mean: Array) -> tuple[float, RelativeActions] | None:
     """If each joint's stored mean is that of its relative or its absolute chunks: the error, and those options."""
-    action, state = (dataset.info.features[name] for name in (ACTION, STATE))
+    features = dataset.info.features
+    action, state = features[ACTION], features[STATE]
     if len(action.shape) != 1 or mean.shape != action.shape or (state.shape or (1,)) < action.shape:
         return None
-    lengths = [episode.length for episode in dataset.episodes]
+    lengths, runs = [episode.length for episode in dataset.episodes], dataset.runs()
     sums, scale = np.zeros((2, len(mean))), np.full(len(mean), 1e-9)
-    for actions, states in RelativeTask(
-        dataset.info, dataset.runs(), lengths, RelativeActions(chunk_size=size)
-    ).episodes():
+    for actions, states in _paired(lambda name: read_feature(runs, name, features[name]), lengths, size):
         sums += np.convolve(np.ones(len(states)), np.ones(size)) @ actions, size * states.sum(axis=0, dtype=np.float64)
         scale = np.maximum(scale, np.abs(actions).max(axis=0))
-    errors = np.abs(np.array([sums[0], sums[0] - sums[1]]) / sum(rows_of(lengths, size)) - mean) / scale
+    errors = np.abs(np.array([sums[0], sums[0] - sums[1]]) / rows_of(lengths, size).sum() - mean) / scale
     if errors.min(axis=0).max() > 1e-3:
         return None
     default = np.array(["gripper" in name.lower() for name in action.dimensions] or [False] * len(mean))

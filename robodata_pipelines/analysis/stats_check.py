@@ -12,12 +12,12 @@ from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset, read_feature
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import some
-from robodata_pipelines.manifest.records import Manifest
+from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.pixels import Array
 
 
 def stats_findings(
-    dataset: Dataset, measurement: measuring.Measurement, manifest: Manifest | None
+    dataset: Dataset, measurement: measuring.Measurement, manifest: ManifestRoot | None
 ) -> Iterator[tuple[str, bool]]:
     """Each finding, and whether it is a fault. What lerobot's own writer gets wrong by design is only a warning."""
     stored = dataset.stored_stats
@@ -27,7 +27,7 @@ def stats_findings(
     for name, measured in measurement.features.items():
         feature, true = dataset.info.features[name], measured.whole
         if name not in stored:
-            if name in dataset.spoiled_stats:
+            if name in dataset.not_finite_stats:
                 yield f"{STATS} has NaN or infinity for '{name}'.", True
             elif name not in BOOKKEEPING:
                 yield f"{STATS} has no entry for '{name}'.", name in ("action", "observation.state")
@@ -35,7 +35,7 @@ def stats_findings(
         wrong = disagreeing(name, feature, stored[name], true)
         overflowed = feature.is_picture or feature.dtype in ("uint8", "int8", "uint16", "int16", "bool")
         excusable = {*QUANTILES, *(["std"] if overflowed and not manifest else [])}
-        if measured.not_finite.any() and not manifest:
+        if name in measurement.not_finite and not manifest:
             excusable |= set(wrong)
         if wrong:
             is_fault = bool(set(wrong) - excusable) and name not in BOOKKEEPING
@@ -49,12 +49,10 @@ def episode_findings(dataset: Dataset, measurement: measuring.Measurement) -> It
         table = read_table(dataset.root / path)
         for name, measured in measurement.features.items():
             column, true = f"stats/{name}/mean", measured.episodes["mean"][start : start + table.num_rows]
-            is_exact = dataset.info.features[name].is_number and not measured.not_finite.any()
+            is_exact = dataset.info.features[name].is_number and name not in measurement.not_finite
             if column in table.column_names and is_exact and name not in BOOKKEEPING:
-                slack = (
-                    1e-3 * np.maximum(abs(measured.episodes["min"]), abs(measured.episodes["max"])).max(axis=0) + 1e-6
-                )
-                if not _agrees(table[column].to_pylist(), true, slack):
+                size = np.maximum(abs(measured.episodes["min"]), abs(measured.episodes["max"])).max(axis=0)
+                if not _agrees(table[column].to_pylist(), true, 1e-3 * size + 1e-6):
                     yield f"In {path}, '{column}' disagrees with the data.", True
         start += table.num_rows
 
@@ -71,9 +69,8 @@ def disagreeing(name: str, feature: Feature, stored: Mapping[str, Any], true: Ma
     size = np.maximum(np.abs(true["min"]), np.abs(true["max"]))
     spread = true["max"] - true["min"]
     slack: dict[str, Any] = dict.fromkeys(("min", "max", "mean"), 1e-4 * size + 1e-6)
-    slack |= {"std": 1e-3 * size + 1e-6, "count": 0} | dict.fromkeys(
-        () if name in INDEX_COLUMNS else QUANTILES, 0.02 * spread + 1e-4 * size + 1e-6
-    )
+    slack |= {"std": 1e-3 * size + 1e-6, "count": 0}
+    slack |= dict.fromkeys(() if name in INDEX_COLUMNS else QUANTILES, 0.02 * spread + 1e-4 * size + 1e-6)
     if feature.is_picture:
         slack = dict.fromkeys(("mean", "std"), 0.1 * size if feature.is_depth else 0.06)
     wrong = [key for key in slack if key in stored and not _agrees(stored[key], true[key], slack[key])]

@@ -1,37 +1,35 @@
 """Warns where a merge's members seem to have other units, such as degrees and radians. Few datasets state theirs."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
 from robodata_pipelines.dataset.features import ACTION, STATE
-from robodata_pipelines.dataset.metadata import EPISODES
 from robodata_pipelines.dataset.tables import open_parquet
-from robodata_pipelines.manifest.manifest import require_manifest
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.remarks import Remark, about, warning
-from robodata_pipelines.storage.location import Location
 
-_SIGNALS, _FACTOR = (ACTION, STATE), 15
+_FACTOR = 15
 
 
-def unlike_units(root: Location) -> list[Remark]:
-    """From each episode's statistics: how large the middle one of a member's joints gets."""
-    manifest, sizes, remarks = require_manifest(root), defaultdict[str, list[float]](list), []
-    for path in sorted(path for path in manifest.files if path.startswith(EPISODES)):
-        with open_parquet(root / path) as parquet:
-            for name in (name for name in _SIGNALS if f"stats/{name}/max" in parquet.schema_arrow.names):
-                ends = parquet.read([f"stats/{name}/{end}" for end in ("min", "max")], use_threads=False)
-                sizes[name] += np.median(np.abs([one.to_pylist() for one in ends]).max(axis=0), axis=1).tolist()
-    members = np.array([record.lineage.member for record in manifest.episodes])
-    for name, by_episode in sizes.items():
-        typical = {
-            one: float(np.median(np.array(by_episode)[members == one])) for one in dict.fromkeys(members.tolist())
-        }
+def unlike_units(snapshot: Snapshot) -> Iterator[Remark]:
+    """How large the middle one of a member's joints gets, from the shards that hold each member's newest episode."""
+    newest = {entry.member: index for index, entry in enumerate(snapshot.entries)}
+    sizes = {name: defaultdict[str, list[float]](list) for name in (ACTION, STATE)}
+    for path in snapshot.episode_files(newest.values()) or ():
+        with open_parquet(snapshot.folder / path) as parquet:
+            for name in (name for name in sizes if f"stats/{name}/max" in parquet.schema_arrow.names):
+                columns = parquet.read(["episode_index", f"stats/{name}/min", f"stats/{name}/max"], use_threads=False)
+                indices, *ends = (column.to_pylist() for column in columns)
+                for index, size in zip(indices, np.median(np.abs(ends).max(axis=0), axis=1).tolist(), strict=True):
+                    sizes[name][snapshot.entries[index].member].append(size)
+    for name in filter(sizes.get, sizes):
+        typical = {member: float(np.median(values)) for member, values in sizes[name].items()}
         small, large = (end(typical, key=typical.__getitem__) for end in (min, max))
         if typical[large] > _FACTOR * typical[small] > 0:
             text = (
                 f"reaches about {typical[large]:.3g} in {large}, but {typical[small]:.3g} in {small}. If their units "
                 "differ, give one a `scale` under `features`: 0.0174533 turns degrees into radians."
             )
-            remarks.append(about(name, warning("other_units", text, features=[name])))
-    return remarks
+            yield about(name, warning("other_units", text, features=[name]))

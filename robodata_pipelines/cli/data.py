@@ -1,57 +1,108 @@
 """The commands that read or make a dataset. Each imports only what it runs."""
 
 import re
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
-from robodata_pipelines.cli.help import examples
-from robodata_pipelines.cli.shared import (
-    AllowRemoval,
-    AsJson,
-    CodecChoice,
-    Config,
-    Destination,
-    Force,
-    Fps,
-    OneDataset,
-    Quantiles,
-    Recordings,
-    Scheduler,
-    TaskText,
-    WorkerCount,
-    app,
-    around,
-    early_workers,
-    is_new,
-    report,
-)
-from robodata_pipelines.deferred import local_workers, startup
+from robodata_pipelines.cli.shared import AsJson, Destination, argument, command, exit_on_error, option, report
+from robodata_pipelines.deferred import lab_defaults, local_workers, options, review_server, session_cache, startup
 from robodata_pipelines.progress import OnProgress
 
+_WORKER_FLAGS = ("workers", "scheduler", "as_json")
+_COPY_FLAGS = ("force", "dry_run", *_WORKER_FLAGS)
+_BUILD_FLAGS = ("force", "allow_removal", "dry_run", *_WORKER_FLAGS)
 
-@app.command(
-    epilog=examples(
-        "inspect recordings",
-        "inspect recordings --contact-sheet sheet.jpg",
-        "inspect recordings --write-config recordings/dataset.yaml",
-    )
+
+class Codec(StrEnum):
+    """The choices of `--codec`."""
+
+    h264 = "h264"
+    av1 = "av1"
+
+
+class Quantiles(StrEnum):
+    """The choices of `--quantiles`."""
+
+    merged = "merged"
+    exact = "exact"
+    lerobot = "lerobot"
+
+
+def _checked_rate(text: str | None) -> str | None:
+    try:
+        return text and str(options.parse_rate(text))
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}.") from None
+
+
+Fps = Annotated[
+    str | None,
+    option(
+        "N",
+        "The frame rate of the recordings, such as 30, 29.97 or 30000/1001. [default: the one that they store]",
+        callback=_checked_rate,
+    ),
+]
+Config = Annotated[
+    str | None, option("FILE", "A YAML file of dataset settings. They win over the dataset.yaml in SRC.")
+]
+TaskText = Annotated[
+    str | None,
+    typer.Option("--task", metavar="TEXT", help="What the robot does, in words. Every episode gets this task."),
+]
+CodecChoice = Annotated[Codec | None, typer.Option(help="The video codec. [default: h264]")]
+SourceDataset = Annotated[str, argument("SRC", "A LeRobot dataset; a path or a URL.")]
+
+
+def _early_workers(are_needed: bool, flags: dict[str, Any]) -> AbstractContextManager[None]:
+    """A command that is sure to need its workers starts them at once."""
+    are_local = flags["workers"] != 0 and not flags["scheduler"]
+    return startup.prestarted(flags["workers"]) if are_needed and are_local else nullcontext()
+
+
+def _run(
+    operation: str, call: Callable[..., Any], places: Sequence[str], show: Callable[[Any], None], flags: dict[str, Any]
+) -> int:
+    """Calls an operation with the arguments that the run flags stand for. It reports on the last of the `places`."""
+    switches = {name: True for name in ("force", "allow_removal", "dry_run") if flags.get(name)}
+
+    def action(progress: OnProgress) -> Any:
+        local_workers.preload(f"robodata_pipelines.operations.{operation}")
+        arguments = lab_defaults.run_arguments(flags["workers"], flags["scheduler"], *places)
+        return call(progress=progress, **arguments, **switches)
+
+    return report(places[-1], action, show, flags["as_json"], "dry_run" in switches)
+
+
+def _build(operation: str, call: Callable[..., Any], places: Sequence[str], flags: dict[str, Any]) -> NoReturn:
+    is_new = "://" not in places[-1] and not Path(places[-1]).exists()
+    show = terminal.print_export if operation == "export" else terminal.print_build
+    with _early_workers(is_new and not flags["dry_run"], flags):
+        raise typer.Exit(_run(operation, call, places, show, flags))
+
+
+@command(
+    "inspect recordings",
+    "inspect recordings --contact-sheet sheet.jpg",
+    "inspect recordings --write-config recordings/dataset.yaml",
 )
 def inspect(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="Recordings, or a dataset; a path or a URL.")],
+    source: Annotated[str, argument("SRC", "Recordings, or a dataset; a path or a URL.")],
     fps: Fps = None,
     config: Config = None,
     write_config: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Write a settings file for you to edit, and dataset.schema.json beside it for your editor.",
-        ),
+        option("FILE", "Write a settings file for you to edit, and dataset.schema.json beside it for your editor."),
     ] = None,
     contact_sheet: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write sample frames of each camera to a .jpg or .png file.")
+        str | None, option("FILE", "Write sample frames of each camera to a .jpg or .png file.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -63,43 +114,32 @@ def inspect(
 
     def action(_: OnProgress) -> Any:
         files: dict[str, Any] = {"config": config, "write_config": write_config, "contact_sheet": contact_sheet}
-        return robodata.inspect(
-            source,
-            around().settings_for(source),
-            fps=fps,
-            storage_options=around().storage_options(source),
-            **files,
-        )
+        settings, storage = lab_defaults.settings_for(source), lab_defaults.storage_options(source)
+        return robodata.inspect(source, settings, fps=fps, storage_options=storage, **files)
 
-    with startup.head_start(None):
+    with startup.prestarted(None):
         raise typer.Exit(report(source, action, terminal.print_inspection, as_json))
 
 
-@app.command(
-    epilog=examples(
-        "convert recordings dataset --fps 30 --limit 2",
-        'convert recordings dataset --fps 30 --task "Pick up the cube."',
-    )
+@command(
+    "convert recordings dataset --fps 30 --limit 2",
+    'convert recordings dataset --fps 30 --task "Pick up the cube."',
+    flags=_BUILD_FLAGS,
 )
 def convert(
-    source: Recordings,
+    source: Annotated[str, argument("SRC", "A recording or a folder of them; a path or a URL.")],
     destination: Destination,
     fps: Fps = None,
     task: TaskText = None,
     config: Config = None,
     codec: CodecChoice = None,
     limit: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Convert only the first N episodes, as a trial. A full run reuses them."),
+        int | None, option("N", "Convert only the first N episodes, as a trial. A full run reuses them.", min=1)
     ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if any episode is bad, instead of setting it aside.")
     ] = False,
-    force: Force = False,
-    allow_removal: AllowRemoval = False,
-    workers: WorkerCount = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
     """Convert recordings to a LeRobot v3.0 dataset.
 
@@ -109,43 +149,27 @@ def convert(
     SRC may also be a LeRobot dataset, such as one in v2.1 that you need in v3.0.
     """
 
-    def action(progress: OnProgress) -> Any:
-        local_workers.preload("robodata_pipelines.operations.convert")
-        return robodata.convert(
-            source,
-            destination,
-            around().settings_for(source, destination),
-            config=config,
-            fps=fps,
-            task=task,
-            codec=codec,
-            strict=strict or None,
-            limit=limit,
-            force=force,
-            allow_removal=allow_removal,
-            progress=progress,
-            **around().where(workers, scheduler, source, destination),
-        )
+    def call(**run: Any) -> Any:
+        settings = lab_defaults.settings_for(source, destination)
+        overrides: dict[str, Any] = {"fps": fps, "task": task, "codec": codec, "strict": strict or None}
+        return robodata.convert(source, destination, settings, config=config, limit=limit, **overrides, **run)
 
-    with early_workers(is_new(destination), workers, scheduler):
-        raise typer.Exit(report(destination, action, terminal.print_build, as_json))
+    _build("convert", call, [source, destination], flags)
 
 
-@app.command(
-    epilog=examples(
-        "stats dataset --force", "stats dataset --no-write --features action", "stats dataset --relative-actions 50"
-    )
+@command(
+    "stats dataset --force",
+    "stats dataset --no-write --features action",
+    "stats dataset --relative-actions 50",
+    flags=_WORKER_FLAGS,
 )
 def stats(
-    datasets: Annotated[list[str], typer.Argument(metavar="DATASET...", help="LeRobot v3.0 datasets; paths or URLs.")],
+    datasets: Annotated[list[str], argument("DATASET...", "LeRobot v3.0 datasets; paths or URLs.")],
     features: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Compute only these features, such as action,observation.state.")
+        str | None, option("A,B", "Compute only these features, such as action,observation.state.")
     ] = None,
     video_frames_per_episode: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="How many frames of each episode are sampled for a camera. [default: 32]"
-        ),
+        int | None, option("N", "How many frames of each episode are sampled for a camera. [default: 32]", min=1)
     ] = None,
     quantiles: Annotated[
         Quantiles | None,
@@ -156,18 +180,16 @@ def stats(
     ] = None,
     relative_actions: Annotated[
         int | None,
-        typer.Option(
-            min=0,
-            metavar="CHUNK_SIZE",
-            help="Measure the action minus the state, for a policy that predicts this many relative actions at once. "
+        option(
+            "CHUNK_SIZE",
+            "Measure the action minus the state, for a policy that predicts this many relative actions at once. "
             "0 goes back to absolute actions.",
+            min=0,
         ),
     ] = None,
     no_write: Annotated[bool, typer.Option("--no-write", help="Print the statistics, and change no file.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Also replace the statistics that exist.")] = False,
-    workers: WorkerCount = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
     """Compute the statistics that training uses to normalise data.
 
@@ -175,26 +197,24 @@ def stats(
     made has them already, so this is mostly for datasets that another tool made or changed.
     """
 
-    def one(dataset: str) -> int:
-        def action(progress: OnProgress) -> Any:
-            local_workers.preload("robodata_pipelines.operations.stats")
+    def measure(dataset: str) -> int:
+        def call(**run: Any) -> Any:
             return robodata.stats(
                 dataset,
-                settings=around().settings_for(dataset, section="stats"),
+                settings=lab_defaults.settings_for(dataset, section="stats"),
                 features=None if features is None else [name.strip() for name in features.split(",") if name.strip()],
                 video_frames_per_episode=video_frames_per_episode,
                 quantiles=quantiles,
                 relative_actions=relative_actions,
                 write=not no_write,
                 force=force,
-                progress=progress,
-                **around().where(workers, scheduler, dataset),
+                **run,
             )
 
-        return report(dataset, action, terminal.print_stats, as_json)
+        return _run("stats", call, [dataset], terminal.print_stats, flags)
 
-    with early_workers(force or no_write, workers, scheduler):
-        raise typer.Exit(max([one(dataset) for dataset in datasets]))
+    with _early_workers(force or no_write, flags):
+        raise typer.Exit(max(map(measure, datasets)))
 
 
 def _boxes(rois: list[str]) -> dict[str, list[int]]:
@@ -209,29 +229,25 @@ def _boxes(rois: list[str]) -> dict[str, list[int]]:
     return boxes
 
 
-@app.command(epilog=examples("crop dataset small", "crop dataset small --roi top=0,80,480,480 --resize 224 224"))
+@command("crop dataset small", "crop dataset small --roi top=0,80,480,480 --resize 224 224", flags=_COPY_FLAGS)
 def crop(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A LeRobot dataset; a path or a URL.")],
+    source: SourceDataset,
     destination: Destination,
     roi: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="KEY=TOP,LEFT,HEIGHT,WIDTH",
-            help="The box to keep of the camera KEY, in pixels. Repeat it for more cameras. "
+        option(
+            "KEY=TOP,LEFT,HEIGHT,WIDTH",
+            "The box to keep of the camera KEY, in pixels. Repeat it for more cameras. "
             "A camera without a box stays as it is. [default: the centre square of every camera]",
         ),
     ] = None,
     resize: Annotated[
-        tuple[int, int] | None,
-        typer.Option(metavar="HEIGHT WIDTH", help="The size of the pictures after cropping. [default: 128 128]"),
+        tuple[int, int] | None, option("HEIGHT WIDTH", "The size of the pictures after cropping. [default: 128 128]")
     ] = None,
     no_resize: Annotated[bool, typer.Option("--no-resize", help="Crop, but do not resize.")] = False,
     task: TaskText = None,
     codec: CodecChoice = None,
-    force: Force = False,
-    workers: WorkerCount = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
     """Copy a dataset with its pictures cropped and resized.
 
@@ -239,131 +255,84 @@ def crop(
     """
     if resize and no_resize:
         raise typer.BadParameter("give either --resize or --no-resize, not both.")
-    boxes = _boxes(roi or [])
+    boxes = _boxes(roi or []) or None
     size: dict[str, Any] = {"resize_size": resize} if resize or no_resize else {}
 
-    def action(progress: OnProgress) -> Any:
-        local_workers.preload("robodata_pipelines.operations.crop")
-        return robodata.crop(
-            source,
-            destination,
-            around().settings_for(source, destination, section="crop"),
-            crop_params=boxes or None,
-            task=task,
-            codec=codec,
-            force=force,
-            progress=progress,
-            **around().where(workers, scheduler, source, destination),
-            **size,
-        )
+    def call(**run: Any) -> Any:
+        settings = lab_defaults.settings_for(source, destination, section="crop")
+        return robodata.crop(source, destination, settings, crop_params=boxes, task=task, codec=codec, **size, **run)
 
-    with early_workers(is_new(destination), workers, scheduler):
-        raise typer.Exit(report(destination, action, terminal.print_build, as_json))
+    _build("crop", call, [source, destination], flags)
 
 
-@app.command(epilog=examples("merge monday tuesday cubes --holdout 0.1", "merge cubes --config cubes.yaml"))
+@command("merge monday tuesday cubes --holdout 0.1", "merge cubes --config cubes.yaml", flags=_BUILD_FLAGS)
 def merge(
     places: Annotated[
         list[str],
-        typer.Argument(
-            metavar="SRC... DST", help="The datasets or folders of recordings to join, and last the folder to write to."
-        ),
+        argument("SRC... DST", "The datasets or folders of recordings to join, and last the folder to write to."),
     ],
     config: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE",
-            help="A YAML file of dataset settings for all sources. "
+        option(
+            "FILE",
+            "A YAML file of dataset settings for all sources. "
             "Its key `from` can list sources, each with settings of its own.",
         ),
     ] = None,
     holdout: Annotated[
         str | None,
-        typer.Option(
-            metavar="FRACTION",
-            help="Keep this share of the episodes, such as 0.1, out of training. They go into DST_val.",
-        ),
+        option("FRACTION", "Keep this share of the episodes, such as 0.1, out of training. They go into DST_val."),
     ] = None,
-    force: Force = False,
-    allow_removal: AllowRemoval = False,
-    workers: WorkerCount = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
     """Join datasets and recordings into one training set.
 
     The sources are called the members of the merge. They need the same features and frame rate. If they differ,
     nothing is written, and you are told which settings make them agree.
     """
-    *sources, destination = places
 
-    def action(progress: OnProgress) -> Any:
-        local_workers.preload("robodata_pipelines.operations.merge")
-        where = around().where(workers, scheduler, *places)
+    def call(**run: Any) -> Any:
         # The members that the file lists may be URLs.
-        where["storage_options"] = around().storage_options(*places, config and "://")
-        more: dict[str, Any] = {"config": config, "holdout": holdout, "force": force, "allow_removal": allow_removal}
-        return robodata.merge(sources, destination, progress=progress, **more, **where)
+        run |= {"storage_options": lab_defaults.storage_options(*places, config and "://"), "holdout": holdout}
+        return robodata.merge(places[:-1], places[-1], config=config, **run)
 
-    with early_workers(is_new(destination), workers, scheduler):
-        raise typer.Exit(report(destination, action, terminal.print_build, as_json))
+    _build("merge", call, places, flags)
 
 
-@app.command(epilog=examples("export dataset dataset_v21"))
+@command("export dataset dataset_v21", flags=_COPY_FLAGS)
 def export(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A LeRobot dataset; a path or a URL.")],
+    source: SourceDataset,
     destination: Destination,
-    format: Annotated[
-        str, typer.Option(metavar="v2.1", help="The LeRobot format to write. There is only v2.1.")
-    ] = "v2.1",
+    format: Annotated[str, option("v2.1", "The LeRobot format to write. There is only v2.1.")] = "v2.1",
     config: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE",
-            help="A YAML file of dataset settings, such as `drop`, or `modality` for GR00T's groups of joints.",
-        ),
+        option("FILE", "A YAML file of dataset settings, such as `drop`, or `modality` for GR00T's groups of joints."),
     ] = None,
-    force: Force = False,
-    workers: WorkerCount = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
     """Copy a dataset as LeRobot v2.1, for openpi and GR00T.
 
     Those two cannot read v3.0. The command ends by printing how to point each of them at the copy.
     """
-
-    def action(progress: OnProgress) -> Any:
-        local_workers.preload("robodata_pipelines.operations.export")
-        where = around().where(workers, scheduler, source, destination)
-        return robodata.export(
-            source, destination, format=format, config=config, force=force, progress=progress, **where
-        )
-
-    with early_workers(is_new(destination), workers, scheduler):
-        raise typer.Exit(report(destination, action, terminal.print_export, as_json))
+    places = source, destination
+    _build("export", lambda **run: robodata.export(*places, format=format, config=config, **run), places, flags)
 
 
-@app.command(epilog=examples("verify dataset", "verify dataset --source recordings"))
+@command("verify dataset", "verify dataset --source recordings", flags=_WORKER_FLAGS)
 def verify(
-    dataset: OneDataset,
+    dataset: Annotated[str, argument("DATASET", "A LeRobot dataset; a path or a URL.")],
     source: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="SRC",
-            help="Also compare the dataset with the recordings or dataset that it was made from. "
+        option(
+            "SRC",
+            "Also compare the dataset with the recordings or dataset that it was made from. "
             "For a merge, repeat this for each source.",
         ),
     ] = None,
     config: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE", help="For --source: a YAML file of the dataset settings that turn SRC into DATASET."
-        ),
+        str | None, option("FILE", "For --source: a YAML file of the dataset settings that turn SRC into DATASET.")
     ] = None,
-    workers: WorkerCount = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
     """Check that a dataset's files are whole and agree.
 
@@ -371,8 +340,43 @@ def verify(
     come from any tool.
     """
 
-    def action(progress: OnProgress) -> Any:
-        where = around().where(workers, scheduler, dataset, *(source or ()))
-        return robodata.verify(dataset, source or None, config=config, progress=progress, **where)
+    def call(**run: Any) -> Any:
+        return robodata.verify(dataset, source or None, config=config, **run)
 
-    raise typer.Exit(report(dataset, action, terminal.print_verified, as_json))
+    raise typer.Exit(_run("verify", call, [*(source or ()), dataset], terminal.print_verified, flags))
+
+
+@command("review dataset", "review dataset --source recordings")
+def review(
+    dataset: Annotated[
+        str | None,
+        argument(
+            "DATASET", "A LeRobot dataset; a path or a URL. [default: all datasets of the robodata.yaml in this folder]"
+        ),
+    ] = None,
+    source: Annotated[
+        str | None, option("SRC", "The folder that DATASET was made from. Give it if that folder has moved.")
+    ] = None,
+    port: Annotated[
+        int | None, option("N", "The port of the page. [default: 3001, or any free one]", min=1, max=65535)
+    ] = None,
+    host: Annotated[
+        str, option("ADDRESS", "The address to listen on. There is no login: whoever reaches it can drop episodes.")
+    ] = "127.0.0.1",
+    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Watch episodes in a browser, and drop the bad ones.
+
+    The most suspicious episodes come first. Your decisions are saved in review.yaml, beside the recordings. They
+    take effect when you next build the dataset, such as with `robodata convert`. No recording is deleted.
+    """
+
+    def announce(address: str) -> None:
+        if not parent:
+            terminal.show(f"The review page is at {address}\nCtrl-C stops it. Each decision is saved at once.")
+
+    with exit_on_error():
+        with terminal.progress_bars() as progress:
+            # What a dataset was made from may be in a bucket.
+            sessions = session_cache.open_sessions(dataset, source, lab_defaults.storage_options("://"), progress)
+        review_server.serve(sessions, host, port, announce, parent)

@@ -1,32 +1,25 @@
-"""The commands for a lab: a folder with a robodata.yaml."""
+"""The commands for a lab, which is a folder with a robodata.yaml, and for the schemas of its settings files."""
 
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from robodata_pipelines.cli import terminal
-from robodata_pipelines.cli.help import examples
-from robodata_pipelines.cli.shared import (
-    FAILED,
-    SET_ASIDE,
-    AsJson,
-    app,
-    failed,
-    report,
-)
-from robodata_pipelines.deferred import building, project
+from robodata_pipelines.cli.shared import FAILED, SET_ASIDE, AsJson, argument, command, exit_on_error, option
+from robodata_pipelines.deferred import building, project, schemas
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.progress import OnProgress
 
 
-@app.command(epilog=examples("init my_lab", "init demo --demo"))
+@command("init my_lab", "init demo --demo")
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to set up. It is made if needed.")],
+    folder: Annotated[Path, argument("DIR", "The folder to set up. It is made if needed.")],
     demo: Annotated[bool, typer.Option("--demo", help="Also add small simulated recordings to try things on.")] = False,
 ) -> None:
     """Set up a folder in which recordings become datasets.
@@ -36,30 +29,23 @@ def init(
 
     It also gets workspace.yaml and dagster.yaml for Dagster, and robodata.schema.json for your editor.
     """
-
-    def show(_: object) -> None:
-        print(
-            f"Put each dataset's recordings in a folder under {folder / 'data/raw'}, and run `robodata up` in {folder}."
-        )
-
-    raise typer.Exit(report(str(folder), lambda _: project.init(folder, demo), show, as_json=False))
+    with exit_on_error():
+        project.init(folder, demo)
+    print(f"Put each dataset's recordings in a folder under {folder / 'data/raw'}, and run `robodata up` in {folder}.")
 
 
-@app.command(epilog=examples("up", "up --port 8000"))
+@command("up", "up --port 8000")
 def up(
-    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port of Dagster's web page.")] = 3000,
+    port: Annotated[int, option("N", "The port of Dagster's web page.", min=1, max=65535)] = 3000,
     host: Annotated[
         str,
-        typer.Option(
-            metavar="ADDRESS",
-            help="The address to listen on. There is no login: whoever reaches it can start builds and drop episodes.",
+        option(
+            "ADDRESS",
+            "The address to listen on. There is no login: whoever reaches it can start builds and drop episodes.",
         ),
     ] = "127.0.0.1",
     review_port: Annotated[
-        int | None,
-        typer.Option(
-            min=1, max=65535, metavar="N", help="The port of the review page. [default: the next after --port]"
-        ),
+        int | None, option("N", "The port of the review page. [default: the next after --port]", min=1, max=65535)
     ] = None,
 ) -> None:
     """Watch for new recordings, and convert them as they arrive.
@@ -68,18 +54,13 @@ def up(
 
     Run it in a folder that `robodata init` has set up, or set ROBODATA_CONFIG to the path of a robodata.yaml.
     """
-    try:
-        with storage_faults():
-            project.serve(host, port, review_port)
-    except RobodataError as error:
-        raise typer.Exit(failed("", error, as_json=False)) from None
+    with exit_on_error():
+        project.serve(host, port, review_port)
 
 
-@app.command(epilog=examples("build", "build pick_cube"))
+@command("build", "build pick_cube")
 def build(
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME...]", help="The datasets or merges to build. [default: all]")
-    ] = None,
+    names: Annotated[list[str] | None, argument("[NAME...]", "The datasets or merges to build. [default: all]")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Bring all datasets up to date once, as from cron or Slurm.
@@ -89,20 +70,17 @@ def build(
 
     Run it in a folder that `robodata init` has set up, or set ROBODATA_CONFIG to the path of a robodata.yaml.
     """
-    try:
-        with storage_faults():
-            work, warnings = building.chosen(names or [])
-    except RobodataError as error:
-        raise typer.Exit(failed("", error, as_json)) from None
+    with exit_on_error(as_json=as_json):
+        work, warnings = building.chosen(names or [])
     for text in warnings:
         terminal.say(f"warning: {text}")
 
-    def one(key: str, do: Callable[[OnProgress | None], Any]) -> int:
+    def run(key: str, action: Callable[[OnProgress | None], Any]) -> int:
         # A log that cron appends to gets no progress.
         bars = terminal.progress_bars(f"{key}: ") if sys.stderr.isatty() else nullcontext()
         try:
             with storage_faults(), bars as progress:
-                done = do(progress)
+                result = action(progress)
         # Even a fault of ours must not cost the other datasets their turn.
         except Exception as error:
             if not isinstance(error, RobodataError):
@@ -110,9 +88,31 @@ def build(
             failure = {"status": "failed", "name": key, "error": str(error)}
             terminal.print_json(failure) if as_json else terminal.show(f"{key}: failed: {' '.join(str(error).split())}")
             return FAILED
-        terminal.print_remarks(done, f"{key}: ")
-        (terminal.print_json if as_json else terminal.print_report)(done)
-        return SET_ASIDE if done.rejected else 0
+        terminal.print_remarks(result, f"{key}: ")
+        (terminal.print_json if as_json else terminal.print_report)(result)
+        return SET_ASIDE if result.rejected else 0
 
-    statuses = [one(*pair) for pair in work]
+    statuses = [run(key, action) for key, action in work]
     raise typer.Exit(FAILED if FAILED in statuses else max(statuses, default=0))
+
+
+class SettingsFile(StrEnum):
+    """The files that have a schema."""
+
+    lab = "robodata.yaml"
+    dataset = "dataset.yaml"
+
+
+@command("schema dataset.yaml > dataset.schema.json")
+def schema(file: Annotated[SettingsFile, argument("FILE", "The file that the schema is for.")]) -> None:
+    """Print a JSON Schema, so that your editor checks settings.
+
+    `robodata init` and `robodata inspect --write-config` set this up for the files that they write. For a file of
+    your own, save the schema beside it, and make this its first line:
+
+    \b
+      # yaml-language-server: $schema=dataset.schema.json
+
+    Your editor needs a YAML language server, such as the YAML extension of VS Code.
+    """
+    print(schemas.schema_text(file), end="")

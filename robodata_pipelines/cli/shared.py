@@ -1,101 +1,109 @@
-"""What the commands share: the app, common arguments, and how an outcome becomes output and an exit status."""
+"""What the commands share: the app, its help, common flags, and how an outcome becomes output and an exit status."""
 
+import inspect
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from enum import StrEnum
-from functools import cache
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, get_args
 
 import typer
+from typer.core import TyperGroup
 
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
-from robodata_pipelines.cli.help import GroupedCommands, examples
-from robodata_pipelines.deferred import options, startup, surroundings
-from robodata_pipelines.errors import RobodataError, VerificationError, storage_faults
+from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.progress import OnProgress
 
 FAILED, SET_ASIDE = 1, 3
+GROUPS = {
+    "Turn recordings into a dataset": ("inspect", "convert"),
+    "Check a dataset": ("review", "verify"),
+    "Prepare for training": ("merge", "crop", "stats", "export"),
+    "Keep and fetch versions of a dataset": ("versions", "diff", "pin", "unpin", "pull"),
+    "Convert new recordings automatically": ("init", "up", "build"),
+    "Edit settings": ("schema",),
+}
+
+
+class GroupedCommands(TyperGroup):
+    """Lists the commands under what people come to do. Typer's own panels need rich, which is slow to load."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for heading, names in GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
+
+
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text)
+
+
+def option(metavar: str, text: str, **checks: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, **checks)
+
+
+def _epilog(*lines: str) -> str:
+    """The end of a help text. The backspace keeps its lines from being wrapped into one."""
+    return "\n".join(["\b", "Examples:" if len(lines) > 1 else "Example:", *(f"  robodata {line}" for line in lines)])
+
+
 app = typer.Typer(
     cls=GroupedCommands,
     help="Turn robot recordings (HDF5, zarr, MCAP, ROS bags) into LeRobot datasets, and prepare those for training.",
-    epilog=examples("inspect recordings", "convert recordings dataset --fps 30", "convert --help")
+    epilog=_epilog("inspect recordings", "convert recordings dataset --fps 30", "convert --help")
     + "\n\nExit status: 0 done, 1 failed, 2 wrong usage, 3 done but without some bad episodes, which were set aside.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-class Codec(StrEnum):
-    """The choices of `--codec`."""
-
-    h264 = "h264"
-    av1 = "av1"
-
-
-class Quantiles(StrEnum):
-    """The choices of `--quantiles`."""
-
-    merged = "merged"
-    exact = "exact"
-    lerobot = "lerobot"
-
-
-def _checked_rate(text: str | None) -> str | None:
-    try:
-        return text and str(options.parse_rate(text))
-    except ValueError as error:
-        raise typer.BadParameter(f"{error}.") from None
-
-
-Recordings = Annotated[str, typer.Argument(metavar="SRC", help="A recording or a folder of them; a path or a URL.")]
 Destination = Annotated[
-    str, typer.Argument(metavar="DST", help="Where to write: a new or empty folder, or this command's earlier output.")
-]
-OneDataset = Annotated[str, typer.Argument(metavar="DATASET", help="A LeRobot dataset; a path or a URL.")]
-Fps = Annotated[
-    str | None,
-    typer.Option(
-        metavar="N",
-        callback=_checked_rate,
-        help="The frame rate of the recordings, such as 30, 29.97 or 30000/1001. [default: the one that they store]",
-    ),
-]
-Config = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="A YAML file of dataset settings. They win over the dataset.yaml in SRC."),
-]
-TaskText = Annotated[
-    str | None,
-    typer.Option("--task", metavar="TEXT", help="What the robot does, in words. Every episode gets this task."),
-]
-CodecChoice = Annotated[Codec | None, typer.Option(help="The video codec. [default: h264]")]
-Force = Annotated[
-    bool,
-    typer.Option(
-        "--force",
-        help="Build every episode again, and replace any changes that another tool made to DST.",
-    ),
-]
-AllowRemoval = Annotated[
-    bool, typer.Option("--allow-removal", help="Go ahead even if DST would lose many episodes, or a feature.")
-]
-WorkerCount = Annotated[
-    int | None,
-    typer.Option(
-        min=0,
-        metavar="N",
-        help="How many processes work at once. 0 does all work in this one. [default: one for each core]",
-    ),
-]
-Scheduler = Annotated[
-    str | None, typer.Option(metavar="tcp://HOST:PORT", help="Do the work on the Dask cluster at this address.")
+    str, argument("DST", "Where to write: a new or empty folder, or this command's earlier output.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, one line for each dataset.")]
+_RUN_FLAGS: dict[str, Any] = {
+    "force": Annotated[
+        bool,
+        typer.Option(
+            "--force", help="Build every episode again, and replace any changes that another tool made to DST."
+        ),
+    ],
+    "allow_removal": Annotated[
+        bool, typer.Option("--allow-removal", help="Go ahead even if DST would lose many episodes, or a feature.")
+    ],
+    "dry_run": Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Show what would change, and whether the build would be refused. Nothing is encoded or written.",
+        ),
+    ],
+    "workers": Annotated[
+        int | None,
+        option(
+            "N", "How many processes work at once. 0 does all work in this one. [default: one for each core]", min=0
+        ),
+    ],
+    "scheduler": Annotated[str | None, option("tcp://HOST:PORT", "Do the work on the Dask cluster at this address.")],
+    "as_json": AsJson,
+}
+
+
+def command(*examples: str, flags: Sequence[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds a command. `flags` names the run flags that follow its own parameters, and arrive in its `**flags`."""
+
+    def add(function: Any) -> Any:
+        declared = inspect.signature(function).parameters.values()
+        parameters = [parameter for parameter in declared if parameter.kind != parameter.VAR_KEYWORD]
+        for name in flags:
+            flag = _RUN_FLAGS[name]
+            default = False if get_args(flag)[0] is bool else None
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=flag))
+        function.__signature__ = inspect.Signature(parameters)
+        return app.command(epilog=_epilog(*examples))(function)
+
+    return add
 
 
 def _show_version(wanted: bool) -> None:
@@ -113,36 +121,35 @@ def _common(
     pass
 
 
-@cache
-def around() -> Any:
-    return surroundings.Surroundings()
-
-
-def report(path: str, action: Callable[[OnProgress], Any], show: Callable[[Any], None], as_json: bool) -> int:
+def report(
+    path: str, action: Callable[[OnProgress], Any], show: Callable[[Any], None], as_json: bool, dry_run: bool = False
+) -> int:
     """Runs one dataset's work, prints the outcome, and returns the exit status."""
     try:
         with storage_faults(), terminal.progress_bars() as progress:
             result = action(progress)
     except RobodataError as error:
-        return failed(path, error, as_json)
+        if dry_run and not as_json:
+            terminal.print_changes(getattr(error, "changes", ()))
+        return _failed(path, error, as_json)
     terminal.print_remarks(result)
     (terminal.print_json if as_json else show)(result)
     return SET_ASIDE if getattr(result, "rejected", None) and hasattr(result, "converted") else 0
 
 
-def failed(path: str, error: RobodataError, as_json: bool) -> int:
+@contextmanager
+def exit_on_error(as_json: bool = False) -> Iterator[None]:
+    try:
+        with storage_faults():
+            yield
+    except RobodataError as error:
+        raise typer.Exit(_failed("", error, as_json)) from None
+
+
+def _failed(path: str, error: RobodataError, as_json: bool) -> int:
     terminal.say(f"failed: {error}")
     if as_json:
-        problems = {"problems": error.problems} if isinstance(error, VerificationError) else {}
+        details = {name: getattr(error, name) for name in ("problems", "changes") if hasattr(error, name)}
         path = re.sub(r"://[^/]*@|\?.*", "://", path)
-        terminal.print_json({"status": "failed", "path": path, "error": str(error)} | problems)
+        terminal.print_json({"status": "failed", "path": path, "error": str(error)} | details)
     return FAILED
-
-
-def early_workers(is_sure: bool, workers: int | None, scheduler: str | None) -> AbstractContextManager[None]:
-    """A command that is sure to need its workers starts them at once."""
-    return startup.head_start(workers) if is_sure and workers != 0 and not scheduler else nullcontext()
-
-
-def is_new(destination: str) -> bool:
-    return "://" not in destination and not Path(destination).exists()

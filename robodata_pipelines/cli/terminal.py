@@ -5,7 +5,8 @@ import json
 import shlex
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,10 @@ from robodata_pipelines.deferred import rich_console, rich_progress
 from robodata_pipelines.errors import counted, printable, some
 from robodata_pipelines.progress import OnProgress, Progress, throttled
 from robodata_pipelines.remarks import lines
+
+_PAST_TENSE = {"add": "added", "replace": "replaced", "rename": "renamed", "archive": "archived", "remove": "removed"}
+_MOST_CHANGES = 20
+"""Of one kind, in a table."""
 
 
 def say(text: str) -> None:
@@ -34,17 +39,9 @@ def progress_bars(prefix: str = "") -> Iterator[OnProgress]:
     if not sys.stderr.isatty():
         yield throttled(say, seconds=10)
         return
-    columns = (
-        rich_progress.TextColumn("{task.description}", markup=False),
-        rich_progress.BarColumn(),
-        rich_progress.MofNCompleteColumn(),
-    )
-    bars = rich_progress.Progress(
-        *columns,
-        rich_progress.TextColumn("{task.fields[left]}"),
-        console=rich_console.Console(stderr=True),
-        transient=True,
-    )
+    columns = [rich_progress.TextColumn("{task.description}", markup=False), rich_progress.BarColumn()]
+    columns += [rich_progress.MofNCompleteColumn(), rich_progress.TextColumn("{task.fields[left]}")]
+    bars = rich_progress.Progress(*columns, console=rich_console.Console(stderr=True), transient=True)
     tasks: dict[str, int] = {}
 
     def update(step: Progress) -> None:
@@ -57,13 +54,12 @@ def progress_bars(prefix: str = "") -> Iterator[OnProgress]:
 
 
 def print_json(result: Any) -> None:
-    def public(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in pairs if not key.startswith("_")}
+    def public_fields(value: Any) -> dict[str, Any]:
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: getattr(value, name) for name in names if not name.startswith("_")}
 
-    fields = (
-        result if isinstance(result, dict) else {"status": "computed"} | dataclasses.asdict(result, dict_factory=public)
-    )
-    print(json.dumps(fields), flush=True)
+    fields = result if isinstance(result, dict) else {"status": "computed"} | public_fields(result)
+    print(json.dumps(fields, default=public_fields), flush=True)
 
 
 def print_remarks(result: object, prefix: str = "") -> None:
@@ -73,28 +69,66 @@ def print_remarks(result: object, prefix: str = "") -> None:
         print_remarks(held, f"{prefix}held out: ")
 
 
+def _change_counts(changes: Sequence[Any]) -> str:
+    counts = Counter(change.change for change in changes)
+    return ", ".join(f"{counts[kind]:,} {word}" for kind, word in _PAST_TENSE.items() if counts[kind])
+
+
+def print_changes(changes: Sequence[Any]) -> None:
+    rows, left_out = [], []
+    for kind in _PAST_TENSE:
+        alike = [change for change in changes if change.change == kind]
+        rows += [(kind, change.episode, change.source, change.reason) for change in alike[:_MOST_CHANGES]]
+        left_out += alike[_MOST_CHANGES:]
+    if rows:
+        _table(("change", "episode", "source", "reason"), rows)
+    if left_out:
+        show(f"not shown: {_change_counts(left_out)}; --json lists all")
+
+
+def _print_plan(heading: str, result: "robodata.BuildResult") -> None:
+    otherwise = "only the metadata would change" if result._would_write else "nothing would change"
+    show(f"{heading}: {result.path}")
+    show(f"  would hold {_counts(result.episodes, result.frames)}; {_change_counts(result.changes) or otherwise}")
+    print_changes(result.changes)
+    if result.holdout:
+        _print_plan("held out", result.holdout)
+
+
+def print_diff(result: "robodata.DiffResult") -> None:
+    def text(value: object) -> str:
+        return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)
+
+    show(f"{result.path}: from {result.old} to {result.new}")
+    show(f"  {_change_counts(result.changes) or 'no episode has changed'}")
+    print_changes(result.changes)
+    if rows := [(change.setting, text(change.old), text(change.new)) for change in result.settings]:
+        print()
+        _table(("setting", "old", "new"), rows)
+
+
 def print_build(result: "robodata.BuildResult") -> None:
     counts = _counts(result.episodes, result.frames)
+    if result.status == "planned":
+        _print_plan("planned", result)
+        return
     if result.status == "skipped":
         state = "is as it was" if result.waiting or result.rejected else "is up to date"
-        show(
-            f"skipped: {result.path} {state} ({counts}). --force builds it again."
-            if result.version
-            else "skipped: no episode is ready yet."
-        )
+        text = f"{result.path} {state} ({counts}). --force builds it again."
+        show(f"skipped: {text if result.version else 'no episode is ready yet.'}")
         return
     show(f"written: {result.path} (repo id {result.repo_id})")
-    show(
-        f"  {counts}, {result.size_bytes / 1e6:,.1f} MB; "
-        f"{result.converted:,} converted and {result.reused:,} reused in {result.seconds:.1f} s"
-    )
+    work = f"{result.converted:,} converted and {result.reused:,} reused in {result.seconds:.1f} s"
+    show(f"  {counts}, {result.size_bytes / 1e6:,.1f} MB; {work}")
+    if changes := result.changes:
+        show(f"  {_change_counts(changes)}")
     for camera, box in result.boxes.items():
         show(f"  {camera}: box {list(box)}, now {'×'.join(map(str, result.features[camera]['shape'][:2]))}")
     for move in result.moved:
         show(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
     if held := result.holdout:
         show(f"held out: {held.path} ({_counts(held.episodes, held.frames)}; {held.converted:,} converted)")
-    if any(one.source for one in result.findings):
+    if any(finding.source for finding in result.findings):
         show(f"Some episodes look suspicious. Watch them:\n  robodata review {shlex.quote(result.path)}")
     if result.train_command:
         show(f"Train on it:\n  {result.train_command}")
@@ -102,12 +136,15 @@ def print_build(result: "robodata.BuildResult") -> None:
 
 def print_export(result: "robodata.BuildResult") -> None:
     print_build(result)
+    if result.status == "planned":
+        return
     for key in ("state", "action"):
-        groups = [f"{name} {one.get('start')}:{one.get('end')}" for name, one in result.modality.get(key, {}).items()]
+        groups = [
+            f"{name} {span.get('start')}:{span.get('end')}" for name, span in result.modality.get(key, {}).items()
+        ]
         show(f"  groups of the {key}: {', '.join(groups) or 'none'}")
     show(f"  cameras: {', '.join(result.modality.get('video', {})) or 'none'}")
-    for line in result.pointers:
-        show(line)
+    show("\n".join(result.pointers))
 
 
 def print_report(report: Any) -> None:
@@ -130,10 +167,8 @@ def print_stats(result: "robodata.StatsResult") -> None:
 
     show(f"{result.status}: {result.stats_path or result.path} ({_counts(result.episodes, result.frames)})")
     keys = ("min", "mean", "max", "std")
-    _table(
-        ("feature", *keys),
-        [(name, *(short(one.get(key, [])) for key in keys)) for name, one in result.features.items()],
-    )
+    rows = [(name, *(short(stats.get(key, [])) for key in keys)) for name, stats in result.features.items()]
+    _table(("feature", *keys), rows)
 
 
 def print_verified(result: "robodata.VerifyResult") -> None:
@@ -142,14 +177,8 @@ def print_verified(result: "robodata.VerifyResult") -> None:
 
 def print_versions(result: dict[str, Any]) -> None:
     rows = [
-        (
-            one["version"] + " (current)" * one["current"],
-            one["time"],
-            one["episodes"],
-            one["changes"],
-            ", ".join(one["pins"]),
-        )
-        for one in result["versions"]
+        (kept.version + " (current)" * kept.current, kept.time, kept.episodes, kept.changes, ", ".join(kept.pins))
+        for kept in result["versions"]
     ]
     _table(("version", "published", "episodes", "changes", "pins"), rows)
 
@@ -157,30 +186,23 @@ def print_versions(result: dict[str, Any]) -> None:
 def print_inspection(result: "robodata.Inspection") -> None:
     rate = f"{result.fps:g} fps" if result.fps else "rate unknown"
     show(f"{result.path}\n{result.layout}: {_counts(len(result.episodes), result.frames)}, {rate}\n")
-    becomes = [
-        (one.key, one.stored, f"{', '.join(one.features)}" if one.features else f"left out: {one.reason}", one.kind)
-        for one in result.keys
-    ]
-    _table(("key", "stored as", "becomes", "kind"), becomes)
+    keys, timings = [], []
+    for key in result.keys:
+        keys.append((key.key, key.stored, ", ".join(key.features) or f"left out: {key.reason}", key.kind))
+        if timing := key.timing:
+            milliseconds = timing.jitter_ms, timing.longest_gap_ms, timing.offset_ms
+            timings.append((key.key, f"{timing.rate_hz:.4g} Hz", *(f"{ms:,.1f} ms" for ms in milliseconds)))
+    _table(("key", "stored as", "becomes", "kind"), keys)
     print()
-    if timed := [(one.key, one.timing) for one in result.keys if one.timing]:
-        ticks = [
-            (
-                key,
-                f"{one.rate_hz:.4g} Hz",
-                *(f"{ms:,.1f} ms" for ms in (one.jitter_ms, one.longest_gap_ms, one.offset_ms)),
-            )
-            for key, one in timed
-        ]
-        _table(("stream", "rate", "jitter", "longest gap", "offset"), ticks)
+    if timings:
+        _table(("stream", "rate", "jitter", "longest gap", "offset"), timings)
         print()
     shown = result.episodes[: result._most_shown]
-    header: tuple[str, ...] = ("index", "source", "frames", "task", "task from")
-    rows: list[tuple[Any, ...]] = [(one.index, one.source, one.frames, one.task, one.task_from) for one in shown]
-    columns = {"member": [one.member for one in shown], "attributes": [_attributes(one.attributes) for one in shown]}
-    for title, cells in ((title, cells) for title, cells in columns.items() if any(cells)):
-        header, rows = (*header, title), [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
-    _table(header, rows)
+    fields = ("index", "source", "frames", "task", "task_from", "member")
+    columns = {name.replace("_", " "): [getattr(episode, name) for episode in shown] for name in fields}
+    columns["attributes"] = [_attributes(episode.attributes) for episode in shown]
+    header = [title for title in columns if title not in ("member", "attributes") or any(columns[title])]
+    _table(header, list(zip(*(columns[title] for title in header), strict=True)))
     if len(shown) < len(result.episodes):
         show(f"and {len(result.episodes) - len(shown):,} more; --json lists all")
 
@@ -189,9 +211,10 @@ def _attributes(values: dict[str, Any]) -> str:
     return some((f"{name}={textwrap.shorten(str(value), 30, placeholder='…')}" for name, value in values.items()), 6)
 
 
-def _table(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     """Plain columns that never cut or wrap a name, so that it can be copied and searched for."""
     cells = [[printable(" ".join(str(cell).split())) for cell in row] for row in (header, *rows)]
     widths = [max(len(row[column]) for row in cells if len(row[column]) <= 60) for column in range(len(header))]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    sys.stdout.flush()

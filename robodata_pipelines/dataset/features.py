@@ -13,6 +13,7 @@ from robodata_pipelines.pixels import Array
 PICTURE_AXES = ["height", "width", "channels"]
 ACTION, STATE = "action", "observation.state"
 _DEPTH_CODES = 4095
+_ENCODER_KEY = re.compile(r"video\.(?!.*(depth|shift|log))")
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,13 @@ class Feature:
         return self.dtype == "bool" or self.dtype.startswith(("int", "uint", "float"))
 
     @property
+    def video_info(self) -> dict[str, Any]:
+        """Older writers put `info` under this name."""
+        return dict(self.other.get("video_info") or {}) | self.info
+
+    @property
     def is_depth(self) -> bool:
-        info = (self.other.get("video_info") or {}) | self.info
-        return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+        return bool(self.video_info.get("is_depth_map") or self.video_info.get("video.is_depth_map"))
 
     @property
     def is_depth_video(self) -> bool:
@@ -72,9 +77,8 @@ class Feature:
         shape = self.shape or (1,)
         if not self.is_picture or len(shape) != 3:
             return replace(self, shape=shape)
-        return replace(
-            self, shape=(*shape[1:], shape[0]) if shape[0] in (1, 3) and shape[2] > 4 else shape, names=PICTURE_AXES
-        )
+        has_channels_first = shape[0] in (1, 3) and shape[2] > 4
+        return replace(self, shape=(*shape[1:], shape[0]) if has_channels_first else shape, names=PICTURE_AXES)
 
     def dimension(self, index: int) -> str:
         """A readable name for one place on the last axis."""
@@ -82,9 +86,8 @@ class Feature:
 
     def remade(self, shape: tuple[int, ...], video: dict[str, Any] | None) -> Self:
         """A camera whose pictures are written anew. `video` is what its new encoding declares, if it is a video."""
-        old = (self.other.get("video_info") or {}) | self.info
         # What the source's encoder was set to no longer holds. What its values mean still does.
-        info = {key: one for key, one in old.items() if not re.match(r"video\.(?!.*(depth|shift|log))", key)}
+        info = {key: value for key, value in self.video_info.items() if not _ENCODER_KEY.match(key)}
         info |= video | ({"video.is_depth_map": True} if self.is_depth else {}) if video else {}
         other = {key: value for key, value in self.other.items() if key != "video_info"}
         return replace(self, shape=shape, names=PICTURE_AXES, info=info, other=other)
@@ -102,9 +105,8 @@ class Feature:
 
 INDEX_COLUMNS = ("episode_index", "index", "task_index")
 """These depend on an episode's place in the dataset, so they are set when it is packed."""
-BOOKKEEPING = {"timestamp": Feature("float32", (1,))} | {
-    name: Feature("int64", (1,)) for name in ("frame_index", *INDEX_COLUMNS)
-}
+BOOKKEEPING = {"timestamp": Feature("float32", (1,))}
+BOOKKEEPING |= {name: Feature("int64", (1,)) for name in ("frame_index", *INDEX_COLUMNS)}
 
 
 def plain_number(value: Fraction | float) -> int | float:
@@ -113,4 +115,4 @@ def plain_number(value: Fraction | float) -> int | float:
 
 def task_columns(features: Mapping[str, Feature]) -> list[str]:
     """GR00T's annotations. Their values are numbers of tasks, so those must keep their meaning."""
-    return [name for name, one in features.items() if name.startswith("annotation.") and "int" in one.dtype]
+    return [name for name, feature in features.items() if name.startswith("annotation.") and "int" in feature.dtype]

@@ -1,6 +1,7 @@
 """Writes the files under meta/, and names the places of all files."""
 
 import json
+import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,6 @@ import pyarrow.parquet as pq
 
 from robodata_pipelines.dataset.features import Feature, plain_number
 from robodata_pipelines.dataset.tables import to_arrow
-from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.storage.location import Location
 
@@ -82,6 +82,23 @@ def file_path(camera: str | None, number: int) -> str:
     return (VIDEO_PATH if camera else DATA_PATH).format(video_key=camera, chunk_index=chunk, file_index=file)
 
 
+def file_number(path: str) -> int:
+    """Of a path from `file_path`."""
+    chunk, file = re.findall(r"\d+(?=[/.])", path)[-2:]
+    return int(chunk) * FILES_PER_CHUNK + int(file)
+
+
+def is_own_column(name: str) -> bool:
+    """Whether a dataset's writer has added this column to meta/episodes."""
+    return not re.fullmatch(
+        r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*|stats/.*", name
+    )
+
+
+def episodes_path(shard: int) -> str:
+    return EPISODES + file_path(None, shard).removeprefix("data/")
+
+
 def write_json(file: Location, content: object) -> None:
     # ASCII, because lerobot opens these files in the locale's encoding.
     file.write_bytes(json.dumps(content, indent=4, allow_nan=False).encode() + b"\n")
@@ -90,13 +107,6 @@ def write_json(file: Location, content: object) -> None:
 def encode_table(table: pa.Table) -> bytes:
     pq.write_table(table, file := pa.BufferOutputStream(), use_dictionary=False, write_page_checksum=True)
     return bytes(file.getvalue())
-
-
-def table_digest(table: pa.Table) -> str:
-    """Many times faster than encoding it."""
-    with pa.ipc.new_stream(file := pa.BufferOutputStream(), table.schema) as stream:
-        stream.write_table(table)
-    return Hasher(file.getvalue()).hexdigest()
 
 
 def write_table(file: Location, table: pa.Table) -> None:
@@ -115,10 +125,15 @@ def write_tasks(root: Location, tasks: Sequence[str]) -> None:
 
 
 def episode_table(
-    lengths: Sequence[int], tasks: Sequence[Sequence[str]], pointers: Mapping[str | None, Sequence[Pointer]]
+    shard: int,
+    first_episode: int,
+    first_frame: int,
+    lengths: Sequence[int],
+    tasks: Sequence[Sequence[str]],
+    pointers: Mapping[str | None, Sequence[Pointer]],
 ) -> pa.Table:
-    """The rows of meta/episodes. `pointers` has an entry for each video, and None for the data files."""
-    ends = np.cumsum(lengths, dtype=np.int64)
+    """The rows of one file of meta/episodes. `pointers` has an entry for each video, and None for the data files."""
+    ends = first_frame + np.cumsum(lengths, dtype=np.int64)
     numbers: dict[str, Array] = {"length": np.asarray(lengths, np.int64)}
     numbers |= {"dataset_from_index": ends - numbers["length"], "dataset_to_index": ends}
     for camera, spans in pointers.items():
@@ -128,17 +143,11 @@ def episode_table(
         if camera:
             numbers[f"{prefix}/from_timestamp"] = np.array([span.from_timestamp for span in spans], np.float64)
             numbers[f"{prefix}/to_timestamp"] = np.array([span.to_timestamp for span in spans], np.float64)
-    indices = np.arange(len(lengths))
-    chunks, files = np.divmod(indices // EPISODES_PER_FILE, FILES_PER_CHUNK)
+    indices = first_episode + np.arange(len(lengths))
+    chunks, files = np.divmod(np.full(len(lengths), shard), FILES_PER_CHUNK)
     numbers |= {"meta/episodes/chunk_index": chunks, "meta/episodes/file_index": files}
     columns = {"episode_index": to_arrow(indices), "tasks": pa.array(tasks, pa.list_(pa.string()))}
     return pa.table(columns | {name: to_arrow(values) for name, values in numbers.items()})
-
-
-def write_episodes(root: Location, table: pa.Table) -> None:
-    for number, start in enumerate(range(0, table.num_rows, EPISODES_PER_FILE)):
-        path = EPISODES + file_path(None, number).removeprefix("data/")
-        write_table(root / path, table.slice(start, EPISODES_PER_FILE))
 
 
 def with_episode_stats(table: pa.Table, stats: Mapping[str, Mapping[str, Array]], numbers: Sequence[int]) -> pa.Table:

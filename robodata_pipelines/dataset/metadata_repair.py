@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -27,7 +28,7 @@ TOLERANCE_SECONDS = 1e-4
 
 @dataclass(frozen=True, slots=True)
 class _Run:
-    """Where one episode's rows lie in a data file, and how their own numbers and times go."""
+    """Where one episode's rows lie in a data file, and how their frame numbers and times go."""
 
     file: str
     start: int
@@ -42,7 +43,7 @@ class RepairedDataset(Dataset):
     version, first_usable = "v3.0", 0
     """The second is the position of the first episode that can be used."""
 
-    def __init__(self, root: Location, needs_videos: bool = True) -> None:
+    def __init__(self, root: Location, needs_videos: bool = True, only: Sequence[str] | None = None) -> None:
         self.faults: list[str] = []
         self.has_wrong_times = False
         """Whether frame_index and timestamp have to be written anew."""
@@ -50,7 +51,7 @@ class RepairedDataset(Dataset):
         """The cameras that lack a file. Only without `needs_videos` can there be any."""
         self._needs_videos = needs_videos
         self._runs: dict[str, dict[int, _Run]] = {}
-        super().__init__(root)
+        super().__init__(root, only)
 
     @property
     def remarks(self) -> list[Remark]:
@@ -59,28 +60,26 @@ class RepairedDataset(Dataset):
     def _check_finished(self) -> None:
         if len(set(self.numbers)) < len(self.numbers):
             raise self._unfinished(f"{EPISODES} lists an episode twice")
-        if self.numbers != list(range(len(self.numbers))):
-            self.faults.append(
-                f"{EPISODES} does not number its rows 0, 1, 2, ..., and lerobot looks episodes up by position"
-            )
+        if self.numbers != self._expected_numbers():
+            fault = f"{EPISODES} does not number its rows 0, 1, 2, ..., and lerobot looks episodes up by position"
+            self.faults.append(fault)
             order = np.argsort(self.numbers)
             self.episode_table, self.numbers = self.episode_table.take(order), sorted(self.numbers)
             self.episodes = [self.episodes[place] for place in order]
         self._check_videos()
+        pointed = {episode.data_file for episode in self.episodes}
+        self._data_files = [path for path in self.loaded_by_lerobot("data/") if path in pointed or not self.is_partial]
         runs = [self._run_of(episode) for episode in self.episodes]
-        self._mend_rate(runs)
-        self.episodes = [self._mended(index, *pair) for index, pair in enumerate(zip(self.episodes, runs, strict=True))]
+        self._repair_rate(runs)
+        self.episodes = list(map(self._repaired, itertools.count(), self.episodes, runs))
         self.row_starts = [run.start for run in runs]
         for fault in self._wrong_totals():
             # Rows that no episode claims are those of a recording or a copy that has not ended.
-            if (
-                sum(run.count for path in self.loaded_by_lerobot("data/") for run in self._runs_in(path).values())
-                != self.frames
-            ):
+            if sum(run.count for path in self._data_files for run in self._runs_in(path).values()) != self.frames:
                 raise self._unfinished(fault)
             self.faults.append(fault)
-        self._mend_times(runs)
-        self._mend_features(runs[0].file)
+        self._repair_times(runs)
+        self._repair_features(runs[0].file)
         if TASKS in self.files and (fault := self.task_fault()):
             self.faults.append(fault)
         del self._runs
@@ -89,8 +88,9 @@ class RepairedDataset(Dataset):
         for episode in self.episodes:
             for camera, span in episode.videos.items():
                 if span.file not in self.files and self._needs_videos:
-                    raise self._unfinished(f"episode {episode.index} points to {span.file}, which is missing")
-                self.absent_videos |= set() if span.file in self.files else {camera}
+                    raise self._unfinished(f"episode {episode.number} points to {span.file}, which is missing")
+                if span.file not in self.files:
+                    self.absent_videos.add(camera)
 
     def _runs_in(self, path: str) -> dict[int, _Run]:
         if path not in self._runs:
@@ -98,7 +98,7 @@ class RepairedDataset(Dataset):
             with closing(TableReader(self.root / path, names)) as reader:
                 blocks = list(reader.read(0, reader.rows))
             numbers, frames, times = (
-                np.concatenate([[], *(to_numpy(one[name], (), name) for one in blocks)]) for name in names
+                np.concatenate([[], *(to_numpy(block[name], (), name) for block in blocks)]) for name in names
             )
             bounds = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
             runs = [_Run(path, a, b - a, frames[a:b], times[a:b]) for a, b in itertools.pairwise(bounds) if b > a]
@@ -109,32 +109,28 @@ class RepairedDataset(Dataset):
 
     def _run_of(self, episode: StoredEpisode) -> _Run:
         exists = episode.data_file in self.files
-        if exists and (run := self._runs_in(episode.data_file).get(episode.index)):
+        if exists and (run := self._runs_in(episode.data_file).get(episode.number)):
             return run
-        fault = f"episode {episode.index} points to {episode.data_file}, which " + (
-            "lacks its rows" if exists else "is missing"
-        )
-        found = [run for path in self.loaded_by_lerobot("data/") if (run := self._runs_in(path).get(episode.index))]
-        if len(found) != 1:
+        defect = "lacks its rows" if exists else "is missing"
+        fault = f"episode {episode.number} points to {episode.data_file}, which {defect}"
+        elsewhere = [run for path in self._data_files if (run := self._runs_in(path).get(episode.number))]
+        if len(elsewhere) != 1:
             raise self._unfinished(fault)
         self.faults.append(fault.capitalize())
-        return found[0]
+        return elsewhere[0]
 
-    def _mended(self, index: int, episode: StoredEpisode, run: _Run) -> StoredEpisode:
+    def _repaired(self, position: int, episode: StoredEpisode, run: _Run) -> StoredEpisode:
         """Another count of rows is the truth only if every video has room for just that many."""
         if run.count != episode.length:
-            fault = f"episode {episode.index} should have {episode.length} rows, but {run.file} has {run.count}"
-            is_continued = any(
-                episode.index in self._runs_in(path) for path in self.loaded_by_lerobot("data/") if path != run.file
-            )
-            if is_continued or any(
-                round((one.stop - one.start) * self.info.fps) != run.count for one in episode.videos.values()
-            ):
+            fault = f"episode {episode.number} should have {episode.length} rows, but {run.file} has {run.count}"
+            is_continued = any(episode.number in self._runs_in(path) for path in self._data_files if path != run.file)
+            frames = {round((span.stop - span.start) * self.info.fps) for span in episode.videos.values()}
+            if is_continued or frames - {run.count}:
                 raise self._unfinished(fault)
             self.faults.append(fault.capitalize())
-        return StoredEpisode(index, run.count, run.file, episode.videos)
+        return StoredEpisode(position, episode.number, run.count, run.file, episode.videos)
 
-    def _mend_rate(self, runs: list[_Run]) -> None:
+    def _repair_rate(self, runs: list[_Run]) -> None:
         """Where the timestamps and every video agree on another rate than info.json."""
         times, cameras = max(runs, key=lambda run: run.count).times, self.episodes[0].videos
         if len(times) < 2 or not cameras or self.absent_videos or not times[-1] > times[0]:
@@ -147,53 +143,48 @@ class RepairedDataset(Dataset):
             with VideoReader(self.root / span.file, self.info.fps) as video:
                 rates.add(Fraction(video.stream.average_rate or 1))
         if len(rates) == 1 and math.isclose(ticked, rate := rates.pop(), rel_tol=5e-4):
-            self.faults.append(
-                f"{INFO} gives {float(self.info.fps):g} fps, but its rows and videos run at {float(rate):g}"
-            )
+            stated = float(self.info.fps)
+            self.faults.append(f"{INFO} gives {stated:g} fps, but its rows and videos run at {float(rate):g}")
             self.info = replace(self.info, fps=rate)
 
-    def _mend_times(self, runs: list[_Run]) -> None:
+    def _repair_times(self, runs: list[_Run]) -> None:
         """Rows that are in order get new numbers. A time that is nearer to another frame is refused when it is read."""
         seen = set[str]()
-        for index, run in enumerate(runs):
+        for number, run in zip(self.numbers, runs, strict=True):
             # Episodes of one length mostly count alike.
-            if (numbers := Hasher(run.frames.tobytes() + run.times.tobytes()).hexdigest()) in seen:
+            if (digest := Hasher(run.frames.tobytes() + run.times.tobytes()).hexdigest()) in seen:
                 continue
-            seen.add(numbers)
+            seen.add(digest)
             steps = np.arange(run.count)
             wanted = steps / float(self.info.fps)
-            is_late = (
-                self.info.videos and not (np.abs(run.times - wanted) <= TOLERANCE_SECONDS + wanted * 2.0**-23).all()
-            )
+            is_on_time = (np.abs(run.times - wanted) <= TOLERANCE_SECONDS + wanted * 2.0**-23).all()
+            is_late = self.info.videos and not is_on_time
             if not self.has_wrong_times and (is_late or not np.array_equal(run.frames, steps)):
                 self.has_wrong_times = True
-                self.faults.append(f"The frame_index or the timestamps of episode {index} do not count its rows from 0")
+                fault = f"The frame_index or the timestamps of episode {number} do not count its rows from 0"
+                self.faults.append(fault)
             if (np.diff(run.frames) < 0).any():
-                raise self._unfinished(f"the rows of episode {index} are not in the order of their frame_index")
+                raise self._unfinished(f"the rows of episode {number} are not in the order of their frame_index")
 
-    def _mend_features(self, path: str) -> None:
+    def _repair_features(self, path: str) -> None:
         with closing(TableReader(self.root / path)) as reader:
             types, features = dict(zip(reader.schema.names, reader.schema.types, strict=True)), dict(self.info.features)
-        for name in [name for name, one in features.items() if one.dtype != "video" and name not in types]:
+        for name in [name for name, feature in features.items() if feature.dtype != "video" and name not in types]:
             self.faults.append(f"{INFO} declares '{name}', which {path} lacks")
             del features[name]
-        names = [
-            name for name in types if name not in features or (features[name].is_number and name not in BOOKKEEPING)
-        ]
+        numeric = {name for name, feature in features.items() if feature.is_number and name not in BOOKKEEPING}
+        names = [name for name in types if name not in features or name in numeric]
         with closing(TableReader(self.root / path, names)) as reader:
             first = next(reader.read(0, reader.rows)) if names else {}
         for name in (name for name in names if not re.search(r"[/\\]", name)):
             stored, declared = _as_stored(first[name]), features.get(name)
             if stored and (not declared or _is_contradicted(declared, stored, first[name])):
-                said = (
-                    f"declares '{name}' as {declared.dtype} {list(declared.shape)}"
-                    if declared
-                    else f"does not declare '{name}'"
-                )
+                said = f"does not declare '{name}'"
+                if declared:
+                    said = f"declares '{name}' as {declared.dtype} {list(declared.shape)}"
                 self.faults.append(f"{INFO} {said}, but {path} holds it as {stored.dtype} {list(stored.shape)}")
-                features[name] = (
-                    replace(declared, dtype=stored.dtype) if declared and declared.shape == stored.shape else stored
-                )
+                is_same_shape = declared and declared.shape == stored.shape
+                features[name] = replace(features[name], dtype=stored.dtype) if is_same_shape else stored
         self.info = replace(self.info, features=features)
 
 

@@ -7,15 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from robodata_pipelines.dataset import quantiles
+from robodata_pipelines.dataset import quantiles, shard_stats
 from robodata_pipelines.dataset.features import Feature
-from robodata_pipelines.dataset.table_stats import FeatureStats, Moments, Portion, columns_of, merged_quantiles
+from robodata_pipelines.dataset.quantiles import Distribution
+from robodata_pipelines.dataset.reader import StoredEpisode
+from robodata_pipelines.dataset.shard_stats import Moments, ShardStats, Statistics
+from robodata_pipelines.dataset.table_stats import columns_of
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.pixels import Array
 
 _LEVELS = np.arange(256.0)
 _DEPTH_POINTS = 2048
 _BLACK = 8
+_Measured = tuple[Moments, Array, list[Distribution]]
+"""Each episode's moments and quantiles, and each channel's distribution over all episodes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +60,8 @@ def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Pic
                 numbers[channel] += cv2.calcHist([rows[start : start + step]], [channel], None, [256], [0, 256]).ravel()
         black = np.mean(stack.reshape(len(stack), -1).max(axis=1) <= _BLACK)
     packed = base64.b64encode(zlib.compress(numbers.astype("<f8").tobytes(), 1)).decode()
-    return PictureSummary(
-        len(stack), channels, is_depth, packed, decoded, _frozen(stack, decoded), float(black), not_finite
-    )
+    frozen = _frozen(stack, decoded)
+    return PictureSummary(len(stack), channels, is_depth, packed, decoded, frozen, float(black), not_finite)
 
 
 def _frozen(stack: Array, decoded: bool) -> float:
@@ -87,61 +91,51 @@ def _numbers(summary: PictureSummary) -> Array:
     return np.frombuffer(zlib.decompress(base64.b64decode(summary.packed)), "<f8")
 
 
-def measure_portion(summaries: Sequence[PictureSummary], lengths: Sequence[int], method: str) -> Portion:
-    """Each sampled frame stands for its share of its episode, so that long episodes weigh more."""
-    shares = np.divide(lengths, [summary.frames for summary in summaries])
-    return (_depth_portion if summaries[0].is_depth else _colour_portion)(summaries, shares, method)
+def measure(
+    summaries: Sequence[PictureSummary], episodes: Sequence[StoredEpisode], method: str
+) -> tuple[ShardStats, Statistics]:
+    """For a shard and each episode. A sampled frame stands for its share of its episode, so long ones weigh more."""
+    frames, numbers = [summary.frames for summary in summaries], [episode.number for episode in episodes]
+    shares, scale = np.divide([episode.length for episode in episodes], frames), 1 if summaries[0].is_depth else 255
+    moments, levels, distributions = (_depth if summaries[0].is_depth else _colour)(summaries, shares, method)
+    if method == "lerobot":
+        weights = np.tile(frames, (len(distributions), 1))
+        overall, weights, distributions = shard_stats.average_levels(levels, weights), weights.sum(axis=1)[:, None], []
+    else:
+        overall, weights = np.array([quantiles.weighted(*part) for part in distributions]).T[:, :, None], np.empty(0)
+    not_finite = shard_stats.not_finite_episodes(numbers, np.array([summary.not_finite for summary in summaries]))
+    kept = [_thinned(*part, 4 * _DEPTH_POINTS) for part in distributions]
+    shard = ShardStats(moments.pooled(shares), sum(frames), overall, not_finite, weights, kept, picture_scale=scale)
+    return shard, shard_stats.as_pictures(moments.statistics(levels, frames), scale)
 
 
-def _colour_portion(summaries: Sequence[PictureSummary], shares: Array, method: str) -> Portion:
+def _colour(summaries: Sequence[PictureSummary], shares: Array, method: str) -> _Measured:
     counts = np.stack([_numbers(summary).reshape(-1, 256) for summary in summaries], axis=1)
     count = counts.sum(axis=2)
     mean = counts @ _LEVELS / count
     squares = (counts * (_LEVELS - mean[..., None]) ** 2).sum(axis=2)
     low, high = (counts > 0).argmax(axis=2), 255 - (counts[..., ::-1] > 0).argmax(axis=2)
     if method == "lerobot":
-        levels = np.moveaxis(np.array([[_quantiles(_LEVELS, one, method) for one in own] for own in counts]), 2, 0)
+        levels = np.moveaxis(np.apply_along_axis(lambda bins: _quantiles(_LEVELS, bins, method), 2, counts), 2, 0)
     else:
         running, places = np.cumsum(counts, axis=2), quantiles.LEVELS[:, None, None] * (count - 1)
         below, above = ((running <= end(places)[..., None]).sum(axis=3) for end in (np.floor, np.ceil))
         levels = below + (above - below) * (places % 1)
     moments = Moments(count, mean, 0 * mean, squares, low * 1.0, high * 1.0)
-    return Portion(moments, levels, np.tile(_LEVELS, (len(counts), 1)), shares @ counts)
+    return moments, levels, [(_LEVELS.astype(np.uint8), weights) for weights in shares @ counts]
 
 
-def _depth_portion(summaries: Sequence[PictureSummary], shares: Array, method: str) -> Portion:
-    parts, levels, values, weights = [], [], np.zeros(0), np.zeros((1, 0))
+def _depth(summaries: Sequence[PictureSummary], shares: Array, method: str) -> _Measured:
+    parts, levels, all_values, all_weights = [], [], np.zeros(0), np.zeros(0)
     for numbers, share in zip(map(_numbers, summaries), shares, strict=True):
-        own_values, own_weights = np.split(numbers[5:] if len(numbers) > 5 else np.zeros(2), 2)
+        values, weights = np.split(numbers[5:] if len(numbers) > 5 else np.zeros(2), 2)
         count, mean, *rest = numbers[:5].reshape(5, 1, 1).copy()
         parts.append(Moments(count, mean, 0 * mean, *rest))
-        levels.append([_quantiles(own_values, own_weights, method)])
-        values, weights = _bounded(np.append(values, own_values), np.hstack([weights, own_weights[None] * share]))
-    return Portion(Moments.joined(parts), np.array(levels).T, values[None], weights)
-
-
-def pool(
-    portions: Sequence[Portion], summaries: Sequence[PictureSummary], lengths: Sequence[int], method: str
-) -> FeatureStats:
-    frames = [summary.frames for summary in summaries]
-    shares = np.divide(lengths, frames)
-    moments = Moments.joined([one.moments for one in portions])
-    by_episode = np.concatenate([one.levels for one in portions], axis=2)
-    if method == "lerobot":
-        overall = np.average(by_episode, axis=2, weights=frames, keepdims=True)
-    else:
-        overall = merged_quantiles(portions)
-    scale = 1 if summaries[0].is_depth else 255
-
-    def shaped(statistics: dict[str, Array]) -> dict[str, Array]:
-        return {name: one if name == "count" else one[:, :, None, None] / scale for name, one in statistics.items()}
-
-    whole = shaped(moments.pooled(shares).statistics(overall, [sum(frames)]))
-    return FeatureStats(
-        {name: one[0] for name, one in whole.items()},
-        shaped(moments.statistics(by_episode, frames)),
-        np.array([[summary.not_finite] for summary in summaries]),
-    )
+        levels.append([_quantiles(values, weights, method)])
+        all_values, all_weights = np.append(all_values, values), np.append(all_weights, weights * share)
+        if len(all_values) > 128 * _DEPTH_POINTS:
+            all_values, all_weights = _thinned(all_values, all_weights, 32 * _DEPTH_POINTS)
+    return Moments.joined(parts), np.array(levels).T, [_thinned(all_values, all_weights, len(all_values))]
 
 
 def _quantiles(values: Array, weights: Array, method: str) -> Array:
@@ -150,11 +144,12 @@ def _quantiles(values: Array, weights: Array, method: str) -> Array:
     return quantiles.like_lerobot(values[weights > 0], weights[weights > 0])
 
 
-def _bounded(values: Array, weights: Array) -> tuple[Array, Array]:
-    """Thins pooled depth values, so that memory does not grow with the episodes."""
-    if len(values) <= 128 * _DEPTH_POINTS:
+def _thinned(values: Array, weights: Array, most: int) -> Distribution:
+    """Sorted and no more than `most`, so that memory does not grow with the episodes."""
+    values, places = np.unique(values, return_inverse=True)
+    weights = np.bincount(places, weights)
+    if len(values) <= most:
         return values, weights
-    order, size = np.argsort(values), 32 * _DEPTH_POINTS
-    running = np.cumsum(weights[0, order])
-    picked = np.searchsorted(running, (np.arange(size) + 0.5) * running[-1] / size)
-    return values[order[picked]], np.full((1, size), running[-1] / size)
+    running = np.cumsum(weights)
+    picked = np.searchsorted(running, (np.arange(most) + 0.5) * running[-1] / most)
+    return values[picked], np.full(most, running[-1] / most)

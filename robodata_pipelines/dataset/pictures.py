@@ -37,28 +37,24 @@ class Pictures:
         if span is None:
             first_row = dataset.row_starts[episode.index]
         feature = dataset.info.features[name]
-        return cls(name, feature, episode.index, episode.length, file, stamp, dataset.info.fps, span, first_row)
+        return cls(name, feature, episode.number, episode.length, file, stamp, dataset.info.fps, span, first_row)
 
     def video(self) -> VideoReader:
         """Stays open for the next episode, since opening a long mp4 reads its whole index."""
-        key = (self.file, self.stamp, self.fps, self.feature.is_depth_video)
-        return cached_handle(
-            f"video {self.name}", key, lambda: VideoReader(self.file, self.fps, self.feature.is_depth_video)
-        )
+        arguments = self.file, self.fps, self.feature.is_depth_video
+        return cached_handle(f"video {self.name}", (self.stamp, *arguments), lambda: VideoReader(*arguments))
 
     def at(self, frames: Sequence[int]) -> Iterator[Array]:
         """The frames with these rising numbers."""
         if self.span:
             yield from self.video().frames_at([self.span.start + frame / self.fps for frame in frames])
             return
-        reader = cached_handle(
-            f"images {self.name}", (self.file, self.stamp), lambda: TableReader(self.file, [self.name])
-        )
+        key = self.file, self.stamp
+        reader = cached_handle(f"images {self.name}", key, lambda: TableReader(self.file, [self.name]))
         for frame in frames:
             for block in reader.read(self.first_row + frame, 1):
-                yield decode_cell(
-                    block[self.name][0].as_py(), f"{self.file}, '{self.name}', episode {self.episode}, frame {frame}"
-                )
+                where = f"{self.file}, '{self.name}', episode {self.episode}, frame {frame}"
+                yield decode_cell(block[self.name][0].as_py(), where)
 
 
 def decode_cell(cell: Mapping[str, bytes] | None, where: str) -> Array:

@@ -1,8 +1,9 @@
 """Quantiles: numpy's over more values than fit in memory, merged ones, and lerobot 0.4.4's from a histogram."""
 
+import itertools
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +18,8 @@ SKETCH_POINTS = 2000
 """A merged quantile is off by at most one part in this many of the values, however many sketches are merged."""
 _BINS = 5000
 _IN_MEMORY = 16 << 20
+Distribution = tuple[Array, Array]
+"""Sorted values, and how many each stands for. Without weights: the first and last of some consecutive integers."""
 
 
 def exact(ordered: Array, starts: Array, counts: Array) -> Array:
@@ -29,27 +32,46 @@ def exact(ordered: Array, starts: Array, counts: Array) -> Array:
 
 def weighted(values: Array, weights: Array) -> Array:
     """Quantiles of sorted values that occur `weights` times. Equal to numpy's where the weights are whole."""
-    running = np.cumsum(weights)
+    if not len(values):
+        return np.zeros(len(LEVELS))
+    running = np.cumsum(weights, dtype=np.float64)
     places = LEVELS * max(running[-1] - 1, 0)
     below, above = (
-        values[np.minimum(np.searchsorted(running, end(places), side="right"), len(values) - 1)]
+        values[np.minimum(np.searchsorted(running, end(places), side="right"), len(values) - 1)].astype(np.float64)
         for end in (np.floor, np.ceil)
     )
     return np.asarray(below + (above - below) * (places % 1))
 
 
-def sketch(ordered: Array) -> tuple[Array, Array]:
-    """Cuts sorted values into equal shares. Returns the middle value of each, and how many values it stands for."""
-    if not len(ordered):
-        return np.zeros(SKETCH_POINTS, ordered.dtype), np.zeros(SKETCH_POINTS, np.int64)
-    bounds = np.arange(SKETCH_POINTS + 1) * len(ordered) // SKETCH_POINTS
-    return ordered[np.minimum((bounds[:-1] + bounds[1:]) // 2, len(ordered) - 1)], np.diff(bounds)
+def counted(ordered: Array) -> Distribution:
+    """The distinct values among sorted ones."""
+    is_new = np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]
+    is_integer = ordered.dtype.kind in "iu" and len(ordered) > 2
+    if is_integer and is_new.all() and int(ordered[-1]) - int(ordered[0]) == len(ordered) - 1:
+        return ordered[[0, -1]], np.empty(0, np.uint8)
+    return ordered[is_new], _narrowed(np.diff(np.flatnonzero(is_new), append=len(ordered)))
 
 
-def merged(values: Array, weights: Array) -> Array:
-    """Quantiles of values in any order that occur `weights` times."""
-    order = np.argsort(values, kind="stable")
-    return weighted(values[order].astype(np.float64), weights[order].astype(np.float64))
+def sketch(ordered: Array) -> Distribution:
+    """Cuts sorted values into equal shares, and keeps the middle value of each."""
+    bounds = np.unique(np.arange(SKETCH_POINTS + 1) * len(ordered) // SKETCH_POINTS)
+    return ordered[(bounds[:-1] + bounds[1:]) // 2], _narrowed(np.diff(bounds))
+
+
+def _narrowed(counts: Array) -> Array:
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
+
+
+def merged(parts: Sequence[Distribution]) -> Array:
+    """The quantiles of several distributions together."""
+    ranges = [range(int(ends[0]), int(ends[1]) + 1) for ends, weights in parts if len(ends) > len(weights)]
+    if len(ranges) == len(parts) and all(a.stop == b.start for a, b in itertools.pairwise(ranges)):
+        return np.asarray(ranges[0].start + LEVELS * (ranges[-1][-1] - ranges[0].start))
+    listed = [(values, weights) for values, weights in parts if len(values) == len(weights)]
+    listed += [(np.arange(run.start, run.stop), np.ones(len(run), np.uint8)) for run in ranges]
+    values, weights = (np.concatenate(arrays) for arrays in zip(*listed, strict=True))
+    order = np.argsort(values)
+    return weighted(values[order], weights[order])
 
 
 def like_lerobot(ordered: Array, weights: Array | None = None) -> Array:
@@ -79,7 +101,7 @@ class Spill:
             self.sample = np.unique(np.random.default_rng(0).integers(0, rows, size))
         self.sampled_rows = 0 if self.sample is None else len(self.sample)
         self._dimensions = shape[-1]
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (closed by `sorted_dimensions`)
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (closed by `_sorted_dimensions`)
         self._blocks: list[tuple[int, int, np.dtype[np.generic]]] = []
         self._seen = 0
 
@@ -93,7 +115,22 @@ class Spill:
             self._blocks.append((self._file.tell(), columns.shape[1], columns.dtype))
             self._file.write(columns.view(np.uint8).data)
 
-    def sorted_dimensions(self) -> Iterator[Array]:
+    @np.errstate(over="ignore", invalid="ignore")
+    def summarise(self, method: str) -> tuple[Array, list[Distribution]]:
+        """The quantiles as (quantile, dimension, 1), and each dimension's distribution if `method` keeps one."""
+        levels, distributions = [], []
+        for values in self._sorted_dimensions():
+            if method == "lerobot" or not len(values):
+                levels.append(like_lerobot(values))
+            else:
+                levels.append(exact(values[None], np.array([0]), np.array([[len(values)]])).ravel())
+            if method in ("counted", "sketched"):
+                points, weights = sketch(values) if method == "sketched" or self.sampled_rows else counted(values)
+                share = self._seen / self.sampled_rows if self.sampled_rows else 1
+                distributions.append((points, weights * share))
+        return np.array(levels, np.float64).T[:, :, None], distributions
+
+    def _sorted_dimensions(self) -> Iterator[Array]:
         """Each dimension's finite values, sorted. Each array is reused for the next."""
         dtype = np.result_type(*{dtype for _, _, dtype in self._blocks})
         values = np.empty(sum(count for _, count, _ in self._blocks), dtype)

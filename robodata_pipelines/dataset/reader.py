@@ -19,10 +19,9 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.settings.options import parse_rate
 from robodata_pipelines.storage.location import Entry, Location
 
-_STANDARD_KEYS = {
-    *Info(parse_rate(1), {}).to_json(0, 0, 0),
-    *("total_videos", "total_chunks"),
-}
+_STANDARD_KEYS = {*Info(parse_rate(1), {}).to_json(0, 0, 0), "total_videos", "total_chunks"}
+RowSpans = list[tuple[Location, int, int]]
+"""Rows in their order, as (file, first row, count)."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +38,9 @@ class StoredEpisode:
     """One row of meta/episodes: where an episode's rows and each camera's frames lie."""
 
     index: int
+    """Its position among the opened episodes."""
+    number: int
+    """Its value in the column episode_index."""
     length: int
     data_file: str
     videos: dict[str, VideoSpan]
@@ -47,21 +49,21 @@ class StoredEpisode:
 class Dataset:
     """The metadata of a LeRobot dataset, and the list of its files. Rows and frames are read only on demand."""
 
-    def __init__(self, root: Location) -> None:
-        self.root = root
+    def __init__(self, root: Location, only: Sequence[str] | None = None) -> None:
+        """With `only`, it opens just the episodes in those files of meta/episodes."""
+        self.root, self.is_partial = root, only is not None
         self.problems: dict[int, str] = {}
         """By an episode's position: why it cannot be used. Only a v2 dataset opens with any."""
         self.declared = read_declared(root)
         _check_version(self.declared, root)
         self.info = parse_info(self.declared, root)
         self.files = list_files(root)
-        self.episode_files = self.loaded_by_lerobot(EPISODES)
+        self.episode_files = self.loaded_by_lerobot(EPISODES) if only is None else sorted(only)
         self.episode_table = self._read_episode_table()
         self.episodes = self._parse_episodes()
         if not self.episodes:
             raise self._unfinished("it has no episodes")
-        self.numbers = [episode.index for episode in self.episodes]
-        """Each episode's value in the column episode_index."""
+        self.numbers = [episode.number for episode in self.episodes]
         self._check_finished()
 
     @cached_property
@@ -70,14 +72,22 @@ class Dataset:
 
     def name_of(self, position: int) -> str:
         """What settings call an episode."""
-        return f"episode {position}"
+        return f"episode {self.numbers[position] if self.is_partial else position}"
+
+    @cached_property
+    def first_frames(self) -> list[int]:
+        """The `index` that each episode's first row should have. After unopened episodes, the metadata has to say."""
+        stated = self.episode_column("dataset_from_index") if self.is_partial else []
+        firsts, frame, following = [], 0, 0
+        for episode in self.episodes:
+            firsts.append(int(stated[episode.index]) if stated and episode.number != following else frame)
+            frame, following = firsts[-1] + episode.length, episode.number + 1
+        return firsts
 
     def loaded_by_lerobot(self, folder: str) -> list[str]:
         """The parquet files that lerobot's glob finds in a folder, in its order."""
-        depth = folder.count("/") + 1
-        return sorted(
-            p for p in self.files if p.startswith(folder) and p.endswith(".parquet") and p.count("/") == depth
-        )
+        tables = (path for path in self.files if path.startswith(folder) and path.endswith(".parquet"))
+        return sorted(path for path in tables if path.count("/") == folder.count("/") + 1)
 
     def _unfinished(self, reason: str) -> RobodataError:
         return RobodataError(
@@ -108,50 +118,46 @@ class Dataset:
         raise self._unfinished(f"{EPISODES} has no complete column '{name}'")
 
     def _paths(self, prefix: str, template: str, camera: str = "") -> list[str]:
-        numbers = zip(*(self.episode_column(f"{prefix}/{key}_index") for key in ("chunk", "file")), strict=True)
-        path = cache(
-            lambda chunk, file: template.format(video_key=camera, chunk_index=int(chunk), file_index=int(file))
-        )
+        chunks, files = (map(int, self.episode_column(f"{prefix}/{key}_index")) for key in ("chunk", "file"))
+        path = cache(lambda chunk, file: template.format(video_key=camera, chunk_index=chunk, file_index=file))
         try:
-            return list(itertools.starmap(path, numbers))
+            return list(map(path, chunks, files))
         except (KeyError, IndexError, ValueError, AttributeError):
             raise self._unfinished(f"its path template {template!r} is not one of v3.0") from None
 
     def _parse_episodes(self) -> list[StoredEpisode]:
-        spans = {
-            camera: list(
-                map(
-                    VideoSpan,
-                    self._paths(f"videos/{camera}", self.declared.get("video_path") or VIDEO_PATH, camera),
-                    self.episode_column(f"videos/{camera}/from_timestamp"),
-                    self.episode_column(f"videos/{camera}/to_timestamp"),
-                )
-            )
-            for camera in self.info.videos
-        }
+        spans = {}
+        for camera in self.info.videos:
+            paths = self._paths(f"videos/{camera}", self.declared.get("video_path") or VIDEO_PATH, camera)
+            starts, stops = (self.episode_column(f"videos/{camera}/{end}_timestamp") for end in ("from", "to"))
+            spans[camera] = list(map(VideoSpan, paths, starts, stops))
         files = self._paths("data", self.declared.get("data_path") or DATA_PATH)
         columns = zip(self.episode_column("episode_index"), self.episode_column("length"), files, strict=True)
         return [
-            StoredEpisode(int(index), int(length), file, {camera: spans[camera][row] for camera in spans})
-            for row, (index, length, file) in enumerate(columns)
+            StoredEpisode(row, int(number), int(length), file, {camera: spans[camera][row] for camera in spans})
+            for row, (number, length, file) in enumerate(columns)
         ]
 
     def _wrong_totals(self) -> Iterator[str]:
         for key, count in (("total_episodes", len(self.episodes)), ("total_frames", self.frames)):
-            if self.declared.get(key) != count:
+            if self.declared.get(key) != count and not self.is_partial:
                 yield f"{INFO} gives {key} {self.declared.get(key)}, but there are {count}"
+
+    def _expected_numbers(self) -> list[int]:
+        return sorted(self.numbers) if self.is_partial else list(range(len(self.numbers)))
 
     def _check_finished(self) -> None:
         for fault in self._wrong_totals():
             raise self._unfinished(fault)
-        for position, episode in enumerate(self.episodes):
-            if episode.index != position or episode.length < 1:
-                raise self._unfinished(
-                    f"row {position} of {EPISODES} has episode_index {episode.index} and length {episode.length}"
-                )
+        if self.is_partial and len(set(self.numbers)) < len(self.numbers):
+            raise self._unfinished(f"{EPISODES} lists an episode twice")
+        for episode, number in zip(self.episodes, self._expected_numbers(), strict=True):
+            if episode.number != number or episode.length < 1:
+                stated = f"episode_index {episode.number} and length {episode.length}"
+                raise self._unfinished(f"row {number} of {EPISODES} has {stated}")
             for path in (episode.data_file, *(span.file for span in episode.videos.values())):
                 if path not in self.files:
-                    raise self._unfinished(f"episode {episode.index} points to {path}, which is missing")
+                    raise self._unfinished(f"episode {number} points to {path}, which is missing")
 
     @cached_property
     def row_starts(self) -> list[int]:
@@ -162,19 +168,17 @@ class Dataset:
                 blocks = [to_numpy(block[0], (), "episode_index") for block in reader.read(0, reader.rows)]
             column = np.concatenate([[], *blocks])
             values, firsts, counts = np.unique(column, return_index=True, return_counts=True)
-            found = dict(zip(values.tolist(), zip(firsts.tolist(), counts.tolist(), strict=True), strict=True))
+            places = dict(zip(values.tolist(), zip(firsts.tolist(), counts.tolist(), strict=True), strict=True))
             for episode in episodes:
-                first, count = found.get(episode.index, (0, 0))
-                if count != episode.length or (column[first : first + count] != episode.index).any():
-                    raise self._unfinished(
-                        f"episode {episode.index} should have {episode.length} rows, one after another, in {path}, "
-                        f"which has {count}"
-                    )
+                first, count = places.get(episode.number, (0, 0))
+                if count != episode.length or (column[first : first + count] != episode.number).any():
+                    fault = f"episode {episode.number} should have {episode.length} rows, one after another, in {path}"
+                    raise self._unfinished(f"{fault}, which has {count}")
                 starts.append(first)
         return starts
 
-    def runs(self, episodes: range | None = None) -> list[tuple[Location, int, int]]:
-        """The rows of these episodes, or of all, in order, as (file, first row, count)."""
+    def runs(self, episodes: range | None = None) -> RowSpans:
+        """The rows of the episodes at these positions, or of all."""
         chosen = slice(episodes.start, episodes.stop) if episodes else slice(None)
         runs: list[tuple[str, int, int]] = []
         for episode, start in zip(self.episodes[chosen], self.row_starts[chosen], strict=True):
@@ -187,8 +191,7 @@ class Dataset:
     def by_episode(self, name: str) -> Iterator[Array]:
         """A numeric feature, an episode at a time. For small features only."""
         rows = Rows(read_feature(self.runs(), name, self.info.features[name]))
-        blocks = (list(rows.take(episode.length)) for episode in self.episodes)
-        return (own[0] if len(own) == 1 else np.concatenate(own) for own in blocks)
+        return (rows.take_joined(episode.length) for episode in self.episodes)
 
     @cached_property
     def task_table(self) -> pa.Table:
@@ -217,13 +220,13 @@ class Dataset:
 
     @cached_property
     def stored_stats(self) -> Stats | None:
-        """The content of stats.json, but for its spoiled entries; None if it is missing or unreadable."""
-        return self._stats and {name: one for name, one in self._stats.items() if name not in self.spoiled_stats}
+        """The content of stats.json, but for its `not_finite_stats`; None if it is missing or unreadable."""
+        return self._stats and {name: entry for name, entry in self._stats.items() if _is_finite(entry)}
 
     @cached_property
-    def spoiled_stats(self) -> list[str]:
+    def not_finite_stats(self) -> list[str]:
         """The features whose entry holds NaN or infinity, as lerobot writes them."""
-        return [name for name, one in (self._stats or {}).items() if not _is_finite(one)]
+        return [name for name, entry in (self._stats or {}).items() if not _is_finite(entry)]
 
     @cached_property
     def _stats(self) -> Stats | None:
@@ -231,7 +234,7 @@ class Dataset:
             stats = json.loads((self.root / STATS).read_if_present() or b"null")
         except ValueError:
             return None
-        return stats if isinstance(stats, dict) and all(isinstance(one, dict) for one in stats.values()) else None
+        return stats if isinstance(stats, dict) and all(isinstance(entry, dict) for entry in stats.values()) else None
 
 
 def _is_finite(entry: object) -> bool:
@@ -242,7 +245,7 @@ def _is_finite(entry: object) -> bool:
     return True
 
 
-def read_feature(runs: Sequence[tuple[Location, int, int]], name: str, feature: Feature) -> Generator[Array]:
+def read_feature(runs: RowSpans, name: str, feature: Feature) -> Generator[Array]:
     """Blocks of one numeric column. No other column is read."""
     for file, start, count in runs:
         with closing(TableReader(file, [name])) as reader:
@@ -251,7 +254,7 @@ def read_feature(runs: Sequence[tuple[Location, int, int]], name: str, feature: 
 
 
 class Rows:
-    """Hands out a stream of blocks in portions of any size."""
+    """Hands out a stream of blocks in blocks of any other size."""
 
     def __init__(self, blocks: Iterator[Array]) -> None:
         self._blocks = blocks
@@ -261,9 +264,13 @@ class Rows:
         while count:
             if not len(self._rest):
                 self._rest = next(self._blocks)
-            portion, self._rest = self._rest[:count], self._rest[count:]
-            count -= len(portion)
-            yield portion
+            block, self._rest = self._rest[:count], self._rest[count:]
+            count -= len(block)
+            yield block
+
+    def take_joined(self, count: int) -> Array:
+        blocks = list(self.take(count))
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
 def list_files(root: Location) -> dict[str, Entry]:
@@ -286,10 +293,9 @@ def read_declared(root: Location) -> dict[str, Any]:
             "one from raw recordings with `robodata convert`."
         )
     try:
-        declared = dict(json.loads(content))
+        return dict(json.loads(content))
     except (ValueError, TypeError) as error:
         raise RobodataError(f"{root / INFO} is not valid JSON ({error}). Restore it.") from None
-    return declared
 
 
 def _check_version(declared: dict[str, Any], root: Location) -> None:
@@ -311,14 +317,9 @@ def parse_info(declared: dict[str, Any], root: Location) -> Info:
         if unsafe := [name for name in features if "/" in name or "\\" in name or name in ("", ".", "..")]:
             raise ValueError(f"{unsafe[0]!r} cannot name a feature")
         other = {key: value for key, value in declared.items() if key not in _STANDARD_KEYS}
-        return Info(
-            parse_rate(declared["fps"]),
-            features,
-            declared.get("robot_type"),
-            float(declared.get("data_files_size_in_mb") or 100),
-            float(declared.get("video_files_size_in_mb") or 200),
-            other,
-        )
+        data_cap = float(declared.get("data_files_size_in_mb") or 100)
+        video_cap = float(declared.get("video_files_size_in_mb") or 200)
+        return Info(parse_rate(declared["fps"]), features, declared.get("robot_type"), data_cap, video_cap, other)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise RobodataError(f"{root / INFO} is not valid: {cause}. Correct it.") from None

@@ -178,9 +178,7 @@ class TableWriter:
     def write(self, block: pa.Table) -> None:
         if self._writer is None:
             schema = block.schema.with_metadata(self._metadata or {})
-            self._writer = pq.ParquetWriter(
-                self._path, schema, compression="snappy", use_dictionary=False, write_page_checksum=True
-            )
+            self._writer = pq.ParquetWriter(self._path, schema, use_dictionary=False, write_page_checksum=True)
         schema = self._writer.schema
         self._pending.append(block if block.schema.equals(schema) else block.select(schema.names).cast(schema))
         self._pending_bytes += block.nbytes

@@ -1,10 +1,11 @@
 """Reads a LeRobot v2.0 or v2.1 dataset, which has a table and a video for each episode."""
 
+import itertools
 import json
 import math
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -23,7 +24,7 @@ from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import SourceTask, allowance
+from robodata_pipelines.workers.tasks import SourceTask, extra_seconds
 
 EPISODE_LINES, TASK_LINES, EPISODE_STATS = (f"meta/{name}.jsonl" for name in ("episodes", "tasks", "episodes_stats"))
 MODALITY = "meta/modality.json"
@@ -38,7 +39,7 @@ def is_v2(root: Location) -> bool:
 
 
 @dataclass(frozen=True)
-class Footage:
+class VideoScan:
     """What one episode's video holds. Videos with the same `header` can be joined, unless it is empty."""
 
     frames: int = 0
@@ -49,7 +50,7 @@ class Footage:
 
 
 @dataclass(frozen=True)
-class FootageTask(SourceTask[Footage]):
+class VideoScanTask(SourceTask[VideoScan]):
     """Counts a video's frames. `subject` is its path in the dataset."""
 
     file: Location
@@ -63,22 +64,22 @@ class FootageTask(SourceTask[Footage]):
 
     @property
     def seconds(self) -> float:
-        return allowance(self.bytes, self.file)
+        return extra_seconds(self.bytes, self.file)
 
-    def run(self) -> Footage:
+    def run(self) -> VideoScan:
         try:
             with VideoReader(self.file, self.fps) as video:
                 if video.is_cut_short():
-                    return Footage(problem="is cut short")
+                    return VideoScan(problem="is cut short")
                 size, times, header = video.size, video.frame_times(), video.joining_header()
         except StorageError:
             raise
         except RobodataError:
-            return Footage(problem="cannot be decoded")
+            return VideoScan(problem="cannot be decoded")
         if not (np.abs(times - times[0] - np.arange(len(times)) / float(self.fps)) <= TOLERANCE_SECONDS).all():
-            return Footage(problem=f"does not run at a steady {float(self.fps):g} fps")
+            return VideoScan(problem=f"does not run at a steady {float(self.fps):g} fps")
         is_whole = abs(times[0]) <= TOLERANCE_SECONDS and header
-        return Footage(len(times), float(times[0]), size, fingerprint(header, size) if is_whole else "")
+        return VideoScan(len(times), float(times[0]), size, fingerprint(header, size) if is_whole else "")
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class _Clock:
     seconds: float
     is_steady: bool
 
-    def first_frame(self, video: Footage, rows: int, fps: float) -> int | None:
+    def first_frame(self, video: VideoScan, rows: int, fps: float) -> int | None:
         """Where a video has more frames than rows, lerobot goes by the timestamps. None if they cannot say."""
         surplus, late = video.frames - rows, (self.seconds - video.start) * fps
         if surplus <= 0 or not math.isfinite(late):
@@ -102,41 +103,46 @@ class _Clock:
 class V2Dataset(RepairedDataset):
     """It follows episodes.jsonl, and counts the rows itself. `examine` then compares them with the videos."""
 
-    def __init__(self, root: Location) -> None:
+    def __init__(self, root: Location, only: Collection[int] | None = None) -> None:
+        """With `only`, it opens just the episodes with those numbers."""
         self.root, self.declared, self.files = root, read_declared(root), list_files(root)
         self.faults, self.has_wrong_times, self.absent_videos = [], True, set()
-        self.problems = {}
-        self.footage: dict[str, Footage] = {}
+        self.problems, self.episode_files, self.is_partial = {}, [], only is not None
+        self.scans: dict[str, VideoScan] = {}
         is_newer = EPISODE_STATS in self.files or self.declared.get("codebase_version") == "v2.1"
         self.version = "v2.1" if is_newer else "v2.0"
         self._clocks: dict[str, _Clock] = {}
         """By table."""
-        self.episode_files = []
         self._by_number = {}
         for path in sorted(self.files, reverse=True):
             if numbered := _NUMBERED.search(path):
                 camera = posixpath.basename(posixpath.dirname(path)) if numbered[2] == "mp4" else ""
                 self._by_number[camera, int(numbered[1])] = path
-        lines = sorted(self._lines(EPISODE_LINES, "episode_index"), key=lambda line: line["episode_index"])
+        lines = self._lines(EPISODE_LINES, "episode_index")
         self.numbers = [line["episode_index"] for line in lines]
         if len(set(self.numbers)) < len(lines) or not lines:
             raise self._unfinished(f"{EPISODE_LINES} lists {'an episode twice' if lines else 'no episode'}")
-        self.task_texts = {
-            line["task_index"]: str(line.get("task", ""))
-            for line in sorted(self._lines(TASK_LINES, "task_index"), key=lambda line: line["task_index"])
-        }
-        self.listed_tasks = [line.get("tasks") or [] for line in lines]
-        self._follows_template = {
-            camera
-            for camera in {camera for camera, _ in self._by_number} | {*parse_info(self.declared, root).videos}
-            if any(self._by_template(camera, number) for number in self.numbers)
-        }
+        task_lines = self._lines(TASK_LINES, "task_index")
+        self.task_texts = {line["task_index"]: str(line.get("task", "")) for line in task_lines}
+        cameras = {camera for camera, _ in self._by_number} | {*parse_info(self.declared, root).videos}
+        self._follows_template = {name for name in cameras if any(self._by_template(name, n) for n in self.numbers)}
         self._declare()
+        if only is not None:
+            lines = self._select(lines, set(only))
+        self.listed_tasks = [line.get("tasks") or [] for line in lines]
         self._tasks: list[Array] = []
         self.episodes = [self._episode(position, line) for position, line in enumerate(lines)]
         self.row_starts = [0] * len(lines)
-        self.episode_table = _notes(lines)
+        self.episode_table = _extra_columns(lines)
         self._settle_features()
+
+    def _select(self, lines: list[dict[str, Any]], numbers: set[int]) -> list[dict[str, Any]]:
+        if (absent := numbers.difference(self.numbers)) or not numbers:
+            raise self._unfinished(f"{EPISODE_LINES} lacks episode {min(absent)}" if absent else "it has no episodes")
+        firsts = itertools.accumulate((line.get("length") or 0 for line in lines), initial=0)
+        self.first_frames = [first for number, first in zip(self.numbers, firsts, strict=False) if number in numbers]
+        self.numbers = sorted(numbers)
+        return [line for line in lines if line["episode_index"] in numbers]
 
     def name_of(self, position: int) -> str:
         """Its numbers are in its files' names, and may have gaps."""
@@ -145,16 +151,17 @@ class V2Dataset(RepairedDataset):
     def _unfinished(self, reason: str) -> RobodataError:
         return RobodataError(str(super()._unfinished(reason)).replace("LeRobot v3.0", "LeRobot v2", 1))
 
-    def _lines(self, path: str, key: str) -> Iterator[dict[str, Any]]:
+    def _lines(self, path: str, key: str) -> list[dict[str, Any]]:
+        lines = []
         for number, text in enumerate(((self.root / path).read_if_present() or b"").splitlines(), 1):
             try:
                 if text.strip():
                     line = json.loads(text)
-                    yield line | {key: int(line[key])}
+                    lines.append(line | {key: int(line[key])})
             except (ValueError, KeyError, TypeError, RecursionError):
-                raise self._unfinished(
-                    f"line {number} of {path} is no JSON object with a number as its {key}"
-                ) from None
+                fault = f"line {number} of {path} is no JSON object with a number as its {key}"
+                raise self._unfinished(fault) from None
+        return sorted(lines, key=lambda line: line[key])
 
     def _declare(self) -> None:
         info, features = parse_info(self.declared, self.root), {}
@@ -163,9 +170,7 @@ class V2Dataset(RepairedDataset):
             if feature.dtype == "video" and not any(self._path(name, number) for number in self.numbers):
                 self.faults.append(f"{INFO} declares the camera '{name}', which has no videos and is left out")
             else:
-                features[name] = replace(
-                    feature, info=(feature.other.get("video_info") or {}) | feature.info, other=other
-                )
+                features[name] = replace(feature, info=feature.video_info, other=other)
         self.info = replace(info, features=features)
 
     def _path(self, camera: str, number: int) -> str:
@@ -188,9 +193,8 @@ class V2Dataset(RepairedDataset):
         table, videos = self._path("", number), {camera: self._path(camera, number) for camera in self.info.videos}
         tasks: Array = np.zeros(1, np.int64)
         try:
-            if absent := [f"its video of '{camera}'" for camera in videos if not videos[camera]] + ["its table"] * (
-                not table
-            ):
+            files = {f"its video of '{camera}'": path for camera, path in videos.items()} | {"its table": table}
+            if absent := [name for name, path in files.items() if not path]:
                 raise RobodataError(f"{absent[0]} is missing. Restore it, or `exclude` the episode")
             tasks = self._task_indices(table, line)
         except StorageError:
@@ -201,9 +205,8 @@ class V2Dataset(RepairedDataset):
         if position not in self.problems and len(tasks) != line.get("length", len(tasks)):
             self.faults.append(f"{EPISODE_LINES} gives episode {number} {line['length']} rows, but it has {len(tasks)}")
         stop = len(tasks) / float(self.info.fps)
-        return StoredEpisode(
-            position, len(tasks), table, {name: VideoSpan(path, 0, stop) for name, path in videos.items()}
-        )
+        spans = {camera: VideoSpan(path, 0, stop) for camera, path in videos.items()}
+        return StoredEpisode(position, number, len(tasks), table, spans)
 
     def _task_indices(self, table: str, line: dict[str, Any]) -> Array:
         """One for each row."""
@@ -212,20 +215,23 @@ class V2Dataset(RepairedDataset):
         if not rows:
             raise RobodataError("it has no rows. `exclude` it")
         wanted = [name for name in ("task_index", "frame_index", "timestamp") if name in names]
-        found, fps = read_table(self.root / table, wanted), float(self.info.fps)
-        counted = to_numpy(found["frame_index"], (), "frame_index") if "frame_index" in names else np.arange(rows)
+        columns, fps = read_table(self.root / table, wanted), float(self.info.fps)
+        counted = to_numpy(columns["frame_index"], (), "frame_index") if "frame_index" in names else np.arange(rows)
         if (np.diff(counted) != 1).any():
             raise RobodataError("its frame_index has gaps, so its rows and frames cannot be paired. `exclude` it")
-        times = to_numpy(found["timestamp"], (), "timestamp").astype(float) if "timestamp" in names else counted / fps
+        times = counted / fps
+        if "timestamp" in names:
+            times = to_numpy(columns["timestamp"], (), "timestamp").astype(float)
         is_steady = bool((np.abs((times - times[0]) * fps - np.arange(rows)) < 1).all())
         self._clocks[table] = _Clock(int(counted[0]), float(times[0]), is_steady)
         if "task_index" in names:
-            indices = to_numpy(found["task_index"], (), "task_index")
+            indices = to_numpy(columns["task_index"], (), "task_index")
             if unknown := sorted({*indices.tolist()} - {*self.task_texts}):
                 raise RobodataError(f"{TASK_LINES} has no text for its task_index {unknown[0]}. Add it")
             return indices
         text = str((line.get("tasks") or [self.root.name])[0])
-        index = next((index for index, one in self.task_texts.items() if one == text), max([-1, *self.task_texts]) + 1)
+        matching = (index for index, task in self.task_texts.items() if task == text)
+        index = next(matching, max([-1, *self.task_texts]) + 1)
         self.task_texts[index] = text
         return np.full(rows, index)
 
@@ -233,43 +239,42 @@ class V2Dataset(RepairedDataset):
         """From the first episode that can be used."""
         for episode in self.episodes:
             if episode.index not in self.problems:
-                self.examine({task.path: task.run() for task in self.footage_tasks([episode])})
+                self.examine({task.path: task.run() for task in self.scan_tasks([episode])})
             if episode.index not in self.problems:
                 self.first_usable = episode.index
-                self._mend_features(episode.data_file)
+                self._repair_features(episode.data_file)
                 self.info = replace(self.info, features=self.info.features | BOOKKEEPING)
                 return
         raise RobodataError(f"{self.root} has no usable episode. Of episode {self.numbers[0]}, {self.problems[0]}.")
 
-    def footage_tasks(self, episodes: list[StoredEpisode] | None = None) -> list[FootageTask]:
-        sound = (episode for episode in episodes or self.episodes if episode.index not in self.problems)
-        paths = (span.file for episode in sound for span in episode.videos.values())
-        return [FootageTask(self.root / path, path, self.info.fps, self.files[path].size) for path in paths]
+    def scan_tasks(self, episodes: list[StoredEpisode] | None = None) -> list[VideoScanTask]:
+        usable = (episode for episode in episodes or self.episodes if episode.index not in self.problems)
+        paths = (span.file for episode in usable for span in episode.videos.values())
+        return [VideoScanTask(self.root / path, path, self.info.fps, self.files[path].size) for path in paths]
 
-    def examine(self, footage: Mapping[str, Footage]) -> None:
+    def examine(self, scans: Mapping[str, VideoScan]) -> None:
         """Sets aside the episodes that these videos, by their paths, do not fit."""
-        self.footage |= footage
+        self.scans |= scans
         sizes: dict[str, tuple[int, ...]] = {}
         for episode in (episode for episode in self.episodes if episode.index not in self.problems):
             for camera, span in episode.videos.items():
-                if (found := self.footage.get(span.file)) is None:
+                if (scan := self.scans.get(span.file)) is None:
                     continue
-                problem, fps = found.problem, float(self.info.fps)
-                first = self._clocks[episode.data_file].first_frame(found, episode.length, fps)
-                if not problem and found.frames < episode.length:
-                    problem = f"has {found.frames} frames for {episode.length} rows"
+                problem, fps = scan.problem, float(self.info.fps)
+                first = self._clocks[episode.data_file].first_frame(scan, episode.length, fps)
+                counts = f"has {scan.frames} frames for {episode.length} rows"
+                if not problem and scan.frames < episode.length:
+                    problem = counts
                 elif not problem and first is None:
-                    problem = f"has {found.frames} frames for {episode.length} rows, whose times do not say which"
-                elif not problem and sizes.setdefault(camera, found.size) != found.size:
-                    problem = f"has pictures of {found.size}, and the others of {sizes[camera]}"
+                    problem = f"{counts}, whose times do not say which"
+                elif not problem and sizes.setdefault(camera, scan.size) != scan.size:
+                    problem = f"has pictures of {scan.size}, and the others of {sizes[camera]}"
                 if problem:
                     self.problems[episode.index] = f"{span.file} {problem}. Restore it, or `exclude` the episode"
-                elif found.frames > episode.length + 1:
-                    text = (
-                        f"{span.file} has {found.frames} frames for {episode.length} rows, which start at frame {first}"
-                    )
+                elif scan.frames > episode.length + 1:
+                    text = f"{span.file} {counts}, which start at frame {first}"
                     self.faults += [text] * (text not in self.faults)
-                start = found.start + (first or 0) / fps
+                start = scan.start + (first or 0) / fps
                 episode.videos[camera] = VideoSpan(span.file, start, start + episode.length / fps)
 
     def by_episode(self, name: str) -> Iterator[Array]:
@@ -285,11 +290,12 @@ def open_any(root: Location) -> RepairedDataset:
     return V2Dataset(root) if is_v2(root) else RepairedDataset(root)
 
 
-def _notes(lines: list[dict[str, Any]]) -> pa.Table:
+def _extra_columns(lines: list[dict[str, Any]]) -> pa.Table:
     """What its writer added to episodes.jsonl, as far as it makes columns of single values."""
     columns = {"episode_index": pa.array(range(len(lines)), pa.int64())}
     for key in dict.fromkeys(key for line in lines for key in line if key not in columns):
         values = [line.get(key) for line in lines]
         with suppress(pa.ArrowException, OverflowError):
-            columns |= {key: pa.array(values)} if not any(isinstance(one, dict | list) for one in values) else {}
+            if not any(isinstance(value, dict | list) for value in values):
+                columns[key] = pa.array(values)
     return pa.table(columns)

@@ -78,9 +78,8 @@ class VideoReader:
     @property
     def size(self) -> tuple[int, ...]:
         """Height and width, as a player shows them."""
-        return (self.stream.codec_context.height, self.stream.codec_context.width)[
-            :: -1 if self.display.is_on_its_side else 1
-        ]
+        codec = self.stream.codec_context
+        return (codec.width, codec.height) if self.display.is_on_its_side else (codec.height, codec.width)
 
     def is_cut_short(self) -> bool:
         """An mp4 is a row of boxes that each start with their size. FFmpeg opens one that lacks the end of the last."""
@@ -152,7 +151,7 @@ class VideoReader:
         elif abs((start - origin) * self._fps - first) > 0.25:
             repairs.append(f"the span starts between frames, at {start:.4f} s, and was moved back to the frame before")
         counts = (self.stream.frames, round((self.stream.duration or 0) * self._tick * self._fps))
-        total = min((one for one in counts if one), default=last + 1)
+        total = min(filter(None, counts), default=last + 1)
         if last >= total or first < 0:
             repairs.append(f"it has {total} frames, and the span {start:.3f}-{stop:.3f} s was clamped to them")
             first, last = min(max(first, 0), total - 1), max(min(last, total - 1), 0)
@@ -204,9 +203,8 @@ class VideoReader:
         with self._readable():
             self._seek(time)
             first = round(time * self._fps)
-            yield from itertools.islice(
-                itertools.dropwhile(lambda one: self.number(one) < first, self._packets()), count
-            )
+            packets = itertools.dropwhile(lambda packet: self.number(packet) < first, self._packets())
+            yield from itertools.islice(packets, count)
 
     def is_on_the_grid(self, packet: Any) -> bool:
         return bool(abs(packet.pts * self._tick - self.number(packet) / self._fps) < 1e-4 and not packet.is_discard)
@@ -216,7 +214,7 @@ class VideoReader:
         if len(self._container.streams) > 1 or self.stream.frames <= sum(length for _, length in spans):
             return False
         with self._readable():
-            times, is_key = np.array([(one.pts * self._tick, one.is_keyframe) for one in self._packets()]).T
+            times, is_key = np.array([(packet.pts * self._tick, packet.is_keyframe) for packet in self._packets()]).T
         in_order = np.allclose(times, np.arange(len(times)) / self._fps, rtol=0, atol=1e-4)
         firsts = [(round(start * self._fps), start, length) for start, length in spans]
         return in_order and all(
@@ -230,7 +228,7 @@ class VideoReader:
             self._seek(0)
             packets = list(itertools.islice(self._packets(), 16))
         first, codec = packets[0], self.stream.codec_context
-        if len(self._container.streams) > 1 or not first.is_keyframe or any(one.is_discard for one in packets):
+        if len(self._container.streams) > 1 or not first.is_keyframe or any(packet.is_discard for packet in packets):
             return ""
         return f"{codec.name} {bytes(codec.extradata or b'').hex()} {self.display.tags} {self.delay(first)}"
 

@@ -198,9 +198,8 @@ def cut(path: Path, video: VideoReader, start: float, length: int, fps: Fraction
     with _open_mp4(path, fps) as output:
         stream = output.add_stream_from_template(video.stream, opaque=True)
         for packet in video.packets_from(start, length):
-            if not video.is_on_the_grid(packet) or not (
-                numbers or (packet.is_keyframe and video.number(packet) == first)
-            ):
+            is_start = packet.is_keyframe and video.number(packet) == first
+            if not video.is_on_the_grid(packet) or not (numbers or is_start):
                 return False
             numbers.append(video.number(packet) - first)
             delay = video.delay(packet) if len(numbers) == 1 else delay

@@ -1,1 +1,1 @@
-"""The one loop that every output goes through: reuse, order, make, pack, publish."""
+"""Builds every output: compare the source with what is published, check the changes, make the parts, and commit."""

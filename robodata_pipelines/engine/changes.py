@@ -1,54 +1,159 @@
-"""Tells the user how a build differs from the last: in its settings, and in the episodes that it replaces."""
+"""What a build does to one episode, and why. Guards, remarks, results and the commit all read a list of these."""
 
-import json
-import textwrap
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
 
-from robodata_pipelines.engine.order import EpisodeOrder
-from robodata_pipelines.manifest.records import COPIED, EpisodeRecord, ManifestRoot
-from robodata_pipelines.remarks import Remark, notice, warning
-from robodata_pipelines.settings.options import DatasetSettings
-
-_WITHOUT_EFFECT = {"keep_versions", "strict"}
+from robodata_pipelines.engine.source import ListedEpisode
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.records import COPIED, EpisodeRecord, Part
+from robodata_pipelines.settings.decisions import Decision
 
 
-def differing_settings(before: DatasetSettings, now: DatasetSettings, with_crop: bool) -> dict[str, tuple[str, str]]:
-    """By key: its two values as short texts, each empty where it is not set."""
-    old, new = (_values(one, _WITHOUT_EFFECT | (set() if with_crop else {"crop"})) for one in (before, now))
+class Kind(StrEnum):
+    """The six things that can happen to an episode."""
 
-    def shown(values: dict[str, Any], key: str) -> str:
-        return textwrap.shorten(json.dumps(values[key], ensure_ascii=False), 100) if key in values else ""
-
-    return {key: (shown(old, key), shown(new, key)) for key in sorted(old | new) if old.get(key) != new.get(key)}
-
-
-def changed_settings(previous: ManifestRoot | None, settings: DatasetSettings, with_crop: bool) -> Iterator[Remark]:
-    """One that is gone gets a warning, since a forgotten `--config` looks just so."""
-    for key, (was, now) in differing_settings(previous.made_with, settings, with_crop).items() if previous else ():
-        text = f"`{key}` was {was or 'not set'} in the last build, and is now {now or 'not set'}."
-        yield notice("settings_changed", text) if now else warning("settings_changed", text)
+    ADD = "add"
+    REPLACE = "replace"
+    RENAME = "rename"
+    KEEP = "keep"
+    ARCHIVE = "archive"
+    REMOVE = "remove"
 
 
-def _values(settings: DatasetSettings, ignored: set[str]) -> dict[str, Any]:
-    values = settings.model_dump(mode="json", exclude_defaults=True, exclude=ignored, by_alias=True)
-    for folder, own in settings._folders.items():
-        values |= {f"{key}` in `{folder}": one for key, one in _values(own, ignored).items() if one != values.get(key)}
-    return values
+class Reason(StrEnum):
+    """Why. The value is what users read, and `{}` stands for the episode's old name."""
+
+    UNCHANGED = "Nothing has changed."
+    NEW = "It is new."
+    RENAMED = "It was called {}."
+    SOURCE_CHANGED = "Its source has changed."
+    CORRECTED = "An earlier build stored it wrongly."
+    SETTINGS = "The settings or the features have changed."
+    TASK = "Its task has changed."
+    FORCED = "`force` makes it again."
+    DAMAGED = "Its published files are damaged or missing."
+    ARCHIVED = "Its recording is gone, and `keep_missing` keeps it."
+    GONE = "Its source is gone."
+    EXCLUDED = "The settings leave it out."
+    DROPPED = "A review drops it."
+    OTHER_SIDE = "It is on the other side of the holdout now."
+    CUT_ANEW = "Its recording is now cut into other episodes."
+    CANNOT_STAY = "Its source cannot be read, and the published copy is damaged or does not fit the settings."
 
 
-def replaced(order: EpisodeOrder, made: Mapping[str, EpisodeRecord]) -> Iterator[Remark]:
-    for seat in order.seats:
-        if not (seat.old and seat.episode and (new := made.get(seat.episode.source))) or new is seat.old:
-            continue
-        if new.lineage.trimmed != seat.old.lineage.trimmed and new.signature == seat.old.signature:
-            continue
-        old = {(part.recipe, part.digest) for part in seat.old.parts.values()}
-        recipes = {recipe for recipe, _ in old} - {COPIED}
-        if any(part.recipe in recipes and (part.recipe, part.digest) not in old for part in new.parts.values()):
-            if new.signature == seat.old.signature and not seat.old.reading:
-                yield warning(
-                    "corrected", "An earlier build stored it wrongly. It now matches its source.", [new.source]
-                )
-            else:
-                yield notice("replaced", "The source has changed, so the published episode is replaced.", [new.source])
+@dataclass(frozen=True)
+class Change:
+    """A change as results list it. `episode` is the index, or for `remove` the one that it had."""
+
+    change: str
+    source: str
+    episode: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Move:
+    """An episode whose index changed. `new` is None if it was removed."""
+
+    source: str
+    old: int
+    new: int | None
+
+
+@dataclass(slots=True, eq=False)
+class EpisodeChange:
+    """An episode that is published, that is ready in the source, or both."""
+
+    listed: ListedEpisode | None
+    old: IndexEntry | None = None
+    old_index: int = -1
+    kind: Kind = Kind.KEEP
+    reason: Reason = Reason.UNCHANGED
+    kept: IndexEntry | None = None
+    """As it is to be published, if that is not from its source."""
+    is_retake: bool = False
+    """Whether the source's episode has only the name in common with the published one."""
+    decision: Decision | None = None
+    """The review's, where the source could not apply it."""
+    lost_chunks: tuple[str, ...] = ()
+    """The keys for whose sake the source's episode is not taken."""
+
+    @property
+    def source(self) -> str:
+        episode = self.listed or self.kept or self.old
+        assert episode
+        return episode.source
+
+    @property
+    def name(self) -> str:
+        """As users know it: by its recording, if it has one."""
+        entry = self.kept or self.old
+        return entry.name if entry and not self.listed else (self.listed and self.listed.original) or self.source
+
+    def classify(self, replaced: Reason | None) -> None:
+        """For a published episode that stays. `replaced` says why trainers read something else of it, if they do."""
+        assert self.old
+        if self.kept and self.kept.missing and not self.old.missing:
+            self.kind, self.reason = Kind.ARCHIVE, Reason.ARCHIVED
+        elif replaced:
+            self.kind, self.reason = Kind.REPLACE, replaced
+        elif self.source != self.old.source and self.name != self.old.name:
+            self.kind, self.reason = Kind.RENAME, Reason.RENAMED
+        else:
+            self.kind, self.reason = Kind.KEEP, Reason.UNCHANGED
+
+
+def with_indices(changes: Iterable[EpisodeChange]) -> Iterator[tuple[EpisodeChange, int | None]]:
+    """Each with its index in the next version."""
+    count = 0
+    for change in changes:
+        yield change, None if change.kind is Kind.REMOVE else count
+        count += change.kind is not Kind.REMOVE
+
+
+def reported(changes: Iterable[EpisodeChange]) -> list[Change]:
+    """All but those that are simply kept."""
+    return [
+        Change(
+            change.kind.value,
+            change.name,
+            change.old_index if index is None else index,
+            change.reason.format(change.old and change.old.name),
+        )
+        for change, index in with_indices(changes)
+        if change.kind is not Kind.KEEP
+    ]
+
+
+def moves(changes: Iterable[EpisodeChange]) -> list[Move]:
+    moved = ((change, index) for change, index in with_indices(changes) if change.old and index != change.old_index)
+    return sorted((Move(change.source, change.old_index, index) for change, index in moved), key=lambda move: move.old)
+
+
+def why_replaced(old: EpisodeRecord, new: EpisodeRecord, others_changed: bool) -> Reason | None:
+    """None if trainers read the same of both.
+
+    Another writer's video is known only by its file. If `others_changed`, that explains why the file has.
+    """
+
+    def is_same(before: Part | None, part: Part) -> bool:
+        if before is None:
+            return False
+        if before.recipe == part.recipe == COPIED and not (before.digest and part.digest):
+            return before.id == part.id or (others_changed and old.length == new.length)
+        return before.id == part.id or (before.recipe, before.digest) == (part.recipe, part.digest)
+
+    differing = [part for name, part in new.parts.items() if not is_same(old.parts.get(name), part)]
+    if not differing and old.parts.keys() == new.parts.keys():
+        if old.own_columns != new.own_columns:
+            return Reason.SOURCE_CHANGED
+        return Reason.TASK if old.tasks != new.tasks else None
+    is_untouched = old.signature == new.signature
+    recipes = {part.recipe for part in old.parts.values()}
+    made = {(part.recipe, part.digest or part.id) for part in old.parts.values()}
+    if (is_untouched and old.lineage.trimmed != new.lineage.trimmed) or all(
+        part.recipe not in recipes or (part.recipe, part.digest or part.id) in made for part in differing
+    ):
+        return Reason.SETTINGS
+    return Reason.CORRECTED if is_untouched and old.may_be_misread else Reason.SOURCE_CHANGED

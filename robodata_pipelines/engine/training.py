@@ -10,8 +10,12 @@ from robodata_pipelines.remarks import Remark, about, warning
 
 def _cameras(features: Mapping[str, Feature]) -> dict[str, Feature]:
     """None, unless the dataset also has the action and the state that ACT needs."""
-    pictures = {name: one for name, one in features.items() if one.is_picture and {ACTION, STATE} <= {*features}}
-    return {name: one for name, one in pictures.items() if not one.is_depth and name.startswith("observation.")}
+    pictures = {
+        name: feature for name, feature in features.items() if feature.is_picture and {ACTION, STATE} <= {*features}
+    }
+    return {
+        name: feature for name, feature in pictures.items() if not feature.is_depth and name.startswith("observation.")
+    }
 
 
 def obstacles(features: Mapping[str, Feature]) -> list[Remark]:
@@ -40,11 +44,11 @@ def train_command(features: Mapping[str, Feature], repo: str, root: str) -> str 
     words = ["lerobot-train", f"--dataset.repo_id={repo}", f"--dataset.root={root}"]
     words += ["--policy.type=act", "--policy.push_to_hub=false"]
     others = (
-        one
-        for name, one in features.items()
-        if name not in cameras and (one.is_picture or name.startswith("observation."))
+        feature
+        for name, feature in features.items()
+        if name not in cameras and (feature.is_picture or name.startswith("observation."))
     )
-    if not all(one.dtype.startswith("float") and len(one.shape) == 1 for one in others):
+    if not all(feature.dtype.startswith("float") and len(feature.shape) == 1 for feature in others):
         inputs = {STATE: {"type": "STATE", "shape": features[STATE].shape}}
         for name, camera in cameras.items():
             shape = camera.shape if camera.shape[0] == 3 != camera.shape[2] else (3, *camera.shape[:2])

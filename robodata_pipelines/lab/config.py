@@ -11,7 +11,7 @@ from typing import Self
 
 from robodata_pipelines.errors import PassingError, RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.state import is_published
+from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.settings.files import folder_layers, parse
 from robodata_pipelines.settings.functions import look_in
@@ -71,9 +71,11 @@ class LabConfig:
     @cached_property
     def entries(self) -> dict[str, str]:
         """The names of the folders and recordings in the raw root, by partition key."""
-        children = self.raw.children()
-        names = sorted(name for name, one in children.items() if not is_hidden(name) and (one.is_dir or ending(name)))
-        names = [name for name in names if not any((self.raw / name).contains(one) for one in self._outputs)]
+        outputs = [self.output / kind for kind in ("lerobot", "cropped", "merged", "exported")]
+        # Where the output root lies inside the raw one, it is no dataset.
+        outputs = outputs if self.raw.contains(self.output) else []
+        names = sorted(name for name, entry in self.raw.children().items() if entry.is_dir or ending(name))
+        names = [name for name in names if not is_hidden(name) and not any(map((self.raw / name).contains, outputs))]
         stems = Counter(stem(name) for name in names)
         return {partition_key(name if stems[stem(name)] > 1 else stem(name)): name for name in names}
 
@@ -82,15 +84,6 @@ class LabConfig:
         """The keys of the datasets that are built, whether or not their recordings are still there."""
         folder = self.output / "lerobot"
         return [key for key in sorted(folder.children()) if SAFE_NAME.fullmatch(key) and is_published(folder / key)]
-
-    @cached_property
-    def _outputs(self) -> list[Location]:
-        """Where the output root lies inside the raw one, it is no dataset."""
-        return (
-            [self.output / kind for kind in ("lerobot", "cropped", "merged", "exported")]
-            if self.raw.contains(self.output)
-            else []
-        )
 
     def require_raw(self) -> None:
         if not self.raw.exists():
@@ -113,7 +106,7 @@ class LabConfig:
         return MergeEntry.of(_KEPT, section)
 
     def unused_sections(self) -> list[str]:
-        known = {one for key, name in self.entries.items() for one in (key, name, stem(name))}
+        known = {alias for key, name in self.entries.items() for alias in (key, name, stem(name))}
         return [
             f"{self._layer.where(('datasets', name))}: there is no dataset '{name}'. {suggest(name, self.entries)}"
             for name in self.settings.datasets
@@ -122,12 +115,9 @@ class LabConfig:
 
     def layers(self, name: str, key: str = "") -> list[Layer]:
         """From robodata.yaml, for the dataset with this file or folder name."""
-        own = [one for one in dict.fromkeys((stem(name), name, key)) if one in self.settings.datasets]
-        return [
-            _KEPT,
-            self._layer.section("defaults", is_default=True),
-            *(self._layer.section("datasets", one) for one in own),
-        ]
+        defaults = self._layer.section("defaults", is_default=True)
+        aliases = [alias for alias in dict.fromkeys((stem(name), name, key)) if alias in self.settings.datasets]
+        return [_KEPT, defaults, *(self._layer.section("datasets", alias) for alias in aliases)]
 
     def dataset(self, key: str) -> LabDataset:
         """A dataset whose raw folder is gone still has outputs, and so is not an error here."""

@@ -14,7 +14,7 @@ from robodata_pipelines.recorders.zarr_recorder import ZarrRecorder
 
 Colour = tuple[int, int, int]
 _HEIGHT, _WIDTH, _TABLE, _LINK, _HAND = 480, 640, 380, 215, 62
-_BAD_TAKE = 2
+_BAD_EPISODE = 2
 _SHOULDER = np.array([110.0, 300.0])
 _BLOCKS: tuple[Colour, ...] = ((226, 68, 59), (52, 131, 235), (245, 176, 37), (150, 88, 214))
 _NAMES = "{names: [shoulder, elbow, wrist, gripper]}"
@@ -22,7 +22,7 @@ _STEEL, _ORANGE, _DARK = (226, 229, 235), (244, 128, 36), (52, 57, 70)
 
 
 @dataclass(frozen=True)
-class _Moment:
+class _Scene:
     """The drawn scene at one step."""
 
     joints: Array
@@ -44,12 +44,12 @@ DEMO_MERGE = """\
 def _record_aloha(folder: Path, rng: np.random.Generator, numbers: range, idle_steps: int = 0) -> None:
     with Hdf5Recorder(folder, fps=30, task="Put the block on the green pad.") as recorder:
         for number in numbers:
-            moments = _take(rng, _BLOCKS[number % 4], 90 + 8 * (number % 4))
-            before = now = next(moments)
-            for step, after in enumerate(itertools.chain([now] * idle_steps, moments)):
-                images = {"front": _shrunk(now.picture, (320, 240)), "wrist": _around(now.picture, now.tip)}
-                # In one take, the elbow's encoder glitches for a step.
-                measured = now.joints + np.array([0, 1.3, 0, 0], np.float32) * (number == _BAD_TAKE and step == 61)
+            scenes = _episode(rng, _BLOCKS[number % 4], 90 + 8 * (number % 4))
+            before = now = next(scenes)
+            for step, after in enumerate(itertools.chain([now] * idle_steps, scenes)):
+                images = {"front": _shrunk(now.picture, (320, 240)), "wrist": _wrist_view(now.picture, now.tip)}
+                # In one episode, the elbow's encoder glitches for a step.
+                measured = now.joints + np.array([0, 1.3, 0, 0], np.float32) * (number == _BAD_EPISODE and step == 61)
                 observations = {"qpos": measured, "qvel": (now.joints - before.joints) * 30, "images": images}
                 recorder.add_step({"observations": observations, "action": after.joints})
                 before, now = now, after
@@ -64,9 +64,9 @@ def record_demo(raw: Path) -> None:
     _record_aloha(raw.parent / "partner_pick_place", np.random.default_rng(8), range(2), idle_steps=30)
     with ZarrRecorder(raw / "move_block" / "buffer.zarr", fps=10, task="Move the block to the pad.") as buffer:
         for number in range(6):
-            moments = _take(rng, _BLOCKS[number % 4], 45 + 3 * number)
-            now = next(moments)
-            for after in moments:
+            scenes = _episode(rng, _BLOCKS[number % 4], 45 + 3 * number)
+            now = next(scenes)
+            for after in scenes:
                 state = np.concatenate([now.tip, now.block]).astype(np.float32)
                 buffer.add_step({"img": _shrunk(now.picture, (256, 192)), "state": state, "action": after.joints})
                 now = after
@@ -74,16 +74,12 @@ def record_demo(raw: Path) -> None:
     (raw / "move_block/dataset.yaml").write_text(f"features:\n  action: {_NAMES}\n", "utf-8")
 
 
-def _take(rng: np.random.Generator, colour: Colour, steps: int) -> Iterator[_Moment]:
+def _episode(rng: np.random.Generator, colour: Colour, steps: int) -> Iterator[_Scene]:
     start, goal, low = rng.uniform(255, 320), rng.uniform(420, 480), _TABLE - 20
     high = rng.uniform(215, 250)
     # Each row: the fingertips' x and y, and the gripper's opening.
-    path = np.array(
-        [
-            *([rng.uniform(300, 400), 190, 1], [start, high, 1], [start, low, 1], [start, low, 0], [start, high, 0]),
-            *([goal, high, 0], [goal, low, 0], [goal, low, 1], [goal - 25, high - 20, 1]),
-        ]
-    )
+    pick = [[rng.uniform(300, 400), 190, 1], [start, high, 1], [start, low, 1], [start, low, 0], [start, high, 0]]
+    path = np.array([*pick, [goal, high, 0], [goal, low, 0], [goal, low, 1], [goal - 25, high - 20, 1]])
     backdrop, block = _backdrop(goal), np.array([start, low])
     for time in np.linspace(0, len(path) - 1, steps + 1):
         leg = min(int(time), len(path) - 2)
@@ -97,7 +93,7 @@ def _take(rng: np.random.Generator, colour: Colour, steps: int) -> Iterator[_Mom
         joints = np.array([shoulder, 2 * bend, np.pi / 2 - shoulder - 2 * bend, opening], np.float32)
         picture = _draw(backdrop.copy(), shoulder, tip, opening, block, colour)
         noise = rng.integers(0, 3, picture.shape, np.uint8)
-        yield _Moment(joints, tip, block, cv2.add(picture, noise))
+        yield _Scene(joints, tip, block, cv2.add(picture, noise))
 
 
 def _backdrop(goal: float) -> Array:
@@ -121,10 +117,9 @@ def _draw(picture: Array, shoulder: float, tip: Array, opening: float, block: Ar
     elbow, wrist = _SHOULDER + _LINK * np.array([np.cos(shoulder), np.sin(shoulder)]), tip - (0, _HAND)
     x, y = int(block[0]), int(block[1])
     cv2.rectangle(picture, (x - 20, y - 20), (x + 20, y + 20), colour, -1)
-    cv2.rectangle(picture, (x - 20, y - 20), (x + 20, y - 13), [min(255, one + 35) for one in colour], -1)
-    cv2.fillConvexPoly(
-        picture, np.array([(62, _TABLE + 8), (158, _TABLE + 8), (134, 300), (86, 300)]), _DARK, cv2.LINE_AA
-    )
+    cv2.rectangle(picture, (x - 20, y - 20), (x + 20, y - 13), [min(255, level + 35) for level in colour], -1)
+    base = np.array([(62, _TABLE + 8), (158, _TABLE + 8), (134, 300), (86, 300)])
+    cv2.fillConvexPoly(picture, base, _DARK, cv2.LINE_AA)
     for start, end, width in ((_SHOULDER, elbow, 36), (elbow, wrist, 28), (wrist, wrist + (0, 26), 20)):
         bar(start, end, width + 6, _DARK)
         bar(start, end, width, _ORANGE if width > 20 else _STEEL)
@@ -142,5 +137,5 @@ def _shrunk(picture: Array, size: tuple[int, int]) -> Array:
     return cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
 
 
-def _around(picture: Array, tip: Array) -> Array:
+def _wrist_view(picture: Array, tip: Array) -> Array:
     return cv2.getRectSubPix(picture, (240, 180), (float(tip[0]), float(tip[1]) - 5))

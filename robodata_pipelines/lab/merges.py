@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from robodata_pipelines.engine.loop import RunOptions
+from robodata_pipelines.engine.output import RunOptions
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
@@ -14,8 +14,8 @@ from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output, record
 from robodata_pipelines.lab.situation import summary
 from robodata_pipelines.lab.staleness import MergeSituation, Recordings, export_marks
-from robodata_pipelines.manifest.records import BuildInputs
-from robodata_pipelines.manifest.state import is_published
+from robodata_pipelines.manifest.integrity import is_published
+from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.operations.export import build_export
 from robodata_pipelines.operations.holdout import held_out_place
 from robodata_pipelines.operations.members import Found, by_name, find_paths, open_members
@@ -47,12 +47,12 @@ class LabMerge:
 
     @property
     def datasets(self) -> list[str]:
-        return list(dict.fromkeys(key for wish in self.entry.wishes for key in self._keys(wish)))
+        return list(dict.fromkeys(key for wish in self.entry.members for key in self._keys(wish)))
 
     @cached_property
     def _found(self) -> list[Found]:
         found = []
-        for wish in self.entry.wishes:
+        for wish in self.entry.members:
             if "/" in wish.text:
                 found += find_paths(wish, self.lab.settings.storage_options, self.lab.file.parent)
             elif not (keys := self._keys(wish)):
@@ -116,25 +116,25 @@ class LabMerge:
         lab, before = self.lab.settings, self.look_around()
         members = open_members(self._found, self.entry, self.key, lab.settle_seconds if settles else 0)
 
-        def basis(remarks: Sequence[Remark]) -> BuildInputs:
+        def inputs(remarks: Sequence[Remark]) -> BuildInputs:
             """From before the work, so that whatever changes during it makes the merge stale."""
             has_side = bool(self.entry.settings.holdout) and is_published(held_out_place(self.place))
             found = BuildInputs(
                 before.members.signature, dict(before.settings), quiet=before.members.quiet, has_holdout=has_side
             )
-            return replace(found, may_grow=any(one.input.may_grow for one in members.members)).with_outcome(remarks)
+            return replace(found, may_grow=any(one.source.may_grow for one in members.members)).with_outcome(remarks)
 
-        run = RunOptions(force, lab.workers, lab.scheduler, progress, allow_removal, basis=basis)
+        run = RunOptions(force, lab.workers, lab.scheduler, progress, allow_removal, inputs=inputs)
         built = build_merge(members, self.entry.settings, self.place, run)
-        record(self.place, "merge", recorded := basis(built._remarks))
+        record(self.place, "merge", recorded := inputs(built._remarks))
         return render(built, [*self._remarks, *built._remarks]), recorded
 
     def export(self, progress: OnProgress | None, force: bool = False) -> BuildResult:
         lab, now = self.lab.settings, self.look_around()
         if not now.merged.version:
             raise RobodataError(f"{self.place} is not built yet. Materialize {MERGED} first.")
-        basis = BuildInputs(now.merged.state, export_marks(now))
-        run = RunOptions(force, lab.workers, lab.scheduler, progress, basis=lambda _: basis)
+        inputs = BuildInputs(now.merged.state, export_marks(now))
+        run = RunOptions(force, lab.workers, lab.scheduler, progress, inputs=lambda _: inputs)
         built = build_export(self.place, self.exported, self.entry.shared.only("keep_versions", "modality"), run)
-        record(self.exported, "export", basis)
+        record(self.exported, "export", inputs)
         return built

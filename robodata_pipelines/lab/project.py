@@ -14,7 +14,7 @@ import yaml
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
 from robodata_pipelines.lab.demo import DEMO_MERGE, record_demo
-from robodata_pipelines.lab.listening import REVIEW_VARIABLE, address, listen
+from robodata_pipelines.lab.ports import REVIEW_VARIABLE, address, listen
 from robodata_pipelines.settings.files import SCHEMA_FILES
 from robodata_pipelines.settings.layers import laid_over
 from robodata_pipelines.settings.schemas import pointer_line, schema_text
@@ -88,7 +88,7 @@ def serve(host: str, port: int, review_port: int | None) -> NoReturn:
 def _with_retention(file: Path) -> str:
     """Dagster keeps most ticks for good. A lab's dagster.yaml gets our limits wherever it sets none."""
     try:
-        given = yaml.safe_load(file.read_bytes()) or {}
-        return yaml.safe_dump(laid_over({"retention": yaml.safe_load(_template(file.name))["retention"]}, given))
+        settings = yaml.safe_load(file.read_bytes()) or {}
+        return yaml.safe_dump(laid_over({"retention": yaml.safe_load(_template(file.name))["retention"]}, settings))
     except (yaml.YAMLError, TypeError, AttributeError) as error:
         raise RobodataError(f"{file} cannot be read: {error}. Mend it, or delete it to get a new one.") from None

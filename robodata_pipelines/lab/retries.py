@@ -21,26 +21,31 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Sight:
+class InputState:
     """What was seen of a dataset when a run was asked for: the `input` and `quiet` of its verdict."""
 
     input: str
     quiet: str = ""
-    is_blind: bool = False
+    is_unreadable: bool = False
     """Whether the dataset could not be looked at, because its storage failed or took too long."""
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A finished run. `sight` is None if a person started it."""
+    """A finished run. `seen` is None if a person started it."""
 
     outcome: Outcome
-    sight: Sight | None
+    seen: InputState | None
     ended: float
 
 
 def held_back(
-    attempts: Sequence[Attempt], sight: Sight, now: float, max_failures: int, is_nightly: bool, is_repeat: bool = False
+    attempts: Sequence[Attempt],
+    seen: InputState,
+    now: float,
+    max_failures: int,
+    is_nightly: bool,
+    is_repeat: bool = False,
 ) -> str:
     """Why no run starts now, or an empty text. `attempts` are newest first.
 
@@ -48,30 +53,31 @@ def held_back(
     """
     last = attempts[0] if attempts else None
     is_stopped = last and last.outcome == Outcome.TERMINATED and not is_nightly
-    if is_stopped and last and last.sight and (last.sight.input == sight.input or sight.is_blind):
+    if is_stopped and last and last.seen and (last.seen.input == seen.input or seen.is_unreadable):
         return "was terminated, and waits for the nightly run, or for its recordings or settings to change"
     # A failed run by hand says nothing of the settings files, since it may have had options of its own.
-    counting = [one for one in attempts if one.sight or one.outcome == Outcome.SUCCESS]
-    failed = list(takewhile(lambda one: one.sight == sight and one.outcome != Outcome.SUCCESS, counting))
-    faults = [one.outcome == Outcome.INPUT for one in failed]
+    counting = [attempt for attempt in attempts if attempt.seen or attempt.outcome == Outcome.SUCCESS]
+    alike = takewhile(lambda attempt: attempt.seen == seen and attempt.outcome != Outcome.SUCCESS, counting)
+    faults = [attempt.outcome == Outcome.INPUT for attempt in alike]
     if faults[:1] == [True] and sum(faults) >= max_failures:
         return f"is parked after {counted(max_failures, 'failure')}, until its recordings or settings change"
-    pause = 0 if is_nightly else _after_faults(counting, sight) or _after_successes(counting, sight) * is_repeat
+    pause = 0 if is_nightly else _after_faults(counting, seen) or _after_successes(counting, seen) * is_repeat
     left = counting[0].ended + pause - now if pause else 0
     return f"is tried again in {left:.0f} s" if left > 0 else ""
 
 
-def _after_faults(attempts: Sequence[Attempt], sight: Sight) -> float:
+def _after_faults(attempts: Sequence[Attempt], seen: InputState) -> float:
     """A store that answers again is tried at once."""
 
-    def is_alike(one: Attempt) -> bool:
-        return one.outcome == Outcome.PASSING and one.sight is not None and one.sight.is_blind == sight.is_blind
+    def is_alike(attempt: Attempt) -> bool:
+        then = attempt.seen
+        return attempt.outcome == Outcome.PASSING and then is not None and then.is_unreadable == seen.is_unreadable
 
     count = len(list(takewhile(is_alike, attempts)))
     return min(FIRST_PAUSE * 2.0 ** (count - 2), LONGEST_PAUSE) if count > 1 else 0
 
 
-def _after_successes(attempts: Sequence[Attempt], sight: Sight) -> float:
+def _after_successes(attempts: Sequence[Attempt], seen: InputState) -> float:
     """A file that hangs every reader costs ever fewer runs. A slow folder has to be listed all the same."""
-    count = len(list(takewhile(lambda one: one.sight == sight and one.outcome == Outcome.SUCCESS, attempts)))
-    return 0 if not count else LONGEST_PAUSE if sight.is_blind else FIRST_PAUSE * 4.0**count
+    count = len(list(takewhile(lambda run: run.seen == seen and run.outcome == Outcome.SUCCESS, attempts)))
+    return 0 if not count else LONGEST_PAUSE if seen.is_unreadable else FIRST_PAUSE * 4.0**count

@@ -2,11 +2,11 @@
 
 import posixpath
 
+from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.lab.config import LabConfig
-from robodata_pipelines.lab.outputs import Output, read_output
+from robodata_pipelines.lab.outputs import OutputState, read_output
 from robodata_pipelines.lab.staleness import Recordings, Situation
-from robodata_pipelines.lab.upgrade import adopt_note
-from robodata_pipelines.manifest.records import load
+from robodata_pipelines.lab.upgrade import take_over_overrides
 from robodata_pipelines.recordings.discovery import Listing, discover
 from robodata_pipelines.recordings.settling import INCOMPLETE, is_quiet, quiet_part
 from robodata_pipelines.settings.decisions import REVIEW
@@ -18,17 +18,16 @@ def look_around(lab: LabConfig, key: str, thorough: bool = False) -> Situation:
     """`thorough` also looks into the outputs, which costs too much for every few seconds."""
     dataset, recordings = lab.dataset(key), None
     if key in lab.entries:
-        adopt_note(lab, dataset)
+        take_over_overrides(lab, dataset)
         recordings = summary(discover(current_root(dataset.raw)), lab.settings.settle_seconds)
     else:
         lab.require_raw()
-    note = (cache_of(dataset.lerobot) / INCOMPLETE).read_if_present() if thorough else None
     return Situation(
         settings=dataset.settings,
         recordings=recordings,
         converted=read_output(dataset.lerobot, "convert", "stats", thorough=thorough),
-        cropped=read_output(dataset.cropped, "crop", thorough=thorough) if dataset.settings.crop else Output(),
-        lacked_chunks=bool(load(note, dict[str, float])),
+        cropped=read_output(dataset.cropped, "crop", thorough=thorough) if dataset.settings.crop else OutputState(),
+        lacked_chunks=thorough and any(Cache(cache_of(dataset.lerobot)).table(INCOMPLETE, float)),
     )
 
 

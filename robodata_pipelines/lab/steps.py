@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from robodata_pipelines.engine.loop import RunOptions, build
+from robodata_pipelines.engine.output import RunOptions
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import PassingError, RobodataError
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS, marks_of
 from robodata_pipelines.lab.config import LabConfig
-from robodata_pipelines.lab.outputs import Output, read_output, record
+from robodata_pipelines.lab.outputs import OutputState, read_output, record
 from robodata_pipelines.lab.situation import summary
 from robodata_pipelines.lab.staleness import has_nothing_to_convert
-from robodata_pipelines.lab.upgrade import adopt_note
-from robodata_pipelines.manifest.manifest import DamagedManifestError
-from robodata_pipelines.manifest.records import BuildInputs
-from robodata_pipelines.manifest.state import is_published
+from robodata_pipelines.lab.upgrade import take_over_overrides
+from robodata_pipelines.manifest.integrity import is_published
+from robodata_pipelines.manifest.root import BuildInputs, DamagedManifestError
+from robodata_pipelines.operations.convert import build_convert
 from robodata_pipelines.operations.crop import build_crop
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
 from robodata_pipelines.progress import OnProgress
@@ -24,7 +24,7 @@ from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.sources.folder import FolderInput
+from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.storage.location import Location
 
 SLOW_SECONDS = 10
@@ -35,10 +35,10 @@ Overrides = Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Applied:
-    """The settings that a step ran with, and the basis that it recorded."""
+    """The settings that a step ran with, and the inputs that it recorded."""
 
     settings: DatasetSettings
-    basis: BuildInputs
+    inputs: BuildInputs
     ended: Mapping[str, Any]
     """The overrides that held until this step."""
 
@@ -49,7 +49,7 @@ class Steps:
     def __init__(self, lab: LabConfig, key: str, settles: bool, progress: OnProgress | None) -> None:
         self.lab, self.dataset, self._progress = lab, lab.dataset(key), progress
         self._settle_seconds = lab.settings.settle_seconds if settles else 0
-        adopt_note(lab, self.dataset)
+        take_over_overrides(lab, self.dataset)
 
     def _run(self, force: bool) -> RunOptions:
         return RunOptions(force, self.lab.settings.workers, self.lab.settings.scheduler, self._progress)
@@ -78,46 +78,46 @@ class Steps:
             )
 
     @cached_property
-    def recordings(self) -> FolderInput:
-        dataset, last = self.dataset, _last_basis(self.dataset.lerobot, "convert")
+    def recordings(self) -> FolderSource:
+        dataset, last = self.dataset, _last_inputs(self.dataset.lerobot, "convert")
         if last and last.entry not in ("", dataset.raw.name) and (self.lab.raw / last.entry).exists():
             raise RobodataError(
                 f"The dataset '{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} would make a "
                 "dataset of the same name. Rename one of the two."
             )
-        return FolderInput(dataset.raw, dataset.settings, self._settle_seconds)
+        return FolderSource(dataset.raw, dataset.settings, self._settle_seconds)
 
     def listed(self) -> tuple[BuildInputs, list[Remark]]:
         """What a conversion would be based on now, and a warning if finding that out is slow."""
-        basis = BuildInputs(self.recordings.listing.signature, marks_of(LEROBOT, self.dataset.settings))
+        inputs = BuildInputs(self.recordings.listing.signature, marks_of(LEROBOT, self.dataset.settings))
         seconds = self.recordings.listing.seconds
         text = (
             f"Listing {self.dataset.raw} took {seconds:.0f} s, so new episodes are noticed late. Move out the files "
             "that are no recordings, or archive old recordings with `keep_missing: true`."
         )
-        return basis, [warning("slow_listing", text)] * (seconds > SLOW_SECONDS)
+        return inputs, [warning("slow_listing", text)] * (seconds > SLOW_SECONDS)
 
     def convert(self, force: bool = False, allow_removal: bool = False) -> BuildResult:
         # A fresh listing, which the build takes under its lock.
         vars(self).pop("recordings", None)
         dataset, source = self.dataset, self.recordings
 
-        def basis(remarks: Sequence[Remark]) -> BuildInputs:
+        def inputs(remarks: Sequence[Remark]) -> BuildInputs:
             """The listing is from before the work, so that whatever lands during it makes the dataset stale."""
             quiet = quiet_part(source.listing, self.lab.settings.settle_seconds)[0]
             found = replace(self.listed()[0], entry=dataset.raw.name, quiet=quiet, may_grow=source.may_grow)
             return found.with_outcome(remarks)
 
-        run = replace(self._run(force), allow_removal=allow_removal, basis=basis)
-        built = build("convert", source, [], dataset.lerobot, run)
-        record(dataset.lerobot, "convert", basis(built._remarks))
+        run = replace(self._run(force), allow_removal=allow_removal, inputs=inputs)
+        built = build_convert(source, dataset.lerobot, run)
+        record(dataset.lerobot, "convert", inputs(built._remarks))
         return built
 
     def stats(self, given: Overrides = None, force: bool = False) -> tuple[StatsResult, Applied]:
         applied, lab, place = self._apply(STATS, "stats", self.dataset.lerobot, given), self.lab, self.dataset.lerobot
         job = StatsJob(place, applied.settings.stats, lab.settings.workers, lab.settings.scheduler, self._progress)
-        result = replace(job, basis=applied.basis).refresh(force, applied.settings.keep_versions)
-        record(place, "stats", applied.basis)
+        result = replace(job, inputs=applied.inputs).refresh(force, applied.settings.keep_versions)
+        record(place, "stats", applied.inputs)
         return result, applied
 
     def no_crop(self, given: Overrides = None) -> str:
@@ -132,13 +132,13 @@ class Steps:
 
     def crop(self, given: Overrides = None, force: bool = False) -> tuple[BuildResult, Applied]:
         dataset, applied = self.dataset, self._apply(CROPPED, "crop", self.dataset.cropped, given)
-        run = replace(self._run(force), basis=lambda _: applied.basis)
+        run = replace(self._run(force), inputs=lambda _: applied.inputs)
         built = build_crop(dataset.lerobot, dataset.cropped, applied.settings, run)
-        record(dataset.cropped, "crop", applied.basis)
+        record(dataset.cropped, "crop", applied.inputs)
         return built, applied
 
     @property
-    def converted(self) -> Output:
+    def converted(self) -> OutputState:
         output = read_output(self.dataset.lerobot)
         if not output.version:
             raise RobodataError(f"{self.dataset.lerobot} is not built yet. Materialize {LEROBOT} first.")
@@ -146,19 +146,19 @@ class Steps:
 
     def _apply(self, asset: str, section: str, place: Location, given: Overrides) -> Applied:
         """Overrides hold for every later build, until others are given or that section of the settings changes."""
-        marks, last = marks_of(asset, self.dataset.settings), _last_basis(place, section)
+        marks, last = marks_of(asset, self.dataset.settings), _last_inputs(place, section)
         before = last.overrides if last else {}
         still_hold = last is not None and last.settings.get(section) == marks.get(section)
         overrides = dict(given if given is not None else before if still_hold else {})
         layers = [Layer("The Launchpad", {section: overrides})] if overrides else []
         # The version is read before the work, so that a later one makes the asset stale.
-        basis = BuildInputs(self.converted.version if asset == STATS else self.converted.state, marks, overrides)
-        return Applied(overridden(self.dataset.settings, layers), basis, {} if overrides else before)
+        inputs = BuildInputs(self.converted.version if asset == STATS else self.converted.state, marks, overrides)
+        return Applied(overridden(self.dataset.settings, layers), inputs, {} if overrides else before)
 
 
-def _last_basis(place: Location, step: str) -> BuildInputs | None:
+def _last_inputs(place: Location, step: str) -> BuildInputs | None:
     try:
-        return read_output(place, step).bases.get(step)
+        return read_output(place, step).inputs.get(step)
     except DamagedManifestError:
         # The build says so itself, unless `force` lets it go on.
         return None

@@ -1,1 +1,1 @@
-"""The manifest, its migration, and the state of an output."""
+"""What a version records of itself: the root, the index and the episode lists, and how older formats are opened."""

@@ -1,32 +1,61 @@
-"""What a manifest holds. Users store these, so a change to a field needs a new FORMAT and a migration."""
+"""What a manifest holds of each episode. Users store these, so a change to a field needs a new FORMAT."""
 
+import base64
+import binascii
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from typing import Any, Self, TypeVar
+from typing import Self
 
-from pydantic import TypeAdapter
+import numpy as np
 
 from robodata_pipelines.dataset.picture_stats import PictureSummary
-from robodata_pipelines.dataset.video_writer import DefaultQuality
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.traits import EpisodeSummary
-from robodata_pipelines.recordings.identity import take_of
-from robodata_pipelines.recordings.mapping.sampling import MappingChoices
+from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import Attributes
-from robodata_pipelines.remarks import Level, Remark, concerned
-from robodata_pipelines.settings.layers import restored
-from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
+from robodata_pipelines.remarks import Remark
 
-Stored = TypeVar("Stored")
-FORMAT = 2
 TABLE = "/table"
 """The name of the part that holds an episode's rows. No feature has a slash in its name."""
 BY_INDEX = re.compile(r"(episode )?\d+(:\d+)?")
 """The name of an episode of a LeRobot dataset."""
 COPIED = "copied"
 """The recipe of a video that was taken from another dataset without encoding."""
+PROFILE = ("low", "high", "mean", "std", "gap", "gap_frame")
+"""Of each joint of the action. `gap` is the furthest that the state stays from it, and `gap_frame` is when."""
+TaskRuns = tuple[tuple[str, int], ...]
+"""Each task text, and how many frames in a row have it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Anomaly:
+    """Something that may be wrong in one feature of an episode."""
+
+    kind: str
+    feature: str
+    detail: str = ""
+    frame: int | None = None
+    dimension: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeSummary:
+    """What is worked out once from an episode's rows. `identity` is of these very rows, and `digest` of all numbers."""
+
+    identity: str
+    digest: str
+    anomalies: tuple[Anomaly, ...] = ()
+    profile: str = ""
+
+
+def pack_profile(profile: Array) -> str:
+    return base64.b64encode(profile.astype("<f4").tobytes()).decode()
+
+
+def unpack_profiles(packed: Sequence[str]) -> Array:
+    """As (episode, entry of PROFILE, joint)."""
+    values = np.frombuffer(b"".join(map(binascii.a2b_base64, packed)), "<f4")
+    return values.reshape(len(packed), len(PROFILE), -1).astype(np.float64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +63,16 @@ class Part:
     """An episode's rows, or one camera's video of it."""
 
     id: str
-    """The checksum of the piece that it was made as."""
+    """The checksum of the file that it was first written as."""
     recipe: str
     """What shaped it: see `recipes`."""
     digest: str
-    """Of the source data that it was made from."""
+    """Of the source data that it was made from. Empty for a copy of another writer's video."""
     file: str
-    start: int
-    size: int
+    start: int = 0
+    size: int = 0
     header: str = ""
+    """Videos with the same one can share a file. A copied video without one stays in its own."""
     pictures: dict[str, PictureSummary] = field(default_factory=dict)
     """By feature for pictures in a table, and under '' for a video."""
     span: tuple[float, float] | None = None
@@ -51,13 +81,18 @@ class Part:
     """For a copied video: the episode's unused frames before and after the span. A cut takes them along."""
     whole_digest: str = ""
     """Of all its source's pictures, where `digest` covers only a sample."""
-    traits: EpisodeSummary | None = None
+    summary: EpisodeSummary | None = None
     """For a table that is published."""
 
     @property
-    def is_piece(self) -> bool:
+    def is_staged(self) -> bool:
         """Whether it was made, but is not published yet."""
         return "/" not in self.file
+
+    @property
+    def packs_with(self) -> str:
+        """Equal for parts that can share a file. Empty if nothing can be added to its file."""
+        return f"made {self.header}" if self.recipe != COPIED else self.header and f"{COPIED} {self.header}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +108,11 @@ class Lineage:
     trimmed: tuple[int, int] = (0, 0)
     """How many frames this build's `trim` has cut from its start and from its end."""
 
-    @property
-    def take(self) -> str:
-        return take_of(self.identity)
+
+def recorded_name(source: str, original: str, member: str) -> str:
+    """The name of an episode's recording, however many builds ago. Empty if it only ever had a number."""
+    name = source if member else original or source
+    return "" if BY_INDEX.fullmatch(name) else name
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +123,7 @@ class EpisodeRecord:
     recording: str
     signature: str
     length: int
-    tasks: tuple[tuple[str, int], ...]
+    tasks: TaskRuns
     parts: dict[str, Part]
     missing: bool = False
     """Its source is gone, and `keep_missing` keeps it."""
@@ -98,19 +135,33 @@ class EpisodeRecord:
     """It is kept from another source, or from a subfolder whose settings are gone. So it keeps its task."""
     reading: str = ""
     """With the signature, it covers all that the parts were made from."""
-    lineage: Lineage = field(default_factory=Lineage)
+    lineage: Lineage = Lineage()
+    own_columns: str = ""
+    """A fingerprint of what its source's writer had added to its row of meta/episodes."""
+    may_be_misread: bool = False
+    """A release with known faults in reading made it, and it has not been compared with its source since."""
 
     @property
     def original(self) -> str:
-        """The name of its recording, however many builds ago. Empty if it only ever had a number."""
-        name = self.source if self.lineage.member else self.lineage.original or self.source
-        return "" if BY_INDEX.fullmatch(name) else name
+        return recorded_name(self.source, self.lineage.original, self.lineage.member)
 
     @property
     def identity(self) -> str:
-        """Of its content as it was recorded."""
-        traits = self.parts[TABLE].traits
-        return self.lineage.identity or (traits.identity if traits else "")
+        summary = self.parts[TABLE].summary
+        return self.lineage.identity or (summary.identity if summary else "")
+
+    @property
+    def content(self) -> str:
+        """A fingerprint of all that a trainer reads of it."""
+        return fingerprint({name: part.id for name, part in self.parts.items()}, self.tasks, self.own_columns)[:16]
+
+    @property
+    def pictures(self) -> dict[str, PictureSummary]:
+        """By camera."""
+        return {key or name: summary for name, part in self.parts.items() for key, summary in part.pictures.items()}
+
+    def with_part(self, name: str, part: Part) -> Self:
+        return self if self.parts[name] == part else replace(self, parts=self.parts | {name: part})
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,141 +186,5 @@ class Reviewed:
         return type(self)(self.dropped + other.dropped, self.corrected + other.corrected)
 
     def below(self, member: str) -> Self:
-        dropped = tuple(replace(one, source=f"{member}/{one.source}") for one in self.dropped)
-        return type(self)(dropped, tuple(f"{member}/{one}" for one in self.corrected))
-
-
-@dataclass(frozen=True, slots=True)
-class FileRecord:
-    """One published file, as it was written."""
-
-    size: int
-    stamp: str
-    checksum: str
-    content: str = ""
-    """Equal in two versions when one can take the file over from the other."""
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What an output was made from: its URL or its path from the output, and a fingerprint of its state then."""
-
-    place: str
-    state: str
-    member: str = ""
-    """Its name in a merge."""
-    home: str = ""
-    """For a lab's dataset in a merge: where it is converted to. Its crop counts as the same source."""
-
-
-@dataclass(frozen=True)
-class BuildInputs:
-    """What one step of a lab's pipeline was done on. The step is stale when the source or the settings differ."""
-
-    source: str
-    """The signature of the recordings' listing, or the version of the dataset that was read."""
-    settings: dict[str, str]
-    """A fingerprint of each setting in the settings files that the step depends on."""
-    overrides: dict[str, Any] = field(default_factory=dict)
-    """The Launchpad's options, which lay over those."""
-    entry: str = ""
-    """The name in the raw root."""
-    quiet: str = ""
-    """A fingerprint of the files that had settled."""
-    may_grow: bool = False
-    """Whether a recording holds several episodes, and so has finished ones while it is written."""
-    waiting: tuple[str, ...] = ()
-    is_settling: bool = False
-    """Whether time alone can make one of the `waiting` episodes ready."""
-    set_aside: tuple[Remark, ...] = ()
-    has_holdout: bool = False
-    is_handed_on: bool = False
-    """Whether an older release or a command has made the version, so that Dagster's history is not held to it."""
-
-    @property
-    def mark(self) -> str:
-        return fingerprint(self.source, self.settings, self.overrides)[:16]
-
-    def with_outcome(self, remarks: Sequence[Remark]) -> Self:
-        waiting = concerned(remarks, Level.WAITING)
-        # Closing a file changes it, which a listing shows. Until then, another build would find the same.
-        held = {source for one in remarks if one.kind == "held_open" for source in one.episodes}
-        set_aside = tuple(one for one in remarks if one.level == Level.SET_ASIDE)
-        return replace(self, waiting=tuple(waiting), is_settling=bool({*waiting} - held), set_aside=set_aside)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ManifestRoot:
-    """All of a manifest but its episodes. `format` is the one in which it was stored."""
-
-    format: int = FORMAT
-    tool: str
-    operation: str
-    version: str
-    time: float = 0
-    """When it was published, in seconds since 1970; 0 if that is not known."""
-    origins: list[Origin]
-    settings: dict[str, Any]
-    inherited: list[tuple[str, ...]] | None
-    """The settings that came from `defaults`; None if that is not known."""
-    folders: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The settings below each subfolder that has a dataset.yaml."""
-    stats_options: dict[str, Any]
-    """Those behind stats.json, which `robodata stats` may have changed since the build.
-
-    An option is absent if the features were not all measured with the same value of it.
-    """
-    relative_actions: RelativeActions | None = None
-    relative_from: str = ""
-    """What the action's statistics are of, and who chose that: `settings`, `command` or `source`."""
-    features: str
-    schema: str
-    decisions: MappingChoices
-    default_quality: DefaultQuality
-    labels: list[str]
-    """The image features whose values are classes."""
-    sources: dict[str, list[str]] = field(default_factory=dict)
-    """The source keys of each feature."""
-    functions: dict[str, str] = field(default_factory=dict)
-    """The digest of each `function` that the settings name."""
-    left_out: list[str] = field(default_factory=list)
-    """The episodes that settings have left out, here or in a build before, by their original sources."""
-    reviewed: Reviewed = Reviewed()
-    bases: dict[str, BuildInputs] = field(default_factory=dict)
-    """By step of a lab's pipeline. A build by command hands them on as they are."""
-    episode_lists: list[str] = field(default_factory=list)
-    files: dict[str, FileRecord]
-
-    @cached_property
-    def made_with(self) -> DatasetSettings:
-        settings = restored(self.settings, self.inherited)
-        settings._folders = {folder: restored(values, self.inherited) for folder, values in self.folders.items()}
-        return settings
-
-
-@dataclass(frozen=True, kw_only=True)
-class Manifest(ManifestRoot):
-    """Where each episode of an output came from, how it was made, where it lies, and each file's checksum."""
-
-    episodes: list[EpisodeRecord]
-    listed: dict[str, list[EpisodeRecord]] = field(default_factory=dict, compare=False, repr=False)
-    """What each of the `episode_lists` held when it was read."""
-
-
-@cache
-def adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
-def dump(value: object, kind: Any = None) -> bytes:
-    kind = kind or type(value)
-    return adapter(kind).dump_json(value)
-
-
-def load(content: bytes | None, kind: type[Stored]) -> Stored | None:
-    """None for content that is absent or damaged."""
-    try:
-        value: Stored = adapter(kind).validate_json(content or b"")  # type: ignore[arg-type]
-    except ValueError:
-        return None
-    return value
+        dropped = tuple(replace(episode, source=f"{member}/{episode.source}") for episode in self.dropped)
+        return type(self)(dropped, tuple(f"{member}/{source}" for source in self.corrected))

@@ -13,10 +13,9 @@ from robodata_pipelines.analysis import previews
 from robodata_pipelines.analysis.findings import find_in_dataset
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE
 from robodata_pipelines.deferred import schemas
-from robodata_pipelines.engine.offer import Precedent
+from robodata_pipelines.engine.source import ListedEpisode, SourceContext
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Attributes, Omission, Timing
@@ -25,12 +24,13 @@ from robodata_pipelines.recordings.timing.report import timings
 from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.files import SCHEMA_FILES, config_layers, resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
-from robodata_pipelines.sources.folder import FolderInput
-from robodata_pipelines.sources.lerobot import DatasetInput
-from robodata_pipelines.sources.mapped import Intake
+from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.sources.incremental import MappedRecordings
+from robodata_pipelines.sources.lerobot import DatasetSource
+from robodata_pipelines.sources.mapped import MappedSource
 from robodata_pipelines.storage.places import Place, locate
 from robodata_pipelines.workers.startup import open_workers
-from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
+from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 _STARTER = "dataset.yaml"
 
@@ -95,7 +95,7 @@ class _DatasetInspection(Inspection):
 
 
 @dataclass(frozen=True)
-class Look:
+class InspectionDetails:
     """An inspection with what Dagster needs beside it: its remarks, and a contact sheet."""
 
     inspection: Inspection
@@ -127,74 +127,77 @@ def inspect(
         if contact_sheet and not os.fspath(contact_sheet).lower().endswith((".jpg", ".jpeg", ".png")):
             raise RobodataError(f"The contact sheet {contact_sheet} needs a name that ends in .jpg or .png.")
         with open_workers(workers, None, origin) as pool:
-            folder = FolderInput(origin, resolved)
-            seen = look(folder, bool(contact_sheet), Precedent(), pool)
-            seen.remarks.extend(
-                find_in_dataset(folder.found.dataset, pool) if isinstance(folder.found, DatasetInput) else ()
+            folder = FolderSource(origin, resolved)
+            details = describe(folder, bool(contact_sheet), SourceContext(pool))
+            details.remarks.extend(
+                find_in_dataset(folder.found.dataset, pool) if isinstance(folder.found, DatasetSource) else ()
             )
-        if not seen.inspection.episodes:
+        if not details.inspection.episodes:
             why = (
-                reasons(seen.remarks)
-                or " ".join(sentences(seen.remarks, Level.WARNING))
+                reasons(details.remarks)
+                or " ".join(sentences(details.remarks, Level.WARNING))
                 or "Its recordings hold no episodes yet."
             )
             raise RobodataError(f"{origin} has no usable episode. {why}")
         if write_config:
             file = locate(write_config, storage_options)
             (file.parent / SCHEMA_FILES[_STARTER]).write_bytes(schemas.schema_text(_STARTER).encode())
-            file.write_bytes((schemas.pointer_line(_STARTER) + starter_config(seen.inspection)).encode())
-        if contact_sheet and seen.sheet:
+            file.write_bytes((schemas.pointer_line(_STARTER) + starter_config(details.inspection)).encode())
+        if contact_sheet and details.sheet:
             kind = "PNG" if os.fspath(contact_sheet).lower().endswith(".png") else "JPEG"
-            locate(contact_sheet, storage_options).write_bytes(previews.encoded(seen.sheet, kind))
+            locate(contact_sheet, storage_options).write_bytes(previews.encoded(details.sheet, kind))
         elif contact_sheet:
-            seen.remarks.append(warning("no_camera", "There is no camera, so no contact sheet was written."))
-        return render(seen.inspection, seen.remarks)
+            details.remarks.append(warning("no_camera", "There is no camera, so no contact sheet was written."))
+        return render(details.inspection, details.remarks)
 
 
-def look(folder: FolderInput, with_sheet: bool, precedent: Precedent, workers: Workers) -> Look:
+def describe(folder: FolderSource, with_sheet: bool, context: SourceContext) -> InspectionDetails:
     source = folder.found
-    taken = source.take_in(precedent, workers)
-    plan, keys = taken.plan, _keys(taken)
-    names = {episode.raw.source: episode.raw.source for episode in plan.episodes}
-    members: dict[str, str] = {}
-    if isinstance(source, DatasetInput):
-        for name, index in source.indices.items():
-            if record := source.records[index] if source.records else None:
-                names[name], members[name] = record.source + " (gone)" * record.missing, record.lineage.member
-            else:
-                names[name] = source.dataset.episodes[index].data_file
+    listed, whole = source.planned(context)
+    plan, keys, episodes, remarks = whole.mapped.plan, _keys(whole.mapped), listed.ready, list(listed.remarks)
+    names, members = dict[str, str](), dict[str, str]()
+    if isinstance(source, DatasetSource):
+        if source.snapshot and source.records:
+            for name, entry in zip(source.names, source.snapshot.entries, strict=True):
+                names[name], members[name] = entry.source + " (gone)" * entry.missing, entry.member
+        else:
+            names = {
+                name: episode.data_file for name, episode in zip(source.names, source.dataset.episodes, strict=True)
+            }
         keys = {
-            name: replace(keys.get(name, KeyAccount(name, "", [name])), stored=f"{one.dtype} {list(one.shape)}")
-            for name, one in source.dataset.info.features.items()
+            name: replace(keys.get(name, KeyAccount(name, "", [name])), stored=f"{feature.dtype} {list(feature.shape)}")
+            for name, feature in source.dataset.info.features.items()
         }
-    elif plan.episodes and not plan.fps:
-        plan.remarks.append(warning("no_rate", source.no_rate()))
-    sheet = _sheet(taken, workers) if with_sheet else None
-    inspection = (_DatasetInspection if isinstance(source, DatasetInput) else Inspection)(
+    elif episodes and not plan.fps:
+        remarks.append(warning("no_rate", source.no_rate()))
+    accounts = [
+        EpisodeAccount(
+            index,
+            names.get(e.source, e.source),
+            e.length,
+            e.tasks[0][0],
+            e.task_from,
+            members.get(e.source, ""),
+            e.attributes,
+        )
+        for index, e in enumerate(episodes)
+    ]
+    inspection = (_DatasetInspection if isinstance(source, DatasetSource) else Inspection)(
         path=str(folder.location),
-        layout="; ".join(dict.fromkeys(episode.layout for episode in taken.found)),
+        layout="; ".join(dict.fromkeys(episode.layout for episode in whole.mapped.survey.episodes)),
         fps=float(plan.fps) if plan.fps else None,
-        episodes=[
-            EpisodeAccount(
-                index,
-                names[one.raw.source],
-                one.length,
-                one.tasks[0][0],
-                one.task_from,
-                members.get(one.raw.source, ""),
-                attributes_of(one.raw),
-            )
-            for index, one in enumerate(plan.episodes)
-        ],
+        episodes=accounts,
         keys=list(keys.values()),
     )
-    return Look(inspection, plan.remarks, sheet)
+    return InspectionDetails(
+        inspection, remarks, _sheet(source, episodes, context.workers, remarks) if with_sheet else None
+    )
 
 
-def _keys(taken: Intake) -> dict[str, KeyAccount]:
-    plan = taken.plan
+def _keys(mapped: MappedRecordings) -> dict[str, KeyAccount]:
+    plan = mapped.plan
     planned = {id(one.columns): (one.raw, one.columns) for one in reversed(plan.episodes)}
-    episodes = [*reversed(planned.values())] or [(one, ()) for one in taken.found if one.streams][:1]
+    episodes = [*reversed(planned.values())] or [(one, ()) for one in mapped.survey.episodes if one.streams][:1]
     keys, ticks = dict[str, KeyAccount](), timings([one.raw for one in plan.episodes])
     for stream, own in ((stream, own) for raw, own in episodes for stream in raw.streams if stream.key not in keys):
         columns = [column for column in own if any(source.key == stream.key for source in column.inputs)]
@@ -229,7 +232,7 @@ class _FrameTask(SourceTask[Array]):
 
     @property
     def seconds(self) -> float:
-        return allowance(max(one.bytes_to_reach(one.rows) for one in self.episode.raw.streams), self.reader.folder)
+        return extra_seconds(max(one.bytes_to_reach(one.rows) for one in self.episode.raw.streams), self.reader.folder)
 
     def run(self) -> Array:
         column = replace(self.column, picture=self.column.picture and replace(self.column.picture, fourth_value=None))
@@ -237,18 +240,26 @@ class _FrameTask(SourceTask[Array]):
             return next(self.episode.reading(reader).pictures(column, range(self.frame, self.frame + 1))).copy()
 
 
-def _sheet(taken: Intake, workers: Workers) -> Image.Image | None:
-    episodes = taken.plan.episodes
-    cameras = [one.name for one in taken.plan.columns if one.picture and one.kind != "numeric"][: previews.MOST_CAMERAS]
-    places = previews.spread([episode.length for episode in episodes]) if cameras else []
-    wanted = [(index, frame, one) for index, frame in places for one in episodes[index].columns if one.name in cameras]
-    tasks = [_FrameTask(taken.reader, episodes[index], column, frame) for index, frame, column in wanted]
+def _sheet(
+    source: MappedSource, episodes: list[ListedEpisode], workers: Workers, remarks: list[Remark]
+) -> Image.Image | None:
+    places = previews.spread([episode.length for episode in episodes]) if episodes else []
+    mapped = source.mapped([episodes[index].source for index, _ in places])
+    planned = {episode.raw.source: episode for episode in mapped.plan.episodes}
+    cameras = [column.name for column in mapped.plan.columns if column.picture and column.kind != "numeric"]
+    wanted = [
+        (index, frame, column)
+        for index, frame in places
+        for column in planned[episodes[index].source].columns
+        if column.name in cameras[: previews.MOST_CAMERAS]
+    ]
+    tasks = [
+        _FrameTask(mapped.reader, planned[episodes[index].source], column, frame) for index, frame, column in wanted
+    ]
     rows: dict[str, list[previews.Tile]] = defaultdict(list)
     for (index, frame, column), picture in zip(wanted, workers.local.map(tasks), strict=True):
         if isinstance(picture, Failure):
-            taken.plan.remarks.append(
-                warning("unreadable", picture.reason, [episodes[index].raw.source], [column.name])
-            )
+            remarks.append(warning("unreadable", picture.reason, [episodes[index].source], [column.name]))
         else:
             rows[column.name].append(previews.Tile(picture, f"episode {index}, frame {frame}"))
     return previews.sheet(rows) if rows else None

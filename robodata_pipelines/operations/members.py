@@ -11,8 +11,8 @@ from robodata_pipelines.errors import RobodataError, introduced
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.merges import MemberSpec, MergeEntry
-from robodata_pipelines.sources.folder import FolderInput
-from robodata_pipelines.sources.merged import Member, MergeInput
+from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.sources.merged import Member, MergeSource
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root, locate
 
@@ -57,7 +57,7 @@ def by_name(found: Sequence[Found]) -> dict[str, Found]:
     return dict(zip(names, unique.values(), strict=True))
 
 
-def open_members(found: Sequence[Found], entry: MergeEntry, name: str, settle_seconds: float = 0) -> MergeInput:
+def open_members(found: Sequence[Found], entry: MergeEntry, name: str, settle_seconds: float = 0) -> MergeSource:
     named, members = by_name(found), []
     if not named:
         raise RobodataError("A merge needs members. List them as arguments, or under `from`.")
@@ -66,6 +66,6 @@ def open_members(found: Sequence[Found], entry: MergeEntry, name: str, settle_se
         with introduced(f"In the member {own}"):
             settings = entry.for_member(own, current_root(one.location), one.layers)
             members.append(
-                Member(own, FolderInput(one.location, settings, 0 if one.home else settle_seconds), one.home)
+                Member(own, FolderSource(one.location, settings, 0 if one.home else settle_seconds), one.home)
             )
-    return MergeInput(members, name, entry.shared)
+    return MergeSource(members, name, entry.shared)

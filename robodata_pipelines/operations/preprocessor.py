@@ -10,14 +10,15 @@ import numpy as np
 
 from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
-from robodata_pipelines.manifest.preparation import PREPARATION, Stage, read_chains
+from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, read_preprocessing
 from robodata_pipelines.operations.restoring import restored_action
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.settings.functions import Function
-from robodata_pipelines.steps.boxes import CameraCrop
+from robodata_pipelines.steps import step_of
+from robodata_pipelines.steps.step import Step
 from robodata_pipelines.storage.location import LocalLocation
 from robodata_pipelines.storage.places import Place, current_root, locate
 
@@ -41,20 +42,23 @@ class Preprocessor:
         with storage_faults():
             place = locate(dataset, storage_options)
             root = place if place.name.endswith(".json") else current_root(place)
-            files = (root / PREPARATION, root / PREPARATION.rpartition("/")[2], root)
-            chains = next(filter(None, map(read_chains, files)), None)
-        if not chains:
+            files = (root / PREPROCESSING, root / PREPROCESSING.rpartition("/")[2], root)
+            preprocessing = next(filter(None, map(read_preprocessing, files)), None)
+        if not preprocessing:
             raise RobodataError(
-                f"{place} has no {PREPARATION}. Build it again, which encodes nothing, or check the path."
+                f"{place} has no {PREPROCESSING}. Build it again, which encodes nothing, or check the path."
             )
-        if member is None and any(stages != next(iter(chains.values())) for stages in chains.values()):
+        if member is None and any(stages != next(iter(preprocessing.values())) for stages in preprocessing.values()):
             raise RobodataError(
                 f"The sources of {place} were prepared differently. Pass as `member` the one that was recorded like "
-                f"this robot: {some(map(repr, chains), 40)}."
+                f"this robot: {some(map(repr, preprocessing), 40)}."
             )
-        if member is not None and member not in chains:
-            raise RobodataError(f"{place} has no member '{member}'. {suggest(member, chains)}")
-        self._stages, self._functions = chains[next(iter(chains)) if member is None else member], functions or {}
+        if member is not None and member not in preprocessing:
+            raise RobodataError(f"{place} has no member '{member}'. {suggest(member, preprocessing)}")
+        self._stages, self._functions = (
+            preprocessing[next(iter(preprocessing)) if member is None else member],
+            functions or {},
+        )
         if source := self._stages[0].unknown:
             raise RobodataError(
                 f"{place} was made from '{source}', which does not say how it was made. Build '{source}' again, which "
@@ -62,18 +66,15 @@ class Preprocessor:
             )
 
     @cached_property
-    def _plan(self) -> list[Stage]:
+    def _plan(self) -> list[tuple[Stage, Step | None]]:
         """The stages, with only the columns that the observation features depend on."""
         last = next(stage for stage in reversed(self._stages) if stage.columns)
-        wanted, plan = {one.name for one in last.columns if one.name.startswith("observation.")}, []
+        wanted, plan = {column.name for column in last.columns if column.name.startswith("observation.")}, []
         for stage in reversed(self._stages):
             columns = tuple(self._ready(column) for column in stage.columns if column.name in wanted)
             wanted = {source.key for column in columns for source in column.inputs} if stage.columns else wanted
-            plan.append(
-                replace(
-                    stage, columns=columns, sources={key: one for key, one in stage.sources.items() if key in wanted}
-                )
-            )
+            sources = {key: stage.sources[key] for key in stage.sources if key in wanted}
+            plan.append((replace(stage, columns=columns, sources=sources), step_of(stage)))
         return plan[::-1]
 
     def _ready(self, column: Column) -> Column:
@@ -93,19 +94,17 @@ class Preprocessor:
     def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Nested dicts count as groups. Keys that no observation feature needs are ignored."""
         values = dict(_flat(observation))
-        for stage in self._plan:
+        for stage, step in self._plan:
             if stage.columns:
                 values |= {
                     key: _by_name(key, values, stage.joints[key]) for key in stage.sources if key in stage.joints
                 }
                 rows = {key: _row(key, values, *stage.sources[key]) for key in stage.sources}
                 values = {column.name: _made(column, rows) for column in stage.columns}
-            for name in values.keys() & stage.crops.keys():
-                crop = {key: tuple(one) if isinstance(one, list) else one for key, one in stage.crops[name].items()}
-                values[name] = CameraCrop(**crop).apply(values[name])  # type: ignore[arg-type]
-            values |= {name: values[name][..., order] for name, order in stage.orders.items() if name in values}
+            elif step:
+                values = step.observation(values)
         # Copies, since a camera's driver reuses its buffer and torch refuses negative strides.
-        return {name: one if isinstance(one, str) else np.array(one, order="C") for name, one in values.items()}
+        return {name: value if isinstance(value, str) else np.array(value, order="C") for name, value in values.items()}
 
     def restore_action(self, action: Any) -> dict[str, Any]:
         """One action, or a chunk of them, by source key and in the robot's own units. A bag's joints come by name."""

@@ -6,14 +6,14 @@ from typing import Any
 
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, storage_faults
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.manifest import MANIFEST, require_manifest
-from robodata_pipelines.manifest.records import Manifest
-from robodata_pipelines.manifest.state import Published, check_apart, claim, examine, refuse_foreign
-from robodata_pipelines.operations.versions import named_root
+from robodata_pipelines.manifest.integrity import Published, check_apart, examine, open_output, refuse_foreign
+from robodata_pipelines.manifest.root import MANIFEST
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.operations.kept_versions import named_root
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.storage.disk_store import link_or_copy
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
+from robodata_pipelines.storage.store import link_or_copy
 
 
 @dataclass(frozen=True)
@@ -56,61 +56,64 @@ def pull(
 
 
 def _pull(origin: Location, root: Location, target: Location, force: bool, progress: OnProgress | None) -> PullResult:
-    manifest, store = require_manifest(root), open_store(target)
+    snapshot, store = Snapshot.require(root), open_store(target)
     refuse_foreign(store)
     with store.locked(progress):
-        local, note = claim(store, manifest.operation, force), store.cache / "pulled"
-        if local and not force and note.read_if_present() != _receipt(origin, local.manifest):
-            _refuse_loss(local, manifest, origin)
-        remote = examine(root, manifest)
+        local, marker = open_output(store, snapshot.root.operation, force), store.cache / "pulled"
+        if local and not force and marker.read_if_present() != _pulled(origin, local.snapshot):
+            _refuse_loss(local, snapshot, origin)
+        remote = examine(snapshot)
         unchanged = local is not None and _is_same(local, remote)
         fetched: list[int] = []
         if not unchanged:
             stage = store.stage()
             fetched = _fetch(remote, stage, local, progress)
-            for path in local.extras - remote.extras if local else ():
-                link_or_copy(target, stage, path)
+            link_or_copy(target, stage, {path: path for path in (local.extras - remote.extras if local else ())})
             for path in (*remote.extras, MANIFEST):
                 (root / path).copy_to(stage / path)
             store.publish(stage, None)
-        note.write_bytes(_receipt(origin, manifest))
-    frames = sum(record.length for record in manifest.episodes)
-    status = "skipped" if unchanged else "written"
-    return PullResult(status, str(target), manifest.version, len(manifest.episodes), frames, len(fetched), sum(fetched))
+        marker.write_bytes(_pulled(origin, snapshot))
+    counts = len(snapshot.entries), snapshot.frames, len(fetched), sum(fetched)
+    return PullResult("skipped" if unchanged else "written", str(target), snapshot.root.version, *counts)
 
 
-def _receipt(origin: Location, manifest: Manifest) -> bytes:
-    return fingerprint(str(origin), manifest.version).encode()
+def _pulled(origin: Location, snapshot: Snapshot) -> bytes:
+    return fingerprint(str(origin), snapshot.root.version).encode()
 
 
-def _refuse_loss(local: Published, manifest: Manifest, origin: Location) -> None:
+def _refuse_loss(local: Published, coming: Snapshot, origin: Location) -> None:
     """For a folder that is not known to be a copy of `origin`."""
-    held, coming = (
-        {frozenset(part.id for part in episode.parts.values()) for episode in one.episodes}
-        for one in (local.manifest, manifest)
+    held, offered = (
+        {frozenset(part.id for part in record.parts.values()) for record in snapshot.records()}
+        for snapshot in (local.snapshot, coming)
     )
-    if held - coming:
+    if held - offered:
         raise RobodataError(
-            f"{local.root} holds episodes that were not pulled from {origin}, and would be lost. Choose another "
+            f"{local.folder} holds episodes that were not pulled from {origin}, and would be lost. Choose another "
             "destination, or replace it with `force`."
         )
 
 
 def _is_same(local: Published, remote: Published) -> bool:
-    if local.manifest != remote.manifest or local.damaged or local.edited or remote.extras - local.extras:
+    if local.damaged or local.edited or remote.extras - local.extras:
         return False
-    return all((local.root / path).checksum() == (remote.root / path).checksum() for path in remote.extras)
+    return all(
+        (local.folder / path).checksum() == (remote.folder / path).checksum() for path in (MANIFEST, *remote.extras)
+    )
 
 
 def _fetch(remote: Published, stage: Location, local: Published | None, progress: OnProgress | None) -> list[int]:
     """Returns the sizes of the files that had to be fetched."""
-    root, files = remote.root, {path: one for path, one in remote.manifest.files.items() if path not in remote.extras}
-    old = local.manifest.files.items() if local else ()
-    at_hand = {one.checksum: path for path, one in old if local and local.is_intact(path) and path not in local.extras}
+    root, files = remote.folder, {path: file for path, file in remote.root.files.items() if path not in remote.extras}
+    old = local.root.files.items() if local else ()
+    at_hand = {
+        file.checksum: path for path, file in old if local and local.is_intact(path) and path not in local.extras
+    }
     missing = {path: record for path, record in files.items() if record.checksum not in at_hand}
-    for path, record in files.items():
-        if local and path not in missing:
-            link_or_copy(local.root, stage, at_hand[record.checksum], path)
+    if local:
+        link_or_copy(
+            local.folder, stage, {path: at_hand[files[path].checksum] for path in files if path not in missing}
+        )
     meter = Meter(progress, "Fetching", [record.size for record in missing.values()])
     for number, (path, record) in enumerate(missing.items()):
         (root / path).copy_to(stage / path)

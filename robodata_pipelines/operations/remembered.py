@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from robodata_pipelines.manifest.records import ManifestRoot
+from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.settings.files import folder_layers
 from robodata_pipelines.settings.layers import Layer

@@ -8,8 +8,9 @@ import numpy as np
 
 from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.manifest.preparation import Stage
+from robodata_pipelines.manifest.preprocessing import Stage
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.steps import step_of
 
 
 def restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:
@@ -29,16 +30,18 @@ def restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:
         raise RobodataError("The action holds NaN or infinity, which no robot may be sent. Check the policy.")
     values = {feature: given.reshape(-1, *shape)}
     for stage in reversed(stages):
-        values |= {name: values[name][..., np.argsort(order)] for name, order in stage.orders.items() if name in values}
-        values = _sources(stage, values) if stage.columns else values
+        if stage.columns:
+            values = _sources(stage, values)
+        elif step := step_of(stage):
+            values = step.invert(values)
     first, lead = next(stage for stage in stages if stage.columns), given.shape[: -len(shape)]
     restored = {
-        key: _as_recorded(key, one, first.sources[key][1]).reshape(*lead, *first.sources[key][0])
-        for key, one in values.items()
+        key: _as_recorded(key, rows, first.sources[key][1]).reshape(*lead, *first.sources[key][0])
+        for key, rows in values.items()
     }
     return {
-        key: dict(zip(first.joints[key], np.moveaxis(one, -1, 0), strict=True)) if key in first.joints else one
-        for key, one in restored.items()
+        key: dict(zip(first.joints[key], np.moveaxis(rows, -1, 0), strict=True)) if key in first.joints else rows
+        for key, rows in restored.items()
     }
 
 

@@ -15,10 +15,11 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.video_reader import VideoReader, sample_indices
 from robodata_pipelines.dataset.video_writer import Encoding
-from robodata_pipelines.engine.offer import Offer, Trace
-from robodata_pipelines.engine.pieces import EpisodeTask
+from robodata_pipelines.engine.episodes import ReadReport
+from robodata_pipelines.engine.source import SourceEpisodes
+from robodata_pipelines.engine.tasks import EpisodeTask
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.manifest.records import Manifest
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.discovery import natural
@@ -35,16 +36,16 @@ _MEAN_ERROR, _BLOCK_ERROR = 10, 60
 
 def compare(
     dataset: Dataset,
-    manifest: Manifest | None,
-    offer: Offer,
+    snapshot: Snapshot | None,
+    listed: SourceEpisodes,
     workers: Workers,
     remarks: list[Remark],
     progress: OnProgress | None,
     computed: Collection[str],
 ) -> list[str]:
-    """`offer` is what its source gives now. The `computed` features come from a function that was not run."""
-    by_name = {episode.source: episode for episode in offer.episodes}
-    names = [record.source for record in manifest.episodes] if manifest else list(by_name)
+    """`listed` is what its source gives now. The `computed` features come from a function that was not run."""
+    by_name = {episode.source: episode for episode in listed.opened(listed.ready)}
+    names = [entry.source for entry in snapshot.entries] if snapshot else list(by_name)
     if len(names) != len(dataset.episodes):
         return [f"The source has {len(names)} usable episodes, but the dataset has {len(dataset.episodes)}."]
     if computed:
@@ -53,11 +54,11 @@ def compare(
             "names. To compare it, give the settings with --config."
         )
         remarks.append(warning("not_compared", text, features=computed))
-    if unpublished := sorted(by_name.keys() - {*names, *(manifest.left_out if manifest else ())}, key=natural):
+    if unpublished := sorted(by_name.keys() - {*names, *(snapshot.root.left_out if snapshot else ())}, key=natural):
         remarks.append(
             warning("unpublished", "The source has these episodes, but the dataset lacks them.", unpublished)
         )
-    common = [name for name in offer.info.features if name in dataset.info.features and name not in BOOKKEEPING]
+    common = [name for name in listed.info.features if name in dataset.info.features and name not in BOOKKEEPING]
     if not common:
         raise RobodataError(
             "No feature of the dataset has a name that the source maps to. Give the mapping with --config."
@@ -68,11 +69,11 @@ def compare(
     problems, tasks, common = [], [], [name for name in common if name not in computed]
     for episode, name in zip(dataset.episodes, names, strict=True):
         if name in by_name:
-            features = {one: dataset.info.features[one] for one in common}
-            pictures = {one: Pictures.of(dataset, one, episode) for one in common if features[one].is_picture}
+            features = {key: dataset.info.features[key] for key in common}
+            pictures = {key: Pictures.of(dataset, key, episode) for key in common if features[key].is_picture}
             table = dataset.root / episode.data_file, dataset.row_starts[episode.index]
             tasks.append(_Comparison(by_name[name], episode.index, episode.length, table, features, pictures))
-        elif manifest and manifest.episodes[episode.index].missing:
+        elif snapshot and snapshot.entries[episode.index].missing:
             text = f"Episode {episode.index} was kept without this source, and was not compared."
             remarks.append(warning("not_compared", text, [name]))
         else:
@@ -86,7 +87,7 @@ def compare(
 
 @dataclass(frozen=True)
 class _Comparison(EpisodeTask[list[str]]):
-    """A task that compares one published episode with the one that its source offers now."""
+    """A task that compares one published episode with the one that its source gives now."""
 
     index: int
     length: int
@@ -106,7 +107,7 @@ class _Comparison(EpisodeTask[list[str]]):
         stored = [name for name, feature in self.features.items() if feature.dtype != "video"] or ["frame_index"]
         frame, reported = 0, set()
         with closing(TableReader(self.table[0], stored)) as reader:
-            for block in self.episode.content.rows(Trace()):
+            for block in self.episode.content.rows(ReadReport()):
                 count = len(block["frame_index"])
                 rows = pa.concat_tables(reader.read(self.table[1] + frame, count))
                 for name in (name for name in self.features if name in block and name not in reported):

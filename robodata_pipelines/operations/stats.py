@@ -1,8 +1,10 @@
 """Correct statistics for a v3.0 dataset from any writer."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,34 +13,33 @@ from robodata_pipelines.analysis import measuring
 from robodata_pipelines.analysis.measuring import Measurement, choose_features
 from robodata_pipelines.analysis.relative import relative_in, relative_joints
 from robodata_pipelines.analysis.stats_check import is_wrong_index
-from robodata_pipelines.analysis.stats_notes import StatsNotes
 from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS
-from robodata_pipelines.dataset.metadata import EPISODES, STATS, Stats, with_episode_stats
+from robodata_pipelines.dataset.metadata import STATS, Stats, with_episode_stats
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.quantiles import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import read_table
+from robodata_pipelines.engine.cache import Cache
+from robodata_pipelines.engine.commit import commit
+from robodata_pipelines.engine.plan import PlannedShard, VersionPlan
+from robodata_pipelines.engine.statistics import ShardStatistics, Statistics
 from robodata_pipelines.errors import RobodataError, some, storage_faults
-from robodata_pipelines.manifest.manifest import (
-    EPISODE_LISTS,
-    MANIFEST,
-    DamagedManifestError,
-    read_manifest,
-    read_root,
-)
-from robodata_pipelines.manifest.records import BuildInputs, ManifestRoot
-from robodata_pipelines.manifest.state import Published, damaged_source, examine, seal
+from robodata_pipelines.manifest.integrity import Published, damaged_source, examine
+from robodata_pipelines.manifest.records import TABLE
+from robodata_pipelines.manifest.root import FORMAT, MANIFEST, BuildInputs, DamagedManifestError, ManifestRoot
+from robodata_pipelines.manifest.snapshot import Snapshot, read_root
 from robodata_pipelines.operations.remembered import remembered
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.files import resolve_settings
 from robodata_pipelines.settings.layers import GivenSettings, arguments
 from robodata_pipelines.settings.options import RelativeActions, StatsSettings
-from robodata_pipelines.storage.disk_store import link_or_copy
 from robodata_pipelines.storage.location import Location, clear_partial_files
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.tasks import Workers
+from robodata_pipelines.writers import WRITERS
 
 _KEYS = ("min", "max", "mean", "std", "count", *QUANTILES)
 
@@ -97,13 +98,13 @@ def stats(
         if not write:
             return job.result(opened, "computed", job.measure(opened, manifest=manifest))
         if force or not (stored := opened.stored_stats):
-            return job.refresh(all_pictures=True, opened=opened)
+            return job.refresh(afresh=True, opened=opened)
         asked = resolve_settings(None, settings, arguments(stats=given.values)).stats
         chosen = {key: value for key, value in asked.method.items() if key in asked.model_fields_set}
         recorded = manifest.stats_options if manifest else {}
         if options.chooses_actions and options.relative_actions != relative_in(opened, manifest):
             job = replace(job, options=options.model_copy(update={**recorded, **chosen, "features": (ACTION,)}))
-            result = job.refresh(all_pictures=False, opened=opened)
+            result = job.refresh(afresh=False, opened=opened)
             result = replace(result, features=stored | result.features)
         else:
             result = _complete(job, opened, stored, names)
@@ -117,15 +118,15 @@ def stats(
 
 def _complete(job: "StatsJob", dataset: RepairedDataset, stored: Stats, names: Sequence[str]) -> StatsResult:
     """Adds the statistics that `stored` lacks for these features."""
-    entries = {name: stored.get(name, {}) for name in names if name not in dataset.spoiled_stats}
+    entries = {name: stored.get(name, {}) for name in names if name not in dataset.not_finite_stats}
     if missing := {name: entry for name, entry in entries.items() if not entry.keys() >= {*_KEYS}}:
-        return replace(job, incomplete=missing).refresh(all_pictures=True, opened=dataset)
+        return replace(job, incomplete=missing).refresh(afresh=True, opened=dataset)
     text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
-    spoiled = _about_spoiled(dataset.spoiled_stats, "they are left out here. Mend them with `--force`")
-    return job.result(dataset, "skipped", Measurement(remarks=[notice("stats_exist", text), *spoiled]))
+    not_finite = _about_not_finite(dataset.not_finite_stats, "they are left out here. Mend them with `--force`")
+    return job.result(dataset, "skipped", Measurement(remarks=[notice("stats_exist", text), *not_finite]))
 
 
-def _about_spoiled(names: Sequence[str], outcome: str) -> list[Remark]:
+def _about_not_finite(names: Sequence[str], outcome: str) -> list[Remark]:
     text = f"{STATS} has NaN or infinity for {some(names)}, so {outcome}."
     return [warning("spoiled_stats", text, features=names)] if names else []
 
@@ -141,7 +142,7 @@ class StatsJob:
     progress: OnProgress | None
     incomplete: Stats = field(default_factory=dict)
     """The stored entries that lack a statistic. If there are any, only those statistics are written."""
-    basis: BuildInputs | None = None
+    inputs: BuildInputs | None = None
     """For a step of a lab's pipeline: what the manifest is to record of it."""
     chooser: str = "settings"
     """Where the options have `relative_actions` from, if they have."""
@@ -153,7 +154,7 @@ class StatsJob:
         manifest = None
         with suppress(DamagedManifestError):
             manifest = read_root(dataset.root)
-        if self.basis and manifest and manifest.relative_from == "settings":
+        if self.inputs and manifest and manifest.relative_from == "settings":
             return None, ""
         found = relative_in(dataset, manifest)
         return found, manifest.relative_from if manifest and manifest.relative_actions == found else "command"
@@ -164,71 +165,72 @@ class StatsJob:
             return self.options.chooses_actions and chosen != relative_in(dataset, read_root(dataset.root))
         return False
 
-    def measure(
-        self,
-        dataset: RepairedDataset,
-        known: measuring.PictureSummaries | None = None,
-        manifest: ManifestRoot | None = None,
-        notes: StatsNotes | None = None,
-    ) -> Measurement:
-        """With a `manifest`, the videos are compared with its checksums first."""
+    def _names(self, dataset: RepairedDataset) -> tuple[list[str], list[str]]:
+        """Those that were asked for; and those that have to be measured with them."""
         names = list(self.incomplete) or choose_features(dataset.info, self.options.features)
         # These can be neither kept in valid JSON nor dropped.
-        extra = [name for name in dataset.spoiled_stats if name in measuring.measurable(dataset) and name not in names]
-        stored = {} if self.incomplete or self.options.features else dataset.stored_stats or {}
-        indices = [name for name in INDEX_COLUMNS if name in stored and is_wrong_index(dataset, name, stored[name])]
-        extra += [ACTION] * (ACTION not in names + extra and self._is_new_choice(dataset))
-        names = [name for name in names + extra + indices if name not in dataset.absent_videos]
-        for path, file in manifest.files.items() if manifest else ():
-            is_decoded = path in dataset.files and path.startswith(tuple(f"videos/{name}/" for name in names))
-            if (
-                is_decoded
-                and dataset.files[path].size == file.size
-                and (dataset.root / path).checksum() != file.checksum
-            ):
-                raise damaged_source(self.location, [path])
+        more = [
+            name
+            for name in dataset.not_finite_stats
+            if name in measuring.measurable(dataset.info) and name not in names
+        ]
+        return names, more + [ACTION] * (ACTION not in names + more and self._is_new_choice(dataset))
+
+    def _options_for(self, dataset: Dataset) -> StatsSettings:
         options = self.options.model_copy(update={"relative_actions": self._choice(dataset)[0]})
         if options.relative_actions:
             relative_joints(dataset.info, options.relative_actions)
-        with open_workers(self.workers, self.scheduler) as workers:
-            workers.check_access(dataset.root)
-            measurement = measuring.measure(dataset, names, options, workers, known, self.progress, notes)
+        return options
+
+    def _check_videos(self, dataset: Dataset, manifest: ManifestRoot | None, names: Sequence[str]) -> None:
+        folders = tuple(f"videos/{name}/" for name in names)
+        for path, file in manifest.files.items() if manifest else ():
+            is_decoded = path.startswith(folders) and path in dataset.files and dataset.files[path].size == file.size
+            if is_decoded and (dataset.root / path).checksum() != file.checksum:
+                raise damaged_source(self.location, [path])
+
+    def _completed(self, dataset: RepairedDataset, measurement: Measurement) -> Measurement:
+        """With the stored values of the `incomplete` entries, and what else there is to say."""
         for name, entry in self.incomplete.items():
-            found = measurement.features[name]
-            episodes = {key: values for key, values in found.episodes.items() if key not in entry}
-            whole = found.whole | {key: np.array(values, object) for key, values in entry.items()}
-            measurement.features[name] = replace(found, whole=whole, episodes=episodes)
+            measured = measurement.features[name]
+            episodes = {key: values for key, values in measured.episodes.items() if key not in entry}
+            whole = measured.whole | {key: np.array(values, object) for key, values in entry.items()}
+            measurement.features[name] = replace(measured, whole=whole, episodes=episodes)
         text = "has no statistics from this run, because its videos are missing. Download them, and run again."
         measurement.remarks += [about(name, warning("no_videos", text)) for name in sorted(dataset.absent_videos)]
-        measurement.remarks += [
-            *dataset.remarks,
-            *_about_spoiled([one for one in extra if one in dataset.spoiled_stats], "they were recomputed too"),
-        ]
+        unasked = [name for name in self._names(dataset)[1] if name in dataset.not_finite_stats]
+        measurement.remarks += [*dataset.remarks, *_about_not_finite(unasked, "they were recomputed too")]
         return measurement
 
+    def measure(self, dataset: RepairedDataset, manifest: ManifestRoot | None = None) -> Measurement:
+        """Of a whole dataset. With a `manifest`, the videos are compared with its checksums first."""
+        stored = {} if self.incomplete or self.options.features else dataset.stored_stats or {}
+        indices = [name for name in INDEX_COLUMNS if name in stored and is_wrong_index(dataset, name, stored[name])]
+        names = [name for name in itertools.chain(*self._names(dataset), indices) if name not in dataset.absent_videos]
+        self._check_videos(dataset, manifest, names)
+        options = self._options_for(dataset)
+        with open_workers(self.workers, self.scheduler) as workers:
+            workers.check_access(dataset.root)
+            return self._completed(dataset, measuring.measure(dataset, names, options, workers, None, self.progress))
+
     def refresh(
-        self, all_pictures: bool, keep_versions: int | None = None, opened: RepairedDataset | None = None
+        self, afresh: bool, keep_versions: int | None = None, opened: RepairedDataset | None = None
     ) -> StatsResult:
-        """Recomputes and writes. Unless `all_pictures`, it decodes only the episodes that it has not before."""
+        """Recomputes and writes. Unless `afresh`, it measures only the shards that it has not before."""
         root = current_root(self.location)
         if not (root / MANIFEST).exists() or (opened and opened.absent_videos):
             return self._in_place(opened or RepairedDataset(root))
         store = open_store(self.location)
         with store.locked(self.progress):
-            dataset = RepairedDataset(current_root(self.location))
-            manifest = read_manifest(dataset.root)
-            assert manifest is not None
-            published = examine(dataset.root, manifest)
+            published = examine(Snapshot.require(current_root(self.location)))
             if damaged := published.damaged - {STATS}:
                 raise damaged_source(self.location, damaged)
             if published.edited - {STATS}:
                 text = "Another tool has changed this dataset, so it got no new version: it was updated in place."
-                return self._in_place(dataset, warning("updated_in_place", text))
-            known = measuring.summaries_in(manifest.episodes)
-            known = {key: one for key, one in known.items() if one.decoded and not all_pictures}
-            notes = StatsNotes.of(store, manifest.files, afresh=all_pictures)
-            measurement = self.measure(dataset, known, manifest if all_pictures else None, notes)
-            return self._new_version(store, dataset, published, measurement, keep_versions)
+                return self._in_place(RepairedDataset(published.folder), warning("updated_in_place", text))
+            with open_workers(self.workers, self.scheduler) as workers:
+                workers.check_access(published.folder)
+                return self._new_version(store, published, Cache(store.cache, not afresh), keep_versions, workers)
 
     def _in_place(self, dataset: RepairedDataset, *remarks: Remark) -> StatsResult:
         if (chosen := self.options.relative_actions) and chosen.chunk_size == 1:
@@ -239,54 +241,80 @@ class StatsJob:
         measurement = self.measure(dataset)
         measurement.remarks += remarks
         clear_partial_files(dataset.root / "meta")
-        measuring.write_stats(dataset, dataset.root, measurement, dataset.stored_stats or {})
+        measuring.write_stats(dataset, measurement, dataset.stored_stats or {})
         return self.result(dataset, "written", measurement)
 
     def _new_version(
-        self, store: Store, dataset: Dataset, published: Published, measurement: Measurement, keep: int | None
+        self, store: Store, published: Published, cache: Cache, keep: int | None, workers: Workers
     ) -> StatsResult:
-        manifest, stored = published.manifest, dataset.stored_stats
+        snapshot, root, folder = published.snapshot, published.root, published.folder
+        dataset = RepairedDataset(folder, only=snapshot.episode_files([0]) if published.is_intact(STATS) else None)
+        stored, options, is_subset = (
+            dataset.stored_stats,
+            self._options_for(dataset),
+            self.options.features or self.incomplete,
+        )
+        asked = [*itertools.chain(*self._names(dataset))]
+        # The same names as a build's, so that both share what is cached.
+        names = [
+            name
+            for name in measuring.measurable(dataset.info)
+            if name in asked or (name in INDEX_COLUMNS and not (is_subset and stored))
+        ]
+        self._check_videos(dataset, None if cache.reads else root, names)
+        plan = VersionPlan.unchanged(WRITERS[root.writer], published, dataset.info)
+        shards = ShardStatistics(plan, plan.shards(snapshot.shard_ranges), names, options, cache, decodes=True)
+        stale = None
+        if shards.stale:
+            stale = plan.writer.open(folder, shards.stale if root.format == FORMAT else None)
+            stale.row_starts = [plan.record(index).parts[TABLE].start for index in stale.numbers]
+        statistics = shards.measure(stale, partial(Dataset, folder), stored or {}, workers, self.progress)
+        measurement = self._completed(dataset, statistics.measurement)
+        for episodes in statistics.episodes.values():
+            episodes |= {
+                name: {key: episodes[name][key] for key in episodes[name] if key not in entry}
+                for name, entry in self.incomplete.items()
+            }
+        is_current = stored and published.is_intact(STATS) and not self._is_new_choice(dataset)
         if (
             stored
-            and published.is_intact(STATS)
-            and not self._is_new_choice(dataset)
-            and _is_stored(dataset, stored, measurement)
+            and is_current
+            and _is_stored(stored, measurement)
+            and _are_episodes_stored(stale, shards.stale, statistics)
         ):
             measurement.remarks.append(
                 notice("unchanged", "The values are unchanged, so no new version was published.")
             )
-            return self.result(dataset, "written", measurement)
-        if stored is None:
-            with open_workers(0, None) as workers:
-                stored = measuring.measure(dataset, INDEX_COLUMNS, self.options, workers).stats
-        stage = store.stage()
-        kept = {
-            path: one for path, one in manifest.files.items() if not path.startswith((STATS, EPISODES, EPISODE_LISTS))
-        }
-        for path in kept:
-            link_or_copy(dataset.root, stage, path)
-        kept |= measuring.write_stats(dataset, stage, measurement, stored, published)
-        records = measuring.with_summaries(manifest.episodes, measurement.summaries)
-        manifest = replace(manifest, bases=manifest.bases | ({"stats": self.basis} if self.basis else {}))
-        if ACTION in measurement.features:
-            relative, chooser = self._choice(dataset)
-            manifest = replace(manifest, relative_actions=relative, relative_from=chooser)
-        method = self.options.method
-        if self.options.features or self.incomplete:
-            method = {key: value for key, value in method.items() if manifest.stats_options.get(key) == value}
-        seal(stage, replace(manifest, files=kept, episodes=records, stats_options=method), published)
-        measurement.remarks += store.publish(stage, keep or manifest.made_with.keep_versions)
-        return self.result(Dataset(current_root(self.location)), "written", measurement)
+        else:
+            method = {
+                key: value
+                for key, value in options.method.items()
+                if not is_subset or root.stats_options.get(key) == value
+            }
+            plan.root = replace(
+                root, stats_options=method, inputs=root.inputs | ({"stats": self.inputs} if self.inputs else {})
+            )
+            if ACTION in names:
+                plan.root = replace(
+                    plan.root, relative_actions=options.relative_actions, relative_from=self._choice(dataset)[1]
+                )
+            keep = keep or root.made_with.keep_versions
+            measurement.remarks += commit(store, plan, statistics, keep, cache, workers, self.progress)[1]
+        result = self.result(
+            dataset, "written", replace(measurement, features={name: measurement.features[name] for name in asked})
+        )
+        stats_path = str(current_root(self.location) / STATS)
+        return replace(result, stats_path=stats_path, episodes=len(snapshot.entries), frames=snapshot.frames)
 
     def result(self, dataset: Dataset, status: Any, measurement: Measurement) -> StatsResult:
+        stored = (dataset.stored_stats or {}) if self.incomplete or status == "skipped" else {}
         result = StatsResult(
             status=status,
             path=str(self.location),
             stats_path="" if status == "computed" else str(dataset.root / STATS),
             episodes=len(dataset.episodes),
             frames=dataset.frames,
-            features=((dataset.stored_stats or {}) if self.incomplete or status == "skipped" else {})
-            | measurement.stats,
+            features=stored | measurement.stats,
             recomputed=list(measurement.features),
             sampled=measurement.sampled,
             not_finite=measurement.not_finite,
@@ -294,18 +322,29 @@ class StatsJob:
         return render(result, measurement.remarks)
 
 
-def _is_stored(dataset: Dataset, stored: Stats, measurement: Measurement) -> bool:
-    def close(first: Any, second: Any) -> bool:
-        return np.shape(first) == np.shape(second) and np.allclose(first, second, rtol=1e-12, atol=0)
+def _is_stored(stored: Stats, measurement: Measurement) -> bool:
+    pairs = (
+        (values, stored.get(name, {}).get(key, []))
+        for name, entry in measurement.stats.items()
+        for key, values in entry.items()
+    )
+    return all(np.shape(new) == np.shape(old) and np.allclose(new, old, rtol=1e-12, atol=0) for new, old in pairs)
 
-    measured = measurement.stats
-    if not all(
-        close(one, stored.get(name, {}).get(key, [])) for name in measured for key, one in measured[name].items()
-    ):
+
+def _are_episodes_stored(dataset: Dataset | None, shards: Sequence[PlannedShard], statistics: Statistics) -> bool:
+    """Whether meta/episodes holds what was measured of these shards."""
+    paths = dataset.episode_files if dataset else []
+    if len(paths) != len(shards):
         return False
-    episodes = {name: one.episodes for name, one in measurement.features.items()}
-    for path in dataset.episode_files:
+    for path, shard in zip(paths, shards, strict=True):
+        assert dataset
         table = read_table(dataset.root / path)
-        if not with_episode_stats(table, episodes, dataset.numbers).cast(table.schema).equals(table):
+        if table.num_rows != len(shard.episodes):
+            return False
+        if (
+            not with_episode_stats(table, statistics.episodes[shard.number], shard.episodes)
+            .cast(table.schema)
+            .equals(table)
+        ):
             return False
     return True

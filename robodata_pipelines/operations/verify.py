@@ -1,6 +1,7 @@
 """Checks a dataset from any writer: its structure, its checksums, its statistics and, if given, its source."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,11 @@ from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
 from robodata_pipelines.errors import VerificationError, storage_faults
-from robodata_pipelines.manifest.manifest import read_manifest
-from robodata_pipelines.manifest.state import examine, is_trainers_file
+from robodata_pipelines.manifest.integrity import examine
+from robodata_pipelines.manifest.records import EpisodeRecord
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.operations import source_check
-from robodata_pipelines.operations.again import Again
+from robodata_pipelines.operations.source_replay import SourceReplay
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.files import config_layers
@@ -59,26 +61,24 @@ def verify(
         origins = [locate(place, storage_options) for place in places if place]
         root = current_root(location)
         opened = V2Dataset(root) if is_v2(root) else RepairedDataset(root)
-        manifest = read_manifest(opened.root)
+        snapshot = Snapshot.open(opened.root, with_records=True)
+        manifest, records = (snapshot.root, snapshot.records()) if snapshot else (None, [])
         problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]
         remarks: list[Remark] = []
         done = ["metadata", "tables", "videos"]
-        if manifest:
-            published = examine(opened.root, manifest, thorough=True)
+        if snapshot:
+            published = examine(snapshot, thorough=True)
             problems += [
                 f"{path} is missing or damaged. Build again with `force`." for path in sorted(published.damaged)
             ]
             problems += [
                 f"{path} is not as robodata wrote it: another tool changed or added it."
                 for path in sorted(published.edited)
-                if not (manifest.operation == "export" and is_trainers_file(path))
             ]
             done.append("checksums")
         with open_workers(workers, scheduler, location, *origins) as pool:
             pool.check_access(opened.root)
-            structural, unused = checks.find_problems(
-                opened, pool, None, progress, manifest.episodes if manifest else ()
-            )
+            structural, unused = checks.find_problems(opened, pool, None, progress, _margins(records))
             problems += structural
             remarks += unused
             structural += opened.faults
@@ -89,16 +89,16 @@ def verify(
                     update={"quantiles": method, "relative_actions": relative_in(opened, manifest)}
                 )
                 # A build measures the pictures before the codec. Checksums vouch that they are still the same.
-                known = measuring.summaries_in(manifest.episodes if manifest and not problems else ())
                 known = {
-                    key: summary
-                    for key, summary in known.items()
-                    if not summary.decoded and key[0] in opened.info.videos
+                    (camera, index): summary
+                    for index, record in enumerate(() if problems else records)
+                    for camera, summary in record.pictures.items()
+                    if not summary.decoded and camera in opened.info.videos
                 }
-                if manifest and manifest.operation == "export" and STATS in published.edited:
+                if snapshot and STATS in published.foreign:
                     # GR00T's own statistics are of absolute actions.
                     exact = exact.model_copy(update={"relative_actions": None})
-                measurement = measuring.measure(opened, measuring.measurable(opened), exact, pool, known, progress)
+                measurement = measuring.measure(opened, measuring.measurable(opened.info), exact, pool, known, progress)
                 for text, is_certain in (
                     *stats_findings(opened, measurement, manifest),
                     *episode_findings(opened, measurement),
@@ -108,15 +108,25 @@ def verify(
                 remarks += measurement.remarks
                 done.append("statistics")
             if origins and not structural:
-                again = Again(opened, manifest, location, config_layers(config, storage_options), storage_options)
-                offer = again.offer(origins, pool)
-                problems += source_check.compare(opened, manifest, offer, pool, remarks, progress, again.computed)
+                replay = SourceReplay(
+                    opened, manifest, location, config_layers(config, storage_options), storage_options
+                )
+                listed = replay.list_episodes(origins, pool)
+                problems += source_check.compare(opened, snapshot, listed, pool, remarks, progress, replay.computed)
                 done.append("source")
     if problems:
-        listed = "".join(f"\n- {problem}" for problem in problems[:20])
+        lines = "".join(f"\n- {problem}" for problem in problems[:20])
         more = f"\n- and {len(problems) - 20} more" if len(problems) > 20 else ""
-        raise VerificationError(f"{location} failed verification:{listed}{more}", problems)
+        raise VerificationError(f"{location} failed verification:{lines}{more}", problems)
     result = VerifyResult(
         path=str(location), episodes=len(opened.episodes), frames=opened.frames, checks=done, warnings=[]
     )
     return render(result, remarks)
+
+
+def _margins(records: Sequence[EpisodeRecord]) -> Counter[str]:
+    """By file: the unused frames that the manifest accounts for."""
+    margins = Counter[str]()
+    for part in (part for record in records for part in record.parts.values()):
+        margins[part.file] += sum(part.margins)
+    return margins

@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.engine.changes import differing_settings
 from robodata_pipelines.errors import RobodataError, counted, some, storage_faults, suggest
-from robodata_pipelines.manifest.manifest import MANIFEST, read_root, require_manifest
-from robodata_pipelines.manifest.records import EpisodeRecord, Manifest, ManifestRoot
+from robodata_pipelines.manifest.snapshot import Snapshot, not_published, read_root
+from robodata_pipelines.operations.diff import changes_between, settings_between
+from robodata_pipelines.operations.kept_versions import newest_first
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
-from robodata_pipelines.storage.store import Store, check_name
+from robodata_pipelines.storage.store import check_name
 
 
 def pin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None = None) -> Path | str:
@@ -21,7 +21,7 @@ def pin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | None 
     with storage_faults():
         location = locate(dataset, storage_options)
         check_name(name, "a pin's name")
-        require_manifest(current_root(location))
+        _published_root(location)
         store = open_store(location)
         with store.locked():
             pinned = store.pin(name)
@@ -32,7 +32,7 @@ def unpin(dataset: Place, name: str, *, storage_options: Mapping[str, Any] | Non
     """Releases a pin. Its version is deleted, unless it is the current one or is kept for another reason."""
     with storage_faults():
         location = locate(dataset, storage_options)
-        require_manifest(current_root(location))
+        _published_root(location)
         store = open_store(location)
         with store.locked():
             if name not in (pins := store.pins()):
@@ -57,87 +57,34 @@ class KeptVersion:
     path: str
 
 
-@dataclass(frozen=True)
-class _Kept:
-    """A version at its root, before its episodes are read."""
-
-    root: Location
-    id: str
-    long_id: str
-    time: float
-    pins: list[str]
-
-
-def _newest_first(store: Store, current: Location) -> dict[str, _Kept]:
-    """By id: the short one, unless several share it."""
-    pins, found = store.pins(), dict[str, _Kept]()
-    for name, root in (("", current), *store.kept().items()):
-        if manifest := read_root(root):
-            # On a disk, a pin is a folder of its own, with the same manifest as its version.
-            checksum = (root / MANIFEST).checksum()
-            one = _Kept(root, manifest.version, f"{manifest.version}-{checksum[:6]}", _time_of(root, manifest), [])
-            found.setdefault(checksum, one).pins.extend([name] if name in pins else [])
-    uses = Counter(one.id for one in found.values())
-    return {
-        one.long_id if uses[one.id] > 1 else one.id: one
-        for one in sorted(found.values(), key=lambda one: (one.root == current, one.time), reverse=True)
-    }
-
-
 def versions(dataset: Place, *, storage_options: Mapping[str, Any] | None = None) -> list[KeptVersion]:
     """The current version, the older ones that `keep_versions` keeps, and those that are pinned; newest first."""
     with storage_faults():
         location = locate(dataset, storage_options)
-        current = current_root(location)
-        require_manifest(current)
-        kept = _newest_first(open_store(location), current)
-        manifests = [require_manifest(one.root) for one in kept.values()]
-    return [
-        KeptVersion(
-            name,
-            datetime.fromtimestamp(one.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-            len(manifest.episodes),
-            sum(record.length for record in manifest.episodes),
-            _changes(older, manifest) if older else "",
-            sorted(one.pins),
-            one.root == current,
-            str(one.root),
-        )
-        for (name, one), manifest, older in zip(kept.items(), manifests, [*manifests[1:], None], strict=True)
-    ]
+        current = _published_root(location)
+        kept = newest_first(location)
+        snapshots = [Snapshot.require(version.root) for version in kept.values()]
+        return [
+            KeptVersion(
+                name,
+                datetime.fromtimestamp(version.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                *(len(snapshot.entries), snapshot.frames, _in_words(older, snapshot) if older else ""),
+                *(sorted(version.pins), version.root == current, str(version.root)),
+            )
+            for (name, version), snapshot, older in zip(kept.items(), snapshots, [*snapshots[1:], None], strict=True)
+        ]
 
 
-def named_root(dataset: Location, name: str) -> tuple[Location, list[str]]:
-    """The root with this pin's name, folder's name or id; and a warning if that is only the newest with the id."""
-    store = open_store(dataset)
-    if name in (folders := store.kept()):
-        return folders[name], []
-    kept = _newest_first(store, current_root(dataset))
-    ids = [key for key, one in kept.items() if name in (one.long_id, one.id)]
-    if not ids:
-        valid = [*kept, *(pin for one in kept.values() for pin in one.pins)]
-        raise RobodataError(f"{dataset} has no version or pin '{name}'. {suggest(name, valid)}")
-    text = (
-        f"{len(ids)} kept versions have the id {name}, and their statistics may differ. This is the newest, {ids[0]}. "
-        f"For another, give its whole id: {some(ids[1:])}."
-    )
-    return kept[ids[0]].root, [text] if ids[1:] else []
+def _published_root(location: Location) -> Location:
+    if read_root(root := current_root(location)) is None:
+        raise not_published(root)
+    return root
 
 
-def _time_of(root: Location, manifest: ManifestRoot) -> float:
-    """Format 1 noted none, so there the file's time has to do."""
-    return manifest.time or (entry.modified if (entry := (root / MANIFEST).entry()) else 0)
-
-
-def _changes(old: Manifest, new: Manifest) -> str:
-    before, after = ({record.source: record for record in one.episodes} for one in (old, new))
-
-    def content(record: EpisodeRecord) -> object:
-        return {part.id for part in record.parts.values()}, record.tasks
-
-    changed = [name for name in before.keys() & after.keys() if content(before[name]) != content(after[name])]
-    counts = {"added": len(after.keys() - before), "changed": len(changed), "removed": len(before.keys() - after)}
-    texts = [f"{counted(count, 'episode')} {verb}" for verb, count in counts.items() if count]
-    if keys := list(differing_settings(old.made_with, new.made_with, with_crop=new.operation == "crop")):
-        texts.append(f"other {some(keys)}")
-    return ", ".join(texts) or ("statistics or notes" if old.version == new.version else "names or order")
+def _in_words(old: Snapshot, new: Snapshot) -> str:
+    counts = Counter(change.change for change in changes_between(old, new))
+    verbs = {"add": "added", "replace": "changed", "remove": "removed", "rename": "renamed", "archive": "archived"}
+    texts = [f"{counted(counts[kind], 'episode')} {verb}" for kind, verb in verbs.items() if counts[kind]]
+    if settings := [change.setting for change in settings_between(old, new)]:
+        texts.append(f"other {some(settings)}")
+    return ", ".join(texts) or ("statistics or notes" if old.root.version == new.root.version else "names or order")

@@ -6,22 +6,22 @@ from contextlib import suppress
 import dagster as dg
 
 from robodata_pipelines.analysis import previews
-from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.engine.offer import Precedent
+from robodata_pipelines.engine.cache import Cache
+from robodata_pipelines.engine.source import SourceContext
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.lab.staleness import SKIPPED, merge_version
 from robodata_pipelines.lab.steps import Steps
-from robodata_pipelines.manifest.manifest import DamagedManifestError, read_root
-from robodata_pipelines.manifest.state import is_published
-from robodata_pipelines.operations.inspect import look
+from robodata_pipelines.manifest.integrity import is_published
+from robodata_pipelines.manifest.root import DamagedManifestError
+from robodata_pipelines.manifest.snapshot import open_ends, read_root
+from robodata_pipelines.operations.inspect import describe
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.history import is_automatic, prune
 from robodata_pipelines.orchestration.partitions import DATASETS, MERGES, datasets, merges
-from robodata_pipelines.orchestration.resources import Lab, plain_failures
+from robodata_pipelines.orchestration.resources import Lab, log, plain_failures, steps_of
 from robodata_pipelines.orchestration.run_config import BuildConfig, CropConfig, ExportConfig, StatsConfig
-from robodata_pipelines.orchestration.step import log, steps_of
 from robodata_pipelines.progress import throttled
 from robodata_pipelines.remarks import warning
 from robodata_pipelines.storage.places import cache_of, current_root
@@ -51,13 +51,15 @@ def raw_recordings(context: dg.AssetExecutionContext, lab: Lab) -> Result:
         prune(context.instance, DATASETS, dataset.key, steps.lab.settings.keep_runs_days)
         if steps.is_archived:
             return skipped(context, "archived", _archived(steps))
-        basis, remarks = steps.listed()
+        inputs, remarks = steps.listed()
         with suppress(DamagedManifestError):
             previous = read_root(current_root(dataset.lerobot))
         with open_workers(steps.lab.settings.workers, None) as workers:
-            found = look(steps.recordings, True, Precedent.of(previous, cache_of(dataset.lerobot)), workers)
+            found = describe(
+                steps.recordings, True, SourceContext.of(previous, workers, Cache(cache_of(dataset.lerobot)))
+            )
         found.remarks.extend([*remarks, *(warning("unused_section", text) for text in steps.lab.unused_sections())])
-    return dg.MaterializeResult(data_version=dg.DataVersion(basis.mark), metadata=metadata.of_recordings(found))
+    return dg.MaterializeResult(data_version=dg.DataVersion(inputs.fingerprint), metadata=metadata.of_recordings(found))
 
 
 @dg.asset(
@@ -79,7 +81,7 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
             built = steps.convert(config.force, config.allow_removal)
             log(context, built)
             if built.version:
-                shown = metadata.of_build(built, Dataset(current_root(dataset.lerobot)))
+                shown = metadata.of_build(built, open_ends(current_root(dataset.lerobot)))
                 shown |= metadata.of_settings(LEROBOT, dataset.settings)
                 result = dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=shown)
     if result:
@@ -96,9 +98,9 @@ def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: L
             return skipped(context, "archived", _archived(steps))
         result, applied = steps.stats(config.overrides(), config.force)
         log(context, result)
-        shown = metadata.of_stats(result, Dataset(current_root(steps.dataset.lerobot)))
+        shown = metadata.of_stats(result, open_ends(current_root(steps.dataset.lerobot)))
         shown |= metadata.of_applied(STATS, "stats", steps.dataset, applied)
-    return dg.MaterializeResult(data_version=dg.DataVersion(applied.basis.mark), metadata=shown)
+    return dg.MaterializeResult(data_version=dg.DataVersion(applied.inputs.fingerprint), metadata=shown)
 
 
 @dg.asset(partitions_def=datasets, deps=[lerobot_dataset], group_name=GROUP, kinds={"parquet", "huggingface"})
@@ -113,7 +115,7 @@ def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: 
             return skipped(context, SKIPPED, reason + outdated * is_published(dataset.cropped))
         built, applied = steps.crop(config.overrides(), config.force)
         log(context, built)
-        converted, cropped = (Dataset(current_root(place)) for place in (dataset.lerobot, dataset.cropped))
+        converted, cropped = (open_ends(current_root(place)) for place in (dataset.lerobot, dataset.cropped))
         shown = {"before_and_after": metadata.picture(previews.before_and_after(converted, cropped, built.boxes))}
         shown |= metadata.of_build(built, cropped) | metadata.of_applied(CROPPED, "crop", dataset, applied)
     return dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=shown | {"repo_id": built.repo_id})
@@ -135,12 +137,12 @@ def merged_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab: 
             result = skipped(context, "retired", f"{settings.file} no longer has this merge. Its outputs stay.")
         else:
             merge, progress = LabMerge(settings, key), throttled(context.log.info, 5)
-            built, basis = merge.build(is_automatic(context.run), progress, config.force, config.allow_removal)
+            built, inputs = merge.build(is_automatic(context.run), progress, config.force, config.allow_removal)
             log(context, built)
             if built.version:
-                shown = metadata.of_merge(built, Dataset(current_root(merge.place)), merge.entry.settings)
+                shown = metadata.of_merge(built, open_ends(current_root(merge.place)), merge.entry.settings)
                 result = dg.MaterializeResult(
-                    data_version=dg.DataVersion(merge_version(basis, built.version)), metadata=shown
+                    data_version=dg.DataVersion(merge_version(inputs, built.version)), metadata=shown
                 )
     if result:
         yield result

@@ -11,22 +11,22 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData as Target,
 )
 
-from robodata_pipelines.analysis.findings import find_in_dataset
+from robodata_pipelines.analysis.findings import find_in_output
 from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
-from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.engine.card import as_text
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.lab.assets import CROPPED, LEROBOT, MERGED
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output
-from robodata_pipelines.manifest.state import is_published
+from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.orchestration import metadata
+from robodata_pipelines.orchestration.history import WHOLE
 from robodata_pipelines.orchestration.partitions import PIPELINES, Pipeline
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
 from robodata_pipelines.remarks import Level, concerned, reasons, sentences
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.storage.store import check_name
+from robodata_pipelines.writers.card import escape_markdown
 
 # Without a partitions definition, a check's results would not say which dataset they are about.
 warnings.filterwarnings("ignore", ".*partitions_def on an AssetCheckSpec", dg.PreviewWarning)
@@ -44,32 +44,39 @@ class _Outcome:
     @property
     def fields(self) -> dict[str, Any]:
         severity = dg.AssetCheckSeverity.WARN if self.only_warns else dg.AssetCheckSeverity.ERROR
-        return {"passed": self.passed, "severity": severity, "description": as_text(self.text), "metadata": self.shown}
+        return {
+            "passed": self.passed,
+            "severity": severity,
+            "description": escape_markdown(self.text),
+            "metadata": self.shown,
+        }
 
 
+_Check = Callable[[Location, bool], _Outcome]
+"""Takes an output, and whether there is time to read all of it."""
 _NOTHING = _Outcome(True, "Nothing is published that could be checked.")
 
 
-def episodes_complete(place: Location) -> _Outcome:
+def episodes_complete(place: Location, whole: bool) -> _Outcome:
     """No episode was set aside."""
-    basis = next(iter(read_output(place, "convert", "merge").bases.values()), None)
-    bad, shown = basis.set_aside if basis else (), {}
+    inputs = next(iter(read_output(place, "convert", "merge").inputs.values()), None)
+    bad, shown = inputs.set_aside if inputs else (), {}
     if bad:
         shown["set_aside"] = metadata.table(["Source", "Reason"], [(one.episodes[0], one.text) for one in bad])
-    if basis and basis.waiting:
-        shown["waiting"] = metadata.bullets(basis.waiting)
+    if inputs and inputs.waiting:
+        shown["waiting"] = metadata.bullets(inputs.waiting)
     return _Outcome(not bad, f"{len(bad)} set aside. {reasons(bad)}" if bad else "Every finished episode is in.", shown)
 
 
-def loads_in_lerobot(place: Location) -> _Outcome:
+def loads_in_lerobot(place: Location, whole: bool) -> _Outcome:
     """The real LeRobotDataset opens it and reads frames, offline and in another process."""
-    found = load_in_lerobot(Dataset(current_root(place)))
+    found = load_in_lerobot(current_root(place), whole)
     return _Outcome(found.passed, found.message, {"result": dg.MetadataValue.text(found.message)}, not found.installed)
 
 
-def data_quality(place: Location) -> _Outcome:
+def data_quality(place: Location, whole: bool) -> _Outcome:
     """Warns of episodes that would spoil training: jumps, NaN, dead cameras, idle starts, duplicates and more."""
-    found = find_in_dataset(Dataset(current_root(place)))
+    found = find_in_output(current_root(place))
     findings, sources = sentences(found, Level.FINDING), list(dict.fromkeys(concerned(found, Level.FINDING)))
     shown: metadata.Metadata = {"count": len(findings)} | metadata.of_findings(str(place), found)
     if sources:
@@ -84,21 +91,19 @@ def _place(lab: LabConfig, asset: str, key: str) -> Location | None:
     return place if not is_unwanted and is_published(place) else None
 
 
-def _of_each(
-    lab: LabConfig, asset: str, keys: Iterable[str], examine: Callable[[Location], _Outcome]
-) -> dict[str, _Outcome]:
+def _of_each(lab: LabConfig, asset: str, keys: Iterable[str], examine: _Check) -> dict[str, _Outcome]:
     """One partition's fault fails its own check, and no other."""
     found: dict[str, _Outcome] = {}
     for key in keys:
         try:
             with storage_faults():
-                found |= {key: examine(place)} if (place := _place(lab, asset, key)) else {}
+                found |= {key: examine(place, True)} if (place := _place(lab, asset, key)) else {}
         except RobodataError as error:
             found[key] = _Outcome(False, str(error))
     return found
 
 
-def _define(pipeline: Pipeline, asset: str, examine: Callable[[Location], _Outcome]) -> dg.AssetChecksDefinition:
+def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDefinition:
     spec = dg.AssetCheckSpec(
         examine.__name__, asset=asset, description=examine.__doc__, partitions_def=pipeline.partitions
     )
@@ -111,7 +116,7 @@ def _define(pipeline: Pipeline, asset: str, examine: Callable[[Location], _Outco
         with plain_failures(context):
             config = lab.load()
             place = _place(config, asset, context.partition_key) if context.has_partition_key else None
-            own = examine(place) if place else _NOTHING
+            own = examine(place, WHOLE.items() <= context.run.tags.items()) if place else _NOTHING
         if context.has_partition_key:
             yield dg.AssetCheckResult(**own.fields)
             return

@@ -19,14 +19,13 @@ _ACTIVE = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.Dagster
 
 
 @contextmanager
-def beating(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     process, stop = psutil.Process(), threading.Event()
 
     def beat() -> None:
         # The run's id is in it because a re-execution inherits its parent's tags.
-        instance.add_run_tags(
-            run_id, {TAG: f"{run_id} {time.time():.0f} {process.pid} {process.create_time()} {socket.gethostname()}"}
-        )
+        text = f"{run_id} {time.time():.0f} {process.pid} {process.create_time()} {socket.gethostname()}"
+        instance.add_run_tags(run_id, {TAG: text})
 
     def keep_beating() -> None:
         while not stop.wait(BEAT_SECONDS):
@@ -63,13 +62,13 @@ def _is_dead(record: dg.RunRecord) -> bool:
     run_id, *beat = record.dagster_run.tags.get(TAG, "").split(" ", 4)
     if run_id != record.dagster_run.run_id:
         return time.time() - record.update_timestamp.timestamp() > SILENT_SECONDS
-    when, pid, born, host = beat
+    when, pid, created, host = beat
     if host != socket.gethostname():
         return time.time() - float(when) > SILENT_SECONDS
     try:
         process = psutil.Process(int(pid))
-        # Setting the clock moves the time of birth, so a fresh beat outweighs it.
-        is_another = abs(process.create_time() - float(born)) > 2 and time.time() - float(when) > 3 * BEAT_SECONDS
+        # Setting the clock moves the creation time, so a fresh beat outweighs it.
+        is_another = abs(process.create_time() - float(created)) > 2 and time.time() - float(when) > 3 * BEAT_SECONDS
         return is_another or process.status() == psutil.STATUS_ZOMBIE
     except psutil.Error:
         return True

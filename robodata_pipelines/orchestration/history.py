@@ -9,13 +9,15 @@ from pathlib import Path
 import dagster as dg
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 
-from robodata_pipelines.lab.retries import Attempt, Outcome, Sight
+from robodata_pipelines.lab.retries import Attempt, InputState, Outcome
 from robodata_pipelines.orchestration.partitions import PARTITION_TAG, Pipeline
 
 INPUT_TAG = "robodata/input"
 """On the runs that the sensor and the schedule request: fingerprints of what they saw."""
 FAULT_TAG = "robodata/fault"
 """On a failed run: `input` or `passing`."""
+WHOLE = {"robodata/check": "whole"}
+"""On the nightly runs, in which lerobot loads every shard."""
 TRIGGER = {"robodata/trigger": "automatic"}
 _STOPPED_AT = ".dagster/robodata_input"
 """On a run by hand that was terminated: what the next tick saw. The UI hides tags with this prefix."""
@@ -24,8 +26,8 @@ _Status, _Event = dg.DagsterRunStatus, dg.DagsterEventType
 _FINISHED = [_Status.SUCCESS, _Status.FAILURE, _Status.CANCELED]
 
 
-def tags_of(sight: Sight, reasons: Mapping[str, str]) -> dict[str, str]:
-    seen = f"{sight.input} {sight.quiet}" + " blind" * sight.is_blind
+def tags_of(state: InputState, reasons: Mapping[str, str]) -> dict[str, str]:
+    seen = f"{state.input} {state.quiet}" + " blind" * state.is_unreadable
     return TRIGGER | {INPUT_TAG: seen} | {f"robodata/reason.{asset}": text for asset, text in reasons.items()}
 
 
@@ -34,9 +36,9 @@ def is_automatic(run: dg.DagsterRun) -> bool:
     return INPUT_TAG in run.tags and not run.parent_run_id
 
 
-def _sight(text: str) -> Sight:
+def _parse_state(text: str) -> InputState:
     seen, _, rest = text.partition(" ")
-    return Sight(seen, rest.removesuffix(" blind"), rest.endswith(" blind"))
+    return InputState(seen, rest.removesuffix(" blind"), rest.endswith(" blind"))
 
 
 class History:
@@ -46,7 +48,7 @@ class History:
         self._instance, self._pipeline = instance, pipeline
         self.known = set(instance.get_dynamic_partitions(pipeline.name))
         # In this order, a backfill that has just launched its last run is not missed.
-        self.in_flight = self._backfilled() | self._partitions([one for one in _Status if one not in _FINISHED])
+        self.in_flight = self._backfilled() | self._partitions(list({*_Status} - {*_FINISHED}))
         self.ended_badly = self._partitions([_Status.FAILURE, _Status.CANCELED], limit=200)
         """The partitions whose last run may have."""
 
@@ -96,33 +98,39 @@ class History:
         records = self._instance.get_run_records(dg.RunsFilter(statuses=_FINISHED, tags={PARTITION_TAG: key}), limit)
         return [record for record in records if self._pipeline.has(record.dagster_run)]
 
-    def attempts(self, key: str, now: Sight, modified: float, count: int) -> list[Attempt]:
+    def attempts(self, key: str, now: InputState, modified: float, count: int) -> list[Attempt]:
         """At least the last few, newest first. `modified` is when a recording was last written."""
         attempts: list[Attempt] = []
         for record in self._records(key, count + 10) if key in self.known else ():
             run, ended = record.dagster_run, record.end_time or record.update_timestamp.timestamp()
             seen = run.tags[INPUT_TAG] if is_automatic(run) else ""
-            if run.status == _Status.CANCELED and not attempts and (not seen or _sight(seen).is_blind):
+            if run.status == _Status.CANCELED and not attempts and (not seen or _parse_state(seen).is_unreadable):
                 # Nothing says what that run saw. Unless a recording is newer, it is what is there now.
                 seen = run.tags.get(f"{_STOPPED_AT}{run.run_id[:8]}", "")
-                if not seen and not now.is_blind:
+                if not seen and not now.is_unreadable:
                     seen = now.input if modified < ended else "older"
                     self._instance.add_run_tags(run.run_id, {f"{_STOPPED_AT}{run.run_id[:8]}": seen})
             outcomes = {_Status.SUCCESS: Outcome.SUCCESS, _Status.CANCELED: Outcome.TERMINATED}
             fault = Outcome.INPUT if run.tags.get(FAULT_TAG) == Outcome.INPUT else Outcome.PASSING
-            attempts.append(Attempt(outcomes.get(run.status, fault), _sight(seen) if seen else None, ended))
+            attempts.append(Attempt(outcomes.get(run.status, fault), _parse_state(seen) if seen else None, ended))
         return attempts
 
     def successes(self, key: str) -> list[float]:
         """When its last few successful runs ended."""
-        return [one.end_time or 0 for one in self._records(key, 10) if one.dagster_run.is_success]
+        return [record.end_time or 0 for record in self._records(key, 10) if record.dagster_run.is_success]
+
+    def checked_whole(self, key: str) -> float:
+        """When its last nightly run succeeded."""
+        wanted = dg.RunsFilter(
+            job_name=self._pipeline.job, statuses=[_Status.SUCCESS], tags=WHOLE | {PARTITION_TAG: key}
+        )
+        return next((record.end_time or 0 for record in self._instance.get_run_records(wanted, limit=1)), 0)
 
     def left_only_checks(self, key: str) -> bool:
         """Whether the last run had materialized all its assets when it ended."""
-        kinds = {_Event.ASSET_MATERIALIZATION_PLANNED, _Event.ASSET_MATERIALIZATION}
-        events = self._instance.all_logs(self._records(key, 10)[0].dagster_run.run_id, of_type=kinds)
+        run_id = self._records(key, 10)[0].dagster_run.run_id
         planned, done = (
-            {one.dagster_event.asset_key for one in events if one.dagster_event and one.dagster_event_type == kind}
+            {entry.get_dagster_event().asset_key for entry in self._instance.all_logs(run_id, of_type=kind)}
             for kind in (_Event.ASSET_MATERIALIZATION_PLANNED, _Event.ASSET_MATERIALIZATION)
         )
         return bool(done) and planned <= done

@@ -15,19 +15,19 @@ from PIL import Image
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.engine.card import as_text
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import some
 from robodata_pipelines.lab.assets import settings_of
 from robodata_pipelines.lab.config import LabDataset
-from robodata_pipelines.lab.listening import review_link
+from robodata_pipelines.lab.ports import review_link
 from robodata_pipelines.lab.steps import Applied
-from robodata_pipelines.manifest.manifest import require_manifest
-from robodata_pipelines.operations.inspect import Look
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.operations.inspect import InspectionDetails
 from robodata_pipelines.operations.stats import StatsResult
 from robodata_pipelines.remarks import Finding, Level, Remark, render
 from robodata_pipelines.settings.files import folder_layers
 from robodata_pipelines.settings.options import DatasetSettings, MergeSettings
+from robodata_pipelines.writers.card import escape_markdown
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100
@@ -48,7 +48,7 @@ def picture(image: Image.Image, kind: str = "JPEG") -> dg.MetadataValue[Any]:
 
 
 def bullets(texts: Sequence[str]) -> dg.MetadataValue[Any]:
-    return dg.MetadataValue.md("\n".join(f"- {as_text(text)}" for text in texts[:_MOST_ROWS]))
+    return dg.MetadataValue.md("\n".join(f"- {escape_markdown(text)}" for text in texts[:_MOST_ROWS]))
 
 
 def of_remarks(result: Any) -> Metadata:
@@ -68,15 +68,17 @@ def of_findings(place: str, remarks: Sequence[Remark]) -> Metadata:
     rows = []
     for one in map(Finding.of, found[:_MOST_ROWS]):
         name = one.source and (
-            f"[{as_text(one.source)}]({review_link(kind, key, one.source)})" if link else as_text(one.source)
+            f"[{escape_markdown(one.source)}]({review_link(kind, key, one.source)})"
+            if link
+            else escape_markdown(one.source)
         )
-        rows.append(f"- {f'{name}: ' if name else ''}{as_text(one.message)}")
+        rows.append(f"- {f'{name}: ' if name else ''}{escape_markdown(one.message)}")
     rows += [f"- and {len(found) - _MOST_ROWS} more"] * (len(found) > _MOST_ROWS)
     return shown | ({"findings": dg.MetadataValue.md("\n".join(rows))} if rows else {})
 
 
-def of_recordings(look: Look) -> Metadata:
-    found = render(look.inspection, look.remarks)
+def of_recordings(details: InspectionDetails) -> Metadata:
+    found = render(details.inspection, details.remarks)
     keys = [(one.key, one.stored, ", ".join(one.features) or f"left out: {one.reason}") for one in found.keys]
     return {
         "layout": dg.MetadataValue.text(found.layout),
@@ -87,10 +89,15 @@ def of_recordings(look: Look) -> Metadata:
             ["Source", "Frames", "Task", "Task from"],
             [(one.source, one.frames, one.task, one.task_from) for one in found.episodes],
         ),
-        **({"contact_sheet": picture(look.sheet)} if look.sheet else {}),
+        **({"contact_sheet": picture(details.sheet)} if details.sheet else {}),
         **of_remarks(found),
         "path": dg.MetadataValue.path(found.path),
     }
+
+
+def of_changes(result: BuildResult) -> Metadata:
+    rows = [(change.change, change.episode, change.source, change.reason) for change in result.changes]
+    return {"changes": table(["Change", "Episode", "Source", "Reason"], rows)} if rows else {}
 
 
 def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
@@ -123,6 +130,7 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
     }
     if result.train_command:
         shown["train"] = dg.MetadataValue.text(result.train_command)
+    shown |= of_changes(result)
     if result.moved:
         rows = [(move.source, move.old, "removed" if move.new is None else move.new) for move in result.moved]
         shown["changed_indices"] = table(["Source", "Old index", "New index"], rows)
@@ -130,7 +138,7 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
 
 
 def of_merge(result: BuildResult, dataset: Dataset, settings: MergeSettings) -> Metadata:
-    members = Counter(record.lineage.member for record in require_manifest(dataset.root).episodes)
+    members = Counter(entry.member for entry in Snapshot.require(dataset.root).entries)
     shown = of_build(result, dataset) | {"members": table(["Member", "Episodes"], list(members.items()))}
     if held := result.holdout:
         shown |= {"held_out_episodes": held.episodes, "held_out_path": dg.MetadataValue.path(held.path)}
@@ -147,6 +155,7 @@ def of_export(result: BuildResult) -> Metadata:
         "frames": result.frames,
         "episodes_exported": result.converted,
         "groups": table(["Of", "Group", "Start", "End"], groups),
+        **of_changes(result),
         **of_remarks(result),
         "path": dg.MetadataValue.path(result.path),
         "how_to_train": dg.MetadataValue.md(_fenced("\n".join(result.pointers) + "\n", "text")),
@@ -174,7 +183,7 @@ def of_settings(asset: str, settings: DatasetSettings) -> Metadata:
 
 def of_applied(asset: str, section: str, dataset: LabDataset, applied: Applied) -> Metadata:
     """Which settings a step used, where they came from, and how to keep those from the Launchpad."""
-    shown, overrides = of_settings(asset, applied.settings), applied.basis.overrides
+    shown, overrides = of_settings(asset, applied.settings), applied.inputs.overrides
     if not overrides:
         ended = f" The Launchpad's options have ended: {json.dumps(applied.ended)}" * bool(applied.ended)
         return shown | {"settings_from": dg.MetadataValue.text(f"The settings files.{ended}")}

@@ -16,11 +16,11 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.assets import LEROBOT, MERGED, RAW
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.merges import LabMerge
-from robodata_pipelines.lab.retries import Outcome, Sight, held_back
+from robodata_pipelines.lab.retries import InputState, Outcome, held_back
 from robodata_pipelines.lab.situation import look_around
 from robodata_pipelines.lab.staleness import Verdict, judge, judge_merge
+from robodata_pipelines.orchestration.background_listing import PendingListing, list_in_background
 from robodata_pipelines.orchestration.history import History
-from robodata_pipelines.orchestration.lookout import Look, look
 from robodata_pipelines.orchestration.partitions import DATASETS, MERGES, PIPELINES, Pipeline
 from robodata_pipelines.release import release
 
@@ -39,7 +39,7 @@ class Need:
     key: str
     reasons: Mapping[str, str]
     """By asset."""
-    sight: Sight
+    state: InputState
     all_checks: bool = False
     is_new: bool = False
 
@@ -65,7 +65,7 @@ class Planner:
         pipelines: Sequence[Pipeline] = PIPELINES,
     ) -> None:
         self._is_nightly, self._history = is_nightly, {one.job: History(instance, one) for one in PIPELINES}
-        self._home = look((instance.root_directory, is_nightly), lambda: _listed(load()))
+        self._home = list_in_background((instance.root_directory, is_nightly), lambda: _listed(load()))
         lab = self._lab = (
             self._home.answer.result() if self._home.is_used and not self._home.answer.exception() else None
         )
@@ -108,7 +108,7 @@ class Planner:
         built = [[ended for ended in datasets.successes(one) if ended > since] for one in members]
         # A file that is held open may wait for days.
         patience = max((ended for own in built for ended in own), default=0) + self._lab.settings.settle_seconds + 10
-        if max(map(len, built)) >= MOST_MEMBER_RUNS or not (busy or time.time() < patience or need.sight.is_blind):
+        if max(map(len, built)) >= MOST_MEMBER_RUNS or not (busy or time.time() < patience or need.state.is_unreadable):
             return need
         self._held["It waits for its members."].append(key)
         return None
@@ -117,18 +117,20 @@ class Planner:
         lab, history, thorough = self._lab, self._history[pipeline.job], self._is_nightly
         if key in history.in_flight:
             return None
-        seen: Look[Verdict] | Look[LabConfig] = self._home
+        seen: PendingListing[Verdict] | PendingListing[LabConfig] = self._home
         if lab:
-            seen = look((lab.file, pipeline.job, key, thorough), partial(_judged, lab, pipeline, key, thorough))
+            seen = list_in_background(
+                (lab.file, pipeline.job, key, thorough), partial(_judged, lab, pipeline, key, thorough)
+            )
         if not seen.is_used:
             # A run has no time limit. It builds what it finds, or fails with the cause.
-            need = Need(pipeline, key, dict.fromkeys(pipeline.assets, _SLOW), Sight("slow", is_blind=True))
+            need = Need(pipeline, key, dict.fromkeys(pipeline.assets, _SLOW), InputState("slow", is_unreadable=True))
             return self._unless_held(need) if seen.is_overdue or thorough else None
         if error := seen.answer.exception():
             # The run fails with the same message, which is how the partition turns red.
-            sight = Sight(fingerprint(str(error))[:16], is_blind=isinstance(error, PassingError | OSError))
+            state = InputState(fingerprint(str(error))[:16], is_unreadable=isinstance(error, PassingError | OSError))
             reason = textwrap.shorten(f"It cannot be looked at: {error}", 300)
-            return self._unless_held(Need(pipeline, key, dict.fromkeys(pipeline.assets, reason), sight))
+            return self._unless_held(Need(pipeline, key, dict.fromkeys(pipeline.assets, reason), state))
         verdict = seen.answer.result()
         assert lab
         assert isinstance(verdict, Verdict)
@@ -137,18 +139,22 @@ class Planner:
         if first := next((asset for asset in (LEROBOT, RAW, MERGED) if asset in reasons), None):
             reasons = dict.fromkeys(pipeline.assets, f"It follows {first}.") | reasons
         if not reasons and key not in history.ended_badly:
+            if thorough and verdict.has_shards and history.checked_whole(key) < verdict.published:
+                return Need(pipeline, key, {}, InputState("whole"), all_checks=True)
             if verdict.note:
                 self._held[verdict.note].append(key)
             return None
         where = lab.settings.model_dump(include={"workers", "scheduler", "storage_options", "raw", "output"})
         # What a command has mended is no longer stale, and so no longer parked.
-        sight = Sight(fingerprint(verdict.input, where, release())[:16], verdict.quiet[:8] + "+" * (not verdict.stale))
-        return self._unless_held(Need(pipeline, key, reasons, sight), verdict, seen.started)
+        state = InputState(
+            fingerprint(verdict.input, where, release())[:16], verdict.quiet[:8] + "+" * (not verdict.stale)
+        )
+        return self._unless_held(Need(pipeline, key, reasons, state), verdict, seen.started)
 
     def _unless_held(self, need: Need, verdict: Verdict | None = None, looked: float = float("inf")) -> Need | None:
         # A settings file that cannot be read fails the same way each time.
         limit, history = self._lab.settings.max_failures if self._lab else 1, self._history[need.pipeline.job]
-        attempts = history.attempts(need.key, need.sight, verdict.modified if verdict else 0, limit)
+        attempts = history.attempts(need.key, need.state, verdict.modified if verdict else 0, limit)
         last = attempts[0] if attempts else None
         ended_badly = last is not None and last.outcome != Outcome.SUCCESS
         if (last and last.ended > looked) or not (need.reasons or ended_badly):
@@ -156,7 +162,7 @@ class Planner:
         if not need.reasons and verdict and not verdict.versions:
             # Nothing is built that could be checked. One more run ends the red.
             need = replace(need, reasons=dict.fromkeys(need.pipeline.assets, "Its last run failed."))
-        why = held_back(attempts, need.sight, time.time(), limit, self._is_nightly, not verdict or verdict.is_repeat)
+        why = held_back(attempts, need.state, time.time(), limit, self._is_nightly, not verdict or verdict.is_repeat)
         if why and last and verdict and (last.outcome != Outcome.TERMINATED or not verdict.stale):
             # A command may have mended the output, or done the work that somebody stopped.
             is_left = not need.reasons and last.outcome == Outcome.TERMINATED and history.left_only_checks(need.key)

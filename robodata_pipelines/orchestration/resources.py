@@ -1,5 +1,6 @@
-"""The lab resource, which builds plain objects from robodata.yaml each time that it is asked."""
+"""What every asset has around its work: the lab resource, failures as plain sentences, and the log of remarks."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Self
 import dagster as dg
 from pydantic import Field
 
-from robodata_pipelines.errors import PassingError, RobodataError, storage_faults
+from robodata_pipelines.errors import PassingError, RobodataError, printable, storage_faults
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.retries import LONGEST_PAUSE, Outcome
-from robodata_pipelines.orchestration.heartbeat import beating
-from robodata_pipelines.orchestration.history import FAULT_TAG
+from robodata_pipelines.lab.steps import Steps
+from robodata_pipelines.orchestration.heartbeat import heartbeat
+from robodata_pipelines.orchestration.history import FAULT_TAG, is_automatic
+from robodata_pipelines.progress import throttled
+from robodata_pipelines.remarks import Level, lines
 
 _NEXT = {
     Outcome.PASSING: f"The sensor tries again by itself, at least every {LONGEST_PAUSE // 60} minutes.",
@@ -30,7 +34,7 @@ class Lab(dg.ConfigurableResource["Lab"]):
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Self]:
         instance, run = context.instance, context.run
-        with beating(instance, run.run_id) if instance and run and instance.has_run(run.run_id) else nullcontext():
+        with heartbeat(instance, run.run_id) if instance and run and instance.has_run(run.run_id) else nullcontext():
             yield self
 
     def load(self) -> LabConfig:
@@ -54,3 +58,15 @@ def plain_failures(context: dg.AssetExecutionContext | dg.AssetCheckExecutionCon
             context.instance.add_run_tags(run.run_id, {FAULT_TAG: fault.value})
         message += f"\n{_NEXT[fault]}"
     raise dg.Failure(message, allow_retries=False) from None
+
+
+@contextmanager
+def steps_of(context: dg.AssetExecutionContext, lab: Lab) -> Iterator[Steps]:
+    with plain_failures(context):
+        yield Steps(lab.load(), context.partition_key, is_automatic(context.run), throttled(context.log.info, 5))
+
+
+def log(context: dg.AssetExecutionContext, result: object) -> None:
+    for level, text in itertools.islice(lines(result), 40):
+        write = context.log.info if level in (Level.NOTICE, Level.WAITING) else context.log.warning
+        write(printable(f"{level}: {text}"))

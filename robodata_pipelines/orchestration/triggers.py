@@ -5,7 +5,7 @@ import time
 import dagster as dg
 
 from robodata_pipelines.orchestration.heartbeat import end_dead_runs
-from robodata_pipelines.orchestration.history import tags_of
+from robodata_pipelines.orchestration.history import WHOLE, tags_of
 from robodata_pipelines.orchestration.partitions import DATASETS, MERGES, PIPELINES, Pipeline
 from robodata_pipelines.orchestration.planner import BUDGET_SECONDS, Need, Planner
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
@@ -36,7 +36,8 @@ def _request(need: Need, run_key: str | None = None) -> dg.RunRequest:
         job_name=pipeline.job,
         asset_selection=None if is_whole else [dg.AssetKey(asset) for asset in need.reasons],
         asset_check_keys=None if is_whole else checks,
-        tags=tags_of(need.sight, need.reasons or {"checks": "The last run ended before its checks did."}),
+        tags=tags_of(need.state, need.reasons or {"checks": "Its checks have not all run on this version."})
+        | (WHOLE if run_key else {}),
     )
 
 

@@ -27,9 +27,8 @@ class Hdf5Recorder(Recorder):
         self._file: h5py.File | None = None
 
     def _numbers(self) -> list[int]:
-        return [
-            int(found[1]) for name in os.listdir(self._folder) if (found := re.fullmatch(r"episode_(\d+)\.hdf5", name))
-        ]
+        matches = (re.fullmatch(r"episode_(\d+)\.hdf5", name) for name in os.listdir(self._folder))
+        return [int(match[1]) for match in matches if match]
 
     @property
     def n_episodes(self) -> int:

@@ -13,7 +13,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.settings.options import parse_rate
 
 _CHUNK_BYTES = 2 << 20
-Schema = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
+StepSchema = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 def chunk_rows(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
@@ -37,7 +37,7 @@ class Recorder(ABC):
             raise RobodataError(f"fps: {error}.") from None
         self._fps = rate and (int(rate) if rate.denominator == 1 else float(rate))
         self._task = task
-        self._schema: Schema = {}
+        self._schema: StepSchema = {}
         self._pending: dict[str, list[Array]] = {}
         self._steps = 0
         self._closed = False
@@ -65,7 +65,8 @@ class Recorder(ABC):
         """Adds a whole episode: an array for each key, with time on the first axis."""
         if self._steps:
             raise RobodataError("An episode is in progress. Call `end_episode` or `discard_episode` first.")
-        arrays = {key: one if hasattr(one, "shape") else _as_array(key, one) for key, one in _flattened(episode)}
+        values = dict(_flattened(episode))
+        arrays = {key: value if hasattr(value, "shape") else _as_array(key, value) for key, value in values.items()}
         lengths = {key: array.shape[0] if array.shape else 0 for key, array in arrays.items()}
         if len(set(lengths.values())) != 1:
             raise RobodataError(f"An episode's arrays must have equal lengths, but they have {lengths}.")
@@ -112,9 +113,8 @@ class Recorder(ABC):
             raise RobodataError("The recorder is closed. Open another.")
         schema = self._schema or {key: (block.shape[1:], block.dtype) for key, block in rows.items()}
         if set(rows) != set(schema) or not rows:
-            raise RobodataError(
-                f"Every step needs the keys {some(schema, 30)}, but this has {some(rows, 30) or 'none'}."
-            )
+            keys = some(rows, 30) or "none"
+            raise RobodataError(f"Every step needs the keys {some(schema, 30)}, but this has {keys}.")
         # Copies, because a control loop often fills the same buffers again.
         checked = {key: _conformed(key, block, *schema[key]) for key, block in rows.items()}
         self._schema = schema

@@ -96,21 +96,21 @@ class ReplayBuffer(Mapping[str, Any]):
     @classmethod
     def open(cls, path: str | os.PathLike[str], keys: Sequence[str] | None = None, in_memory: bool = False) -> Self:
         """Opens a recording or a folder of them. An episode that cannot be used is skipped, with a warning."""
-        found = survey(discover(locate(path)), DatasetSettings(), Workers())
-        problems = [f"{name}: {contents.problem}" for name, contents in found.contents.items() if contents.problem]
-        static = not_per_step([episode.streams for episode in found.episodes], 0)
-        valid = list({one.key: 0 for episode in found.episodes for one in episode.streams if one.key not in static})
+        surveyed = survey(discover(locate(path)), DatasetSettings(), Workers())
+        problems = [f"{name}: {contents.problem}" for name, contents in surveyed.contents.items() if contents.problem]
+        static = not_per_step([episode.streams for episode in surveyed.episodes], 0)
+        present = dict.fromkeys(stream.key for episode in surveyed.episodes for stream in episode.streams)
+        valid = [key for key in present if key not in static]
         wanted = valid if keys is None else [keys] if isinstance(keys, str) else list(keys)
         if valid and (unknown := [key for key in wanted if key not in valid]):
             raise RobodataError(f"{path} has no key '{unknown[0]}'. {suggest(unknown[0], valid)}")
         usable: dict[object, list[tuple[str, str, int, dict[str, Stream]]]] = {}
-        for episode in found.episodes:
+        for episode in surveyed.episodes:
             try:
                 if episode.problem:
                     raise BadEpisodeError(episode.problem)
-                aligned = align(
-                    [one for one in episode.streams if one.key in wanted or roles.is_core(one.key)], static, 0
-                )
+                needed = [stream for stream in episode.streams if stream.key in wanted or roles.is_core(stream.key)]
+                aligned = align(needed, static, 0)
             except BadEpisodeError as error:
                 problems.append(f"{episode.source}: {error}")
                 continue
@@ -121,17 +121,13 @@ class ReplayBuffer(Mapping[str, Any]):
             raise RobodataError(f"{path} has no usable episode. {some(problems, 3) or 'Record one first'}.")
         episodes = max(usable.values(), key=lambda group: (keys is not None and len(group[0][3]), len(group)))
         others = (source for group in usable.values() if group is not episodes for source, *_ in group)
-        for problem in (
-            *problems,
-            *(f"{source}: its keys, shapes or types are unlike the others'" for source in others),
-        ):
+        problems += [f"{source}: its keys, shapes or types are unlike the others'" for source in others]
+        for problem in problems:
             warnings.warn(f"Skipped {problem}.", stacklevel=2)
-        files, ends = _Files(found.listing.folder), np.cumsum([steps for _, _, steps, _ in episodes])
-        arrays: dict[str, Any] = {
-            key: LazyArray(files, [(recording, streams[key]) for _, recording, _, streams in episodes], ends)
-            for key in wanted
-            if key in episodes[0][3]
-        }
+        files, ends = _Files(surveyed.listing.folder), np.cumsum([steps for _, _, steps, _ in episodes])
+        arrays: dict[str, Any] = {}
+        for key in (key for key in wanted if key in episodes[0][3]):
+            arrays[key] = LazyArray(files, [(recording, streams[key]) for _, recording, _, streams in episodes], ends)
         if in_memory:
             arrays = {key: array[:] for key, array in arrays.items()}
             files.close()

@@ -1,36 +1,45 @@
 """Finds the recordings in a folder from file statistics alone. The sensor reads nothing more than this."""
 
-import json
 import posixpath
+import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any
 
 from natsort import natsort_keygen, ns
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.formats import CONTAINERS, ending, stem
-from robodata_pipelines.recordings.formats.bags.container import BagContainer
-from robodata_pipelines.recordings.formats.bags.parts import is_bag_folder
-from robodata_pipelines.recordings.formats.zarr_arrays import ZARR_GROUP_FILES
+from robodata_pipelines.recordings import formats
+from robodata_pipelines.recordings.formats import Format, ending, stem
+from robodata_pipelines.recordings.formats.container import MAX_FOLDER_DEPTH, is_ignored
 from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video, videos_beside
 from robodata_pipelines.settings.decisions import is_review, review_beside
 from robodata_pipelines.settings.files import SCHEMA_FILES, SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
-MAX_FOLDER_DEPTH = 32
 _LEROBOT_INFO = "meta/info.json"
-_HDF5_MAGIC = b"\x89HDF"
 _NOT_UTF8 = "its name is not valid UTF-8, so the dataset cannot record it. Rename it"
-_natural = natsort_keygen(alg=ns.IGNORECASE)
+_SIDE_FILE_ENDINGS = (".json", *(f"/{name}" for name in SETTINGS_FILES))
+_DIGITS = re.compile(r"\d+")
+_natsort_key: Callable[[str], tuple[Any, ...]] = natsort_keygen(alg=ns.IGNORECASE)
 
 
-def natural(name: str) -> tuple[object, ...]:
-    """Sorts episode_2 before episode_10."""
-    return tuple(_natural(part) for part in name.split("/")), name
+def natural(name: str) -> tuple[str, str]:
+    """Sorts episode_2 before episode_10, as natsort does in each folder. Its keys are slow to make and to compare."""
+    if name.isascii():
+        return _DIGITS.sub(lambda digits: _sortable(digits[0]), name.lower()).replace("/", "\0"), name
+    pieces = (piece for part in name.split("/") for piece in (*_natsort_key(part), "/"))
+    text = "".join(_sortable(str(piece)) if isinstance(piece, int) else piece for piece in pieces)
+    return text[:-1].replace("/", "\0"), name
+
+
+def _sortable(digits: str) -> str:
+    """A number sorts after a slash and before any text, and first by its length."""
+    digits = digits.lstrip("0")
+    return f"\1{chr(ord('0') + len(digits))}{digits}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +47,11 @@ class Recording:
     """A file or folder that may hold episodes. Its signature changes whenever its content may have."""
 
     path: str
-    kind: Literal["file", "zarr", "zip", "bag"]
+    format: Format
     signature: str
     modified: float
     size: int = 0
-    """In bytes; 0 for a zarr folder, whose chunks are not listed."""
+    """In bytes; 0 where the format has chunk files, which are not listed."""
 
 
 @dataclass
@@ -65,59 +74,52 @@ class Listing:
     def is_empty(self) -> bool:
         return not (self.recordings or self.lerobot_roots)
 
-    @property
+    @cached_property
     def reviews(self) -> list[str]:
         """The files with decisions."""
-        beside = {review_beside(one.path) for one in self.recordings}
+        beside = {review_beside(recording.path) for recording in self.recordings}
         return [path for path in self.files if is_review(path) or path in beside]
 
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
         """By recording: those that are its cameras, if it holds one episode."""
-        return videos_beside([one.path for one in self.recordings], self.files)
+        return videos_beside([recording.path for recording in self.recordings], self.files)
 
     def footage(self, recording: str) -> dict[str, Entry]:
         """Those videos, and their files of times."""
-        return {
-            path: self.files[path] for one in self.videos.get(recording, ()) for path in (one.path, *one.time_files)
-        }
+        return {path: self.files[path] for video in self.videos.get(recording, ()) for path in video.files}
 
-    def without_timed(self) -> "Listing":
-        """As it was seen before bags, and videos beside any recording, were read."""
-        footage = {one.path for own in self.videos.values() for one in own}
-        files = {path: entry for path, entry in self.files.items() if path not in footage}
-        return replace(self, recordings=[one for one in self.recordings if one.kind != "bag"], files=files)
+    def without(self, unread: Collection[str]) -> "Listing":
+        """Without the recordings in the formats of these names. "video" names the videos beside recordings."""
+        if not unread:
+            return self
+        hidden = {video.path for videos in self.videos.values() for video in videos} if "video" in unread else ()
+        recordings = [recording for recording in self.recordings if recording.format.name not in unread]
+        files = {path: entry for path, entry in self.files.items() if path not in hidden}
+        return replace(self, recordings=recordings, files=files)
 
+    @cached_property
     def _side_files(self) -> dict[str, Entry]:
         known = {*self.reviews, *(path for recording in self.videos for path in self.footage(recording))}
         roots = tuple(f"{root}/".lstrip("/") for root in self.lerobot_roots)
-        return {
-            path: entry
-            for path, entry in self.files.items()
-            if path not in SETTINGS_FILES
-            and (
-                path.lower().endswith((".json", *(f"/{name}" for name in SETTINGS_FILES)))
-                or SIDE_VIDEO.search(path)
-                or path.startswith(roots)
-                or path in known
-            )
-        }
+        side_files = {}
+        for path, entry in self.files.items():
+            is_known = path in known or path.lower().endswith(_SIDE_FILE_ENDINGS) or path.startswith(roots)
+            if path not in SETTINGS_FILES and (is_known or SIDE_VIDEO.search(path)):
+                side_files[path] = entry
+        return side_files
 
-    @property
+    @cached_property
     def signature(self) -> str:
         recordings = {recording.path: recording.signature for recording in self.recordings}
-        return fingerprint(recordings, {path: e.signature for path, e in self._side_files().items()}, self.refused)
+        side_files = {path: entry.signature for path, entry in self._side_files.items()}
+        return fingerprint(recordings, side_files, self.refused)
 
     @property
     def times(self) -> dict[str, float]:
         """When each recording and side file was last written, by its path and signature."""
-        recordings = {f"{one.path} {one.signature}": one.modified for one in self.recordings}
-        return recordings | {f"{path} {one.signature}": one.modified for path, one in self._side_files().items()}
-
-
-def _is_ignored(name: str) -> bool:
-    """An editor's schema is JSON, but says nothing about the recordings."""
-    return is_hidden(name) or name in SCHEMA_FILES.values()
+        times = {f"{recording.path} {recording.signature}": recording.modified for recording in self.recordings}
+        return times | {f"{path} {entry.signature}": entry.modified for path, entry in self._side_files.items()}
 
 
 def _printable(name: str) -> str:
@@ -137,45 +139,53 @@ def discover(source: Location) -> Listing:
     """`source` is a recording or a folder of them."""
     entry = require(source)
     children = source.children() if entry.is_dir else {}
-    if entry.is_dir and not _is_zarr(source.name, children) and not is_bag_folder(source.name, children):
+    format = formats.of_folder(source.name, children) if entry.is_dir else formats.detect(source)
+    if entry.is_dir and not format:
         listing = Listing(source)
         _Search(listing).enter("", children, {source.resolved()})
         listing.recordings.sort(key=lambda recording: natural(recording.path))
         return listing
-    listing = Listing(source.parent)
+    folder, files = source.parent, dict[str, Entry]()
     if entry.is_dir:
-        listing.recordings.append(_folder_recording(source.name, source, children))
-        videos = {f"videos/{path}": video for path, video in (source.parent / "videos").walk().items()}
-        listing.files |= {path: video for path, video in videos.items() if not video.is_link}
-    elif ending(source.name) or source.read_bytes(0, 4) == _HDF5_MAGIC:
-        listing.recordings.append(_file_recording(source.name, entry))
+        files |= {f"videos/{path}": video for path, video in (folder / "videos").walk().items() if not video.is_link}
     for path in (*sidecar_paths(source.name), review_beside(source.name)):
-        if ".." not in path and (sidecar := (source.parent / path).entry()):
-            listing.files[path] = sidecar
-    around, own = source.parent.children(), stem(source.name)
-    files = {name: one for name, one in around.items() if not one.is_dir and name.startswith(own) and not ending(name)}
-    files |= {f"{own}/{path}": one for path, one in (source.parent / own).walk().items()} if own != source.name else {}
-    neighbours = Listing(source.parent, [Recording(name, "file", "", 0) for name in around if ending(name)], files)
-    listing.files |= {path: one for path, one in neighbours.footage(source.name).items() if not one.is_link}
-    return listing
+        if ".." not in path and (sidecar := (folder / path).entry()):
+            files[path] = sidecar
+    recordings = [_recording(source.name, format, source, entry, children)] if format else []
+    return Listing(folder, recordings, files | _footage_of(source))
+
+
+def _footage_of(source: Location) -> dict[str, Entry]:
+    """The videos beside a lone recording, and their files of times. Its neighbours may own some of them."""
+    around, base = source.parent.children(), stem(source.name)
+    files = {name: file for name, file in around.items() if not file.is_dir and name.startswith(base)}
+    files = {name: file for name, file in files.items() if not ending(name)}
+    if base != source.name:
+        files |= {f"{base}/{path}": file for path, file in (source.parent / base).walk().items()}
+    videos = videos_beside(list(filter(ending, around)), files).get(source.name, ())
+    return {path: files[path] for video in videos for path in video.files if not files[path].is_link}
+
+
+def _recording(path: str, format: Format, location: Location, entry: Entry, children: dict[str, Entry]) -> Recording:
+    if entry.is_dir:
+        return Recording(path, format, *format.folder_state(location, children))
+    return Recording(path, format, entry.signature, entry.modified, entry.size)
 
 
 def look_again(listing: Listing, paths: Collection[str]) -> Listing:
     """Some of a listing's recordings and their side files as they are now, without listing the folder again."""
     folder, recordings = listing.folder, []
-    for old in (recording for recording in listing.recordings if recording.path in paths):
-        if (entry := (folder / old.path).entry()) and entry.is_dir:
-            recordings.append(_folder_recording(old.path, folder / old.path, (folder / old.path).children()))
-        elif entry:
-            recordings.append(_file_recording(old.path, entry))
+    for old in listing.recordings:
+        if old.path in paths and (entry := (location := folder / old.path).entry()):
+            children = location.children() if entry.is_dir else {}
+            recordings.append(_recording(old.path, old.format, location, entry, children))
     sidecars = {sidecar for path in paths for sidecar in (*sidecar_paths(path), *listing.footage(path))}
     files = {path: (folder / path).entry() for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)}
     again = Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})
     # Whose they are depends on the other recordings too.
-    again.videos = {
-        path: [one for one in listing.videos.get(path, ()) if {one.path, *one.time_files} <= again.files.keys()]
-        for path in paths
-    }
+    again.videos, present = {}, again.files.keys()
+    for path in paths:
+        again.videos[path] = [video for video in listing.videos.get(path, ()) if {*video.files} <= present]
     return again
 
 
@@ -184,60 +194,6 @@ def sidecar_paths(recording: str) -> list[str]:
     folder, name = posixpath.split(recording)
     names = (f"{stem(name)}.json", f"../instructions/{stem(name)}.json", "metadata.json", "meta.json", "info.json")
     return [posixpath.normpath(posixpath.join(folder, name)) for name in names]
-
-
-def _is_zarr(name: str, children: dict[str, Entry]) -> bool:
-    if any(marker in children for marker in ZARR_GROUP_FILES):
-        return True
-    return name.lower().endswith(".zarr") and not any(ending(child) for child in children)
-
-
-def _file_recording(path: str, entry: Entry) -> Recording:
-    is_bag, is_zip = CONTAINERS.get(ending(path)) is BagContainer, path.lower().endswith(".zip")
-    return Recording(
-        path, "bag" if is_bag else "zip" if is_zip else "file", entry.signature, entry.modified, entry.size
-    )
-
-
-def _folder_recording(path: str, location: Location, children: dict[str, Entry]) -> Recording:
-    if is_bag_folder(location.name, children):
-        parts = [(name, one) for name, one in children.items() if not one.is_dir and not _is_ignored(name)]
-        signature, size = fingerprint({name: one.signature for name, one in parts}), sum(one.size for _, one in parts)
-        return Recording(path, "bag", signature, max(one.modified for _, one in parts), size)
-    entries = _zarr_metadata(location, children, 0)
-    signature = fingerprint({name: entry.signature for name, entry in entries.items()})
-    return Recording(path, "zarr", signature, max((entry.modified for entry in entries.values()), default=0))
-
-
-def _zarr_metadata(group: Location, children: dict[str, Entry], depth: int) -> dict[str, Entry]:
-    """The metadata files, `episode_ends`, and the array folders, whose times move as chunks land. No chunks."""
-    entries = {name: entry for name, entry in children.items() if name in (".zattrs", *ZARR_GROUP_FILES)}
-    for name, entry in children.items():
-        if not entry.is_dir or entry.is_link or is_hidden(name) or depth > MAX_FOLDER_DEPTH:
-            continue
-        child = group / name
-        if name == "episode_ends":
-            inner = child.walk()
-        elif metadata := _array_metadata(child):
-            # Zarr v3 keeps its chunks one folder further down.
-            chunks = (child / "c").entry() if isinstance(child, LocalLocation) else None
-            inner = {"": entry, "metadata": metadata} | ({"c": chunks} if chunks else {})
-        elif any((child / marker).exists() for marker in ZARR_GROUP_FILES):
-            inner = _zarr_metadata(child, child.children(), depth + 1)
-        else:
-            inner = {"": entry}
-        entries |= {f"{name}/{path}": found for path, found in inner.items()}
-    return entries
-
-
-def _array_metadata(folder: Location) -> Entry | None:
-    if entry := (folder / ".zarray").entry():
-        return (folder / "zarr.json").entry() or entry
-    try:
-        is_group = json.loads((folder / "zarr.json").read_if_present() or b"{}")["node_type"] == "group"
-    except (ValueError, KeyError, TypeError):
-        is_group = False
-    return None if is_group else (folder / "zarr.json").entry()
 
 
 class _Search:
@@ -253,25 +209,22 @@ class _Search:
         if self._is_lerobot(folder, folders):
             listing.lerobot_roots.append(folder.rstrip("/"))
             for name, entry in (listing.folder / folder.rstrip("/")).walk().items():
-                if (
-                    not name.startswith(".")
-                    and name not in SCHEMA_FILES.values()
-                    and self._may_follow(folder + name, entry)
-                ):
+                is_wanted = not name.startswith(".") and name not in SCHEMA_FILES.values()
+                if is_wanted and self._may_follow(folder + name, entry):
                     listing.files[folder + name] = entry
             return
-        zarr_seen = False
+        has_chunks = False
         for name, entry in children.items():
             path = folder + name
-            if _is_ignored(name) or not self._may_follow(path, entry):
+            if is_ignored(name) or not self._may_follow(path, entry):
                 continue
-            if (printable := _printable(path)) != path:
+            if not path.isascii() and (printable := _printable(path)) != path:
                 if entry.is_dir or ending(name):
                     listing.refused[printable] = _NOT_UTF8
                 continue
             if not entry.is_dir:
-                if ending(name) and not name.lower().endswith(".zarr"):
-                    listing.recordings.append(_file_recording(path, entry))
+                if format := formats.of_file(name):
+                    listing.recordings.append(Recording(path, format, entry.signature, entry.modified, entry.size))
                 else:
                     listing.files[path] = entry
                 continue
@@ -281,12 +234,12 @@ class _Search:
                 continue
             inner = self._known[path] if path in self._known else location.children()
             before = len(listing.recordings)
-            if _is_zarr(name, inner) or is_bag_folder(name, inner):
-                listing.recordings.append(_folder_recording(path, location, inner))
+            if format := formats.of_folder(name, inner):
+                listing.recordings.append(_recording(path, format, location, entry, inner))
             else:
                 self.enter(f"{path}/", inner, above | {location.resolved()})
-            zarr_seen = zarr_seen or any(found.kind == "zarr" for found in listing.recordings[before:])
-            if len(folders) > 8 and not zarr_seen and len(listing.recordings) > before:
+            has_chunks = has_chunks or any(added.format.has_chunk_files for added in listing.recordings[before:])
+            if len(folders) > 8 and not has_chunks and len(listing.recordings) > before:
                 self._list_at_once(folder)
 
     def _is_lerobot(self, folder: str, folders: list[str]) -> bool:

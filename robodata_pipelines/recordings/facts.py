@@ -61,15 +61,16 @@ class FactFinder:
             is_list = name.endswith("_names") and stored.rows <= MAX_KEYS and len(stored.shape) == 1
             if name.lower() in NOTED_KEYS and (stored.shape in ((), (1,)) or is_list):
                 self._small[group][name] = stored
-        self._asides: dict[str, list[str]] = defaultdict(list)
+        self._metadata_groups: dict[str, list[str]] = defaultdict(list)
         for path in tree.attrs:
             if roles.METADATA_GROUP.fullmatch(posixpath.basename(path)):
-                self._asides[posixpath.dirname(path)].append(path)
+                self._metadata_groups[posixpath.dirname(path)].append(path)
         self._notes: dict[str, list[Note]] = {}
         self._facts: dict[str, Facts] = {}
         self._lists: dict[str, dict[str, list[Any]]] = {}
         lists = (sidecar["episodes"] for sidecar in sidecars if isinstance(sidecar.get("episodes"), list))
-        self._listed = {str(one.get("episode_id")): one for listed in lists for one in listed if isinstance(one, dict)}
+        entries = (entry for listed in lists for entry in listed if isinstance(entry, dict))
+        self._listed = {str(entry.get("episode_id")): entry for entry in entries}
 
     def _by_episode(self, root: str) -> dict[str, list[Any]]:
         """What a buffer notes for each episode: in arrays, or as ZarrRecorder does, in lists among its attributes."""
@@ -91,32 +92,24 @@ class FactFinder:
             return facts
         index = int(number[0])
         lists = self._by_episode(cut.root).items() if cut.span else ()
-        values = self._listed.get(str(index), {}) | {key: one[index] for key, one in lists if index < len(one)}
-        own = [Note("the list of episodes", values)]
-        task, place = _task(own)
+        values = self._listed.get(str(index), {}) | {key: column[index] for key, column in lists if index < len(column)}
+        listed = [Note("the list of episodes", values)]
+        task, place = _task(listed)
         facts = replace(facts, tasks=((task, 0),), task_from=place) if task else facts
-        success = facts.success if _success(own) is None else _success(own)
-        return replace(facts, success=success, attributes=facts.attributes | scalars(own[0]))
+        success = facts.success if _success(listed) is None else _success(listed)
+        return replace(facts, success=success, attributes=facts.attributes | scalars(listed[0]))
 
     def _notes_from(self, group: str) -> list[Note]:
         if group not in self._notes:
-            own = [
-                Note(
-                    f"the group /{path}" if path else "the file",
-                    self._tree.attrs.get(path, {})
-                    | {name: plain(self._read(one)) for name, one in self._small.get(path, {}).items()},
-                )
-                for path in (group, *self._asides[group])
-            ]
-            packed = [
-                (note.place, _parsed(one))
-                for note in own
-                for key, one in note.items()
-                if roles.METADATA_GROUP.fullmatch(key)
-            ]
-            own += [Note(place, inner) for place, inner in packed if isinstance(inner, dict)]
+            notes, packed = [], []
+            for path in (group, *self._metadata_groups[group]):
+                small = {name: plain(self._read(stored)) for name, stored in self._small.get(path, {}).items()}
+                note = Note(f"the group /{path}" if path else "the file", self._tree.attrs.get(path, {}) | small)
+                notes.append(note)
+                packed += [(note.place, _parsed(note[key])) for key in note if roles.METADATA_GROUP.fullmatch(key)]
+            notes += [Note(place, inner) for place, inner in packed if isinstance(inner, dict)]
             above = self._notes_from(posixpath.dirname(group)) if group else self._sidecars
-            self._notes[group] = [*own, *above]
+            self._notes[group] = [*notes, *above]
         return self._notes[group]
 
     def _combine(self, notes: list[Note]) -> Facts:
@@ -138,7 +131,7 @@ class FactFinder:
             ((task, 0),) if task else (),
             success,
             robot if isinstance(robot, str) else "",
-            {kind: found for kind, found in names.items() if found},
+            {kind: listed for kind, listed in names.items() if listed},
             unit_of(_first(notes, ("depth_unit", "depth_units"))),
             _first(notes, ("env_args", "env_info", "model_file")) is not None,
             tuple(_remarks(notes)),
@@ -157,14 +150,13 @@ def _remarks(notes: Sequence[Note]) -> Iterator[Remark]:
 
 def scalars(note: Mapping[str, Any]) -> Attributes:
     """The single numbers and short texts of a note. Long ones are whole documents, such as a simulator's scene."""
-    found: Attributes = {}
+    attributes: Attributes = {}
     for key, value in zip(note, map(_single, note.values()), strict=True):
         is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-        if len(found) < _MOST_ATTRIBUTES and (
-            is_number or (isinstance(value, str) and len(value) <= _LONGEST_ATTRIBUTE)
-        ):
-            found[plain(key)] = plain(value)
-    return found
+        is_short_text = isinstance(value, str) and len(value) <= _LONGEST_ATTRIBUTE
+        if len(attributes) < _MOST_ATTRIBUTES and (is_number or is_short_text):
+            attributes[plain(key)] = plain(value)
+    return attributes
 
 
 def single_value(path: str) -> Omission:
@@ -191,7 +183,7 @@ def _nested(notes: Sequence[Note], depth: int = 0) -> Iterator[Note]:
         yield note
         if depth < 3:
             inner = ((f"'{key}' in {note.place}", _parsed(value)) for key, value in note.items())
-            yield from _nested([Note(place, one) for place, one in inner if isinstance(one, dict)], depth + 1)
+            yield from _nested([Note(place, parsed) for place, parsed in inner if isinstance(parsed, dict)], depth + 1)
 
 
 def _first(notes: Sequence[Note], keys: Sequence[str]) -> Any:

@@ -27,8 +27,8 @@ def identity_of(signals: list[Array]) -> str:
     """Two words: of the first signal that changes, and of all. Sorted rows make the order of the joints no matter."""
     with np.errstate(over="ignore"):
         rows = [np.sort(np.nan_to_num(signal.astype("<f4")) + np.float32(0), axis=1) for signal in signals]
-    words = [Hasher(one.tobytes()).hexdigest()[:16] for one in rows]
-    first = next((word for word, one in zip(words, rows, strict=True) if (one != one[0]).any()), words[0])
+    words = [Hasher(values.tobytes()).hexdigest()[:16] for values in rows]
+    first = next((word for word, values in zip(words, rows, strict=True) if (values != values[0]).any()), words[0])
     return f"{first}-{fingerprint(words)[:16]}"
 
 

@@ -40,12 +40,9 @@ def _moving(signal: Array, rate: float) -> list[tuple[Array, float]]:
     joints = [_filled(column) for column in signal.T.astype(np.float64) if np.isfinite(column).sum() > 1]
     joints = [joint for joint in joints if np.ptp(joint) > 0]
     widest = max((float(np.ptp(joint)) for joint in joints), default=0)
-    found = [(joint, _noise(joint, widest)) for joint in joints]
-    return [
-        (joint, noise)
-        for joint, noise in found
-        if np.ptp(joint) > 2 * _NOISE_WIDTH * noise and not _only_wanders(joint, widest, rate)
-    ]
+    noises = [(joint, _noise(joint, widest)) for joint in joints]
+    beyond_noise = [(joint, noise) for joint, noise in noises if np.ptp(joint) > 2 * _NOISE_WIDTH * noise]
+    return [(joint, noise) for joint, noise in beyond_noise if not _only_wanders(joint, widest, rate)]
 
 
 def _filled(joint: Array) -> Array:

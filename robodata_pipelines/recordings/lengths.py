@@ -9,9 +9,8 @@ from functools import lru_cache
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import apparent_kind
-from robodata_pipelines.recordings.model import Omission, Stream
+from robodata_pipelines.recordings.model import Omission, Stream, Streams
 
-Streams = Sequence[Stream]
 _FEW_ROWS = 5
 
 
@@ -71,23 +70,23 @@ def _is_per_step(cases: list[tuple[Stream, int]], tolerance: int) -> bool:
     return fitting > 0 or any(stream.rows > 1 and abs(stream.rows - steps) <= 0.2 * steps for stream, steps in cases)
 
 
-def align(streams: Streams, static: Collection[str], tolerance: int, vital: Collection[str] = ()) -> Aligned:
-    """Only the `vital` keys have to fit; without any, all do."""
+def align(streams: Streams, static: Collection[str], tolerance: int, required: Collection[str] = ()) -> Aligned:
+    """Only the `required` keys have to fit; without any, all do."""
     streams = [stream for stream in streams if stream.key not in static]
     if not streams:
         raise BadEpisodeError("it has no arrays with a row for each step. Record it again, or `exclude` it")
     steps = _steps(streams)
     if steps and all(stream.rows == steps for stream in streams):
         return Aligned(steps, tuple(streams), (), False)
-    needed = [stream for stream in streams if stream.key in vital]
+    needed = [stream for stream in streams if stream.key in required]
     if needed and not any(-tolerance <= stream.rows - steps <= max(tolerance, 1) for stream in needed):
         steps = _steps(needed)
-    longer = [one.key for one in streams if one.rows == steps + 1 and roles.role(one.key) in ("observation", "extra")]
+    longer = [stream.key for stream in streams if stream.rows == steps + 1]
+    longer = [key for key in longer if roles.role(key) in ("observation", "extra")]
     rows = {stream.key: stream.rows - (stream.key in longer) for stream in streams}
     low, high = (end([steps, *(rows[stream.key] for stream in needed)]) for end in (min, max))
-    misfits = [
-        key for key in rows if needed and key not in vital and not high - tolerance <= rows[key] <= low + tolerance
-    ]
+    optional = [key for key in rows if needed and key not in required]
+    misfits = [key for key in optional if not high - tolerance <= rows[key] <= low + tolerance]
     rows = {key: count for key, count in rows.items() if key not in misfits}
     shortest, longest = min(rows.values()), max(rows.values())
     if longest - shortest > tolerance and (not needed or high - low > tolerance):

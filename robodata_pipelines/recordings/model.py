@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,11 +11,9 @@ import numpy as np
 from robodata_pipelines.recordings.row_map import RowMap
 from robodata_pipelines.remarks import Remark
 
-Form = Literal["array", "encoded", "text", "video"]
+StreamForm = Literal["array", "encoded", "text", "video"]
 TopicRole = Literal["", "camera", "joint state", "joint command", "sensor", "command", "other", "other command"]
 """What a stream of a bag is, by its message's type and its topic's name. The last two are of unusual types."""
-
-
 Attributes = dict[str, bool | int | float | str]
 """What is noted of an episode as a whole, such as who recorded it."""
 
@@ -58,7 +57,7 @@ class Stream:
     shape: tuple[int, ...]
     """Of one row; for encoded pictures and video, once decoded."""
     dtype: str
-    form: Form = "array"
+    form: StreamForm = "array"
     start: int = 0
     member: str = ""
     """The field, if the array holds records."""
@@ -98,6 +97,9 @@ class Stream:
     def bytes_to_reach(self, row: int) -> int:
         """How much has to be decoded for one row."""
         return max(self.chunk_bytes, self.row_bytes * (1 + row * (self.form == "video")))
+
+
+Streams = Sequence[Stream]
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,9 +157,9 @@ class RawEpisode:
         if self.names is not None:
             return {self.source, *self.names}
         file = posixpath.basename(self.recording)
-        own = posixpath.basename(self.label) or posixpath.splitext(file)[0]
-        number = own[len(own.rstrip("0123456789")) :]
-        names = {self.source, self.recording, file, posixpath.splitext(file)[0], self.label, own, number}
+        name = posixpath.basename(self.label) or posixpath.splitext(file)[0]
+        number = name[len(name.rstrip("0123456789")) :]
+        names = {self.source, self.recording, file, posixpath.splitext(file)[0], self.label, name, number}
         return (names | {number and str(int(number))}) - {""}
 
 

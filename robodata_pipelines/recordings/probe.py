@@ -42,8 +42,9 @@ def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[st
         is_by_name=path in tree.by_name,
     )
     members = {replace(base, key=f"{key}/{name}", member=name): stored.dtype[name] for name in stored.dtype.names or ()}
-    typed = {one.key: _typed(one, dtype, stored, reader) for one, dtype in (members or {base: stored.dtype}).items()}
-    return {name: Omission(one) if isinstance(one, str) else one for name, one in typed.items()}
+    dtypes = members or {base: stored.dtype}
+    typed = {stream.key: _typed(stream, dtype, stored, reader) for stream, dtype in dtypes.items()}
+    return {name: Omission(outcome) if isinstance(outcome, str) else outcome for name, outcome in typed.items()}
 
 
 def holds_video(stored: Stored, reader: StreamReader) -> bool:
@@ -51,11 +52,10 @@ def holds_video(stored: Stored, reader: StreamReader) -> bool:
     is_row = stored.dtype == np.uint8 and len(stored.shape) == 1 and stored.rows > _SMALLEST_PICTURE_FILE
     if is_row:
         return next(reader.container(stored.file).blocks(stored.path, 0, 8))[4:8].tobytes() == b"ftyp"
-    is_lump = stored.shape in ((), (1,)) and (
-        stored.dtype.kind == "O" or stored.dtype.itemsize > _SMALLEST_PICTURE_FILE
-    )
+    is_opaque = stored.dtype.kind == "O" or stored.dtype.itemsize > _SMALLEST_PICTURE_FILE
+    is_single = is_opaque and stored.shape in ((), (1,))
     with suppress(TypeError, ValueError):
-        return is_lump and reader.container(stored.file).content(stored.path)[4:8] == b"ftyp"
+        return is_single and reader.container(stored.file).content(stored.path)[4:8] == b"ftyp"
     return False
 
 
@@ -80,9 +80,8 @@ def _typed(stream: Stream, dtype: np.dtype[Any], stored: Stored, reader: StreamR
         if not padded:
             return _bytes_or_text(stream, first)
     if dtype.kind in "OSUT":
-        return (
-            replace(stream, shape=(), dtype="object", form="text") if shape in ((), (1,)) else "it is a table of text"
-        )
+        is_single = shape in ((), (1,))
+        return replace(stream, shape=(), dtype="object", form="text") if is_single else "it is a table of text"
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         return f"lerobot has no type for {dtype}"
     if len(shape) > 5:

@@ -130,13 +130,13 @@ def is_clock(key: str) -> bool:
 @lru_cache(4096)
 def clock_owner(key: str) -> str | None:
     """For a clock: the key or the group that its name says it times, which may be empty. None for any other key."""
-    if found := re.fullmatch(r"(.*/)?time_?stamps?/(.+)", key, re.IGNORECASE):
-        return (found[1] or "") + found[2]
-    if found := re.fullmatch(r"(.*/)?time_?stamps?_(?!(?:[num]?s|n?secs?|seconds)$)([a-z].*)", key, re.IGNORECASE):
-        return (found[1] or "") + found[2]
+    if match := re.fullmatch(r"(.*/)?time_?stamps?/(.+)", key, re.IGNORECASE):
+        return (match[1] or "") + match[2]
+    if match := re.fullmatch(r"(.*/)?time_?stamps?_(?!(?:[num]?s|n?secs?|seconds)$)([a-z].*)", key, re.IGNORECASE):
+        return (match[1] or "") + match[2]
     words = r"(?:time_?stamps?|times?|stamps?|ts|t)(?:_(?:[num]?s|secs?))?"
-    found = re.fullmatch(rf"(?:(.*?)[/._])?{words}(_\d+)?", key, re.IGNORECASE)
-    return found and (found[1] or "") + (found[2] or "" if found[1] else "")
+    match = re.fullmatch(rf"(?:(.*?)[/._])?{words}(_\d+)?", key, re.IGNORECASE)
+    return match and (match[1] or "") + (match[2] or "" if match[1] else "")
 
 
 def is_tally(key: str, dtype: str) -> bool:
@@ -151,9 +151,8 @@ def joint_names(key: str, widths: Mapping[str, int]) -> tuple[str, ...]:
         return tuple(f"{side}_{joint}" for side in ("left", "right") for joint in _ALOHA_JOINTS)
     if key == "joint_action/vector":  # RoboTwin
         arms = {side: range(widths.get(f"joint_action/{side}_arm", 0)) for side in ("left", "right")}
-        return tuple(
-            name for side, arm in arms.items() for name in (*(f"{side}_joint_{n}" for n in arm), f"{side}_gripper")
-        )
+        by_side = ((*(f"{side}_joint_{n}" for n in arm), f"{side}_gripper") for side, arm in arms.items())
+        return tuple(name for names in by_side for name in names)
     if key == "actions" and "obs/ee_states" in widths:  # LIBERO
         return ("x", "y", "z", "rotation_x", "rotation_y", "rotation_z", "gripper")
     return ()
@@ -198,7 +197,7 @@ def pick(rules: Sequence[tuple[str, ...]], keys: Sequence[str]) -> list[str]:
     keys = [key for key in keys if not _CLOCK.search(key)]
     for rule in rules:
         matches = [sorted((key for key in keys if _fits(_inner(key), pattern)), key=natural) for pattern in rule]
-        if all(matches) and len({len(found) for found in matches}) == 1:
+        if all(matches) and len({len(fitting) for fitting in matches}) == 1:
             return [key for group in zip(*matches, strict=True) for key in group]
     return []
 

@@ -24,9 +24,8 @@ class RowMap:
     @classmethod
     def of(cls, rows: Array, shares: Array | None = None) -> Self:
         """`rows` never fall. A share says how far to go from that row towards the next."""
-        return cls(
-            _packed(np.diff(rows, prepend=0).astype("<i4")), "" if shares is None else _packed(shares.astype("<f8"))
-        )
+        steps = _packed(np.diff(rows, prepend=0).astype("<i4"))
+        return cls(steps, "" if shares is None else _packed(shares.astype("<f8")))
 
     @property
     def rows(self) -> Array:
@@ -48,21 +47,20 @@ def _unpacked(text: str) -> bytes:
 
 def blended(before: Array, after: Array, shares: Array, quaternions: tuple[int, ...]) -> Array:
     """Linear, but for the four values from each of `quaternions` on. Those turn the short way, at a steady speed."""
-    first, second = (one.reshape(len(one), -1).astype(np.float64) for one in (before, after))
+    first, second = (rows.reshape(len(rows), -1).astype(np.float64) for rows in (before, after))
     share = shares[:, None]
     with np.errstate(invalid="ignore"):
         values = np.where(share == 0, first, first + (second - first) * share)
     for start in quaternions:
-        one, other = first[:, start : start + 4], second[:, start : start + 4]
-        norms = np.linalg.norm([one, other], axis=2, keepdims=True)
+        origin, other = first[:, start : start + 4], second[:, start : start + 4]
+        norms = np.linalg.norm([origin, other], axis=2, keepdims=True)
         # Nothing lies between a rotation and the zeros or NaN of a tracker that has lost it.
         is_turn = (np.abs(norms - 1) < UNIT_SLACK).all(axis=0)
-        cosine = np.where(is_turn, (one * other).sum(axis=1, keepdims=True), 1) / np.where(
-            is_turn, norms.prod(axis=0), 1
-        )
+        product = (origin * other).sum(axis=1, keepdims=True)
+        cosine = np.where(is_turn, product, 1) / np.where(is_turn, norms.prod(axis=0), 1)
         # In half turns. sinc stays finite where the two are equal.
         angle = np.arccos(np.minimum(np.abs(cosine), 1)) / np.pi
         weights = [part * np.sinc(part * angle) / np.sinc(angle) for part in (1 - share, share)]
-        turned = weights[0] * one + np.where(cosine < 0, -1, 1) * weights[1] * np.where(is_turn, other, 0)
-        values[:, start : start + 4] = np.where(is_turn, turned, one)
+        turned = weights[0] * origin + np.where(cosine < 0, -1, 1) * weights[1] * np.where(is_turn, other, 0)
+        values[:, start : start + 4] = np.where(is_turn, turned, origin)
     return values.reshape(before.shape).astype(before.dtype)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.discovery import Listing
+from robodata_pipelines.recordings.discovery import Listing, Recording
 from robodata_pipelines.recordings.kinds import is_required
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO
 
-INCOMPLETE = "incomplete.json"
-"""In an output's cache: what `watch_chunks` returned last."""
+INCOMPLETE = "incomplete"
+"""The table in an output's cache that holds what `watch_chunks` returned last."""
 _UNFINISHED_SECONDS = 20
 """A bag without its end counts as being recorded until it has been quiet for this long."""
 
@@ -29,14 +29,32 @@ def quiet_part(listing: Listing, seconds: float) -> tuple[str, bool]:
     return fingerprint(quiet), len(quiet) < len(times)
 
 
+def may_be_busy(listing: Listing, seconds: float) -> set[str]:
+    """The recordings that `settle` may leave for later, as far as the listing tells."""
+    now, videos = time.time(), _episode_videos(listing)
+    recordings = listing.recordings if seconds else ()
+    return {
+        r.path
+        for r in recordings
+        if not all(is_quiet(modified, seconds, now) for modified in _times(r, listing, videos))
+    }
+
+
+def _episode_videos(listing: Listing) -> list[float]:
+    return [entry.modified for path, entry in listing.files.items() if SIDE_VIDEO.search(path)]
+
+
+def _times(recording: Recording, listing: Listing, episode_videos: list[float]) -> list[float]:
+    footage = (entry.modified for entry in listing.footage(recording.path).values())
+    return [recording.modified, *footage, *(episode_videos if recording.format.may_have_episode_videos else ())]
+
+
 def settle(survey: Survey, seconds: float) -> tuple[Survey, list[str], set[str]]:
     """The survey without the episodes that have to wait; those episodes; and the recordings that are not quiet."""
     now, waiting, busy, ready = time.time(), [], set(), dict(survey.contents)
-    videos = [entry.modified for path, entry in survey.listing.files.items() if SIDE_VIDEO.search(path)]
+    videos = _episode_videos(survey.listing)
     for recording in survey.listing.recordings:
-        times = [recording.modified, *(videos if recording.kind in ("zarr", "zip") else ())]
-        times += [entry.modified for entry in survey.listing.footage(recording.path).values()]
-        contents = ready.get(recording.path)
+        times, contents = _times(recording, survey.listing, videos), ready.get(recording.path)
         patience = max(seconds, _UNFINISHED_SECONDS) if contents and contents.is_unfinished else seconds
         if not contents or (not contents.is_held_open and all(is_quiet(modified, patience, now) for modified in times)):
             continue
@@ -59,7 +77,7 @@ def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Surve
     """
     recordings, times = [], {}
     for recording in survey.listing.recordings:
-        episodes = survey.contents.get(recording.path, Contents()).episodes if recording.kind == "zarr" else ()
+        episodes = survey.contents.get(recording.path, Contents()).episodes if recording.format.has_chunk_files else ()
         if any(stream.lacks_chunks and is_required(stream) for episode in episodes for stream in episode.streams):
             state = fingerprint(recording.path, recording.signature, [episode.signature for episode in episodes])
             times[state] = first_seen.get(state, time.time())
@@ -69,8 +87,8 @@ def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Surve
 
 
 def _looks_complete(episode: RawEpisode) -> bool:
-    vital = list(filter(is_required, episode.streams))
-    rows = [stream.rows for stream in vital]
-    if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in vital):
+    required = list(filter(is_required, episode.streams))
+    rows = [stream.rows for stream in required]
+    if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in required):
         return False
     return not rows or (min(rows) > 0 and max(rows) - min(rows) <= max(1, 0.05 * max(rows)))

@@ -1,24 +1,57 @@
 """Reads the rows of streams, keeping the files in use open."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
 from robodata_pipelines import pixels
+from robodata_pipelines.deferred import av
+from robodata_pipelines.display import Display
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats import CONTAINERS, ending
-from robodata_pipelines.recordings.formats.bags.parts import is_bag_folder
-from robodata_pipelines.recordings.formats.container import Container, plain
-from robodata_pipelines.recordings.formats.side_videos import VideoFile, read_frames
+from robodata_pipelines.recordings import formats
+from robodata_pipelines.recordings.formats.container import Container, plain, reading
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.row_map import RowMap, blended
 from robodata_pipelines.storage.location import Location
 
 _BLOCK_BYTES = 4 << 20
+
+
+class VideoFile(NamedTuple):
+    """An mp4, in a file of its own or inside a recording. `name` is for messages."""
+
+    name: str
+    open: Callable[[], IO[bytes]]
+
+
+@contextmanager
+def open_video(file: VideoFile) -> Iterator[Any]:
+    with reading(f"the video {file.name}"), file.open() as source:
+        try:
+            with av.open(source, "r", "mp4") as container:
+                yield container
+        except av.FFmpegError as error:
+            raise ValueError(error.strerror) from None
+
+
+def read_frames(file: VideoFile, stamps: Sequence[int]) -> Iterator[Array]:
+    """The frames with these rising presentation times, in the file's own ticks."""
+    with open_video(file) as container:
+        frames = container.decode(video=0)
+        if (frame := next(frames, None)) is None:
+            raise ValueError("it has no frame")
+        display = Display(frame)
+        for stamp in stamps:
+            while frame is not None and frame.pts < stamp:
+                frame = next(frames, None)
+            if frame is None or frame.pts != stamp or frame.is_corrupt:
+                raise ValueError("a frame is damaged")
+            yield display(frame)
 
 
 class StreamReader:
@@ -47,12 +80,9 @@ class StreamReader:
 
     def container(self, file: str) -> Container:
         if file not in self._open:
-            # Whatever its name, any other folder is zarr, and a file that discovery took for its first bytes is HDF5.
-            location = self.folder / file
-            is_folder = (entry := location.entry()) and entry.is_dir
-            is_bag = is_folder and is_bag_folder(location.name, location.children())
-            kind = CONTAINERS[".db3" if is_bag else ".zarr" if is_folder else ending(file) or ".hdf5"]
-            self._open[file] = kind(self.folder, file, self.container)
+            with reading("the file"):
+                format = formats.detect(self.folder / file) or formats.FORMATS[0]
+            self._open[file] = format(self.folder, file, self.container)
         return self._open[file]
 
     def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
@@ -86,7 +116,7 @@ class StreamReader:
             yield from self._taken(stream, wanted)
             return
         shares = row_map.weights[rows.start : rows.stop : rows.step]
-        before, after = (np.concatenate(list(self._taken(stream, one))) for one in (wanted, wanted + (shares > 0)))
+        before, after = (np.concatenate(list(self._taken(stream, at))) for at in (wanted, wanted + (shares > 0)))
         yield blended(before, after, shares, stream.quaternions)
 
     def _taken(self, stream: Stream, wanted: Array) -> Iterator[Array]:

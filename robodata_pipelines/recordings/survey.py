@@ -4,8 +4,9 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import fingerprint, text_digest
 from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
 from robodata_pipelines.recordings.formats.container import (
     HeldOpenError,
@@ -18,11 +19,10 @@ from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.surveyor import Surveyor
 from robodata_pipelines.recordings.timing.episode import named_keys
 from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video
-from robodata_pipelines.release import release
 from robodata_pipelines.remarks import INTERRUPTED, notice, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Entry
-from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
+from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 _FILE_BYTES = 10_000
 """What looking at one more file counts as, for the time limit."""
@@ -31,78 +31,102 @@ _SURVEYED = ("split_on", "episode_length", "length_tolerance", "drop", "fps", "a
 
 @dataclass
 class Survey:
-    """A listing, and the contents of each recording in it, by path."""
+    """Some recordings, and the contents of each, by path."""
 
     listing: Listing
     contents: dict[str, Contents] = field(default_factory=dict)
-    memo: dict[str, Contents] = field(default_factory=dict)
-    """The contents that a later survey may take over, by a fingerprint of all that they depend on."""
 
     @property
     def episodes(self) -> list[RawEpisode]:
         return [episode for contents in self.contents.values() for episode in contents.episodes]
 
 
-def survey(
-    listing: Listing,
-    settings: DatasetSettings,
-    workers: Workers,
-    memo: Mapping[str, Contents] | None = None,
-    by_row: bool = False,
-) -> Survey:
-    """`by_row` is for a dataset from before streams were paired by time. It stays so unless `align` is set."""
-    found, keys, tasks = Survey(listing), {}, []
-    videos: dict[str, dict[str, Entry]] = defaultdict(dict)
-    for path, entry in listing.files.items():
-        if video := SIDE_VIDEO.search(path):
-            videos[path[: video.start()]][path] = entry
-    has_json = any(path.endswith(".json") for path in listing.files)
-    neighbours = Counter(posixpath.dirname(recording.path) for recording in listing.recordings)
-    narrowed = {id(one): one.only(*_SURVEYED, "rename", "features") for one in (settings, *settings._folders.values())}
-    if by_row:
-        narrowed = {key: one if one.align else one.model_copy(update={"align": False}) for key, one in narrowed.items()}
-    marks = {
-        id(one): fingerprint(one.given("fps"), named_keys(one), one.model_dump(mode="json", include={*_SURVEYED}))
-        for one in narrowed.values()
-    }
-    for recording in listing.recordings:
-        folder, own = posixpath.dirname(recording.path), narrowed[id(settings.at(recording.path))]
-        sidecars = sidecar_paths(recording.path) if has_json else ()
-        files = {path: listing.files[path] for path in sidecars if path in listing.files}
-        files |= videos[folder] if neighbours[folder] == 1 else {}
-        files |= listing.footage(recording.path)
-        chunks = (listing.folder / recording.path).walk() if recording.kind == "zarr" else {}
-        shares_videos = neighbours[folder] > 1 and bool(videos[folder])
-        signatures = [{path: entry.signature for path, entry in group.items()} for group in (files, chunks)]
-        key = fingerprint(
-            release(),
-            recording.path,
-            recording.signature,
-            signatures,
-            shares_videos,
-            by_row,
-            marks[id(own)],
+def is_lasting(contents: Contents) -> bool:
+    """Whether another survey under the same key is sure to find the same."""
+    has_problem = contents.problem or any(episode.problem for episode in contents.episodes)
+    return not (has_problem or contents.is_held_open or contents.linked_files)
+
+
+class SurveyPlan:
+    """What the survey of each recording in a listing depends on. `defaults` hold where the settings are silent."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        settings: DatasetSettings,
+        defaults: Mapping[str, Any] | None = None,
+        reads_videos: bool = True,
+    ) -> None:
+        self.listing, self._settings, self._reads_videos = listing, settings, reads_videos
+        self._videos: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for path, entry in listing.files.items():
+            if video := SIDE_VIDEO.search(path):
+                self._videos[path[: video.start()]][path] = entry
+        self._has_json = any(path.endswith(".json") for path in listing.files)
+        self._neighbours = Counter(
+            posixpath.dirname(recording.path) for recording in listing.recordings if self._videos
         )
-        keys[recording.path], known = key, (memo or {}).get(key)
-        found.contents[recording.path] = known or Contents()
-        if not known:
-            size = recording.size + sum(entry.size + _FILE_BYTES for entry in chunks.values())
-            alone, beside = Listing(listing.folder, [recording], files), listing.videos.get(recording.path, [])
-            tasks.append(
-                _SurveyTask(replace(recording, size=size), alone, own, shares_videos, None if by_row else beside)
+        self._narrowed: dict[int, tuple[DatasetSettings, str]] = {}
+        for each in (settings, *settings._folders.values()):
+            silent = {name: value for name, value in (defaults or {}).items() if getattr(each, name) is None}
+            narrowed = each.only(*_SURVEYED, "rename", "features").model_copy(update=silent)
+            values = narrowed.model_dump(mode="json", include={*_SURVEYED})
+            self._narrowed[id(each)] = (
+                narrowed,
+                fingerprint(each.given("fps"), named_keys(narrowed), values, reads_videos),
             )
-    for task, outcome in zip(tasks, workers.local.map(tasks), strict=True):
-        if isinstance(outcome, Failure):
-            outcome = Contents(problem=outcome.reason, was_interrupted=outcome.kind == INTERRUPTED)
-        found.contents[task.subject] = outcome
-    for recording in listing.recordings:
-        contents = found.contents[recording.path]
-        is_intact = not (contents.problem or contents.is_held_open or any(one.problem for one in contents.episodes))
-        if not contents.linked_files and is_intact:
-            found.memo[keys[recording.path]] = contents
-    for path in {path for contents in found.contents.values() for path in contents.linked_files}:
-        found.contents.pop(path, None)
-    return found
+        self._chunks = {
+            r.path: (listing.folder / r.path).walk() for r in listing.recordings if r.format.has_chunk_files
+        }
+        self.keys = {recording.path: self._key(recording) for recording in listing.recordings}
+        """By path: a fingerprint of all that."""
+
+    def _side_files(self, path: str) -> tuple[dict[str, Entry], bool]:
+        """A recording's own; and whether it shares a folder of videos with another."""
+        files, folder = self.listing.files, posixpath.dirname(path) if self._videos else ""
+        sidecars = (
+            {sidecar: files[sidecar] for sidecar in sidecar_paths(path) if sidecar in files} if self._has_json else {}
+        )
+        videos, is_shared = self._videos.get(folder, {}), self._neighbours[folder] > 1
+        return sidecars | ({} if is_shared else videos) | self.listing.footage(path), is_shared and bool(videos)
+
+    def _key(self, recording: Recording) -> str:
+        path, (files, shares_videos) = recording.path, self._side_files(recording.path)
+        key = f"{self._narrowed[id(self._settings.at(path))][1]} {shares_videos} {recording.signature} {path}"
+        if files or path in self._chunks:
+            key = fingerprint(
+                key, [{name: e.signature for name, e in group.items()} for group in (files, self._chunks.get(path, {}))]
+            )
+        return text_digest(key)
+
+    def survey(self, recordings: list[Recording], workers: Workers, known: Mapping[str, Contents]) -> Survey:
+        """Opens those whose keys are not among the `known`."""
+        listing, tasks = replace(self.listing, recordings=recordings), []
+        # Whose they are depends on the other recordings too.
+        listing.videos = self.listing.videos
+        found = Survey(
+            listing, {recording.path: known.get(self.keys[recording.path], Contents()) for recording in recordings}
+        )
+        for recording in (recording for recording in recordings if self.keys[recording.path] not in known):
+            path, (files, shares_videos) = recording.path, self._side_files(recording.path)
+            size = recording.size + sum(entry.size + _FILE_BYTES for entry in self._chunks.get(path, {}).values())
+            alone, settings = (
+                Listing(listing.folder, [recording], files),
+                self._narrowed[id(self._settings.at(path))][0],
+            )
+            videos = listing.videos.get(path, []) if self._reads_videos else None
+            tasks.append(_SurveyTask(replace(recording, size=size), alone, settings, shares_videos, videos))
+        for task, outcome in zip(tasks, workers.local.map(tasks), strict=True):
+            if isinstance(outcome, Failure):
+                outcome = Contents(problem=outcome.reason, was_interrupted=outcome.kind == INTERRUPTED)
+            found.contents[task.subject] = outcome
+        for path in {path for contents in found.contents.values() for path in contents.linked_files}:
+            found.contents.pop(path, None)
+        return found
+
+
+def survey(listing: Listing, settings: DatasetSettings, workers: Workers) -> Survey:
+    return SurveyPlan(listing, settings).survey(listing.recordings, workers, {})
 
 
 @dataclass(frozen=True)
@@ -122,8 +146,8 @@ class _SurveyTask(SourceTask[Contents]):
 
     @property
     def seconds(self) -> float:
-        return allowance(
-            self.recording.size + sum(one.size for one in self.listing.files.values()), self.listing.folder
+        return extra_seconds(
+            self.recording.size + sum(file.size for file in self.listing.files.values()), self.listing.folder
         )
 
     def run(self) -> Contents:

@@ -19,16 +19,16 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import layouts, roles
 from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS, TASK_KEYS, FactFinder, Note, single_value
-from robodata_pipelines.recordings.footage import Footage
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, Tree
 from robodata_pipelines.recordings.kinds import is_required, may_be_required
-from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split
+from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split
 from robodata_pipelines.recordings.model import DROPPED, Contents, Facts, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.probe import holds_video, probe
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.tails import check_tail
 from robodata_pipelines.recordings.timing.episode import EpisodeTiming
+from robodata_pipelines.recordings.video_streams import VideoStreams
 from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video
+from robodata_pipelines.recordings.zero_padding import check_padding
 from robodata_pipelines.remarks import notice
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -50,7 +50,7 @@ class Surveyor:
     ) -> None:
         self._beside = videos
         self._recording, self._listing, self._settings = recording, listing, settings
-        self._reader, self._tree = reader, tree
+        self._reader, self._tree, self._format = reader, tree, recording.format
         self._notices: list[tuple[str, str]] = []
         self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
         self._facts = FactFinder(recording.path, tree, self._read, self._sidecars())
@@ -83,27 +83,24 @@ class Surveyor:
         episodes = tuple(self._episode(cut, split.layout, videos.get(cut.label, {})) for cut in split.cuts)
         self._notices += [("layout", text) for text in split.notices]
         notices = tuple(notice(kind, text, [self._recording.path]) for kind, text in self._notices)
-        left_out = {
-            path: single_value(path) if path in tree.arrays and math.prod(tree.arrays[path].shape) == 1 else why
-            for path, why in split.left_out.items()
-        }
+        singles = {path for path, stored in tree.arrays.items() if math.prod(stored.shape) == 1}
+        left_out = {path: single_value(path) if path in singles else why for path, why in split.left_out.items()}
         left_out |= {path: Omission(reason) for path, reason in (tree.skipped | tree.broken).items()}
         return Contents(episodes, left_out, notices, linked_files=tuple(self._linked))
 
     def _is_dropped(self, path: str) -> bool:
         forms = ("{}", "*/{}", "{}/*", "*/{}/*")
-        return any(fnmatchcase(path, form.format(one)) for one in self._settings.drop for form in forms)
+        return any(fnmatchcase(path, form.format(pattern)) for pattern in self._settings.drop for form in forms)
 
     def _leave_out_or_refuse(self, path: str, problem: str) -> Omission:
         """For an array that cannot be opened. It costs an episode only if a policy may need it."""
         simulated = any(re.search(r"(^|/)obs(ervations?)?/", other) for other in self._tree.arrays)
-        if (self._recording.kind == "bag" or may_be_required(path, simulated)) and not self._is_dropped(path):
+        if (self._format.is_timed or may_be_required(path, simulated)) and not self._is_dropped(path):
             raise BadEpisodeError(problem)
         return Omission(problem)
 
     def _split(self) -> Split:
-        path, kind = self._recording.path, self._recording.kind
-        recording = Opened(self._tree, self._read, self._settings, path, kind in ("zarr", "zip"), kind == "bag")
+        recording = OpenRecording(self._tree, self._read, self._settings, self._recording.path, self._format)
         try:
             return layouts.split(recording)
         except BadEpisodeError:
@@ -121,7 +118,7 @@ class Surveyor:
         return videos
 
     def _episode(self, cut: Cut, layout: str, videos: dict[str, str]) -> RawEpisode:
-        shares_file = bool(cut.label) and self._recording.kind == "file"
+        shares_file = bool(cut.label) and not self._format.has_row_signatures
         episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature, shares_file)
         try:
             if cut.problem:
@@ -129,44 +126,36 @@ class Surveyor:
             if len(cut.arrays) > MAX_KEYS:
                 raise BadEpisodeError(f"it has {len(cut.arrays):,} keys, beyond the limit of {MAX_KEYS:,}. Stack them")
             inside = self._videos_inside(cut)
-            streams, left_out, states = self._streams(
-                replace(cut, arrays={key: one for key, one in cut.arrays.items() if key not in inside})
-            )
+            arrays = {key: stored for key, stored in cut.arrays.items() if key not in inside}
+            streams, left_out, states = self._streams(replace(cut, arrays=arrays))
             facts = self._from_rows(self._facts.of(cut), streams)
-            given = self._settings.fps if self._settings.given("fps") or not facts.fps else None
-            footage = Footage(
-                self._reader, streams, given or (Fraction(facts.fps) if facts.fps else None), self._is_dropped
-            )
+            is_set = self._settings.fps and (self._settings.given("fps") or not facts.fps)
+            fps = self._settings.fps if is_set else Fraction(facts.fps) if facts.fps else None
+            footage = VideoStreams(self._reader, streams, fps, self._is_dropped)
             if videos and cut.span:
                 streams += footage.of_a_buffer(videos, cut.span[1] - cut.span[0])
             beside = [] if cut.label else footage.cameras_among(self._beside or [])
             streams += footage.of_an_episode(beside, inside)
             left_out |= footage.left_out
-            timing = EpisodeTiming(
-                streams,
-                self._reader,
-                self._settings,
-                episode.source,
-                {one.key: one.time_files for one in beside},
-                self._recording.kind == "bag",
-                footage.fps,
-            )
+            time_files, is_timed = {video.key: video.time_files for video in beside}, self._format.is_timed
+            timing = EpisodeTiming(streams, self._reader, self._settings, episode.source, time_files, is_timed, fps)
             if timing.applies:
-                streams, left_out, facts = self._paired(timing, left_out, facts)
+                streams, unpaired, facts = self._paired(timing, facts)
+                left_out |= unpaired
             else:
-                facts = replace(facts, remarks=(*facts.remarks, *timing.doubts()))
-            facts = replace(facts, remarks=(*facts.remarks, *check_tail(self._reader, streams, episode.source)))
+                facts = replace(facts, remarks=(*facts.remarks, *timing.remarks_if_by_row()))
+            facts = replace(facts, remarks=(*facts.remarks, *check_padding(self._reader, streams, episode.source)))
         except BadEpisodeError as error:
             return replace(episode, problem=str(error))
-        paths = [*videos.values(), *(path for one in beside for path in (one.path, *one.time_files))]
+        paths = [*videos.values(), *(path for video in beside for path in video.files)]
         files = [self._listing.files[path].signature for path in paths]
-        signature = fingerprint({key: one.signature for key, one in states.items()} or self._signature, cut.span, files)
-        how = [one.decoding for one in states.values()] + [str(one.frame_stamps) for one in streams if one.frame_stamps]
-        how += [f"{one.key} {one.row_map}" for one in streams if one.row_map]
-        reading = fingerprint(how) if how else ""
-        return replace(
-            episode, streams=tuple(streams), signature=signature, reading=reading, facts=facts, left_out=left_out
-        )
+        chunks = {key: state.signature for key, state in states.items()}
+        signature = fingerprint(chunks or self._signature, cut.span, files)
+        how = [state.decoding for state in states.values()]
+        how += [str(stream.frame_stamps) for stream in streams if stream.frame_stamps]
+        how += [f"{stream.key} {stream.row_map}" for stream in streams if stream.row_map]
+        episode = replace(episode, signature=signature, reading=fingerprint(how) if how else "")
+        return replace(episode, streams=tuple(streams), facts=facts, left_out=left_out)
 
     def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, Omission], dict[str, SpanState]]:
         streams, left_out, states = [], {}, {}
@@ -197,23 +186,16 @@ class Surveyor:
         return streams, left_out, states
 
     def _videos_inside(self, cut: Cut) -> dict[str, Stored]:
-        is_read = self._beside is not None and not cut.span and self._recording.kind != "bag"
-        return {key: one for key, one in cut.arrays.items() if is_read and holds_video(one, self._reader)}
+        is_read = self._beside is not None and not cut.span and not self._format.is_timed
+        return {key: stored for key, stored in cut.arrays.items() if is_read and holds_video(stored, self._reader)}
 
-    def _paired(
-        self, timing: EpisodeTiming, left_out: dict[str, Omission], facts: Facts
-    ) -> tuple[list[Stream], dict[str, Omission], Facts]:
+    def _paired(self, timing: EpisodeTiming, facts: Facts) -> tuple[list[Stream], dict[str, Omission], Facts]:
         paired = timing.paired()
-        # Reaching a row of a bag may mean reading all of it.
-        size = self._recording.size if self._recording.kind == "bag" else 0
-        streams = [replace(one, chunk_bytes=max(one.chunk_bytes, size)) for one in paired.streams]
+        size = self._recording.size if self._format.is_sequential else 0
+        streams = [replace(stream, chunk_bytes=max(stream.chunk_bytes, size)) for stream in paired.streams]
         # Where tasks change within the episode, their rows are others now.
         facts = self._from_rows(replace(facts, tasks=tuple((text, 0) for text, _ in facts.tasks[:1])), streams)
-        return (
-            streams,
-            left_out | paired.left_out,
-            replace(facts, clock=None, remarks=(*facts.remarks, *paired.remarks)),
-        )
+        return streams, paired.left_out, replace(facts, clock=None, remarks=(*facts.remarks, *paired.remarks))
 
     def _from_rows(self, facts: Facts, streams: list[Stream]) -> Facts:
         """Success, the task and the time may be stored with every step."""

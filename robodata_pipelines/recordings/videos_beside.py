@@ -26,6 +26,10 @@ class Video:
     time_files: tuple[str, ...]
 
     @property
+    def files(self) -> tuple[str, ...]:
+        return self.path, *self.time_files
+
+    @property
     def key(self) -> str:
         return f"videos/{self.camera if self.camera[0].isalpha() else f'camera_{self.camera}'}"
 
@@ -35,31 +39,30 @@ def videos_beside(recordings: Collection[str], files: Collection[str]) -> dict[s
     footage = sorted(path for path in files if path.lower().endswith(".mp4") and not SIDE_VIDEO.search(path))
     if not footage:
         return {}
-    stems, counts = (
-        {stem(path): path for path in recordings},
-        Counter(one for path in recordings for one in _folders(path)),
-    )
+    stems = {stem(path): path for path in recordings}
+    counts = Counter(folder for path in recordings for folder in _folders(path))
     lone = {posixpath.dirname(path): path for path in recordings if counts[posixpath.dirname(path)] == 1}
     times, neighbours = defaultdict(list), Counter(map(posixpath.dirname, footage))
     for path in files:
-        if found := _TIMES.fullmatch(posixpath.basename(path)):
-            times[posixpath.dirname(path), (found[1] or found[2] or "").lower()].append(path)
+        if match := _TIMES.fullmatch(posixpath.basename(path)):
+            times[posixpath.dirname(path), (match[1] or match[2] or "").lower()].append(path)
     videos: dict[str, list[Video]] = defaultdict(list)
     for path in footage:
         base, folder = path[: -len(".mp4")], posixpath.dirname(path)
         cuts = [at for at, sign in enumerate(base) if sign in "/_-." and base[:at] in stems]
-        home = next((one for one in list(_folders(path))[:3] if one in lone), None)
+        lone_folder = next((above for above in list(_folders(path))[:3] if above in lone), None)
         if cuts:
             owner, name = stems[base[: cuts[-1]]], base[cuts[-1] + 1 :]
-        elif home is not None and not _is_anothers(base, lone[home]):
-            owner, name = lone[home], base[len(home) :].lstrip("/")
+        elif lone_folder is not None and not _is_anothers(base, lone[lone_folder]):
+            owner, name = lone[lone_folder], base[len(lone_folder) :].lstrip("/")
         else:
             continue
         words = [word for word in name.split("/") if word.lower() not in ("videos", "recordings", "mp4")]
         words = words[:-1] if len(words) > 1 and words[-1].lower() in ("rgb", "color", "video") else words
-        own = times[folder, posixpath.basename(base).lower()] + (times[folder, ""] if neighbours[folder] == 1 else [])
+        unnamed = times[folder, ""] if neighbours[folder] == 1 else []
+        time_files = times[folder, posixpath.basename(base).lower()] + unnamed
         if (camera := "_".join(words)) and not _NO_CAMERA.fullmatch(camera):
-            videos[owner].append(Video(camera, path, tuple(sorted(own))))
+            videos[owner].append(Video(camera, path, tuple(sorted(time_files))))
     return dict(videos)
 
 
@@ -71,10 +74,6 @@ def _folders(path: str) -> Iterator[str]:
 
 def _is_anothers(video: str, recording: str) -> bool:
     """Such as a preview with the recording's name, or the video of an episode whose recording has not landed yet."""
-    family, inside = (
-        stem(posixpath.basename(recording)).rstrip("0123456789"),
-        video.removeprefix(posixpath.dirname(recording)).lstrip("/"),
-    )
-    return video == stem(recording) or (
-        family != stem(posixpath.basename(recording)) and bool(re.match(rf"{re.escape(family)}\d", inside))
-    )
+    name = stem(posixpath.basename(recording))
+    family, inside = name.rstrip("0123456789"), video.removeprefix(posixpath.dirname(recording)).lstrip("/")
+    return video == stem(recording) or (family != name and bool(re.match(rf"{re.escape(family)}\d", inside)))

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Finding, Remark
-from robodata_pipelines.review.homes import Home
+from robodata_pipelines.review.review_files import ReviewFile
 from robodata_pipelines.settings.decisions import Decision
 
 UNDECIDED = Decision("")
@@ -29,7 +29,7 @@ class Row:
     identity: str
     length: int
     task: str
-    home: Home
+    review_file: ReviewFile
     name: str
     """What its source calls it."""
     attributes: Attributes = field(default_factory=dict)
@@ -44,34 +44,39 @@ class Row:
     @property
     def is_pending(self) -> bool:
         """Whether the dataset does not follow its decision yet."""
+        is_writable = not self.review_file.obstacle
         if (self.index is None) != (self.decided.decision == "drop"):
-            return not self.home.obstacle or self.decided is not UNDECIDED
-        is_stale = self.task != self.decided.task if self.decided.task else self.is_corrected and not self.home.obstacle
+            return is_writable or self.decided is not UNDECIDED
+        is_stale = self.task != self.decided.task if self.decided.task else self.is_corrected and is_writable
         return self.index is not None and is_stale
 
     @cached_property
-    def badness(self) -> int:
-        return sum(_MILD.get(kind, 5) for kind in {one.kind for one in self.findings})
+    def kinds(self) -> set[str]:
+        return {finding.kind for finding in self.findings}
+
+    @cached_property
+    def severity(self) -> int:
+        return sum(_MILD.get(kind, 5) for kind in self.kinds)
 
     @cached_property
     def words(self) -> str:
         attributes = (f"{name}={value}" for name, value in self.attributes.items())
-        findings = (f"{one.kind.replace('_', ' ')} {one.text}" for one in self.findings)
+        findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
         return "\n".join((self.source, self.task, *attributes, *findings)).casefold()
 
     def to_json(self) -> dict[str, Any]:
-        findings = [
-            {"kind": one.kind, "message": found.message, "feature": found.feature}
-            | {"frame": one.spot.frame, "dimension": one.spot.dimension}
-            for one, found in ((one, Finding.of(one)) for one in self.findings)
-            if one.spot
-        ]
+        findings = []
+        for remark in self.findings:
+            if spot := remark.spot:
+                finding = Finding.of(remark)
+                shown = {"kind": remark.kind, "message": finding.message, "feature": finding.feature}
+                findings.append(shown | {"frame": spot.frame, "dimension": spot.dimension})
         plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
         return {name: getattr(self, name) for name in plain} | {
             "attributes": {name: str(value) for name, value in self.attributes.items() if name not in _OBVIOUS},
             "findings": findings,
             "decided": {name: getattr(self.decided, name) for name in ("decision", "reason", "task")},
-            "obstacle": self.home.obstacle,
+            "obstacle": self.review_file.obstacle,
         }
 
 
@@ -84,7 +89,7 @@ SHOWN: dict[str, Callable[[Row], object]] = {
     "pending": lambda row: row.is_pending,
 }
 _ORDERS: dict[str, Callable[[Row], Any]] = {
-    "worst": lambda row: -row.badness,
+    "worst": lambda row: -row.severity,
     "source": lambda row: 0,
     "length": lambda row: row.length,
     "task": lambda row: (row.decided.task or row.task).casefold(),
@@ -102,12 +107,10 @@ class Query(BaseModel):
     reverse: bool = False
 
     def of(self, rows: Iterable[Row]) -> list[Row]:
-        found = [row for row in rows if SHOWN[self.show](row)]
-        if self.kind:
-            found = [row for row in found if any(one.kind == self.kind for one in row.findings)]
+        rows = [row for row in rows if SHOWN[self.show](row) and (not self.kind or self.kind in row.kinds)]
         for quoted, word in re.findall(r'"([^"]+)"|(\S+)', self.search.casefold()):
             fits = re.compile(rf"(?<!\w){re.escape(quoted)}(?!\w)" if quoted else re.escape(word)).search
-            found = [
-                row for row in found if fits(row.words) or fits(f"{row.decided.reason}\n{row.decided.task}".casefold())
+            rows = [
+                row for row in rows if fits(row.words) or fits(f"{row.decided.reason}\n{row.decided.task}".casefold())
             ]
-        return sorted(found, key=_ORDERS[self.sort])[:: -1 if self.reverse else 1]
+        return sorted(rows, key=_ORDERS[self.sort])[:: -1 if self.reverse else 1]

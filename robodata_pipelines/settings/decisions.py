@@ -3,7 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
@@ -50,22 +50,25 @@ class Decision:
 class Review:
     """The decisions for one source. Later ones win."""
 
-    decisions: Sequence[Decision] = field(default=())
+    decisions: Sequence[Decision] = ()
 
     @classmethod
     def read(cls, folder: Location, files: Iterable[str]) -> Self:
         """A file further up outranks one further down."""
         paths = sorted(files, key=lambda path: (-path.count("/"), path))
-        found = ((path, (folder / path).entry()) for path in paths)
-        return cls([one for path, entry in found if entry for one in _read(folder / path, path, entry.signature)])
+        decisions: list[Decision] = []
+        for path in paths:
+            if entry := (folder / path).entry():
+                decisions += _read(folder / path, path, entry.signature)
+        return cls(decisions)
 
     def below(self, folder: str) -> "Review":
-        return Review([replace(one, file=f"{folder}/{one.file}") for one in self.decisions])
+        return Review([replace(decision, file=f"{folder}/{decision.file}") for decision in self.decisions])
 
     def matches(self, identities: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
         """Each decision with the names of its episodes. `identities` has every episode's, by its name."""
         by_identity, by_name = defaultdict(list), defaultdict(list)
-        contents = {one.content for one in self.decisions}
+        contents = {decision.content for decision in self.decisions}
         for name, identity in identities.items():
             if identity in contents:
                 by_identity[identity].append(name)
@@ -73,26 +76,24 @@ class Review:
             file = posixpath.basename(name)
             for alias in {name, file, *[posixpath.splitext(file)[0]] * (":" not in file)}:
                 by_name[alias.casefold()].append(name)
-        named = {(one.folder + one.source, one.content) for one in self.decisions}
-        for one in self.decisions:
-            name = one.folder + one.source
+        named = {(decision.folder + decision.source, decision.content) for decision in self.decisions}
+        for decision in self.decisions:
+            name = decision.folder + decision.source
             # Under its own name the first word is enough, so that another choice of state ends no decision.
-            if name in identities and one.content.partition("-")[0] in ("", identities[name].partition("-")[0]):
-                yield one, [name]
-            elif one.content:
+            if name in identities and decision.content.partition("-")[0] in ("", identities[name].partition("-")[0]):
+                yield decision, [name]
+            elif decision.content:
                 # An episode without an identity here is left out or unusable, and has not been renamed.
-                renamed = by_identity[one.content] if identities.get(name) != "" else []
-                file = posixpath.basename(name)
-                renamed = [
-                    own
-                    for own in renamed
-                    if not one.only_this_copy or (name not in identities and posixpath.basename(own) == file)
-                ]
-                yield one, [own for own in renamed if own.startswith(one.folder) and (own, one.content) not in named]
+                renamed = by_identity[decision.content] if identities.get(name) != "" else []
+                if decision.only_this_copy:
+                    file = posixpath.basename(name)
+                    renamed = [new for new in renamed if name not in identities and posixpath.basename(new) == file]
+                renamed = [new for new in renamed if new.startswith(decision.folder)]
+                yield decision, [new for new in renamed if (new, decision.content) not in named]
             else:
-                alike = {own for key in (name, one.source) for own in by_name[key.casefold()]}
-                found = [own for own in alike if own.startswith(one.folder)]
-                yield one, found if len(found) == 1 else []
+                alike = {*by_name[name.casefold()], *by_name[decision.source.casefold()]}
+                names = [other for other in alike if other.startswith(decision.folder)]
+                yield decision, names if len(names) == 1 else []
 
     def by_episode(self, identities: dict[str, str]) -> dict[str, Decision]:
         decided: dict[str, Decision] = {}

@@ -135,10 +135,10 @@ class _NodeReader:
 
 def folder_layers(source: Location) -> list[Layer]:
     """The dataset.yaml in a dataset's folder, if it has one."""
-    found = [(source / name, content) for name in SETTINGS_FILES if (content := (source / name).read_if_present())]
-    if len(found) > 1:
+    files = [(source / name, content) for name in SETTINGS_FILES if (content := (source / name).read_if_present())]
+    if len(files) > 1:
         raise RobodataError(f"{source} has both {' and '.join(SETTINGS_FILES)}. Keep one.")
-    layers = [parse(content, str(file)) for file, content in found]
+    layers = [parse(content, str(file)) for file, content in files]
     for layer in layers:
         features = layer.values.get("features")
         for name, feature in features.items() if isinstance(features, Mapping) else ():
@@ -152,22 +152,24 @@ def folder_layers(source: Location) -> list[Layer]:
 
 def config_layers(path: str | os.PathLike[str] | None, options: Mapping[str, Any] | None) -> list[Layer]:
     """The file that `--config` names, if it names one."""
-    content = locate(path, options).read_if_present() if path else None
-    if path and content is None:
+    if not path:
+        return []
+    file = locate(path, options)
+    if (content := file.read_if_present()) is None:
         raise RobodataError(f"The settings file {path} does not exist. Check the path.")
-    if path and isinstance(file := locate(path, options), LocalLocation):
+    if isinstance(file, LocalLocation):
         look_in(file.path.parent)
     return [parse(content, str(path))] if content else []
 
 
 def resolve_settings(
-    source: Location | None, given: GivenSettings, *above: Layer, below: Layer | None = None
+    source: Location | None, base: GivenSettings, *above: Layer, below: Layer | None = None
 ) -> DatasetSettings:
     """A `DatasetSettings` is taken as complete. A mapping lies over the folder's dataset.yaml."""
-    if not isinstance(given, DatasetSettings):
-        above = (layer_of(given), *above)
+    if not isinstance(base, DatasetSettings):
+        above = (layer_of(base), *above)
         settings = dataset_settings([*filter(None, [below]), *(folder_layers(source) if source else ()), *above])
     else:
-        settings = overridden(given, above)
+        settings = overridden(base, above)
     settings._above = above
     return settings

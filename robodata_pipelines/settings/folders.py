@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from robodata_pipelines.remarks import Remark, about, warning
 from robodata_pipelines.settings.files import SETTINGS_FILES, folder_layers
 from robodata_pipelines.settings.layers import Layer, overridden, validate
-from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
+from robodata_pipelines.settings.options import SIZE_CAPS, STEP_SETTINGS, DatasetSettings
 from robodata_pipelines.storage.location import Location
 
-_FOR_ALL = ("codec", "robot_type", "strict", "keep_missing", "keep_versions", "stats", "crop", "modality", *SIZE_CAPS)
+_FOR_ALL = ("codec", "robot_type", "strict", "keep_missing", "keep_versions", "stats", *STEP_SETTINGS, *SIZE_CAPS)
 
 
 def with_subfolders(

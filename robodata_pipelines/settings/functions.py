@@ -49,12 +49,12 @@ class Function:
             if _loaded.setdefault(spec.name, self.digest) != self.digest:
                 exec(compile(source, spec.origin, "exec"), vars(module))
                 _loaded[spec.name] = self.digest
-            found: Any = reduce(getattr, self.name.partition(":")[2].split("."), module)
+            function: Any = reduce(getattr, self.name.partition(":")[2].split("."), module)
         except Exception as error:
             raise RobodataError(f"The function {self.name} cannot be loaded: {error!r}. Mend it.") from None
-        if not callable(found):
+        if not callable(function):
             raise RobodataError(f"{self.name} is no function. Name one that takes an array and returns an array.")
-        return found  # type: ignore[no-any-return]
+        return function  # type: ignore[no-any-return]
 
 
 def _source(name: str, folders: tuple[str, ...]) -> tuple[Any, bytes]:
@@ -76,5 +76,6 @@ def _source(name: str, folders: tuple[str, ...]) -> tuple[Any, bytes]:
 
 def digests_of(settings: DatasetSettings) -> dict[str, str]:
     """Of every function that these settings or those of a subfolder name."""
-    features = (feature for one in (settings, *settings._folders.values()) for feature in one.features.values())
-    return {name: Function.find(name).digest for name in {one.function for one in features} if name}
+    layers = (settings, *settings._folders.values())
+    names = {feature.function for layer in layers for feature in layer.features.values()}
+    return {name: Function.find(name).digest for name in names if name}

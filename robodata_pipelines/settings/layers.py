@@ -69,8 +69,8 @@ def validate(model: type[Model], layers: Sequence[Layer]) -> Model:
 def dataset_settings(layers: Sequence[Layer]) -> DatasetSettings:
     settings = validate(DatasetSettings, layers)
     defaults = {path for layer in layers if layer.is_default for path in _paths(layer.values)}
-    own = {path for layer in layers if not layer.is_default for path in _paths(layer.values)}
-    settings._inherited = frozenset(defaults - own)
+    explicit = {path for layer in layers if not layer.is_default for path in _paths(layer.values)}
+    settings._inherited = frozenset(defaults - explicit)
     return settings
 
 
@@ -94,6 +94,7 @@ def _paths(values: Mapping[str, Any], prefix: KeyPath = ()) -> Iterator[KeyPath]
             yield from _paths(value, (*prefix, str(key)))
 
 
+_UNION_BRANCH = re.compile(r"(tuple|dict)\[|(str|bool|int|float)$")
 _SHAPES = {
     "crop_params": "A box is [top, left, height, width], with offsets from 0 and sizes from 1.",
     "resize_size": "A size is [height, width], both from 1.",
@@ -104,11 +105,7 @@ _SHAPES = {
 def _explain(error: ValidationError, layers: Sequence[Layer]) -> str:
     # Of the branches of a union, the one that got furthest is the one that was meant.
     problem = max(error.errors(), key=lambda item: len(item["loc"]))
-    path = tuple(
-        part
-        for part in problem["loc"]
-        if isinstance(part, str) and not re.match(r"(tuple|dict)\[|(str|bool|int|float)$", part)
-    )
+    path = tuple(part for part in problem["loc"] if isinstance(part, str) and not _UNION_BRANCH.match(part))
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
         path = (*path, cause.key)

@@ -1,6 +1,6 @@
 """One entry of `merges`, and the dataset settings that follow from it for each member."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Self
@@ -12,7 +12,7 @@ from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings, Merg
 from robodata_pipelines.storage.location import Location
 
 MOST_MEMBERS = 10_000
-_OWN = ("from", "cropped", "holdout", "export")
+_MERGE_KEYS = ("from", "cropped", "holdout", "export")
 _BINDING = ("task", "robot_type")
 """Written for all members, these still outrank what a member stores."""
 FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", "modality", *SIZE_CAPS)
@@ -35,26 +35,26 @@ class MemberSpec:
                 f"{layer.where(())}: a member needs a `path`. Write it as a name, or as "
                 "{path: NAME_OR_PATH, ...} with its settings."
             )
-        own = replace(layer, values={key: value for key, value in layer.values.items() if key != "path"})
-        validate(DatasetSettings, [own])
-        for key in (key for key in FOR_THE_WHOLE if key in own.values):
+        layer = _without(layer, ("path",))
+        validate(DatasetSettings, [layer])
+        for key in (key for key in FOR_THE_WHOLE if key in layer.values):
             raise RobodataError(
-                f"{own.where((key,))}: `{key}` holds for a whole merge. Move it out of the member, to beside `from`."
+                f"{layer.where((key,))}: `{key}` holds for a whole merge. Move it out of the member, to beside `from`."
             )
-        return cls(str(text), own)
+        return cls(str(text), layer)
 
 
 @dataclass(frozen=True)
 class MergeEntry:
     """`settings` are the merge's own, and those that its members share."""
 
-    wishes: tuple[MemberSpec, ...]
+    members: tuple[MemberSpec, ...]
     settings: MergeSettings
     layers: tuple[Layer, ...]
 
     @classmethod
     def of(cls, *layers: Layer) -> Self:
-        settings, wishes = validate(MergeSettings, layers), []
+        settings, members = validate(MergeSettings, layers), []
         for layer in [layer for layer in layers if "from" in layer.values][-1:]:
             items = layer.values["from"] if isinstance(layer.values["from"], list | tuple) else [layer.values["from"]]
             if len(items) > MOST_MEMBERS:
@@ -62,13 +62,9 @@ class MergeEntry:
             for number, item in enumerate(items):
                 lines = {key[2:]: line for key, line in layer.lines.items() if key[:2] == ("from", str(number))}
                 lines |= {(): min(lines.values(), default=layer.lines.get(("from",), 0))} if layer.lines else {}
-                wishes += [
-                    MemberSpec.of(Layer(layer.origin, item if isinstance(item, Mapping) else {"path": item}, lines))
-                ]
-        shared = (
-            replace(one, values={key: one.values[key] for key in one.values if key not in _OWN}) for one in layers
-        )
-        return cls(tuple(wishes), settings, tuple(shared))
+                values = item if isinstance(item, Mapping) else {"path": item}
+                members.append(MemberSpec.of(Layer(layer.origin, values, lines)))
+        return cls(tuple(members), settings, tuple(_without(layer, _MERGE_KEYS) for layer in layers))
 
     @property
     def shared(self) -> DatasetSettings:
@@ -84,37 +80,31 @@ class MergeEntry:
                         f"its member in front: MEMBER/{entry.rpartition('/')[2]}. {suggest(entry, members)}"
                     )
 
-    def for_member(self, name: str, root: Location, own: Sequence[Layer]) -> DatasetSettings:
-        """Later ones win: the shared settings, the member's dataset.yaml, and its `own`. Lists add up."""
-
-        def only(layer: Layer, wanted: bool, is_default: bool) -> Layer:
-            values = {
-                key: one for key, one in layer.values.items() if (key in _BINDING) == wanted and key not in _BY_EPISODE
-            }
-            return replace(layer, values=values, is_default=is_default)
-
+    def for_member(self, name: str, root: Location, layers: Sequence[Layer]) -> DatasetSettings:
+        """Later ones win: the shared settings, the member's dataset.yaml, and its own `layers`. Lists add up."""
         shared, folder = self.settings, folder_layers(root)
-        below, binding = ([only(layer, wanted, not wanted) for layer in self.layers] for wanted in (False, True))
+        below = [replace(_without(layer, (*_BINDING, *_BY_EPISODE)), is_default=True) for layer in self.layers]
+        binding = [replace(_only(layer, _BINDING), is_default=False) for layer in self.layers]
         tasks = {inner: task for entry, task in shared.tasks.items() if (inner := _within(name, entry))}
-        settings = dataset_settings(
-            [*below, *folder, *binding, Layer("The merge", {"tasks": tasks} if tasks else {}), *own]
-        )
-        parts = [validate(DatasetSettings, [_lists(layer)]) for layer in (*folder, *own)]
-        lists = {
-            "exclude": [
-                *filter(None, (_within(name, one) for one in shared.exclude)),
-                *(one for part in parts for one in part.exclude),
-            ],
-            "drop": [*shared.drop, *(one for part in parts for one in part.drop)],
-        }
-        settings = overridden(settings, [Layer("The merge", {key: one for key, one in lists.items() if one})])
+        tasks_layer = Layer("The merge", {"tasks": tasks} if tasks else {})
+        settings = dataset_settings([*below, *folder, *binding, tasks_layer, *layers])
+        lists = {"exclude": [*filter(None, (_within(name, entry) for entry in shared.exclude))], "drop": [*shared.drop]}
+        for layer in (*folder, *layers):
+            listed = validate(DatasetSettings, [_only(layer, lists)])
+            lists["exclude"] += listed.exclude
+            lists["drop"] += listed.drop
+        settings = overridden(settings, [Layer("The merge", {key: items for key, items in lists.items() if items})])
         settings._inherited |= {("drop", pattern) for pattern in shared.drop}
-        settings._is_member, settings._above = True, (*binding, *own)
+        settings._is_member, settings._above = True, (*binding, *layers)
         return settings
 
 
-def _lists(layer: Layer) -> Layer:
-    return replace(layer, values={key: layer.values[key] for key in ("exclude", "drop") if key in layer.values})
+def _only(layer: Layer, keys: Container[str]) -> Layer:
+    return replace(layer, values={key: value for key, value in layer.values.items() if key in keys})
+
+
+def _without(layer: Layer, keys: Iterable[str]) -> Layer:
+    return _only(layer, layer.values.keys() - keys)
 
 
 def _within(member: str, entry: str) -> str:

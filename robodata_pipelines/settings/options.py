@@ -1,13 +1,15 @@
 """The one definition of every option. `files` reads them from YAML.
 
-The docstring under a field is what an editor shows for it. A validator that takes a shorthand is listed in `schemas`.
+The docstring under a field is what an editor shows for it. A validator that takes a shorthand declares its schema.
 """
 
 import posixpath
 import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -17,6 +19,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     PrivateAttr,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -30,8 +33,45 @@ SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 PIXEL_RANGE = r"(?:0(?:\.\.|-))?(1|255)(?:\.0)?"
 FUNCTION_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
 SHARE = r"(\d*[.,]?\d+)\s*(%?)"
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+Schema = dict[str, Any]
+_Validator = TypeVar("_Validator")
 
 
+def _accepts(widen: Callable[[Schema], Schema]) -> Callable[[_Validator], _Validator]:
+    """Declares the JSON Schema of what a validator accepts, given that of the value which it hands on."""
+
+    def declare(validator: _Validator) -> _Validator:
+        vars(validator)["accepts"] = widen
+        return validator
+
+    return declare
+
+
+def either(*schemas: Schema) -> Schema:
+    return {"anyOf": [item for schema in schemas for item in (schema["anyOf"] if [*schema] == ["anyOf"] else [schema])]}
+
+
+def spelled(pattern: str) -> Schema:
+    return {"type": "string", "pattern": rf"^\s*({pattern})\s*$"}
+
+
+def _in_any_case(words: Iterable[str]) -> str:
+    """A schema's patterns take no flags."""
+    return re.sub("[a-z]", lambda match: f"[{match[0]}{match[0].upper()}]", "|".join(map(re.escape, words)))
+
+
+def _words(schema: Schema) -> Schema:
+    """The list is what an editor offers, and the pattern what it accepts."""
+    return either(schema, spelled(_in_any_case(schema["enum"])))
+
+
+SWITCH = either({"type": "boolean"}, spelled(_in_any_case(SWITCHES)))
+_OFF = either({"enum": [False, 0]}, spelled(_in_any_case(word for word, is_on in SWITCHES.items() if not is_on)))
+_RATE_TEXT = spelled(rf"({NUMBER}|\d*,\d+|\d+\s*/\s*\d+)\s*({_in_any_case(['hz', 'fps'])})?")
+
+
+@_accepts(lambda _: either({"type": "number", "exclusiveMinimum": 0, "maximum": MAX_RATE}, _RATE_TEXT))
 def parse_rate(value: object) -> Fraction:
     """A rate as people write it: 30, 29.97, "29,97", "30000/1001" or "30 Hz"."""
     text = re.sub(r"\s*(hz|fps)$", "", str(value).strip().lower())
@@ -45,10 +85,12 @@ def parse_rate(value: object) -> Fraction:
     return rate
 
 
+@_accepts(lambda schema: either(schema["items"], schema))
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int | float) else value
 
 
+@_accepts(_words)
 def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -72,6 +114,8 @@ NumberType = Literal[
 ]
 
 ROTATIONS = ("quat_xyzw", "quat_wxyz", "rotvec", "euler_xyz", "matrix", "rot6d", "rot6d_rows")
+_EULER = spelled(_in_any_case(["euler"]) + "[_ :-]?([xyz]{3}|[XYZ]{3})?")
+RotationForm = Annotated[str, WithJsonSchema(either(_words({"enum": [*ROTATIONS]}), _EULER))]
 EXPORT_FORMAT = "v2.1"
 DEFAULT_CROP_SIZE = (128, 128)
 SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
@@ -142,6 +186,7 @@ class CameraSettings(Options):
 
     @field_validator("pixel_range", mode="before")
     @classmethod
+    @_accepts(lambda _: either({"enum": [1, 255]}, spelled(PIXEL_RANGE)))
     def _top_of_range(cls, value: object) -> int | None:
         if value is None:
             return None
@@ -154,9 +199,9 @@ class CameraSettings(Options):
 class RotationSettings(Options):
     """`rotation`: the form that a feature's rotation has, and the one that it gets."""
 
-    source: str = Field(alias="from")
+    source: RotationForm = Field(alias="from")
     """The form in which the rotation was recorded, such as quat_xyzw."""
-    to: str
+    to: RotationForm
     """The form that the rotation gets in the dataset, such as rot6d."""
     axes: str | None = None
     """The axes of the form `euler`: small letters such as xyz for fixed ones, and capitals for moving ones."""
@@ -197,7 +242,7 @@ class FeatureSettings(Options):
     """Adds one number to the values, or its own to each, after `scale`."""
     rotation: RotationSettings | None = None
     """Writes a rotation in another form, such as {from: quat_xyzw, to: rot6d}."""
-    function: str | None = None
+    function: Annotated[str, WithJsonSchema(spelled(FUNCTION_NAME))] | None = None
     """Your own `module:name` that changes each episode's array, allowed only in robodata.yaml and --config."""
 
     @property
@@ -225,6 +270,7 @@ class TrimSettings(Options):
     """How many idle seconds stay, next to the motion."""
 
 
+@_accepts(lambda schema: either(schema["additionalProperties"], schema))
 def _for_all(value: object) -> object:
     return value if isinstance(value, dict) else {"*": value}
 
@@ -287,6 +333,7 @@ class StatsSettings(Options):
 
     @field_validator("relative_actions", mode="before")
     @classmethod
+    @_accepts(lambda schema: either({"type": "integer", "minimum": 1}, spelled(r"\d+"), _OFF, schema))
     def _size_or_off(cls, value: object) -> object:
         if str(value).lower() in ("true", "yes", "on"):
             raise ValueError("write the policy's chunk size, such as 50")
@@ -324,6 +371,15 @@ class CropSettings(Options):
         if self.roi_mode == "center_square" and self.crop_params:
             raise ValueError("roi_mode 'center_square' takes no boxes. Remove crop_params, or use 'manual'")
         return self
+
+
+@dataclass(frozen=True)
+class AppliedBy:
+    """Marks a dataset setting as that of a step, given as `module.Class` in the package `steps`."""
+
+    step: str
+    only_in: str = ""
+    """The one operation that always applies it. Otherwise it applies wherever the setting is set."""
 
 
 class DatasetSettings(Options):
@@ -391,9 +447,9 @@ class DatasetSettings(Options):
 
     stats: StatsSettings = Field(default_factory=StatsSettings)
     """How the statistics in meta/stats.json are computed."""
-    crop: CropSettings | None = Field(default_factory=CropSettings)
+    crop: Annotated[CropSettings | None, AppliedBy("crop.Crop", only_in="crop")] = Field(default_factory=CropSettings)
     """How the cropped copy of the dataset is made, or `false` for no such copy."""
-    modality: Modality = Field(default_factory=Modality)
+    modality: Annotated[Modality, AppliedBy("modality.JointGroups", only_in="export")] = Field(default_factory=Modality)
     """GR00T's groups of joints for an export, each as [start, end], counted from 0 and without the end."""
 
     _inherited: frozenset[tuple[str, ...]] = PrivateAttr(default=frozenset())
@@ -407,10 +463,11 @@ class DatasetSettings(Options):
     @field_validator("split_on")
     @classmethod
     def _keywords_in_any_case(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return value and tuple(one.lower() if one.lower() in ("none", "names") else one for one in value)
+        return value and tuple(word.lower() if word.lower() in ("none", "names") else word for word in value)
 
     @field_validator("crop", "trim", mode="before")
     @classmethod
+    @_accepts(lambda schema: either(SWITCH, schema))
     def _switch(cls, value: object) -> object:
         if isinstance(value, bool | str) and (word := str(value).lower()) in SWITCHES:
             return {} if SWITCHES[word] else None
@@ -418,6 +475,7 @@ class DatasetSettings(Options):
 
     @field_validator("align", mode="before")
     @classmethod
+    @_accepts(lambda schema: either(SWITCH, schema))
     def _by_time_or_by_row(cls, value: object) -> object:
         """Validated here, so that a mistake in it is not reported as a failure to be `false`."""
         switched = cls._switch(value)
@@ -461,6 +519,15 @@ class DatasetSettings(Options):
         return {"exclude": Patterns(self.exclude), "tasks": Patterns(self.tasks)}
 
 
+STEP_SETTINGS = {
+    name: mark
+    for name, field in DatasetSettings.model_fields.items()
+    for mark in field.metadata
+    if isinstance(mark, AppliedBy)
+}
+
+
+@_accepts(lambda _: either({"enum": [EXPORT_FORMAT, 2.1]}, spelled(r"[vV]?2\.1")))
 def _with_v(value: object) -> str:
     return "v" + str(value).lower().removeprefix("v")
 
@@ -479,6 +546,7 @@ class MergeSettings(DatasetSettings):
 
     @field_validator("holdout", mode="before")
     @classmethod
+    @_accepts(lambda schema: either(schema, spelled(SHARE)))
     def _as_typed(cls, value: object) -> object:
         """Such as 0,1 or 10%."""
         typed = re.fullmatch(SHARE, value.strip()) if isinstance(value, str) else None

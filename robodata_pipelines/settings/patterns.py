@@ -13,8 +13,8 @@ class Patterns:
         self._plain = set(patterns)
         self._globs: dict[tuple[str, str], list[str]] = defaultdict(list)
         for pattern in self._plain:
-            if len(pieces := re.split(r"[*?[\]]", pattern)) > 1:
-                self._globs[pieces[0], pieces[-1]].append(pattern)
+            if len(parts := re.split(r"[*?[\]]", pattern)) > 1:
+                self._globs[parts[0], parts[-1]].append(pattern)
         self._sizes = {(len(start), len(end)) for start, end in self._globs}
 
     def __bool__(self) -> bool:
@@ -22,9 +22,9 @@ class Patterns:
 
     def fitting(self, names: Iterable[str], folders: Iterable[str] = ()) -> set[str]:
         """A folder is named only in full, with or without a slash after it."""
-        found = {form for folder in folders for form in (folder, f"{folder}/") if form in self._plain}
+        matches = {form for folder in folders for form in (folder, f"{folder}/") if form in self._plain}
         for name in names:
             ends = ((name[:start], name[len(name) - end :]) for start, end in self._sizes)
-            found |= {glob for key in ends for glob in self._globs.get(key, ()) if fnmatchcase(name, glob)}
-            found |= {name} & self._plain
-        return found
+            matches |= {glob for key in ends for glob in self._globs.get(key, ()) if fnmatchcase(name, glob)}
+            matches |= {name} & self._plain
+        return matches

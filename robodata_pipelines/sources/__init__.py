@@ -1,1 +1,1 @@
-"""Where episodes come from: raw recordings, and LeRobot datasets."""
+"""Where episodes come from: raw recordings, LeRobot datasets, and several of those."""

@@ -11,7 +11,7 @@ from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import VideoSpan
 from robodata_pipelines.dataset.tables import TableReader, to_arrow, to_numpy
-from robodata_pipelines.engine.offer import Block, Trace
+from robodata_pipelines.engine.episodes import Block, ReadReport
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, StorageError
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.records import TABLE
@@ -19,7 +19,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.sources.mapped import MappedContent
+from robodata_pipelines.sources.content import MappedContent
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import cached_handle, close_cached_handles
 
@@ -83,6 +83,11 @@ class DatasetContent(MappedContent):
     is_by_row: bool = False
     """Whether row n goes with frame n, whatever its timestamp."""
 
+    @property
+    def is_as_stored(self) -> bool:
+        columns = {(column.name, column.as_stored) for column in self.planned.columns}
+        return not self.is_retimed and columns == {(stream.key, True) for stream in self.planned.raw.streams}
+
     def _reader(self) -> StreamReader:
         return self.reader
 
@@ -97,9 +102,7 @@ class DatasetContent(MappedContent):
         """By value, so that neither the place in the file nor the grouping of rows matters."""
         reader, features, digests = self.reader, self.reader.info.features, {}
         keys = {source.key for column in self._columns(part) for source in column.inputs}
-        for stream in (
-            one for one in self.planned.raw.streams if one.key in keys and features[one.key].dtype == "video"
-        ):
+        for stream in (s for s in self.planned.raw.streams if s.key in keys and features[s.key].dtype == "video"):
             digests[stream.key] = reader.pictures(stream).video().digest(stream.seconds, stream.rows)
             reader.check_unchanged(stream.file)
             if part != TABLE:
@@ -126,7 +129,7 @@ class DatasetContent(MappedContent):
                 f"The timestamps of {self.planned.raw.source} in {self.folder / self.table.file} are not frame_index / "
                 "fps, so its rows and frames cannot be paired. Write the source again."
             )
-        names = {one.inputs[0].key: one.name for one in self._columns(TABLE) if one.as_stored}
+        names = {column.inputs[0].key: column.name for column in self._columns(TABLE) if column.as_stored}
         # A column that info.json does not declare goes on too, for the build's checks to name.
         names |= {key: key for key in stored.column_names if key in BOOKKEEPING or key not in info.features}
         if self.is_by_row:
@@ -136,11 +139,11 @@ class DatasetContent(MappedContent):
             names = {key: name for key, name in names.items() if key in info.features and key not in BOOKKEEPING}
         made = super()._block(reading, frames)
         block = {names[key]: stored[key] for key in stored.column_names if key in names}
-        return block | {name: one for name, one in made.items() if self.is_retimed or name not in BOOKKEEPING}
+        return block | {name: column for name, column in made.items() if self.is_retimed or name not in BOOKKEEPING}
 
-    def frames(self, camera: str, trace: Trace) -> Iterator[Array]:
+    def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
         yield from self.frames_at(camera, range(self.planned.length))
-        trace.digest = self.digest(camera)
+        report.digest = self.digest(camera)
 
     def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
         column, reading = self._columns(camera)[0], self._reading()

@@ -2,14 +2,13 @@
 
 import itertools
 import posixpath
-import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
-from robodata_pipelines.dataset.metadata import TASKS
+from robodata_pipelines.dataset.metadata import TASKS, is_own_column
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.v2 import TASK_LINES
@@ -23,18 +22,14 @@ from robodata_pipelines.recordings.facts import scalars
 from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.recordings.layouts.flat import chosen_ends
 from robodata_pipelines.recordings.mapping.attributes import truth
-from robodata_pipelines.recordings.model import Facts, Form, RawEpisode, Stream
+from robodata_pipelines.recordings.model import Facts, RawEpisode, Stream, StreamForm
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.sources.mapped import SUCCESS
-
-_OWN_COLUMNS = re.compile(r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*")
+from robodata_pipelines.sources.content import SUCCESS
 
 
-def extra_columns(dataset: Dataset) -> pa.Table:
+def own_columns(dataset: Dataset) -> pa.Table:
     """What its writer added to meta/episodes."""
-    return dataset.episode_table.select(
-        [one for one in dataset.episode_table.column_names if not _OWN_COLUMNS.fullmatch(one)]
-    )
+    return dataset.episode_table.select(list(filter(is_own_column, dataset.episode_table.column_names)))
 
 
 def survey_dataset(
@@ -45,16 +40,17 @@ def survey_dataset(
     home: str,
     identities: Mapping[str, str],
     intact: Container[str],
+    names: Container[str],
 ) -> Iterator[tuple[RawEpisode, Stream]]:
-    """Each episode, with a stream that stands for its rows. `records` are from its manifest, if it has one.
+    """Each episode with one of these `names`, with a stream that stands for its rows. `records` are from its manifest, if it has one.
 
     `identities` change when a file may have. The `intact` files are as its manifest has them.
     """
     info, fps = dataset.info, float(dataset.info.fps)
     rate, task_from = str(info.fps), TASKS if dataset.version == "v3.0" else TASK_LINES
-    features = {name: one for name, one in info.features.items() if name not in BOOKKEEPING}
-    streams = {name: _stream(name, one, pictures.get(name)) for name, one in features.items()}
-    flags = [name for name, one in features.items() if one.is_number and (one.shape or (1,)) == (1,)]
+    features = {name: feature for name, feature in info.features.items() if name not in BOOKKEEPING}
+    streams = {name: _stream(name, feature, pictures.get(name)) for name, feature in features.items()}
+    flags = [name for name, feature in features.items() if feature.is_number and (feature.shape or (1,)) == (1,)]
     splitting = [] if settings.split_on in (None, ("none",)) else list(settings.split_on or ())
     if (unknown := [key for key in splitting if key not in flags]) and not settings.inherited("split_on"):
         raise RobodataError(f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], flags)}")
@@ -63,23 +59,25 @@ def survey_dataset(
     problems = _crowded(dataset) | dataset.problems
     reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
     layout = f"LeRobot {dataset.version} dataset"
-    noted = extra_columns(dataset).to_pylist()
+    added = own_columns(dataset).to_pylist()
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
         values = {key: next(column).ravel() for key, column in read.items()}
         record, name = records[episode.index] if records else None, dataset.name_of(episode.index)
+        if name not in names:
+            continue
         if episode.index in dataset.problems:
             lost = RawEpisode(
                 name, "", layout, (), "", problem=problems[episode.index], names=_names(name, episode, None)
             )
             yield lost, Stream("", "", "", 0, (), "")
             continue
-        attributes = (record.attributes if record else {}) | (scalars(noted[episode.index]) if noted else {})
+        attributes = (record.attributes if record else {}) | (scalars(added[episode.index]) if added else {})
         success = bool((values[successes[0]] > 0).any()) if successes else truth(attributes.get("success"))
         if record and all(part.file in intact for part in record.parts.values()):
             # So an append, which rewrites the last files, leaves the signatures of the episodes in them.
             signature = fingerprint(home, {key: part.id for key, part in record.parts.items()})
         else:
-            places = {key: (identities[one.file], one.start) for key, one in episode.videos.items()}
+            places = {key: (identities[span.file], span.start) for key, span in episode.videos.items()}
             signature = fingerprint(home, identities[episode.data_file], first_row, places)
         ends = {end for key in splitting if key in values for end in chosen_ends(key, values[key])}
         ends = set(range(0, episode.length, settings.episode_length)) if settings.episode_length else ends
@@ -92,14 +90,14 @@ def survey_dataset(
                 else make(file=rows.file, rows=rows.rows, start=rows.start)
                 for key, make in streams.items()
             )
-            label, mark = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
+            label, own_signature = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
             tasks = _tasks(dataset, values["task_index"][start:stop])
             raw = RawEpisode(
                 name,
                 label,
                 layout,
                 own,
-                mark,
+                own_signature,
                 facts=Facts(rate, tasks, success, info.robot_type or "", attributes=attributes, task_from=task_from),
                 problem=problems.get(episode.index, ""),
                 names=_names(name, episode, record),
@@ -115,7 +113,7 @@ def _names(name: str, episode: StoredEpisode, record: EpisodeRecord | None) -> t
     number = name.removeprefix("episode ")
     if record:
         known = filter(None, (record.original, stem(record.original)))
-        return number, *(one for one in known if not BY_INDEX.fullmatch(one))
+        return number, *(alias for alias in known if not BY_INDEX.fullmatch(alias))
     file = posixpath.basename(episode.data_file)
     return number, f"episode_{number}", *([file, file.removesuffix(".parquet")] if file.startswith("episode_") else ())
 
@@ -124,7 +122,7 @@ def _crowded(dataset: Dataset) -> dict[int, str]:
     """The episodes whose last rows would show the next episode's first frames."""
     problems, fps = dict[int, str](), float(dataset.info.fps)
     for camera in dataset.info.videos:
-        spans = sorted((one.videos[camera].file, one.videos[camera].start, one.index) for one in dataset.episodes)
+        spans = sorted((e.videos[camera].file, e.videos[camera].start, e.index) for e in dataset.episodes)
         for (file, start, index), (next_file, next_start, next_index) in itertools.pairwise(spans):
             rows, room = dataset.episodes[index].length, round((next_start - start) * fps)
             if file and file == next_file and room < rows:
@@ -146,7 +144,7 @@ def _stream(name: str, feature: Feature, picture: Array | None) -> Callable[...,
     """It still takes its file and its rows."""
     stream = partial(Stream, name, path=name)
     if picture is not None:
-        form: Form = "encoded" if feature.dtype == "image" else "array"
+        form: StreamForm = "encoded" if feature.dtype == "image" else "array"
         unit = feature.info.get("depth_unit", "")
         return partial(stream, shape=picture.shape, dtype=picture.dtype.name, form=form, unit=unit)
     if feature.is_number:
@@ -158,6 +156,6 @@ def _tasks(dataset: Dataset, indices: Array) -> tuple[tuple[str, int], ...]:
     """Each task text, and the row from which it holds."""
     firsts = [0, *(row + 1 for row in (indices[1:] != indices[:-1]).nonzero()[0].tolist())]
     numbers = [indices.item(row) for row in firsts]
-    if unknown := [one for one in numbers if one not in dataset.task_texts]:
+    if unknown := [number for number in numbers if number not in dataset.task_texts]:
         raise RobodataError(f"{dataset.root} uses task_index {some(unknown)}, which it has no text for. Mend it.")
     return tuple((dataset.task_texts[number], row) for number, row in zip(numbers, firsts, strict=True))

@@ -1,207 +1,159 @@
-"""What both kinds of input share: from a plan's columns to features, recipes, and the episodes that are offered."""
+"""What recordings and LeRobot datasets share as sources: both describe named arrays, and one plan applies the settings."""
 
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from robodata_pipelines.dataset.features import PICTURE_AXES, Feature
-from robodata_pipelines.dataset.tables import BLOCK_BYTES, feature_column, frame_numbers, to_arrow
-from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
-from robodata_pipelines.engine.offer import Block, Content, Episode, Offer, Precedent, Trace
+from robodata_pipelines.engine.episodes import Episode
+from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
+from robodata_pipelines.errors import PassingError, counted, some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.preparation import mapping_stage
-from robodata_pipelines.manifest.records import TABLE, Lineage, Reviewed
-from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import recipe, step
-from robodata_pipelines.recordings.mapping.absence import absent_chunks
-from robodata_pipelines.recordings.mapping.attributes import attributes_of
-from robodata_pipelines.recordings.mapping.columns import Column, Reading
-from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
+from robodata_pipelines.manifest.preprocessing import mapping_stage
+from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
+from robodata_pipelines.recordings.mapping.columns import Column
+from robodata_pipelines.recordings.mapping.plan import Plan
 from robodata_pipelines.recordings.model import RawEpisode
-from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.remarks import Level, Remark, concerned, notice
 from robodata_pipelines.settings.decisions import Review
+from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import allowance, cached_handle
-
-SUCCESS = "next.success"
-
-
-@dataclass(frozen=True)
-class Intake:
-    """What an input has found and planned, before any episode is read. `reader` reads the plan's streams."""
-
-    plan: Plan
-    found: list[RawEpisode]
-    reader: StreamReader
-    review: Review
-    reviewed: Reviewed
-    busy: Collection[str] = ()
+from robodata_pipelines.sources.incremental import MappedRecordings, WholePlan, keys_under, plan_all
+from robodata_pipelines.sources.old_recipes import old_recipes
+from robodata_pipelines.sources.review import apply_review
+from robodata_pipelines.steps import with_steps
 
 
-def open_recording(folder: Location, session: str, recording: str) -> StreamReader:
-    """In a worker. The files stay open for the next task of the same `session`."""
-    reader = cached_handle("recordings", session, lambda: StreamReader(folder))
-    reader.turn_to(recording)
-    return reader
+@dataclass
+class MappedSource(Source):
+    """`operation` says which steps apply, beside those that the settings ask for."""
 
+    operation: str
 
-@dataclass(frozen=True)
-class MappedContent(Content):
-    """Makes each feature from an episode's streams, as its column says."""
+    @abstractmethod
+    def _begin(self, context: SourceContext) -> tuple[DatasetSettings, Review, Mapping[str, str]]:
+        """The settings in effect, the review, and for each recording a fingerprint of its files or an empty text."""
 
-    folder: Location
-    session: str
-    """Names the pass over the recordings, so that a worker knows whether the files it holds open are current."""
-    features: dict[str, Feature]
-    fps: Fraction
-    marks_success: bool
-    """For where success is stored once for the episode. It then marks the last frame."""
-    planned: PlannedEpisode
+    @abstractmethod
+    def _map(self, names: Set[str], context: SourceContext, needs_identity: bool) -> MappedRecordings: ...
 
-    def _reader(self) -> StreamReader:
-        return open_recording(self.folder, self.session, self.planned.raw.recording)
+    def _complete(self, listed: SourceEpisodes, mapped: MappedRecordings) -> SourceEpisodes:
+        """Adds what depends on all episodes, and raises if no dataset can be made of them."""
+        return listed
 
-    def _reading(self) -> Reading:
-        return self.planned.reading(self._reader())
-
-    def _columns(self, part: str) -> list[Column]:
-        return [one for one in self.planned.columns if (not one.is_video if part == TABLE else one.name == part)]
-
-    def _digest(self, part: str, reading: Reading) -> str:
-        success = self.planned.raw.facts.success if self.marks_success and part == TABLE else None
-        return fingerprint(reading.digest(), success)
-
-    def digest(self, part: str) -> str:
-        reading = self._reading()
-        for column in self._columns(part):
-            reading.skim(column)
-        return self._digest(part, reading)
-
-    def whole_digest(self, part: str) -> str:
-        reading = self._reading()
-        for column in (column for column in self._columns(part) if column.picture):
-            reading.skim(column, whole=True)
-        return reading.whole_digest()
-
-    def rows(self, trace: Trace) -> Iterator[Block]:
-        reading, length = self._reading(), self.planned.length
-        size = max(1, BLOCK_BYTES // (16 + sum(4 * math.prod(column.shape) for column in self._columns(TABLE))))
-        for start in range(0, length, size):
-            yield self._block(reading, range(start, min(start + size, length)))
-        trace.digest, trace.whole_digest, trace.warnings = (
-            self._digest(TABLE, reading),
-            reading.whole_digest(),
-            reading.warnings,
+    def planned(self, context: SourceContext) -> tuple[SourceEpisodes, WholePlan]:
+        """As far as `inspect` needs them. The plan is kept for `mapped`."""
+        settings, review, keys = self._begin(context)
+        self._needs_identity = needs_identity = settings.is_member or bool(review.decisions) or context.has_dropped
+        # The order of globs matters, so these are taken as text.
+        given = [
+            each.model_dump_json(exclude={"stats", "crop", "keep_versions"})
+            for each in (settings, *settings._folders.values())
+        ]
+        inherited = [sorted(each._inherited) for each in (settings, *settings._folders.values())]
+        common = given, inherited, [*settings._folders], sorted(settings.model_fields_set), digests_of(settings)
+        keys = keys_under((common, str(self.location), self.name, needs_identity), keys)
+        whole = self._whole = plan_all(keys, context.cache, lambda names: self._map(names, context, needs_identity))
+        mapped, remarks = whole.mapped, [*whole.remarks, *_on_selection(whole, settings)]
+        self._context = replace(context, schema=mapped.common.schema)
+        episodes, remarks, reviewed = apply_review(whole.episodes, remarks, review, self.settings.keep_missing)
+        originals = {raw.source: raw.original for raw in mapped.survey.episodes}
+        for state, level in ((State.UNREADABLE, Level.SET_ASIDE), (State.WAITING, Level.WAITING)):
+            episodes += [
+                ListedEpisode(name, state, original=originals.get(name, "")) for name in concerned(remarks, level)
+            ]
+        left_out = [episode.original or episode.source for episode in episodes if episode.state is State.EXCLUDED]
+        examples = {tuple(episode.recipes.values()): episode for episode in reversed([*mapped.episodes.values()])}
+        listed = replace(
+            mapped.common,
+            episodes=[*episodes, *mapped.common.episodes],
+            open=self._open,
+            examples=[*examples.values()][::-1],
+            remarks=remarks,
+            left_out=[*mapped.common.left_out, *left_out],
+            review=review,
+            reviewed=mapped.common.reviewed + reviewed,
         )
+        return listed, whole
 
-    def _block(self, reading: Reading, frames: range) -> Block:
-        block: Block = {}
-        for column in (column for column in self._columns(TABLE) if not column.as_stored):
-            feature = self.features[column.name]
-            if feature.is_picture:
-                block[column.name] = list(reading.pictures(column, frames))
-            else:
-                block[column.name] = feature_column(reading.values(column, frames), feature)
-        if self.marks_success:
-            is_last = np.arange(frames.start, frames.stop) == self.planned.length - 1
-            block[SUCCESS] = to_arrow(is_last & bool(self.planned.raw.facts.success))
-        return block | frame_numbers(frames, self.fps)
-
-    def frames(self, camera: str, trace: Trace) -> Iterator[Array]:
-        reading = self._reading()
-        yield from reading.pictures(self._columns(camera)[0], range(self.planned.length))
-        trace.digest, trace.whole_digest, trace.warnings = (
-            self._digest(camera, reading),
-            reading.whole_digest(),
-            reading.warnings,
+    def list_episodes(self, context: SourceContext) -> SourceEpisodes:
+        listed, whole = self.planned(context)
+        listed = with_steps(
+            self._complete(listed, whole.mapped) if listed.ready else listed, self.settings, self.operation
         )
+        return replace(listed, old_recipes=old_recipes(listed)) if context.schema.has_old_recipes else listed
 
-    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
-        reading = self._reading()
-        return (next(reading.pictures(self._columns(camera)[0], range(frame, frame + 1))) for frame in frames)
+    def mapped(self, sources: Sequence[str]) -> MappedRecordings:
+        """A plan that holds these episodes, which the last listing has as ready."""
+        whole, wanted = self._whole, set(sources)
+        if wanted <= {episode.raw.source for episode in whole.mapped.plan.episodes}:
+            return whole.mapped
+        names = {episode.recording for episode in whole.episodes if episode.source in wanted}
+        mapped = self._map(names | whole.examples, self._context, self._needs_identity)
+        if lost := wanted - {episode.raw.source for episode in mapped.plan.episodes}:
+            raise PassingError(f"{some(sorted(lost))} in {self} could be used a moment ago, and cannot now. Run again.")
+        return mapped
 
-
-def encoding_of(column: Column, fps: Fraction, codec: str, defaults: DefaultQuality) -> Encoding:
-    size = column.shape[0], column.shape[1]
-    if column.kind == "depth":
-        return Encoding.for_depth_codes(size, fps)
-    return Encoding.choose(codec, size, fps, column.quality, defaults)
-
-
-def feature_of(column: Column, encoding: Encoding | None) -> Feature:
-    if column.kind in ("numeric", "text"):
-        return Feature(column.dtype, column.shape, list(column.names) or None)
-    if encoding:
-        return Feature("video", column.shape, PICTURE_AXES, encoding.info)
-    info = {"is_depth_map": True} | ({"depth_unit": column.unit} if column.unit else {})
-    return Feature("image", column.shape, PICTURE_AXES, info if column.kind == "depth" else {})
+    def _open(self, sources: Sequence[str]) -> list[Episode]:
+        episodes = self.mapped(sources).episodes
+        return [episodes[source] for source in sources]
 
 
-def recipes_of(
-    columns: Sequence[Column], encodings: Mapping[str, Encoding], fps: Fraction, every_nth: int, **table: bool
-) -> dict[str, str]:
-    """By part. A video's recipe leaves out its feature's name, so that renaming a camera keeps its video."""
-    rows = step("rows", 1, None, fps=fps, every_nth=every_nth > 1 and every_nth)
-    steps = {column.name: column.step for column in columns}
-    videos = {name: recipe(rows, steps[name], encoding.step) for name, encoding in encodings.items()}
-    in_table = {column.name: steps[column.name] for column in columns if not column.is_video}
-    return {TABLE: recipe(rows, step("table", 1, None, columns=in_table, **table))} | videos
+def _on_selection(whole: WholePlan, settings: DatasetSettings) -> Iterator[Remark]:
+    """What is counted over all episodes."""
+    unusable, fps = set(concerned(whole.remarks, Level.SET_ASIDE)), whole.mapped.plan.fps
+    excluded = [e.source for e in whole.episodes if e.state is State.EXCLUDED and e.source not in unusable]
+    if excluded:
+        yield notice("excluded", f"The settings leave out {counted(len(excluded), 'episode')}.", sorted(excluded))
+    if fps and any(settings.at(episode.raw.recording).trim for episode in whole.mapped.plan.episodes):
+        start, end = (sum(episode.trimmed[side] for episode in whole.episodes) for side in (0, 1))
+        before = start + end + sum(episode.length for episode in whole.episodes)
+        text = (
+            f"`trim` cut {counted(start + end, 'idle frame')} of {before:,} ({(start + end) / before:.0%}, "
+            f"{float((start + end) / fps):,.1f} s): {start:,} from the starts and {end:,} from the ends."
+        )
+        yield notice("trimmed", text if start + end else "`trim` found no idle frames to cut.")
 
 
-def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[str, Encoding]) -> Episode:
-    planned, raw, first = content.planned, content.planned.raw, content.planned.trimmed[0]
-    return Episode(
-        source=raw.source,
-        recording=raw.recording,
-        signature=raw.signature,
-        length=planned.length,
-        tasks=planned.tasks,
-        attributes=attributes_of(raw),
-        content=content,
-        features=content.features,
-        recipes=recipes,
-        encodings=encodings,
-        sampled=raw.sampled,
-        absent_chunks=absent_chunks(raw.streams, planned.columns),
-        reading=raw.reading + str(raw.facts.success) * content.marks_success + f" from {first}" * bool(first),
-        lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),
-        seconds=allowance(sum(one.rows * one.row_bytes + one.chunk_bytes for one in raw.streams), content.folder),
+def still_ignored(schema: PublishedSchema, folder: str, values: object) -> IgnoredSettings | None:
+    """If the dataset was published without these settings, and they have not been edited since."""
+    ignored, now = schema.ignored.get(folder), fingerprint(values)
+    return replace(ignored, fingerprint=now) if ignored and ignored.fingerprint in ("", now) else None
+
+
+def common_of(plan: Plan, settings: DatasetSettings, schema: PublishedSchema, state: str) -> SourceEpisodes:
+    """All that a plan says of the whole, still without features and episodes. `schema` is the published one."""
+    columns = plan.columns
+    required = {source.key for column in columns if column.is_required for source in column.inputs}
+    folders = {id(below): folder for folder, below in settings._folders.items()}
+    # Within a folder, the newest episode is the most like the robot as it is now.
+    latest = {folders.get(id(settings.at(episode.raw.recording)), ""): episode for episode in plan.episodes}
+    return SourceEpisodes(
+        settings=settings,
+        state=state,
+        schema=replace(
+            schema,
+            key=plan.schema,
+            choices=plan.choices,
+            kept_features=plan.kept_features,
+            labels=tuple(column.name for column in columns if column.kind == "labels"),
+            sources={column.name: [source.key for source in column.inputs] for column in columns},
+            has_old_recipes=False,
+        ),
+        remarks=plan.remarks,
+        used=plan.used,
+        preprocessing={folder: (mapping_stage(e.columns, e.raw.streams),) for folder, e in latest.items()},
+        keys={*plan.left_out, *(stream.key for episode in plan.episodes for stream in episode.raw.streams)},
+        joints={column.name: _joints(column, plan.episodes[0].raw) for column in columns},
+        optional={column.inputs[0].key: column.name for column in columns if column.inputs[0].key not in required},
+        pictures={
+            column.name: (column.shape, column.dtype) for column in columns if column.kind not in ("numeric", "text")
+        },
     )
 
 
 def _joints(column: Column, raw: RawEpisode) -> tuple[str, ...]:
     names = {stream.key: np.array(stream.names) for stream in raw.streams if stream.names}
-    parts = (names[one.key][one.index or slice(None)].tolist() for one in column.inputs if one.key in names)
+    parts = (names[source.key][source.index or slice(None)].tolist() for source in column.inputs if source.key in names)
     return tuple(name for part in parts for name in part)
-
-
-def offer_of(taken: Intake, settings: DatasetSettings, precedent: Precedent, state: str) -> Offer:
-    """All that a plan says, still without its episodes."""
-    plan = taken.plan
-    vital = {source.key for column in plan.columns if column.is_required for source in column.inputs}
-    folders = {id(own): folder for folder, own in settings._folders.items()}
-    # Within a folder, the newest episode is the most like the robot as it is now.
-    latest = {folders.get(id(settings.at(one.raw.recording)), ""): one for one in plan.episodes}
-    return Offer(
-        settings=settings,
-        state=state,
-        remarks=plan.remarks,
-        excluded=plan.excluded,
-        left_out=[*plan.excluded],
-        review=taken.review,
-        reviewed=taken.reviewed,
-        used=plan.used,
-        chains={folder: (mapping_stage(one.columns, one.raw.streams),) for folder, one in latest.items()},
-        schema=plan.schema,
-        decisions=plan.decisions,
-        default_quality=precedent.default_quality,
-        labels=[column.name for column in plan.columns if column.kind == "labels"],
-        sources={column.name: [source.key for source in column.inputs] for column in plan.columns},
-        keys={*plan.left_out, *(stream.key for episode in plan.episodes for stream in episode.raw.streams)},
-        joints={column.name: _joints(column, plan.episodes[0].raw) for column in plan.columns},
-        spare={column.inputs[0].key: column.name for column in plan.columns if column.inputs[0].key not in vital},
-    )

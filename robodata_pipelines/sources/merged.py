@@ -1,214 +1,240 @@
-"""Episodes from several inputs, the members of a merge. Each is named by its member and its source there."""
+"""Episodes from several sources, the members of a merge. Each is named by its member and its source there."""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 
 from robodata_pipelines.dataset.features import Feature, task_columns
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.v2 import MODALITY
+from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.guards import fault_of, refuse_if_strict
-from robodata_pipelines.engine.offer import Episode, Extras, Input, Offer, Precedent
+from robodata_pipelines.engine.source import Extras, ListedEpisode, Source, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, introduced, some
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.preparation import Stage
-from robodata_pipelines.manifest.records import Origin, Reviewed
+from robodata_pipelines.manifest.records import Reviewed
+from robodata_pipelines.manifest.root import Origin, PublishedSchema
 from robodata_pipelines.recordings.mapping.attributes import unknown_attribute, unused_values
-from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT, RULES
-from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, reasons, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
 from robodata_pipelines.sources.agreement import agree
-from robodata_pipelines.sources.folder import FolderInput
+from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.steps.conform import conformed, joint_orders
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
-_SCHEMA, _ORDERS, _TASKS = "schema", "orders of joints", "numbers of tasks"
-"""Choices. A member's own have its name and a slash in front."""
+_ORDERS, _TASKS = "orders of joints", "numbers of tasks"
+"""The merge's own choices."""
+Members = Mapping[str, SourceEpisodes]
 
 
 @dataclass(frozen=True)
 class Member:
-    """One input of a merge. `home` is where it was converted to, if `input` reads a crop of that."""
+    """One source of a merge. `home` is where it was converted to, if `source` reads a crop of that."""
 
     name: str
-    input: FolderInput
+    source: FolderSource
     home: Location | None = None
 
 
-class MergeInput(Input):
+class _Names:
+    """A member's episode is named by its recording, if it is from one of our datasets and no other shares that."""
+
+    def __init__(self, member: str, episodes: Sequence[ListedEpisode]) -> None:
+        originals = {episode.source: episode.original for episode in episodes if episode.original}
+        uses = Counter(originals.values())
+        self.member, self._originals = member, {source: name for source, name in originals.items() if uses[name] == 1}
+
+    def __call__(self, source: str) -> str:
+        return f"{self.member}/{self._originals.get(source, source)}"
+
+    def listed(self, episode: ListedEpisode) -> ListedEpisode:
+        source = self(episode.source)
+        recording = source if episode.recording == episode.source else self(episode.recording)
+        return episode._replace(source=source, recording=recording, original=episode.original and source)
+
+    def opened(self, episode: Episode) -> Episode:
+        lineage = replace(episode.lineage, member=self.member)
+        return replace(episode, source=self(episode.source), recording=self(episode.recording), lineage=lineage)
+
+    def remark(self, remark: Remark) -> Remark:
+        whole = () if remark.level == Level.WAITING else (self.member,)
+        return replace(remark, episodes=tuple(map(self, remark.episodes)) or whole)
+
+
+class MergeSource(Source):
     """`settings` are those that the members share."""
 
     def __init__(self, members: Sequence[Member], name: str, settings: DatasetSettings) -> None:
-        super().__init__(members[0].input.location, name, settings)
+        super().__init__(members[0].source.location, name, settings)
         self.members = members
-        self._own: dict[str, tuple[Member, Episode]] = {}
-        """By merged source: the episode as its member offered it."""
+        self._opened: dict[str, Episode] = {}
+        """By merged source: the episode as its member has opened it."""
 
     def __str__(self) -> str:
         return f"the merge of {some(member.name for member in self.members)}"
 
     @property
     def locations(self) -> list[Location]:
-        return [member.input.location for member in self.members]
+        return [member.source.location for member in self.members]
 
     def origins(self, output: Location, state: str) -> list[Origin]:
         return [
-            Origin(
-                one.input.location.seen_from(output), state, one.name, one.home.seen_from(output) if one.home else ""
-            )
-            for one in self.members
+            Origin(m.source.location.seen_from(output), state, m.name, m.home.seen_from(output) if m.home else "")
+            for m in self.members
         ]
 
     def reopen(self) -> bool:
-        return any([member.input.reopen() for member in self.members])  # noqa: C419 (each has to be asked)
+        return any([member.source.reopen() for member in self.members])  # noqa: C419 (each has to be asked)
 
-    def vouch(self, episodes: Sequence[Episode], workers: Workers) -> None:
-        for member, own in self._by_member(episodes):
-            member.input.vouch(list(own.values()), workers)
+    def verify_files(self, episodes: Sequence[Episode], workers: Workers) -> None:
+        for member, opened in self._by_member(episodes):
+            member.source.verify_files(list(opened.values()), workers)
 
-    def changed(self, episodes: Sequence[Episode], workers: Workers) -> dict[str, bool]:
+    def changed(self, episodes: Collection[Episode], workers: Workers) -> dict[str, bool]:
         changed: dict[str, bool] = {}
-        for member, own in self._by_member(episodes):
-            found = member.input.changed(list(own.values()), workers)
-            changed |= {name: found[one.source] for name, one in own.items() if one.source in found}
+        for member, opened in self._by_member(episodes):
+            found = member.source.changed(opened.values(), workers)
+            changed |= {name: found[episode.source] for name, episode in opened.items() if episode.source in found}
         return changed
 
-    def _by_member(self, episodes: Sequence[Episode]) -> Iterator[tuple[Member, dict[str, Episode]]]:
+    def _by_member(self, episodes: Collection[Episode]) -> Iterator[tuple[Member, dict[str, Episode]]]:
         groups: dict[str, dict[str, Episode]] = defaultdict(dict)
         for episode in episodes:
-            groups[episode.lineage.member][episode.source] = self._own[episode.source][1]
+            groups[episode.lineage.member][episode.source] = self._opened[episode.source]
         return ((member, groups[member.name]) for member in self.members if member.name in groups)
 
-    def offer(self, precedent: Precedent, workers: Workers) -> Offer:
-        offers = {member.name: _offer_of(member, precedent, workers) for member in self.members}
-        ready = {name: offer for name, offer in offers.items() if offer.episodes}
-        self._check_shared(list(offers.values()), is_complete=len(ready) == len(offers))
+    def _open(self, members: Members, names: Mapping[str, _Names], sources: Sequence[str]) -> list[Episode]:
+        wanted, episodes = set(sources), {}
+        for member, listed in members.items():
+            own = [episode.source for episode in listed.ready if names[member](episode.source) in wanted]
+            for episode in listed.open(own) if own else ():
+                named = names[member].opened(episode)
+                episodes[named.source], self._opened[named.source] = named, episode
+        return [episodes[source] for source in sources]
+
+    def list_episodes(self, context: SourceContext) -> SourceEpisodes:
+        members = {member.name: _list_member(member, context) for member in self.members}
+        ready = {name: listed for name, listed in members.items() if listed.ready}
+        self._check_shared(list(members.values()), is_complete=len(ready) == len(members))
         _check_places(ready)
-        merged = self._joined(offers, precedent)
-        merged = replace(merged, remarks=[*merged.remarks, *self._unused_values(offers)])
+        names = {name: _Names(name, listed.episodes) for name, listed in members.items()}
         if not ready:
-            return merged
-        decisions = {key: json.loads(precedent.decisions.get(key, "null")) for key in (_ORDERS, _TASKS)}
-        features = agree({name: offer.info for name, offer in ready.items()}, decisions[_ORDERS] or {})
-        orders = {name: one.dimensions for name, one in features.items() if one.is_number and one.dimensions}
-        tasks = [*(decisions[_TASKS] or ()), *(text for offer in ready.values() for text in offer.tasks)]
+            return self._joined(members, names, context.schema)
+        choices = {key: json.loads(context.schema.choices.get(key, "null")) for key in (_ORDERS, _TASKS)}
+        features = agree({name: listed.info for name, listed in ready.items()}, choices[_ORDERS] or {})
+        orders = {
+            name: feature.dimensions for name, feature in features.items() if feature.is_number and feature.dimensions
+        }
+        tasks = [*(choices[_TASKS] or ()), *(text for listed in ready.values() for text in listed.tasks)]
         tasks = list(dict.fromkeys(tasks)) if task_columns(features) else []
-        episodes, chains, self._own = [], dict[str, tuple[Stage, ...]](), {}
-        for member in (member for member in self.members if member.name in ready):
-            offer = ready[member.name]
-            fitted = conformed(offer, features, tasks)
-            chains |= {f"{member.name}/{part}".rstrip("/"): stages for part, stages in fitted.chains.items()}
-            for own, episode in zip(offer.episodes, fitted.episodes, strict=True):
-                source, recording = (_named(member.name, offer, name) for name in (own.source, own.recording))
-                lineage = replace(own.lineage, member=member.name)
-                episodes.append(replace(episode, source=source, recording=recording, lineage=lineage))
-                self._own[source] = member, own
-        settings, robots = (
-            self.settings,
-            {name: one.info.robot_type for name, one in ready.items() if one.info.robot_type},
-        )
-        fps, robot = next(iter(ready.values())).info.fps, next(iter(robots.values()), None)
+        fitted = {name: conformed(listed, features, tasks) for name, listed in ready.items()}
+        merged, settings = self._joined(members | fitted, names, context.schema), self.settings
+        robots = list(dict.fromkeys(listed.info.robot_type for listed in ready.values() if listed.info.robot_type))
+        fps, robot = next(iter(ready.values())).info.fps, next(iter(robots), None)
         extras, remarks = _extras(ready, features)
-        if len(set(robots.values())) > 1:
-            text = (
-                f"The members' robots differ ({some(set(robots.values()))}), and '{robot}' is stored. Set `robot_type`."
-            )
+        if len(robots) > 1:
+            text = f"The members' robots differ ({some(robots)}), and '{robot}' is stored. Set `robot_type`."
             remarks.append(warning("other_robots", text))
         return replace(
             merged,
             info=Info(fps, features, robot, settings.data_files_size_in_mb, settings.video_files_size_in_mb),
+            schema=replace(merged.schema, choices={_ORDERS: json.dumps(orders), _TASKS: json.dumps(tasks)}),
             settings=_with_modality(merged.settings, ready, features),
-            episodes=episodes,
-            remarks=[*merged.remarks, *remarks, *_differences(ready, features), *_duplicates(episodes)],
+            open=partial(self._open, fitted, names),
+            examples=[names[name].opened(episode) for name, listed in fitted.items() for episode in listed.examples],
+            remarks=[*merged.remarks, *remarks, *_differences(ready, features), *_duplicates(merged.ready)],
             tasks=tasks,
-            decisions=merged.decisions | {_ORDERS: json.dumps(orders), _TASKS: json.dumps(tasks)},
             extras=extras,
             relative_actions=None if settings.stats.chooses_actions else _choice_of_actions(ready),
             relative_from="source",
-            chains=chains,
+            preprocessing={
+                f"{name}/{folder}".rstrip("/"): stages
+                for name, listed in fitted.items()
+                for folder, stages in listed.preprocessing.items()
+            },
         )
 
-    def _check_shared(self, offers: list[Offer], is_complete: bool) -> None:
+    def _check_shared(self, members: list[SourceEpisodes], is_complete: bool) -> None:
         """An entry for all members need not apply to each. One that applies to none is a typing mistake."""
-        used = {entry for offer in offers for entry in offer.used}
+        used = {entry for listed in members for entry in listed.used}
         attributes = sorted(name for setting, name in used if setting == "attribute")
-        is_waiting = any(concerned(offer.remarks, Level.WAITING) for offer in offers)
+        is_waiting = any(concerned(listed.remarks, Level.WAITING) for listed in members)
         for name in (name for name in self.settings.where if name.casefold() not in attributes and not is_waiting):
             raise unknown_attribute(name, attributes)
         for setting in ("drop", "rename", "kinds", "cameras", "features") if is_complete else ():
-            for pattern in (one for one in getattr(self.settings, setting) if (setting, one) not in used):
-                known = some(dict.fromkeys(name for offer in offers for name in offer.info.features), 40)
+            for pattern in (entry for entry in getattr(self.settings, setting) if (setting, entry) not in used):
+                known = some(dict.fromkeys(name for listed in members for name in listed.info.features), 40)
                 raise RobodataError(f"`{setting}` names '{pattern}', which no member has. Their features are: {known}.")
 
-    def _unused_values(self, offers: Mapping[str, Offer]) -> Iterator[Remark]:
+    def _unused_values(self, members: Members) -> Iterator[Remark]:
         for name, wanted in self.settings.where.items():
-            own = (value for one in offers.values() for key, value in one.used if key == f"where {name.casefold()}")
-            yield from unused_values(name, wanted, sorted(own))
+            values = (
+                value for listed in members.values() for key, value in listed.used if key == f"where {name.casefold()}"
+            )
+            yield from unused_values(name, wanted, sorted(values))
 
-    def _joined(self, offers: Mapping[str, Offer], precedent: Precedent) -> Offer:
-        """All that the members say, but for their episodes."""
-        settings = self.settings.model_copy()
+    def _joined(self, members: Members, names: Mapping[str, _Names], published: PublishedSchema) -> SourceEpisodes:
+        """All that the members say, but for their features."""
+        settings, episodes, schemas = self.settings.model_copy(), list[ListedEpisode](), {}
         settings._folders, sources = {}, defaultdict[str, list[str]](list)
-        excluded: dict[str, str] = {}
-        decisions: MappingChoices = {key: one for key, one in precedent.decisions.items() if "/" not in key}
-        for name, offer in offers.items():
-            settings._folders |= {name: offer.settings}
-            settings._folders |= {f"{name}/{folder}": own for folder, own in offer.settings._folders.items()}
+        for name, listed in members.items():
+            settings._folders |= {name: listed.settings}
+            settings._folders |= {f"{name}/{folder}": below for folder, below in listed.settings._folders.items()}
+            own = list(map(names[name].listed, listed.episodes))
             # What a build before has left out on purpose has not vanished.
-            present = {_named(name, offer, episode.source) for episode in offer.episodes}
-            excluded |= {f"{name}/{one}": "" for one in offer.left_out if f"{name}/{one}" not in present}
-            excluded |= {_named(name, offer, source): mark for source, mark in offer.excluded.items()}
-            own = offer.decisions | {_SCHEMA: offer.schema} if offer.episodes else _decisions_of(name, precedent)
-            decisions |= {f"{name}/{question}": answer for question, answer in own.items()}
-            for feature, keys in offer.sources.items():
+            known = (
+                {episode.source for episode in own if episode.state in (State.READY, State.EXCLUDED)}
+                if listed.left_out
+                else ()
+            )
+            earlier = (f"{name}/{source}" for source in listed.left_out)
+            episodes += own + [ListedEpisode(source, State.EXCLUDED) for source in earlier if source not in known]
+            if not listed.ready and concerned(listed.remarks, Level.WAITING):
+                episodes.append(ListedEpisode(name, State.UNREADABLE))
+            schemas[name] = listed.schema if listed.ready else published.members.get(name, PublishedSchema())
+            for feature, keys in listed.schema.sources.items():
                 sources[feature] += [key for key in keys if key not in sources[feature]]
-        waiting = [name for name, one in offers.items() if not one.episodes and concerned(one.remarks, Level.WAITING)]
-        return Offer(
+        labels = tuple(sorted({label for listed in members.values() for label in listed.schema.labels}))
+        remarks = [names[name].remark(remark) for name, listed in members.items() for remark in listed.remarks]
+        return SourceEpisodes(
             settings=settings,
-            state=fingerprint([offer.state for offer in offers.values()]),
-            remarks=[_of_member(name, offer, one) for name, offer in offers.items() for one in offer.remarks],
-            excluded=excluded,
-            left_out=list(excluded),
-            review=Review([one for name, offer in offers.items() for one in offer.review.below(name).decisions]),
-            reviewed=sum((offer.reviewed.below(name) for name, offer in offers.items()), Reviewed()),
-            busy=[f"{name}/{path}" for name, offer in offers.items() for path in offer.busy],
-            unread=[*waiting, *(f"{name}/{path}" for name, offer in offers.items() for path in offer.unread)],
-            decisions=decisions,
-            default_quality=precedent.default_quality,
-            labels=sorted({label for offer in offers.values() for label in offer.labels}),
-            sources=dict(sources),
-            keys={key for offer in offers.values() for key in offer.keys},
+            state=fingerprint([listed.state for listed in members.values()]),
+            schema=PublishedSchema("", published.choices, published.default_quality, labels, dict(sources), schemas),
+            episodes=episodes,
+            remarks=[*remarks, *self._unused_values(members)],
+            left_out=[episode.source for episode in episodes if episode.state is State.EXCLUDED],
+            review=Review(
+                [decision for name, listed in members.items() for decision in listed.review.below(name).decisions]
+            ),
+            reviewed=sum((listed.reviewed.below(name) for name, listed in members.items()), Reviewed()),
+            keys={key for listed in members.values() for key in listed.keys},
         )
 
 
-def _decisions_of(member: str, precedent: Precedent) -> MappingChoices:
-    start, renewed = f"{member}/", (RULES, LEFT_OUT) if precedent.force else ()
-    own = ((key.removeprefix(start), one) for key, one in precedent.decisions.items() if key.startswith(start))
-    return {question: answer for question, answer in own if not question.startswith(renewed)}
-
-
-def _offer_of(member: Member, precedent: Precedent, workers: Workers) -> Offer:
-    decisions, cache = _decisions_of(member.name, precedent), precedent.cache
-    own = replace(precedent, schema=decisions.pop(_SCHEMA, ""), decisions=decisions, of_format_1=())
+def _list_member(member: Member, context: SourceContext) -> SourceEpisodes:
+    schema = context.schema.members.get(member.name, PublishedSchema())
+    schema = replace(schema, default_quality=context.schema.default_quality)
     with introduced(f"In the member {member.name}"):
-        offer = member.input.offer(replace(own, cache=cache and cache / f"member-{fingerprint(member.name)}"), workers)
-        refuse_if_strict(offer.settings, offer.remarks)
-        if not offer.episodes and reasons(offer.remarks) and not concerned(offer.remarks, Level.WAITING):
-            raise fault_of(offer.remarks)(f"no episode can be used, so nothing was merged. {reasons(offer.remarks)}")
-    return offer
+        listed = member.source.list_episodes(
+            replace(context, schema=schema, cache=context.cache.of_member(member.name))
+        )
+        refuse_if_strict(listed.settings, listed.remarks)
+        if not listed.ready and reasons(listed.remarks) and not concerned(listed.remarks, Level.WAITING):
+            raise fault_of(listed.remarks)(f"no episode can be used, so nothing was merged. {reasons(listed.remarks)}")
+    return listed
 
 
-def _check_places(offers: Mapping[str, Offer]) -> None:
+def _check_places(members: Members) -> None:
     """A member's settings are applied before its joints are reordered, so one list cannot serve two orders."""
     seen: dict[tuple[str, str, frozenset[str]], tuple[str, tuple[str, ...]]] = {}
-    for member, offer in offers.items():
-        for name, feature in offer.settings.features.items():
-            joints = offer.joints.get(name, ())
-            for key in (key for key in feature.by_place if offer.settings.is_shared("features", name, key)):
+    for member, listed in members.items():
+        for name, feature in listed.settings.features.items():
+            joints = listed.joints.get(name, ())
+            for key in (key for key in feature.by_place if listed.settings.is_shared("features", name, key)):
                 first, order = seen.setdefault((name, key, frozenset(joints)), (member, joints))
                 if order != joints:
                     raise RobodataError(
@@ -218,41 +244,32 @@ def _check_places(offers: Mapping[str, Offer]) -> None:
                     )
 
 
-def _named(member: str, offer: Offer, source: str) -> str:
-    return f"{member}/{offer.originals.get(source, source)}"
-
-
-def _of_member(member: str, offer: Offer, remark: Remark) -> Remark:
-    whole = () if remark.level == Level.WAITING else (member,)
-    return replace(remark, episodes=tuple(_named(member, offer, one) for one in remark.episodes) or whole)
-
-
-def _differences(offers: Mapping[str, Offer], features: Mapping[str, Feature]) -> Iterator[Remark]:
+def _differences(members: Members, features: Mapping[str, Feature]) -> Iterator[Remark]:
     """Those that the merge settles by itself."""
-    for member, offer in offers.items():
-        for name in joint_orders(offer.info.features, features):
+    for member, listed in members.items():
+        for name in joint_orders(listed.info.features, features):
             yield about(name, notice("reordered", "had its joints in another order, and is reordered.", [member]))
-        for name in (name for name, one in features.items() if one.is_number and len(one.dimensions) > 1):
-            if not offer.info.features[name].dimensions:
+        for name in (name for name, feature in features.items() if feature.is_number and len(feature.dimensions) > 1):
+            if not listed.info.features[name].dimensions:
                 text = "has no names, so its values are taken to be in the order of the other members'."
                 yield about(name, warning("unnamed_joints", text, [member]))
     for name in (name for name, feature in features.items() if feature.dtype == "video"):
-        codecs = {str(offer.info.features[name].info.get("video.codec")) for offer in offers.values()} - {"None"}
+        codecs = {str(listed.info.features[name].info.get("video.codec")) for listed in members.values()} - {"None"}
         if len(codecs) > 1:
             text = f"has videos in {' and '.join(sorted(codecs))}, each in files of its own. info.json names only one."
             yield about(name, notice("mixed_codecs", text))
 
 
-def _choice_of_actions(offers: Mapping[str, Offer]) -> RelativeActions | None:
+def _choice_of_actions(members: Members) -> RelativeActions | None:
     """Recordings have made no choice, unless their settings have."""
     choices: dict[RelativeActions | None, list[str]] = defaultdict(list)
-    for name, offer in offers.items():
-        if (stats := offer.settings.stats).chooses_actions or offer.relative_from:
-            choices[stats.relative_actions if stats.chooses_actions else offer.relative_actions].append(name)
+    for name, listed in members.items():
+        if (stats := listed.settings.stats).chooses_actions or listed.relative_from:
+            choices[stats.relative_actions if stats.chooses_actions else listed.relative_actions].append(name)
     if len(choices) > 1:
         told = (
-            f"{f'chunks of {one.chunk_size} but for {list(one.absolute)}' if one else 'absolute'} in {some(names)}"
-            for one, names in choices.items()
+            f"{f'chunks of {choice.chunk_size} but for {list(choice.absolute)}' if choice else 'absolute'} in {some(names)}"
+            for choice, names in choices.items()
         )
         raise RobodataError(
             f"The members' statistics are of different actions: {'; '.join(told)}. Choose for the merge, with "
@@ -261,21 +278,19 @@ def _choice_of_actions(offers: Mapping[str, Offer]) -> RelativeActions | None:
     return next(iter(choices), None)
 
 
-def _duplicates(episodes: Sequence[Episode]) -> Iterator[Remark]:
-    firsts: dict[str, Episode] = {}
-    for episode in (episode for episode in episodes if episode.lineage.identity):
-        first = firsts.setdefault(episode.lineage.identity, episode)
-        if first.lineage.member != episode.lineage.member:
+def _duplicates(episodes: Sequence[ListedEpisode]) -> Iterator[Remark]:
+    firsts: dict[str, str] = {}
+    for episode in (episode for episode in episodes if episode.identity):
+        first = firsts.setdefault(episode.identity, episode.source)
+        if first.partition("/")[0] != episode.source.partition("/")[0]:
             text = "It has the same actions and states as an episode of another member. Both are kept: `exclude` one."
-            yield replace(warning("duplicate", text, [episode.source]), detail=f"like {first.source}")
+            yield replace(warning("duplicate", text, [episode.source]), detail=f"like {first}")
 
 
-def _with_modality(
-    settings: DatasetSettings, offers: Mapping[str, Offer], features: Mapping[str, Feature]
-) -> DatasetSettings:
+def _with_modality(settings: DatasetSettings, members: Members, features: Mapping[str, Feature]) -> DatasetSettings:
     """The groups of joints that the members have, if those agree and their joints stay in place."""
-    named = (one for one in offers.values() if not joint_orders(one.info.features, features))
-    groups = [one.settings.modality for one in named if one.settings.modality != Modality()]
+    named = (listed for listed in members.values() if not joint_orders(listed.info.features, features))
+    groups = [listed.settings.modality for listed in named if listed.settings.modality != Modality()]
     if "modality" in settings.model_fields_set or not groups or groups.count(groups[0]) < len(groups):
         return settings
     return settings.model_copy(update={"modality": groups[0]})
@@ -283,26 +298,26 @@ def _with_modality(
 
 def _is_named_in(modality: bytes, features: Set[str]) -> bool:
     """GR00T's file names a camera by its whole name or by its last word."""
-    return any(json.dumps(word).encode() in modality for one in features for word in (one, one.rpartition(".")[2]))
+    return any(json.dumps(word).encode() in modality for name in features for word in (name, name.rpartition(".")[2]))
 
 
-def _extras(offers: Mapping[str, Offer], features: Mapping[str, Feature]) -> tuple[Extras, list[Remark]]:
+def _extras(members: Members, features: Mapping[str, Feature]) -> tuple[Extras, list[Remark]]:
     """Of the members' side files only GR00T's stays, and only if it describes the merged features."""
-    files = {name: offer.extras.files[MODALITY] for name, offer in offers.items() if MODALITY in offer.extras.files}
+    files = {name: listed.extras.files[MODALITY] for name, listed in members.items() if MODALITY in listed.extras.files}
     reshaped = [
         name
-        for name, offer in offers.items()
-        if offer.settings.features
-        or offer.settings.rename
-        or joint_orders(offer.info.features, features)
-        or (name in files and _is_named_in(files[name].location.read_bytes(), offer.keys - features.keys()))
+        for name, listed in members.items()
+        if listed.settings.features
+        or listed.settings.rename
+        or joint_orders(listed.info.features, features)
+        or (name in files and _is_named_in(files[name].location.read_bytes(), listed.keys - features.keys()))
     ]
     contents = Counter(b"".join(file.location.read_bytes().split()) for file in files.values())
     kept = [file for name, file in files.items() if name not in reshaped][: len(contents) == 1]
     remarks = [
         notice("side_files", f"These files are not taken into the merge: {some(others)}.", [name])
-        for name, offer in offers.items()
-        if (others := [path for path in offer.extras.files if path != MODALITY])
+        for name, listed in members.items()
+        if (others := [path for path in listed.extras.files if path != MODALITY])
     ]
     if files and not kept:
         text = f"{MODALITY} is left out, because the members' differ, or their features were changed. Write a new one."

@@ -1,7 +1,7 @@
 """Episodes from raw recordings."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,177 +9,169 @@ from robodata_pipelines.analysis.measuring import choose_features
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.video_writer import codec_notices
-from robodata_pipelines.engine.offer import Episode, Input, Offer, Precedent
+from robodata_pipelines.engine.cache import Cache
+from robodata_pipelines.engine.episodes import Episode
+from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest import format1
-from robodata_pipelines.manifest.records import dump, load
+from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
 from robodata_pipelines.recordings.discovery import Listing, look_again
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS
-from robodata_pipelines.recordings.mapping.candidates import BY_ROW, Matching
+from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
 from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
-from robodata_pipelines.recordings.mapping.sampling import MappingChoices, Sampler
-from robodata_pipelines.recordings.settling import INCOMPLETE, settle, watch_chunks
+from robodata_pipelines.recordings.mapping.sampling import Sampler
+from robodata_pipelines.recordings.model import Contents, RawEpisode
+from robodata_pipelines.recordings.settling import INCOMPLETE, may_be_busy, settle, watch_chunks
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.survey import Survey, survey
+from robodata_pipelines.recordings.survey import Survey, SurveyPlan, is_lasting
 from robodata_pipelines.remarks import Remark, notice, still_written, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.folders import with_subfolders
 from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.sources.mapped import (
+from robodata_pipelines.sources.content import (
     SUCCESS,
-    Intake,
     MappedContent,
     encoding_of,
     episode_of,
     feature_of,
-    offer_of,
     open_recording,
     recipes_of,
 )
-from robodata_pipelines.sources.prescan import with_gists
-from robodata_pipelines.sources.reviewed import apply_review
-from robodata_pipelines.sources.survey_note import read_memo, write_memo
+from robodata_pipelines.sources.incremental import MappedRecordings
+from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
+from robodata_pipelines.sources.prescan import prescan
 from robodata_pipelines.workers.tasks import Workers
 
 
 @dataclass
-class RecordingsInput(Input):
+class RecordingsSource(MappedSource):
     """The recordings in a listing. An episode waits until its recording has been quiet for `settle_seconds`."""
 
     listing: Listing
     settle_seconds: float = 0
-    _survey: Survey | None = None
-    _by_row: bool = False
 
-    @property
-    def has_shared_files(self) -> bool:
-        return self._survey is not None and any(episode.label for episode in self._survey.episodes)
+    def __post_init__(self) -> None:
+        self._surveyed: dict[str, Contents] = {}
+        """What this build has found, by the survey's key."""
+        self._seen: dict[str, RawEpisode] = {}
+        self.has_shared_files = False
+        """Whether a recording holds several episodes."""
 
-    @property
-    def has_links(self) -> bool:
-        """Whether a recording leads into another file, which no listing may hold."""
-        return self._survey is not None and any(one.linked_files for one in self._survey.contents.values())
+    def _begin(self, context: SourceContext) -> tuple[DatasetSettings, Review, Mapping[str, str]]:
+        schema, listing = context.schema, self.listing.without(context.schema.unread)
+        self._remarks, self._ignored = list[Remark](), dict[str, IgnoredSettings]()
 
-    def _apply_subfolders(self, precedent: Precedent) -> tuple[MappingChoices, list[Remark]]:
-        """Format 1 ignored their settings. Where it published episodes, they stay so until they change, or `force`."""
-        decisions = {key: one for key, one in precedent.decisions.items() if not key.startswith(format1.IGNORED_IN)}
-        ignored = []
-
-        def skip(folder: str, layer: Layer) -> bool:
-            question, mark = format1.IGNORED_IN + folder, fingerprint(layer.values)
-            was_ignored = any(path.startswith(f"{folder}/") for path in precedent.of_format_1)
-            if is_skipped := not precedent.force and (was_ignored or precedent.decisions.get(question) == mark):
-                decisions[question] = mark
+        def is_ignored(folder: str, layer: Layer) -> bool:
+            if ignored := still_ignored(schema, folder, layer.values):
+                self._ignored[folder] = ignored
                 text = f"The dataset was published without {layer.origin}, and stays so. `force` or an edit applies it."
-                ignored.append(warning("unapplied_settings", text))
-            return is_skipped
+                self._remarks.append(warning("unapplied_settings", text))
+            return bool(ignored)
 
         paths = [recording.path for recording in self.listing.recordings]
-        self.settings, remarks = with_subfolders(self.settings, self.listing.folder, self.listing.files, paths, skip)
-        return decisions, [*remarks, *ignored]
-
-    def take_in(self, precedent: Precedent, workers: Workers) -> Intake:
-        decisions, remarks = self._apply_subfolders(precedent)
-        review = Review.read(self.listing.folder, self.listing.reviews)
-        self._by_row = not precedent.force and bool(precedent.of_format_1 or BY_ROW in decisions)
-        decisions |= {BY_ROW: "true"} if self._by_row else {}
-        self._survey = self._survey or self._surveyed(precedent, workers)
-        if unread := sorted(self.listing.files.keys() - self._survey.listing.files.keys()) + [
-            one.path for one in self.listing.recordings if self._by_row and one.kind == "bag"
+        self.settings, remarks = with_subfolders(self.settings, listing.folder, self.listing.files, paths, is_ignored)
+        self._remarks += remarks
+        self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
+        if unread := sorted(self.listing.files.keys() - listing.files) + [
+            path for path in paths if path not in self._plan.keys
         ]:
             text = f"The dataset was published without reading {some(unread, 3)}, and stays so. `force` reads them."
-            remarks.append(notice("older_mapping", text))
-        ready, waiting, busy = settle(self._survey, self.settle_seconds)
-        reader = StreamReader(self.listing.folder)
-        sampler = Sampler(reader, decisions, workers.local)
-        plan = make_plan(
-            ready, self.name, Matching(self.settings, sampler, Mapper, precedent.schema, not precedent.force)
-        )
-        folder = self.listing.folder
+            self._remarks.append(notice("older_mapping", text))
+        keys = self._plan.keys | dict.fromkeys(may_be_busy(listing, self.settle_seconds), "")
+        return self.settings, Review.read(listing.folder, self.listing.reviews), keys
+
+    def _survey(self, names: Set[str], cache: Cache, workers: Workers) -> tuple[Survey, set[str]]:
+        """Opens only the files that the cache does not know. Also gives those that lack chunks."""
+        keys, table = self._plan.keys, cache.table("surveys", Contents)
+        recordings = [recording for recording in self._plan.listing.recordings if recording.path in names]
+        wanted = (keys[name] for name in names if keys[name] not in self._surveyed)
+        self._surveyed |= {key: contents for key in wanted if (contents := table.get(key))}
+        survey = self._plan.survey(recordings, workers, self._surveyed)
+        for path, contents in survey.contents.items():
+            if keys[path] not in self._surveyed and is_lasting(contents):
+                table.put(keys[path], contents)
+            self._surveyed[keys[path]] = contents
+        table.save(keys.values())
+        self._seen |= {episode.source: episode for episode in survey.episodes}
+        self.has_shared_files |= any(episode.label for episode in survey.episodes)
+        incomplete = cache.table(INCOMPLETE, float)
+        watched, first_seen = watch_chunks(survey, {state: incomplete.get(state) or 0 for state in incomplete})
+        for state in (state for state in first_seen if state not in incomplete):
+            incomplete.put(state, first_seen[state])
+        incomplete.save(first_seen)
+        watched.listing.videos = survey.listing.videos
+        redated = zip(watched.listing.recordings, recordings, strict=True)
+        return watched, {recording.path for recording, listed in redated if recording is not listed}
+
+    def _map(self, names: Set[str], context: SourceContext, needs_identity: bool) -> MappedRecordings:
+        schema, workers, folder, settings = context.schema, context.workers, self.listing.folder, self.settings
+        survey, incomplete = self._survey(names, context.cache, workers)
+        ready, waiting, busy = settle(survey, self.settle_seconds)
+        reader = StreamReader(folder)
+        sampler = Sampler(reader, schema.choices, workers.local)
+        finder = SchemaFinder(settings, sampler, Mapper, schema.key, not context.force, schema.kept_features)
+        plan = make_plan(ready, self.name, finder)
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
-        cache = None if precedent.force else precedent.cache
-        with_gists(
-            plan,
-            self.settings,
-            lambda one: opening(one.raw.recording),
-            folder,
-            cache,
-            workers,
-            bool(review.decisions) or precedent.has_dropped,
+        prescan(plan, settings, opening, folder, context.cache, workers, needs_identity)
+        plan.remarks += [*self._remarks, still_written(waiting)]
+        unread = [
+            *self.listing.refused,
+            *(path for path, found in survey.contents.items() if found.notices and not found.episodes),
+        ]
+        unusable = [ListedEpisode(path, State.WAITING) for path in busy]
+        unusable += [ListedEpisode(path, State.UNREADABLE) for path in unread]
+        common = common_of(plan, settings, replace(schema, ignored=self._ignored), self.listing.signature)
+        common, episodes = self._episodes(plan, replace(common, episodes=unusable), schema)
+        unsettled = {path for path, contents in survey.contents.items() if not is_lasting(contents)}
+        return MappedRecordings(
+            survey, plan, reader, common, episodes, unsettled={*unsettled, *incomplete, *busy, *unread}
         )
-        reviewed = apply_review(plan, review, self.settings.keep_missing)
-        plan.remarks += [*remarks, still_written(waiting)]
-        return Intake(plan, self._survey.episodes, reader, review, reviewed, busy)
 
-    def _surveyed(self, precedent: Precedent, workers: Workers) -> Survey:
-        """Opens only the files that changed since the survey in the cache."""
-        listing = self.listing.without_timed() if self._by_row else self.listing
-        if precedent.cache is None:
-            return survey(listing, self.settings, workers, None, self._by_row)
-        memo, note = {} if precedent.force else read_memo(precedent.cache), precedent.cache / INCOMPLETE
-        found = survey(listing, self.settings, workers, memo, self._by_row)
-        write_memo(precedent.cache, found.memo, memo)
-        before = load(note.read_if_present(), dict[str, float]) or {}
-        found, first_seen = watch_chunks(found, before)
-        if first_seen != before:
-            note.write_bytes(dump(first_seen, dict[str, float]))
-        return found
-
-    def offer(self, precedent: Precedent, workers: Workers) -> Offer:
-        taken, settings = self.take_in(precedent, workers), self.settings
-        plan, fps = taken.plan, taken.plan.fps
-        offer = offer_of(taken, settings, precedent, self.listing.signature)
-        if not plan.episodes:
-            return offer
-        if fps is None:
-            raise RobodataError(self.no_rate())
-        kinds = {id(episode.columns): episode for episode in plan.episodes}
-        quality = precedent.default_quality
-        by_kind = {
-            key: {one.name: encoding_of(one, fps, settings.codec, quality) for one in episode.columns if one.is_video}
-            for key, episode in kinds.items()
-        }
-        encodings = by_kind[id(plan.columns)]
-        features = {column.name: feature_of(column, encodings.get(column.name)) for column in plan.columns}
-        marks_success = _marks_success(plan, settings)
+    def _episodes(
+        self, plan: Plan, common: SourceEpisodes, schema: PublishedSchema
+    ) -> tuple[SourceEpisodes, dict[str, Episode]]:
+        settings, fps = self.settings, plan.fps
+        if not (plan.episodes and fps):
+            return common, {}
+        marks_success, encodings, recipes = _marks_success(plan, settings), {}, {}
+        for key, planned in {id(episode.columns): episode for episode in plan.episodes}.items():
+            videos = (column for column in planned.columns if column.is_video)
+            encodings[key] = {
+                video.name: encoding_of(video, fps, settings.codec, schema.default_quality) for video in videos
+            }
+            recipes[key] = recipes_of(
+                planned.columns, encodings[key], fps, planned.every_nth, marks_success=marks_success
+            )
+        usual = encodings[id(plan.columns)]
+        features = {column.name: feature_of(column, usual.get(column.name)) for column in plan.columns}
         features |= ({SUCCESS: Feature("bool", (1,))} if marks_success else {}) | BOOKKEEPING
         info = Info(fps, features, plan.robot_type, settings.data_files_size_in_mb, settings.video_files_size_in_mb)
-        choose_features(info, settings.stats.features)
-        recipes, former = {}, dict[str, str | Remark]()
-        for key, episode in kinds.items():
-            columns, every_nth = episode.columns, episode.every_nth
-            recipes[key] = recipes_of(columns, by_kind[key], fps, every_nth, marks_success=marks_success)
-            old = format1.recipes_of_recordings(columns, by_kind[key], (fps, every_nth), marks_success)
-            former |= format1.renewed(old, recipes[key], by_kind[key])
         content = partial(MappedContent, self.listing.folder, uuid.uuid4().hex, features, fps, marks_success)
-        contents = self._survey.contents.items() if self._survey else ()
-        return replace(
-            offer,
-            info=info,
-            episodes=[
-                episode_of(content(one), recipes[id(one.columns)], by_kind[id(one.columns)]) for one in plan.episodes
-            ],
-            remarks=[*plan.remarks, *codec_notices(encodings, settings.codec)],
-            busy=taken.busy,
-            unread=[*self.listing.refused, *(path for path, one in contents if one.notices and not one.episodes)],
-            former_recipes=former,
-        )
-
-    def changed(self, episodes: Sequence[Episode], workers: Workers) -> dict[str, bool]:
-        assert self._survey is not None
-        listing = look_again(self._survey.listing, {episode.recording for episode in episodes})
-        now = {
-            episode.source: episode
-            for episode in survey(listing, self.settings, workers, self._survey.memo, self._by_row).episodes
+        episodes = {
+            p.raw.source: episode_of(content(p), recipes[id(p.columns)], encodings[id(p.columns)])
+            for p in plan.episodes
         }
-        before, changed = {episode.source: episode for episode in self._survey.episodes}, {}
+        return replace(common, info=info, remarks=[*plan.remarks, *codec_notices(usual, settings.codec)]), episodes
+
+    def _complete(self, listed: SourceEpisodes, mapped: MappedRecordings) -> SourceEpisodes:
+        if mapped.plan.fps is None:
+            raise RobodataError(self.no_rate())
+        choose_features(listed.info, self.settings.stats.features)
+        return listed
+
+    def changed(self, episodes: Collection[Episode], workers: Workers) -> dict[str, bool]:
+        listing, schema = (
+            look_again(self._plan.listing, {episode.recording for episode in episodes}),
+            self._context.schema,
+        )
+        again = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
+        lasting = {key: contents for key, contents in self._surveyed.items() if is_lasting(contents)}
+        now, changed = {raw.source: raw for raw in again.survey(listing.recordings, workers, lasting).episodes}, {}
         for name in (episode.source for episode in episodes):
-            if name not in now or now[name].signature != before[name].signature:
+            if name not in now or now[name].signature != self._seen[name].signature:
                 # A file that grows changes all the time, so there the content has to tell.
-                changed[name] = not (name in now and now[name].label and now[name].streams == before[name].streams)
+                changed[name] = not (name in now and now[name].label and now[name].streams == self._seen[name].streams)
         return changed
 
     def no_rate(self) -> str:

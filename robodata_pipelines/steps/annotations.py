@@ -13,13 +13,13 @@ from robodata_pipelines.remarks import Remark, warning
 _PIXEL_WORDS = re.compile(r"intrinsic|bbox|bounding|keypoints?_?2d|pixel|(^|[._])(uv|box|boxes)($|[._])|mask|seg", re.I)
 
 
-def spoiled_annotations(dataset: Dataset, cropped: set[str]) -> Iterator[Remark]:
+def outdated_annotations(dataset: Dataset, cropped: set[str]) -> Iterator[Remark]:
     features = dataset.info.features
-    if numbers := [name for name, one in features.items() if one.is_number and _PIXEL_WORDS.search(name)]:
+    if numbers := [name for name, feature in features.items() if feature.is_number and _PIXEL_WORDS.search(name)]:
         text = f"If {some(numbers)} refer to places in the pictures, they now refer to the uncropped ones."
         yield warning("spoiled_annotations", text, features=numbers)
     for name in (name for name, feature in features.items() if feature.dtype == "language"):
-        if cameras := _cameras_asked_about(dataset, name) & cropped:
+        if cameras := _cameras_asked_about(Dataset(dataset.root) if dataset.is_partial else dataset, name) & cropped:
             text = (
                 f"The boxes and points in the vqa annotations of '{name}' are fractions of the uncropped pictures of "
                 f"{some(sorted(cameras))}, and are wrong for the cropped ones."

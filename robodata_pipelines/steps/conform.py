@@ -1,46 +1,67 @@
 """Gives a source's rows the form that all members of a merge, or all files of an export, share."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature, task_columns
 from robodata_pipelines.dataset.tables import IMAGE_TYPE, feature_column, frame_numbers, to_numpy
-from robodata_pipelines.engine.offer import Block, Offer, Trace, Wrapped
+from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
+from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.manifest.preparation import Stage, followed_by
 from robodata_pipelines.manifest.records import TABLE
-from robodata_pipelines.recipes import recipe, step
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recipes import recipe
 from robodata_pipelines.recordings.mapping.columns import exact_cast
+from robodata_pipelines.steps.step import Step, apply_step
 
 
 def joint_orders(own: Mapping[str, Feature], merged: Mapping[str, Feature]) -> dict[str, list[int]]:
     """For each feature whose joints are in another order: where each of the merged ones lies in the member's."""
-    pairs = ((name, own[name].dimensions, one.dimensions) for name, one in merged.items() if one.is_number)
+    pairs = ((name, own[name].dimensions, feature.dimensions) for name, feature in merged.items() if feature.is_number)
     return {name: list(map(mine.index, wanted)) for name, mine, wanted in pairs if mine and mine != wanted}
 
 
-def conformed(offer: Offer, features: dict[str, Feature], tasks: Sequence[str]) -> Offer:
+def conformed(listed: SourceEpisodes, features: dict[str, Feature], tasks: Sequence[str]) -> SourceEpisodes:
     """`tasks` are the merged dataset's, if a column holds numbers of tasks."""
-    orders = joint_orders(offer.info.features, features)
-    numbers = [tasks.index(text) for text in offer.tasks] if task_columns(features) else []
-    table = cache(lambda base: recipe(base, step("conform", 1, None, orders=orders, tasks=numbers)))
-    episodes = [
-        replace(
-            one,
-            content=_Conformed(one.content, features, offer.info.fps, orders, numbers),
+    numbers = [tasks.index(text) for text in listed.tasks] if task_columns(features) else []
+    conform = Conform(joint_orders(listed.info.features, features), numbers)
+    return apply_step(replace(listed, info=replace(listed.info, features=features)), conform)
+
+
+@dataclass(frozen=True)
+class Conform(Step):
+    """`orders` are as `joint_orders` gives them, and `tasks` has the new number of each task."""
+
+    name = "conform"
+    orders: dict[str, list[int]]
+    tasks: list[int] = field(default_factory=list)
+
+    @property
+    def is_needed_on_the_robot(self) -> bool:
+        return bool(self.orders)
+
+    def apply(self, episode: Episode, listed: SourceEpisodes) -> Episode:
+        features = listed.info.features
+        return replace(
+            episode,
+            content=_Conformed(episode.content, features, listed.info.fps, self.orders, self.tasks),
             features=features,
-            traits=None if orders or numbers else one.traits,
-            recipes=one.recipes | {TABLE: table(one.recipes[TABLE])},
+            summary=None if self.orders or self.tasks else episode.summary,
+            recipes=episode.recipes | {TABLE: recipe(episode.recipes[TABLE], self.recipe)},
         )
-        for one in offer.episodes
-    ]
-    chains = followed_by(offer.chains, Stage(orders=orders)) if orders else offer.chains
-    return replace(offer, info=replace(offer.info, features=features), episodes=episodes, chains=chains)
+
+    def observation(self, values: dict[str, Any]) -> dict[str, Any]:
+        return values | {name: values[name][..., order] for name, order in self.orders.items() if name in values}
+
+    def invert(self, values: dict[str, Array]) -> dict[str, Array]:
+        return values | {
+            name: values[name][..., np.argsort(order)] for name, order in self.orders.items() if name in values
+        }
 
 
 @dataclass(frozen=True)
@@ -52,18 +73,18 @@ class _Conformed(Wrapped):
     orders: dict[str, list[int]]
     task_numbers: list[int]
 
-    def rows(self, trace: Trace) -> Iterator[Block]:
-        start, names = (
-            0,
-            [name for name, one in self.features.items() if one.dtype != "video" and name not in BOOKKEEPING],
-        )
-        for block in self.inner.rows(trace):
+    def rows(self, report: ReadReport) -> Iterator[Block]:
+        names = [
+            name for name, feature in self.features.items() if feature.dtype != "video" and name not in BOOKKEEPING
+        ]
+        start = 0
+        for block in self.inner.rows(report):
             frames = range(start, start := start + len(block["frame_index"]))
-            own = {
+            columns = {
                 name: block[name] if isinstance(block[name], list) else self._column(name, block[name])
                 for name in names
             }
-            yield own | frame_numbers(frames, self.fps)
+            yield columns | frame_numbers(frames, self.fps)
 
     def _column(self, name: str, column: "pa.Array | pa.ChunkedArray") -> "pa.Array | pa.ChunkedArray":
         feature = self.features[name]

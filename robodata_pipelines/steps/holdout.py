@@ -2,28 +2,24 @@
 
 from dataclasses import replace
 
-from robodata_pipelines.engine.offer import Episode, Offer
+from robodata_pipelines.engine.source import SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.recordings.identity import take_of
 
 
-def is_held_out(episode: Episode, fraction: float) -> bool:
+def is_held_out(identity: str, fraction: float) -> bool:
     """A larger fraction holds out the same episodes, and more. Never change this: it would leak them into training."""
-    if not episode.lineage.identity:
+    if not identity:
         raise RobodataError(
             "`holdout` tells episodes apart by their recorded values, and these have none. Do not `drop` their action."
         )
-    return int(fingerprint("holdout", episode.lineage.take)[:12], 16) < fraction * 16**12
+    return int(fingerprint("holdout", take_of(identity))[:12], 16) < fraction * 16**12
 
 
-def side(offer: Offer, fraction: float, held_out: bool) -> Offer:
-    """The others count as left out by a setting, so that no guard misses them."""
-    own = [is_held_out(episode, fraction) == held_out for episode in offer.episodes]
-    others = {one.source: one.signature for one, is_own in zip(offer.episodes, own, strict=True) if not is_own}
-    return replace(
-        offer,
-        episodes=[episode for episode in offer.episodes if episode.source not in others],
-        excluded={**offer.excluded, **others},
-        elsewhere={one.lineage.take for one in offer.episodes if one.source in others},
-        left_out=[*offer.left_out, *others],
-    )
+def side(listed: SourceEpisodes, fraction: float, held_out: bool) -> SourceEpisodes:
+    others = {episode.source for episode in listed.ready if is_held_out(episode.identity, fraction) != held_out}
+    episodes = [
+        episode._replace(state=State.OTHER_SIDE) if episode.source in others else episode for episode in listed.episodes
+    ]
+    return replace(listed, episodes=episodes, left_out=[*listed.left_out, *others])

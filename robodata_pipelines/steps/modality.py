@@ -4,14 +4,15 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from robodata_pipelines.dataset.features import ACTION, STATE, Feature, task_columns
 from robodata_pipelines.dataset.v2 import MODALITY
-from robodata_pipelines.engine.offer import Offer
+from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.remarks import Remark, about, warning
+from robodata_pipelines.steps.step import Step
 
 _SIGNALS = {"state": STATE, "action": ACTION}
 _SIDE = re.compile(r"left|right", re.IGNORECASE)
@@ -24,13 +25,24 @@ _PARTS = {
 }
 
 
-def for_trainers(offer: Offer) -> Offer:
-    """The groups come from `modality`, else from the source's own file, else from the names of the joints."""
-    if not offer.episodes:
-        return offer
-    features, given, files = offer.info.features, offer.settings.modality, dict(offer.extras.files)
-    stored = _read(files.pop(MODALITY).location.read_bytes()) if MODALITY in files else {}
-    modality = {key: one for key, one in stored.items() if key not in ("video", "annotation")}
+@dataclass(frozen=True)
+class JointGroups(Step):
+    """Writes GR00T's file. The groups come from `modality`, else from the source's file, else from the joints' names."""
+
+    name = "modality"
+
+    def schema(self, listed: SourceEpisodes) -> SourceEpisodes:
+        files = dict(listed.extras.files)
+        stored = _read(files.pop(MODALITY).location.read_bytes()) if MODALITY in files else {}
+        modality = _modality(listed, stored)
+        extras = replace(listed.extras, files=files, json_files=listed.extras.json_files | {MODALITY: modality})
+        remarks = [*listed.remarks, *_obstacles(listed.info.features, listed.schema.labels)]
+        return replace(listed, extras=extras, remarks=remarks, reported={"modality": modality})
+
+
+def _modality(listed: SourceEpisodes, stored: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    features, given = {name: feature.plain for name, feature in listed.info.features.items()}, listed.settings.modality
+    modality = {key: section for key, section in stored.items() if key not in ("video", "annotation")}
     for key, name in _SIGNALS.items():
         width = features[name].shape[0] if name in features and len(features[name].shape) == 1 else 0
         for group, (start, end) in getattr(given, key).items():
@@ -42,15 +54,16 @@ def for_trainers(offer: Offer) -> Offer:
         if getattr(given, key) or (width and not _fits(stored.get(key), width)):
             groups = getattr(given, key) or groups_of(features[name].dimensions, width, key)
             modality[key] = {group: {"start": start, "end": end} for group, (start, end) in groups.items()}
-    cameras = [name for name in offer.info.videos if not features[name].is_depth]
-    known = {one.get("original_key"): key for key, one in stored.get("video", {}).items() if isinstance(one, dict)}
+    cameras = [name for name in listed.info.videos if not features[name].is_depth]
+    known = {
+        entry.get("original_key"): key for key, entry in stored.get("video", {}).items() if isinstance(entry, dict)
+    }
     modality["video"] = {
         known.get(name, name.removeprefix("observation.images.")): {"original_key": name} for name in cameras
     }
     tasks = {"human.task_description": {"original_key": "task_index"}}
     modality["annotation"] = stored["annotation"] if task_columns(features) and stored.get("annotation") else tasks
-    extras = replace(offer.extras, files=files, json_files=offer.extras.json_files | {MODALITY: modality})
-    return replace(offer, extras=extras, remarks=[*offer.remarks, *_obstacles(features, offer.labels)])
+    return modality
 
 
 def _read(content: bytes) -> dict[str, dict[str, Any]]:
@@ -62,8 +75,8 @@ def _read(content: bytes) -> dict[str, dict[str, Any]]:
 
 def _fits(groups: Mapping[str, Any] | None, width: int) -> bool:
     """Whether stored groups lie within a feature of this width. One with an `original_key` is about another feature."""
-    own = (one for one in (groups or {}).values() if isinstance(one, dict) and "original_key" not in one)
-    return bool(groups) and all(isinstance(one.get("end"), int) and one["end"] <= width for one in own)
+    own = (group for group in (groups or {}).values() if isinstance(group, dict) and "original_key" not in group)
+    return bool(groups) and all(isinstance(group.get("end"), int) and group["end"] <= width for group in own)
 
 
 def groups_of(names: tuple[str, ...], width: int, whole: str) -> dict[str, tuple[int, int]]:

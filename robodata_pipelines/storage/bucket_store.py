@@ -39,8 +39,8 @@ def _history(content: bytes, location: Location) -> list[str]:
 
 def _number(name: str, folder: str = "versions") -> int:
     """0 for a name that is not ours."""
-    found = _NUMBERED[folder].fullmatch(name)
-    return int(found[1]) if found else 0
+    match = _NUMBERED[folder].fullmatch(name)
+    return int(match[1]) if match else 0
 
 
 class BucketStore(Store):
@@ -77,7 +77,7 @@ class BucketStore(Store):
         return private_temp_folder() / f"{fingerprint(str(self.location))}.lock"
 
     @property
-    def pieces(self) -> Location:
+    def staged_parts(self) -> Location:
         return self.location / "pieces" / f"{self._next:06d}"
 
     @property
@@ -91,15 +91,13 @@ class BucketStore(Store):
         if not names:
             entry = self.location.entry()
             return self.location if entry and not entry.is_dir and entry.size else None
-        inner = ((name, folder) for folder in _NUMBERED for name in (self.location / folder).children())
-        return None if names.issubset(_OURS) and all(_number(*one) for one in inner) else self.location
+        inner = (_number(name, folder) for folder in _NUMBERED for name in (self.location / folder).children())
+        return None if names.issubset(_OURS) and all(inner) else self.location
 
     def kept(self) -> dict[str, Location]:
         pins = self.pins()
-        versions = {
-            name: self.location / "versions" / name for name in (*self._history, *(one.name for one in pins.values()))
-        }
-        return {**versions, **pins}
+        names = (*self._history, *(root.name for root in pins.values()))
+        return {name: self.location / "versions" / name for name in names} | pins
 
     def stage(self) -> Location:
         self._check_server()
@@ -128,12 +126,12 @@ class BucketStore(Store):
 
     def pin(self, name: str) -> Location:
         check_name(name, "a pin's name")
-        mark = self.location / "pins" / name
-        if put_if(mark, self._history[0].encode(), None):
+        marker = self.location / "pins" / name
+        if put_if(marker, self._history[0].encode(), None):
             pinned = self._history[0]
             self._begin()
             if pinned not in self._history:
-                mark.remove()
+                marker.remove()
                 raise StorageError(f"{self.location} got a new version while it was being pinned. Pin it again.")
         return self.kept()[name]
 

@@ -14,7 +14,7 @@ import psutil
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.storage.location import LocalLocation, Location, clear_partial_files
-from robodata_pipelines.storage.store import SAFE_NAME, Store, check_name
+from robodata_pipelines.storage.store import SAFE_NAME, TABLE_FOLDERS, Store, check_name, link_or_copy
 
 SIDE_SUFFIX = ".robodata"
 
@@ -29,7 +29,7 @@ class DiskStore(Store):
         self._side = LocalLocation(self._root.with_name(f".{self._root.name}{SIDE_SUFFIX}"))
 
     @property
-    def pieces(self) -> Location:
+    def staged_parts(self) -> Location:
         return self._side / "pieces"
 
     @property
@@ -84,11 +84,8 @@ class DiskStore(Store):
 
     def _prune(self, stage: Location, keep: int | None) -> None:
         assert isinstance(stage, LocalLocation)
-        self.pieces.remove()
+        self.staged_parts.remove()
         versions, names = self._side / "versions", self._versions()
-        # Format 1 let kept versions share tables with the dataset.
-        for old in self.kept().values():
-            self._detach(old)
         if keep and keep > 1 and stage.exists():
             self._detach(stage)
             number = int(names[-1].split("-")[0]) + 1 if names else 1
@@ -100,30 +97,34 @@ class DiskStore(Store):
             (versions / name).path.rename((self._side / "staging" / name).path)
         self._tidy()
 
+    def unshare_kept_versions(self) -> None:
+        for old in self.kept().values():
+            self._detach(old)
+        self._tidy()
+
     def _detach(self, old: Location) -> None:
         """Gives a kept version tables of its own, since lerobot's tools rewrite the dataset's in place.
 
         A table that another kept version has already is linked from there, so each is copied once.
         """
         assert isinstance(old, LocalLocation)
-        live = {(self._root / "data" / path).stat().st_ino for path in (self.location / "data").walk()}
+        live = {(self._root / path).stat().st_ino for path in _tables(self.location)}
         others = [Path(str(other)) for other in self.kept().values()]
-        for path in (f"data/{path}" for path in (old / "data").walk()):
-            own = (old.path / path).stat()
-            if own.st_ino not in live:
+        for path in _tables(old):
+            shared = (old.path / path).stat()
+            if shared.st_ino not in live:
                 continue
             copies = ((other / path, (other / path).stat()) for other in others if (other / path).exists())
+            state = shared.st_size, shared.st_mtime_ns
             same = (
-                file
-                for file, one in copies
-                if one.st_ino not in live and (one.st_size, one.st_mtime_ns) == (own.st_size, own.st_mtime_ns)
+                file for file, copy in copies if copy.st_ino not in live and (copy.st_size, copy.st_mtime_ns) == state
             )
             partial = self._side / "staging" / uuid.uuid4().hex
             if twin := next(same, None):
                 LocalLocation(twin).share_with(partial)
             else:
                 (old / path).copy_to(partial)
-            os.utime(partial.path, ns=(own.st_atime_ns, own.st_mtime_ns))
+            os.utime(partial.path, ns=(shared.st_atime_ns, shared.st_mtime_ns))
             _flush(partial.path)
             partial.path.replace(old.path / path)
 
@@ -133,8 +134,7 @@ class DiskStore(Store):
         if not pinned.exists():
             stage = self.stage()
             assert isinstance(stage, LocalLocation)
-            for path in self.location.walk():
-                link_or_copy(self.location, stage, path)
+            link_or_copy(self.location, stage, {path: path for path in self.location.walk()})
             self._detach(stage)
             _flush_tree(stage)
             pinned.path.parent.mkdir(exist_ok=True)
@@ -145,7 +145,7 @@ class DiskStore(Store):
         if any(part.startswith(".") and part.endswith(SIDE_SUFFIX) for part in self._root.parts):
             raise RobodataError(f"{self.location} is a kept version, which never changes. Work on a copy of it.")
         if os.path.ismount(self._root) or str(self._root) in {
-            one.mountpoint for one in psutil.disk_partitions(all=True)
+            disk.mountpoint for disk in psutil.disk_partitions(all=True)
         }:
             raise RobodataError(
                 f"{self.location} is a mount point, which cannot be exchanged for a new version. Give a folder "
@@ -158,7 +158,7 @@ class DiskStore(Store):
         ready = self._side.path / "ready"
         if ready.exists() and self.current() is None:
             ready.replace(self._root)
-        clear_partial_files(self.pieces)
+        clear_partial_files(self.staged_parts)
         clear_partial_files(self.cache)
         # A reader on NFS may still hold a file of a pruned version.
         with suppress(OSError):
@@ -169,12 +169,8 @@ class DiskStore(Store):
             (self._side / name).remove()
 
 
-def link_or_copy(old: Location, new: Location, path: str, new_path: str | None = None) -> None:
-    """Takes a file into another version. Only tables and videos are worth sharing their bytes."""
-    if path.startswith(("data/", "videos/")):
-        (old / path).share_with(new / (new_path or path))
-    else:
-        (old / path).copy_to(new / (new_path or path))
+def _tables(root: Location) -> list[str]:
+    return [folder + path for folder in TABLE_FOLDERS for path in (root / folder).walk()]
 
 
 def exchange(first: Path, second: Path) -> bool:
@@ -199,7 +195,8 @@ def _flush_tree(root: LocalLocation) -> None:
     """Without this, a power cut could leave the new names pointing at empty files."""
     files = [root.path / path for path in root.walk()]
     folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root.path)}
-    for path in (*files, *folders):
+    # A file with several names was flushed with the version that it is linked from.
+    for path in (*(file for file in files if file.stat().st_nlink == 1), *folders):
         _flush(path)
 
 

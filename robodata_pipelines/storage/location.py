@@ -233,7 +233,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "@eaDir")
 
 
-def is_litter(path: str) -> bool:
+def is_stray_file(path: str) -> bool:
     """Whether a file server or a desktop has left it, or a write that was cut off."""
     return bool(re.search(r"(^|/)(@eaDir/|\.nfs[0-9a-f]+$|\.DS_Store$|Thumbs\.db$)|\.tmp$", path))
 
@@ -271,7 +271,7 @@ def _entry(status: os.stat_result, is_link: bool) -> Entry:
 def _scan(folder: str) -> dict[str, Entry]:
     entries = {}
     try:
-        listing = list(os.scandir(folder))
+        listing = os.scandir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     for item in listing:

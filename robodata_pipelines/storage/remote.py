@@ -85,12 +85,12 @@ class RemoteLocation(Location):
     def request(self, action: Callable[[], Reply]) -> Reply:
         """Runs a request, and repeats it while its failure may pass."""
         server = (self.protocol, self.options)
-        patience = retry_seconds()
+        seconds = retry_seconds()
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(_is_transient),
             wait=tenacity.wait_exponential(0.2, max=5) + tenacity.wait_random(0, 0.2),
             # A server that has never answered is more likely mistyped than restarting.
-            stop=tenacity.stop_after_delay(patience if server in _answered else patience / 8),
+            stop=tenacity.stop_after_delay(seconds if server in _answered else seconds / 8),
             reraise=True,
         )
 
@@ -131,19 +131,15 @@ class RemoteLocation(Location):
 
     def walk(self) -> dict[str, Entry]:
         try:
-            found = self.request(lambda: self.fs.find(self.path, detail=True))
+            files = self.request(lambda: self.fs.find(self.path, detail=True))
         except FileNotFoundError:
             return {}
-        return self._relative([info for name, info in found.items() if not name.endswith("/")])
+        return self._relative([info for name, info in files.items() if not name.endswith("/")])
 
     def _relative(self, listing: list[dict[str, Any]]) -> dict[str, Entry]:
         prefix = f"{self.path}/"
-        named = ((info["name"].rstrip("/"), info) for info in listing)
-        return {
-            name[len(prefix) :]: replace(self, path=name)._entry(info)
-            for name, info in named
-            if name.startswith(prefix)
-        }
+        infos = {info["name"].rstrip("/"): info for info in listing if info["name"].rstrip("/").startswith(prefix)}
+        return {name[len(prefix) :]: replace(self, path=name)._entry(info) for name, info in infos.items()}
 
     def _entry(self, info: Mapping[str, Any]) -> Entry:
         if info["type"] == "directory":
@@ -154,9 +150,8 @@ class RemoteLocation(Location):
         time = next((info[key] for key in _TIMES if info.get(key)), 0)
         modified = time.timestamp() if isinstance(time, datetime) else float(time)
         # FTP's time counts only if it has seconds. A server that gives nothing to go by costs a read of the file.
-        stamp = next(
-            (info[key] for key in _STAMPS if info.get(key)), modified or re.sub(r".*\s.*", "", info.get("modify", ""))
-        )
+        ftp_time = "" if modified else re.sub(r".*\s.*", "", info.get("modify", ""))
+        stamp = next((info[key] for key in _STAMPS if info.get(key)), modified or ftp_time)
         if stamp and info["size"] is not None:
             return Entry(int(info["size"]), modified, str(stamp).strip('"'))
         with self._downloaded() as file:
@@ -253,7 +248,7 @@ def error_code(error: BaseException) -> str:
     return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if not isinstance(error, Exception) or isinstance(error, _FINAL) or type(error).__name__ in _FINAL_NAMES:
         return False
     return not error_code(error).startswith(("Invalid", "NotImplemented"))

@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+TABLE_FOLDERS = ("data/", "meta/episodes/")
+_SHARED = (*TABLE_FOLDERS, "videos/", "meta/robodata/")
 
 
 class Store(ABC):
@@ -31,13 +34,13 @@ class Store(ABC):
 
     @property
     @abstractmethod
-    def pieces(self) -> Location:
+    def staged_parts(self) -> Location:
         """Finished work that is not published yet. Publishing clears it."""
 
     @property
     @abstractmethod
     def cache(self) -> Location:
-        """Notes that only save time, and may be deleted."""
+        """Files that only save time, and may be deleted."""
 
     @abstractmethod
     def stage(self) -> Location:
@@ -85,6 +88,9 @@ class Store(ABC):
                     stage.remove()
             raise
 
+    def unshare_kept_versions(self) -> None:  # noqa: B027
+        """Makes sure that no tool can change a kept version through the current one."""
+
     def is_overtaken(self) -> bool:
         """Whether a build that the lock does not reach has published meanwhile, and cleared this one's work."""
         return False
@@ -119,6 +125,18 @@ class Store(ABC):
             raise
         finally:
             lock.release()
+
+
+def link_or_copy(old: Location, new: Location, paths: Mapping[str, str]) -> None:
+    """Takes files into another version; `paths` gives the old path by the new. Small files are not worth sharing."""
+
+    def take(path: str) -> None:
+        source = old / paths[path]
+        (source.share_with if path.startswith(_SHARED) else source.copy_to)(new / path)
+
+    # In a bucket each is a request, which mostly waits.
+    with ThreadPoolExecutor(16) as threads:
+        list((map if isinstance(new, LocalLocation) else threads.map)(take, paths))
 
 
 def check_name(name: str, what: str) -> None:

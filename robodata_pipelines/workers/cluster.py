@@ -8,6 +8,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
@@ -38,11 +39,12 @@ class ClusterWorkers(Workers):
         # It starts while Dask loads and connects.
         self._local = LocalWorkers(1, ["robodata_pipelines.recordings.survey"])
         self._local.warm_up()
-        try:
+        with ExitStack() as on_failure:
+            on_failure.enter_context(self._local)
             self._connect()
-        except BaseException:
-            self._local.__exit__()
-            raise
+            on_failure.callback(self._client.close)
+            self._check_workers()
+            on_failure.pop_all()
 
     def _connect(self) -> None:
         address = self._address
@@ -55,11 +57,6 @@ class ClusterWorkers(Workers):
                 f"Cannot reach the Dask scheduler at {address} ({error}). Check that it runs, and that the address "
                 "has the form tcp://HOST:PORT."
             ) from None
-        try:
-            self._check_workers()
-        except BaseException:
-            self._client.close()
-            raise
 
     def __exit__(self, *_: object) -> None:
         self._client.close()
@@ -75,11 +72,10 @@ class ClusterWorkers(Workers):
         except TimeoutError:
             raise PassingError(f"The Dask cluster at {self._address} has no workers. Start some.") from None
         self.count = sum(self._client.nthreads().values())
-        for worker, found in self._client.run(release, on_error="return").items():
-            if found != release():
-                raise _other_release(
-                    f"The Dask worker {worker}", "none that loads" if isinstance(found, Exception) else found
-                )
+        for worker, installed in self._client.run(release, on_error="return").items():
+            if installed != release():
+                version = "none that loads" if isinstance(installed, Exception) else installed
+                raise _other_release(f"The Dask worker {worker}", version)
 
     def check_access(self, *locations: Location) -> None:
         self._needed += locations
@@ -105,9 +101,8 @@ class ClusterWorkers(Workers):
             elif time.monotonic() - alive > _NO_WORKER_SECONDS:
                 raise self._lost("has no worker left that is not gone, or paused for lack of memory")
             moved = time.monotonic() if done else moved
-            if time.monotonic() - moved > _STALL_SECONDS + max(
-                time_limit(tasks[number]) for number in running.values()
-            ):
+            longest = max(time_limit(tasks[number]) for number in running.values())
+            if time.monotonic() - moved > _STALL_SECONDS + longest:
                 stuck = some((tasks[number].subject for number in running.values()), 3)
                 raise self._lost(
                     f"has stalled on {stuck}. Restart its workers. If a file is damaged, a local build sets it aside"
@@ -137,9 +132,9 @@ class ClusterWorkers(Workers):
         return PassingError(f"The Dask cluster at {self._address} {what}. Finished episodes are kept: run again.")
 
 
-def _other_release(who: str, found: str) -> PassingError:
+def _other_release(who: str, version: str) -> PassingError:
     return PassingError(
-        f"{who} has another version of robodata-pipelines ({found}) than this machine ({release()}). Install the "
+        f"{who} has another version of robodata-pipelines ({version}) than this machine ({release()}). Install the "
         "same one on the scheduler and every worker, and restart them."
     )
 

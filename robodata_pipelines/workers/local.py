@@ -22,7 +22,7 @@ from robodata_pipelines.deferred import loky
 from robodata_pipelines.storage.location import private_temp_folder
 from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit, timed_out
 
-_FOR_BUILDS = ("robodata_pipelines.engine.assembly", "robodata_pipelines.sources.mapped", "av", "cv2")
+_FOR_BUILDS = ("robodata_pipelines.writers.packing", "robodata_pipelines.sources.mapped", "av", "cv2")
 _BATCH_SECONDS = 0.2
 """Quick tasks go to a worker several at a time, since sending one and taking a core for it costs milliseconds."""
 _ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1") | {
@@ -44,80 +44,80 @@ class LocalWorkers(Workers):
         self.count = count or loky.cpu_count()
         # Without a set number, all builds on this machine share its cores.
         self._cores = 0 if count else self.count
-        self._lanes: dict[int, Any] = {}
+        self._executors: dict[int, Any] = {}
 
     def __exit__(self, *_: object) -> None:
-        while self._lanes:
-            self._lanes.popitem()[1].shutdown(kill_workers=True)
+        while self._executors:
+            self._executors.popitem()[1].shutdown(kill_workers=True)
         super().__exit__()
 
-    def _lane(self, number: int) -> Executor:
-        if number not in self._lanes:
-            self._lanes[number] = loky.ProcessPoolExecutor(
+    def _executor(self, number: int) -> Executor:
+        if number not in self._executors:
+            self._executors[number] = loky.ProcessPoolExecutor(
                 1, initializer=_start, initargs=(os.getpid(), self._modules), env=_ENVIRONMENT
             )
-        lane: Executor = self._lanes[number]
-        return lane
+        return cast(Executor, self._executors[number])
 
     def warm_up(self) -> None:
-        for number in {*range(min(self.count, 2))} - self._lanes.keys():
-            self._lane(number).submit(int)
+        for number in {*range(min(self.count, 2))} - self._executors.keys():
+            self._executor(number).submit(int)
 
     def _is_ready(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._executors)
 
     def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
-        if not self._lanes:
+        if not self._executors:
             # A later stage will want a second worker, and would otherwise wait for it to start.
             self.warm_up()
-        lanes = min(self.count, len(tasks))
-        queues = [deque(range(len(tasks) * n // lanes, len(tasks) * (n + 1) // lanes)) for n in range(lanes)]
+        count = min(self.count, len(tasks))
+        queues = [deque(range(len(tasks) * n // count, len(tasks) * (n + 1) // count)) for n in range(count)]
         running: dict[Future[list[Result]], tuple[int, list[int], float]] = {}
-        sizes, alone, repeated = [1] * lanes, set[int](), set[int]()
+        sizes, alone, repeated = [1] * count, set[int](), set[int]()
 
-        def start(lane: int) -> None:
-            queue = queues[lane]
+        def start(worker: int) -> None:
+            queue = queues[worker]
             if not queue:
                 longest = max(queues, key=len)
                 queue.extendleft(longest.pop() for _ in range((len(longest) + 1) // 2))
             if queue:
-                size = 1 if queue[0] in alone else max(1, min(sizes[lane], len(queue) // 4))
+                size = 1 if queue[0] in alone else max(1, min(sizes[worker], len(queue) // 4))
                 numbers = [queue.popleft() for _ in range(size)]
                 batch = [(tasks[number], time_limit(tasks[number])) for number in numbers]
                 try:
-                    future = self._lane(lane).submit(_on_a_core, batch, self._cores)
+                    future = self._executor(worker).submit(_on_a_core, batch, self._cores)
                 except BrokenExecutor as error:
                     future = Future()
                     future.set_exception(error)
-                running[future] = lane, numbers, time.monotonic()
+                running[future] = worker, numbers, time.monotonic()
 
         def start_idle() -> None:
-            # Lanes with tasks of their own go first, so that no other takes those away.
-            for lane in sorted({*range(lanes)} - {one[0] for one in running.values()}, key=lambda n: not queues[n]):
-                start(lane)
+            # Workers with tasks of their own go first, so that no other takes those away.
+            idle = {*range(count)} - {worker for worker, _, _ in running.values()}
+            for worker in sorted(idle, key=lambda worker: not queues[worker]):
+                start(worker)
 
         # loky replaces a worker that has grown by 300 MB, as one holding a large chunk has, and warns of it.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
         start_idle()
         while running:
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-                lane, numbers, started = running.pop(future)
+                worker, numbers, started = running.pop(future)
                 if not isinstance(error := future.exception(), BrokenExecutor):
                     results = future.result()
-                    queues[lane].extendleft(reversed(numbers[len(results) :]))
+                    queues[worker].extendleft(reversed(numbers[len(results) :]))
                     del numbers[len(results) :]
                     fitting = _BATCH_SECONDS * len(numbers) / max(time.monotonic() - started, 1e-3)
-                    sizes[lane] = min(int(fitting), 2 * len(numbers))
+                    sizes[worker] = min(int(fitting), 2 * len(numbers))
                 else:
-                    self._lanes.pop(lane).shutdown(kill_workers=True)
+                    self._executors.pop(worker).shutdown(kill_workers=True)
                     # loky gives the signal only in its message.
                     was_late, task = signal.SIGALRM.name in str(error), tasks[numbers[0]]
                     if len(numbers) > 1 or not (was_late or numbers[0] in repeated):
-                        # Only a task that runs alone can be blamed. And an earlier file may have spoiled the worker's
+                        # Only a task that runs alone can be blamed. And an earlier file may have corrupted the worker's
                         # memory, so a fresh one gets a try.
                         repeated.update(numbers if len(numbers) == 1 else ())
                         alone.update(numbers)
-                        queues[lane].extendleft(reversed(numbers))
+                        queues[worker].extendleft(reversed(numbers))
                         start_idle()
                         continue
                     results = [cast(Result, timed_out(task)) if was_late else lost_worker(task)]
@@ -191,12 +191,11 @@ def _on_a_core(batch: Sequence[tuple[Task[Result], float]], cores: int) -> list[
 
 @contextmanager
 def _core(cores: int) -> Iterator[None]:
-    """Waits for one of the machine's cores. The turnstile keeps a busy build from taking its core straight back."""
+    """Waits for one of the machine's cores. The outer lock keeps a busy build from taking its core straight back."""
     folder = private_temp_folder()
-    locks = (filelock.FileLock(folder / f"core-{number}.lock") for number in range(cores))
+    locks = [filelock.FileLock(folder / f"core-{number}.lock") for number in range(cores)]
     with filelock.FileLock(folder / "turnstile.lock").acquire(poll_interval=0.002):
-        candidates = list(locks)
-        while not (lock := next(filter(_try, candidates), None)):
+        while not (lock := next(filter(_try_lock, locks), None)):
             time.sleep(0.01)
     try:
         yield
@@ -204,7 +203,7 @@ def _core(cores: int) -> Iterator[None]:
         lock.release()
 
 
-def _try(lock: filelock.BaseFileLock) -> bool:
+def _try_lock(lock: filelock.BaseFileLock) -> bool:
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:

@@ -9,7 +9,7 @@ from robodata_pipelines.workers.cluster import ClusterWorkers
 from robodata_pipelines.workers.local import LocalWorkers
 from robodata_pipelines.workers.tasks import Workers
 
-_early: list[LocalWorkers] = []
+_prestarted: list[LocalWorkers] = []
 
 
 def open_workers(count: int | None, scheduler: str | None, *sources: Location) -> Workers:
@@ -19,16 +19,16 @@ def open_workers(count: int | None, scheduler: str | None, *sources: Location) -
         raise RobodataError(f"`workers` must be 0 (this process) or more, not {count}.")
     if scheduler:
         return ClusterWorkers(scheduler)
-    return Workers() if count == 0 else _early.pop() if _early else LocalWorkers(count)
+    return Workers() if count == 0 else _prestarted.pop() if _prestarted else LocalWorkers(count)
 
 
 @contextmanager
-def head_start(count: int | None) -> Iterator[None]:
+def prestarted(count: int | None) -> Iterator[None]:
     """For a command that is about to ask for these workers: they load their modules while it loads its own."""
     with LocalWorkers(count) as workers:
         workers.warm_up()
-        _early.append(workers)
+        _prestarted.append(workers)
         try:
             yield
         finally:
-            _early.clear()
+            _prestarted.clear()

@@ -46,7 +46,7 @@ class SourceTask(ABC, Generic[Result]):
     @property
     @abstractmethod
     def seconds(self) -> float:
-        """Its `allowance`, which is added to the time that every such task gets."""
+        """Its `extra_seconds`, which is added to the time that every such task gets."""
 
     @abstractmethod
     def run(self) -> Result: ...
@@ -62,7 +62,7 @@ class SourceTask(ABC, Generic[Result]):
             return Failure(reason, kind=INTERRUPTED)
 
 
-def allowance(size: int, place: Location) -> float:
+def extra_seconds(size: int, place: Location) -> float:
     """A second for each megabyte that a task works through, and time for a server to come back."""
     return size / 1e6 + (0 if isinstance(place, LocalLocation) else 5 * retry_seconds())
 

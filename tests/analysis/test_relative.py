@@ -30,21 +30,21 @@ def record(folder, lengths):
 
 
 def chunks(lengths, size=4, mask=(1, 1, 0)):
-    episodes = (arrays(*one) for one in lengths.items())
+    episodes = (arrays(*pair) for pair in lengths.items())
     return np.array(
         [
-            one["action"][start : start + size] - one["state"][start] * np.array(mask, np.float32)
-            for one in episodes
-            for start in range(len(one["action"]) - size + 1)
+            episode["action"][start : start + size] - episode["state"][start] * np.array(mask, np.float32)
+            for episode in episodes
+            for start in range(len(episode["action"]) - size + 1)
         ]
     )
 
 
 def has(root, expected):
-    found, rows = json.loads((root / "meta/stats.json").read_text())["action"], expected.reshape(-1, 3)
+    stored, rows = json.loads((root / "meta/stats.json").read_text())["action"], expected.reshape(-1, 3)
     wanted = {key: getattr(rows.astype(float), key)(axis=0) for key in ("min", "max", "mean", "std")}
     wanted |= {f"q{share:02d}": np.quantile(rows, share / 100, axis=0) for share in (1, 10, 50, 90, 99)}
-    return found["count"] == [len(rows)] and all(np.allclose(found[key], wanted[key], atol=1e-5) for key in wanted)
+    return stored["count"] == [len(rows)] and all(np.allclose(stored[key], wanted[key], atol=1e-5) for key in wanted)
 
 
 def test_the_choice_outlasts_appends_crops_merges_and_exports(raw, out, tmp_path):
@@ -58,7 +58,7 @@ def test_the_choice_outlasts_appends_crops_merges_and_exports(raw, out, tmp_path
     for root in (out, tmp_path / "cropped", merged, tmp_path / "old"):
         assert (has(root, chunks(grown)), verify(root, workers=0).warnings) == (True, [])
     stats(out, relative_actions=0, workers=0)
-    assert has(crop(out).root, np.concatenate([arrays(*one)["action"] for one in grown.items()]))
+    assert has(crop(out).root, np.concatenate([arrays(*pair)["action"] for pair in grown.items()]))
 
 
 def test_settings_choose_the_absolute_joints_and_members_have_to_agree(raw, out, tmp_path):
@@ -107,7 +107,7 @@ def test_verify_finds_absolute_statistics_where_relative_ones_are_noted(raw, out
 @pytest.mark.slow
 def test_memory_does_not_follow_the_chunk_size(raw, out):
     for number in range(4):
-        write_hdf5(raw / f"{number}.h5", {key: np.tile(one, 8) for key, one in arrays(number, 1000).items()})
+        write_hdf5(raw / f"{number}.h5", {key: np.tile(rows, 8) for key, rows in arrays(number, 1000).items()})
     convert(raw)
     peaks = []
     for size in (100, 400):

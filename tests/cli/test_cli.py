@@ -10,7 +10,7 @@ import sys
 import pytest
 import typer.main
 
-from robodata_pipelines.cli.commands import app
+from robodata_pipelines.cli import app
 from tests.support.reading import ROBODATA, Output, command
 from tests.support.recordings import TOP, add_aloha, aloha, aloha_arrays, write_hdf5
 from tests.support.servers import PROJECT
@@ -57,12 +57,12 @@ def test_the_help_lists_every_command_once_in_a_group():
 
 
 def test_every_command_explains_its_flags_and_has_examples_that_parse():
-    for name, one in typer.main.get_command(app).commands.items():
-        assert all(flag.help or flag.hidden for flag in one.params if flag.param_type_name == "option"), name
+    for name, subcommand in typer.main.get_command(app).commands.items():
+        assert all(flag.help or flag.hidden for flag in subcommand.params if flag.param_type_name == "option"), name
         examples = re.findall(rf"^    robodata {name}\b([^>\n]*)", command(name, "--help").stdout, re.MULTILINE)
         assert examples, name
         for example in examples:
-            one.make_context(name, shlex.split(example))
+            subcommand.make_context(name, shlex.split(example))
 
 
 def test_the_help_loads_nothing_slow():
@@ -105,7 +105,7 @@ def test_init_writes_the_projects_own_settings_files_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("robodata_pipelines.definitions", "torch lerobot"), ("robodata_pipelines.cli.commands", "dagster torch lerobot")],
+    [("robodata_pipelines.definitions", "torch lerobot"), ("robodata_pipelines.cli", "dagster torch lerobot")],
 )
 @pytest.mark.slow
 def test_imports_stay_light(module, unwanted):

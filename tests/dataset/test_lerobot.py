@@ -35,11 +35,11 @@ def rolling(raw, out, **options):
     caps = {"video_files_size_in_mb": 0.008 if options.get("codec") != "av1" else 0.005, "data_files_size_in_mb": 0.008}
     output = convert(raw, out, caps | {"tasks": {"2": "Other."}}, **options)
     files = [
-        [one[f"{prefix}/file_index"] for one in output.episodes]
+        [row[f"{prefix}/file_index"] for row in output.episodes]
         for prefix in (f"videos/{TOP}", f"videos/{WRIST}", "data")
     ]
     assert files[0] != files[1]
-    assert min(one[-1] for one in files) > 0
+    assert min(indices[-1] for indices in files) > 0
     return output
 
 
@@ -50,7 +50,7 @@ def test_every_frame_across_roll_overs(lerobot, raw, out, backend, codec, fps):
     read = lerobot.read(out, backend=backend)
     assert numbers(read[TOP]) == read["action"][:, 0].tolist() == expected(range(6))
     assert numbers(read[WRIST]) == [number + 500 for number in expected(range(6))]
-    assert read["action"].tobytes() == np.concatenate([vectors(*one) for one in enumerate(LENGTHS)]).tobytes()
+    assert read["action"].tobytes() == np.concatenate([vectors(*episode) for episode in enumerate(LENGTHS)]).tobytes()
     assert read["task"] == ["raw"] * 10 + ["Other."] * 14 + ["raw"] * 29
 
 

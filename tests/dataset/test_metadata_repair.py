@@ -73,7 +73,7 @@ def test_where_the_truth_is_not_plain_it_is_refused(foreign, change):
 
 def test_an_episode_with_too_few_frames_gets_none_of_the_next(foreign):
     cell(EPISODES, f"videos/{TOP}/from_timestamp", 2, 12 / 30)(foreign)
-    assert [one.source for one in crop(foreign).result.rejected] == ["episode 1"]
+    assert [rejection.source for rejection in crop(foreign).result.rejected] == ["episode 1"]
 
 
 def test_table_statistics_need_no_video(foreign):
@@ -86,13 +86,16 @@ def test_table_statistics_need_no_video(foreign):
 
 def test_only_missing_statistics_are_computed(foreign):
     whole = Output(foreign).stats
-    in_json("meta/stats.json", lambda one: (one.pop(TOP), one["action"].pop("q01"), one["action"].update(max=[7] * 4)))(
-        foreign
-    )
+
+    def remove_some(entries):
+        del entries[TOP], entries["action"]["q01"]
+        entries["action"]["max"] = [7] * 4
+
+    in_json("meta/stats.json", remove_some)(foreign)
     assert [stats(foreign, workers=0).status for _ in range(2)] == ["written", "skipped"]
-    found = Output(foreign).stats
-    assert found["action"] == whole["action"] | {"max": [7] * 4}
-    assert np.allclose(found[TOP]["mean"], whole[TOP]["mean"], atol=0.01)
+    completed = Output(foreign).stats
+    assert completed["action"] == whole["action"] | {"max": [7] * 4}
+    assert np.allclose(completed[TOP]["mean"], whole[TOP]["mean"], atol=0.01)
 
 
 @pytest.mark.parametrize("way", ["crop", "adoption", "no manifest"])
@@ -102,5 +105,5 @@ def test_labels_are_never_blended(raw, out, tmp_path, way):
     if way == "no manifest":
         (out / "meta/robodata.json").unlink()
     between = crop(out, resize_size=(24, 24)) if way == "crop" else convert(out, tmp_path / "copy", fps=None)
-    found = crop(between.root, tmp_path / "small", resize_size=(17, 17))["observation.images.layers"]
-    assert np.unique(found).tolist() == [0, 50, 100]
+    layers = crop(between.root, tmp_path / "small", resize_size=(17, 17))["observation.images.layers"]
+    assert np.unique(layers).tolist() == [0, 50, 100]

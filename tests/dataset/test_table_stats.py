@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from robodata_pipelines.dataset import table_stats
+from robodata_pipelines.dataset import shard_stats, table_stats
 from tests.support.statistics import LEVELS, agree, by_numpy
 
 
@@ -19,15 +19,22 @@ from tests.support.statistics import LEVELS, agree, by_numpy
         [np.stack([np.full(99, 2.0), 1.569 + np.linspace(-5e-4, 5e-4, 99)], 1).astype(np.float32)],
         [np.random.default_rng(0).integers(0, 65536, (40, 2), np.uint16), np.uint16([[1, 2]])],
         [np.random.default_rng(0).normal(size=(length, 3)) for length in (5, 200_000, 3)],
+        [np.arange(5, 40), np.arange(40, 47)],
+        [np.arange(40), np.arange(7), np.array([3, 3])],
+        [np.arange(9) > 6, np.arange(4) > 0],
     ],
-    ids=["disjoint", "short", "large offset", "epoch", "constant", "uint16", "longer than a batch"],
+    ids=["disjoint", "short", "offset", "epoch", "constant", "uint16", "long", "consecutive", "overlapping", "flags"],
 )
 def test_tables_equal_numpy(episodes):
     blocks = [values.reshape(len(values), -1) for values in episodes]
-    found = table_stats.measure(iter(blocks), blocks[0].shape[1:], [len(one) for one in blocks], "exact")
-    assert agree(found.whole, by_numpy(np.concatenate(episodes)))
+    shape, lengths = blocks[0].shape[1:], [len(block) for block in blocks]
+    shard, by_episode = table_stats.measure(iter(blocks), shape, lengths, range(len(blocks)), "sorted")
+    assert agree(shard_stats.pool([shard]), by_numpy(np.concatenate(episodes)))
     for number, values in enumerate(episodes):
-        assert agree({name: one[number] for name, one in found.episodes.items()}, by_numpy(values))
+        assert agree({key: rows[number] for key, rows in by_episode.items()}, by_numpy(values))
+    singly = [table_stats.measure(iter([block]), shape, [len(block)], [0], "counted")[0] for block in blocks]
+    unpacked = [shard_stats.unpack(shard_stats.pack({"x": shard}))["x"] for shard in singly]
+    assert agree(shard_stats.pool(unpacked), by_numpy(np.concatenate(episodes)))
 
 
 @pytest.mark.slow
@@ -36,11 +43,9 @@ def test_ten_million_rows_are_exact_in_bounded_memory():
         return (np.random.default_rng(n).random((100_000, 14), np.float32) for n in range(100))
 
     tracemalloc.start()
-    found = table_stats.measure(blocks(), (14,), [5000] * 2000, "exact")
+    shard, _ = table_stats.measure(blocks(), (14,), [5000] * 2000, range(2000), "sorted")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     last = np.concatenate([block[:, 13].astype(np.float64) for block in blocks()])
-    assert [found.whole[name][13] for name in LEVELS] == pytest.approx(
-        np.quantile(last, list(LEVELS.values())), abs=1e-12
-    )
-    assert (found.sampled_rows, peak < 150e6) == (0, True)
+    assert shard.levels[:, 13, 0] == pytest.approx(np.quantile(last, list(LEVELS.values())), abs=1e-12)
+    assert (shard.sampled_rows, peak < 150e6) == (0, True)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from robodata_pipelines import RobodataError, inspect, verify
-from robodata_pipelines.engine.pieces import DigestTask
+from robodata_pipelines.engine.tasks import DigestTask
 from robodata_pipelines.recordings.formats.zarr_arrays import ZarrContainer
 from tests.support.layouts import as_buffer, as_files, as_groups, every_layout
 from tests.support.reading import Output, convert, crop, snapshot

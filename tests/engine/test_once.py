@@ -1,5 +1,6 @@
 """A command reads and writes each of its notes once."""
 
+import shutil
 from dataclasses import replace
 
 import h5py
@@ -7,7 +8,7 @@ import h5py
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation
-from tests.support.reading import Output, command, convert, crop
+from tests.support.reading import Output, command, convert, crop, flip_byte
 from tests.support.recordings import add_aloha, aloha
 
 
@@ -39,18 +40,20 @@ def test_a_command_loads_the_labs_settings_once(raw, tmp_path, monkeypatch):
     assert (len(loaded), Output(tmp_path / "data/lerobot/arm").info["fps"]) == (1, 25)
 
 
-def test_an_unchanged_folder_gets_the_same_answer_without_a_look_at_the_manifest(raw, out, tmp_path, monkeypatch):
-    add_aloha(aloha(raw), 2, 5, name="copy.hdf5")
+def test_the_cache_changes_no_answer(raw, out, tmp_path):
+    with h5py.File(add_aloha(aloha(raw), 3), "r+") as file:
+        file["action"][1, 0] = float("nan")
+    add_aloha(raw, 2, 5, name="copy.hdf5")
     convert(raw)
-    add_aloha(raw, 3)
-    convert(raw, task="Pick.")
-    read = counted(monkeypatch, LocalLocation, "read_bytes", lambda file, *_: file.name)
-    quick = convert(raw, task="Pick.").result
-    assert ("robodata.json" in read, [one.kind for one in quick.findings].count("duplicate")) == (False, 1)
-    (tmp_path / ".out.robodata/cache/last-result.json").unlink()
-    assert replace(quick, seconds=0) == replace(convert(raw, task="Pick.").result, seconds=0)
+    cached = convert(raw).result
+    assert {"duplicate", "not_finite"} <= {finding.kind for finding in cached.findings}
+    shutil.rmtree(tmp_path / ".out.robodata/cache")
+    assert replace(cached, seconds=0) == replace(convert(raw).result, seconds=0)
+    for file in (tmp_path / ".out.robodata/cache").iterdir():
+        flip_byte(file, 0.1)
+    assert replace(cached, seconds=0) == replace(convert(raw).result, seconds=0)
     next(out.rglob("*.mp4")).unlink()
-    assert convert(raw, task="Pick.").result.status == "written"
+    assert convert(raw).result.status == "written"
 
 
 def test_a_flag_that_repeats_the_folders_setting_still_lies_over_a_subfolders(raw):
@@ -66,13 +69,3 @@ def test_the_order_of_two_globs_is_a_change(raw):
     for order, side in ((globs, 32), (dict(reversed(globs.items())), 16)):
         features = convert(raw, settings={"cameras": order}).info["features"]
         assert features["observation.images.top"]["shape"] == [side, side, 3]
-
-
-def test_the_same_answer_keeps_the_findings_and_not_the_remarks_of_measuring(raw, tmp_path):
-    with h5py.File(next(aloha(raw).iterdir()), "r+") as file:
-        file["action"][1, 0] = float("nan")
-    convert(raw)
-    quick = convert(raw).result
-    (tmp_path / ".out.robodata/cache/last-result.json").unlink()
-    assert replace(quick, seconds=0) == replace(convert(raw).result, seconds=0)
-    assert "not_finite" in [one.kind for one in quick.findings]

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from robodata_pipelines import RobodataError, verify
-from robodata_pipelines.engine import assembly
-from robodata_pipelines.manifest.manifest import read_manifest
-from robodata_pipelines.manifest.state import examine
+from robodata_pipelines.manifest.integrity import examine
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation
 from robodata_pipelines.storage.places import locate
 from tests.support.faults import with_faults
@@ -44,14 +44,14 @@ def test_a_fault_at_every_change_to_the_disk(raw, tmp_path, fault, swap):
         # Only a kill between two renames leaves no folder, until the next run completes them.
         if out.exists() or (fault, swap) != ("kill", "renames"):
             assert content(out) in (old, new)
-            assert not examine(locate(out), read_manifest(locate(out)), thorough=True).damaged
+            assert not examine(Snapshot.require(locate(out)), thorough=True).damaged
         assert convert(raw, out, {"keep_versions": 2}).result.converted <= 2 - finished
         assert content(out) == new
 
 
-def test_a_damaged_piece_is_made_again(raw, out, monkeypatch):
+def test_a_damaged_staged_part_is_made_again(raw, out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(assembly.Assembly, "write", lambda *_: sys.exit())
+        patch.setattr(DiskStore, "publish", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             convert(aloha(raw))
     flip_byte(next(out.parent.glob(".out.robodata/pieces/*.mp4")))

@@ -5,20 +5,20 @@ from dataclasses import replace
 import pytest
 
 from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, STATS, marks_of
-from robodata_pipelines.lab.outputs import Output
+from robodata_pipelines.lab.outputs import OutputState
 from robodata_pipelines.lab.staleness import Recordings, Situation, judge
-from robodata_pipelines.manifest.records import BuildInputs
+from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.remarks import INTERRUPTED, set_aside
 from robodata_pipelines.settings.options import DatasetSettings
 
 SETTINGS = DatasetSettings(fps=30)
 FILES, MORE = Recordings(signature="files", quiet="files"), Recordings(signature="more", quiet="more")
 BASIS = BuildInputs("files", marks_of(LEROBOT, SETTINGS), quiet="files")
-CROP = Output("c1", {"crop": BuildInputs("v1", {})})
+CROP = OutputState("c1", {"crop": BuildInputs("v1", {})})
 
 
 def built(version="v1", **basis):
-    return Output(version, {"convert": replace(BASIS, **basis), "stats": BuildInputs("v1", {})}, has_pictures=True)
+    return OutputState(version, {"convert": replace(BASIS, **basis), "stats": BuildInputs("v1", {})}, has_pictures=True)
 
 
 def verdict(**changes):
@@ -34,13 +34,13 @@ def verdict(**changes):
         ({"settings": DatasetSettings(fps=15, task="Go.")}, ASSETS, "settings have changed: fps, task."),
         ({"settings": DatasetSettings(fps=30, stats={"quantiles": "lerobot"})}, (STATS,), "changed: stats."),
         ({"settings": DatasetSettings(fps=30, crop={"resize_size": (64, 64)})}, (CROPPED,), "changed: crop."),
-        ({"settings": DatasetSettings(fps=30, crop=False), "cropped": Output()}, (), ""),
+        ({"settings": DatasetSettings(fps=30, crop=False), "cropped": OutputState()}, (), ""),
         ({"converted": built("v2")}, (STATS, CROPPED), "dataset has changed"),
         ({"converted": built("")}, ASSETS, "not built"),
-        ({"converted": Output("v1")}, ASSETS, "no record that it was built"),
+        ({"converted": OutputState("v1")}, ASSETS, "no record that it was built"),
         ({"converted": replace(built(), is_damaged=True)}, ASSETS, "lost"),
-        ({"converted": replace(built(), has_pictures=False), "cropped": Output()}, (), ""),
-        ({"cropped": Output()}, (CROPPED,), "not built"),
+        ({"converted": replace(built(), has_pictures=False), "cropped": OutputState()}, (), ""),
+        ({"cropped": OutputState()}, (CROPPED,), "not built"),
         ({"lacked_chunks": True}, ASSETS, "chunks"),
         ({"converted": built(set_aside=(set_aside("unreadable", "a.h5", "bad"),))}, (), ""),
         ({"converted": built(set_aside=(set_aside(INTERRUPTED, "a.h5", "crashed"),))}, ASSETS, "worker was lost"),
@@ -48,8 +48,12 @@ def verdict(**changes):
         ({"recordings": None, "settings": DatasetSettings(crop={"resize_size": (8, 8)})}, (), ""),
         ({"recordings": None, "converted": replace(built(), is_damaged=True)}, ASSETS, "lost"),
         ({"recordings": replace(MORE, is_empty=True)}, ASSETS, "recordings have changed"),
-        ({"recordings": replace(MORE, is_empty=True), "converted": Output()}, (), ""),
-        ({"recordings": replace(MORE, is_empty=True, has_other_files=True), "converted": Output()}, ASSETS, "None of"),
+        ({"recordings": replace(MORE, is_empty=True), "converted": OutputState()}, (), ""),
+        (
+            {"recordings": replace(MORE, is_empty=True, has_other_files=True), "converted": OutputState()},
+            ASSETS,
+            "None of",
+        ),
     ],
 )
 def test_a_change_makes_stale_what_depends_on_it(change, stale, reason):
@@ -61,7 +65,7 @@ def test_a_change_makes_stale_what_depends_on_it(change, stale, reason):
 def test_a_busy_file_is_waited_for_unless_it_may_hold_finished_episodes():
     busy = Recordings(signature="more", quiet="files", is_busy=True)
     assert (verdict(recordings=busy).stale, verdict(recordings=busy).is_waiting) == ({}, True)
-    assert tuple(verdict(recordings=busy, cropped=Output()).stale) == (CROPPED,)
+    assert tuple(verdict(recordings=busy, cropped=OutputState()).stale) == (CROPPED,)
     assert tuple(verdict(recordings=busy, converted=built(may_grow=True)).stale) == ASSETS
 
 

@@ -14,13 +14,17 @@ ROOT = "meta/robodata.json"
 
 def stored(out):
     root = json.loads((out / ROOT).read_text())
-    return root, [one for path in root["episode_lists"] for one in json.loads((out / path).read_text())]
+    return root, [
+        one
+        for path in (shard["episode_list"] for shard in root["shards"])
+        for one in json.loads((out / path).read_text())
+    ]
 
 
 def test_it_records_sources_settings_and_checksums(raw, out):
     convert(aloha(raw))
     root, episodes = stored(out)
-    assert (root["format"], root["settings"], root["origins"][0]["place"]) == (2, {"fps": "30"}, "../raw")
+    assert (root["format"], root["settings"], root["origins"][0]["place"]) == (3, {"fps": "30"}, "../raw")
     assert [one["source"] for one in episodes] == [f"episode_{n}.hdf5" for n in range(3)]
     assert {path: one["checksum"] for path, one in root["files"].items()} == {
         path: xxhash.xxh3_128_hexdigest((out / path).read_bytes()) for path in set(snapshot(out)) - {ROOT}
@@ -29,14 +33,14 @@ def test_it_records_sources_settings_and_checksums(raw, out):
 
 def test_a_newer_format_is_refused(raw, out):
     convert(aloha(raw))
-    (out / ROOT).write_text(json.dumps(stored(out)[0] | {"format": 3}))
+    (out / ROOT).write_text(json.dumps(stored(out)[0] | {"format": 4}))
     for action in (lambda: convert(raw, force=True), lambda: verify(out), lambda: crop(out), lambda: inspect(out)):
         with pytest.raises(RobodataError, match=r"newer robodata-pipelines\. Upgrade"):
             action()
 
 
 @pytest.mark.parametrize(
-    ("pattern", "old", "new"), [(ROOT, '"30"', '"31"'), ("meta/robodata/*", '"start":6', '"start":7')]
+    ("pattern", "old", "new"), [(ROOT, '"30"', '"31"'), ("meta/robodata/*.json", '"start":6', '"start":7')]
 )
 def test_one_changed_digit_is_noticed(raw, out, pattern, old, new):
     convert(aloha(raw))
@@ -51,10 +55,10 @@ def test_one_changed_digit_is_noticed(raw, out, pattern, old, new):
 def test_an_append_shares_the_lists_of_full_files(raw, out):
     settings = {"data_files_size_in_mb": 0.001, "keep_versions": 2}
     convert(aloha(raw), settings=settings)
-    before = {file.name: file.stat().st_ino for file in out.glob("meta/robodata/*")}
+    before = {file.name: file.stat().st_ino for file in out.glob("meta/robodata/*.json")}
     add_aloha(raw, 3)
     convert(raw, settings=settings)
-    after = {file.name: file.stat().st_ino for file in out.glob("meta/robodata/*")}
+    after = {file.name: file.stat().st_ino for file in out.glob("meta/robodata/*.json")}
     assert (len(before), len(after), before.items() < after.items()) == (3, 4, True)
 
 

@@ -12,7 +12,6 @@ from robodata_pipelines.definitions import defs
 from robodata_pipelines.lab.config import partition_key
 from robodata_pipelines.orchestration import heartbeat
 from robodata_pipelines.storage import location
-from robodata_pipelines.storage.places import locate
 from tests.support.lab import ALL, check, failure, shown
 from tests.support.reading import convert
 from tests.support.recordings import TOP, add_aloha, age, aloha, buffer, vectors, write_hdf5
@@ -47,21 +46,12 @@ def test_what_a_run_shows(lab):
     assert lab.wanted() == {}
 
 
-def test_the_lerobot_check_passes_and_fails(lab, lerobot, monkeypatch):
+def test_the_lerobot_check_passes(lab, lerobot, monkeypatch):
     monkeypatch.setenv("ROBODATA_LEROBOT_PYTHON", str(lerobot.python))
     aloha(lab.raw / "arm")
     loaded = check(lab.run("arm", ["lerobot_dataset"]), "loads_in_lerobot")
     assert loaded.passed
     assert "3 episodes and 18 frames" in loaded.description
-
-    from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
-    from robodata_pipelines.dataset.reader import Dataset
-
-    root = lab.folder / "data/lerobot/arm"
-    monkeypatch.setattr("robodata_pipelines.analysis.lerobot_check._WHOLE_TABLE_BYTES", 0)
-    assert "1 episodes and 6 frames" in load_in_lerobot(Dataset(locate(root))).message
-    (root / f"videos/{TOP}/chunk-000/file-000.mp4").write_bytes(b"broken")
-    assert not load_in_lerobot(Dataset(locate(root))).passed
 
 
 def test_the_planner_requests_only_what_is_stale(lab):

@@ -150,7 +150,7 @@ print(zarr.__version__[0], ends.dtype, ends.tolist(), action[:, 0].tolist(), act
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_the_buffer_indexes_like_numpy(raw, in_memory):
     opened = pickle.loads(pickle.dumps(ReplayBuffer.open(aloha(raw), ["action"], in_memory)))
-    expected = np.concatenate([vectors(*one) for one in enumerate((6, 7, 5))])
+    expected = np.concatenate([vectors(*episode) for episode in enumerate((6, 7, 5))])
     assert (list(opened), opened.n_episodes, opened["action"].shape) == (["action"], 3, (18, 4))
     for index in (
         3,

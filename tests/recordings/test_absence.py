@@ -25,8 +25,8 @@ TWO = [(0, 4), (1, 4)]
 
 def preallocated(episode, keys):
     return {
-        key: np.concatenate([one, np.zeros((12, *one.shape[1:]), one.dtype)])
-        for key, one in aloha_arrays(episode, 8).items()
+        key: np.concatenate([array, np.zeros((12, *array.shape[1:]), array.dtype)])
+        for key, array in aloha_arrays(episode, 8).items()
         if re.search(keys, key)
     }
 
@@ -56,7 +56,9 @@ def test_chunks_are_found_whatever_separator_is_declared(raw, tmp_path, written,
     )
     for file in path.glob("data/*/.zarray"):
         metadata = json.loads(file.read_text()) | {"dimension_separator": declared}
-        file.write_text(json.dumps({key: one for key, one in metadata.items() if one or key != "dimension_separator"}))
+        file.write_text(
+            json.dumps({key: value for key, value in metadata.items() if value or key != "dimension_separator"})
+        )
     if zipped:
         shutil.make_archive(raw / "a.zarr", "zip", path)
     assert convert(raw).holds(THREE)
@@ -88,7 +90,7 @@ def test_a_shard_that_is_cut_short(raw, index, kept):
     shard = raw / "a.zarr/data/top/c/1/0/0/0"
     shard.write_bytes(shard.read_bytes()[: int(kept * shard.stat().st_size)])
     output = convert(raw)
-    assert (output.holds(TWO[:1]), [one.source for one in output.result.rejected]) == (True, ["a.zarr:1"])
+    assert (output.holds(TWO[:1]), [rejected.source for rejected in output.result.rejected]) == (True, ["a.zarr:1"])
 
 
 def test_a_chunk_that_a_shard_lacks(raw):

@@ -75,7 +75,9 @@ def recordings(draw):
 def write(raw, layout, episodes):
     def joined(some):
         ends = np.cumsum([len(episode["action"]) for episode in some])
-        return {key: np.concatenate([one[key] for one in some]).astype(some[0][key].dtype) for key in some[0]}, ends
+        return {
+            key: np.concatenate([episode[key] for episode in some]).astype(some[0][key].dtype) for key in some[0]
+        }, ends
 
     arrays, ends = joined(episodes)
     if layout == "files":
@@ -84,12 +86,13 @@ def write(raw, layout, episodes):
     elif layout in ("groups", "numbered"):
         form = "data/demo_{n}/{key}" if layout == "groups" else "{key}_ep{n}"
         write_hdf5(
-            raw / "a.h5", {form.format(n=n, key=key): one for n, own in enumerate(episodes) for key, one in own.items()}
+            raw / "a.h5",
+            {form.format(n=n, key=key): array for n, own in enumerate(episodes) for key, array in own.items()},
         )
     elif layout == "flat":
         write_hdf5(raw / "a.h5", {"traj_id": np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))} | arrays)
     elif layout == "hdf5 buffer":
-        write_hdf5(raw / "a.h5", {f"data/{key}": one for key, one in arrays.items()} | {"meta/episode_ends": ends})
+        write_hdf5(raw / "a.h5", {f"data/{key}": array for key, array in arrays.items()} | {"meta/episode_ends": ends})
     elif layout == "zip of two":
         for name, some in (("a.zarr", episodes[:1]), ("b.zarr", episodes[1:])):
             write_zarr(raw.with_name("two") / name, *joined(some))
@@ -116,7 +119,7 @@ def test_it_converts_exactly_or_is_refused_with_a_remedy(tmp_path_factory, layou
     # These columns split a file of their own accord.
     if not (layout == "files" and {"done", "episode"} & set(whole)):
         assert output.lengths == [len(episode["action"]) for episode in episodes]
-    accounts = {one.key: one for one in inspect(raw, workers=0).keys}
+    accounts = {account.key: account for account in inspect(raw, workers=0).keys}
     for key, values in whole.items():
         if key == "top":
             assert output.numbers() == [number_in(picture) for picture in values]

@@ -83,7 +83,7 @@ def test_it_is_set_aside(raw, fault):
     before = snapshot(raw)
     output = convert(raw)
     assert output.holds([(0, 6), (2, 6)])
-    assert [one.source for one in output.result.rejected] == ["episode_1.hdf5"]
+    assert [rejected.source for rejected in output.result.rejected] == ["episode_1.hdf5"]
     assert reason in output.result.rejected[0].reason
     assert snapshot(raw) == before
 
@@ -144,7 +144,7 @@ def test_links_are_followed_only_inside_the_folder(raw, tmp_path):
         if any(word in name for word in ("relative", "absolute", "through", "elsewhere"))
     ]
     assert "Each of 'absolute', 'relative', 'through' is left out" in output.remarks
-    assert [one.source for one in output.result.rejected] == ["episode_1.hdf5"]
+    assert [rejected.source for rejected in output.result.rejected] == ["episode_1.hdf5"]
 
 
 def test_a_pickle_codec_is_never_run(raw):
@@ -160,7 +160,7 @@ def test_a_pickle_codec_is_never_run(raw):
 def test_a_last_end_that_does_not_fit(raw, ends):
     output = convert(write_zarr(raw / "a.zarr", buffer_arrays([(0, 6), (1, 5), (2, 3)]), ends))
     assert output.holds([(0, 6), (1, 5)])
-    assert [one.source for one in output.result.rejected] == ["a.zarr:2"]
+    assert [rejected.source for rejected in output.result.rejected] == ["a.zarr:2"]
 
 
 def test_rows_after_the_last_end_are_reported(raw):

@@ -14,8 +14,8 @@ from PIL import Image
 from rosbags.typesys import get_types_from_msg
 
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
-from robodata_pipelines.recordings.formats.bags.messages import Channel
 from robodata_pipelines.recordings.formats.bags.pictures import picture_of
+from robodata_pipelines.recordings.formats.bags.records import Channel
 from tests.support.reading import convert
 from tests.support.recordings import TOP, paint
 from tests.support.timed import EPOCH, JOINTS, Bag, Rig, jpeg
@@ -113,7 +113,7 @@ def write_mcap(path, encoding, schema, topics, **options):
 
 def joint_states(rig):
     return [
-        {"joints": [{"name": name, "position": one} for name, one in zip(JOINTS, row, strict=True)]}
+        {"joints": [{"name": name, "position": position} for name, position in zip(JOINTS, row, strict=True)]}
         for row in rig.values("state")
     ]
 
@@ -125,7 +125,8 @@ def test_json_messages(raw):
     rig = Rig.of()
     commands = ({"name": JOINTS, "position": row} for row in rig.values("action").tolist())
     pictures = (
-        {"format": "jpeg", "data": base64.b64encode(jpeg(one)).decode()} for one in paint(range(len(rig.camera)))
+        {"format": "jpeg", "data": base64.b64encode(jpeg(picture)).decode()}
+        for picture in paint(range(len(rig.camera)))
     )
     topics = [
         topic("joints", "foxglove.JointStates", rig.state, joint_states(rig)),
@@ -175,7 +176,7 @@ def test_protobuf_messages_by_their_own_stamps_and_an_absent_field_is_no_zero(ra
         return name, kind, times + delay, payloads
 
     commands = ({"name": JOINTS[::-1], "position": row[::-1]} for row in rig.values("action").tolist())
-    pictures = ({"format": "jpeg", "data": jpeg(one).tobytes()} for one in paint(range(len(rig.camera))))
+    pictures = ({"format": "jpeg", "data": jpeg(picture).tobytes()} for picture in paint(range(len(rig.camera))))
     topics = [
         topic("joints", "foxglove.JointStates", rig.state, joint_states(rig), delay=80_000_000),
         topic("joint_cmd", "foxglove.JointState", rig.action, commands),

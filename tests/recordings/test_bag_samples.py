@@ -18,8 +18,10 @@ from tests.support.timed import Bag
 def latest(path, topic, field):
     """By rosbags, the log times and the values of a topic."""
     with AnyReader([path], default_typestore=Bag("sqlite").store) as reader:
-        own = [one for one in reader.connections if one.topic == topic]
-        messages = [(time, reader.deserialize(raw, one.msgtype)) for one, time, raw in reader.messages(own)]
+        own = [connection for connection in reader.connections if connection.topic == topic]
+        messages = [
+            (time, reader.deserialize(raw, connection.msgtype)) for connection, time, raw in reader.messages(own)
+        ]
     return np.array([time for time, _ in messages]), [field(message) for _, message in messages]
 
 
@@ -40,7 +42,9 @@ def latest(path, topic, field):
 def test_real_bags(samples, out, name, topic, settings, seconds, joints):
     output = convert(samples / name, out, settings, fps=10)
     names = output.features["observation.state"]["names"]
-    times, rows = latest(samples / name, topic, lambda one: [one.position[one.name.index(joint)] for joint in names])
+    times, rows = latest(
+        samples / name, topic, lambda message: [message.position[message.name.index(joint)] for joint in names]
+    )
     assert (len(names), abs(output.lengths[0] / 10 - seconds) < 1.5) == (joints, True)
     steps, rows = np.arange(output.lengths[0]) * 10**8, np.array(rows)
     # The grid starts when the last stream has. One such time has to make every row the latest message.
@@ -95,4 +99,4 @@ def test_real_messages(samples):
         assert Image.open(io.BytesIO(first("3.mcap", "camera/depth/compressed/png/camid_1/data"))).size == (1280, 720)
         tree = reader.container("robocodec_test_18.bag").tree()
         depths = [path for path in tree.arrays if path.endswith("compressedDepth")]
-        assert (len(depths), first("18.bag", next(one for one in depths if "cam_h" in one)).max()) == (3, 2621)
+        assert (len(depths), first("18.bag", next(name for name in depths if "cam_h" in name)).max()) == (3, 2621)

@@ -26,7 +26,7 @@ def test_jitter_a_late_start_a_dropout_a_step_back_and_joints_in_changing_order(
     output = convert(raw)
     assert (rigs[0].check(output), rigs[1].check(output, 1)) == (True, True)
     assert output.features["action"]["names"] == output.features["observation.state"]["names"] == list(JOINTS)
-    dropout, back = (one.reason for one in output.result.rejected)
+    dropout, back = (rejected.reason for rejected in output.result.rejected)
     assert ("compressed' is silent for 0.5" in dropout, "steps back by 0.2" in back) == (True, True)
     assert (verify(out, raw, workers=0).warnings, convert(raw).result.status) == ([], "skipped")
     assert output.tasks[0] == ("Wave." if kind == "mcap" else "raw")
@@ -103,7 +103,7 @@ def test_header_stamps_by_choice_and_other_joints_are_no_match(raw, out):
     assert rig.check(convert(raw, settings={"align": {"time": "header"}}))
     logged = convert(raw, out.with_name("log"))
     assert np.allclose(np.mean(logged["action"] - logged["observation.state"]), 0.075, atol=0.01)
-    bag.messages = [(*one[:3], one[3].replace(b"waist", b"wrist")) for one in bag.messages]
+    bag.messages = [(*message[:3], message[3].replace(b"waist", b"wrist")) for message in bag.messages]
     bag.write(raw, "z")
     assert "wrist, not" in convert(raw, settings={"align": {"time": "header"}}).result.rejected[0].reason
 

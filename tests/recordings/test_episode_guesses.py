@@ -13,7 +13,9 @@ from tests.support.recordings import THREE, aloha_arrays, buffer, buffer_arrays,
 def numbered(raw, form, lengths, **beside):
     episodes = list(enumerate(lengths))
     arrays = {
-        form.format(key=key, n=n): one for n, length in episodes for key, one in buffer_arrays([(n, length)]).items()
+        form.format(key=key, n=n): array
+        for n, length in episodes
+        for key, array in buffer_arrays([(n, length)]).items()
     }
     write_hdf5(raw / "a.h5", arrays | beside)
     return episodes
@@ -53,8 +55,8 @@ def test_two_of_one_length_may_be_arms_or_episodes(raw, tmp_path, form):
         {f"robot{n}_action": vectors(n, 5, 3) for n in range(3)},
         {f"action_{n}": vectors(n, 5, 3) for n in range(3)} | {"top": paint(range(5))},
         {
-            f"{one}/{key}": values
-            for one in "abc"
+            f"{letter}/{key}": values
+            for letter in "abc"
             for key, values in (("action", vectors(0, 5, 3)), ("t", 1.7e9 + np.arange(5)))
         },
     ],
@@ -102,9 +104,9 @@ def test_a_zip_of_two_buffers(raw, tmp_path, inside):
 
 def test_two_buffers_in_one_file(raw):
     arrays = {
-        f"{name}/data/{key}": one
+        f"{name}/data/{key}": array
         for name, own in (("a", THREE[:2]), ("b", THREE[2:]))
-        for key, one in buffer_arrays(own).items()
+        for key, array in buffer_arrays(own).items()
     }
     ends = {"a/meta/episode_ends": np.array([6, 13]), "b/meta/episode_ends": np.array([5])}
     assert convert(write_hdf5(raw / "all.h5", arrays | ends)).holds(THREE)
@@ -117,6 +119,6 @@ def test_two_arms_in_a_file_that_is_named_as_one_episode(raw):
 
 def test_evidence_for_both_readings_is_a_refusal(raw):
     names = ("push_left_0", "push_left_1", "push_right_0")
-    write_hdf5(raw / "a.h5", {f"{name}/{key}": one for name in names for key, one in aloha_arrays(0, 4).items()})
+    write_hdf5(raw / "a.h5", {f"{name}/{key}": array for name in names for key, array in aloha_arrays(0, 4).items()})
     with pytest.raises(RobodataError, match="split_on: names"):
         convert(raw)

@@ -147,7 +147,7 @@ def test_home_made_keys_in_nested_folders(raw):
 
 def groups(path, prefix, episodes, make, attrs=None):
     arrays = {
-        f"{prefix}{number}/{key}": one for number, length in episodes for key, one in make(number, length).items()
+        f"{prefix}{number}/{key}": array for number, length in episodes for key, array in make(number, length).items()
     }
     return write_hdf5(path, arrays, attrs)
 
@@ -159,7 +159,7 @@ def test_robomimic_in_several_files_with_gaps(raw):
             f"robot0_{key}": vectors(number, length, n, n)
             for key, n in (("eef_pos", 3), ("eef_quat", 4), ("gripper_qpos", 2))
         }
-        arrays = {f"{group}/{key}": one for group in ("obs", "next_obs") for key, one in observations.items()}
+        arrays = {f"{group}/{key}": array for group in ("obs", "next_obs") for key, array in observations.items()}
         logs = {"controller_info/log": np.zeros((40, 2)), "dones": np.arange(length) > 2}
         return (
             arrays
@@ -238,7 +238,7 @@ def test_maniskill(raw):
 
     def trajectory(number, length):
         camera = {"rgb": paint(ids(number, length + 1)), "depth": labels + 7, "segmentation": labels}
-        arrays = {f"obs/sensor_data/top/{key}": one for key, one in camera.items()}
+        arrays = {f"obs/sensor_data/top/{key}": array for key, array in camera.items()}
         return arrays | {
             "actions": vectors(number, length),
             "obs/agent/qpos": vectors(number, length + 1),
@@ -287,7 +287,7 @@ def test_minari(raw):
 def test_groups_under_any_name(raw, labels):
     write_hdf5(
         raw / "all.h5",
-        {f"{label}/{key}": one for n, label in enumerate(labels) for key, one in aloha_arrays(n, 4).items()},
+        {f"{label}/{key}": array for n, label in enumerate(labels) for key, array in aloha_arrays(n, 4).items()},
     )
     assert convert(raw).holds([(0, 4), (1, 4)])
 
@@ -310,7 +310,7 @@ def test_flat_under_one_group(raw):
     arrays = {key: rng.normal(size=(100, 3)) for key in ("joint_pos", "action", "next_joint_pos")}
     arrays |= {"image": image, "next_image": image, "reward": rng.normal(size=(100, 1))}
     arrays["done"] = np.isin(np.arange(100), (29, 99))[:, None].astype(np.float64)
-    write_hdf5(raw / "expert.hdf5", {f"expert_data/{key}": one for key, one in arrays.items()})
+    write_hdf5(raw / "expert.hdf5", {f"expert_data/{key}": array for key, array in arrays.items()})
     output = convert(raw)
     assert output.lengths == [30, 70]
     assert names(output) == {
@@ -345,7 +345,7 @@ def test_flat_under_one_group(raw):
 )
 def test_flat_splits(raw, columns, settings, lengths):
     arrays = {"actions": vectors(0, 6), "observations": vectors(0, 6, seed=1), "version": 2}
-    write_hdf5(raw / "flat.h5", arrays | {key: np.array(one) for key, one in columns.items()})
+    write_hdf5(raw / "flat.h5", arrays | {key: np.array(column) for key, column in columns.items()})
     output = convert(raw, settings=settings)
     assert output.lengths == lengths
     assert np.array_equal(output["observation.state"], arrays["observations"])
@@ -434,7 +434,7 @@ def test_diffusion_policy_side_videos_at_another_rate(raw):
             video.mux(stream.encode())
     output = convert(raw, fps=10)
     assert output.numbers("observation.images.camera_1") == [0, 3, 6, 9, 12, 1000, 1003, 1006, 1009]
-    assert [one.source for one in output.result.rejected] == ["replay_buffer.zarr:2"]
+    assert [rejected.source for rejected in output.result.rejected] == ["replay_buffer.zarr:2"]
 
 
 @pytest.mark.slow
@@ -462,7 +462,7 @@ def test_episodes_with_odd_names_and_parallel_groups_are_not_lost(raw):
 
 def test_a_small_array_beside_the_main_group_changes_nothing(raw):
     arrays = buffer_arrays([(0, 6), (1, 5)]) | {"done": np.arange(11) % 6 == 5}
-    write_hdf5(raw / "a.h5", {f"expert/{key}": one for key, one in arrays.items()} | {"limits": np.ones((3, 2))})
+    write_hdf5(raw / "a.h5", {f"expert/{key}": array for key, array in arrays.items()} | {"limits": np.ones((3, 2))})
     output = convert(raw)
     assert output.holds([(0, 6), (1, 5)])
     assert "limits" in output.remarks
@@ -485,7 +485,7 @@ def test_flat_arrays_inside_groups_with_a_preallocated_tail(raw):
     arrays = {}
     for first, group in ((0, "train"), (2, "val")):
         own = buffer_arrays([(first, 3), (first + 1, 4)]) | {"done": np.isin(np.arange(7), (2, 6))}
-        arrays |= {f"{group}/{key}": np.concatenate([one, np.zeros_like(one)]) for key, one in own.items()}
+        arrays |= {f"{group}/{key}": np.concatenate([array, np.zeros_like(array)]) for key, array in own.items()}
     output = convert(write_hdf5(raw / "a.h5", arrays))
     assert output.holds([(0, 3), (1, 4), (2, 3), (3, 4)])
     assert "7 rows are all zero" in output.remarks

@@ -13,9 +13,9 @@ RGB = (32, 48, 3), "uint8"
 
 def mapped(keys, **settings):
     """`keys` gives each one's width, or its shape and type. The answer gives each feature's keys."""
-    described = {key: ((one,), "float32") if isinstance(one, int) else one for key, one in keys.items()}
-    streams = [Stream(key, "a.h5", key, 9, *one) for key, one in described.items()]
-    columns = Mapper(streams, Facts(), DatasetSettings(**settings), None).run().columns
+    described = {key: ((spec,), "float32") if isinstance(spec, int) else spec for key, spec in keys.items()}
+    streams = [Stream(key, "a.h5", key, 9, *spec) for key, spec in described.items()]
+    columns = Mapper(streams, Facts(), DatasetSettings(**settings), None, {}).run().columns
     return {column.name: " ".join(source.key for source in column.inputs) for column in columns}
 
 

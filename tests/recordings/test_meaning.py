@@ -36,7 +36,7 @@ def test_inspect_says_where_each_task_came_from(raw):
         write_hdf5(raw / f"{number}.h5", aloha_arrays(number, 3), {"/": attrs})
     (raw / "2.json").write_text('{"Instruction": "Lift."}')
     found = inspect(raw, {"tasks": {"3": "Given."}}, workers=0)
-    assert [(one.task, one.task_from) for one in found.episodes] == [
+    assert [(episode.task, episode.task_from) for episode in found.episodes] == [
         ("v2", "'prompt' in the file"),
         ("raw", "the dataset's name"),
         ("Lift.", "'instruction' in 2.json"),
@@ -54,7 +54,7 @@ def test_every_calibration_is_accounted_for(raw):
         "empty": np.ones((0, 3)),
     }
     add_aloha(raw, 3, **extras)
-    reasons = {one.key: one.reason for one in inspect(raw, workers=0).keys}
+    reasons = {account.key: account.reason for account in inspect(raw, workers=0).keys}
     remarks = convert(raw).remarks
     assert all(reasons[key] and f"'{key}'" in remarks for key in extras)
 

@@ -39,7 +39,7 @@ NAMINGS = {
 
 def arrays_of(rig, naming="suffix", unit="epoch ns"):
     values = paint(range(len(rig.camera))), rig.values("state"), rig.values("action")
-    clocks = (UNITS[unit](one) for one in (rig.camera, rig.state, rig.action))
+    clocks = (UNITS[unit](times) for times in (rig.camera, rig.state, rig.action))
     return dict(zip(NAMINGS[naming], values, strict=True)) | dict(zip(NAMINGS[naming].values(), clocks, strict=True))
 
 
@@ -73,7 +73,7 @@ def test_jitter_a_late_start_a_dropout_and_a_clock_that_steps_back(raw, out, con
         recorded(raw, rig, container, f"take_{number}")
     output = convert(raw)
     assert (rigs[0].check(output), rigs[1].check(output, 1), "begins late" in output.remarks) == (True, True, True)
-    dropout, back = (one.reason for one in output.result.rejected)
+    dropout, back = (rejected.reason for rejected in output.result.rejected)
     assert ("'state' is silent for 0.41 s, from 0.7" in dropout, "top' steps back by 0.2" in back) == (True, True)
     assert (verify(out, raw, workers=0).warnings, convert(raw).result.status) == ([], "skipped")
     output = convert(raw, settings={"align": {"max_age": {"state": 1}}})
@@ -88,13 +88,13 @@ def test_two_jittery_cameras_neither_repeat_nor_skip(seed):
         for _ in range(2)
     ]
     rows = grid.best_grid(
-        max(one[0] for one in cameras),
-        min(one[-1] for one in cameras),
+        max(times[0] for times in cameras),
+        min(times[-1] for times in cameras),
         Fraction(30),
-        [(one, "previous") for one in cameras],
+        [(times, "previous") for times in cameras],
     )
     assert np.abs(np.diff(rows) - 1e9 / 30).max() < 1
-    assert {step for one in cameras for step in np.diff(np.searchsorted(one, rows, "right"))} == {1}
+    assert {step for times in cameras for step in np.diff(np.searchsorted(times, rows, "right"))} == {1}
 
 
 def test_nearest_linear_offsets_and_commands_that_hold(raw, out):
@@ -214,8 +214,8 @@ def test_files_of_times(raw, ending):
         np.save(file, times)
     elif ending == "json":
         dates = (
-            datetime.fromtimestamp(one // 10**9, UTC).strftime("%Y-%m-%dT%H-%M-%S_") + f"{one % 10**9:09}"
-            for one in times.tolist()
+            datetime.fromtimestamp(moment // 10**9, UTC).strftime("%Y-%m-%dT%H-%M-%S_") + f"{moment % 10**9:09}"
+            for moment in times.tolist()
         )
         file.write_text(json.dumps(list(dates)))
     else:
@@ -237,7 +237,7 @@ def test_files_of_times(raw, ending):
 )
 def test_a_csv_as_people_save_it(tmp_path, text):
     (tmp_path / "top.csv").write_bytes(text.encode())
-    assert [one.tolist() for one in columns_in(locate(tmp_path / "top.csv")).values()] == [[0.5, 1.25]]
+    assert [column.tolist() for column in columns_in(locate(tmp_path / "top.csv")).values()] == [[0.5, 1.25]]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_an_ambiguous_csv_is_refused(tmp_path, text, message):
 def test_a_row_of_units_below_the_headings(tmp_path):
     for units, heading in (("-,", "time"), ("#,[ms]", "time [ms]")):
         (tmp_path / "top.csv").write_text(f"frame,time\n{units}\n0,5\n1,38\n")
-        assert {key: one.tolist() for key, one in columns_in(locate(tmp_path / "top.csv")).items()} == {
+        assert {key: column.tolist() for key, column in columns_in(locate(tmp_path / "top.csv")).items()} == {
             heading: [5, 38]
         }
 

@@ -98,7 +98,7 @@ def test_depth_has_a_unit_only_where_one_is_given(raw):
         raw / "a.h5", {"action": vectors(0, 3), "a_depth": depth, "b_depth": depth}, {"a_depth": {"units": "meters"}}
     )
     output = convert(raw)
-    assert [output.features[f"observation.depth.{one}"]["info"].get("depth_unit") for one in "ab"] == ["m", None]
+    assert [output.features[f"observation.depth.{letter}"]["info"].get("depth_unit") for letter in "ab"] == ["m", None]
     assert np.array_equal(output["observation.depth.b"], depth, equal_nan=True)
     assert output.stats["observation.depth.a"]["max"] == [[[depth[np.isfinite(depth)].max()]]]
     output = convert(raw, settings={"cameras": {"b_depth": {"depth_unit": "mm"}}})

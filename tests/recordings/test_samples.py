@@ -110,6 +110,6 @@ def test_lerobot_samples(samples, lerobots, tmp_path, out, name):
     assert np.abs(cropped[camera] - lerobots(NEW).resized(source[camera], (0, 0, 64, 64), (16, 16))).mean() < 3
     loads_in_both(lerobots, cropped)
     copy = shutil.copytree(source.root, tmp_path / "copy", copy_function=shutil.copyfile)
-    for folder in (one for one in copy.rglob("*") if one.is_dir()):
+    for folder in (path for path in copy.rglob("*") if path.is_dir()):
         folder.chmod(0o755)
     assert stats(copy, workers=0).features == Output(copy).stats == found

@@ -107,7 +107,9 @@ FORMS = {
 
 
 def test_every_rotation_to_every_other(raw):
-    write_hdf5(raw / "a.h5", {"action": vectors(0, 5)} | {f"in_{n}": one for n, one in enumerate(FORMS.values())})
+    write_hdf5(
+        raw / "a.h5", {"action": vectors(0, 5)} | {f"in_{n}": rotation for n, rotation in enumerate(FORMS.values())}
+    )
     features = {
         f"observation.{n}_{m}": {"from": f"in_{n}", "rotation": {"from": source, "to": to}}
         for n, source in enumerate(FORMS)

@@ -50,7 +50,7 @@ def test_a_recorder_can_hold_and_reopen_its_file_while_it_is_read(raw, monkeypat
         number = next(numbers)
         write_hdf5(
             raw / "all.hdf5",
-            {f"demo_{number}/{key}": one for key, one in buffer_arrays([(number, 4)]).items()},
+            {f"demo_{number}/{key}": array for key, array in buffer_arrays([(number, 4)]).items()},
             mode="a",
         )
         return encode(*arguments)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from robodata_pipelines import RobodataError, export, verify
-from robodata_pipelines.review.board import Board, Subject
+from robodata_pipelines.review.session import ReviewSession, ReviewTarget
 from robodata_pipelines.settings.decisions import parse_decisions
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import Output, convert, crop, merge
@@ -16,19 +16,19 @@ from tests.support.v2 import write_v2
 WHOLE = {"crop_params": {TOP: (0, 0, 32, 48)}, "resize_size": (16, 16)}
 
 
-def board_of(dataset, source=None):
-    board = Board(Subject(locate(dataset), source and locate(source)), None)
-    board.refresh()
-    return board
+def session_of(dataset, source=None):
+    session = ReviewSession(ReviewTarget(locate(dataset), source and locate(source)), None)
+    session.refresh()
+    return session
 
 
 def decide(dataset, *sources, **change):
-    board = board_of(dataset)
-    board.decide({row.id: change for row in board.rows.values() if row.source in sources})
+    session = session_of(dataset)
+    session.decide({row.id: change for row in session.rows.values() if row.source in sources})
 
 
 def pending(dataset):
-    return [row.source for row in board_of(dataset).rows.values() if row.is_pending]
+    return [row.source for row in session_of(dataset).rows.values() if row.is_pending]
 
 
 def test_drops_reach_the_crop_the_merge_and_the_export_and_encode_nothing(raw, out, tmp_path, encodings):
@@ -46,7 +46,11 @@ def test_drops_reach_the_crop_the_merge_and_the_export_and_encode_nothing(raw, o
     encodings.clear()
     merged, exported = build()
     assert (merged.holds([(3, 6), (6, 6)]), merged.tasks[::6], exported, encodings) == (True, ["Wave.", "raw"], 2, [])
-    assert (pending(merged.root), len(board_of(merged.root).rows), verify(out, raw, workers=0).warnings) == ([], 7, [])
+    assert (pending(merged.root), len(session_of(merged.root).rows), verify(out, raw, workers=0).warnings) == (
+        [],
+        7,
+        [],
+    )
     decide(tmp_path / "old", names[0], decision="keep")
     decide(out, "episode_3.hdf5", task="")
     assert pending(merged.root) == [names[0], "cropped/episode_3.hdf5"]
@@ -64,8 +68,8 @@ def test_a_rename_keeps_a_decision_and_a_retake_starts_afresh(raw, out, settings
     decide(out, "episode_0.hdf5", "episode_1.hdf5", decision="drop")
     (raw / "episode_0.hdf5").rename(raw / "moved.hdf5")
     add_aloha(raw, 7, name="episode_1.hdf5")
-    found, remarks = numbers()
-    assert (found, "episode_1.hdf5: Its actions have changed" in remarks) == ([2, 7], True)
+    kept, remarks = numbers()
+    assert (kept, "episode_1.hdf5: Its actions have changed" in remarks) == ([2, 7], True)
 
 
 def test_dropping_a_duplicate_keeps_its_twin_also_when_the_duplicate_is_deleted(raw, out):
@@ -86,7 +90,7 @@ def test_an_archived_episode_can_be_dropped_and_corrected(raw, out):
     decide(out, "episode_1.hdf5", task="Wave.")
     output = convert(raw, settings={"keep_missing": True})
     assert (output.holds(THREE[1:]), output.tasks[0], pending(out)) == (True, "Wave.", [])
-    assert (convert(raw, settings={"keep_missing": True}).result.status, len(board_of(out).rows)) == ("skipped", 3)
+    assert (convert(raw, settings={"keep_missing": True}).result.status, len(session_of(out).rows)) == ("skipped", 3)
 
 
 def test_a_lone_recording_and_a_subfolder_have_files_of_their_own(raw, out, tmp_path):
@@ -106,7 +110,7 @@ def test_another_writers_dataset_keeps_its_decisions_and_its_copies_follow_them(
     dataset = write_v2(tmp_path / "v2", dict(enumerate(THREE))) if is_v2 else foreign
     decide(dataset, "episode 1", decision="drop")
     decide(dataset, "episode 2", task="Wave.")
-    assert "robodata convert" in board_of(dataset).summary()["how_to_build"]["command"]
+    assert "robodata convert" in session_of(dataset).summary()["how_to_build"]["command"]
     copy = convert(dataset, tmp_path / "copy")
     assert (copy.holds(THREE[::2]), copy.tasks[-1], (copy.root / "review.yaml").exists()) == (True, "Wave.", False)
     assert pending(copy.root) == []
@@ -115,10 +119,10 @@ def test_another_writers_dataset_keeps_its_decisions_and_its_copies_follow_them(
 def test_without_its_source_nothing_is_written_until_that_is_given(raw, out, tmp_path):
     convert(aloha(raw))
     raw.rename(tmp_path / "moved")
-    assert "--source" in board_of(out).summary()["obstacles"][0]
+    assert "--source" in session_of(out).summary()["obstacles"][0]
     with pytest.raises(RobodataError, match="Nothing was saved"):
         decide(out, "episode_0.hdf5", decision="drop")
-    assert (board_of(out, tmp_path / "moved").summary()["obstacles"], raw.exists()) == ([], False)
+    assert (session_of(out, tmp_path / "moved").summary()["obstacles"], raw.exists()) == ([], False)
 
 
 @pytest.mark.parametrize(
@@ -140,15 +144,15 @@ def test_what_people_wrote_is_followed_and_outlasts_the_page(raw, out, text):
     decide(out, "episode_0.hdf5", reason=hostile)
     decide(out, "episode_2.hdf5", task="null")
     written = (raw / "review.yaml").read_text()
-    entries = [{key.lower(): one for key, one in entry.items()} for entry in yaml.safe_load(written)]
-    assert [one.get("decision", "").lower() for one in entries] == ["drop", "drop", ""]
+    entries = [{key.lower(): value for key, value in entry.items()} for entry in yaml.safe_load(written)]
+    assert [entry.get("decision", "").lower() for entry in entries] == ["drop", "drop", ""]
     assert (entries[0]["reason"], entries[2]["task"]) == (hostile, "null")
     assert [written.count(comment) for comment in ("# Monday", "# shaky", "# ask Bo")] == [1, 1, 1]
     assert Output(convert(raw).root).tasks[0] == "null"
 
 
-def test_two_boards_and_an_editor_lose_nothing(raw, out):
-    first, second = board_of(convert(aloha(raw)).root), board_of(out)
+def test_two_sessions_and_an_editor_lose_nothing(raw, out):
+    first, second = session_of(convert(aloha(raw)).root), session_of(out)
     keys = list(first.rows)
     undo = first.decide({keys[0]: {"decision": "drop", "reason": "Bad."}})
     with (raw / "review.yaml").open("a") as file:
@@ -214,6 +218,6 @@ def test_the_pieces_of_an_episode_have_rows_of_their_own_and_one_decision(raw, o
         return convert(convert(raw).root, tmp_path / "cut", {"episode_length": 3})
 
     aloha(raw, (6, 6))
-    assert len(board_of(cut().root).rows) == 4
+    assert len(session_of(cut().root).rows) == 4
     decide(tmp_path / "cut", "episode_0.hdf5", decision="drop")
     assert (len(pending(tmp_path / "cut")), cut().numbers()) == (2, list(range(1000, 1006)))

@@ -22,8 +22,10 @@ HOSTILE = '<img src=x onerror="document.title=1"> **a** &lt;'
 
 
 def shown_numbers(page):
-    addresses = page.locator("#cameras canvas").evaluate_all("all => all.map(one => one.toDataURL())")
-    pictures = (Image.open(io.BytesIO(base64.b64decode(one.partition(",")[2]))).convert("RGB") for one in addresses)
+    addresses = page.locator("#cameras canvas").evaluate_all("all => all.map(canvas => canvas.toDataURL())")
+    pictures = (
+        Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB") for address in addresses
+    )
     return [number_in(np.asarray(picture)) for picture in pictures]
 
 
@@ -57,7 +59,7 @@ def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
         expect(page.locator("#task")).to_have_text(HOSTILE)
         page.locator("#figure .js-line").first.wait_for(state="attached")
         # The first joint rises by one a frame, so its line's ends are the first and the last row.
-        line = page.locator("#figure .js-line").first.evaluate("one => one.getBoundingClientRect().toJSON()")
+        line = page.locator("#figure .js-line").first.evaluate("line => line.getBoundingClientRect().toJSON()")
         page.mouse.click(line["x"] + line["width"] * 29 / 44, line["y"] + 10)
         arrives_at(29)
         page.keyboard.press("ArrowRight")
@@ -85,7 +87,7 @@ def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
         expect(page.locator("#pending")).to_contain_text("2 decisions")
         page.keyboard.press("u")
         expect(page.locator("#pending")).to_contain_text("1 decision ")
-        assert [(one["source"], one["reason"]) for one in yaml.safe_load((raw / "review.yaml").read_text())] == [
+        assert [(entry["source"], entry["reason"]) for entry in yaml.safe_load((raw / "review.yaml").read_text())] == [
             ("episode_3.hdf5", HOSTILE)
         ]
         assert convert(raw, settings=settings).holds([(number, lengths[number]) for number in (0, 1, 2, 4)])
@@ -113,7 +115,7 @@ def test_a_bucket_with_depth_and_what_the_server_refuses(raw, tmp_path, bucket, 
             )
             # Far is red.
             frames = np.split(np.where(strip[..., :1] > 90, 255, 0), 2)
-            assert [number_in(one) for one in frames] == [1010 + offset, 1011 + offset]
+            assert [number_in(frame) for frame in frames] == [1010 + offset, 1011 + offset]
         row, version = server.rows()["episode_0.hdf5"], server.ask("episodes")["version"]
         order = {"changes": {row["id"]: {"decision": "drop"}}}
         for headers in ({"Host": "rebound.invalid"}, {"Origin": "http://other.invalid"}, {"Origin": "null"}):
@@ -145,8 +147,8 @@ def test_the_sensor_carries_a_drop_through_a_lab_and_dagster_links_to_the_episod
     aloha(lab.raw / "arm")
     add_aloha(lab.raw / "arm", 1, 7, action=np.full((7, 4), np.nan, np.float32))
     lab.configure(defaults={"fps": 30}, merges={"all": {"from": ["arm"], "cropped": True, "export": "v2.1"}})
-    found = shown(lab.catch_up()["arm"], "lerobot_dataset")
-    assert "/?dataset=lerobot%2Farm&source=episode_1.hdf5)" in found["findings"]
+    metadata = shown(lab.catch_up()["arm"], "lerobot_dataset")
+    assert "/?dataset=lerobot%2Farm&source=episode_1.hdf5)" in metadata["findings"]
     lab.catch_up()
     with reviewing(lab.folder) as server:
         assert server.ask("datasets") == ["lerobot/arm", "merged/all", "cropped/arm"]

@@ -65,7 +65,7 @@ def test_every_setting_has_one_sentence(schemas):
         "features: {a: {rotation: {from: euler_ZYX, to: ROT6D, at: 3}}}",
         "features: {a: {rotation: {from: euler, axes: xyz, to: rotvec}}}",
         "align: {method: nearest, max_age: {top: 0.5}, clocks: t, unit: ms, offsets: {top: -0.04}}",
-        *(f"stats: {{relative_actions: {one}}}" for one in (50, 0, "false", "{chunk_size: 4, absolute: hand}")),
+        *(f"stats: {{relative_actions: {value}}}" for value in (50, 0, "false", "{chunk_size: 4, absolute: hand}")),
         *(f"crop: {{resize_size: {size}}}" for size in ("null", "[8, 8]", "{top: [8, 8], wrist: null}")),
         "modality: {state: {arm: [0, 6]}}",
     ],
@@ -147,7 +147,7 @@ def test_init_points_to_a_schema_that_its_files_follow(schemas, tmp_path):
     uncommented = re.sub(r"(?m)^  # ", "  ", file.read_text())
     for text in (file.read_text(), uncommented, (PROJECT / "robodata.yaml").read_text()):
         assert not faults(schemas["robodata"], text)
-    assert [faults(schemas["dataset"], one.read_text()) for one in tmp_path.rglob("dataset.yaml")] == [[], [], []]
+    assert [faults(schemas["dataset"], path.read_text()) for path in tmp_path.rglob("dataset.yaml")] == [[], [], []]
 
 
 def test_a_labs_schema_is_renewed_only_if_its_settings_point_to_it(schemas, tmp_path):

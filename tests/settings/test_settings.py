@@ -104,8 +104,8 @@ def test_which_rate_wins(raw, tmp_path):
 
     def seen(text, *flags):
         (tmp_path / "robodata.yaml").write_text(f"raw: raw\n{text}")
-        (found,) = command("inspect", "raw/arm", "--json", *flags, cwd=tmp_path).objects
-        return found["fps"], any("50 fps" in warning for warning in found["warnings"])
+        (inspection,) = command("inspect", "raw/arm", "--json", *flags, cwd=tmp_path).objects
+        return inspection["fps"], any("50 fps" in warning for warning in inspection["warnings"])
 
     assert seen("defaults: {fps: 30, drop: [not_here]}") == (50, False)
     assert seen("datasets: {arm: {fps: 25}}") == (25, True)
@@ -125,8 +125,8 @@ def test_which_rate_wins(raw, tmp_path):
 )
 def test_files_as_people_type_them(raw, content):
     (aloha(raw) / "dataset.yaml").write_bytes(content)
-    found = inspect(raw, workers=0)
-    assert (found.fps, found.episodes[0].task) == (29.97, "no")
+    inspection = inspect(raw, workers=0)
+    assert (inspection.fps, inspection.episodes[0].task) == (29.97, "no")
 
 
 @pytest.mark.parametrize(

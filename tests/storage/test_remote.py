@@ -51,7 +51,7 @@ def test_a_changed_file_of_equal_size_is_seen_by_what_the_server_tells_or_by_its
     url, info = f"memory://{uuid.uuid4().hex}/a.h5", MemoryFileSystem.info
     for episode, keys in enumerate(told):
         fsspec.filesystem("memory").pipe(url, add_aloha(raw, episode).read_bytes())
-        monkeypatch.setattr(MemoryFileSystem, "info", lambda *given, keys=keys: info(*given) | {"created": None} | keys)
+        monkeypatch.setattr(MemoryFileSystem, "info", lambda *args, keys=keys: info(*args) | {"created": None} | keys)
         assert convert(url, out).holds([(episode, 6)])
 
 
@@ -66,10 +66,10 @@ def test_a_server_that_wants_tags_without_quotes(bucket, raw, monkeypatch):
 
     call = s3fs.S3FileSystem.call_s3
 
-    def like_ceph(self, method, **given):
-        if '"' in given.get("IfMatch", ""):
+    def like_ceph(self, method, **options):
+        if '"' in options.get("IfMatch", ""):
             raise refusal("PreconditionFailed")
-        return call(self, method, **given)
+        return call(self, method, **options)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", like_ceph)
     for episode in range(2):

@@ -16,7 +16,7 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
-from robodata_pipelines.engine import assembly
+from robodata_pipelines.engine import commit
 from robodata_pipelines.storage import bucket_store, remote
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.ranged_file import RangedFile
@@ -96,8 +96,8 @@ def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
     assert [path[-12:-4] for path in content if path.endswith(".mp4")] == ["file-003"] * 2 * place.is_bucket
     output = place.pulled()
     assert output.holds([*THREE, (3, 6)])
-    # One data file and two videos; the card, three files of meta/, and the episode lists that changed.
-    assert (first.fetched_files, output.result.fetched_files) == (18, 8 if place.is_bucket else 11)
+    # One data file and two videos; the card, three files of meta/, the index, and the episode lists that changed.
+    assert (first.fetched_files, output.result.fetched_files) == (21, 9 if place.is_bucket else 12)
     assert place.pulled().result.status == place.convert(SMALL_FILES).status == "skipped"
 
 
@@ -195,19 +195,18 @@ def test_two_builders_cannot_both_win(in_bucket, raw, tmp_path, monkeypatch):
     """Another machine has another lock file, so its build runs in the middle of this one."""
     in_bucket.upload(aloha(raw))
     in_bucket.convert()
-    seal = assembly.seal
+    write_root = commit.write_root
 
-    def seal_and_be_overtaken(*arguments):
-        manifest = seal(*arguments)
+    def write_and_be_overtaken(*arguments):
+        write_root(*arguments)
         (tmp_path / "machine").mkdir()
         monkeypatch.setenv("TMPDIR", str(tmp_path / "machine"))
         assert (
             command("convert", in_bucket.raw, in_bucket.out, "--fps", 30, "--task", "theirs", fresh=True).returncode
             == 0
         )
-        return manifest
 
-    monkeypatch.setattr(assembly, "seal", seal_and_be_overtaken)
+    monkeypatch.setattr(commit, "write_root", write_and_be_overtaken)
     with pytest.raises(RobodataError, match="Another build published"):
         in_bucket.convert(task="ours")
     output = in_bucket.pulled()

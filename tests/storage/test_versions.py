@@ -81,7 +81,7 @@ def test_versions_that_differ_only_in_statistics_can_each_be_pulled(raw, out, tm
         pulled(listed[-1][:-1])
 
 
-def test_a_file_servers_litter_is_ignored(raw, out):
+def test_a_file_servers_stray_files_are_ignored(raw, out):
     for episode in range(3):
         add_aloha(raw, episode)
         assert len(convert(raw, settings={"keep_versions": 2}).lengths) == episode + 1

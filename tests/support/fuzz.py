@@ -22,7 +22,7 @@ import zarr
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
-from robodata_pipelines.engine import loop
+from robodata_pipelines.engine import build
 from robodata_pipelines.workers.local import LocalWorkers
 from tests.support.layouts import as_flat, as_groups
 from tests.support.recordings import add_aloha, aloha_arrays, buffer, encoded, ids, paint, vectors, write_hdf5
@@ -89,7 +89,7 @@ def main(first, count, folder):
     resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))
     os.environ["ROBODATA_READ_SECONDS"] = "5"
     workers, endings = KeptWorkers(1), Counter()
-    loop.open_workers = lambda *_: workers
+    build.open_workers = lambda *_: workers
     for number, writer in enumerate(WRITERS):
         (folder / str(number)).mkdir()
         writer(folder / str(number))

@@ -17,7 +17,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import robodata_pipelines as robodata
-from robodata_pipelines.cli import commands, shared
+from robodata_pipelines.cli import app, lab_defaults
 from tests.support.recordings import TOP, ids, number_in
 
 ROBODATA = str(Path(sys.executable).with_name("robodata"))
@@ -130,9 +130,9 @@ def command(*arguments, cwd=None, fresh=False):
         done = subprocess.run([ROBODATA, *words], capture_output=True, text=True, cwd=cwd)
         assert "Traceback" not in done.stderr, done.stderr
     else:
-        shared.around.cache_clear()
+        lab_defaults.load_lab.cache_clear()
         with contextlib.chdir(cwd or "."):
-            run = CliRunner().invoke(commands.app, words, catch_exceptions=False)
+            run = CliRunner().invoke(app, words, catch_exceptions=False)
         done = subprocess.CompletedProcess(words, run.exit_code, run.stdout, run.stderr)
     done.objects = [json.loads(line) for line in done.stdout.splitlines()] if "--json" in arguments else []
     return done

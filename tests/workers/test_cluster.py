@@ -129,7 +129,7 @@ def test_dagster_on_postgres_the_bucket_the_cluster_and_lerobot_together(
     history.append(subprocess.check_output([find_postgres() / "pg_dump", postgres.url.replace("+psycopg2", "")]))
     assert b"ASSET_MATERIALIZATION" in history[-1]
     assert history
-    assert not any(b"dummy-secret" in one for one in history)
+    assert not any(b"dummy-secret" in message for message in history)
 
 
 def test_a_merge_on_the_cluster(clusters, raw, out, tmp_path):

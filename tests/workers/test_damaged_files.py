@@ -21,7 +21,7 @@ def trap(event, arguments):
     name = os.path.basename(arguments[0]) if event == "open" and isinstance(arguments[0], str | os.PathLike) else ""
     if name == "hangs.hdf5":
         ctypes.PyDLL(None).sleep(1000)
-    if name == "crashes.hdf5" or (name == "later.hdf5" and any("/pieces.py" in one for one in callers())):
+    if name == "crashes.hdf5" or (name == "later.hdf5" and any("/pieces.py" in caller for caller in callers())):
         ctypes.string_at(0)
 
 def callers():
@@ -46,7 +46,9 @@ def trapped(raw, tmp_path, monkeypatch):
 
 
 def reasons_in(done):
-    return {one["source"]: re.search("crashed|took over", one["reason"])[0] for one in done.objects[0]["rejected"]}
+    return {
+        entry["source"]: re.search("crashed|took over", entry["reason"])[0] for entry in done.objects[0]["rejected"]
+    }
 
 
 def test_convert(trapped, out):

@@ -27,9 +27,9 @@ class Numbered(SourceTask):
 def test_a_crash_and_a_hang_among_quick_tasks(monkeypatch):
     monkeypatch.setenv("ROBODATA_READ_SECONDS", "2")
     with LocalWorkers(2, [__name__]) as workers:
-        found = workers.map([Numbered(number) for number in range(400)])
-    assert ("took over 2 s" in found.pop(260).reason, "crashed" in found.pop(70).reason) == (True, True)
-    assert found == [number for number in range(400) if number not in (70, 260)]
+        results = workers.map([Numbered(number) for number in range(400)])
+    assert ("took over 2 s" in results.pop(260).reason, "crashed" in results.pop(70).reason) == (True, True)
+    assert results == [number for number in range(400) if number not in (70, 260)]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,6 @@ class SlowLater(Numbered):
 
 def test_slow_tasks_in_a_batch_of_quick_ones_are_shared():
     with LocalWorkers(2, [__name__]) as workers:
-        found = workers.map([SlowLater(number) for number in range(600)])
-    assert [number for number, _ in found] == list(range(600))
-    assert len({worker for _, worker in found[70:80]}) == 2
+        results = workers.map([SlowLater(number) for number in range(600)])
+    assert [number for number, _ in results] == list(range(600))
+    assert len({worker for _, worker in results[70:80]}) == 2

@@ -50,8 +50,10 @@ def test_large_episodes_are_divided_among_workers_but_count_and_fail_whole(raw):
         add_aloha(raw, episode, 40, **{"observations/images/wrist": wrist})
     reports = []
     output = convert(raw, settings={"cameras": {"wrist": {"pixel_range": 1}}}, workers=2, progress=reports.append)
-    assert [(one.done, one.total) for one in reports if one.stage == "Encoding episodes"] == [(n, 3) for n in range(4)]
-    assert [(one.source, "row 17" in one.reason) for one in output.result.rejected] == [("episode_1.hdf5", True)]
+    assert [(report.done, report.total) for report in reports if report.stage == "Encoding episodes"] == [
+        (n, 3) for n in range(4)
+    ]
+    assert [(bad.source, "row 17" in bad.reason) for bad in output.result.rejected] == [("episode_1.hdf5", True)]
     assert output.holds([(0, 40), (2, 40)])
 
 

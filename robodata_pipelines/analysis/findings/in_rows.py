@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import Info
-from robodata_pipelines.manifest.traits import PROFILE, Anomaly
+from robodata_pipelines.manifest.records import PROFILE, Anomaly
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.idleness import motion
 
@@ -43,7 +43,11 @@ class Numbers:
     def signals(self) -> dict[str, Array]:
         """The action and the state, if they are long enough to judge."""
         found = ((name, self.features.get(name)) for name in (ACTION, STATE))
-        return {name: one.astype(np.float64) for name, one in found if one is not None and len(one) >= _FEWEST_ROWS}
+        return {
+            name: values.astype(np.float64)
+            for name, values in found
+            if values is not None and len(values) >= _FEWEST_ROWS
+        }
 
     def is_arm(self, name: str, joint: int) -> bool:
         """Whether a joint moves gradually. A gripper snaps, and rests at its ends."""
@@ -71,7 +75,9 @@ def zero_tails(rows: Numbers) -> Iterator[Anomaly]:
 
 
 def time_gaps(rows: Numbers) -> Iterator[Anomaly]:
-    for name, times in ((name, one) for name, one in rows.features.items() if one.shape[1] == 1 and CLOCK.search(name)):
+    for name, times in (
+        (name, values) for name, values in rows.features.items() if values.shape[1] == 1 and CLOCK.search(name)
+    ):
         steps = np.diff(times.ravel()).astype(np.float64)
         usual = float(np.median(steps[steps > 0])) if len(steps) > 2 and (steps > 0).any() else 0
         for row in np.flatnonzero((steps > 1.75 * usual) | (steps <= 0))[: usual > 0].tolist():
@@ -83,14 +89,16 @@ def idle_starts(rows: Numbers) -> Iterator[Anomaly]:
     signals, early = list(rows.signals.values()), round(_IDLE_SECONDS * rows.rate)
     if not signals or not 2 < early < len(signals[0]):
         return
-    # A quick look spares most episodes the thorough one. Noise has no trend, so the two halves of it are alike.
+    # A quick look spares most episodes the thorough values. Noise has no trend, so the two halves of it are alike.
     for signal in signals:
         trend = np.abs(signal[1 : early // 2 + 1].mean(axis=0) - signal[early // 2 + 1 : early + 1].mean(axis=0))
         if trend.max() > 0.1 * np.ptp(signal[1:], axis=0).max() > 0:
             return
     if (moves := motion(signals, rows.rate)) and moves[0] >= early:
         yield Anomaly("idle_start", "", f"{moves[0] / rows.rate:.1f} s", moves[0])
-    elif not moves and not any((np.ptp(one, axis=0) > 0.01 * np.abs(one).max(axis=0)).any() for one in signals):
+    elif not moves and not any(
+        (np.ptp(values, axis=0) > 0.01 * np.abs(values).max(axis=0)).any() for values in signals
+    ):
         yield Anomaly("never_moves", "")
 
 
@@ -119,8 +127,8 @@ def _is_negated(pair: Array, joint: int) -> bool:
         for at in range(max(0, joint - size + 1), joint + 1)
     )
     return any(
-        np.linalg.norm(one.sum(axis=0)) < 0.1 * norm and abs(np.linalg.norm(one[0]) / norm - 1) < 0.05
-        for one, norm in parts
+        np.linalg.norm(values.sum(axis=0)) < 0.1 * norm and abs(np.linalg.norm(values[0]) / norm - 1) < 0.05
+        for values, norm in parts
     )
 
 

@@ -1,22 +1,59 @@
-"""The file formats that hold recordings. Each is a `Container`, and has a line in the table below."""
+"""The formats that hold recordings. Each is a subclass of `Container`, and has a line in `FORMATS`."""
 
-from robodata_pipelines.recordings.formats.bags.container import BagContainer
+from collections.abc import Collection
+from pkgutil import resolve_name
+
 from robodata_pipelines.recordings.formats.container import Container
-from robodata_pipelines.recordings.formats.hdf5 import Hdf5Container
-from robodata_pipelines.recordings.formats.zarr_arrays import ZarrContainer
+from robodata_pipelines.storage.location import Location
 
-CONTAINERS: dict[str, type[Container]] = {
-    **dict.fromkeys((".hdf5", ".h5", ".hdf", ".he5"), Hdf5Container),
-    **dict.fromkeys((".zarr.zip", ".zarr", ".zip"), ZarrContainer),
-    **dict.fromkeys((".mcap", ".bag", ".bag.active", ".db3"), BagContainer),
-}
-"""By the ending of a recording's name. The first that fits counts."""
+Format = type[Container]
+
+FORMATS: list[Format] = [
+    resolve_name(f"{__name__}.hdf5:Hdf5Container"),
+    resolve_name(f"{__name__}.zarr_arrays:ZarrContainer"),
+    resolve_name(f"{__name__}.zarr_arrays:ZipContainer"),
+    resolve_name(f"{__name__}.bags.container:BagContainer"),
+]
+"""The first that fits a file or folder counts. A linked file that fits none is opened as the first."""
+KNOWN = ", ".join(format.known_as or ", ".join(format.file_endings + format.folder_endings) for format in FORMATS)
+_ENDINGS = tuple(suffix for format in FORMATS for suffix in format.file_endings + format.folder_endings)
 
 
 def ending(name: str) -> str:
     """Empty if the name is not that of a recording."""
-    return next(filter(name.lower().endswith, CONTAINERS), "")
+    return next(filter(name.lower().endswith, _ENDINGS), "")
 
 
 def stem(name: str) -> str:
     return name[: len(name) - len(ending(name))]
+
+
+def of_file(name: str) -> Format | None:
+    name = name.lower()
+    for format in FORMATS:
+        if name.endswith(format.file_endings):
+            return format
+    return None
+
+
+def of_folder(name: str, children: Collection[str]) -> Format | None:
+    """None if the folder is not one recording, though it may hold some."""
+    for format in FORMATS:
+        if format.detect_folder(name, children):
+            return format
+    named = _by_folder_ending(name)
+    return named if named and not any(map(ending, children)) else None
+
+
+def detect(location: Location) -> Format | None:
+    """The format of one file or folder. Unlike a listing, it reads the first bytes of a file with an unknown ending."""
+    if (entry := location.entry()) and entry.is_dir:
+        return of_folder(location.name, location.children())
+    if named := of_file(location.name) or _by_folder_ending(location.name):
+        return named
+    head = location.read_bytes(0, 16)
+    return next((format for format in FORMATS if format.magic and head.startswith(format.magic)), None)
+
+
+def _by_folder_ending(name: str) -> Format | None:
+    return next((format for format in FORMATS if name.lower().endswith(format.folder_endings)), None)

@@ -3,18 +3,21 @@
 import errno
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import TopicRole
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.settings.files import SCHEMA_FILES
+from robodata_pipelines.storage.location import Entry, Location, is_hidden
 
+MAX_FOLDER_DEPTH = 32
 MAX_NESTING = 32
 MAX_OBJECTS = 2_000_000
 MAX_KEYS = 2_000
@@ -50,7 +53,7 @@ class Stored:
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize if self.chunks else 0
 
-    def check_limits(self) -> None:
+    def checked(self) -> Self:
         for what, size, limit in (
             ("rows", self.rows, MAX_ROWS),
             ("bytes in a row", self.row_bytes if self.dtype.kind != "O" else 0, MAX_ROW_BYTES),
@@ -61,6 +64,7 @@ class Stored:
                     f"'{self.path}' of shape {self.shape} has {size:,} {what}, beyond the limit of {limit:,}. "
                     "If the file is not damaged, store it in smaller arrays or chunks"
                 )
+        return self
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class Times:
 
     logged: Array
     stamped: Array
-    heard: dict[str, "Times"]
+    by_joint: dict[str, "Times"]
     """Where messages hold only some joints: for each joint, the times of those that bring the values in the rows."""
 
 
@@ -139,16 +143,55 @@ def reading(what: str, blame: type[BadEpisodeError] = BadEpisodeError) -> Iterat
         raise blame(f"{what} cannot be read ({cause or type(error).__name__}). Copy or record it again") from None
 
 
+class FolderState(NamedTuple):
+    """What file statistics say of a recording that is a folder."""
+
+    signature: str
+    modified: float
+    size: int
+
+
 class Container(ABC):
-    """One open recording in some file format. `open_other` opens another in the folder, for links between files."""
+    """A format, and as an instance one open recording. `open_other` opens another file, for links between files."""
 
+    name: ClassVar[str]
+    file_endings: ClassVar[tuple[str, ...]] = ()
+    folder_endings: ClassVar[tuple[str, ...]] = ()
+    """In lower case, the longest first where one ends in another."""
+    known_as = ""
+    """What a message lists it as, if not by all its endings."""
+    magic = b""
+    """The first bytes of a file, by which it is known under any ending."""
+    has_chunk_files = False
+    """Whether it is a folder whose signature and size leave out its chunks."""
+    has_row_signatures = False
+    """Whether `span_state` tells which rows have changed."""
+    is_usually_buffer = False
+    may_have_episode_videos = False
+    """Whether a recorder may be writing `videos/<episode>/<camera>.mp4` beside it."""
+    is_one_episode = False
     is_timed = False
-    """Whether every row comes with its time, as in a bag."""
+    """Whether its arrays are topics, in which every row comes with its time."""
+    is_sequential = False
+    """Whether reaching a row may mean reading the whole recording."""
 
-    def __init__(self, folder: Location, name: str, open_other: Callable[[str], "Container"]) -> None:
-        self.folder, self.name, self.location, self.open_other = folder, name, folder / name, open_other
+    def __init__(self, folder: Location, file: str, open_other: Callable[[str], "Container"]) -> None:
+        self.folder, self.file, self.location, self.open_other = folder, file, folder / file, open_other
         self._held: dict[str, tuple[str, int, Array]] = {}
         self._open_file()
+
+    @staticmethod
+    def detect_folder(name: str, children: Collection[str]) -> bool:
+        """Whether a folder with these names in it is one recording."""
+        return False
+
+    @staticmethod
+    def folder_state(location: Location, children: dict[str, Entry]) -> FolderState:
+        """By default from the files directly inside. Its signature must change whenever the content may have."""
+        files = {name: entry for name, entry in children.items() if not entry.is_dir and not is_ignored(name)}
+        signature = fingerprint({name: entry.signature for name, entry in files.items()})
+        modified = max((entry.modified for entry in files.values()), default=0)
+        return FolderState(signature, modified, sum(entry.size for entry in files.values()))
 
     @abstractmethod
     def _open_file(self) -> None: ...
@@ -199,13 +242,18 @@ class Container(ABC):
 
     def content(self, path: str) -> bytes:
         """Of an array that holds one file."""
-        found = self.whole(self._stored(path))
-        return bytes(found.flat[0]) if found.dtype.kind == "O" else found.tobytes()
+        values = self.whole(self._stored(path))
+        return bytes(values.flat[0]) if values.dtype.kind == "O" else values.tobytes()
 
     def whole(self, stored: Stored) -> Array:
         """For small arrays."""
         with reading(f"'{stored.path}'"):
             return self._slice(stored.path, 0, stored.rows)
+
+
+def is_ignored(name: str) -> bool:
+    """An editor's schema is JSON, but says nothing about the recordings."""
+    return is_hidden(name) or name in SCHEMA_FILES.values()
 
 
 def _block_around(stored: Stored, start: int, stop: int) -> tuple[int, int]:

@@ -36,6 +36,8 @@ class _DeadEndError(Exception):
 class Hdf5Container(Container):
     """One HDF5 file. It follows links itself, so that none leads outside the dataset's folder."""
 
+    name, file_endings, known_as, magic = "hdf5", (".hdf5", ".h5", ".hdf", ".he5"), ".hdf5, .h5", b"\x89HDF"
+
     def _open_file(self) -> None:
         self._datasets: dict[str, tuple[Any, Stored]] = {}
         with reading("the file"):
@@ -43,29 +45,26 @@ class Hdf5Container(Container):
             try:
                 # HDF5 heeds this flag of the superblock only when it opens the file itself.
                 if _SWMR_WRITER.match(self._bytes.read(12)):
-                    raise HeldOpenError(
-                        "a recorder has it open in SWMR mode. If that recorder crashed, run `h5clear -s` on the file"
-                    )
-                self._file = h5py.File(self._bytes, "r", rdcc_nbytes=0)
+                    remedy = "If that recorder crashed, run `h5clear -s` on the file"
+                    raise HeldOpenError(f"a recorder has it open in SWMR mode. {remedy}")
+                self._h5 = h5py.File(self._bytes, "r", rdcc_nbytes=0)
             except BaseException:
                 self._bytes.close()
                 raise
 
     def close(self) -> None:
-        self._file.close()
+        self._h5.close()
         self._bytes.close()
 
     def tree(self) -> Tree:
         tree = Tree()
         with reading("the file's structure"):
-            self._walk(tree, self._file["/"], "", "", (), {})
+            self._walk(tree, self._h5["/"], "", "", [], {})
         return tree
 
-    def _walk(
-        self, tree: Tree, group: Any, real: str, path: str, above: tuple[Any, ...], visits: dict[Any, int]
-    ) -> None:
+    def _walk(self, tree: Tree, group: Any, real: str, path: str, above: list[Any], visits: dict[Any, int]) -> None:
         """`real` is the group's path in this file, and `path` the one by which links led to it."""
-        identity = (self.name, hash(group.id))
+        identity = (self.file, hash(group.id))
         if identity in above:
             tree.skipped[path] = "a link back to a group that holds it"
             return
@@ -82,9 +81,9 @@ class Hdf5Container(Container):
             except _DeadEndError as reason:
                 tree.skipped[child_path] = str(reason)
                 continue
-            child = owner._file[child_real or "/"]
+            child = owner._h5[child_real or "/"]
             if isinstance(child, h5py.Group):
-                owner._walk(tree, child, child_real, child_path, (*above, identity), visits)
+                owner._walk(tree, child, child_real, child_path, [*above, identity], visits)
             elif isinstance(child, h5py.Dataset):
                 if child.is_virtual or child.external:
                     tree.skipped[child_path] = "its rows are in other files (virtual or external storage). Copy them in"
@@ -101,7 +100,7 @@ class Hdf5Container(Container):
             raise _DeadEndError("a link that leads nowhere")
         owner, target = self, posixpath.join(real, link.path)
         if isinstance(link, h5py.ExternalLink):
-            file = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), link.filename))
+            file = posixpath.normpath(posixpath.join(posixpath.dirname(self.file), link.filename))
             if file.startswith("/") and isinstance(self.folder, LocalLocation):
                 file = os.path.relpath(os.path.realpath(file), self.folder.resolved())
             if file.startswith(("/", "..")) or not self.folder.contains(self.folder / file):
@@ -115,7 +114,7 @@ class Hdf5Container(Container):
             owner, target = other, link.path
         real = ""
         for part in filter(lambda part: part not in ("", "."), target.split("/")):
-            owner, real = owner._follow(owner._file[real or "/"], real, part, hops + 1)
+            owner, real = owner._follow(owner._h5[real or "/"], real, part, hops + 1)
         return owner, real
 
     def _describe(self, dataset: Any, path: str) -> Stored:
@@ -125,20 +124,17 @@ class Hdf5Container(Container):
             unwritten = dataset.id.get_num_chunks() < needed
         else:
             unwritten = bool(shape and math.prod(shape)) and not dataset.id.get_storage_size()
-        stored = Stored(self.name, path, shape, dataset.dtype, chunks, unwritten)
-        stored.check_limits()
-        return stored
+        return Stored(self.file, path, shape, dataset.dtype, chunks, unwritten).checked()
 
     def _open(self, path: str) -> tuple[Any, Stored]:
         if path not in self._datasets:
             if len(self._datasets) > 256:
                 self._datasets.clear()
-            dataset = self._file[path]
+            dataset = self._h5[path]
             layout = dataset.id.get_create_plist()
             if any(layout.get_filter(index)[0] not in _BUILT_IN_FILTERS for index in range(layout.get_nfilters())):
                 hdf5plugin.get_filters()  # Importing it registers Blosc, zstd, LZ4 and others.
-            stored = Stored(self.name, path, dataset.shape or (), dataset.dtype, dataset.chunks)
-            stored.check_limits()
+            stored = Stored(self.file, path, dataset.shape or (), dataset.dtype, dataset.chunks).checked()
             self._datasets[path] = dataset, stored
         return self._datasets[path]
 

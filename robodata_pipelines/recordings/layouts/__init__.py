@@ -1,4 +1,4 @@
-"""The ways in which a recording holds episodes. Each module has a `split` that returns None if it does not apply."""
+"""The ways in which a recording holds episodes. A layout is a `split` that returns None if it does not apply."""
 
 import posixpath
 from collections.abc import Sequence
@@ -7,39 +7,46 @@ from dataclasses import replace
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.formats.container import Tree
-from robodata_pipelines.recordings.layouts import episode_groups, flat, numbered, one_bag, replay_buffer, whole_file
-from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
+from robodata_pipelines.recordings.layouts import episode_groups, flat, numbered, replay_buffer
+from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split, below, main_group
 from robodata_pipelines.recordings.model import Omission
 
 LAYOUTS = (replay_buffer.split, episode_groups.split, numbered.split, flat.split)
+_OUTSIDE = Omission("it lies outside the episodes")
 
 
-def split(recording: Opened) -> Split:
+def split(recording: OpenRecording) -> Split:
     """Every array that the layout does not give to an episode is accounted for as left out."""
-    if bag := one_bag.split(recording):
-        return bag
+    if recording.format.is_one_episode:
+        return Split(f"one {recording.format.name} an episode", [Cut("", "", recording.tree.arrays)])
     roots = recording.tree.roots or replay_buffer.roots_of(recording.tree)
-    found = _split_each(recording, roots) if len(roots) > 1 else _split_one(recording)
-    used = {
-        id(array) for arrays in {id(cut.arrays): cut.arrays for cut in found.cuts}.values() for array in arrays.values()
-    }
-    unused = {
-        path: Omission("it lies outside the episodes")
-        for path, array in recording.tree.arrays.items()
-        if id(array) not in used and posixpath.basename(path) != "episode_ends"
-    }
-    return replace(found, left_out=unused | found.left_out)
+    whole = _split_each(recording, roots) if len(roots) > 1 else _split_one(recording)
+    distinct = {id(cut.arrays): cut.arrays for cut in whole.cuts}
+    used = {id(array) for arrays in distinct.values() for array in arrays.values()}
+    unused = [path for path, array in recording.tree.arrays.items() if id(array) not in used]
+    outside = {path: _OUTSIDE for path in unused if posixpath.basename(path) != "episode_ends"}
+    return replace(whole, left_out=outside | whole.left_out)
 
 
-def _split_one(recording: Opened) -> Split:
+def _split_one(recording: OpenRecording) -> Split:
     candidates = (layout(recording) for layout in (LAYOUTS[:1] if recording.is_one_episode else LAYOUTS))
-    found = next(filter(None, candidates), None) or whole_file.split(recording)
-    if len(found.cuts) == 1 and not found.cuts[0].span and not recording.is_one_episode:
-        replay_buffer.refuse_without_ends(recording, found.cuts[0].group)
-    return found
+    whole = next(filter(None, candidates), None) or _whole_file(recording)
+    if len(whole.cuts) == 1 and not whole.cuts[0].span and not recording.is_one_episode:
+        replay_buffer.refuse_without_ends(recording, whole.cuts[0].group)
+    return whole
 
 
-def _split_each(recording: Opened, roots: Sequence[str]) -> Split:
+def _whole_file(recording: OpenRecording) -> Split:
+    """ALOHA and its relatives, RoboTwin, RoboMIND, and anything that no other layout claims."""
+    group = main_group(recording.tree, recording.has_own_clocks)
+    arrays = below(group, recording.tree.arrays)
+    if not any(array.rows for array in arrays.values()):
+        reasons = "".join(f"; '{path}': {reason}" for path, reason in list(recording.tree.skipped.items())[:3])
+        raise BadEpisodeError(f"it holds no arrays with rows{reasons}. Record it again, or remove it")
+    return Split("one file an episode", [Cut("", group, arrays)])
+
+
+def _split_each(recording: OpenRecording, roots: Sequence[str]) -> Split:
     """For a file that holds several recordings."""
     tree, splits = recording.tree, {}
     for root in sorted(roots, key=natural):
@@ -48,13 +55,11 @@ def _split_each(recording: Opened, roots: Sequence[str]) -> Split:
             splits[root] = _split_one(replace(recording, tree=inner, name=root))
         except BadEpisodeError as error:
             splits[root] = Split("", [Cut("", "", inner.arrays, problem=str(error))])
-    return Split(
-        "; ".join(dict.fromkeys(one.layout for one in splits.values() if one.layout)),
-        [
-            replace(cut, label=f"{root}/{cut.label}".rstrip("/"), group=f"{root}/{cut.group}".rstrip("/"), root=root)
-            for root, one in splits.items()
-            for cut in one.cuts
-        ],
-        {f"{root}/{path}": why for root, one in splits.items() for path, why in one.left_out.items()},
-        [text for one in splits.values() for text in one.notices],
-    )
+    joined = Split("; ".join(dict.fromkeys(part.layout for part in splits.values() if part.layout)), [])
+    for root, part in splits.items():
+        for cut in part.cuts:
+            label, group = f"{root}/{cut.label}".rstrip("/"), f"{root}/{cut.group}".rstrip("/")
+            joined.cuts.append(replace(cut, label=label, group=group, root=root))
+        joined.left_out.update({f"{root}/{path}": why for path, why in part.left_out.items()})
+        joined.notices.extend(part.notices)
+    return joined

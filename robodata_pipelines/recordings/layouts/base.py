@@ -1,16 +1,19 @@
 """What a layout is given, and what it answers."""
 
+import posixpath
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.formats import Format
 from robodata_pipelines.recordings.formats.container import Stored, Tree
 from robodata_pipelines.recordings.model import Omission
 from robodata_pipelines.settings.options import DatasetSettings
 
-Value = TypeVar("Value")
+Arrays = dict[str, Stored]
+Item = TypeVar("Item")
 BY_NAMES = ("names",)
 """The `split_on` that takes like groups, or arrays with a number in their names, as episodes."""
 ONE_EPISODE = "one_episode"
@@ -18,22 +21,20 @@ ONE_EPISODE = "one_episode"
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenRecording:
     """A recording that is to be cut into episodes."""
 
     tree: Tree
     read: Callable[[Stored], Array]
     settings: DatasetSettings
-    name: str = ""
-    is_zarr: bool = False
-    is_bag: bool = False
+    name: str
+    format: Format
 
     @property
     def has_own_clocks(self) -> bool:
         """Whether its arrays may run at several rates, so that a shorter one is as much a part of the episode."""
-        lengths = {
-            one.rows for path, one in self.tree.arrays.items() if roles.clock_owner(path) is not None and one.rows > 1
-        }
+        clocks = (array for path, array in self.tree.arrays.items() if roles.clock_owner(path) is not None)
+        lengths = {clock.rows for clock in clocks if clock.rows > 1}
         return len(lengths) > 1 if self.settings.align is None else bool(self.settings.align)
 
     @property
@@ -73,7 +74,20 @@ class Split:
     """Whether `videos/<episode>/<camera>.mp4` beside the recording belongs to it."""
 
 
-def below(group: str, items: Mapping[str, Value]) -> dict[str, Value]:
+def below(group: str, items: Mapping[str, Item]) -> dict[str, Item]:
     """The items inside a group, by their paths from it."""
     prefix = f"{group}/" if group else ""
     return {path[len(prefix) :]: item for path, item in items.items() if path.startswith(prefix)}
+
+
+def main_group(tree: Tree, has_own_clocks: bool = False) -> str:
+    """The group that holds all arrays, unless its name says what they are, as `observations` does."""
+    longest = max((array.rows for array in tree.arrays.values()), default=0)
+    leaves = {path: array.rows for path, array in tree.arrays.items() if roles.is_core(posixpath.basename(path))}
+    # A calibration or a table of limits beside the group does not count.
+    least = 2 if has_own_clocks else max(2, min(leaves.values(), default=longest) * 0.8)
+    folders = [posixpath.dirname(path) for path, array in tree.arrays.items() if array.rows >= least]
+    folders = [folder for folder in folders if not roles.METADATA_GROUP.fullmatch(folder)]
+    parts = posixpath.commonpath(folders).split("/") if folders else []
+    telling = [index for index, part in enumerate(parts) if roles.is_telling(part)]
+    return "/".join(parts[: telling[0]] if telling else parts)

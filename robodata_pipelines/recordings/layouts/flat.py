@@ -9,9 +9,7 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.formats.container import Stored
-from robodata_pipelines.recordings.layouts.base import Cut, Opened, Split, below
-from robodata_pipelines.recordings.layouts.whole_file import main_group
+from robodata_pipelines.recordings.layouts.base import Arrays, Cut, OpenRecording, Split, below, main_group
 from robodata_pipelines.recordings.model import Omission
 
 _INDEX = re.compile(r"(episode|ep|traj|trajectory|demo)(s|_?(index|indices|idx|idxs|id|ids|num|number))?", re.I)
@@ -21,12 +19,12 @@ _STEP = re.compile(r"(time_?)?steps?|(frame|step)(_?(index|idx|id))?", re.IGNORE
 _NOT_PER_STEP = Omission("it has no row for each step")
 
 
-def split(recording: Opened) -> Split | None:
+def split(recording: OpenRecording) -> Split | None:
     group = main_group(recording.tree)
     return split_arrays(recording, group, below(group, recording.tree.arrays))
 
 
-def split_arrays(recording: Opened, group: str, stored: dict[str, Stored]) -> Split | None:
+def split_arrays(recording: OpenRecording, group: str, stored: Arrays) -> Split | None:
     settings = recording.settings
     arrays = {key: array for key, array in stored.items() if array.rows}
     if not arrays:
@@ -64,26 +62,21 @@ def split_arrays(recording: Opened, group: str, stored: dict[str, Stored]) -> Sp
     return Split(f"flat arrays, split {how}", cuts, left_out, notices)
 
 
-def _is_blank(recording: Opened, arrays: dict[str, Stored], start: int) -> bool:
-    signals = [
-        one for key, one in arrays.items() if roles.is_core(key) and not roles.outcome(key) and one.row_bytes < 4096
-    ]
-    return len(signals) > 1 and not any(recording.read(one)[start:].any() for one in signals)
+def _is_blank(recording: OpenRecording, arrays: Arrays, start: int) -> bool:
+    keys = (key for key in arrays if roles.is_core(key) and not roles.outcome(key))
+    signals = [arrays[key] for key in keys if arrays[key].row_bytes < 4096]
+    return len(signals) > 1 and not any(recording.read(array)[start:].any() for array in signals)
 
 
-def _marked_ends(recording: Opened, arrays: dict[str, Stored], total: int, notices: list[str]) -> tuple[set[int], str]:
-    columns = {
-        key: array
-        for key, array in arrays.items()
-        if array.rows == total and array.dtype.kind in "biuf" and array.row_bytes == array.dtype.itemsize
-    }
+def _marked_ends(recording: OpenRecording, arrays: Arrays, total: int, notices: list[str]) -> tuple[set[int], str]:
+    numeric = {key: array for key, array in arrays.items() if array.rows == total and array.dtype.kind in "biuf"}
+    columns = {key: array for key, array in numeric.items() if array.row_bytes == array.dtype.itemsize}
     if chosen := recording.split_columns:
         if unknown := [key for key in chosen if key not in columns]:
-            raise BadEpisodeError(
-                f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], columns)}"
-            )
+            hint = suggest(unknown[0], columns)
+            raise BadEpisodeError(f"`split_on` names '{unknown[0]}', which is no column. {hint}")
         values = {key: recording.read(columns[key]).ravel() for key in chosen}
-        ends = [chosen_ends(key, one) for key, one in values.items()]
+        ends = [chosen_ends(key, column) for key, column in values.items()]
         return set().union(*ends), f"on {', '.join(chosen)}"
     for key in columns:
         if _INDEX.fullmatch(posixpath.basename(key)):

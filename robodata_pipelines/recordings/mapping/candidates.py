@@ -9,18 +9,14 @@ from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.lengths import Aligned, align, not_per_step
 from robodata_pipelines.recordings.mapping.columns import Column
-from robodata_pipelines.recordings.mapping.mapper import Mapped, Mapper, names_stream, parse_slice
+from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, Mapped, Mapper, names_stream, parse_slice
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import DROPPED, Omission, RawEpisode, Stream
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
-RULES, FIRST_RULES, TODAYS_RULES = "mapping rules", "1", "2"
-"""A decision: by which revision of `roles` a dataset's keys are mapped."""
-BY_ROW = f"{RULES} for time"
-"""A decision: the dataset is from before bags, videos beside any recording, and pairing by time, and stays so."""
 LEFT_OUT = "left out "
-"""In front of a feature's name, a decision: no policy needs it, and some episodes could not give it."""
+"""In front of a feature's name, a choice: no policy needs it, and some episodes could not give it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +79,7 @@ Screen = Callable[[list[Candidate]], tuple[list[Candidate], list[Remark]]]
 
 
 @dataclass
-class Matching:
+class SchemaFinder:
     """Finds the episodes that fit together. `published` is the schema that they have to follow, if any can."""
 
     settings: DatasetSettings
@@ -91,6 +87,7 @@ class Matching:
     mapper: Callable[..., Mapper]
     published: str = ""
     keeps_features: bool = True
+    kept_features: KeptFeatures = field(default_factory=dict)
     left_out: dict[str, Omission] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
     mappings: dict[object, tuple[DatasetSettings, Mapped]] = field(default_factory=dict)
@@ -98,18 +95,18 @@ class Matching:
 
     def run(self, episodes: Sequence[RawEpisode], screen: Screen) -> list[Candidate]:
         """`screen` goes first, so that an episode that it sets aside costs the others no feature."""
-        decisions = self.sampler.decisions
+        choices = self.sampler.choices
         kept = [self._undropped(episode) for episode in episodes]
         static = not_per_step(kept, self.settings.length_tolerance)
         self.left_out |= static
         while True:
-            spared = {name.removeprefix(LEFT_OUT): why for name, why in decisions.items() if name.startswith(LEFT_OUT)}
+            spared = {name.removeprefix(LEFT_OUT): why for name, why in choices.items() if name.startswith(LEFT_OUT)}
             candidates, unmappable = self._candidates(episodes, kept, static, spared)
             candidates, screened = screen(candidates)
             fitting, unlike, uneven = self._alike(candidates)
             if not uneven:
                 break
-            decisions |= {LEFT_OUT + name: why for name, why in uneven.items()}
+            choices |= {LEFT_OUT + name: why for name, why in uneven.items()}
         self.remarks += [*unmappable, *screened, *unlike]
         for form in {one.form for one in fitting}:
             for column in (column for column in form.mapped.columns if column.name not in form.columns):
@@ -118,7 +115,7 @@ class Matching:
                     "`rename`. If all episodes have it by now, build with `force`"
                 )
                 self.left_out[column.inputs[0].key] = Omission(reason)
-        if fitting and decisions.setdefault(RULES, TODAYS_RULES) == FIRST_RULES:
+        if fitting and self.kept_features:
             self._compare_rules(fitting[0])
         return fitting
 
@@ -135,7 +132,6 @@ class Matching:
     def _candidates(
         self, episodes: Sequence[RawEpisode], kept: list[list[Stream]], static: Collection[str], spared: Collection[str]
     ) -> tuple[list[Candidate], list[Remark]]:
-        first_rules = self.sampler.decisions.get(RULES) == FIRST_RULES
         candidates, remarks, forms, vital = [], [], dict[object, Form](), dict[int, set[str]]()
         for episode, own in zip(episodes, kept, strict=True):
             settings, facts = self.settings.at(episode.recording), episode.facts
@@ -146,10 +142,8 @@ class Matching:
                 if not any(stream.rows for stream in streams):
                     align(streams, (), 0)
                 if key not in self.mappings:
-                    self.mappings[key] = (
-                        settings,
-                        self.mapper(streams, facts, settings, self.sampler, first_rules).run(),
-                    )
+                    mapper = self.mapper(streams, facts, settings, self.sampler, self.kept_features)
+                    self.mappings[key] = settings, mapper.run()
                 mapped = self.mappings[key][1]
                 if id(mapped) not in vital:
                     vital[id(mapped)] = {
@@ -209,8 +203,8 @@ class Matching:
         return [one for one in candidates if one.form not in reasons], unlike, uneven
 
     def _compare_rules(self, first: Candidate) -> None:
-        """Says what today's rules would change in a dataset that keeps the first. If nothing, it moves on to them."""
-        mapper = self.mapper(first.aligned.streams, first.raw.facts, first.settings, self.sampler, False)
+        """Says what the rules alone would make of a dataset that keeps its features. If the same, they take over."""
+        mapper = self.mapper(first.aligned.streams, first.raw.facts, first.settings, self.sampler, {})
         try:
             old, new = first.form.mapped.columns, {column.name: column for column in mapper.run().columns}
         except BadEpisodeError:
@@ -232,4 +226,4 @@ class Matching:
                 notice("older_mapping", f"{lead} the values of {some(named)} would get their joints' names.")
             )
         else:
-            self.sampler.decisions[RULES] = TODAYS_RULES
+            self.kept_features = {}

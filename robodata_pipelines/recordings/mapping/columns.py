@@ -15,7 +15,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
-from robodata_pipelines.recordings.mapping.values import Change
+from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
 from robodata_pipelines.remarks import Remark, warning
@@ -81,7 +81,7 @@ class Column:
     """Whether it is a feature of a LeRobot dataset whose values no setting changes."""
     is_named: bool = False
     """Whether `rename` or `features` names it."""
-    change: Change | None = None
+    change: ValueChange | None = None
 
     @property
     def unchanged(self) -> "Column":
@@ -91,14 +91,13 @@ class Column:
     def is_required(self) -> bool:
         """Whether a policy may learn from it. An episode that lacks any other column is still of use."""
         is_command = roles.role(self.inputs[0].key) == "action" and roles.is_signal(self.inputs[0].key)
-        return (
-            self.is_named or is_command or self.kind in ("camera", "depth") or bool(_POLICY_INPUT.fullmatch(self.name))
-        )
+        is_input = self.kind in ("camera", "depth") or bool(_POLICY_INPUT.fullmatch(self.name))
+        return self.is_named or is_command or is_input
 
     @property
     def step(self) -> RecipeStep:
         """Names and units only label the data, so changing them makes nothing again."""
-        keys = [(one.key, {"picks": one.picks} if one.picks else one.part) for one in self.inputs]
+        keys = [(source.key, {"picks": source.picks} if source.picks else source.part) for source in self.inputs]
         steps = {"picture": self.picture and self.picture.step, "change": self.change and self.change.step}
         return step("column", 1, self, "kind", "shape", "dtype", "ahead", "as_stored", keys=keys, **steps)
 
@@ -128,11 +127,8 @@ class Reading:
         stream = self.streams[column.inputs[number].key]
         hasher = self._hashers.setdefault((column.name, number), Hasher(f"{stream.dtype} {stream.shape}".encode()))
         wanted = self._digested(column)
-        rows = range(
-            (self.first + frames.start + column.ahead) * self.every_nth,
-            (self.first + frames.stop + column.ahead) * self.every_nth,
-            self.every_nth,
-        )
+        shift, stride = self.first + column.ahead, self.every_nth
+        rows = range((shift + frames.start) * stride, (shift + frames.stop) * stride, stride)
         position = frames.start
         for block in self.reader.blocks(stream, rows):
             part = block if wanted is None else block[[n - position for n in wanted if 0 <= n - position < len(block)]]
@@ -243,12 +239,12 @@ class Reading:
         down, across = (-1 if how.flip in (axis, "both") else 1 for axis in ("vertical", "horizontal"))
         pictures = list(batch[:, ::down, ::across])
         if how.bgr and batch.shape[3] == 3:
-            pictures = [cv2.cvtColor(np.ascontiguousarray(one), cv2.COLOR_BGR2RGB) for one in pictures]
+            pictures = [cv2.cvtColor(np.ascontiguousarray(picture), cv2.COLOR_BGR2RGB) for picture in pictures]
         if how.size:
             resize = pixels.resize_smooth if column.kind == "camera" else pixels.resize_nearest
-            pictures = [resize(one, how.size) for one in pictures]
+            pictures = [resize(picture, how.size) for picture in pictures]
         if batch.shape[3] == 1 and column.kind in ("camera", "labels"):
-            pictures = [np.repeat(one, 3, axis=2) for one in pictures]
+            pictures = [np.repeat(picture, 3, axis=2) for picture in pictures]
         return pictures
 
     def _as_bytes(self, column: Column, picture: Array, top: int) -> Array:

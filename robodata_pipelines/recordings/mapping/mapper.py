@@ -16,7 +16,7 @@ from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, app
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.mapping.selection import specificity
-from robodata_pipelines.recordings.mapping.values import Change
+from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import DROPPED, Facts, Omission, Stream
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
@@ -64,6 +64,18 @@ def parse_slice(text: str) -> KeySlice:
     return KeySlice(sliced[1], (numbers[0], numbers[1], numbers[2] if len(numbers) > 2 else None))
 
 
+@dataclass(frozen=True)
+class KeptFeature:
+    """A published feature: its `from` setting then, and the names of its values."""
+
+    sources: tuple[str, ...]
+    names: tuple[str, ...]
+
+
+KeptFeatures = dict[str, KeptFeature]
+"""If there are any, no rule gives an array a feature that is not among them, as long as a plainer rule applies."""
+
+
 class Mapper:
     """For one set of streams. Episodes whose streams are alike share the result."""
 
@@ -79,10 +91,9 @@ class Mapper:
         facts: Facts,
         settings: DatasetSettings,
         sampler: Sampler,
-        first_rules: bool = False,
+        kept: KeptFeatures,
     ) -> None:
-        """`first_rules` are those of manifest format 1, which a dataset that was published with them keeps."""
-        self._first_rules = first_rules
+        self._kept = kept
         self._commands: set[str] = set()
         self._streams = {stream.key: stream for stream in streams}
         self._facts, self._settings, self._sampler = facts, settings, sampler
@@ -106,7 +117,8 @@ class Mapper:
             for pattern in self._entries("rename", settings.rename, stream):
                 renamed[stream.key] = settings.rename[pattern]
         vectors = [key for key, kind in kinds.items() if kind == "numeric" and len(self._streams[key].shape) < 2]
-        vectors = [key for key in vectors if self._first_rules or not roles.is_tally(key, self._streams[key].dtype)]
+        tallies = {key for key in vectors if roles.is_tally(key, self._streams[key].dtype)}
+        vectors = [key for key in vectors if key not in tallies or self._would_be_new(key, self._role(key))]
         for name, (role, rules) in self.SIGNALS.items():
             taken = name in self._columns or name in renamed.values()
             if not taken and not (name == ACTION and settings.action_from_next_state):
@@ -138,12 +150,16 @@ class Mapper:
         if of_topic := self._streams[key].role:
             return "action" if of_topic.endswith("command") or key in self._commands else "observation"
         role = roles.role(key, self._simulated)
-        if role != "observation" or self._first_rules or roles.number_name(key, role) in self._settings.features:
+        if role != "observation" or roles.number_name(key, role) in self._settings.features:
             return role
         truth = "action" if key in self._commands else roles.hindsight(key)
         # What a camera shows is an observation, even if it is called `leader_cam`.
         is_picture = apparent_kind(self._streams[key]) in ("camera", "depth", "labels")
-        return truth if truth and (truth == "next" or not is_picture) else role
+        return truth if truth and (truth == "next" or not is_picture) and not self._would_be_new(key, truth) else role
+
+    def _would_be_new(self, key: str, role: roles.Role) -> bool:
+        """Whether the dataset keeps its features, and has none for this array in this role."""
+        return bool(self._kept) and not {roles.number_name(key, role), roles.full_name(key, role)} & self._kept.keys()
 
     def _entries(self, setting: str, patterns: Iterable[str], stream: Stream) -> list[str]:
         """The entries of a setting that name a stream, the general ones first."""
@@ -231,11 +247,7 @@ class Mapper:
                 shape, own = (*shape[:-1], len(source.picks)), tuple(own[place] for place in source.picks if own)
             shapes.append(shape)
             every = np.arange(math.prod(stream.shape)).reshape(stream.shape or (1,))
-            places = (
-                range(math.prod(shape))
-                if self._first_rules
-                else every[..., source.index or slice(None)].ravel().tolist()
-            )
+            places = every[..., source.index or slice(None)].ravel().tolist()
             numbered = [f"{source.key.rsplit('/', 1)[-1]}_{index}" for index in places] if len(inputs) > 1 else []
             names += own or numbered
         # Two arms may call their joints alike.
@@ -245,6 +257,11 @@ class Mapper:
             and not any(one.index for one in inputs)
         ):
             names = [f"{stream.key.rpartition('/')[0]}/{name}" for stream in streams for name in stream.names] or names
+        published, defined = self._kept.get(name), self._settings.features.get(name)
+        is_named = self._facts.names or any(stream.names for stream in streams)
+        if published and published.sources == (defined.sources if defined else ()) and not is_named:
+            # They would only be guessed or counted.
+            names = list(published.names) if len(published.names) in (0, len(names)) else names
         shape = shapes[0] if len(inputs) == 1 else (sum(map(math.prod, shapes)),)
         dtype = np.result_type(*(stream.dtype for stream in streams)).name
         return Column(
@@ -257,9 +274,8 @@ class Mapper:
         candidates = candidates if roles.is_core(stream.key) else candidates[:1]
         if _JOINTS.search(stream.key) and not re.search("ee_|eef|pose", stream.key):
             candidates.append(stored.get("joint", ()))
-        if not self._first_rules:
-            widths = {key: one.shape[0] for key, one in self._streams.items() if len(one.shape) == 1}
-            candidates.append(roles.joint_names(stream.key, widths))
+        widths = {key: other.shape[0] for key, other in self._streams.items() if len(other.shape) == 1}
+        candidates.append(roles.joint_names(stream.key, widths))
         return next((names for names in candidates if (len(names),) == (stream.shape or (1,))), ())
 
     def _define(self, name: str, feature: FeatureSettings) -> None:
@@ -427,7 +443,7 @@ class Mapper:
         self._mapped.used.add(("features", name))
         if column.kind != "numeric":
             raise BadEpisodeError(f"`features` sets '{name}', which is not numeric. Use `cameras` for pictures")
-        if change := Change.checked(name, feature, column.shape):
+        if change := ValueChange.checked(name, feature, column.shape):
             column = self._changed(column, change)
         if feature.names and len(feature.names) != column.shape[-1]:
             raise BadEpisodeError(
@@ -438,7 +454,7 @@ class Mapper:
             column, dtype=dtype, names=names, as_stored=column.as_stored and dtype == column.dtype
         )
 
-    def _changed(self, column: Column, change: Change) -> Column:
+    def _changed(self, column: Column, change: ValueChange) -> Column:
         if column.picture or column.change:
             why = "follows a camera" if column.picture else f"is the next '{STATE}', whose values are changed already"
             raise BadEpisodeError(f"`features` changes the values of '{column.name}', which {why}. Remove that")

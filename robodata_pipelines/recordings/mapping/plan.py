@@ -10,9 +10,9 @@ from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.recordings.mapping.absence import fully_stored
 from robodata_pipelines.recordings.mapping.attributes import attributes_of
-from robodata_pipelines.recordings.mapping.candidates import Candidate, Matching
+from robodata_pipelines.recordings.mapping.candidates import Candidate, SchemaFinder
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
-from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE, Mapped, names_stream
+from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE, KeptFeatures, Mapped, names_stream
 from robodata_pipelines.recordings.mapping.rates import at_one_rate
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.mapping.selection import given_task, select
@@ -24,7 +24,7 @@ from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, about, notice
 from robodata_pipelines.settings.options import DatasetSettings
 
 _RATE = "rate"
-"""A decision: the published rate, which no number of later episodes outvotes."""
+"""A choice: the published rate, which no number of later episodes outvotes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,8 @@ class Plan:
     """After `every_nth`."""
     robot_type: str | None = None
     schema: str = ""
-    decisions: MappingChoices = field(default_factory=dict)
+    choices: MappingChoices = field(default_factory=dict)
+    kept_features: KeptFeatures = field(default_factory=dict)
     left_out: dict[str, Omission] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
     used: set[tuple[str, str]] = field(default_factory=set)
@@ -70,8 +71,8 @@ class Plan:
         return self.episodes[0].columns if self.episodes else ()
 
 
-def make_plan(survey: Survey, name: str, matching: Matching) -> Plan:
-    plan, settings, sampler = Plan(), matching.settings, matching.sampler
+def make_plan(survey: Survey, name: str, finder: SchemaFinder) -> Plan:
+    plan, settings, sampler = Plan(), finder.settings, finder.sampler
     episodes, plan.excluded, remarks = select(_all_episodes(survey, plan), settings)
     sampler.episodes = episodes
     lost = {(path,) for path, contents in survey.contents.items() if contents.was_interrupted}
@@ -81,23 +82,23 @@ def make_plan(survey: Survey, name: str, matching: Matching) -> Plan:
 
     def screen(candidates: list[Candidate]) -> tuple[list[Candidate], list[Remark]]:
         candidates, absent = fully_stored(candidates)
-        candidates, plan.fps, rates = at_one_rate(candidates, sampler.decisions.get(_RATE))
+        candidates, plan.fps, rates = at_one_rate(candidates, sampler.choices.get(_RATE))
         return candidates, [*absent, *rates]
 
-    candidates, plan.decisions = matching.run(episodes, screen), sampler.decisions
-    plan.decisions |= {_RATE: str(plan.fps)} if plan.fps else {}
-    plan.left_out |= matching.left_out
+    candidates, plan.choices = finder.run(episodes, screen), sampler.choices
+    plan.choices |= {_RATE: str(plan.fps)} if plan.fps else {}
+    plan.left_out, plan.kept_features = plan.left_out | finder.left_out, finder.kept_features
     for folder, own in {"": settings, **settings._folders}.items():
         below = [one for one in episodes if one.recording.startswith(f"{folder}/".lstrip("/"))]
         inside = {id(settings.at(one.recording)) for one in below}
-        if mappings := [mapped for used, mapped in matching.mappings.values() if id(used) in inside]:
+        if mappings := [mapped for used, mapped in finder.mappings.values() if id(used) in inside]:
             _check_entries(own, settings.at(posixpath.dirname(folder)) if folder else None, mappings, below, plan)
-    plan.remarks += [*remarks, *matching.remarks]
+    plan.remarks += [*remarks, *finder.remarks]
     asked = {name.casefold() for name in settings.where}
     for key, value in ((key.casefold(), one) for raw in survey.episodes for key, one in attributes_of(raw).items()):
         plan.used |= {("attribute", key), *[(f"where {key}", str(value))] * (key in asked)}
     if candidates:
-        plan.schema = matching.usual.schema
+        plan.schema = finder.usual.schema
         _report(candidates, settings, plan)
         _add_episodes(candidates, settings, name, plan)
     footage = [path for path in survey.listing.files if path.lower().endswith((".mp4", ".avi", ".mkv", ".svo"))]

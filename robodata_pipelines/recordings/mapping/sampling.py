@@ -20,7 +20,7 @@ from robodata_pipelines.recordings.kinds import RANGE_MARGIN, geometry, is_named
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.model import RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, allowance
+from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 MappingChoices = dict[str, str]
 """What earlier builds have settled, by question. The manifest keeps it, so later episodes are read in the same way."""
@@ -62,7 +62,7 @@ class _SampleTask(SourceTask[list[_Glance]]):
 
     @property
     def seconds(self) -> float:
-        return allowance(sum(stream.bytes_to_reach(row) for stream, row in self.rows), self.reader.folder)
+        return extra_seconds(sum(stream.bytes_to_reach(row) for stream, row in self.rows), self.reader.folder)
 
     def run(self) -> list[_Glance]:
         glances = []
@@ -88,7 +88,7 @@ class _TrialTask(SourceTask[str]):
 
     @property
     def seconds(self) -> float:
-        return allowance(sum(one.rows * one.row_bytes for one in self.episode.streams), self.reader.folder)
+        return extra_seconds(sum(one.rows * one.row_bytes for one in self.episode.streams), self.reader.folder)
 
     def run(self) -> str:
         streams = {stream.key: stream for stream in self.episode.streams}
@@ -102,14 +102,14 @@ class Sampler:
     """Looks at frames from across a dataset, once for each question."""
 
     def __init__(self, reader: StreamReader, known: MappingChoices, workers: Workers) -> None:
-        self._reader, self.decisions, self._workers = reader, dict(known), workers
+        self._reader, self.choices, self._workers = reader, dict(known), workers
         self.episodes: Sequence[RawEpisode] = ()
 
     def _decide(self, question: str, stream: Stream, judge: Callable[[list[_Glance]], str]) -> str:
         key = f"{question} of {stream.key}" + ("" if stream.dtype.startswith("float") else f" as {stream.dtype}")
-        if key not in self.decisions:
-            self.decisions[key] = judge(self._glances(stream))
-        return self.decisions[key]
+        if key not in self.choices:
+            self.choices[key] = judge(self._glances(stream))
+        return self.choices[key]
 
     def _glances(self, like: Stream) -> list[_Glance]:
         every = ((episode.recording, stream) for episode in self.episodes for stream in episode.streams)
@@ -128,15 +128,15 @@ class Sampler:
         question = f"returned by {fingerprint(column.step)}"
         keys, failures = {source.key for source in column.inputs}, []
         fitting = (one for one in self.episodes if keys <= {stream.key for stream in one.streams if stream.rows})
-        for episode in () if question in self.decisions else itertools.islice(fitting, _MOST_TRIALS):
+        for episode in () if question in self.choices else itertools.islice(fitting, _MOST_TRIALS):
             (found,) = self._workers.map([_TrialTask(self._reader, episode, column)])
             if isinstance(found, str):
-                self.decisions[question] = found
+                self.choices[question] = found
                 break
             failures.append(found.reason)
-        if question not in self.decisions:
+        if question not in self.choices:
             raise BadEpisodeError(failures[0] if failures else f"'{column.name}' has no rows. Record it again")
-        shape, dtype = json.loads(self.decisions[question])
+        shape, dtype = json.loads(self.choices[question])
         return tuple(shape), dtype
 
     def pixel_range(self, stream: Stream) -> int | None:
@@ -161,10 +161,10 @@ class Sampler:
         return None if verdict == "varies" else float(verdict)
 
 
-def fourth_varies(decisions: MappingChoices, key: str) -> MappingChoices:
-    """The decisions, corrected for a fourth channel that was constant only in the sample."""
+def fourth_varies(choices: MappingChoices, key: str) -> MappingChoices:
+    """The choices, corrected for a fourth channel that was constant only in the sample."""
     question = re.compile(rf"(.*/)?fourth channel of {re.escape(key)}( as \w+)?")
-    return {one: "varies" if question.fullmatch(one) else old for one, old in decisions.items()}
+    return {one: "varies" if question.fullmatch(one) else old for one, old in choices.items()}
 
 
 def _judge_range(is_float: bool, seen: list[_Glance]) -> str:

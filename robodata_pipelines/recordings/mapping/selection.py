@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from robodata_pipelines.errors import RobodataError, counted, some
+from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.mapping.attributes import check_where, matches
 from robodata_pipelines.recordings.model import RawEpisode
@@ -15,7 +15,7 @@ def specificity(pattern: str) -> tuple[bool, int]:
     return "*" not in pattern, len(pattern)
 
 
-def _naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set[str]:
+def entries_naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set[str]:
     """The entries of `exclude` or `tasks` that name an episode."""
     patterns, parts = settings.at(episode.recording).naming[setting], episode.recording.split("/")
     return (
@@ -28,13 +28,13 @@ def _naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set
 def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
     own = settings.at(episode.recording)
     has_failed = own.only_successful and episode.facts.success is False
-    return has_failed or not matches(episode, own) or bool(_naming("exclude", episode, settings))
+    return has_failed or not matches(episode, own) or bool(entries_naming("exclude", episode, settings))
 
 
 def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: bool = False) -> str | None:
     """The task from the settings, if it outranks the episode's own."""
     own = settings.at(episode.recording)
-    if patterns := _naming("tasks", episode, settings):
+    if patterns := entries_naming("tasks", episode, settings):
         tied = [one for one in patterns if specificity(one) == max(map(specificity, patterns))]
         return own.tasks[tied[0] if len(tied) == 1 else min(tied, key=list(own.tasks).index)]
     return None if by_name_only or (episode.facts.tasks and own.inherited("task")) else own.task
@@ -50,10 +50,10 @@ def select(
         unused = {name for one in given for name in getattr(one, setting)} - set(
             getattr(settings, setting) if settings.inherited(setting) else ()
         )
-        unused -= {name for episode in episodes for name in _naming(setting, episode, settings)}
+        unused -= {name for episode in episodes for name in entries_naming(setting, episode, settings)}
         if unused:
-            sources = some((episode.source for episode in episodes), 3)
-            text = f"`{setting}` names no episode with {some(sorted(unused))}. The episodes are {sources}."
+            example = f" An episode is named like {episodes[0].source}." if episodes else ""
+            text = f"`{setting}` names no episode with {some(sorted(unused))}.{example}"
             remarks.append(warning("unused_entry", text))
     sifted = [one for one in episodes if one.layout and settings.at(one.recording).only_successful]
     marks = {one.facts.success for one in sifted}
@@ -76,8 +76,4 @@ def select(
             remarks.append(set_aside("success_unknown", episode.source, reason))
         else:
             wanted.append(episode)
-    if excluded:
-        remarks.append(
-            notice("excluded", f"The settings leave out {counted(len(excluded), 'episode')}.", sorted(excluded))
-        )
     return wanted, excluded, remarks

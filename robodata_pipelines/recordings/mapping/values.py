@@ -31,7 +31,7 @@ def _names(form: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Change:
+class ValueChange:
     """What is done to rows of the shape `source`, in the order of these fields."""
 
     source: tuple[int, ...]
@@ -49,45 +49,46 @@ class Change:
                     f"`{key}` gives '{name}' {len(getattr(settings, key))} numbers for {shape[-1]} values. Give one "
                     "number, or one for each"
                 )
-        if turn := settings.rotation:
-            size, width = len(_names(turn.source)), math.prod(shape)
-            if width != size if turn.at is None else turn.at + size > width:
+        if rotation := settings.rotation:
+            size, width = len(_names(rotation.source)), math.prod(shape)
+            if width != size if rotation.at is None else rotation.at + size > width:
                 raise BadEpisodeError(
-                    f"a rotation as {turn.source} has {size} values, but '{name}' has {width}. Take just those with "
-                    "`from`, or say where they start with `at`"
+                    f"a rotation as {rotation.source} has {size} values, but '{name}' has {width}. Take just those "
+                    "with `from`, or say where they start with `at`"
                 )
         function = Function.find(settings.function) if settings.function else None
-        change = cls(shape, settings.scale, settings.offset, turn, function)
+        change = cls(shape, settings.scale, settings.offset, rotation, function)
         return None if change == cls(shape) else change
 
     @property
     def step(self) -> RecipeStep:
-        turn, code = self.rotation, self.function
-        others = {"rotation": turn and (turn.source, turn.to, turn.at), "function": code and (code.name, code.digest)}
-        return step("change", 1, self, "scale", "offset", **others)
+        rotation = self.rotation and (self.rotation.source, self.rotation.to, self.rotation.at)
+        function = self.function and (self.function.name, self.function.digest)
+        return step("change", 1, self, "scale", "offset", rotation=rotation, function=function)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of a row, before the function."""
-        turn = self.rotation
-        return (math.prod(self.source) - len(_names(turn.source)) + len(_names(turn.to)),) if turn else self.source
+        if not self.rotation:
+            return self.source
+        return (math.prod(self.source) - len(_names(self.rotation.source)) + len(_names(self.rotation.to)),)
 
     def renamed(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        if not (turn := self.rotation):
+        if not (rotation := self.rotation):
             return names
-        start = turn.at or 0
-        found = (*names[:start], *_names(turn.to), *names[start + len(_names(turn.source)) :])
-        return found if (len(found),) == self.shape else ()
+        start = rotation.at or 0
+        renamed = (*names[:start], *_names(rotation.to), *names[start + len(_names(rotation.source)) :])
+        return renamed if (len(renamed),) == self.shape else ()
 
     def __call__(self, rows: Array, name: str) -> Array:
         """Rows in, rows out. With a function, they have to be a whole episode's."""
         values = rows.reshape(len(rows), *self.source)
-        if replace(self, function=None) != Change(self.source):
+        if replace(self, function=None) != ValueChange(self.source):
             values = values.astype(np.float64) * (self.scale or 1) + (self.offset or 0)
-        if turn := self.rotation:
-            start, flat = turn.at or 0, values.reshape(len(values), -1)
-            stop = start + len(_names(turn.source))
-            turned = _written(_read(flat[:, start:stop], turn.source, name), turn.to)
+        if rotation := self.rotation:
+            start, flat = rotation.at or 0, values.reshape(len(values), -1)
+            stop = start + len(_names(rotation.source))
+            turned = _written(_read(flat[:, start:stop], rotation.source, name), rotation.to)
             values = np.hstack([flat[:, :start], turned, flat[:, stop:]])
         return _called(self.function, values, name) if self.function else values
 
@@ -96,12 +97,12 @@ class Change:
         if self.function or 0 in self.scale:
             what = f"the function {self.function.name}" if self.function else "a `scale` of 0"
             raise RobodataError(f"'{name}' was made with {what}, which cannot be undone. Restore it yourself.")
-        if turn := self.rotation:
-            start, stop = turn.at or 0, (turn.at or 0) + len(_names(turn.to))
+        if rotation := self.rotation:
+            start, stop = rotation.at or 0, (rotation.at or 0) + len(_names(rotation.to))
             try:
-                turned = _written(_rotations(rows[:, start:stop], turn.to), turn.source)
+                turned = _written(_rotations(rows[:, start:stop], rotation.to), rotation.source)
             except ValueError:
-                raise RobodataError(f"'{name}' holds values that are far from any {turn.to} rotation.") from None
+                raise RobodataError(f"'{name}' holds values that are far from any {rotation.to} rotation.") from None
             rows = np.hstack([rows[:, :start], turned, rows[:, stop:]])
         return np.asarray((rows.reshape(len(rows), *self.source) - (self.offset or 0)) / (self.scale or 1))
 
@@ -122,8 +123,8 @@ def _read(values: Array, form: str, name: str) -> Any:
             "`scale: 0.0174533`"
         )
     if not is_intact.all():
-        found = values[is_intact.argmin()].ravel().round(4).tolist()
-        raise BadEpisodeError(f"'{name}' holds {found}, which is no rotation as {form}. Check `from` and `rotation`")
+        row = values[is_intact.argmin()].ravel().round(4).tolist()
+        raise BadEpisodeError(f"'{name}' holds {row}, which is no rotation as {form}. Check `from` and `rotation`")
     return _rotations(values, form)
 
 

@@ -15,12 +15,14 @@ from robodata_pipelines.errors import BadEpisodeError, some, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import apparent_kind
-from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.model import Stream, Streams
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.grid import SECOND, period_of
 from robodata_pipelines.recordings.timing.time_files import columns_in
 from robodata_pipelines.settings.options import AlignSettings
 
+TimeFiles = Mapping[str, Sequence[str]]
+"""The paths of those beside each video, by its stream's key."""
 UNITS = {"s": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
 _UNIT_WORD = re.compile(
     r"[_ (\[](?:(?P<s>s|secs?|seconds)|(?P<ms>ms|msecs?|millis\w*)"
@@ -42,11 +44,10 @@ class Clock:
 def entry_for(stream: Stream, entries: Mapping[str, object]) -> str | None:
     """The most specific entry that names a stream: by its key, a group above it, a glob, or as a camera."""
     names = (stream.key, roles.camera_name(stream.short_key)) if len(stream.shape) > 1 else (stream.key,)
-    fitting = [
-        pattern
-        for pattern in entries
-        if any(f"{name}/".startswith(f"{pattern.strip('/')}/") or fnmatchcase(name, pattern) for name in names)
-    ]
+    fitting = []
+    for pattern in entries:
+        if any(f"{name}/".startswith(f"{pattern.strip('/')}/") or fnmatchcase(name, pattern) for name in names):
+            fitting.append(pattern)
     return max(fitting, key=lambda pattern: ("*" not in pattern, len(pattern)), default=None)
 
 
@@ -56,36 +57,23 @@ def is_clock(stream: Stream) -> bool:
 
 
 class ClockFinder:
-    """For one episode. `time_files` are the paths of those beside each video, by its stream's key."""
+    """For one episode."""
 
-    def __init__(
-        self,
-        streams: Sequence[Stream],
-        reader: StreamReader,
-        settings: AlignSettings,
-        time_files: Mapping[str, Sequence[str]],
-    ) -> None:
-        self._streams, self._reader, self._settings, self._files = (
-            {one.key: one for one in streams},
-            reader,
-            settings,
-            time_files,
-        )
-        self.keys = {
-            one.key for one in streams if (is_clock(one) and not one.role) or one.key in settings.clocks.values()
-        }
+    def __init__(self, streams: Streams, reader: StreamReader, settings: AlignSettings, time_files: TimeFiles) -> None:
+        self._reader, self._settings, self._files = reader, settings, time_files
+        self._streams = by_key = {stream.key: stream for stream in streams}
+        self.keys = {stream.key for stream in streams if is_clock(stream) and not stream.role}
         """Of the streams that are clocks."""
-        self._read = cache(
-            lambda key: Clock(key, reader.values(self._streams[key], range(self._streams[key].rows)).ravel())
-        )
+        self.keys |= by_key.keys() & settings.clocks.values()
+        self._read = cache(lambda key: Clock(key, reader.values(by_key[key], range(by_key[key].rows)).ravel()))
 
     def of(self, stream: Stream) -> Clock:
         """Raises if there is none, or several."""
         files, entry = self._files.get(stream.key, ()), entry_for(stream, self._settings.clocks)
         if entry is not None:
-            found = self._given(self._settings.clocks[entry], files)
+            clocks = self._given(self._settings.clocks[entry], files)
         elif files:
-            found = self._beside(stream, files)
+            clocks = self._beside(stream, files)
         elif stream.form == "video" and not stream.is_embedded and not self._usual(stream):
             name = posixpath.splitext(posixpath.basename(stream.file))[0]
             raise BadEpisodeError(
@@ -93,29 +81,28 @@ class ClockFinder:
                 f"{name}_timestamps.csv beside it, name a key with `align.clocks`, or `drop` it"
             )
         else:
-            found = [self._read(key) for key in self._usual(stream)]
-        remedy = f"`align: {{clocks: {{{stream.key}: {found[0].name if found else 'KEY'}}}}}`"
-        if not found:
+            clocks = [self._read(key) for key in self._usual(stream)]
+        remedy = f"`align: {{clocks: {{{stream.key}: {clocks[0].name if clocks else 'KEY'}}}}}`"
+        if not clocks:
             raise BadEpisodeError(
                 f"'{stream.key}' has no clock with its {stream.rows} rows. Name one with {remedy}, or `drop` it"
             )
-        if any(not np.array_equal(one.values, found[0].values) for one in found):
+        if any(not np.array_equal(clock.values, clocks[0].values) for clock in clocks):
+            names = some(clock.name for clock in clocks)
+            raise BadEpisodeError(f"'{stream.key}' may follow {names}. Choose one, as in {remedy}")
+        if len(clocks[0].values) != stream.rows:
             raise BadEpisodeError(
-                f"'{stream.key}' may follow {some(one.name for one in found)}. Choose one, as in {remedy}"
-            )
-        if len(found[0].values) != stream.rows:
-            raise BadEpisodeError(
-                f"'{stream.key}' has {stream.rows} rows, but its clock '{found[0].name}' has {len(found[0].values)}. "
+                f"'{stream.key}' has {stream.rows} rows, but its clock '{clocks[0].name}' has {len(clocks[0].values)}. "
                 "Record it again, or `exclude` it"
             )
-        return found[0]
+        return clocks[0]
 
     def _beside(self, stream: Stream, files: Sequence[str]) -> list[Clock]:
         """A file with the video's bare name may hold something else, such as its calibration."""
         named = [path for path in files if re.search(r"time|stamp|(\b|_)ts\b", posixpath.basename(path), re.I)]
-        if not (found := [clock for path in named or files for clock in self._in_file(path)]):
+        if not (clocks := [clock for path in named or files for clock in self._in_file(path)]):
             raise BadEpisodeError(f"{some(named or files)} holds no times. Give it a column with one for each frame")
-        return [one for one in found if len(one.values) == stream.rows] or found
+        return [clock for clock in clocks if len(clock.values) == stream.rows] or clocks
 
     def _in_file(self, path: str) -> list[Clock]:
         columns, name = columns_in(self._reader.folder / path), posixpath.basename(path)
@@ -126,41 +113,31 @@ class ClockFinder:
         if name in self._streams and math.prod(self._streams[name].shape) == 1:
             return [self._read(name)]
         clocks = [clock for path in files for clock in self._in_file(path)]
-        if found := [
-            one for one in clocks if any(fnmatchcase(form, name) for form in (one.name, *one.name.split(":", 1)))
-        ]:
-            return found
-        known = [
-            *(one.name for one in clocks),
-            *(key for key, one in self._streams.items() if math.prod(one.shape) == 1),
-        ]
-        raise BadEpisodeError(
-            f"`align.clocks` names '{name}', which is no column of times. {suggest(name, known).rstrip('.')}"
-        )
+        forms = {clock: (clock.name, *clock.name.split(":", 1)) for clock in clocks}
+        if matching := [clock for clock in clocks if any(fnmatchcase(form, name) for form in forms[clock])]:
+            return matching
+        columns = [key for key, stream in self._streams.items() if math.prod(stream.shape) == 1]
+        hint = suggest(name, [clock.name for clock in clocks] + columns).rstrip(".")
+        raise BadEpisodeError(f"`align.clocks` names '{name}', which is no column of times. {hint}")
 
     def _usual(self, stream: Stream) -> list[str]:
         """The clocks that bear its name; else those of its length, in the nearest group that has any."""
         owners = {key: roles.clock_owner(key) or "" for key in sorted(self.keys)}
-        tails = {stream.key, posixpath.basename(stream.key), roles.camera_name(stream.key)}
-        if named := [key for key, owner in owners.items() if owner == stream.key] or [
-            key
-            for key, owner in owners.items()
-            if owner in tails and (owner not in self._streams or owner in self.keys)
-        ]:
+        names = {stream.key, posixpath.basename(stream.key), roles.camera_name(stream.key)}
+        aliases = {name for name in names if name not in self._streams or name in self.keys}
+        named = [key for key, owner in owners.items() if owner == stream.key]
+        if named := named or [key for key, owner in owners.items() if owner in aliases]:
             return named
         is_picture = apparent_kind(stream) in ("camera", "depth")
         # Two cameras may have as many frames, and yet other times.
-        free = [
-            key
-            for key, owner in owners.items()
-            if self._streams[key].rows == stream.rows and not (is_picture and self._is_taken(owner))
-        ]
+        fitting = [key for key in owners if self._streams[key].rows == stream.rows]
+        free = [key for key in fitting if not (is_picture and self._is_taken(owners[key]))]
         group = stream.key
         while group:
             group = posixpath.dirname(group)
             if near := [key for key in free if posixpath.dirname(key).removesuffix("timestamps").rstrip("/") == group]:
-                own = [key for key in near if (word := posixpath.basename(owners[key])) and word in stream.key]
-                return own or [key for key in near if not self._is_taken(owners[key])] or near
+                named_for_it = [key for key in near if (word := posixpath.basename(owners[key])) and word in stream.key]
+                return named_for_it or [key for key in near if not self._is_taken(owners[key])] or near
         return []
 
     def borrowed(self, stream: Stream, clock: Clock) -> bool:
@@ -186,12 +163,10 @@ def in_nanoseconds(
         entry = entry_for(stream, settings.unit)
         if unit := UNITS[settings.unit[entry]] if entry is not None else _evident_unit(clock):
             units[clock] = unit
-    for clock in sorted(
-        dict.fromkeys(clocks.values()),
-        key=lambda one: (all(clocks[own] is not one for own in leading), len(one.values)),
-    ):
+    leaders = {clocks[stream] for stream in leading}
+    for clock in sorted(dict.fromkeys(clocks.values()), key=lambda clock: (clock not in leaders, len(clock.values))):
         if clock not in units:
-            known = [_span(one) * unit for one, unit in units.items() if _span(one)]
+            known = [_span(clock) * unit for clock, unit in units.items() if _span(clock)]
             units[clock] = _guessed_unit(clock, float(np.median(known)) if known else 0, fps)
     scaled = {clock: _scaled(clock.values, unit) for clock, unit in units.items()}
     for clock, times in scaled.items():
@@ -210,11 +185,8 @@ def _check(clock: Clock) -> None:
     values = clock.values
     if not np.isfinite(values).all():
         raise BadEpisodeError(f"its clock '{clock.name}' has no time in row {np.isfinite(values).argmin()}. Mend it")
-    if (
-        values.dtype.kind == "f"
-        and len(values) > 1
-        and np.spacing(np.abs(values).max()) > 0.1 * np.ptp(values) / len(values)
-    ):
+    is_float = values.dtype.kind == "f" and len(values) > 1
+    if is_float and np.spacing(np.abs(values).max()) > 0.1 * np.ptp(values) / len(values):
         raise BadEpisodeError(
             f"its clock '{clock.name}' is {values.dtype}, too coarse for such times. Record it as int64 or float64"
         )
@@ -227,10 +199,8 @@ def _evident_unit(clock: Clock) -> int | None:
         return UNITS[str(word.lastgroup)]
     middle, span = float(np.median(clock.values)), _span(clock)
     # Nanoseconds since the start soon look like seconds since 1970, but do not stay so close together.
-    return next(
-        (unit for unit in UNITS.values() if _EPOCH[0] < middle * unit / SECOND < _EPOCH[1] and span < middle / 1e4),
-        None,
-    )
+    dates = (unit for unit in UNITS.values() if _EPOCH[0] < middle * unit / SECOND < _EPOCH[1])
+    return next(dates, None) if span < middle / 1e4 else None
 
 
 def _guessed_unit(clock: Clock, others: float, fps: Fraction | None) -> int:
@@ -240,11 +210,9 @@ def _guessed_unit(clock: Clock, others: float, fps: Fraction | None) -> int:
     # What steps by exactly 1 may just count the rows, so it has to fit closely.
     slack = 1.25 if is_counter else 20
     for unit in UNITS.values() if step else ():
-        if (
-            1 / slack < _span(clock) * unit / others < slack
-            if others
-            else not is_counter and rate / 4 < SECOND / unit / step < rate * 40
-        ):
+        if others and 1 / slack < _span(clock) * unit / others < slack:
+            return unit
+        if not others and not is_counter and rate / 4 < SECOND / unit / step < rate * 40:
             return unit
     raise BadEpisodeError(
         f"the unit of its clock '{clock.name}' is not evident: it steps by {step:.4g}. "

@@ -18,9 +18,9 @@ from robodata_pipelines.recordings.lengths import align, not_per_step
 from robodata_pipelines.recordings.model import DROPPED, Omission, Stream
 from robodata_pipelines.recordings.row_map import UNIT_SLACK
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.timing.clocks import ClockFinder, entry_for, in_nanoseconds, is_clock
+from robodata_pipelines.recordings.timing.clocks import ClockFinder, TimeFiles, entry_for, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.grid import SECOND, period_of
-from robodata_pipelines.recordings.timing.pairing import Paired, Timed, in_order, pair
+from robodata_pipelines.recordings.timing.pairing import Paired, Track, in_order, pair
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
 
@@ -40,14 +40,14 @@ def named_keys(settings: DatasetSettings) -> dict[str, bool]:
 
 @dataclass
 class EpisodeTiming:
-    """One episode. `time_files` are the paths of those beside each video, by its stream's key."""
+    """One episode."""
 
     streams: Sequence[Stream]
     reader: StreamReader
     settings: DatasetSettings
     source: str
-    time_files: Mapping[str, Sequence[str]]
-    is_bag: bool
+    time_files: TimeFiles
+    is_timed: bool
     fps: Fraction | None
     _left_out: dict[str, Omission] = field(default_factory=dict)
     _remarks: list[Remark] = field(default_factory=list)
@@ -59,42 +59,36 @@ class EpisodeTiming:
     @cached_property
     def _named(self) -> dict[str, bool]:
         entries = named_keys(self.settings)
-        return {one.key: entries[entry] for one in self.streams if (entry := entry_for(one, entries)) is not None}
+        matches = {stream.key: entry_for(stream, entries) for stream in self.streams}
+        return {key: entries[entry] for key, entry in matches.items() if entry is not None}
 
     @cached_property
     def _wanted(self) -> list[Stream]:
         dropped = dict.fromkeys(self.settings.drop)
-        return [one for one in self.streams if one.key in self._named or entry_for(one, dropped) is None]
+        return [stream for stream in self.streams if stream.key in self._named or entry_for(stream, dropped) is None]
 
     @cached_property
-    def _vital(self) -> set[str]:
+    def _required(self) -> set[str]:
         """What a policy may learn from. The episode lasts while all of these run."""
         evident = topics.evident_keys(self._wanted)
-        return {
-            one.key
-            for one in self._wanted
-            if one.key in self._named
-            or (
-                one.key in evident or one.role == "camera"
-                if one.role
-                else is_required(one) and one.rows > 1 and not is_clock(one)
-            )
-        }
+        keys = {*self._named, *evident, *(stream.key for stream in self._wanted if stream.role == "camera")}
+        arrays = (stream for stream in self._wanted if not stream.role and stream.rows > 1)
+        return keys | {stream.key for stream in arrays if is_required(stream) and not is_clock(stream)}
 
     @property
     def applies(self) -> bool:
         """Unless the settings say, arrays are paired by time only where they have clocks and do not fit by row."""
-        if self.is_bag or self.settings.align is not None:
-            return self.is_bag or bool(self.settings.align)
+        if self.is_timed or self.settings.align is not None:
+            return self.is_timed or bool(self.settings.align)
         if not self._has_clocks:
             return False
         try:
             tolerance = self.settings.length_tolerance
             static = not_per_step([self._wanted], tolerance).keys()
-            align(self._wanted, static - self._named.keys(), tolerance, self._vital)
+            align(self._wanted, static - self._named.keys(), tolerance, self._required)
         except BadEpisodeError:
             return True
-        return len({one.rows for one in self._by_clock if one.key in self._vital}) > 1 and self._drift > 0
+        return len({stream.rows for stream in self._by_clock if stream.key in self._required}) > 1 and self._drift > 0
 
     @property
     def _has_clocks(self) -> bool:
@@ -105,86 +99,78 @@ class EpisodeTiming:
         """The times of the streams, as far as they are evident. For an episode that fits by row."""
         with suppress(BadEpisodeError):
             apart = replace(self, _left_out={}, _remarks=[])
-            return {one.stream: one.times for one in apart._of_arrays(insists=False)}
+            return {track.stream: track.times for track in apart._of_arrays(insists=False)}
         return {}
 
     @cached_property
     def _drift(self) -> float:
         """The seconds by which the clocks usually differ in one row, if that is more than a step and a half."""
-        clocks = [times for one, times in self._by_clock.items() if one.key in self._vital]
+        clocks = [times for stream, times in self._by_clock.items() if stream.key in self._required]
         rows = min(map(len, clocks), default=0)
         apart = float(np.median(np.ptp([times[:rows] for times in clocks], axis=0))) if rows else 0
         return apart / SECOND if rows and apart > 1.5 * max(map(period_of, clocks)) else 0
 
-    def doubts(self) -> Iterator[Remark]:
+    def remarks_if_by_row(self) -> Iterator[Remark]:
         """For an episode that is paired by row although it has clocks."""
         if self.settings.align is not None or not self._has_clocks:
             return
         if self._drift:
             text = "Its arrays are equally long, so it is paired by row, but its clocks disagree. Set `align: true`."
             yield replace(warning("clocks_disagree", text, [self.source]), detail=f"by {self._drift:.2f} s")
-        steps = [one.rows for one in self._by_clock if one.key in self._vital]
-        for one in (one for one in self._by_clock if steps and one.rows > max(steps) + 1):
-            yield about(one.key, notice("own_clock", "has a clock of its own. `align: true` pairs it by time."))
+        steps = [stream.rows for stream in self._by_clock if stream.key in self._required]
+        for stream in (stream for stream in self._by_clock if steps and stream.rows > max(steps) + 1):
+            yield about(stream.key, notice("own_clock", "has a clock of its own. `align: true` pairs it by time."))
 
     def paired(self) -> Paired:
         self._check_entries()
-        self._left_out |= {one.key: DROPPED for one in self.streams if one not in self._wanted}
-        timed = [*self._of_topics(), *self._of_arrays()]
-        if not timed:
+        self._left_out |= {stream.key: DROPPED for stream in self.streams if stream not in self._wanted}
+        tracks = [*self._of_topics(), *self._of_arrays()]
+        if not tracks:
             known = [key for key, why in self._left_out.items() if why is _UNASKED]
-            raise BadEpisodeError(
-                "it holds no joints, pictures or other streams with times. "
-                + (
-                    f"Choose among its fields with `features`. {suggest('', known).rstrip('.')}"
-                    if known
-                    else "Check the recording"
-                )
-            )
-        keys = {one.stream.key for one in timed}
-        found = pair(timed, keys & self._vital or keys, self.fps, self.source)
-        return Paired(found.streams, self._left_out | found.left_out, [*self._remarks, *found.remarks])
+            choice = f"Choose among its fields with `features`. {suggest('', known).rstrip('.')}"
+            remedy = choice if known else "Check the recording"
+            raise BadEpisodeError(f"it holds no joints, pictures or other streams with times. {remedy}")
+        keys = {track.stream.key for track in tracks}
+        paired = pair(tracks, keys & self._required or keys, self.fps, self.source)
+        return Paired(paired.streams, self._left_out | paired.left_out, [*self._remarks, *paired.remarks])
 
     def _check_entries(self) -> None:
         """An offset under a mistyped key would be lost without a word."""
-        timed = [one for one in self.streams if one.role or not is_clock(one) or one.key in self._named]
+        timed = [stream for stream in self.streams if stream.role or not is_clock(stream) or stream.key in self._named]
         for setting in AlignSettings.model_fields:
             for pattern in getattr(self._options, setting):
-                is_used = any(entry_for(one, {pattern: None}) is not None for one in timed)
+                is_used = any(entry_for(stream, {pattern: None}) is not None for stream in timed)
                 if not is_used and pattern != "*" and not self.settings.inherited("align", setting, pattern):
-                    hint = suggest(pattern, [one.key for one in timed]).rstrip(".")
-                    why = "is a clock, not a stream" if any(one.key == pattern for one in self.streams) else "it lacks"
+                    hint = suggest(pattern, [stream.key for stream in timed]).rstrip(".")
+                    is_there = any(stream.key == pattern for stream in self.streams)
+                    why = "is a clock, not a stream" if is_there else "it lacks"
                     raise BadEpisodeError(f"`align.{setting}` names '{pattern}', which {why}. {hint}")
 
     def _option(self, setting: str, stream: Stream, default: Any = None) -> Any:
         entries = getattr(self._options, setting)
         return default if (entry := entry_for(stream, entries)) is None else entries[entry]
 
-    def _of_topics(self) -> Iterator[Timed]:
+    def _of_topics(self) -> Iterator[Track]:
         for stream in (stream for stream in self._wanted if stream.role):
             if stream.role.startswith("other") and stream.key not in self._named:
                 self._left_out[stream.key] = _UNASKED
                 continue
-            own = self.reader.container(stream.file).times(stream.path)
+            topic_times = self.reader.container(stream.file).times(stream.path)
             is_stamped = self._option("time", stream) == "header"
-            if is_stamped and not own.stamped.all():
-                self._remarks.append(
-                    about(stream.key, notice("log_time", "lacks header stamps, so its log time is used."))
-                )
-            clock = attrgetter("stamped" if is_stamped and own.stamped.all() else "logged")
-            yield from self._timed(stream, clock(own), {joint: clock(one) for joint, one in own.heard.items()})
+            if is_stamped and not topic_times.stamped.all():
+                text = "lacks header stamps, so its log time is used."
+                self._remarks.append(about(stream.key, notice("log_time", text)))
+            clock = attrgetter("stamped" if is_stamped and topic_times.stamped.all() else "logged")
+            by_joint = {joint: clock(times) for joint, times in topic_times.by_joint.items()}
+            yield from self._track(stream, clock(topic_times), by_joint)
         unasked = {key.rpartition("/")[0] for key, why in self._left_out.items() if why is _UNASKED}
-        unasked -= {one.key.rpartition("/")[0] for one in self._wanted if one.key not in self._left_out}
-        text = (
-            "has fields that become features only if `rename` or `features` names them. `robodata inspect` lists them."
-        )
-        self._remarks += [
-            about(key, notice("unusual_topic", text))
-            for key in sorted(unasked)
-            if key.rpartition("/")[0] not in unasked
-        ]
+        unasked -= {stream.key.rpartition("/")[0] for stream in self._wanted if stream.key not in self._left_out}
+        text = "has fields that become features only if `rename` or `features` names them."
+        remark = notice("unusual_topic", f"{text} `robodata inspect` lists them.")
+        outermost = sorted(key for key in unasked if key.rpartition("/")[0] not in unasked)
+        self._remarks += [about(key, remark) for key in outermost]
 
-    def _of_arrays(self, insists: bool = True) -> Iterator[Timed]:
+    def _of_arrays(self, insists: bool = True) -> Iterator[Track]:
         finder, clocks = ClockFinder(self.streams, self.reader, self._options, self.time_files), {}
         for stream in (stream for stream in self._wanted if not stream.role):
             if stream.key in finder.keys and stream.key not in self._named:
@@ -194,50 +180,36 @@ class EpisodeTiming:
                 if not stream.rows:
                     raise BadEpisodeError(f"'{stream.key}' has no rows. Record it again, or `drop` it")
                 clocks[stream] = clock = finder.of(stream)
-                if stream.key in self._vital and finder.borrowed(stream, clock):
-                    text = (
-                        f"has no clock of its own, so it follows '{clock.name}'. If that is wrong, set `align.clocks`."
-                    )
+                if stream.key in self._required and finder.borrowed(stream, clock):
+                    remedy = "If that is wrong, set `align.clocks`."
+                    text = f"has no clock of its own, so it follows '{clock.name}'. {remedy}"
                     self._remarks.append(about(stream.key, warning("borrowed_clock", text)))
             except BadEpisodeError as error:
-                if insists and (stream.key in self._vital or (is_required(stream) and not stream.rows)):
+                if insists and (stream.key in self._required or (is_required(stream) and not stream.rows)):
                     raise
                 self._left_out[stream.key] = Omission(str(error).partition(". ")[0].replace(f"'{stream.key}'", "it", 1))
-        leading = [one for one in clocks if apparent_kind(one) == "camera"] or [
-            one for one in clocks if one.key in self._vital
-        ]
+        leading = [stream for stream in clocks if apparent_kind(stream) == "camera"]
+        leading = leading or [stream for stream in clocks if stream.key in self._required]
         for stream, times in in_nanoseconds(clocks, leading, self._options, self.fps).items():
-            yield from self._timed(stream, times, {})
+            yield from self._track(stream, times, {})
 
-    def _timed(self, stream: Stream, times: Array, heard: Mapping[str, Array]) -> Iterator[Timed]:
+    def _track(self, stream: Stream, times: Array, by_joint: Mapping[str, Array]) -> Iterator[Track]:
         offset = round(self._option("offsets", stream, 0) * SECOND)
         try:
             times = in_order(stream.key, times) + offset
-            heard = {joint: in_order(stream.key, own) + offset for joint, own in heard.items()}
+            by_joint = {joint: in_order(stream.key, joint_clock) + offset for joint, joint_clock in by_joint.items()}
         except BadEpisodeError:
-            if stream.key in self._vital:
+            if stream.key in self._required:
                 raise
             self._left_out[stream.key] = Omission("its clock steps back")
             return
-        is_command = (
-            stream.role.endswith("command")
-            if stream.role
-            else "action" in (roles.role(stream.key), roles.hindsight(stream.key))
-        )
+        is_action = "action" in (roles.role(stream.key), roles.hindsight(stream.key))
+        is_command = stream.role.endswith("command") if stream.role else is_action
         is_command = (is_command and apparent_kind(stream) == "numeric") or self._named.get(stream.key, False)
-        one = Timed(
-            stream,
-            times,
-            is_command,
-            self._option("method", stream, "previous"),
-            self._option("max_age", stream),
-            heard,
-        )
-        yield (
-            replace(one, quaternions=self._quaternions(stream))
-            if one.method == "linear" and not one.is_picture
-            else one
-        )
+        method, max_age = self._option("method", stream, "previous"), self._option("max_age", stream)
+        track = Track(stream, times, is_command, method, max_age, by_joint)
+        is_blended = method == "linear" and not track.is_picture
+        yield replace(track, quaternions=self._quaternions(stream)) if is_blended else track
 
     def _quaternions(self, stream: Stream) -> tuple[int, ...]:
         """Where four values in a row mostly have the length 1, whatever they are called."""
@@ -250,11 +222,11 @@ class EpisodeTiming:
             norms = np.linalg.norm(rows[:, at : at + 4], axis=1)
             # A tracker that has not started, or is lost, gives zeros or NaN.
             errors |= {at: np.quantile(np.abs(norms[norms > 0] - 1), 0.9)} if (norms > 0).any() else {}
-        found: list[int] = []
+        starts: list[int] = []
         # Of two that overlap, the quaternion is the one that changes in more of its values.
-        for at in sorted(
-            (at for at in errors if errors[at] < UNIT_SLACK),
-            key=lambda at: (round(errors[at], 5), -np.ptp(rows[:, at : at + 4], axis=0).astype(bool).sum()),
-        ):
-            found += [at] * all(abs(at - other) >= 4 for other in found)
-        return tuple(sorted(found))
+        changing = {
+            at: np.count_nonzero(np.ptp(rows[:, at : at + 4], axis=0)) for at in errors if errors[at] < UNIT_SLACK
+        }
+        for at in sorted(changing, key=lambda at: (round(errors[at], 5), -changing[at])):
+            starts += [at] * all(abs(at - other) >= 4 for other in starts)
+        return tuple(sorted(starts))

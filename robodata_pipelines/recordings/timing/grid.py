@@ -56,9 +56,9 @@ def best_grid(start: int, end: int, fps: Fraction, steady: Sequence[tuple[Array,
     """In the phase in which the `steady` streams, each with its method, slip least, and of those are freshest."""
     period, phases = round(SECOND / fps), {0}
     for times, _ in steady:
-        own = np.sort(((times[(times >= start) & (times <= end)] - start) % float(SECOND / fps)).astype(np.int64))
+        offsets = np.sort(((times[(times >= start) & (times <= end)] - start) % float(SECOND / fps)).astype(np.int64))
         # Just after the latest of its samples, as they scatter within one period.
-        phases |= {int(own[np.diff(own, append=own[0] + period).argmax()]) + 1} if len(own) else set()
+        phases |= {int(offsets[np.diff(offsets, append=offsets[0] + period).argmax()]) + 1} if len(offsets) else set()
         phases |= {period * step // _PHASES for step in range(_PHASES)}
     strides = [stride_of(times, fps) for times, _ in steady]
 

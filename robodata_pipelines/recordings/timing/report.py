@@ -18,31 +18,33 @@ def timings(episodes: Sequence[RawEpisode]) -> dict[str, Timing]:
     for stream in (stream for episode in episodes for stream in episode.streams):
         by_key[stream.key] += [stream.timing] if stream.timing else []
 
-    def pooled(own: list[Timing]) -> Timing:
+    def pooled(group: list[Timing]) -> Timing:
         means = ("rate_hz", "jitter_ms", "offset_ms", "mean_age_ms")
         return Timing(
-            **{name: round(sum(getattr(one, name) for one in own) / len(own), 3) for name in means},
-            longest_gap_ms=max(one.longest_gap_ms for one in own),
-            max_age_ms=max(one.max_age_ms for one in own),
-            repeated=sum(one.repeated for one in own),
-            skipped=sum(one.skipped for one in own),
+            **{name: round(sum(getattr(timing, name) for timing in group) / len(group), 3) for name in means},
+            longest_gap_ms=max(timing.longest_gap_ms for timing in group),
+            max_age_ms=max(timing.max_age_ms for timing in group),
+            repeated=sum(timing.repeated for timing in group),
+            skipped=sum(timing.skipped for timing in group),
         )
 
-    return {key: pooled(own) for key, own in by_key.items() if own}
+    return {key: pooled(group) for key, group in by_key.items() if group}
 
 
-def remarks_on(episodes: Sequence[RawEpisode], vital: Collection[str], pictures: Collection[str]) -> Iterator[Remark]:
-    if not (found := timings(episodes)):
+def remarks_on(
+    episodes: Sequence[RawEpisode], required: Collection[str], pictures: Collection[str]
+) -> Iterator[Remark]:
+    if not (by_key := timings(episodes)):
         return
     told = []
-    for key, one in ((key, one) for key, one in found.items() if key in vital):
-        slips = f", {counted(one.repeated, 'picture')} repeated and {one.skipped:,} skipped" * (key in pictures)
-        told.append(f"'{key}' {one.mean_age_ms:.0f} ms (at most {one.max_age_ms:,.0f}{slips})")
+    for key, timing in ((key, timing) for key, timing in by_key.items() if key in required):
+        slips = f", {counted(timing.repeated, 'picture')} repeated and {timing.skipped:,} skipped" * (key in pictures)
+        told.append(f"'{key}' {timing.mean_age_ms:.0f} ms (at most {timing.max_age_ms:,.0f}{slips})")
     ages = f" A row's sample is this old on average: {some(told, 20)}." * bool(told)
     yield notice("paired", f"The streams are paired by time.{ages}")
-    if parts := [one.source for one in episodes if _LATER_PART.search(one.recording)]:
+    if parts := [episode.source for episode in episodes if _LATER_PART.search(episode.recording)]:
         text = "It looks like a later part of a split bag. To join the parts, put them in a folder that ends in `.bag`."
         yield warning("split_bag", text, parts)
-    if by_row := [one.source for one in episodes if not any(stream.timing for stream in one.streams)]:
+    if by_row := [episode.source for episode in episodes if not any(stream.timing for stream in episode.streams)]:
         text = "Its arrays happen to be equally long, so it is paired by row, unlike the others. Set `align: true`."
         yield warning("paired_by_row", text, by_row)

@@ -23,6 +23,7 @@ _DATE = re.compile(
     r"(\d{4})[-/.]?(\d\d)[-/.]?(\d\d)[T _]+(\d\d?)[-:]?(\d\d)[-:]?(\d\d)(?:[.,_](\d+))?\s*(Z|[+-]\d\d:?\d\d)?", re.I
 )
 _COUNTER = re.compile(r"(frame|row|image)?[_ ]?(s|index|idx|id|num(ber)?|no|#)?|i|n|seq", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d[-+\d.,:/eETZ_ ]*")
 _TIME = re.compile(r"time|stamp|clock|(^|[_ (\[])(t|ts|[num]?s|secs?|seconds)[)\]]?$", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[]?(-*|#|[num]?s|secs?|seconds)[)\]]?", re.IGNORECASE)
 
@@ -30,40 +31,34 @@ _UNIT = re.compile(r"[(\[]?(-*|#|[num]?s|secs?|seconds)[)\]]?", re.IGNORECASE)
 def columns_in(file: Location) -> dict[str, Array]:
     """Those that may be times, by their headings. Dates are datetime64, whole numbers int64, and others float64."""
     if (entry := file.entry()) and entry.size > MAX_BYTES:
-        raise BadEpisodeError(
-            f"{file.name} is larger than the limit of {MAX_BYTES >> 20} MB. Keep only the times in it"
-        )
+        limit = f"the limit of {MAX_BYTES >> 20} MB"
+        raise BadEpisodeError(f"{file.name} is larger than {limit}. Keep only the times in it")
     with reading(file.name):
         read = {"json": _json, "npy": _npy, "parquet": _parquet}.get(file.name.lower().rpartition(".")[2], _csv)
         columns = read(file.read_bytes())
-        named = {name: one for name, one in columns.items() if _TIME.search(name)} or {
-            name: one for name, one in columns.items() if not (name and _COUNTER.fullmatch(name))
-        }
-        for name in (name for name in columns if name and name not in named and _COUNTER.fullmatch(name)):
-            if (np.diff(_numbers(columns[name], file.name)) != 1).any():
-                raise BadEpisodeError(
-                    f"'{name}' in {file.name} does not count the frames one by one. Give each a row, in order"
-                )
-        return {name: _numbers(values, file.name) for name, values in named.items()}
+        counters = [name for name in columns if name and _COUNTER.fullmatch(name)]
+        named = list(filter(_TIME.search, columns)) or [name for name in columns if name not in counters]
+        for name in counters:
+            if name not in named and (np.diff(_numbers(columns[name], file.name)) != 1).any():
+                remedy = "Give each a row, in order"
+                raise BadEpisodeError(f"'{name}' in {file.name} does not count the frames one by one. {remedy}")
+        return {name: _numbers(columns[name], file.name) for name in named}
 
 
 def _json(content: bytes) -> dict[str, Sequence[Any]]:
-    found = json.loads(content, parse_float=Decimal)
-    entries = found if isinstance(found, dict) else {"": found}
-    lists = {key: one for key, one in entries.items() if isinstance(one, list)}
+    document = json.loads(content, parse_float=Decimal)
+    entries = document if isinstance(document, dict) else {"": document}
+    lists = {key: value for key, value in entries.items() if isinstance(value, list)}
     columns: dict[str, Sequence[Any]] = {}
     for name, rows in lists.items():
-        columns |= (
-            {key: [row[key] for row in rows] for key in rows[0]} if rows and isinstance(rows[0], dict) else {name: rows}
-        )
+        has_records = rows and isinstance(rows[0], dict)
+        columns |= {key: [row[key] for row in rows] for key in rows[0]} if has_records else {name: rows}
     return columns
 
 
 def _npy(content: bytes) -> dict[str, Sequence[Any]]:
     values = np.load(io.BytesIO(content), allow_pickle=False)
-    return (
-        {name: values[name] for name in values.dtype.names} if values.dtype.names else {"": values.reshape(len(values))}
-    )
+    return {name: values[name] for name in values.dtype.names or ()} or {"": values.reshape(len(values))}
 
 
 def _parquet(content: bytes) -> dict[str, Sequence[Any]]:
@@ -76,27 +71,19 @@ def _csv(content: bytes) -> dict[str, Sequence[Any]]:
     lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip(' \t,;|"')]
     separator = next((sign for sign in "\t;|," if lines and sign in lines[-1]), ",")
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
-    first = next(
-        (n for n, row in enumerate(rows) if any(re.fullmatch(r"[-+]?\d[-+\d.,:/eETZ_ ]*", cell) for cell in row)),
-        len(rows),
-    )
+    first = next((number for number, row in enumerate(rows) if any(map(_NUMBER.fullmatch, row))), len(rows))
     width = max((max(place for place, cell in enumerate(row, 1) if cell) for row in rows[first:]), default=0)
-    headings = (
-        [cell.lstrip("# ") for cell in rows[first - 1]] if first and len(rows[first - 1]) >= width else [""] * width
-    )
+    has_headings = first and len(rows[first - 1]) >= width
+    headings = [cell.lstrip("# ") for cell in rows[first - 1]] if has_headings else [""] * width
     if first > 1 and len(rows[first - 2]) >= width and all(map(_UNIT.fullmatch, headings)):
         pairs = zip(rows[first - 2], headings, strict=False)
         headings = [f"{name} {unit}" if _TIME.search(unit) else name for name, unit in pairs]
     if separator == "," and width > 1 and not any(headings):
-        raise ValueError(
-            "its commas may separate columns or decimals. Give the columns headings, or use a decimal point"
-        )
+        remedy = "Give the columns headings, or use a decimal point"
+        raise ValueError(f"its commas may separate columns or decimals. {remedy}")
     cells = [[row[place] if place < len(row) else "" for row in rows[first:]] for place in range(width)]
-    return {
-        headings[place] or f"column {place + 1}" * (width > 1): own
-        for place, own in enumerate(cells)
-        if any(own) and (headings[place] or not any(headings))
-    }
+    kept = [place for place in range(width) if any(cells[place]) and (headings[place] or not any(headings))]
+    return {headings[place] or f"column {place + 1}" * (width > 1): cells[place] for place in kept}
 
 
 def _numbers(values: Sequence[Any], file: str) -> Array:
@@ -114,7 +101,7 @@ def _numbers(values: Sequence[Any], file: str) -> Array:
                 f"entry {row} of {file}, '{text[:40]}', is no time. Write numbers, or dates like 2025-03-01 14:05:59"
             ) from None
     is_whole = all(number.is_finite() and number == int(number) for number in numbers)
-    return np.array([int(one) for one in numbers], np.int64) if is_whole else np.array(numbers, np.float64)
+    return np.array([int(number) for number in numbers], np.int64) if is_whole else np.array(numbers, np.float64)
 
 
 def _nanoseconds(date: re.Match[str]) -> int:

@@ -11,33 +11,22 @@ let lastReason = "";
 async function changeFor(action, subject, row) {
   if (action === "clear") return { decision: "", reason: "", task: "" };
   if (action === "keep") {
-    const question = {
-      title: `Keep ${subject}?`,
-      note: "That also brings back those that are dropped.",
-      action: "Keep",
-    };
+    const note = "That also brings back those that are dropped.";
+    const question = { title: `Keep ${subject}?`, note, action: "Keep" };
     return row || (await ask(question)) !== null ? { decision: "keep", reason: "" } : null;
   }
   if (action === "task") {
     const value = row ? row.decided.task || row.task : "";
-    const task = await ask({
-      title: `The task of ${subject}`,
-      note: "Leave it empty for the task that was recorded.",
-      value,
-      action: "Save",
-    });
+    const note = "Leave it empty for the task that was recorded.";
+    const task = await ask({ title: `The task of ${subject}`, note, value, action: "Save" });
     return task === null ? null : { task };
   }
   const warning = row?.is_archived
     ? "Its recording is archived: after the next build, it can come back only if you restore that. "
     : "";
   const value = row?.decided.reason || lastReason;
-  const reason = await ask({
-    title: `Drop ${subject}`,
-    note: `${warning}Why? No recording is deleted.`,
-    value,
-    action: "Drop",
-  });
+  const note = `${warning}Why? No recording is deleted.`;
+  const reason = await ask({ title: `Drop ${subject}`, note, value, action: "Drop" });
   lastReason = reason ?? lastReason;
   return reason === null ? null : { decision: "drop", reason };
 }
@@ -47,8 +36,8 @@ export async function decide(action, { dataset, ...query }, total, row) {
   const subject = row ? row.source : counted(total, "episode");
   const change = await changeFor(action, subject, row);
   if (!change) return false;
-  const order = row ? { changes: { [row.id]: change } } : { query, change, count: total };
-  const { undo } = await post("decide", { dataset }, order);
+  const body = row ? { changes: { [row.id]: change } } : { query, change, count: total };
+  const { undo } = await post("decide", { dataset }, body);
   history.push({ dataset, undo, change, source: row?.source, text: `${DONE[action]} ${subject}` });
   report(`${history.at(-1).text}.`);
   return true;
@@ -60,9 +49,8 @@ export async function undo() {
   if (!last) return "";
   try {
     const { left } = await post("decide", { dataset: last.dataset }, { changes: last.undo, only_if: last.change });
-    report(
-      left ? `Not undone for ${counted(left, "episode")}: the decision has changed since.` : `Undone: ${last.text}.`,
-    );
+    const refusal = `Not undone for ${counted(left, "episode")}: the decision has changed since.`;
+    report(left ? refusal : `Undone: ${last.text}.`);
   } catch (error) {
     history.push(last);
     throw error;

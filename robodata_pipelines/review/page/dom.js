@@ -3,10 +3,10 @@
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children.filter(Boolean));
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children.filter(Boolean));
+  return node;
 }
 
 /** A line that is cut off with an ellipsis, and shown whole under the pointer. */

@@ -45,8 +45,8 @@ async function load(position, source = "", isPoll = false) {
   }
   page = next;
   drawTable(page, query, (number) => run(() => choose(number)));
-  const found = page.rows.findIndex((row) => row.source === source);
-  choose(found < 0 ? position - page.offset : found, !isPoll);
+  const index = page.rows.findIndex((row) => row.source === source);
+  choose(index < 0 ? position - page.offset : index, !isPoll);
 }
 
 const reload = (isPoll) => load(page.offset + place, page.rows[place]?.source, isPoll);
@@ -55,11 +55,8 @@ const move = (by) => (page.rows[place + by] ? choose(place + by) : load(page.off
 async function start() {
   const names = await get("datasets", {});
   query.dataset ||= names[0] ?? "";
-  setOptions(
-    byId("dataset"),
-    names.map((name) => [name, name]),
-    query.dataset,
-  );
+  const options = names.map((name) => [name, name]);
+  setOptions(byId("dataset"), options, query.dataset);
   if (!query.dataset) return banner("empty", "No dataset is built yet. The first one appears here by itself.");
   document.title = `Review of ${query.dataset}`;
   if (page) return reload(true);
@@ -76,7 +73,7 @@ async function act(action, isForAll) {
   if (row && !next && ["keep", "drop"].includes(action) && page.rows[place]?.id === row.id) await move(1);
 }
 
-async function takeBack() {
+async function undoLast() {
   const source = await undo();
   await (source ? load(page.offset + place, source) : reload());
 }
@@ -108,7 +105,7 @@ const KEYS = {
   d: (shift) => askSoon("drop", shift),
   t: (shift) => askSoon("task", shift),
   c: () => run(() => act("clear")),
-  u: () => run(takeBack),
+  u: () => run(undoLast),
   "/": () => byId("search").focus(),
 };
 
@@ -134,7 +131,7 @@ for (const name of ["show", "kind"]) byId(name).onchange = () => filter({ [name]
 byId("dataset").onchange = () => location.assign(`?${new URLSearchParams({ dataset: byId("dataset").value })}`);
 byId("earlier").onclick = () => run(() => load(page.offset - page.page_rows));
 byId("later").onclick = () => run(() => load(page.offset + page.page_rows));
-byId("undo").onclick = () => run(takeBack);
+byId("undo").onclick = () => run(undoLast);
 for (const button of document.querySelectorAll("[data-sort]")) {
   button.onclick = () =>
     filter({ sort: button.dataset.sort, reverse: button.dataset.sort === query.sort && !query.reverse });

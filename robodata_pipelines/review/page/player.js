@@ -8,8 +8,8 @@ const STRIPS_KEPT = 6;
 
 export class Player {
   /** `onFrame` is called for each frame as it appears, and `onError` if one cannot be had. */
-  constructor({ about, length, fps, cameras, strip, onFrame, onError }) {
-    Object.assign(this, { about, length, fps, cameras, strip, onFrame, onError });
+  constructor({ episode, length, fps, cameras, strip, onFrame, onError }) {
+    Object.assign(this, { episode, length, fps, cameras, strip, onFrame, onError });
     this.wanted = 0;
     this.strips = new Map();
     this.run = null;
@@ -22,12 +22,8 @@ export class Player {
 
   figure({ name, size: [height, width], box }, canvas) {
     Object.assign(canvas, { width, height });
-    const figure = element(
-      "figure",
-      "",
-      canvas,
-      element("figcaption", "", name.replace(/^observation\.(images\.)?/, "")),
-    );
+    const caption = element("figcaption", "", name.replace(/^observation\.(images\.)?/, ""));
+    const figure = element("figure", "", canvas, caption);
     const columns = this.cameras.length > 4 ? Math.ceil(this.cameras.length / 2) : this.cameras.length;
     const tallest = this.cameras.length > 4 ? 19 : 31;
     figure.style.width = `min(${100 / columns}% - 6px, ${(tallest * width) / height}vh)`;
@@ -40,22 +36,26 @@ export class Player {
 
   load(number) {
     if (!this.strips.has(number)) {
-      const stopper = new AbortController();
-      const one = async ({ name }) => {
-        const response = await request("strip", { ...this.about, camera: name, number }, { signal: stopper.signal });
+      const controller = new AbortController();
+      const fetchStrip = async ({ name }) => {
+        const response = await request(
+          "strip",
+          { ...this.episode, camera: name, number },
+          { signal: controller.signal },
+        );
         return createImageBitmap(await response.blob());
       };
-      const pictures = Promise.all(this.cameras.map(one));
-      pictures.catch(() => this.strips.get(number)?.stopper === stopper && this.strips.delete(number));
-      this.strips.set(number, { pictures, stopper });
+      const pictures = Promise.all(this.cameras.map(fetchStrip));
+      pictures.catch(() => this.strips.get(number)?.controller === controller && this.strips.delete(number));
+      this.strips.set(number, { pictures, controller });
     }
     return this.strips.get(number).pictures;
   }
 
   forget(isFar) {
-    for (const [number, { pictures, stopper }] of [...this.strips].filter(([number]) => isFar(number))) {
+    for (const [number, { pictures, controller }] of [...this.strips].filter(([number]) => isFar(number))) {
       this.strips.delete(number);
-      stopper.abort();
+      controller.abort();
       pictures.then(
         (all) => all.map((picture) => picture.close()),
         () => {},
@@ -63,9 +63,9 @@ export class Player {
     }
   }
 
-  /** Resolves to whether the frame was shown. A later wish replaces an earlier one that is still loading. */
-  async show(wish) {
-    const frame = Math.max(0, Math.min(this.length - 1, wish));
+  /** Resolves to whether the frame was shown. A later request replaces an earlier one that is still loading. */
+  async show(requested) {
+    const frame = Math.max(0, Math.min(this.length - 1, requested));
     const number = Math.floor(frame / this.strip);
     this.wanted = frame;
     byId("scrubber").value = frame;

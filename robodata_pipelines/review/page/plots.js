@@ -27,23 +27,18 @@ function colourOf(className) {
 }
 
 export class Plots {
-  /** `numbers` holds one column after another, each `length` long. */
+  /** `numbers` holds series column after another, each `length` long. */
   constructor(plots, numbers, length) {
     Object.assign(this, { plots, length });
-    const features = [...new Set(plots.flatMap((plot) => plot.lines.map((one) => one.feature)))];
+    const features = [...new Set(plots.flatMap((plot) => plot.lines.map((series) => series.feature)))];
     this.lines = plots.flatMap((plot, row) =>
-      plot.lines.map((one) => {
-        const values = numbers.subarray(one.column * length, (one.column + 1) * length);
-        return { ...one, row, values, shown: element("div", `line-${features.indexOf(one.feature)}`) };
+      plot.lines.map((series) => {
+        const values = numbers.subarray(series.column * length, (series.column + 1) * length);
+        return { ...series, row, values, shown: element("div", `line-${features.indexOf(series.feature)}`) };
       }),
     );
-    const label = (plot, row) =>
-      element(
-        "div",
-        "",
-        line("joint", plot.title),
-        ...this.lines.filter((one) => one.row === row).map((one) => one.shown),
-      );
+    const readouts = (row) => this.lines.filter((series) => series.row === row).map((series) => series.shown);
+    const label = (plot, row) => element("div", "", line("joint", plot.title), ...readouts(row));
     byId("joints").replaceChildren(...plots.map(label));
     byId("figure").style.visibility = "hidden";
     this.isClosed = false;
@@ -65,16 +60,9 @@ export class Plots {
       showlegend: false,
       xaxis: { visible: false, range: [0, Math.max(1, this.length - 1)] },
     };
+    const ticks = { side: "right", nticks: 3, showgrid: false, zeroline: false, tickformat: ".3~g" };
     for (const row of this.plots.keys()) {
-      const domain = [1 - (row + 0.9) / count, 1 - (row + 0.1) / count];
-      layout[`yaxis${axis(row)}`] = {
-        domain,
-        side: "right",
-        nticks: 3,
-        showgrid: false,
-        zeroline: false,
-        tickformat: ".3~g",
-      };
+      layout[`yaxis${axis(row)}`] = { domain: [1 - (row + 0.9) / count, 1 - (row + 0.1) / count], ...ticks };
     }
     const traces = this.lines.map(({ values, row, shown }) => ({
       y: values,
@@ -93,7 +81,7 @@ export class Plots {
   }
 
   mark({ feature, dimension }) {
-    const row = this.lines.find((one) => one.feature === feature && one.dimension === dimension)?.row;
+    const row = this.lines.find((series) => series.feature === feature && series.dimension === dimension)?.row;
     for (const [number, label] of [...byId("joints").children].entries()) {
       label.classList.toggle("marked", number === row);
       if (number === row) label.scrollIntoView({ block: "nearest" });

@@ -15,11 +15,8 @@ const SHOWN = {
 export function drawTable(page, query, choose) {
   const { counts, rows, total, offset } = page;
   const withCount = (text, count) => `${text} (${count.toLocaleString("en")})`;
-  setOptions(
-    byId("show"),
-    Object.entries(SHOWN).map(([key, text]) => [key, withCount(text, counts[key])]),
-    query.show,
-  );
+  const filters = Object.entries(SHOWN).map(([key, text]) => [key, withCount(text, counts[key])]);
+  setOptions(byId("show"), filters, query.show);
   const kinds = Object.entries(page.kinds).map(([kind, count]) => [kind, withCount(inWords(kind), count)]);
   setOptions(byId("kind"), [["", "Any finding"], ...kinds], query.kind);
   for (const button of document.querySelectorAll("[data-sort]")) {
@@ -40,16 +37,10 @@ function drawSummary({ counts, general, files, obstacles, how_to_build: how }) {
     `${counted(counts.all, "episode")}, ${counts.findings.toLocaleString("en")} with findings`;
   byId("files").textContent = files.length ? `Decisions go to ${files.join(", ")}` : "";
   byId("files").title = byId("files").textContent;
-  banner(
-    "obstacles",
-    obstacles.length > 0 && `${files.length ? "Some decisions" : "Decisions"} cannot be saved. ${obstacles.join(" ")}`,
-  );
-  const pending = [
-    element("strong", "", `${counted(counts.pending, "decision")} not built yet. `),
-    `${how.text} `,
-    element("code", "", how.command),
-  ];
-  banner("pending", ...(counts.pending ? pending : []));
+  const which = files.length ? "Some decisions" : "Decisions";
+  banner("obstacles", obstacles.length > 0 && `${which} cannot be saved. ${obstacles.join(" ")}`);
+  const pending = element("strong", "", `${counted(counts.pending, "decision")} not built yet. `);
+  banner("pending", ...(counts.pending ? [pending, `${how.text} `, element("code", "", how.command)] : []));
   byId("general").hidden = !general.length;
   byId("general").firstChild.textContent = `${counted(general.length, "finding")} about the whole dataset`;
   byId("general").lastChild.replaceChildren(...general.map((text) => element("li", "", text)));
@@ -77,9 +68,9 @@ function tableRow(row, page, query, choose) {
       row.is_pending && line("unbuilt", isGone ? "Not back yet" : "Not built yet"),
     ],
   ];
-  const made = element("tr", decision === "drop" ? "dropped" : "", ...cells.map((cell) => element("td", "", ...cell)));
-  made.onclick = choose;
-  return made;
+  const tr = element("tr", decision === "drop" ? "dropped" : "", ...cells.map((cell) => element("td", "", ...cell)));
+  tr.onclick = choose;
+  return tr;
 }
 
 export function markRow(place, scrolls) {

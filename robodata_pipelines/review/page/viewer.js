@@ -53,32 +53,25 @@ function absent(text) {
   byId("playback").hidden = Boolean(text);
 }
 
-async function open(own, about, fps) {
+async function open(view, episode, fps) {
   const onError = (error) => {
-    if (own !== current) return;
+    if (view !== current) return;
     absent(error.message);
     // So that choosing it again tries again.
-    own.key = "";
+    view.key = "";
   };
   byId("playback").classList.add("waiting");
   try {
-    const numbers = request("numbers", about).then((response) => response.arrayBuffer());
-    const [{ cameras, strip, plots }, buffer] = await Promise.all([get("episode", about), numbers]);
-    if (own !== current) return;
-    const { length } = own.row;
+    const numbers = request("numbers", episode).then((response) => response.arrayBuffer());
+    const [{ cameras, strip, plots }, buffer] = await Promise.all([get("episode", episode), numbers]);
+    if (view !== current) return;
+    const { length } = view.row;
     absent("");
-    own.plots = new Plots(plots, new Float64Array(buffer), length);
-    own.player = new Player({
-      about,
-      length,
-      fps,
-      cameras,
-      strip,
-      onError,
-      onFrame: (frame) => own.plots.moveTo(frame),
-    });
-    await own.player.show(0);
-    await own.plots.draw();
+    view.plots = new Plots(plots, new Float64Array(buffer), length);
+    const onFrame = (frame) => view.plots.moveTo(frame);
+    view.player = new Player({ episode, length, fps, cameras, strip, onError, onFrame });
+    await view.player.show(0);
+    await view.plots.draw();
   } catch (error) {
     onError(error);
   }

@@ -11,20 +11,26 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats.bags import fields, pictures
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
-from robodata_pipelines.recordings.formats.bags.messages import Channel, Message
-from robodata_pipelines.recordings.formats.bags.parts import Parts
-from robodata_pipelines.recordings.formats.bags.series import Series
+from robodata_pipelines.recordings.formats.bags.fields import Series
+from robodata_pipelines.recordings.formats.bags.files import BagFiles, is_bag_folder
+from robodata_pipelines.recordings.formats.bags.records import Channel, Message
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, Container, Stored, Times, Tree, reading
+
+_Fields = dict[str, Series]
+_Camera = tuple[Series, dict[str, Any]]
+"""The times of a topic's pictures, and its first message."""
 
 
 class BagContainer(Container):
     """Numbers are read in one pass and kept. Pictures are read as they are asked for, in a pass for each camera."""
 
-    is_timed = True
+    name, file_endings, known_as = "bag", (".mcap", ".bag", ".bag.active", ".db3"), ".mcap, .bag, rosbag2"
+    is_one_episode = is_timed = is_sequential = True
+    detect_folder = staticmethod(is_bag_folder)
 
     def _open_file(self) -> None:
         with reading("the bag"):
-            self._parts = Parts(self.location)
+            self._files = BagFiles(self.location)
         self._tables: dict[str, tuple[Array, tuple[str, ...], Times]] = {}
         self._times: dict[str, Times] = {}
         self._cursors: dict[str, tuple[int, Array, Iterator[Array]]] = {}
@@ -32,19 +38,21 @@ class BagContainer(Container):
 
     def close(self) -> None:
         self._cursors.clear()
-        self._parts.close()
+        self._files.close()
 
-    def _messages(self, is_wanted: Callable[[Channel], bool]) -> Iterator[tuple[Message, dict[str, Any]]]:
-        for record in self._parts.records():
-            if isinstance(record, Message) and is_wanted(record.channel):
-                yield record, decoder_for(record.channel)(record.payload)
+    def _records(self, is_wanted: Callable[[Channel], bool]) -> Iterator[Message]:
+        return (record for record in self._files.records() if isinstance(record, Message) and is_wanted(record.channel))
+
+    def _messages(self, topic: str) -> Iterator[dict[str, Any]]:
+        for record in self._records(lambda channel: channel.topic == topic):
+            yield decoder_for(record.channel)(record.payload)
 
     def tree(self) -> Tree:
-        tree, channels = Tree(attrs={"": dict(self._parts.notes)}), dict[str, Channel]()
-        shown: dict[str, tuple[Series, dict[str, Any]]] = {}
-        numbers: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
+        tree, channels = Tree(attrs={"": dict(self._files.notes)}), dict[str, Channel]()
+        shown: dict[str, _Camera] = {}
+        numbers: dict[str, _Fields] = defaultdict(lambda: defaultdict(Series))
         with reading("the bag"):
-            for record in self._parts.records():
+            for record in self._files.records():
                 if isinstance(record, dict):
                     tree.attrs[""] |= record
                 elif isinstance(record, Channel):
@@ -60,64 +68,60 @@ class BagContainer(Container):
                         self._describe(tree, channel, shown.get(topic), numbers.get(topic))
         return tree
 
-    def _take(self, record: Message, shown: dict[str, tuple[Series, dict[str, Any]]], own: dict[str, Series]) -> None:
+    def _take(self, record: Message, shown: dict[str, _Camera], by_field: _Fields) -> None:
         channel = record.channel
-        if reason := fields.unwanted(channel):
+        if reason := fields.UNWANTED.get(channel.short_type):
             raise UndecodableError(reason)
         message = decoder_for(channel)(record.payload)
         if pictures.is_picture(channel.short_type, message):
             shown.setdefault(channel.topic, (Series(), message))[0].add(record.time, fields.stamp_of(message))
         else:
-            self._collect(record, message, own)
+            self._collect(record, message, by_field)
 
-    def _collect(self, record: Message, message: dict[str, Any], own: dict[str, Series]) -> None:
+    def _collect(self, record: Message, message: dict[str, Any], by_field: dict[str, Series]) -> None:
         stamp, is_json = fields.stamp_of(message), record.channel.encoding == "json"
         for field, value in fields.values_of(record.channel, message).items():
             # JSON writes 1.0 as 1.
             is_whole = is_json and isinstance(value.content, np.ndarray) and value.content.dtype.kind == "i"
             try:
-                own[field].add(
-                    record.time, stamp, value._replace(content=np.asarray(value.content, float)) if is_whole else value
-                )
+                value = value._replace(content=np.asarray(value.content, float)) if is_whole else value
+                by_field[field].add(record.time, stamp, value)
             except ValueError as error:
                 self._faults[f"{record.channel.topic}/{field}"] = str(error)
 
-    def _describe(
-        self, tree: Tree, channel: Channel, shown: tuple[Series, dict[str, Any]] | None, own: dict[str, Series] | None
-    ) -> None:
+    def _describe(self, tree: Tree, channel: Channel, shown: _Camera | None, by_field: _Fields | None) -> None:
         topic = channel.topic
         if shown:
             series, first = shown
             start, row = self._first_picture(channel, first)
             self._times[topic] = series.times(start)
-            tree.arrays[topic] = Stored(self.name, topic, (len(series.logged) - start, *row.shape[1:]), row.dtype)
+            tree.arrays[topic] = Stored(self.file, topic, (len(series.logged) - start, *row.shape[1:]), row.dtype)
             tree.attrs[topic] = {"unit": pictures.unit_of(first)}
             tree.roles[topic] = "camera"
-        elif not own:
-            tree.skipped[topic] = "it has no messages" if own is None else "its messages hold no numbers"
-        for field, series in (own or {}).items():
+        elif not by_field:
+            tree.skipped[topic] = "it has no messages" if by_field is None else "its messages hold no numbers"
+        for field, series in (by_field or {}).items():
             path = f"{topic}/{field}"
             if path in self._faults:
                 tree.skipped[path] = self._faults[path]
             elif not series.first:
                 self._times[path], tree.roles[path] = series.times(), "camera"
-                tree.arrays[path] = Stored(self.name, path, (len(series.logged),), np.dtype(object))
+                tree.arrays[path] = Stored(self.file, path, (len(series.logged),), np.dtype(object))
             else:
                 values, names, self._times[path] = self._tables[path] = series.table()
                 if values.dtype.kind == "f" and np.isnan(values).all():
                     tree.skipped[path] = "it holds only NaN"
                     continue
-                tree.arrays[path] = Stored(self.name, path, values.shape, values.dtype)
+                tree.arrays[path] = Stored(self.file, path, values.shape, values.dtype)
                 tree.attrs[path], tree.roles[path] = {"names": list(names)}, fields.role_of(channel, field)
                 tree.by_name |= {path} if series.first.joints else set()
 
     def _first_picture(self, channel: Channel, first: dict[str, Any]) -> tuple[int, Array]:
         if channel.short_type not in pictures.VIDEO_TYPES:
             return 0, _as_row(pictures.picture_of(first))
-        messages = (message for _, message in self._messages(lambda one: one.topic == channel.topic))
-        if (found := next(pictures.video_frames(messages), None)) is None:
+        if (key_frame := next(pictures.video_frames(self._messages(channel.topic)), None)) is None:
             raise ValueError("its video has no key frame")
-        return found[0], found[1][None]
+        return key_frame[0], key_frame[1][None]
 
     def times(self, path: str) -> Times:
         return self._times[path]
@@ -148,21 +152,20 @@ class BagContainer(Container):
         if (first := next(rows, None)) is not None:
             self._cursors[path] = 0, first, rows
             return
-        numbers: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
-        for record in self._parts.records():
-            if isinstance(record, Message) and (fields.is_usual(record.channel) or _holds(record.channel, path)):
-                # The survey has reported a topic that cannot be read.
-                with _noting(Tree(), record.channel):
-                    self._collect(record, decoder_for(record.channel)(record.payload), numbers[record.channel.topic])
-        for topic, own in numbers.items():
-            self._tables |= {f"{topic}/{field}": series.table() for field, series in own.items() if series.first}
+        numbers: dict[str, _Fields] = defaultdict(lambda: defaultdict(Series))
+        for record in self._records(lambda channel: fields.is_usual(channel) or _holds(channel, path)):
+            # The survey has reported a topic that cannot be read.
+            with _noting(Tree(), record.channel):
+                self._collect(record, decoder_for(record.channel)(record.payload), numbers[record.channel.topic])
+        for topic, by_field in numbers.items():
+            self._tables |= {f"{topic}/{field}": series.table() for field, series in by_field.items() if series.first}
         if path not in self._tables:
             raise BadEpisodeError(f"'{path}' is no longer in it. Run again")
 
     def _pictures(self, path: str) -> Iterator[Array]:
         """Nothing if the path is that of numbers."""
         owner = None
-        for record in (one for one in self._parts.records() if isinstance(one, Message) and _holds(one.channel, path)):
+        for record in self._records(lambda channel: _holds(channel, path)):
             with _noting(Tree(), record.channel):
                 message, channel = decoder_for(record.channel)(record.payload), record.channel
                 is_whole = channel.topic == path and pictures.is_picture(channel.short_type, message)
@@ -172,7 +175,7 @@ class BagContainer(Container):
                     break
         if owner is None:
             return
-        messages = (message for _, message in self._messages(lambda one: one.topic == owner.topic))
+        messages = self._messages(owner.topic)
         if owner.topic != path:
             values = (fields.values_of(owner, message).get(path[len(owner.topic) + 1 :]) for message in messages)
             yield from (_as_row(value.content) for value in values if value)
@@ -182,14 +185,14 @@ class BagContainer(Container):
             yield from (_as_row(pictures.picture_of(message)) for message in messages)
 
     def _stored(self, path: str) -> Stored:
-        return Stored(self.name, path, self._tables[path][0].shape, self._tables[path][0].dtype)
+        return Stored(self.file, path, self._tables[path][0].shape, self._tables[path][0].dtype)
 
     def _slice(self, path: str, start: int, stop: int) -> Array:
         return self._tables[path][0][start:stop]
 
 
 def _holds(channel: Channel, path: str) -> bool:
-    return f"{path}/".startswith(f"{channel.topic}/") and not fields.unwanted(channel)
+    return f"{path}/".startswith(f"{channel.topic}/") and channel.short_type not in fields.UNWANTED
 
 
 def _as_row(picture: Array | bytes) -> Array:
@@ -203,8 +206,6 @@ def _noting(tree: Tree, channel: Channel) -> Iterator[None]:
         yield
     except UndecodableError as error:
         tree.skipped[channel.topic] = str(error)
-    except fields.PlannedTrajectoryError:
-        tree.skipped[channel.topic] = "it holds a planner's trajectories, of several points each"
     except (OSError, MemoryError):
         raise
     except Exception as error:  # On damaged bytes, the decoders raise errors of any type.

@@ -1,23 +1,28 @@
-"""The numbers in a message, by the paths of its fields, and what kind of topic it belongs to."""
+"""The numbers in a topic's messages, by the paths of their fields, and what kind of topic it is."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from natsort import natsorted
 
 from robodata_pipelines import pixels
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats.bags.messages import Channel
+from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError
+from robodata_pipelines.recordings.formats.bags.records import Channel
+from robodata_pipelines.recordings.formats.container import Times
 from robodata_pipelines.recordings.model import TopicRole
 
 _JOINTS = ("JointState", "JointStates", "JointTrajectory")
 _USUAL = re.compile(r"(Pose|Twist|Wrench)(Stamped|InFrame)?|(Float|U?Int)\d+MultiArray")
-_UNWANTED = {
+UNWANTED = {
     "Log": "it holds logs",
     **dict.fromkeys(("TFMessage", "tfMessage", "FrameTransform", "FrameTransforms"), "it holds tf's frames"),
     **dict.fromkeys(("PointCloud", "PointCloud2"), "it holds point clouds, whose sizes vary"),
 }
+"""By type: why a topic is left out whatever it holds."""
 _COMMAND = re.compile(
     r"leader|master|cmd|command|gello|(?<![a-z])action|desired|setpoint|(target|goal)(?![_/]?(obj|marker|tag|cube))",
     re.IGNORECASE,
@@ -34,13 +39,62 @@ class Value(NamedTuple):
     axes: tuple[str, ...] = ()
 
 
-class PlannedTrajectoryError(ValueError):
-    """A trajectory has several points, so it says where to be later and not now."""
+class Series:
+    """One field over a whole bag. Numbers are kept packed, since there can be millions."""
 
+    def __init__(self) -> None:
+        self.logged, self.stamped = array("q"), array("q")
+        self.first: Value | None = None
+        self.groups: dict[tuple[str, ...], tuple[array[int], bytearray]] = {}
+        """By the joints that a message names: the rows that have them, and their numbers."""
 
-def unwanted(channel: Channel) -> str:
-    """Why a topic is left out whatever it holds, or an empty text."""
-    return _UNWANTED.get(channel.short_type, "")
+    def add(self, logged: int, stamped: int, value: Value | None = None) -> None:
+        """Without a `value`, only the times are noted."""
+        if value is not None and isinstance(value.content, np.ndarray):
+            self.first = self.first or value
+            like = self.first.content
+            assert isinstance(like, np.ndarray)
+            is_resized = not value.joints and like.shape != value.content.shape
+            if is_resized or bool(value.joints) != bool(self.first.joints):
+                raise ValueError(f"its messages differ: one has {like.size} values, and another {value.content.size}")
+            rows, content = self.groups.setdefault(value.joints, (array("q"), bytearray()))
+            rows.append(len(self.logged))
+            content += value.content.astype(self.dtype, casting="same_kind", copy=False).tobytes()
+        self.logged.append(logged)
+        self.stamped.append(stamped)
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        assert self.first
+        return np.asarray(self.first.content).dtype.newbyteorder("=")
+
+    def table(self) -> tuple[Array, tuple[str, ...], Times]:
+        """A row for each message, and the names of the columns. Joints are sorted, so every episode has one order.
+
+        Where a message holds only some joints, the others keep their last values. Rows start when all have one.
+        """
+        names = tuple(natsorted({name for joints in self.groups for name in joints}))
+        parts = {}
+        for joints, (indices, content) in self.groups.items():
+            parts[joints] = np.array(indices), np.frombuffer(content, self.dtype).reshape(len(indices), -1)
+        if not names:
+            assert self.first
+            return parts[()][1], self.first.axes, self.times()
+        values, is_given = np.zeros((len(self.logged), len(names))), np.zeros((len(self.logged), len(names)), bool)
+        for joints, (rows, numbers) in parts.items():
+            places = np.ix_(rows, np.array([names.index(name) for name in joints]))
+            values[places], is_given[places] = numbers, True
+        if is_given.all():
+            return values, names, self.times()
+        latest = np.maximum.accumulate(np.where(is_given, np.arange(len(values))[:, None], -1))
+        start = int(is_given.argmax(axis=0).max())
+        every, by_joint = self.times(), {}
+        for name, rows in zip(names, map(np.unique, latest[start:].T), strict=True):
+            by_joint[name] = Times(every.logged[rows], every.stamped[rows], {})
+        return np.take_along_axis(values, latest[start:], axis=0), names, self.times(start, by_joint)
+
+    def times(self, start: int = 0, by_joint: dict[str, Times] | None = None) -> Times:
+        return Times(np.array(self.logged[start:], np.int64), np.array(self.stamped[start:], np.int64), by_joint or {})
 
 
 def is_usual(channel: Channel) -> bool:
@@ -65,9 +119,8 @@ def stamp_of(message: dict[str, Any]) -> int:
     if not isinstance(stamp, dict):
         return 0
     seconds = next((stamp[key] for key in ("sec", "secs", "seconds") if key in stamp), 0)
-    return int(seconds) * 10**9 + int(
-        next((stamp[key] for key in ("nanosec", "nsec", "nsecs", "nanos") if key in stamp), 0)
-    )
+    nanoseconds = next((stamp[key] for key in ("nanosec", "nsec", "nsecs", "nanos") if key in stamp), 0)
+    return int(seconds) * 10**9 + int(nanoseconds)
 
 
 def values_of(channel: Channel, message: dict[str, Any]) -> dict[str, Value]:
@@ -75,17 +128,18 @@ def values_of(channel: Channel, message: dict[str, Any]) -> dict[str, Value]:
     if kind == "JointStates":
         values = {}
         for field in ("position", "velocity", "effort"):
-            if own := [joint for joint in message.get("joints", ()) if joint.get(field) is not None]:
-                values[field] = Value(np.array([one[field] for one in own], float), tuple(one["name"] for one in own))
+            if joints := [joint for joint in message.get("joints", ()) if joint.get(field) is not None]:
+                names = tuple(joint["name"] for joint in joints)
+                values[field] = Value(np.array([joint[field] for joint in joints], float), names)
         return values
     if kind == "JointTrajectory":
         if len(message["points"]) > 1:
-            raise PlannedTrajectoryError
+            raise UndecodableError("it holds a planner's trajectories, of several points each")
         point = message["points"][0] if message["points"] else {}
         return _by_joint(point, ("positions", "velocities", "effort"), message["joint_names"])
     if kind == "JointState":
         return _by_joint(message, ("position", "velocity", "effort"), message.get("name", ()))
-    return dict(_flat({key: one for key, one in message.items() if key not in _BOOKKEEPING}, ""))
+    return dict(_flat({key: value for key, value in message.items() if key not in _BOOKKEEPING}, ""))
 
 
 def _by_joint(message: dict[str, Any], fields: tuple[str, ...], names: Any) -> dict[str, Value]:
@@ -105,9 +159,7 @@ def _flat(node: Any, path: str) -> Iterator[tuple[str, Value]]:
         yield path, Value(np.array([node[axis] for axis in axes], float), axes=axes)
     elif isinstance(node, bytes) or (isinstance(node, np.ndarray) and node.dtype == np.uint8 and len(node) > 60):
         yield from [(path, Value(bytes(node)))] if pixels.is_encoded(bytes(node[:12])) else ()
-    elif isinstance(node, int | float | np.ndarray) or (
-        node and isinstance(node, list) and isinstance(node[0], int | float)
-    ):
+    elif isinstance(node[0] if isinstance(node, list) and node else node, int | float) or isinstance(node, np.ndarray):
         if 0 < (numbers := np.array(node, ndmin=1)).size <= _WIDEST and numbers.dtype.kind in "biuf":
             yield path, Value(numbers)
     elif isinstance(node, dict | list) and path.count("/") < _DEEPEST:

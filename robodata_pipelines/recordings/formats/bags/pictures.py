@@ -19,9 +19,8 @@ _RAW = {"rgb8": ("u1", 3), "rgba8": ("u1", 4), "bgr8": ("u1", 3), "bgra8": ("u1"
 _RAW |= {"mono8": ("u1", 1), "8uc1": ("u1", 1), "mono16": ("u2", 1), "16uc1": ("u2", 1), "32fc1": ("f4", 1)}
 _CONVERTED = {"yuv422": "YUV2RGB_UYVY", "uyvy": "YUV2RGB_UYVY", "yuv422_yuy2": "YUV2RGB_YUY2", "yuyv": "YUV2RGB_YUY2"}
 # OpenCV names a pattern by its second row, from the second column on.
-_CONVERTED |= {
-    f"bayer_{ros}8": f"Bayer{own}2RGB" for ros, own in (("rggb", "BG"), ("bggr", "RG"), ("gbrg", "GR"), ("grbg", "GB"))
-}
+_BAYER = {"rggb": "BG", "bggr": "RG", "gbrg": "GR", "grbg": "GB"}
+_CONVERTED |= {f"bayer_{ros}8": f"Bayer{opencv}2RGB" for ros, opencv in _BAYER.items()}
 _CODECS = {"h264|x264|avc": "h264", "h265|x265|hevc": "hevc", "vp9": "vp9", "av1": "libdav1d"}
 _DEPTH_HEADER = 12
 
@@ -99,7 +98,7 @@ def _decoded(messages: Iterable[dict[str, Any]]) -> Iterator[Any]:
     for number, message in enumerate(messages):
         if codec is None:
             words = str(message.get("format") or message.get("encoding")).lower()
-            if not (name := next((one for known, one in _CODECS.items() if re.search(known, words)), "")):
+            if not (name := next((decoder for known, decoder in _CODECS.items() if re.search(known, words)), "")):
                 raise ValueError(f"its codec, '{words}', is not read")
             codec = av.CodecContext.create(name, "r")
             codec.thread_count = 1

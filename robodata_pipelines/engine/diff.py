@@ -1,0 +1,188 @@
+"""Gives each episode one change and its reason. It is a pure function, and reads no file."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, why_replaced
+from robodata_pipelines.engine.matching import Comparison, match
+from robodata_pipelines.engine.source import SourceEpisodes, State
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.recordings.identity import take_of
+from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded
+from robodata_pipelines.recordings.model import Facts, RawEpisode
+from robodata_pipelines.settings.options import DatasetSettings
+
+_RENAMED = re.compile(r" \(index \d+\)$")
+
+
+def diff(
+    published: Sequence[IndexEntry],
+    before: DatasetSettings,
+    listed: SourceEpisodes,
+    comparison: Comparison,
+    is_other_source: bool = False,
+) -> list[EpisodeChange]:
+    """In the next version's order: published episodes keep their places, and new ones follow.
+
+    `before` are the settings of the last build. `is_other_source` says that it read another folder.
+    """
+    ready, settings = listed.ready, listed.settings
+    changes = match(ready, published, comparison, settings.keep_missing, is_other_source)
+    others_changed = not all(change.listed and change.old and not change.is_retake for change in changes)
+    absent = [(change, change.old) for change in changes if change.old and not change.listed]
+    if absent:
+        _AbsentEpisodes(changes, before, listed, is_other_source).decide(absent, comparison)
+    for change in changes:
+        if change.listed and not change.old:
+            change.kind, change.reason = Kind.ADD, Reason.NEW
+        elif change.listed and change.source in comparison.opened:
+            _compare(change, comparison, others_changed, settings.missing_chunks == "zeros")
+    if listed.is_ordered and all(change.listed or change.kind is Kind.REMOVE for change in changes):
+        places = {episode.source: place for place, episode in enumerate(ready)}
+        changes.sort(key=lambda change: places[change.source] if change.listed else -1)
+    return changes
+
+
+def without(changes: Iterable[EpisodeChange], failed: Collection[str], comparison: Comparison) -> list[EpisodeChange]:
+    """The changes once these sources have turned out to be unusable. Those that are published stay, if they can."""
+    rest = [change for change in changes if change.old or change.source not in failed]
+    for change in (change for change in rest if change.old and change.listed and change.source in failed):
+        assert change.old
+        _keep(change, change.old, comparison)
+    return rest
+
+
+def _compare(change: EpisodeChange, comparison: Comparison, others_changed: bool, accepts_zeros: bool) -> None:
+    """For a published episode whose source is ready."""
+    assert change.old
+    old, new = comparison.records[change.old_index], comparison.opened[change.source]
+    lost = tuple(key for key in new.absent_chunks if key not in old.absent_chunks)
+    # Zarr reads a missing chunk as zeros, so a half-finished copy would look like a changed episode.
+    if lost and not (comparison.force or accepts_zeros or any(comparison.twins.get(new.source, ()))):
+        change.lost_chunks = lost
+        _keep(change, change.old, comparison)
+        return
+    reason = why_replaced(old, new, others_changed)
+    if comparison.force and not change.is_retake:
+        reason = Reason.FORCED
+    elif change.old_index in comparison.damaged and not change.is_retake:
+        reason = Reason.DAMAGED
+    change.classify(reason)
+
+
+def _keep(change: EpisodeChange, kept: IndexEntry, comparison: Comparison) -> None:
+    """For a published episode that is to stay without its source."""
+    assert change.old
+    index, change.listed, change.kept = change.old_index, None, kept
+    retained = comparison.retained.get(index)
+    if index in comparison.retained and retained is None:
+        change.kind, change.reason, change.kept = Kind.REMOVE, Reason.CANNOT_STAY, None
+    elif retained and retained.content != comparison.records[index].content:
+        change.classify(Reason.SETTINGS)
+    else:
+        change.classify(Reason.TASK if kept.tasks != change.old.tasks else None)
+
+
+class _AbsentEpisodes:
+    """Decides what becomes of the published episodes whose source is not ready."""
+
+    def __init__(
+        self, changes: list[EpisodeChange], before: DatasetSettings, listed: SourceEpisodes, is_other_source: bool
+    ) -> None:
+        self._before, self._listed, self._keeps = before, listed, listed.settings.keep_missing
+        self._is_other_source = is_other_source and self._keeps
+        ready, others = listed.ready, [episode for episode in listed.episodes if episode.state is not State.READY]
+        self._identities = {episode.source: episode.identity for episode in ready}
+        self._is_split = {episode.recording: episode.source != episode.recording for episode in ready}
+        self._has_moved = any(change.source != change.old.source for change in changes if change.old)
+        self._unusable = {episode.source for episode in others if episode.state in (State.WAITING, State.UNREADABLE)}
+        self._excluded = {
+            episode.source: episode.signature
+            for episode in others
+            if episode.state in (State.EXCLUDED, State.OTHER_SIDE)
+        }
+        self._other_side = {take_of(episode.identity) for episode in others if episode.state is State.OTHER_SIDE}
+        self._dropped = {(episode.source, episode.identity) for episode in listed.reviewed.dropped}
+        self._lost_folders = tuple(f"{folder}/" for folder in before._folders.keys() - listed.settings._folders.keys())
+        # When others have just gone, a name that is being written again most likely went with them.
+        absent = (change.old for change in changes if change.old and not change.listed and not change.old.missing)
+        self._was_archived = self._keeps and any(
+            old.source not in self._excluded and self._is_gone(old) for old in absent
+        )
+
+    def decide(self, absent: Sequence[tuple[EpisodeChange, IndexEntry]], comparison: Comparison) -> None:
+        review, decisions = self._listed.review, {}
+        if review.decisions:
+            # The others take part, so that a decision on one of them does not pass to an absent copy.
+            identities = self._identities | {
+                dropped.source: dropped.identity for dropped in self._listed.reviewed.dropped
+            }
+            decisions = review.by_episode(identities | {old.source: old.identity for _, old in absent})
+        for change, old in absent:
+            outcome = self._outcome(old, change.old_index)
+            if isinstance(outcome, IndexEntry) and (decision := decisions.get(old.source)):
+                change.decision = decision
+                outcome = outcome._replace(tasks=((decision.task, old.length),)) if decision.task else outcome
+                outcome = Reason.DROPPED if decision.decision == "drop" else outcome
+            if isinstance(outcome, Reason):
+                change.kind, change.reason = Kind.REMOVE, outcome
+            elif outcome.missing and not self._keeps:
+                change.kind, change.reason = Kind.REMOVE, Reason.GONE
+            else:
+                _keep(change, outcome, comparison)
+
+    def _is_gone(self, old: IndexEntry) -> bool:
+        """Rather than unusable for now."""
+        path = old.recording if self._unusable else ""
+        while path and path not in self._unusable:
+            path = posixpath.dirname(path)
+        return not path and old.source not in self._unusable
+
+    def _is_cut_anew(self, old: IndexEntry) -> bool:
+        """Whether its recording is there, and now holds other episodes."""
+        if old.missing or self._is_other_source or not self._is_gone(old) or old.recording not in self._is_split:
+            return False
+        before, now = self._before.at(old.recording), self._listed.settings.at(old.recording)
+        has_other_cuts = (before.split_on, before.episode_length) != (now.split_on, now.episode_length)
+        return has_other_cuts or self._is_split[old.recording] != (old.source != old.recording)
+
+    def _is_left_out(self, old: IndexEntry) -> bool:
+        """Where recordings are archived, an excluded one with the same name need not be the same take."""
+        signature = self._excluded.get(old.source)
+        if signature is None or not self._keeps or signature == old.signature:
+            return signature is not None
+        return self._listed.is_numbered and not (old.missing or self._has_moved or self._is_other_source)
+
+    def _outcome(self, old: IndexEntry, index: int) -> IndexEntry | Reason:
+        """Why it is left out; or else its next entry, which says whether its source is gone."""
+        settings, is_numbered = self._listed.settings, self._listed.is_numbered
+        if self._dropped and (_RENAMED.sub("", old.name), old.identity) in self._dropped:
+            return Reason.DROPPED
+        if self._other_side and take_of(old.identity) in self._other_side:
+            return Reason.OTHER_SIDE
+        if self._is_cut_anew(old):
+            return Reason.CUT_ANEW
+        is_gone = old.missing or self._is_other_source or self._was_archived or self._is_gone(old)
+        is_archived = self._keeps and is_gone
+        has_lost_its_settings = self._is_other_source or old.recording.startswith(self._lost_folders)
+        is_detached = old.is_detached or (is_archived and has_lost_its_settings)
+        # Its name may mean another take by now. Then only a name of its own reaches it.
+        is_shadowed = (old.missing or self._was_archived) and old.source in self._excluded
+        is_ambiguous = is_archived and (self._is_other_source or is_numbered or is_shadowed)
+        is_renamed = bool(_RENAMED.search(old.source))
+        needs_name = old.source in self._identities or (is_ambiguous and not is_renamed)
+        name = f"{old.source} (index {index})" if needs_name else old.source
+        facts = Facts(tasks=old.tasks, attributes=old.attributes)
+        if is_ambiguous or is_renamed or (is_numbered and self._keeps):
+            raw = RawEpisode(name, "", "", (), "", facts=facts, names=())
+        else:
+            label = old.source.removeprefix(old.recording).removeprefix(":")
+            raw = RawEpisode(old.recording, label, "", (), "", facts=facts)
+        if self._is_left_out(old) or is_excluded(raw, settings):
+            return Reason.EXCLUDED
+        task = given_task(raw, settings, by_name_only=is_detached)
+        tasks = ((task, old.length),) if task else old.tasks
+        if (name, tasks, is_gone, is_detached) == (old.source, old.tasks, old.missing, old.is_detached):
+            return old
+        return old._replace(source=name, tasks=tasks, missing=is_gone, is_detached=is_detached)

@@ -1,0 +1,165 @@
+"""An episode that is opened for reading: its content, and the recipe of each part that is to be made of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.picture_stats import PictureSummary
+from robodata_pipelines.dataset.video_writer import Encoding
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, EpisodeSummary, Lineage, Part, TaskRuns
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.model import Attributes
+from robodata_pipelines.remarks import Remark
+from robodata_pipelines.storage.location import Location
+
+Block = dict[str, "pa.Array | pa.ChunkedArray | list[Array]"]
+"""Some rows: Arrow columns, and lists of pictures for the image columns that are to be encoded."""
+
+
+@dataclass
+class ReadReport:
+    """What reading a part found out, once it has been read to the end."""
+
+    digest: str = ""
+    whole_digest: str = ""
+    warnings: list[Remark] = field(default_factory=list)
+
+
+class Content(ABC):
+    """Reads one episode's rows and pictures, in a worker. It holds locations and no data, so it pickles cheaply."""
+
+    @abstractmethod
+    def digest(self, part: str) -> str:
+        """A fingerprint of the source data behind a part. Reading the part leaves the same one in the report."""
+
+    def whole_digest(self, part: str) -> str:
+        """For an episode that is `sampled`: a fingerprint of all the pictures behind a part."""
+        return ""
+
+    def cut(self, camera: str, path: Path, report: ReadReport) -> "Copy | None":
+        """Writes a camera's video from the source's own packets, if that is wanted and can be done."""
+        return None
+
+    @abstractmethod
+    def rows(self, report: ReadReport) -> Iterator[Block]: ...
+
+    @abstractmethod
+    def frames(self, camera: str, report: ReadReport) -> Iterator[Array]: ...
+
+    @abstractmethod
+    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]: ...
+
+
+@dataclass(frozen=True)
+class Wrapped(Content):
+    """Hands another content on as it is. A step overrides `rows`, or `picture` for the frames of videos."""
+
+    inner: Content
+
+    def picture(self, camera: str, picture: Array) -> Array:
+        return picture
+
+    def digest(self, part: str) -> str:
+        return self.inner.digest(part)
+
+    def whole_digest(self, part: str) -> str:
+        return self.inner.whole_digest(part)
+
+    def rows(self, report: ReadReport) -> Iterator[Block]:
+        return self.inner.rows(report)
+
+    def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
+        return (self.picture(camera, picture) for picture in self.inner.frames(camera, report))
+
+    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
+        return (self.picture(camera, picture) for picture in self.inner.frames_at(camera, frames))
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file of the source that goes into the output as it is. `signature` changes whenever it may have."""
+
+    location: Location
+    signature: str
+    checksum: str = ""
+    """If its own manifest gives it."""
+
+    @property
+    def alias(self) -> str:
+        """What a part calls it, until that is published."""
+        return f"source/{self.signature}"
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """An episode's video that is copied: its file, and when it starts and stops there. See `Part` for the rest."""
+
+    file: SourceFile
+    start: float
+    stop: float
+    margins: tuple[int, int] = (0, 0)
+    pictures: PictureSummary | None = None
+    header: str = ""
+    size: int = 0
+    digest: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Episode:
+    """Its parts are its table and a video for each camera: made, or copied."""
+
+    source: str
+    recording: str
+    signature: str
+    length: int
+    tasks: TaskRuns
+    attributes: Attributes
+    content: Content
+    features: dict[str, Feature]
+    recipes: dict[str, str]
+    """For each part that is made. No two are equal, since a part is found again by its recipe."""
+    encodings: dict[str, Encoding]
+    copies: dict[str, Copy] = field(default_factory=dict)
+    sampled: bool = False
+    absent_chunks: tuple[str, ...] = ()
+    reading: str = ""
+    lineage: Lineage = field(default_factory=Lineage)
+    summary: EpisodeSummary | None = None
+    """If its source knows it, and its numbers stay as they are there."""
+    own_columns: dict[str, Any] = field(default_factory=dict)
+    """What its source's writer has added to its row of meta/episodes."""
+    seconds: float = 0
+    """The time that reading all of it is allowed."""
+
+    @property
+    def key(self) -> str:
+        """A fingerprint of all that its record follows from, but for its name and its tasks."""
+        copies = {
+            name: copy.digest or (copy.file.signature, copy.start, copy.stop) for name, copy in self.copies.items()
+        }
+        source = self.signature, self.reading, self.length, self.absent_chunks, self.attributes, self.own_columns
+        return fingerprint(source, self.recipes, copies, repr(self.lineage))[:16]
+
+    def pixels(self, parts: Iterable[str]) -> int:
+        """How many the videos among these parts hold."""
+        videos = (self.encodings[part] for part in parts if part != TABLE)
+        return self.length * sum(video.height * video.width for video in videos)
+
+    def record(self, parts: dict[str, Part], warnings: Iterable[Remark]) -> EpisodeRecord:
+        if self.summary and TABLE in parts:
+            parts = parts | {TABLE: replace(parts[TABLE], summary=self.summary)}
+        return EpisodeRecord(
+            *(self.source, self.recording, self.signature, self.length, self.tasks, parts),
+            warnings=tuple(warnings),
+            absent_chunks=self.absent_chunks,
+            attributes=self.attributes,
+            reading=self.reading,
+            lineage=self.lineage,
+            own_columns=fingerprint(self.own_columns) if self.own_columns else "",
+        )

@@ -1,0 +1,237 @@
+"""Knows the parts that were made before, published or staged, and which of them still match the sources."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from robodata_pipelines.engine.cache import Cache
+from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
+from robodata_pipelines.engine.tasks import ChecksumTask, DigestTask
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.integrity import Published
+from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Part
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.remarks import Remark
+from robodata_pipelines.serialization import load
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import Failure, Workers
+
+_Key = tuple[str, str, str, int, str]
+_WHOLE = "whole "
+
+
+class KnownParts:
+    """A signature says what may have changed, and costs a stat. A digest says what did, and costs a read."""
+
+    def __init__(
+        self, folder: Location, published: Published | None, old_recipes: Mapping[str, str | Remark], cache: Cache
+    ) -> None:
+        self.folder, self._published, self._old_recipes, self._cache = folder, published, old_recipes, cache
+        """Where the staged parts lie."""
+        self.force = not cache.reads
+        self.records: dict[int, EpisodeRecord] = {}
+        """The published episodes that were loaded, by index."""
+        self.corrections: list[Remark] = []
+        self._cached_digests = cache.table("digests", str)
+        self._digests: dict[_Key, str] = {}
+        self._intact_staged: dict[str, bool] = {}
+        self._source_files: dict[str, tuple[Location, str]] = {}
+        self._known: list[EpisodeRecord] = []
+        self._by_source = defaultdict[str, list[EpisodeRecord]](list)
+        self._by_part = defaultdict[tuple[int, str, str], list[EpisodeRecord]](list)
+        self._by_recipes = defaultdict[frozenset[str], list[EpisodeRecord]](list)
+        self._twins: dict[tuple[frozenset[str], ...], dict[object, list[EpisodeRecord]]] = {}
+        self._copies: dict[str, Part] = {}
+        for name in folder.walk():
+            if name.endswith(".json") and (staged := load((folder / name).read_if_present(), EpisodeRecord)):
+                self._add(staged)
+
+    def load(self, indices: Iterable[int]) -> None:
+        """Only the published episodes that were loaded can be matched, or give their parts."""
+        for index in (index for index in indices if index not in self.records):
+            assert self._published
+            record = self._published.snapshot.record(index)
+            for name, part in record.parts.items():
+                if isinstance(today := self._old_recipes.get(part.recipe), str):
+                    record = record.with_part(name, replace(part, recipe=today))
+                elif today:
+                    self.corrections.append(replace(today, episodes=(record.source,)))
+            self.records[index] = record
+            self._add(record)
+
+    def add_made(self, record: EpisodeRecord) -> None:
+        self._add(record)
+        self._intact_staged |= {part.file: True for part in record.parts.values()}
+
+    def _add(self, record: EpisodeRecord) -> None:
+        self._known.append(record)
+        self._by_source[record.source].append(record)
+        self._by_recipes[_recipes(record)].append(record)
+        self._twins.clear()
+        for part in record.parts.values():
+            if part.recipe == COPIED:
+                self._copies[part.digest or part.id] = part
+                continue
+            self._by_part[record.length, part.recipe, part.digest].append(record)
+            self._digests[_key(record, part.recipe)] = part.digest
+            if part.whole_digest:
+                self._digests[_key(record, _WHOLE + part.recipe)] = part.whole_digest
+
+    def _digest(self, episode: Episode, recipe: str) -> str | None:
+        key = _key(episode, recipe)
+        return self._digests.get(key) or self._cached_digests.get(fingerprint(*key))
+
+    def digests(self, episode: Episode) -> dict[str, str]:
+        """By part, as far as they are known."""
+        return {part: digest for part, recipe in episode.recipes.items() if (digest := self._digest(episode, recipe))}
+
+    def take_digests(
+        self,
+        episodes: Sequence[Episode],
+        archived_lengths: Collection[int],
+        growing: Collection[str],
+        workers: Workers,
+        progress: OnProgress | None,
+    ) -> None:
+        """Reads the episodes that may be something made before. The others get their digests as they are made.
+
+        New episodes explain why the `growing` files have changed. In any other shared file, every picture is compared.
+        """
+        states = set(map(_state, episodes))
+        moved = (record for record in self._known if _state(record) not in states)
+        unexplained = {(record.length, part.recipe) for record in moved for part in record.parts.values()}
+        tasks = []
+        for episode in episodes if unexplained or archived_lengths else ():
+            parts = [
+                part
+                for part, recipe in episode.recipes.items()
+                if episode.length in archived_lengths or (episode.length, recipe) in unexplained
+                if not self._digest(episode, recipe)
+            ]
+            tasks += [DigestTask(episode, parts)] if parts else []
+        shared = [task for task in tasks if task.episode.sampled and task.episode.recording not in growing]
+        tasks += [replace(task, whole=True) for task in shared]
+        lengths, subjects = [task.episode.length for task in tasks], [task.subject for task in tasks]
+        meter = Meter(progress, "Looking for changes", lengths, 0, subjects)
+        for task, digests in zip(tasks, workers.map(tasks, meter), strict=True):
+            for part, digest in () if isinstance(digests, Failure) else digests.items():
+                self._digests[_key(task.episode, _WHOLE * task.whole + task.episode.recipes[part])] = digest
+
+    def cache_digests(self, episodes: Iterable[Episode]) -> None:
+        """For a build that publishes nothing, so that files that were only touched are not read again."""
+        digests = {
+            fingerprint(*_key(episode, episode.recipes[part])): digest
+            for episode in episodes
+            for part, digest in self.digests(episode).items()
+        }
+        for key in (key for key in digests if key not in self._cached_digests):
+            self._cached_digests.put(key, digests[key])
+        self._cached_digests.save(digests)
+
+    def take_checksums(self, files: Collection[SourceFile], workers: Workers) -> None:
+        """Of the files that are copied. Each is read only when its signature is new."""
+        tasks = {file.signature: ChecksumTask(file.location) for file in files if not file.checksum}
+        found = self._cache.run("checksums", str, tasks, lambda missing: workers.map(missing, light=True))
+        self._source_files = {
+            file.alias: (file.location, file.checksum or str(found[file.signature])) for file in files
+        }
+
+    def twins(self, episode: Episode) -> list[list[EpisodeRecord]]:
+        """The records made from the same content, as far as their recipes allow a comparison.
+
+        Thousands may be alike, so they come in lists that all such episodes share, with those of its name first.
+        """
+        digests = {episode.recipes[part]: digest for part, digest in self.digests(episode).items()}
+
+        def content(record: EpisodeRecord, recipes: Collection[str]) -> object:
+            parts = (part for part in record.parts.values() if part.recipe in recipes)
+            return record.length, frozenset((part.recipe, part.digest) for part in parts)
+
+        named, others = [], []
+        for recipes, records in self._by_recipes.items():
+            if not (common := recipes.intersection(digests)):
+                continue
+            if (recipes, common) not in self._twins:
+                by_content = self._twins.setdefault((recipes, common), {})
+                for record in records:
+                    by_content.setdefault(content(record, common), []).append(record)
+            wanted = episode.length, frozenset((recipe, digests[recipe]) for recipe in common)
+            alike = (record for record in self._by_source.get(episode.source, ()) if _recipes(record) == recipes)
+            named += [record for record in alike if content(record, common) == wanted]
+            # A few equal pictures do not make two episodes the same; their numbers have to agree too.
+            if not episode.sampled or episode.recipes[TABLE] in common:
+                others.append(self._twins[recipes, common].get(wanted, []))
+        return [named, *others]
+
+    def shares_a_part(self, episode: Episode, record: EpisodeRecord) -> bool:
+        digests = {(episode.recipes[part], digest) for part, digest in self.digests(episode).items()}
+        return any((part.recipe, part.digest) in digests for part in record.parts.values())
+
+    def reusable(self, episode: Episode) -> EpisodeRecord:
+        """The episode with the parts that need not be made, and the warnings from when they were."""
+        parts, warnings = {}, dict[Remark, None]()
+        twins = self.twins(episode) if episode.sampled else None
+        for name, digest in self.digests(episode).items():
+            wanted, whole = (episode.recipes[name], digest), self._digest(episode, _WHOLE + episode.recipes[name])
+            alike = itertools.islice(twins or self._alike(episode, *wanted), 1 if self.force else None)
+            for record in itertools.chain.from_iterable(alike):
+                candidates = filter(None, (record.parts.get(name), *record.parts.values()))
+                part = next((part for part in candidates if (part.recipe, part.digest) == wanted), None)
+                if not part or record.length != episode.length or (whole and part.whole_digest not in ("", whole)):
+                    continue
+                if (not self.force or (part.is_staged and _state(record) == _state(episode))) and self.is_intact(part):
+                    parts[name] = part
+                    warnings |= dict.fromkeys(record.warnings if {*record.parts} <= {TABLE, *episode.features} else ())
+                    break
+        parts |= {name: self._copied(episode, copy) for name, copy in episode.copies.items()}
+        return episode.record(parts, warnings)
+
+    def _alike(self, episode: Episode, recipe: str, digest: str) -> Iterator[list[EpisodeRecord]]:
+        """A published part comes before a staged one, which would have to be packed."""
+        yield sorted(self._by_source.get(episode.source, ()), key=_is_staged)
+        yield self._by_part.get((episode.length, recipe, digest), [])
+
+    def _copied(self, episode: Episode, copy: Copy) -> Part:
+        span = copy.start, copy.stop
+        by_place = fingerprint(self.locate(copy.file.alias)[1], *span, episode.length)
+        named = (part for record in self._by_source.get(episode.source, ()) for part in record.parts.values())
+        same = (part for part in named if part.id == by_place or (copy.digest and part.digest == copy.digest))
+        twin = None if self.force else self._copies.get(copy.digest or by_place)
+        # Two episodes must not point to the same frames, so another's video is taken only if it can be cut out.
+        published = None if self.force else next(same, twin if copy.header else None)
+        if published and self.is_intact(published):
+            return replace(published, digest=copy.digest)
+        pictures = twin.pictures if twin else {"": copy.pictures} if copy.pictures else {}
+        part = Part(copy.digest or by_place, COPIED, copy.digest, copy.file.alias, 0, copy.size, copy.header, pictures)
+        return replace(part, span=span, margins=copy.margins)
+
+    def is_intact(self, part: Part) -> bool:
+        if not part.is_staged:
+            return bool(self._published and self._published.is_intact(part.file))
+        if part.file not in self._intact_staged:
+            file = self.folder / part.file
+            self._intact_staged[part.file] = file.exists() and file.checksum() == part.id
+        return self._intact_staged[part.file]
+
+    def locate(self, path: str) -> tuple[Location, str]:
+        """Where the file that a part names lies: published, in the source, or staged. And its checksum, if known."""
+        if self._published and path in self._published.root.files:
+            return self._published.folder / path, self._published.root.files[path].checksum
+        return self._source_files.get(path) or (self.folder / path, "")
+
+
+def _is_staged(record: EpisodeRecord) -> bool:
+    return any(part.is_staged for part in record.parts.values())
+
+
+def _recipes(record: EpisodeRecord) -> frozenset[str]:
+    return frozenset(part.recipe for part in record.parts.values())
+
+
+def _state(episode: Episode | EpisodeRecord) -> tuple[str, str, str]:
+    return episode.source, episode.signature, episode.reading
+
+
+def _key(episode: Episode | EpisodeRecord, recipe: str) -> _Key:
+    return episode.source, episode.signature, episode.reading, episode.length, recipe

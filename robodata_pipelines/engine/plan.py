@@ -1,0 +1,238 @@
+"""The next version on paper, and what the engine asks of the writer that lays it out as files."""
+
+import itertools
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from robodata_pipelines.dataset.metadata import INFO, Info
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.engine.source import Extras, SourceEpisodes
+from robodata_pipelines.hashing import Hasher, fingerprint
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS, Published
+from robodata_pipelines.manifest.records import EpisodeRecord, Part
+from robodata_pipelines.manifest.root import FORMAT, FileRecord, ManifestRoot, Shard
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.serialization import load
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import Task
+
+EpisodeStats = dict[str, dict[str, Array]]
+"""Feature, then statistic, then a row for each episode of a shard."""
+
+
+@dataclass
+class OutputFile:
+    """A table, a video or a side file of the next version: a `published` one, or else what `task` writes."""
+
+    path: str
+    published: str = ""
+    task: Callable[[Location], Task[FileRecord]] | None = None
+    """Takes the file to write."""
+    repacks: Sequence[str] = ()
+    """The published files that the task reads."""
+    other_frames: int = 0
+    """How many of a new video's frames are margins, or belong to episodes that stay in place."""
+
+
+@dataclass
+class PlannedShard:
+    """One shard of the next version. `old` is the published one, if that has the same number and range."""
+
+    number: int
+    episodes: range
+    old: Shard | None
+    is_changed: bool
+
+
+class Writer(ABC):
+    """One layout of files, such as LeRobot v3.0."""
+
+    name: ClassVar[str]
+
+    def prepare(self, listed: SourceEpisodes) -> SourceEpisodes:
+        """Applies the steps that this layout needs."""
+        return listed
+
+    @abstractmethod
+    def declare(self, info: Info, episodes: int, frames: int, tasks: int) -> dict[str, Any]:
+        """The content of info.json."""
+
+    @abstractmethod
+    def read_tasks(self, folder: Location) -> list[str]:
+        """Empty if their file is damaged."""
+
+    @abstractmethod
+    def lay_out(self, plan: "VersionPlan") -> tuple[list[OutputFile], list[range]]:
+        """The tables and videos, and the shards. It tells the plan the place of every part that gets another."""
+
+    @abstractmethod
+    def write_metadata(self, stage: Location, plan: "VersionPlan") -> None:
+        """What describes the whole dataset, but for info.json and stats.json."""
+
+    @abstractmethod
+    def write_shards(
+        self,
+        stage: Location,
+        plan: "VersionPlan",
+        shards: Sequence[PlannedShard],
+        stats: Mapping[int, EpisodeStats] | None,
+    ) -> dict[int, str]:
+        """Describes these shards' episodes, and returns each shard's own file, if it has one.
+
+        It is called before they are checked, without `stats`, and again with those of the shards that were measured.
+        """
+
+    @abstractmethod
+    def open(self, folder: Location, shards: Sequence[PlannedShard] | None) -> Dataset:
+        """The episodes of these shards, or all."""
+
+
+@dataclass
+class VersionPlan:
+    """The episodes in their final order. Only those that differ from the published ones have `records`."""
+
+    writer: Writer
+    published: Published | None
+    root: ManifestRoot
+    """Still without its version, shards and files."""
+    info: Info
+    entries: list[IndexEntry]
+    old_indices: Sequence[int]
+    """-1 for an episode that is new."""
+    preprocessing: bytes | None = None
+    """None leaves that file as it is."""
+    records: dict[int, EpisodeRecord] = field(default_factory=dict)
+    own_columns: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    """For the episodes that were opened."""
+    given_tasks: Sequence[str] = ()
+    extras: Extras = field(default_factory=Extras)
+    locate: Callable[[str], tuple[Location, str]] | None = None
+    """As `KnownParts` does."""
+    is_same: bool = False
+    """Whether only the manifest changes, and perhaps statistics that were measured already."""
+
+    @classmethod
+    def unchanged(cls, writer: Writer, published: Published, info: Info) -> Self:
+        """For a version that gets only other statistics."""
+        entries, tasks = list(published.snapshot.entries), writer.read_tasks(published.folder)
+        return cls(
+            writer, published, published.root, info, entries, range(len(entries)), given_tasks=tasks, is_same=True
+        )
+
+    def record(self, index: int) -> EpisodeRecord:
+        if index in self.records or not self.published:
+            return self.records[index]
+        return self.published.snapshot.record(self.old_indices[index])
+
+    def place(self, index: int, name: str, part: Part) -> None:
+        self.records[index] = self.record(index).with_part(name, part)
+
+    def published_files(self, name: str) -> list[str]:
+        """For each episode: the file of this part, or an empty text if it is not the published one in its place."""
+        files = [entry.files[name] for entry in self.entries]
+        for index, record in self.records.items():
+            part, old_index = record.parts[name], self.old_indices[index]
+            old = (
+                self.published.snapshot.record(old_index).parts.get(name) if self.published and old_index >= 0 else None
+            )
+            if not old or (old.id, old.file, old.start) != (part.id, part.file, part.start):
+                files[index] = ""
+        return files
+
+    @cached_property
+    def first_frames(self) -> list[int]:
+        """Of each episode, and last the number of all."""
+        return list(itertools.accumulate((entry.length for entry in self.entries), initial=0))
+
+    @cached_property
+    def tasks(self) -> dict[str, int]:
+        """Those that are given, then the others by first appearance, so that an append renumbers none."""
+        used = (text for runs in dict.fromkeys(entry.tasks for entry in self.entries) for text, _ in runs)
+        return {text: number for number, text in enumerate(dict.fromkeys((*self.given_tasks, *used)))}
+
+    @cached_property
+    def published_tasks(self) -> list[str]:
+        return self.writer.read_tasks(self.published.folder) if self.published else []
+
+    @cached_property
+    def published_info(self) -> dict[str, Any]:
+        return (self.published and load((self.published.folder / INFO).read_if_present(), dict[str, Any])) or {}
+
+    @cached_property
+    def keeps_numbers(self) -> list[bool]:
+        """For each episode: whether its index columns hold what they do in the published version."""
+        old = self.published.snapshot.entries if self.published else []
+        same = {text for number, text in enumerate(self.published_tasks) if self.tasks.get(text) == number}
+        stable = {runs for runs in {entry.tasks for entry in old} if all(text in same for text, _ in runs)}
+        firsts = itertools.accumulate((entry.length for entry in old), initial=0)
+        rows = enumerate(zip(self.entries, old, self.first_frames, firsts, strict=False))
+        return [
+            self.old_indices[index] == index and first == was_first and entry.tasks == was.tasks and was.tasks in stable
+            for index, (entry, was, first, was_first) in rows
+        ] + [False] * (len(self.entries) - len(old))
+
+    @cached_property
+    def json_files(self) -> dict[str, Any]:
+        declared = self.writer.declare(self.info, len(self.entries), self.first_frames[-1], len(self.tasks))
+        recordings = (None if entry.missing else entry.recording for entry in self.entries)
+        if self.extras.splits and list(recordings) == list(self.extras.split_episodes):
+            declared["splits"] = self.extras.splits
+        return self.extras.json_files | {INFO: declared}
+
+    @cached_property
+    def side_files(self) -> dict[str, tuple[Location, str]]:
+        """Those that are copied, by their paths: where each lies now, and its checksum."""
+        return {path: self.locate(file.alias) for path, file in self.extras.files.items() if self.locate}
+
+    @cached_property
+    def has_same_content(self) -> bool:
+        """Whether trainers read the same as from the published version, statistics aside."""
+        if not self.published:
+            return False
+        old, folder, files = self.published.snapshot.entries, self.published.folder, self.published.root.files
+        copied = {path for path, file in files.items() if file.content and not path.startswith(CONTENT_FOLDERS)}
+        return (
+            [entry.content for entry in old] == [entry.content for entry in self.entries]
+            and list(self.tasks) == self.published_tasks
+            and copied <= self.side_files.keys()
+            and all(path in files and files[path].checksum == now for path, (_, now) in self.side_files.items())
+            and all(
+                load((folder / path).read_if_present(), dict[str, Any]) == json.loads(json.dumps(content))
+                for path, content in self.json_files.items()
+            )
+        )
+
+    @cached_property
+    def version(self) -> str:
+        """Dagster's history holds it, so it stays for as long as the content does."""
+        if self.published and (self.is_same or self.has_same_content):
+            return self.published.root.version
+        episodes = Hasher("".join(entry.content for entry in self.entries).encode()).hexdigest()
+        side_files = {path: checksum for path, (_, checksum) in self.side_files.items()}
+        return fingerprint(episodes, list(self.tasks), self.json_files, side_files)[:16]
+
+    def shards(self, ranges: Sequence[range]) -> list[PlannedShard]:
+        snapshot = self.published.snapshot if self.published and self.published.root.format == FORMAT else None
+        old = snapshot.shard_ranges if snapshot else []
+        shards = []
+        for number, episodes in enumerate(ranges):
+            same = snapshot.root.shards[number] if snapshot and old[number : number + 1] == [episodes] else None
+            is_kept = same and all(self.keeps_numbers[index] and index not in self.records for index in episodes)
+            shards.append(PlannedShard(number, episodes, same, not is_kept))
+        return shards
+
+    def shard_record(self, shard: PlannedShard) -> Shard:
+        """Still without its files."""
+        if shard.old and not shard.is_changed:
+            return shard.old
+        records = [self.record(index) for index in shard.episodes]
+        pictures = [summary for record in records for summary in record.pictures.values()]
+        rows = [(record.content, [self.tasks[text] for text, _ in record.tasks]) for record in records]
+        first = shard.episodes.start
+        measured = fingerprint(first, self.first_frames[first], rows, [summary.packed for summary in pictures])
+        return Shard(len(records), measured=measured, is_decoded=all(summary.decoded for summary in pictures))

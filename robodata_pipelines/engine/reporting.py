@@ -1,0 +1,133 @@
+"""What a build tells the user of its changes: in the settings, in the episodes, and in what reviews have decided."""
+
+import json
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason
+from robodata_pipelines.engine.source import SourceEpisodes
+from robodata_pipelines.engine.training import obstacles
+from robodata_pipelines.errors import counted, some
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.records import Dropped, Reviewed
+from robodata_pipelines.manifest.root import ManifestRoot
+from robodata_pipelines.remarks import Level, Remark, about, notice, set_aside, warning
+from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
+
+_WITHOUT_EFFECT = {"keep_versions", "strict"}
+
+
+def differing_settings(
+    before: DatasetSettings, now: DatasetSettings, steps: Collection[str]
+) -> dict[tuple[str, str], tuple[Any, Any]]:
+    """By subfolder and key: the two values, each None where it is not set. `steps` are those that either has applied."""
+    ignored = _WITHOUT_EFFECT | STEP_SETTINGS.keys() - {*steps}
+
+    def values(settings: DatasetSettings) -> dict[tuple[str, str], Any]:
+        top, *below = (
+            each.model_dump(mode="json", exclude_defaults=True, exclude=ignored, by_alias=True)
+            for each in (settings, *settings._folders.values())
+        )
+        nested = ((folder, *item) for folder, own in zip(settings._folders, below, strict=True) for item in own.items())
+        return {("", key): top[key] for key in top} | {
+            (at, key): value for at, key, value in nested if value != top.get(key)
+        }
+
+    old, new = values(before), values(now)
+    return {key: (old.get(key), new.get(key)) for key in sorted(old | new) if old.get(key) != new.get(key)}
+
+
+def changed_settings(previous: ManifestRoot, listed: SourceEpisodes) -> Iterator[Remark]:
+    """One that is gone gets a warning, since a forgotten `--config` looks just so."""
+    differing = differing_settings(previous.made_with, listed.settings, (*previous.steps, *listed.steps))
+    for (folder, key), values in differing.items():
+        was, now = (
+            "not set" if v is None else textwrap.shorten(json.dumps(v, ensure_ascii=False), 100) for v in values
+        )
+        text = f"`{key}`{f' in `{folder}`' * bool(folder)} was {was} in the last build, and is now {now}."
+        yield (warning if values[1] is None else notice)("settings_changed", text)
+
+
+def lost_chunks(changes: Sequence[EpisodeChange]) -> Iterator[Remark]:
+    for change in (change for change in changes if change.lost_chunks):
+        advice = "Copy them again, or use `force` if they are meant as zeros"
+        yield set_aside("lost_chunks", change.source, f"chunks of '{some(change.lost_chunks)}' are gone. {advice}")
+
+
+def on_changes(changes: Sequence[EpisodeChange], previous: ManifestRoot, listed: SourceEpisodes) -> Iterator[Remark]:
+    before, now, added, untrimmed = previous.made_with, listed.settings, {}, []
+    for change in changes:
+        if change.reason is Reason.CORRECTED:
+            yield warning(
+                "corrected", "An earlier build stored it wrongly. It now matches its source.", [change.source]
+            )
+        elif change.reason is Reason.SOURCE_CHANGED:
+            yield notice("replaced", "The source has changed, so the published episode is replaced.", [change.source])
+        elif change.kind is Kind.ADD and change.listed and not change.listed.original:
+            # An episode of one of our datasets has been reported by that dataset's build.
+            added[change.source] = change.listed.identity
+        elif (kept := change.kept) and kept.missing and before.at(kept.recording).trim != now.at(kept.recording).trim:
+            untrimmed.append(kept.source)
+    if untrimmed:
+        yield warning(
+            "not_trimmed", "Its recording is gone, so it keeps its length although `trim` has changed.", untrimmed
+        )
+    # A file that was moved away from its review.yaml must not bring a bad episode back in silence.
+    dropped = {episode.identity for episode in previous.reviewed.dropped} - {""}
+    decided = listed.review.by_episode(added) if dropped else {}
+    if back := [source for source, identity in added.items() if identity in dropped and source not in decided]:
+        yield warning("undropped", "A review had dropped it, but no decision does now, so it is back.", back)
+
+
+def reviewed(changes: Sequence[EpisodeChange], previous: ManifestRoot | None, listed: SourceEpisodes) -> Reviewed:
+    """For the manifest. An episode whose recording is archived stays listed for as long as its decision stands."""
+    dropped, corrected = list(listed.reviewed.dropped), list(listed.reviewed.corrected)
+    for change in changes:
+        if (old := change.old) and change.decision and change.decision.decision == "drop":
+            dropped.append(Dropped(old.name, old.identity, old.length, old.tasks[0][0], old.attributes))
+        elif old and change.decision and change.decision.task:
+            corrected.append(old.name)
+    known = {episode.identity for episode in dropped}
+    earlier = previous.reviewed.dropped if previous and listed.settings.keep_missing else ()
+    others = [episode for episode in earlier if episode.identity not in known]
+    decided = listed.review.by_episode({episode.source: episode.identity for episode in others})
+    dropped += [
+        episode for episode in others if episode.source in decided and decided[episode.source].decision == "drop"
+    ]
+    return Reviewed(tuple(dropped), tuple(corrected))
+
+
+def on_version(
+    remarks: Sequence[Remark], entries: Sequence[IndexEntry], info: Info, labels: Collection[str]
+) -> list[Remark]:
+    """The remarks, and what there is to say of the episodes that the version has."""
+    unusable = {remark.episodes[0] for remark in remarks if remark.level == Level.SET_ASIDE}
+    held = unusable.intersection(entry.source for entry in entries)
+    said = [
+        replace(remark, text=f"{remark.text}. The dataset keeps its earlier copy")
+        if remark.level == Level.SET_ASIDE and remark.episodes[0] in held
+        else remark
+        for remark in remarks
+    ]
+    said += [replace(remark, episodes=(entry.source,)) for entry in entries for remark in entry.warnings]
+    if kept := [entry.source for entry in entries if entry.missing]:
+        text = f"`keep_missing` keeps {counted(len(kept), 'episode')} whose recordings are gone."
+        said.append(notice("kept", text, kept))
+    said += obstacles(info.features)
+    longest = 2048 * info.fps // 1
+    if info.videos and (long := [entry.source for entry in entries if entry.length > longest]):
+        text = (
+            "lerobot keeps time in float32, and misses frames after 2,048 s of an episode. Split them with "
+            "`episode_length`, or load the dataset with `tolerance_s=1e-3`."
+        )
+        said.append(warning("too_long", text, long))
+    text = "is black in every sampled frame. Check it, or `drop` it."
+    return said + [
+        about(camera, warning("black_camera", text, [entry.source], [camera]))
+        for entry in entries
+        for camera, (black, _) in entry.dead_cameras.items()
+        if black == 1 and camera not in labels
+    ]

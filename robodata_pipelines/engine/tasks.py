@@ -1,0 +1,172 @@
+"""What the workers do for a build: read digests, copy files, and make an episode's parts, which outlive a crash."""
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from robodata_pipelines.analysis.action_leak import ActionLeakCheck
+from robodata_pipelines.dataset import video_writer
+from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.picture_stats import PictureSummary, summarise
+from robodata_pipelines.dataset.tables import TableWriter, image_column
+from robodata_pipelines.dataset.video_reader import sample_indices, thin
+from robodata_pipelines.engine.episodes import Episode, ReadReport
+from robodata_pipelines.errors import RobodataError, StorageError
+from robodata_pipelines.hashing import checksum
+from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part
+from robodata_pipelines.manifest.root import FileRecord, Packing
+from robodata_pipelines.pixels import Array, encode_lossless
+from robodata_pipelines.serialization import dump
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import Result, SourceTask, close_cached_handles, extra_seconds
+
+
+@dataclass(frozen=True)
+class EpisodeTask(SourceTask[Result]):
+    """A task that reads one episode's source."""
+
+    episode: Episode
+
+    @property
+    def subject(self) -> str:
+        return self.episode.source
+
+    @property
+    def seconds(self) -> float:
+        return self.episode.seconds
+
+
+@dataclass(frozen=True)
+class DigestTask(EpisodeTask[dict[str, str]]):
+    """Reads the source data behind some parts, to tell whether it has changed. `afresh` reopens the files."""
+
+    parts: Sequence[str]
+    afresh: bool = False
+    whole: bool = False
+
+    def run(self) -> dict[str, str]:
+        if self.afresh:
+            close_cached_handles()
+        content = self.episode.content
+        return {part: content.whole_digest(part) if self.whole else content.digest(part) for part in self.parts}
+
+
+@dataclass(frozen=True)
+class ChecksumTask:
+    """Reads a whole file for its checksum."""
+
+    file: Location
+
+    @property
+    def subject(self) -> str:
+        return str(self.file)
+
+    def __call__(self) -> str:
+        return self.file.checksum()
+
+
+@dataclass(frozen=True)
+class CopyTask:
+    """Takes over a file as it is."""
+
+    source: Location
+    checksum: str
+    packing: Packing | None
+    target: Location
+
+    @property
+    def subject(self) -> str:
+        return str(self.source)
+
+    def __call__(self) -> FileRecord:
+        self.source.copy_to(self.target)
+        with self.target.open() as copy:
+            if checksum(copy) != self.checksum:
+                raise changed_while_copied(self.source)
+            return FileRecord(copy.tell(), "", self.checksum, self.checksum, self.packing)
+
+
+def changed_while_copied(file: Location) -> StorageError:
+    return StorageError(
+        f"{file} is damaged, or changed while it was copied. If robodata made it, first rebuild its dataset with "
+        "`force`. Then run this command again with `force`."
+    )
+
+
+@dataclass(frozen=True)
+class PartTask(EpisodeTask[EpisodeRecord]):
+    """Makes some parts of one episode as files in `folder`, and then a record that says they are whole."""
+
+    parts: Sequence[str]
+    folder: Location
+    sample_frames: int
+
+    @property
+    def seconds(self) -> float:
+        return self.episode.seconds + extra_seconds(3 * self.episode.pixels(self.parts), self.folder)
+
+    def run(self) -> EpisodeRecord:
+        # Every attempt has names of its own, since a cluster may run a task twice.
+        attempt, parts, warnings = uuid.uuid4().hex, {}, []
+        for number, name in enumerate(self.parts):
+            report = ReadReport()
+            parts[name] = self._make(name, f"{attempt}-{number}.{'parquet' if name == TABLE else 'mp4'}", report)
+            warnings += report.warnings
+        record = self.episode.record(parts, warnings)
+        (self.folder / f"{attempt}.json").write_bytes(dump(record))
+        return record
+
+    def _make(self, name: str, file: str, report: ReadReport) -> Part:
+        episode = self.episode
+        samples: dict[str, _Sample] = {}
+        copy = None
+        with (self.folder / file).writing() as path:
+            if name == TABLE:
+                leak_check = ActionLeakCheck(episode.features)
+                with TableWriter(path) as writer:
+                    for block in episode.content.rows(report):
+                        leak_check.watch(block)
+                        writer.write(pa.table({key: self._column(key, block[key], samples) for key in block}))
+                count, header, report.warnings = writer.rows, "", [*report.warnings, *leak_check.remarks()]
+            elif copy := episode.content.cut(name, path, report):
+                count, header = episode.length, ""
+            else:
+                samples[""] = _Sample(episode.features[name], episode.length, self.sample_frames)
+                pictures = samples[""].watch(episode.content.frames(name, report))
+                count, header = video_writer.encode(path, pictures, episode.encodings[name])
+            if count != episode.length:
+                raise RobodataError(f"{episode.source} gave {count} frames of {name}, not {episode.length}. Run again.")
+            with path.open("rb") as written:
+                identity, size = checksum(written), written.tell()
+        summaries = {key: sample.summary() for key, sample in samples.items()}
+        summaries |= {"": copy.pictures} if copy and copy.pictures else {}
+        part = Part(identity, episode.recipes[name], report.digest, file, 0, size, header, summaries)
+        return replace(part, whole_digest=report.whole_digest)
+
+    def _column(self, name: str, values: "pa.Array | list[Array]", samples: dict[str, "_Sample"]) -> pa.Array:
+        if not isinstance(values, list):
+            return values
+        if name not in samples:
+            samples[name] = _Sample(self.episode.features[name], self.episode.length, self.sample_frames)
+        return image_column([encode_lossless(picture) for picture in samples[name].watch(values)])
+
+
+class _Sample:
+    """Keeps thinned copies of the frames that statistics use, as they pass."""
+
+    def __init__(self, feature: Feature, length: int, count: int) -> None:
+        self._feature, self._wanted = feature, set(sample_indices(length, count))
+        self._position = 0
+        self._pictures: list[Array] = []
+
+    def watch(self, pictures: Iterable[Array]) -> Iterator[Array]:
+        for picture in pictures:
+            if self._position in self._wanted:
+                self._pictures.append(thin(picture))
+            self._position += 1
+            yield picture
+
+    def summary(self) -> PictureSummary:
+        return summarise(self._feature, self._pictures, decoded=False)

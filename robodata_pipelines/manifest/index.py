@@ -1,0 +1,108 @@
+"""The index: one parquet row for each episode, with all that a build needs of those that do not change."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from robodata_pipelines.dataset.picture_stats import PictureSummary
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.records import TABLE, Anomaly, EpisodeRecord, EpisodeSummary, TaskRuns, recorded_name
+from robodata_pipelines.recordings.model import Attributes
+from robodata_pipelines.remarks import Remark
+from robodata_pipelines.serialization import adapter, dump
+
+DIGEST_START = 8
+_PLAIN = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+"""A column of any other type holds JSON."""
+
+
+class IndexEntry(NamedTuple):
+    """An episode's record in short. Tuples, since there may be 100,000; and equal values are shared, so change none."""
+
+    source: str
+    recording: str
+    signature: str
+    key: str
+    """Equal to its source's while nothing has changed. For an archived episode: of the settings that it fits."""
+    content: str
+    length: int
+    tasks: TaskRuns
+    files: dict[str, str]
+    """By part."""
+    digests: str
+    """The start of each part's digest, by which an archived episode is known when it comes back."""
+    missing: bool
+    is_detached: bool
+    identity: str
+    original: str
+    member: str
+    attributes: Attributes
+    warnings: tuple[Remark, ...]
+    anomalies: tuple[Anomaly, ...]
+    profile: str
+    dead_cameras: dict[str, tuple[float, float]]
+    """The shares of black and of frozen frames, for the cameras that have any."""
+    numbers_and_pictures: str
+    """Equal for duplicates. Empty if it has nothing to tell it apart by."""
+
+    @classmethod
+    def of(cls, record: EpisodeRecord, key: str) -> Self:
+        summary, pictures = record.parts[TABLE].summary or EpisodeSummary("", ""), record.pictures
+        return cls(
+            record.source,
+            record.recording,
+            record.signature,
+            key,
+            record.content,
+            record.length,
+            record.tasks,
+            {name: part.file for name, part in record.parts.items()},
+            " ".join(part.digest[:DIGEST_START] for part in record.parts.values()),
+            record.missing,
+            record.is_detached,
+            record.identity,
+            record.lineage.original,
+            record.lineage.member,
+            record.attributes,
+            record.warnings,
+            summary.anomalies,
+            summary.profile,
+            {name: (shown.black, shown.frozen) for name, shown in pictures.items() if shown.black or shown.frozen},
+            _numbers_and_pictures(summary, record.length, pictures),
+        )
+
+    @property
+    def name(self) -> str:
+        """As users know it: by its recording, if it has one."""
+        if not self.original:
+            return self.source
+        return recorded_name(self.source, self.original, self.member) or self.source
+
+
+def _numbers_and_pictures(summary: EpisodeSummary, length: int, pictures: Mapping[str, PictureSummary]) -> str:
+    histograms = {name: shown.packed for name, shown in pictures.items()}
+    return fingerprint(summary.digest, length, histograms)[:16] if summary.identity or pictures else ""
+
+
+def encode_index(entries: Sequence[IndexEntry]) -> bytes:
+    columns = {}
+    for place, (name, kind) in enumerate(IndexEntry.__annotations__.items()):
+        values: list[Any] = [entry[place] for entry in entries]
+        if kind not in _PLAIN:
+            distinct = {id(value): value for value in values}
+            texts = {key: dump(value, kind) for key, value in distinct.items()}
+            values = [texts[id(value)] for value in values]
+        columns[name] = pa.array(values, _PLAIN.get(kind, pa.string()))
+    pq.write_table(pa.table(columns), file := pa.BufferOutputStream(), compression="zstd", write_statistics=False)
+    return bytes(file.getvalue())
+
+
+def decode_index(content: bytes) -> list[IndexEntry]:
+    file, columns = pq.ParquetFile(pa.BufferReader(content)), dict[str, list[Any]]()
+    for name, kind in IndexEntry.__annotations__.items():
+        values = file.read([name], use_threads=False)[name].to_numpy().tolist()
+        columns[name] = values if kind in _PLAIN else list(map(cache(adapter(kind).validate_json), values))
+    return list(map(IndexEntry._make, zip(*columns.values(), strict=True)))

@@ -1,0 +1,104 @@
+"""What has changed between two versions of a dataset: in its episodes, and in its settings."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from robodata_pipelines.engine.changes import Change, EpisodeChange, Kind, Reason, reported, why_replaced
+from robodata_pipelines.engine.reporting import differing_settings
+from robodata_pipelines.errors import RobodataError, storage_faults
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.operations.kept_versions import named_root, newest_first
+from robodata_pipelines.storage.places import Place, current_root, locate
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    """A setting's value in each of two versions; None where it is not set."""
+
+    setting: str
+    old: Any
+    new: Any
+
+
+@dataclass(frozen=True)
+class DiffResult:
+    """What `diff` returns. `old` and `new` are the ids of the two versions."""
+
+    path: str
+    old: str
+    new: str
+    changes: list[Change]
+    settings: list[SettingChange]
+    warnings: list[str] = field(default_factory=list)
+
+
+def diff(
+    dataset: Place, old: str | None = None, new: str | None = None, *, storage_options: Mapping[str, Any] | None = None
+) -> DiffResult:
+    """`old` and `new` are pins or version ids; by default the version before, and the current one."""
+    with storage_faults():
+        location = locate(dataset, storage_options)
+        current = Snapshot.require(current_root(location))
+        kept = newest_first(location)
+        new_root, warnings = named_root(location, new) if new else (current.folder, [])
+        after = Snapshot.require(new_root) if new else current
+        if old:
+            old_root, more = named_root(location, old)
+            candidates, warnings = [old_root], more + warnings
+        else:
+            candidates = [version.root for version in kept.values() if version.time < after.root.time]
+        if not candidates:
+            raise RobodataError(
+                f"{location} keeps no version before this one, so there is nothing to compare with. Before the next "
+                "build, set `keep_versions: 2`, or run `robodata pin`. `--dry-run` shows what a build would change."
+            )
+        for root in candidates:
+            before = Snapshot.require(root)
+            changes, settings = changes_between(before, after), settings_between(before, after)
+            # A version that has only other statistics is not the one that users mean.
+            if changes or settings:
+                break
+    ids = {(version.id, version.time): name for name, version in kept.items()}
+    names = (
+        ids.get((snapshot.root.version, snapshot.root.time), snapshot.root.version) for snapshot in (before, after)
+    )
+    return DiffResult(str(location), next(names), next(names), changes, settings, warnings)
+
+
+def settings_between(old: Snapshot, new: Snapshot) -> list[SettingChange]:
+    differing = differing_settings(old.root.made_with, new.root.made_with, (*old.root.steps, *new.root.steps))
+    return [SettingChange(f"{folder}/{key}".lstrip("/"), *values) for (folder, key), values in differing.items()]
+
+
+def changes_between(old: Snapshot, new: Snapshot) -> list[Change]:
+    """As a build from one to the other reports them. It reads the records of only those episodes that differ."""
+    changes = [EpisodeChange(None, kind=Kind.ADD, reason=Reason.NEW, kept=entry) for entry in new.entries]
+    free = dict(enumerate(old.entries))
+    traits: tuple[Callable[[IndexEntry], Hashable], ...] = (
+        lambda entry: (entry.name, entry.content),
+        lambda entry: (entry.name, entry.identity),
+        lambda entry: entry.content,
+        lambda entry: entry.identity or entry.digests,
+        lambda entry: entry.name,
+    )
+    for trait in traits:
+        alike = defaultdict(list)
+        for index, entry in reversed(free.items()):
+            alike[trait(entry)].append(index)
+        for change, entry in zip(changes, new.entries, strict=True):
+            if not change.old and (indices := alike.get(trait(entry))):
+                change.old_index = indices.pop()
+                change.old = free.pop(change.old_index)
+    others_changed = bool(free) or not all(change.old for change in changes)
+    for index, (change, entry) in enumerate(zip(changes, new.entries, strict=True)):
+        if before := change.old:
+            records = () if before.content == entry.content else (old.record(change.old_index), new.record(index))
+            change.classify(why_replaced(*records, others_changed) if records else None)
+    dropped, left_out = {episode.source for episode in new.root.reviewed.dropped}, set(new.root.left_out)
+    for index, entry in free.items():
+        reason = Reason.DROPPED if entry.name in dropped else Reason.EXCLUDED if entry.name in left_out else Reason.GONE
+        changes.append(EpisodeChange(None, entry, index, Kind.REMOVE, reason))
+    return reported(changes)

@@ -1,0 +1,148 @@
+"""The records of one file of a bag: MCAP, SQLite or ROS 1. Each is read from front to back, so it needs no index."""
+
+import bz2
+import io
+import sqlite3
+import struct
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from robodata_pipelines.deferred import lz4_frame, mcap_records, mcap_stream
+from robodata_pipelines.recordings.formats.container import MAX_ROW_BYTES, NotARecordingError, UnfinishedError
+from robodata_pipelines.storage.location import Location
+
+_MCAP_MAGIC, _ROS1_MAGIC = b"\x89MCAP0\r\n", b"#ROSBAG V2.0\n"
+_MESSAGE, _CHUNK, _CONNECTION = b"\2", b"\5", b"\7"
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A topic, without its first slash, and how its messages are written. `definition` may be empty."""
+
+    topic: str
+    type: str
+    encoding: str
+    definition: bytes = b""
+    language: str = ""
+    """Of the definition, such as ros2msg."""
+
+    @property
+    def short_type(self) -> str:
+        return self.type.replace(".", "/").rpartition("/")[2]
+
+
+class Message(NamedTuple):
+    """`time` is when it was logged, in nanoseconds."""
+
+    channel: Channel
+    time: int
+    payload: bytes
+
+
+Record = Message | Channel | dict[str, str]
+"""A reader yields these in the order of the file. A dict holds notes on the recording."""
+
+
+def check_mcap(file: Location, size: int) -> None:
+    length = len(_MCAP_MAGIC)
+    if size < 2 * length or file.read_bytes(0, length) == _MCAP_MAGIC != file.read_bytes(-length):
+        raise UnfinishedError(f"{file.name} was cut off before it was closed. `mcap recover` saves what it holds")
+
+
+def read_mcap(file: IO[bytes]) -> Iterator[Record]:
+    """Memory holds one chunk."""
+    schemas: dict[int, Any] = {}
+    channels: dict[int, Channel] = {}
+    message = mcap_records.Message
+    for record in mcap_stream.StreamReader(file, validate_crcs=True).records:
+        if isinstance(record, message):
+            yield Message(channels[record.channel_id], record.log_time, record.data)
+        elif isinstance(record, mcap_records.Schema):
+            schemas[record.id] = record.name, record.data, record.encoding
+        elif isinstance(record, mcap_records.Channel) and record.id not in channels:
+            kind, definition, language = schemas.get(record.schema_id, ("", b"", ""))
+            channels[record.id] = Channel(record.topic.strip("/"), kind, record.message_encoding, definition, language)
+            yield channels[record.id]
+        elif isinstance(record, mcap_records.Metadata) and record.name != "rosbag2":
+            yield dict(record.metadata)
+
+
+def check_sqlite(file: Location, size: int) -> None:
+    journals = ((file.parent / f"{file.name}-{kind}").entry() for kind in ("wal", "journal"))
+    if not size or any(entry and entry.size for entry in journals):
+        raise UnfinishedError(
+            f"{file.name} was not closed, and its last messages are in a journal beside it. `ros2 bag reindex` mends it"
+        )
+
+
+def read_sqlite(path: Path) -> Iterator[Record]:
+    """The file is opened as unchanging, so no lock is taken and nothing is written beside it."""
+    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as database:
+        database.execute("PRAGMA trusted_schema = OFF")
+        # Up to Humble, a bag holds no definitions.
+        has_definitions = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'message_definitions'").fetchone()
+        query = "SELECT topic_type, encoded_message_definition, encoding FROM message_definitions"
+        rows = database.execute(query) if has_definitions else ()
+        definitions, channels = {kind: (text.encode(), language) for kind, text, language in rows}, {}
+        query = "SELECT id, name, type, serialization_format FROM topics"
+        for number, topic, kind, encoding in database.execute(query):
+            channels[number] = Channel(topic.strip("/"), kind, encoding, *definitions.get(kind, ()))
+        yield from channels.values()
+        for number, time, payload in database.execute("SELECT topic_id, timestamp, data FROM messages ORDER BY id"):
+            yield Message(channels[number], time, payload)
+
+
+def check_ros1(file: Location, size: int) -> None:
+    """A recorder notes where the index starts only when it closes the bag."""
+    with file.open() as content:
+        if not _ROS1_MAGIC.startswith(content.read(len(_ROS1_MAGIC))):
+            raise NotARecordingError("it is no ROS bag of version 2.0")
+        index = int.from_bytes(_fields(_sized(content))[b"index_pos"], "little") if size > 100 else 0
+    if not 0 < index <= size or file.name.endswith(".active"):
+        raise UnfinishedError(f"{file.name} was cut off before it was closed. `rosbag reindex` saves what it holds")
+
+
+def _sized(file: IO[bytes], head: bytes = b"") -> bytes:
+    (size,) = struct.unpack("<I", head or file.read(4))
+    if size > MAX_ROW_BYTES or len(content := file.read(size)) != size:
+        raise ValueError("a record is cut short")
+    return content
+
+
+def _fields(header: bytes) -> dict[bytes, bytes]:
+    file, fields = io.BytesIO(header), {}
+    while head := file.read(4):
+        name, _, value = _sized(file, head).partition(b"=")
+        fields[name] = value
+    return fields
+
+
+def _walk(file: IO[bytes], is_chunk: bool = False) -> Iterator[tuple[dict[bytes, bytes], bytes]]:
+    while head := file.read(4):
+        header, content = _fields(_sized(file, head)), _sized(file)
+        if header[b"op"] == _CHUNK and not is_chunk:
+            kind = header[b"compression"]
+            if kind != b"none":
+                unpacker = {b"bz2": bz2.BZ2Decompressor, b"lz4": lz4_frame.LZ4FrameDecompressor}[kind]()
+                content = unpacker.decompress(content, MAX_ROW_BYTES)
+            yield from _walk(io.BytesIO(content), True)
+        else:
+            yield header, content
+
+
+def read_ros1(file: IO[bytes]) -> Iterator[Record]:
+    """The libraries trust the index and the hashes, which real files get wrong."""
+    channels: dict[bytes, Channel] = {}
+    file.read(len(_ROS1_MAGIC))
+    for header, content in _walk(file):
+        if header[b"op"] == _MESSAGE:
+            seconds, nanoseconds = struct.unpack("<II", header[b"time"])
+            yield Message(channels[header[b"conn"]], seconds * 10**9 + nanoseconds, content)
+        elif header[b"op"] == _CONNECTION and header[b"conn"] not in channels:
+            about, topic = _fields(content), header[b"topic"].decode().strip("/")
+            kind, definition = about[b"type"].decode(), about[b"message_definition"]
+            channels[header[b"conn"]] = Channel(topic, kind, "ros1", definition, "ros1msg")
+            yield channels[header[b"conn"]]

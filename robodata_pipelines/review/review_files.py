@@ -1,0 +1,170 @@
+"""Where decisions are kept: with the source that an episode first came from, however many builds ago."""
+
+import posixpath
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import filelock
+
+from robodata_pipelines.errors import RobodataError, some, storage_faults
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.root import DamagedManifestError
+from robodata_pipelines.manifest.snapshot import read_root
+from robodata_pipelines.recordings.formats import ending
+from robodata_pipelines.review.yaml_edits import edited
+from robodata_pipelines.settings.decisions import REVIEW, Decision, Review, read_review, review_beside
+from robodata_pipelines.storage.location import LocalLocation, Location, private_temp_folder
+from robodata_pipelines.storage.places import cache_of, current_root, locate
+
+_LONGEST_CHAIN, _MOST_FOLDERS = 16, 1000
+StorageOptions = Mapping[str, Any] | None
+
+
+@dataclass(eq=False)
+class ReviewFile:
+    """The review.yaml of one source. `identities` has its episodes that the dataset knows of, by their names there."""
+
+    source: Location
+    identities: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def _is_one_recording(self) -> bool:
+        return bool(ending(self.source.name)) or not ((entry := self.source.entry()) is None or entry.is_dir)
+
+    @property
+    def folder(self) -> Location:
+        return self.source.parent if self._is_one_recording else self.source
+
+    @property
+    def name(self) -> str:
+        """Of the file that new decisions go to."""
+        return review_beside(self.source.name) if self._is_one_recording else REVIEW
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """That one, and those that a review of a subfolder or of one recording has left."""
+        recordings = {name.partition(":")[0] for name in self.identities if ":" in name}
+        folders = {name[:end] for name in self.identities for end, sign in enumerate(name, 1) if sign == "/"}
+        others = [*map(review_beside, recordings), *(folder + REVIEW for folder in sorted(folders, key=len))]
+        inside = (path for path in others[:_MOST_FOLDERS] if path == posixpath.normpath(path) and path[:1] not in "./")
+        return list({self.name, *(path for path in inside if (self.folder / path).exists())})
+
+    @cached_property
+    def obstacle(self) -> str:
+        """Why no decision can be saved, found out by trying."""
+        try:
+            with storage_faults():
+                if not self.source.exists():
+                    return f"Its source, {self.source}, is not there. Start again with --source and the recordings."
+                if _is_output(self.source):
+                    return f"robodata made {self.source} from an unknown folder. Start again, and give it as --source."
+                self._target(self.name)
+                probe = self.folder / f".{uuid.uuid4().hex}.tmp"
+                probe.write_bytes(b"")
+                probe.remove()
+        except RobodataError as error:
+            return f"{self.folder / self.name} cannot be written. {error}"
+        return ""
+
+    def _target(self, path: str) -> Location:
+        """A link stays one."""
+        if not self.folder.contains(file := self.folder / path):
+            raise RobodataError(f"{file} is a link that leads out of its folder, which no build follows. Copy it in.")
+        return locate(file.resolved()) if isinstance(file, LocalLocation) else file
+
+    def review(self) -> Review:
+        return Review.read(self.folder, self.paths)
+
+    def stamp(self) -> object:
+        return [entry and entry.signature for entry in ((self.folder / path).entry() for path in self.paths)]
+
+    def change(self, edits: Mapping[str, Mapping[str, str]]) -> dict[str, Decision]:
+        """Sets these fields of these episodes, and returns what was decided before. The files are read afresh."""
+        if self.obstacle:
+            raise RobodataError(self.obstacle)
+        with filelock.FileLock(private_temp_folder() / f"review-{fingerprint(self.folder.resolved())}.lock"):
+            # Somebody may save the file in an editor meanwhile.
+            while True:
+                stamp, review = self.stamp(), self.review()
+                before, texts = review.by_episode(self.identities), self._texts(review, edits)
+                if stamp == self.stamp():
+                    break
+            for path, text in texts.items():
+                self._target(path).write_bytes(text.encode())
+        return before
+
+    def _texts(self, review: Review, edits: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+        """An episode ends up with one entry, in the place of its first. One that it shares with a copy stays."""
+        before, changes = review.by_episode(self.identities), dict[Decision, Decision | None]()
+        places, shared = dict[str, Decision](), set[str]()
+        for decision, names in review.matches(self.identities):
+            if any(name in edits for name in names):
+                changes[decision] = None
+                places.setdefault(names[0], decision)
+                shared.update(names)
+            elif not names and decision.folder + decision.source in edits:
+                # It was about an earlier take.
+                changes[decision] = None
+        counts, added = Counter(filter(None, self.identities.values())), []
+        for name in {**edits, **dict.fromkeys(shared)}:
+            identity, place = self.identities[name], places.get(name)
+            entry = replace(before.get(name, Decision(name)), **edits.get(name, {}))  # type: ignore[arg-type]
+            source, reason = name.removeprefix(place.folder) if place else name, entry.decision and entry.reason
+            has_copies = counts[identity] > 1
+            entry = replace(entry, source=source, content=identity, only_this_copy=has_copies, reason=reason)
+            if place:
+                changes[place] = entry if entry.decision or entry.task else None
+            elif entry.decision or entry.task:
+                added.append(entry)
+        texts = {}
+        for path in {old.file for old in changes} | ({self.name} if added else set()):
+            in_file, file = {old: new for old, new in changes.items() if old.file == path}, self.folder / path
+            texts[path] = edited(read_review(file), in_file, added if path == self.name else [], str(file))
+        return texts
+
+
+def _is_output(place: Location) -> bool:
+    """Rather than somebody's copy of one. An output's versions and pins lie in a folder beside it."""
+    return ".robodata/" in str(place) or (cache_of(place).parent.exists() and _origins_of(place) is not None)
+
+
+def _origins_of(place: Location) -> list[tuple[str, str]] | None:
+    """Each member's name and place. None if robodata did not make it."""
+    with suppress(DamagedManifestError):
+        if (entry := place.entry()) and entry.is_dir and (root := read_root(current_root(place))):
+            return [(origin.member, place.follow(origin.place)) for origin in root.origins]
+    return None
+
+
+def _sources_of(place: Location, options: StorageOptions, depth: int = 0) -> dict[str, Location]:
+    """By what the names of its episodes start with."""
+    origins = [(member, locate(text, options)) for member, text in _origins_of(place) or ()]
+    if (
+        not origins
+        or depth > _LONGEST_CHAIN
+        or not (_is_output(place) or all(origin.exists() for _, origin in origins))
+    ):
+        return {"": place}
+    return {
+        f"{member}/" * bool(member) + prefix: source
+        for member, origin in origins
+        for prefix, source in _sources_of(origin, options, depth + 1).items()
+    }
+
+
+def review_files_of(dataset: Location, source: Location | None, options: StorageOptions) -> dict[str, ReviewFile]:
+    """`source` replaces the only source, or the known with its name."""
+    sources = _sources_of(dataset, options)
+    if source:
+        if not source.exists():
+            raise RobodataError(f"{source} does not exist. Give the folder that the dataset was made from.")
+        prefixes = [prefix for prefix, known in sources.items() if len(sources) == 1 or known.name == source.name]
+        if len(prefixes) != 1:
+            raise RobodataError(f"{source} is none of this merge's sources, which are {some(sources.values())}.")
+        sources[prefixes[0]] = source
+    return {prefix: ReviewFile(place) for prefix, place in sources.items()}

@@ -1,0 +1,158 @@
+"""From a plan's columns to an episode that can be read: its features, its recipes and its content."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from robodata_pipelines.dataset.features import PICTURE_AXES, Feature
+from robodata_pipelines.dataset.tables import BLOCK_BYTES, feature_column, frame_numbers, to_arrow
+from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
+from robodata_pipelines.engine.episodes import Block, Content, Episode, ReadReport
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.records import TABLE, Lineage
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recipes import recipe, step
+from robodata_pipelines.recordings.mapping.absence import absent_chunks
+from robodata_pipelines.recordings.mapping.attributes import attributes_of
+from robodata_pipelines.recordings.mapping.columns import Column, Reading
+from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import cached_handle, extra_seconds
+
+SUCCESS = "next.success"
+
+
+def open_recording(folder: Location, session: str, recording: str) -> StreamReader:
+    """In a worker. The files stay open for the next task of the same `session`."""
+    reader = cached_handle("recordings", session, lambda: StreamReader(folder))
+    reader.turn_to(recording)
+    return reader
+
+
+@dataclass(frozen=True)
+class MappedContent(Content):
+    """Makes each feature from an episode's streams, as its column says."""
+
+    folder: Location
+    session: str
+    """Names the pass over the recordings, so that a worker knows whether the files it holds open are current."""
+    features: dict[str, Feature]
+    fps: Fraction
+    marks_success: bool
+    """For where success is stored once for the episode. It then marks the last frame."""
+    planned: PlannedEpisode
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether it is an episode of a LeRobot dataset in which no setting changes anything."""
+        return False
+
+    def _reader(self) -> StreamReader:
+        return open_recording(self.folder, self.session, self.planned.raw.recording)
+
+    def _reading(self) -> Reading:
+        return self.planned.reading(self._reader())
+
+    def _columns(self, part: str) -> list[Column]:
+        return [c for c in self.planned.columns if (not c.is_video if part == TABLE else c.name == part)]
+
+    def _digest(self, part: str, reading: Reading) -> str:
+        success = self.planned.raw.facts.success if self.marks_success and part == TABLE else None
+        return fingerprint(reading.digest(), success)
+
+    def digest(self, part: str) -> str:
+        reading = self._reading()
+        for column in self._columns(part):
+            reading.skim(column)
+        return self._digest(part, reading)
+
+    def whole_digest(self, part: str) -> str:
+        reading = self._reading()
+        for column in (column for column in self._columns(part) if column.picture):
+            reading.skim(column, whole=True)
+        return reading.whole_digest()
+
+    def rows(self, report: ReadReport) -> Iterator[Block]:
+        reading, length = self._reading(), self.planned.length
+        size = max(1, BLOCK_BYTES // (16 + sum(4 * math.prod(column.shape) for column in self._columns(TABLE))))
+        for start in range(0, length, size):
+            yield self._block(reading, range(start, min(start + size, length)))
+        self._report(TABLE, reading, report)
+
+    def _report(self, part: str, reading: Reading, report: ReadReport) -> None:
+        report.digest, report.whole_digest = self._digest(part, reading), reading.whole_digest()
+        report.warnings = reading.warnings
+
+    def _block(self, reading: Reading, frames: range) -> Block:
+        block: Block = {}
+        for column in (column for column in self._columns(TABLE) if not column.as_stored):
+            feature = self.features[column.name]
+            if feature.is_picture:
+                block[column.name] = list(reading.pictures(column, frames))
+            else:
+                block[column.name] = feature_column(reading.values(column, frames), feature)
+        if self.marks_success:
+            is_last = np.arange(frames.start, frames.stop) == self.planned.length - 1
+            block[SUCCESS] = to_arrow(is_last & bool(self.planned.raw.facts.success))
+        return block | frame_numbers(frames, self.fps)
+
+    def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
+        reading = self._reading()
+        yield from reading.pictures(self._columns(camera)[0], range(self.planned.length))
+        self._report(camera, reading, report)
+
+    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
+        reading = self._reading()
+        return (next(reading.pictures(self._columns(camera)[0], range(frame, frame + 1))) for frame in frames)
+
+
+def encoding_of(column: Column, fps: Fraction, codec: str, defaults: DefaultQuality) -> Encoding:
+    size = column.shape[0], column.shape[1]
+    if column.kind == "depth":
+        return Encoding.for_depth_codes(size, fps)
+    return Encoding.choose(codec, size, fps, column.quality, defaults)
+
+
+def feature_of(column: Column, encoding: Encoding | None) -> Feature:
+    if column.kind in ("numeric", "text"):
+        return Feature(column.dtype, column.shape, list(column.names) or None)
+    if encoding:
+        return Feature("video", column.shape, PICTURE_AXES, encoding.info)
+    info = {"is_depth_map": True} | ({"depth_unit": column.unit} if column.unit else {})
+    return Feature("image", column.shape, PICTURE_AXES, info if column.kind == "depth" else {})
+
+
+def recipes_of(
+    columns: Sequence[Column], encodings: Mapping[str, Encoding], fps: Fraction, every_nth: int, **table: bool
+) -> dict[str, str]:
+    """By part. A video's recipe leaves out its feature's name, so that renaming a camera keeps its video."""
+    rows = step("rows", 1, None, fps=fps, every_nth=every_nth > 1 and every_nth)
+    steps = {column.name: column.step for column in columns}
+    videos = {name: recipe(rows, steps[name], encoding.step) for name, encoding in encodings.items()}
+    in_table = {column.name: steps[column.name] for column in columns if not column.is_video}
+    return {TABLE: recipe(rows, step("table", 1, None, columns=in_table, **table))} | videos
+
+
+def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[str, Encoding]) -> Episode:
+    planned, raw, first = content.planned, content.planned.raw, content.planned.trimmed[0]
+    return Episode(
+        source=raw.source,
+        recording=raw.recording,
+        signature=raw.signature,
+        length=planned.length,
+        tasks=planned.tasks,
+        attributes=attributes_of(raw),
+        content=content,
+        features=content.features,
+        recipes=recipes,
+        encodings=encodings,
+        sampled=raw.sampled,
+        absent_chunks=absent_chunks(raw.streams, planned.columns),
+        reading=raw.reading + str(raw.facts.success) * content.marks_success + f" from {first}" * bool(first),
+        lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),
+        seconds=extra_seconds(sum(s.rows * s.row_bytes + s.chunk_bytes for s in raw.streams), content.folder),
+    )

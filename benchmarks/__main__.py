@@ -76,7 +76,7 @@ class Bench:
             streaming=lambda: self.write(raw, "streaming"),
             h264=lambda: self.write(raw, "h264"),
             bare=lambda: peer("bare", raw, fresh(self.out), cores)["seconds"],
-            one=lambda: self.convert(raw, "--workers", 1),
+            single=lambda: self.convert(raw, "--workers", 1),
             av1=lambda: self.convert(raw, "--codec", "av1"),
         )
         yield faster("Cameras, against lerobot's default writer", times["ours"], times["default"])
@@ -85,7 +85,7 @@ class Bench:
         yield faster("AV1 on both sides, streaming writer", times["av1"], times["streaming"])
         yield faster("H.264 on both sides, streaming writer", times["ours"], times["h264"])
         yield compared("Cameras, against a bare encoder loop", times["ours"], times["bare"])
-        yield faster(f"{cores} workers against one", times["ours"], times["one"])
+        yield faster(f"{cores} workers against one", times["ours"], times["single"])
         yield from self.price("Cameras", raw, "ours-h264", "peer-av1")
 
     def jpeg(self) -> Iterator[Row]:
@@ -157,7 +157,7 @@ class Bench:
         base = self.recordings("few", 4)
         workloads.repeated(base, fresh(self.work / "tenfold"), 10)
         sources = {"few": base, "tenfold": self.work / "tenfold", "long": self.recordings("long", 2, 2000)}
-        peaks = {name: [peak_megabytes("convert", one, fresh(self.out), "--fps", 30)] for name, one in sources.items()}
+        peaks = {name: [peak_megabytes("convert", raw, fresh(self.out), "--fps", 30)] for name, raw in sources.items()}
         yield compared("Memory at 40 camera episodes, against 4", peaks["tenfold"], peaks["few"], "MB")
         yield compared("Memory at 2,000 steps an episode, against 200", peaks["long"], peaks["few"], "MB")
 

@@ -21,7 +21,7 @@ def _preprocessor(work: Path, clips: list) -> list[float]:
     settings = {"cameras": {"*": {"flip": "vertical", "color_order": "bgr"}}}
     robodata.convert(raw, fresh(work / "whole"), settings, fps=30, workers=0)
     prepare = robodata.Preprocessor(robodata.crop(work / "whole", fresh(work / "out"), workers=0).path)
-    observation = {name: one[0] for name, one in pictures.items()} | {"qpos": np.ones(14)}
+    observation = {name: frames[0] for name, frames in pictures.items()} | {"qpos": np.ones(14)}
     return [1000 * seconds for seconds in timeit.repeat(lambda: prepare(observation), number=1, repeat=500)]
 
 

@@ -3,12 +3,13 @@
 import os
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from benchmarks.timing import alternating, compared, fresh, ours, span, watched
+from benchmarks.timing import ROBODATA, alternating, compared, fresh, ours, span, watched
 
 STEPS, MANY = 30, 50_000
 _DAGSTER = """
@@ -16,9 +17,10 @@ import dagster as dg
 from robodata_pipelines.definitions import defs
 instance = dg.DagsterInstance.ephemeral()
 instance.add_dynamic_partitions("datasets", ["arm"])
-chosen = [dg.AssetKey(name) for name in ("raw_recordings", "lerobot_dataset")]
-job = defs.resolve_job_def("build_dataset")
-assert job.execute_in_process(instance=instance, partition_key="arm", asset_selection=chosen).success
+run = defs.resolve_job_def("build_dataset").execute_in_process(instance=instance, partition_key="arm")
+checks = run.get_asset_check_evaluations()
+assert len(run.get_asset_materialization_events()) == len(checks) == 4
+assert all(check.passed for check in checks if check.check_name != "data_quality")
 """
 
 
@@ -60,34 +62,38 @@ class Growing:
             self.record()
         return ours("convert", self.raw, self.dataset, expect={"converted": converted}, is_warm=True)
 
-    def crop(self, **expect: int) -> float:
-        return ours("crop", self.dataset, self.lab / "crop", "--resize", 16, 16, expect=expect, is_warm=True)
+    def derive(self, command: str, *flags: object, **expect: int) -> float:
+        return ours(command, self.dataset, self.lab / command, *flags, expect=expect, is_warm=True)
 
 
 def tenfold(work: Path, repeats: int):
-    sides = {}
+    sides, derived = {}, {"A crop's": ("crop", "--resize", 16, 16), "A merge's": ("merge",), "An export's": ("export",)}
     for count in (300, 3000):
         lab = Growing(work, count)
-        lab.crop()
-        sides[f"An append {count}"] = lambda lab=lab: lab.convert(1)
-        sides[f"A crop's append {count}"] = lambda lab=lab: lab.crop(converted=1)
-        sides[f"No change {count}"] = lambda lab=lab: lab.convert(0)
-    times = alternating(repeats, **sides)
-    for name in ("An append", "A crop's append", "No change"):
+        sides["An append", count] = partial(lab.convert, 1)
+        for name, command in derived.items():
+            lab.derive(*command)
+            sides[f"{name} append", count] = partial(lab.derive, *command, converted=1)
+        sides["No change", count] = partial(lab.convert, 0)
+    times = alternating(repeats, **{f"{name} {count}": side for (name, count), side in sides.items()})
+    for name in dict.fromkeys(name for name, _ in sides):
         yield compared(f"{name} at 3,000 episodes, against 300", times[f"{name} 3000"], times[f"{name} 300"])
 
 
 def huge(work: Path, repeats: int):
     lab = Growing(work, MANY)
+    environment = {"ROBODATA_CONFIG": str(lab.lab / "robodata.yaml")}
     commands = {
-        "An append to 50,000 episodes": ("-m", "robodata_pipelines", "convert", lab.raw, lab.dataset),
-        "The same as a Dagster run, with its checks": ("-c", _DAGSTER),
+        "An append to 50,000 episodes": [ROBODATA, "convert", lab.raw, lab.dataset],
+        "The same as a Dagster run of all assets and checks": [sys.executable, "-c", _DAGSTER],
     }
     for name, command in commands.items():
+        # Dagster's first run makes the crop and the statistics.
+        watched(command, environment)
         runs = []
         for _ in range(repeats):
             lab.record()
-            runs.append(watched([sys.executable, *command], {"ROBODATA_CONFIG": str(lab.lab / "robodata.yaml")}))
+            runs.append(watched(command, environment))
             lab.convert(0)
         seconds, peaks = zip(*runs, strict=True)
         yield name, f"{span(seconds)}; {statistics.median(peaks):.0f} MB", "", ""

@@ -33,7 +33,7 @@ def build_members(work: Path, clips: list) -> list[Path]:
         for take in range(TAKES):
             with h5py.File(raw / f"take_{take}.h5", "w") as file:
                 for name, clip in zip(CAMERAS, clips, strict=True):
-                    frames = np.stack([cv2.resize(one, SIZE[::-1]) for one in clip[50 * take : 50 * take + STEPS]])
+                    frames = np.stack([cv2.resize(frame, SIZE[::-1]) for frame in clip[50 * take : 50 * take + STEPS]])
                     file[name] = np.clip(frames + rng.normal(0, 2, frames.shape), 0, 255).astype(np.uint8)
         for episode in range(EPISODES):
             _record(raw, number * EPISODES + episode)
@@ -45,9 +45,12 @@ def measure(work: Path, clips: list, repeats: int):
     members, out = build_members(work, clips), work / "merged"
     foreign = [
         shutil.copytree(
-            one, fresh(work / f"foreign-{one.name}"), ignore=shutil.ignore_patterns("robodata*"), copy_function=os.link
+            member,
+            fresh(work / f"foreign-{member.name}"),
+            ignore=shutil.ignore_patterns("robodata*"),
+            copy_function=os.link,
         )
-        for one in members
+        for member in members
     ]
     times = alternating(
         repeats,

@@ -31,7 +31,7 @@ def episodes(source: Path):
     yield from map(_latest_at_each_picture, sorted(source.glob("*.mcap")))
     for path in sorted(source.glob("*.hdf5"), key=lambda path: int(path.stem.split("_")[1])):
         with h5py.File(path) as file:
-            cameras = {f"observation.images.{name}": one for name, one in file["observations/images"].items()}
+            cameras = {f"observation.images.{name}": pictures for name, pictures in file["observations/images"].items()}
             yield {"observation.state": file["observations/qpos"][:], "action": file["action"][:]} | cameras
 
 
@@ -71,14 +71,16 @@ def write(source: str, root: str, fps: str, mode: str) -> dict:
     for episode in episodes(Path(source)):
         if dataset is None:
             features = {
-                name: {"dtype": "float32", "shape": _value(name, one[0]).shape, "names": None}
-                for name, one in episode.items()
+                name: {"dtype": "float32", "shape": _value(name, values[0]).shape, "names": None}
+                for name, values in episode.items()
             }
             for name in (name for name in features if "images" in name):
                 features[name] |= {"dtype": "video", "names": ["height", "width", "channels"]}
             dataset = LeRobotDataset.create("local/peer", int(fps), features, root, **options[mode])
         for step in range(len(episode["action"])):
-            dataset.add_frame({name: _value(name, one[step]) for name, one in episode.items()} | {"task": "bench"})
+            dataset.add_frame(
+                {name: _value(name, values[step]) for name, values in episode.items()} | {"task": "bench"}
+            )
         dataset.save_episode()
     dataset.finalize()
     return {"seconds": time.perf_counter() - started}
@@ -141,7 +143,7 @@ def quality(source: str, *roots: str) -> dict:
             own.append(time.perf_counter() - started)
     return {
         "psnr": [
-            {camera: float(10 * np.log10(255**2 / np.mean(one))) for camera, one in own.items()} for own in errors
+            {camera: float(10 * np.log10(255**2 / np.mean(error))) for camera, error in side.items()} for side in errors
         ],
         "bytes": [sum(file.stat().st_size for file in Path(root).rglob("*.mp4")) for root in roots],
         "read_ms": [(1000 * np.reshape(own, (3, -1)).mean(axis=1)).tolist() for own in times],

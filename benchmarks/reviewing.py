@@ -49,7 +49,7 @@ def measure(work: Path, repeats: int):
         for turn in range(repeats):
             with browser(server.url) as page:
                 visits.append(_visit(page, server.url, MANY - 1000 * (turn + 1)))
-        memory = max(one.memory_info().rss for one in psutil.Process().children()) / 1e6
+        memory = max(child.memory_info().rss for child in psutil.Process().children()) / 1e6
     for name in visits[0]:
         yield name, span([visit[name] for visit in visits]), "", ""
     yield "Memory of its server", f"{memory:,.0f} MB", "", ""

@@ -20,14 +20,14 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def fresh(path: Path) -> Path:
-    for one in (path, path.with_name(f".{path.name}.robodata")):
-        shutil.rmtree(one, ignore_errors=True)
+    for folder in (path, path.with_name(f".{path.name}.robodata")):
+        shutil.rmtree(folder, ignore_errors=True)
     return path
 
 
 def settle(arguments: Iterable[object]) -> None:
     """Both sides start with their input in the page cache, and with nothing left for the disk to write."""
-    for source in (Path(one) for one in arguments if isinstance(one, Path | str) and "/" in str(one)):
+    for source in (Path(word) for word in arguments if isinstance(word, Path | str) and "/" in str(word)):
         for file in filter(Path.is_file, (source, *source.rglob("*"))):
             with file.open("rb") as content:
                 while content.read(1 << 22):
@@ -75,7 +75,7 @@ def watched(words: list[object], environment: dict[str, str] | None = None) -> t
     command = psutil.Popen([*map(str, words)], stdout=quiet, stderr=quiet, env=os.environ | (environment or {}))
     while command.poll() is None:
         with suppress(psutil.Error):
-            peak = max(peak, *(one.memory_info().rss for one in (command, *command.children(recursive=True))))
+            peak = max(peak, *(each.memory_info().rss for each in (command, *command.children(recursive=True))))
         time.sleep(0.05)
     if command.returncode:
         sys.exit(f"{words} failed")
@@ -118,8 +118,8 @@ def span(values: Sequence[float], unit: str = " s") -> str:
 
 def compared(work: str, mine: list[float], theirs: list[float], unit: str = "s") -> Row:
     """Each ratio is of the two runs of one turn."""
-    ratios = [one / other for one, other in zip(mine, theirs, strict=False)]
-    return work, *(f"{statistics.median(own):.2f} {unit}" for own in (mine, theirs)), span(ratios, "×")
+    ratios = [first / second for first, second in zip(mine, theirs, strict=False)]
+    return work, *(f"{statistics.median(side):.2f} {unit}" for side in (mine, theirs)), span(ratios, "×")
 
 
 def faster(work: str, mine: list[float], theirs: list[float]) -> Row:

@@ -23,7 +23,7 @@ def footage(path: Path | None, seed: int, count: int = 400) -> list[np.ndarray]:
             frames = [frame.to_ndarray(format="rgb24") for frame in itertools.islice(video.decode(video=0), count)]
         height, width = frames[0].shape[:2]
         left = max(0, (width - height * 4 // 3) // 2)
-        return [cv2.resize(one[:, left : width - left], SIZE[::-1], interpolation=cv2.INTER_AREA) for one in frames]
+        return [cv2.resize(frame[:, left : width - left], SIZE[::-1], interpolation=cv2.INTER_AREA) for frame in frames]
     rng = np.random.default_rng(seed)
     scene = cv2.resize(rng.integers(60, 200, (9, 12, 3), np.uint8), (1200, 900), interpolation=cv2.INTER_CUBIC)
     for _ in range(60):
@@ -53,9 +53,11 @@ def cameras(folder: Path, clips: list[list[np.ndarray]], episodes: int, steps: i
                 )
                 key = f"observations/images/{name}"
                 if jpeg:
-                    frames = [cv2.imencode(".jpg", one[..., ::-1], (cv2.IMWRITE_JPEG_QUALITY, 90))[1] for one in frames]
+                    frames = [
+                        cv2.imencode(".jpg", frame[..., ::-1], (cv2.IMWRITE_JPEG_QUALITY, 90))[1] for frame in frames
+                    ]
                     shape = (max(map(len, frames)),)
-                    frames = [np.pad(one, (0, shape[0] - len(one))) for one in frames]
+                    frames = [np.pad(frame, (0, shape[0] - len(frame))) for frame in frames]
                 else:
                     shape = (*SIZE, 3)
                 array = file.create_dataset(key, (steps, *shape), np.uint8, chunks=(1, *shape))

@@ -25,7 +25,7 @@ else:
     av, cv2 = _Deferred("av"), _Deferred("cv2")
 simplejpeg, imagecodecs, rotations = map(_Deferred, ("simplejpeg", "imagecodecs", "scipy.spatial.transform"))
 # Each for one kind of recording. `zarr_store` subclasses zarr, which plain zarr v2 arrays do without.
-h5py, hdf5plugin, numcodecs = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs"))
+h5py, hdf5plugin, numcodecs, zarr = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs", "zarr"))
 image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")
 # For bags.
 mcap_records, mcap_stream, ros_types = map(_Deferred, ("mcap.records", "mcap.stream_reader", "rosbags.typesys"))
@@ -41,27 +41,22 @@ lab_defaults, project, building, options, schemas = (
     _Deferred(f"{__package__}.{name}")
     for name in ("cli.lab_defaults", "lab.project", "lab.building", "settings.options", "settings.schemas")
 )
-review_server, session_cache = (_Deferred(f"{__package__}.review.{name}") for name in ("server", "session_cache"))
-local_workers, startup = _Deferred(f"{__package__}.workers.local"), _Deferred(f"{__package__}.workers.startup")
+review_server, review_session = (_Deferred(f"{__package__}.review.{name}") for name in ("server", "session"))
+pools = _Deferred(f"{__package__}.workers.pools")
 
 PUBLIC = {
     "errors": ("RobodataError",),
-    "progress": ("Progress",),
+    "remarks": ("Progress",),
     "engine.result": ("BuildResult",),
-    "operations.convert": ("convert",),
-    "operations.crop": ("crop",),
+    "operations.builds": ("convert", "crop", "export"),
     "operations.merge": ("merge",),
-    "operations.export": ("export",),
     "operations.preprocessor": ("Preprocessor",),
     "operations.inspect": ("Inspection", "inspect"),
     "operations.stats": ("StatsResult", "stats"),
     "operations.verify": ("VerifyResult", "verify"),
-    "operations.diff": ("DiffResult", "diff"),
-    "operations.pull": ("PullResult", "pull"),
-    "operations.versions": ("KeptVersion", "pin", "unpin", "versions"),
-    "recorders.hdf5_recorder": ("Hdf5Recorder",),
+    "recorders.recorder": ("Hdf5Recorder", "ZarrRecorder"),
+    "operations.versions": ("DiffResult", "KeptVersion", "PullResult", "diff", "pin", "pull", "unpin", "versions"),
     "recorders.replay_buffer": ("ReplayBuffer", "SequenceSampler"),
-    "recorders.zarr_recorder": ("ZarrRecorder",),
 }
 """The package's public names, by module. A recorder on a robot thus never loads the converter."""
 

@@ -1,12 +1,15 @@
-"""Fingerprints and checksums. Manifests store them, so the algorithm is part of the format."""
+"""Fingerprints, checksums and recipes. Manifests store them, so the algorithm is part of the format."""
 
 import json
-from typing import IO
+from dataclasses import fields
+from typing import IO, Any
 
 import xxhash
 
 Hasher = xxhash.xxh3_128
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
+RecipeStep = dict[str, Any]
+"""A recipe is what shapes a part of an episode, declared field by field. The part is made again when it changes."""
 
 
 def fingerprint(*values: object) -> str:
@@ -24,3 +27,19 @@ def checksum(file: IO[bytes]) -> str:
 def text_digest(text: str) -> str:
     """Several times quicker than `fingerprint`, for what is done for every episode."""
     return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def step(name: str, revision: int, source: Any, *names: str, **values: object) -> RecipeStep:
+    """One step of a recipe: the named fields of the dataclass `source`, and further values.
+
+    A field at its default, and a value that is None or false, is left out. So adding one changes no recipe.
+    Raise `revision` when the same fields now give another output.
+    """
+    defaults = {field.name: field.default for field in fields(source)} if source else {}
+    declared = {key: getattr(source, key) for key in names if getattr(source, key) != defaults[key]}
+    return {"step": f"{name} {revision}"} | declared | {key: value for key, value in values.items() if value}
+
+
+def recipe(*steps: RecipeStep | str) -> str:
+    """The steps as the manifest stores them. A transform passes the recipe that it builds on as the first."""
+    return fingerprint(*steps)

@@ -1,4 +1,4 @@
-"""Single pictures: decoding, lossless encoding and resizing. A picture is (height, width[, channels])."""
+"""Single pictures, as (height, width[, channels]): decoding, lossless encoding, resizing, and video frames as shown."""
 
 import io
 import struct
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from robodata_pipelines.deferred import imagecodecs, simplejpeg
+from robodata_pipelines.deferred import av, imagecodecs, simplejpeg
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.settings.options import MAX_PICTURE_SIDE
 
@@ -17,6 +17,9 @@ Array = NDArray[Any]
 MAX_PICTURE_PIXELS = 64_000_000
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
+_MATRICES = {1: "bt709", 4: "fcc", 7: "smpte240m", 9: "bt2020", 10: "bt2020"}
+"""By FFmpeg's number for a colour space. Any other is BT.601, which is what encoders write when they tag nothing."""
+_FULL_RANGE = 2
 
 
 def check_size(height: int, width: int) -> None:
@@ -145,3 +148,37 @@ def resize_nearest(picture: Array, size: tuple[int, int]) -> Array:
         for old, new in zip(picture.shape[:2], size, strict=True)
     )
     return np.asarray(picture[rows[:, None], columns])
+
+
+class Display:
+    """Shows a video's frames as a player does. PyAV's conversion heeds other tags in each version, and never turns."""
+
+    def __init__(self, frame: Any) -> None:
+        is_yuv = not frame.format.is_rgb and not frame.format.name.startswith("gray")
+        matrix = _MATRICES.get(int(frame.colorspace), "bt601") if is_yuv else "bt601"
+        is_full = is_yuv and int(frame.color_range) == _FULL_RANGE
+        self._scale = f"in_color_matrix={matrix}:in_range={'pc' if is_full else 'tv'}" * (matrix != "bt601" or is_full)
+        self._graph: Any = None
+        turn = frame.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = np.frombuffer(turn, np.int32)[:5].tolist() if turn else (1, 0, 0, 0, 1)
+        self.is_on_its_side = abs(b) > abs(a)
+        self._down, self._across = (-1 if sign < 0 else 1 for sign in ((b, c) if self.is_on_its_side else (d, a)))
+
+    @property
+    def tags(self) -> str:
+        """What it heeds, for a recipe. Empty for a video that has no tags that matter."""
+        turn = (self.is_on_its_side, self._down, self._across)
+        return self._scale + f" {turn}" * (turn != (False, 1, 1))
+
+    def __call__(self, frame: Any) -> Array:
+        picture = np.asarray((self._converted(frame) if self._scale else frame).to_ndarray(format="rgb24"))
+        return (picture.transpose(1, 0, 2) if self.is_on_its_side else picture)[:: self._down, :: self._across]
+
+    def _converted(self, frame: Any) -> Any:
+        if self._graph is None:
+            self._graph = graph = av.filter.Graph()
+            source = graph.add_buffer(None, frame.width, frame.height, frame.format, time_base=frame.time_base)
+            steps = graph.add("scale", self._scale), graph.add("format", "rgb24"), graph.add("buffersink")
+            graph.link_nodes(source, *steps).configure()
+        self._graph.push(frame)
+        return self._graph.pull()

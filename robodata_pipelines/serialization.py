@@ -1,14 +1,13 @@
 """Typed values as JSON, for the manifest and the cache."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
 Value = TypeVar("Value")
-
-
 adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -19,8 +18,6 @@ def dump(value: object, kind: Any = None) -> bytes:
 
 def load(content: bytes | None, kind: type[Value]) -> Value | None:
     """None for content that is absent or damaged."""
-    try:
-        value: Value = adapter(kind).validate_json(content or b"")
-    except ValueError:
-        return None
-    return value
+    with suppress(ValueError):
+        return cast(Value, adapter(kind).validate_json(content or b""))
+    return None

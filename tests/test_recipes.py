@@ -7,7 +7,7 @@ from fractions import Fraction
 import pytest
 
 from robodata_pipelines.dataset.video_writer import DefaultQuality
-from robodata_pipelines.recipes import recipe, step
+from robodata_pipelines.hashing import recipe, step
 from robodata_pipelines.recordings.kinds import Geometry
 from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
 from robodata_pipelines.sources.content import encoding_of, recipes_of

@@ -1,4 +1,4 @@
-"""The script that `lerobot_check` runs. It is the only code that imports lerobot, and it imports nothing of ours."""
+"""The script that `load_in_lerobot` runs. It is the only code that imports lerobot, and it imports nothing of ours."""
 
 import gc
 import importlib.metadata

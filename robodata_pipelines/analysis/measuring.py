@@ -11,22 +11,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from robodata_pipelines.analysis.relative import check_relative, relative_actions, relative_joints, rows_of
-from robodata_pipelines.dataset import metadata, picture_stats, shard_stats, table_stats
+from robodata_pipelines.dataset import metadata, number_stats, picture_stats
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, INDEX_COLUMNS
 from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.dataset.number_stats import Method, ShardStats, Spill, StatsArrays
 from robodata_pipelines.dataset.picture_stats import PictureSummary
-from robodata_pipelines.dataset.pictures import Pictures
-from robodata_pipelines.dataset.quantiles import Spill
+from robodata_pipelines.dataset.pictures import Pictures, sample_indices, thin
 from robodata_pipelines.dataset.reader import Dataset, RowSpans, read_feature
-from robodata_pipelines.dataset.shard_stats import ShardStats, Statistics
-from robodata_pipelines.dataset.table_stats import Method
 from robodata_pipelines.dataset.tables import TableReader, read_table, to_numpy
-from robodata_pipelines.dataset.video_reader import sample_indices, thin
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.remarks import Remark, about, notice, warning
+from robodata_pipelines.remarks import Meter, OnProgress, Remark, about, notice, warning
 from robodata_pipelines.settings.options import RelativeActions, StatsSettings
 from robodata_pipelines.workers.tasks import Workers
 
@@ -44,37 +40,22 @@ PictureSummaries = dict[tuple[str, int], PictureSummary]
 
 
 @dataclass(frozen=True)
-class Totals:
-    """The lengths of all episodes of a dataset, opened or not, and its number of shards."""
-
-    lengths: Sequence[int]
-    shards: int
-
-
-@dataclass(frozen=True)
 class MeasuredShard:
-    """The statistics of each episode of a shard, by feature. `packed` is all that `pool_shards` needs of it."""
+    """The statistics of each episode of a shard, by feature. `packed` is all that `Measurer.pool` needs of it."""
 
-    episodes: dict[str, Statistics]
+    episodes: dict[str, StatsArrays]
     pictures: PictureSummaries
     remarks: list[Remark]
     packed: bytes
 
 
-@dataclass(frozen=True)
-class FeatureStats:
-    """One feature's statistics for the whole dataset and, from `measure`, with the episodes along a new first axis."""
-
-    whole: Statistics
-    episodes: Statistics
-
-
 @dataclass
 class Measurement:
-    """The statistics of some features, and the summaries of pictures from which the cameras' were pooled."""
+    """The statistics of some features of a whole dataset, and what was noticed on the way."""
 
-    features: dict[str, FeatureStats] = field(default_factory=dict)
-    summaries: PictureSummaries = field(default_factory=dict)
+    features: dict[str, StatsArrays] = field(default_factory=dict)
+    episodes: dict[str, StatsArrays] = field(default_factory=dict)
+    """Only from `measure`: the same for each episode, along a new first axis."""
     remarks: list[Remark] = field(default_factory=list)
     sampled: dict[str, int] = field(default_factory=dict)
     """The features whose quantiles come from a sample, and its rows."""
@@ -82,7 +63,7 @@ class Measurement:
 
     @property
     def stats(self) -> metadata.Stats:
-        return {name: {key: row.tolist() for key, row in stats.whole.items()} for name, stats in self.features.items()}
+        return {name: {key: row.tolist() for key, row in stats.items()} for name, stats in self.features.items()}
 
 
 @dataclass(frozen=True)
@@ -97,8 +78,7 @@ class PictureTask:
         return f"episode {self.pictures.episode} of {self.pictures.name}"
 
     def __call__(self) -> tuple[PictureSummary, list[Remark]]:
-        pictures = self.pictures
-        repairs: list[str] = []
+        pictures, repairs = self.pictures, list[str]()
         if span := pictures.span:
             sample, repairs = pictures.video().sample(span.start, span.stop, pictures.length, self.count)
         else:
@@ -138,7 +118,7 @@ class _TableRows:
 class _TableTask(_TableRows):
     """Measures a shard. Several features are read in one pass, and held in memory."""
 
-    def __call__(self) -> dict[str, tuple[ShardStats, Statistics]]:
+    def __call__(self) -> dict[str, tuple[ShardStats, StatsArrays]]:
         loaded = {name: list[Array]() for name in self.methods if name != _RELATIVE and len(self.methods) > 1}
         for file, start, count in self.runs if loaded else ():
             with closing(TableReader(file, list(loaded))) as reader:
@@ -148,9 +128,9 @@ class _TableTask(_TableRows):
         for name, method in self.methods.items():
             blocks, shape = self.blocks(name, loaded), _shape(self.info, name)
             if name != _RELATIVE or not self.relative:
-                measured[name] = table_stats.measure(blocks, shape, self.lengths, self.numbers, method)
+                measured[name] = number_stats.measure(blocks, shape, self.lengths, self.numbers, method)
             elif counts := [count for count in rows_of(self.lengths, self.relative.chunk_size).tolist() if count]:
-                measured[name] = table_stats.measure(blocks, shape, counts, range(len(counts)), method)
+                measured[name] = number_stats.measure(blocks, shape, counts, range(len(counts)), method)
         return measured
 
 
@@ -174,31 +154,118 @@ def _values(info: Info, name: str, relative: RelativeActions | None, lengths: Se
     return int(rows) * math.prod(_shape(info, name))
 
 
-def _methods(info: Info, names: Sequence[str], options: StatsSettings, totals: Totals) -> dict[str, Method]:
-    """For each numeric feature. The number of shards has no say, so a new shard leaves the others as they are."""
-    numeric, methods = [name for name in names if not info.features[name].is_picture], dict[str, Method]()
-    relative = options.relative_actions if ACTION in numeric else None
-    for name in numeric + [_RELATIVE] * bool(relative):
-        if options.quantiles == "lerobot" and name != _RELATIVE:
-            methods[name] = "lerobot"
-        elif name == ACTION and relative:
-            methods[name] = "none"
-        elif _values(info, name, relative, totals.lengths) <= MERGED_BEYOND_VALUES:
-            methods[name] = "counted"
-        elif options.quantiles != "exact" and _shape(info, name)[-1] <= MERGED_DIMENSIONS:
-            methods[name] = "sketched"
-        else:
-            methods[name] = "sorted"
-    return methods
+class Measurer:
+    """Measures these features. `lengths` and `shard_count` are those of the whole dataset, opened or not."""
 
+    def __init__(
+        self, info: Info, names: Sequence[str], options: StatsSettings, lengths: Sequence[int], shard_count: int
+    ) -> None:
+        self._info, self._names, self._options = info, names, options
+        self._lengths, self._shard_count = lengths, shard_count
+        numeric = [name for name in names if not info.features[name].is_picture]
+        self._relative = options.relative_actions if ACTION in numeric else None
+        self._methods = {name: self._method(name) for name in numeric + [_RELATIVE] * bool(self._relative)}
 
-def method_key(info: Info, names: Sequence[str], options: StatsSettings, totals: Totals) -> str:
-    """A fingerprint of everything besides the data that shapes a shard's statistics."""
-    features, methods = [info.features[name] for name in names], _methods(info, names, options, totals)
-    forms = [(feature.dtype, feature.shape, feature.is_depth and feature.video_info) for feature in features]
-    relative = options.relative_actions if _RELATIVE in methods else None
-    chunks = relative and (relative.model_dump(), info.features[ACTION].dimensions)
-    return fingerprint(_REVISION, list(names), forms, options.method, methods, chunks)
+    def _method(self, name: str) -> Method:
+        """The number of shards has no say, so a new shard leaves the others as they are."""
+        if self._options.quantiles == "lerobot" and name != _RELATIVE:
+            return "lerobot"
+        if name == ACTION and self._relative:
+            return "none"
+        if _values(self._info, name, self._relative, self._lengths) <= MERGED_BEYOND_VALUES:
+            return "counted"
+        may_merge = self._options.quantiles != "exact" and _shape(self._info, name)[-1] <= MERGED_DIMENSIONS
+        return "sketched" if may_merge else "sorted"
+
+    def key(self) -> str:
+        """A fingerprint of everything besides the data that shapes a shard's statistics."""
+        features = [self._info.features[name] for name in self._names]
+        forms = [(feature.dtype, feature.shape, feature.is_depth and feature.video_info) for feature in features]
+        chunks = self._relative and (self._relative.model_dump(), self._info.features[ACTION].dimensions)
+        return fingerprint(_REVISION, list(self._names), forms, self._options.method, self._methods, chunks)
+
+    def measure(
+        self,
+        dataset: Dataset,
+        shards: Sequence[range],
+        workers: Workers,
+        known: PictureSummaries | None = None,
+        progress: OnProgress | None = None,
+    ) -> list[MeasuredShard]:
+        """`shards` are positions. `known` summaries stand in for decoding, if they have as many frames as are asked."""
+        if self._relative:
+            check_relative(dataset.info, self._relative, self._lengths)
+        cameras = [name for name in self._names if name not in self._methods]
+        summaries, repairs, decoding = dict(known or {}), dict[tuple[str, int], list[Remark]](), {}
+        for position, name in itertools.product(itertools.chain(*shards), cameras):
+            episode, count = dataset.episodes[position], self._options.video_frames_per_episode
+            if getattr(summaries.get((name, position)), "frames", 0) != min(count, episode.length):
+                decoding[name, position] = PictureTask(Pictures.of(dataset, name, episode), count)
+        meter = Meter(progress, "Sampling pictures", [1] * len(decoding))
+        for key, answer in zip(decoding, workers.map(list(decoding.values()), meter), strict=True):
+            summaries[key], repairs[key] = answer
+        tasks = [list(self._table_tasks(dataset, shard)) for shard in shards]
+        sizes, results = [task.values for task in itertools.chain(*tasks)], []
+        meter = Meter(progress, "Measuring tables", sizes)
+        answers = iter(workers.map(list(itertools.chain(*tasks)), meter, light=sum(sizes) < _LIGHT_VALUES))
+        for shard, shard_tasks in zip(shards, tasks, strict=True):
+            measured = {name: pair for _ in shard_tasks for name, pair in next(answers).items()}
+            for name in cameras:
+                sampled, episodes = [summaries[name, at] for at in shard], dataset.episodes[shard.start : shard.stop]
+                measured[name] = picture_stats.measure(sampled, episodes, self._options.quantiles)
+            pictures = {(name, position): summaries[name, position] for position in shard for name in cameras}
+            remarks = [remark for key in pictures for remark in repairs.get(key, ())]
+            packed = number_stats.pack({name: measured[name][0] for name in sorted(measured)})
+            results.append(MeasuredShard({name: measured[name][1] for name in self._names}, pictures, remarks, packed))
+        return results
+
+    def _table_tasks(self, dataset: Dataset, shard: range) -> Iterator[_TableTask]:
+        """One for as many of the smallest features as fit in memory together, and one for each of the others."""
+        lengths, numbers = [dataset.episodes[at].length for at in shard], dataset.numbers[shard.start : shard.stop]
+        sizes = {name: _values(dataset.info, name, None, lengths) for name in self._methods}
+        names = sorted(sizes, key=sizes.__getitem__)
+        small = sum(total <= 2 * MERGED_BEYOND_VALUES for total in itertools.accumulate(sorted(sizes.values())))
+        for group in filter(None, [names[:small], *([name] for name in names[small:])]):
+            methods = {name: self._methods[name] for name in group}
+            if self._shard_count > 1:
+                methods |= {name: "none" for name in group if methods[name] == "sorted"}
+            yield _TableTask(dataset.info, dataset.runs(shard), lengths, numbers, self._relative, methods)
+
+    def pool(self, packed: Sequence[bytes], all_rows: Callable[[], RowSpans], workers: Workers) -> Measurement:
+        """The whole dataset's statistics. It reads `all_rows` only for a large feature that may not be merged."""
+        shards, relative = list(map(number_stats.unpack, packed)), self._relative
+        # The episodes' own statistics stay absolute, as lerobot leaves them.
+        sources = {name: _RELATIVE if name == ACTION and relative else name for name in self._names}
+        parts = {source: [shard[source] for shard in shards if source in shard] for source in sources.values()}
+        unsorted = [name for name in parts if self._methods.get(name) == "sorted"]
+        unsorted = [name for name in unsorted if len(parts[name]) > 1 or not parts[name][0].levels.size]
+        runs = all_rows() if unsorted else []
+        tasks = [_SortTask(self._info, runs, self._lengths, (), relative, {name: "sorted"}) for name in unsorted]
+        is_light = sum(task.values for task in tasks) < _LIGHT_VALUES
+        sampled = {name: sum(part.sampled_rows for part in parts[name]) for name in parts}
+        for name, (levels, rows) in zip(unsorted, workers.map(tasks, light=is_light), strict=True):
+            parts[name], sampled[name] = [replace(part, levels=levels) for part in parts[name]], rows
+        result = Measurement({name: number_stats.pool(parts[sources[name]]) for name in sources})
+        if relative:
+            result.remarks.append(_about_relative(self._info, relative))
+        for name in sources:
+            episodes, counts = np.concatenate([shard[name].not_finite for shard in shards]).T
+            if total := int(counts.sum()):
+                result.not_finite[name], where = total, some(episodes)
+                text = f"'{name}' has {total:,} NaN or infinite values (episodes {where}), left out of its statistics."
+                result.remarks.append(warning("not_finite", text, features=[name]))
+        result.sampled = {name: sampled[source] for name, source in sources.items() if sampled[source]}
+        for name, rows in result.sampled.items():
+            text = f"'{name}' is too large for exact quantiles, so they come from a seeded sample of {rows:,} rows."
+            result.remarks.append(notice("sampled_quantiles", text, features=[name]))
+        for name, source in sources.items():
+            if self._methods.get(source) == "sketched" and len(parts[source]) > 1 and name not in BOOKKEEPING:
+                text = (
+                    "has quantiles that were merged from those of its files, so each may be off by 0.05% of the "
+                    "values. `stats: {quantiles: exact}` sorts them all, at every append."
+                )
+                result.remarks.append(about(name, notice("merged_quantiles", text, features=[name])))
+        return result
 
 
 def measurable(info: Info) -> list[str]:
@@ -206,8 +273,7 @@ def measurable(info: Info) -> list[str]:
 
 
 def choose_features(info: Info, wanted: Sequence[str] | None) -> list[str]:
-    valid = [name for name, feature in info.features.items() if feature.is_number or feature.is_picture]
-    valid = [name for name in valid if name not in INDEX_COLUMNS]
+    valid = [name for name in measurable(info) if name not in INDEX_COLUMNS]
     if wanted is not None and not wanted:
         raise RobodataError(f"`features` is empty. Leave it out for all, or choose from: {some(valid, 40)}.")
     for name in wanted or ():
@@ -227,16 +293,12 @@ def measure(
 ) -> Measurement:
     """Of a whole dataset from any writer."""
     ranges = list(_shards_of(dataset))
-    totals = Totals([episode.length for episode in dataset.episodes], len(ranges))
-    shards = measure_shards(dataset, ranges, names, options, totals, workers, known, progress)
-    packed = [shard.packed for shard in shards]
-    pooled = pool_shards(packed, dataset.info, names, options, totals, dataset.runs, workers)
+    measurer = Measurer(dataset.info, names, options, [episode.length for episode in dataset.episodes], len(ranges))
+    shards = measurer.measure(dataset, ranges, workers, known, progress)
+    pooled = measurer.pool([shard.packed for shard in shards], dataset.runs, workers)
     for name, stats in pooled.features.items():
-        for key in stats.whole:
-            stats.episodes[key] = np.concatenate([shard.episodes[name][key] for shard in shards])
-    summaries = (known or {}) | {key: summary for shard in shards for key, summary in shard.pictures.items()}
-    repairs = [remark for shard in shards for remark in shard.remarks]
-    return replace(pooled, summaries=summaries, remarks=repairs + pooled.remarks)
+        pooled.episodes[name] = {key: np.concatenate([shard.episodes[name][key] for shard in shards]) for key in stats}
+    return replace(pooled, remarks=[remark for shard in shards for remark in shard.remarks] + pooled.remarks)
 
 
 def _shards_of(dataset: Dataset) -> Iterator[range]:
@@ -252,109 +314,6 @@ def _shards_of(dataset: Dataset) -> Iterator[range]:
             first, values = stop, 0
 
 
-def measure_shards(
-    dataset: Dataset,
-    shards: Sequence[range],
-    names: Sequence[str],
-    options: StatsSettings,
-    totals: Totals,
-    workers: Workers,
-    known: PictureSummaries | None = None,
-    progress: OnProgress | None = None,
-) -> list[MeasuredShard]:
-    """`shards` are positions. `known` summaries stand in for decoding, if they are of as many frames as are asked."""
-    methods, relative = _methods(dataset.info, names, options, totals), options.relative_actions
-    if relative and _RELATIVE in methods:
-        check_relative(dataset.info, relative, totals.lengths)
-    if totals.shards > 1:
-        methods |= {name: "none" for name, method in methods.items() if method == "sorted"}
-    cameras, count = [name for name in names if name not in methods], options.video_frames_per_episode
-    summaries, repairs, decoding = dict(known or {}), dict[tuple[str, int], list[Remark]](), {}
-    for position, name in itertools.product(itertools.chain(*shards), cameras):
-        episode = dataset.episodes[position]
-        if getattr(summaries.get((name, position)), "frames", 0) != min(count, episode.length):
-            decoding[name, position] = PictureTask(Pictures.of(dataset, name, episode), count)
-    meter = Meter(progress, "Sampling pictures", [1] * len(decoding))
-    for key, answer in zip(decoding, workers.map(list(decoding.values()), meter), strict=True):
-        summaries[key], repairs[key] = answer
-    tasks = [list(_table_tasks(dataset, shard, methods, relative)) for shard in shards]
-    sizes, results = [task.values for task in itertools.chain(*tasks)], []
-    meter = Meter(progress, "Measuring tables", sizes)
-    answers = iter(workers.map(list(itertools.chain(*tasks)), meter, light=sum(sizes) < _LIGHT_VALUES))
-    for shard, shard_tasks in zip(shards, tasks, strict=True):
-        measured = {name: pair for _ in shard_tasks for name, pair in next(answers).items()}
-        for name in cameras:
-            sampled = [summaries[name, position] for position in shard]
-            measured[name] = picture_stats.measure(
-                sampled, dataset.episodes[shard.start : shard.stop], options.quantiles
-            )
-        pictures = {(name, position): summaries[name, position] for position in shard for name in cameras}
-        remarks = [remark for key in pictures for remark in repairs.get(key, ())]
-        packed = shard_stats.pack({name: measured[name][0] for name in sorted(measured)})
-        results.append(MeasuredShard({name: measured[name][1] for name in names}, pictures, remarks, packed))
-    return results
-
-
-def _table_tasks(
-    dataset: Dataset, shard: range, methods: dict[str, Method], relative: RelativeActions | None
-) -> Iterator[_TableTask]:
-    """One for as many of the smallest features as fit in memory together, and one for each of the others."""
-    lengths, numbers = [dataset.episodes[place].length for place in shard], dataset.numbers[shard.start : shard.stop]
-    sizes = {name: _values(dataset.info, name, None, lengths) for name in methods}
-    names = sorted(sizes, key=sizes.__getitem__)
-    small = sum(total <= 2 * MERGED_BEYOND_VALUES for total in itertools.accumulate(map(sizes.__getitem__, names)))
-    for group in filter(None, [names[:small], *([name] for name in names[small:])]):
-        chosen = {name: methods[name] for name in group}
-        yield _TableTask(dataset.info, dataset.runs(shard), lengths, numbers, relative, chosen)
-
-
-def pool_shards(
-    packed: Sequence[bytes],
-    info: Info,
-    names: Sequence[str],
-    options: StatsSettings,
-    totals: Totals,
-    all_rows: Callable[[], RowSpans],
-    workers: Workers,
-) -> Measurement:
-    """The whole dataset's statistics. It reads `all_rows` only for a large feature that may not be merged."""
-    shards, methods = list(map(shard_stats.unpack, packed)), _methods(info, names, options, totals)
-    # The episodes' own statistics stay absolute, as lerobot leaves them.
-    sources = {name: _RELATIVE if name == ACTION and _RELATIVE in methods else name for name in names}
-    parts = {source: [shard[source] for shard in shards if source in shard] for source in sources.values()}
-    unsorted = [name for name in parts if methods.get(name) == "sorted"]
-    unsorted = [name for name in unsorted if len(parts[name]) > 1 or not parts[name][0].levels.size]
-    runs, relative = all_rows() if unsorted else [], options.relative_actions
-    tasks = [_SortTask(info, runs, totals.lengths, (), relative, {name: "sorted"}) for name in unsorted]
-    is_light = sum(task.values for task in tasks) < _LIGHT_VALUES
-    sampled = {name: sum(part.sampled_rows for part in parts[name]) for name in parts}
-    for name, (levels, rows) in zip(unsorted, workers.map(tasks, light=is_light), strict=True):
-        parts[name], sampled[name] = [replace(part, levels=levels) for part in parts[name]], rows
-    result = Measurement({name: FeatureStats(shard_stats.pool(parts[sources[name]]), {}) for name in names})
-    if relative and _RELATIVE in methods:
-        result.remarks.append(_about_relative(info, relative))
-    for name in names:
-        episodes, counts = np.concatenate([shard[name].not_finite for shard in shards]).T
-        if total := int(counts.sum()):
-            result.not_finite[name] = total
-            where = some(episodes)
-            text = f"'{name}' has {total:,} NaN or infinite values (episodes {where}), left out of its statistics."
-            result.remarks.append(warning("not_finite", text, features=[name]))
-    for name, source in sources.items():
-        if rows := sampled[source]:
-            result.sampled[name] = rows
-            text = f"'{name}' is too large for exact quantiles, so they come from a seeded sample of {rows:,} rows."
-            result.remarks.append(notice("sampled_quantiles", text, features=[name]))
-    for name, source in sources.items():
-        if methods.get(source) == "sketched" and len(parts[source]) > 1 and name not in BOOKKEEPING:
-            text = (
-                "has quantiles that were merged from those of its files, so each may be off by 0.05% of the values. "
-                "`stats: {quantiles: exact}` sorts them all, at every append."
-            )
-            result.remarks.append(about(name, notice("merged_quantiles", text, features=[name])))
-    return result
-
-
 def _about_relative(info: Info, options: RelativeActions) -> Remark:
     places = np.flatnonzero(~relative_joints(info, options)).tolist()
     absolute = some(map(info.features[ACTION].dimension, places), 20) or "none"
@@ -368,7 +327,6 @@ def _about_relative(info: Info, options: RelativeActions) -> Remark:
 
 def write_stats(dataset: Dataset, measurement: Measurement, kept: metadata.Stats) -> None:
     """Replaces the episode files and then stats.json, each atomically. `kept` are the entries not measured."""
-    episodes = {name: stats.episodes for name, stats in measurement.features.items()}
     for file in (dataset.root / path for path in dataset.episode_files):
-        metadata.write_table(file, metadata.with_episode_stats(read_table(file), episodes, dataset.numbers))
+        metadata.write_table(file, metadata.with_episode_stats(read_table(file), measurement.episodes, dataset.numbers))
     metadata.write_json(dataset.root / metadata.STATS, kept | measurement.stats)

@@ -1,6 +1,8 @@
 """Small pictures for people: contact sheets, crops before and after, and plots of distributions."""
 
 import io
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +16,7 @@ from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.pixels import Array
 
 COLUMNS = 5
-MOST_CAMERAS = 8
+MOST_CAMERAS, _MOST_FEATURES, _MOST_DIMENSIONS = 8, 12, 16
 _TILE, _GAP, _CAPTION = 144, 6, 18
 _PAPER, _INK, _ACCENT, _PALE = (250, 250, 250), (35, 35, 45), (79, 67, 221), (190, 185, 245)
 _MEDIAN = (255, 150, 0)
@@ -29,17 +31,14 @@ class Tile:
     box: tuple[int, int, int, int] | None = None
 
 
-def _visible(picture: Array) -> Image.Image:
+def _thumbnail(tile: Tile) -> Image.Image:
     """Depth and labels are stretched to their own range."""
+    picture = tile.picture
     if picture.dtype != np.uint8 or 0 < picture.max() < 32:
         values = np.nan_to_num(picture.astype(np.float32), posinf=0, neginf=0)
         picture = ((values - values.min()) / (np.ptp(values) or 1) * 255).astype(np.uint8)
     channels = picture[..., :3] if picture.shape[2] >= 3 else picture[..., 0]
-    return Image.fromarray(np.ascontiguousarray(channels)).convert("RGB")
-
-
-def _thumbnail(tile: Tile) -> Image.Image:
-    image = _visible(tile.picture)
+    image = Image.fromarray(np.ascontiguousarray(channels)).convert("RGB")
     scale = min(_TILE / image.height, 2 * _TILE / image.width)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image = image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR)
@@ -75,13 +74,10 @@ def spread(lengths: Sequence[int]) -> list[tuple[int, int]]:
 
 def contact_sheet(dataset: Dataset) -> Image.Image | None:
     places = spread([episode.length for episode in dataset.episodes])
-    rows = {
-        camera: [
-            Tile(picture_at(dataset, camera, at, frame), f"episode {dataset.numbers[at]}, frame {frame}")
-            for at, frame in places
-        ]
-        for camera in dataset.info.pictures[:MOST_CAMERAS]
-    }
+    rows = defaultdict(list)
+    for camera, (at, frame) in itertools.product(dataset.info.pictures[:MOST_CAMERAS], places):
+        caption = f"episode {dataset.numbers[at]}, frame {frame}"
+        rows[camera].append(Tile(picture_at(dataset, camera, at, frame), caption))
     return sheet(rows) if rows else None
 
 
@@ -92,40 +88,35 @@ def before_and_after(source: Dataset, cropped: Dataset, boxes: Mapping[str, tupl
         for episode in (0, -1)[: len(cropped.episodes)]:
             frame = cropped.episodes[episode].length // 2
             before, after = (picture_at(dataset, camera, episode, frame) for dataset in (source, cropped))
-            tiles += [
-                Tile(before, "before, {} x {}".format(*before.shape), box),
-                Tile(after, "after, {} x {}".format(*after.shape)),
-            ]
+            tiles.append(Tile(before, "before, {} x {}".format(*before.shape), box))
+            tiles.append(Tile(after, "after, {} x {}".format(*after.shape)))
         rows[f"{camera}, box {list(box)}"] = tiles
     return sheet(rows)
 
 
-def distributions(
-    stats: Stats, features: Mapping[str, Feature], most_features: int = 12, most_dimensions: int = 16
-) -> Image.Image:
+def distributions(stats: Stats, features: Mapping[str, Feature]) -> Image.Image:
     """A box plot for each dimension, by its name and on its own scale, under a legend."""
     keys = ("min", "q01", "q10", "q50", "q90", "q99", "max")
-    panels = {
-        name: np.array([np.ravel(entry[key]) for key in keys], np.float64).T[:most_dimensions]
-        for name, entry in list(stats.items())[:most_features]
-    }
+    shown = dict(itertools.islice(stats.items(), _MOST_FEATURES))
     line, width, font = 13, 470, ImageFont.load_default(11)
     heights = [2 * line, 2 * line]
-    page = Image.new("RGB", (2 * width, len(panels) * (most_dimensions + 4) * line + 3 * line), _PAPER)
+    page = Image.new("RGB", (2 * width, len(shown) * (_MOST_DIMENSIONS + 4) * line + 3 * line), _PAPER)
     draw = ImageDraw.Draw(page)
     legend = (("min to max", 0, _INK), ("1% to 99%", 2, _PALE), ("10% to 90%", 4, _ACCENT), ("median", 5, _MEDIAN))
     for number, (text, half, colour) in enumerate(legend):
         x = 8 + 120 * number
         draw.rectangle((x + 20 * (colour == _MEDIAN), line - half, x + 22, line + half), colour)
         draw.text((x + 28, line - 7), text, _INK, font)
-    for name, rows in panels.items():
-        column = heights.index(min(heights))
+    for name, entry in shown.items():
+        rows = np.array([np.ravel(entry[key]) for key in keys], np.float64).T[:_MOST_DIMENSIONS]
+        column, feature = heights.index(min(heights)), features[name]
+        labels = ("red", "green", "blue") if feature.is_picture and not feature.is_depth else feature.dimensions
         left, y = column * width + 8, heights[column] + line // 2
         draw.text((left, y), name, _INK, ImageFont.load_default(13))
         for dimension, values in enumerate(rows):
             middle, low, high = y + (dimension + 2) * line, values.min(), values.max()
             row = left + 180 + (values / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (width - 260)
-            label = dimension_name(features[name], dimension)
+            label = labels[dimension] if dimension < len(labels) else str(dimension)
             draw.text((left, middle - 7), label if len(label) <= 22 else f"{label[:8]}..{label[-12:]}", _INK, font)
             draw.text((left + 175, middle - 7), f"{low:.4g}", _INK, font, anchor="ra")
             draw.text((left + width - 75, middle - 7), f"{high:.4g}", _INK, font)
@@ -136,12 +127,6 @@ def distributions(
             draw.line((row[3], middle - 5, row[3], middle + 5), _MEDIAN, 2)
         heights[column] += (len(rows) + 3) * line
     return page.crop((0, 0, page.width, max(heights)))
-
-
-def dimension_name(feature: Feature, number: int) -> str:
-    """A joint's name, a picture's colour, or else the number."""
-    names = ("red", "green", "blue") if feature.is_picture and not feature.is_depth else feature.dimensions
-    return names[number] if number < len(names) else str(number)
 
 
 def encoded(image: Image.Image, kind: str = "JPEG") -> bytes:

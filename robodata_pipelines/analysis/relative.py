@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import STATS, Info
+from robodata_pipelines.dataset.number_stats import BATCH_VALUES
 from robodata_pipelines.dataset.reader import Dataset, Rows, read_feature
-from robodata_pipelines.dataset.table_stats import BATCH_VALUES
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.pixels import Array

@@ -6,13 +6,13 @@ import sys
 
 from robodata_pipelines.cli import data, lab, versions  # noqa: F401 (each adds its commands)
 from robodata_pipelines.cli.shared import app as app
-from robodata_pipelines.deferred import local_workers
+from robodata_pipelines.deferred import pools
 
 
 def main() -> None:
     # Loading the workers' module would take a third of the time that the help needs.
     if sys.argv[1:] and sys.argv[-1] != "--help":
-        local_workers.skip_pandas()
+        pools.skip_pandas()
     # Dask logs a traceback for each lost connection, ahead of our own sentence on it.
     os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
     for stream in (sys.stdout, sys.stderr):

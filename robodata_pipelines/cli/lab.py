@@ -11,16 +11,18 @@ from typing import Annotated, Any
 import typer
 
 from robodata_pipelines.cli import terminal
-from robodata_pipelines.cli.shared import FAILED, SET_ASIDE, AsJson, argument, command, exit_on_error, option
+from robodata_pipelines.cli.shared import AS_JSON, FAILED, argument, command, exit_on_error, option, report, switch
 from robodata_pipelines.deferred import building, project, schemas
 from robodata_pipelines.errors import RobodataError, storage_faults
-from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import OnProgress
+
+SettingsFile = StrEnum("SettingsFile", {"lab": "robodata.yaml", "dataset": "dataset.yaml"})
 
 
 @command("init my_lab", "init demo --demo")
 def init(
     folder: Annotated[Path, argument("DIR", "The folder to set up. It is made if needed.")],
-    demo: Annotated[bool, typer.Option("--demo", help="Also add small simulated recordings to try things on.")] = False,
+    demo: bool = switch("--demo", "Also add small simulated recordings to try things on."),
 ) -> None:
     """Set up a folder in which recordings become datasets.
 
@@ -36,17 +38,15 @@ def init(
 
 @command("up", "up --port 8000")
 def up(
-    port: Annotated[int, option("N", "The port of Dagster's web page.", min=1, max=65535)] = 3000,
-    host: Annotated[
-        str,
-        option(
-            "ADDRESS",
-            "The address to listen on. There is no login: whoever reaches it can start builds and drop episodes.",
-        ),
-    ] = "127.0.0.1",
-    review_port: Annotated[
-        int | None, option("N", "The port of the review page. [default: the next after --port]", min=1, max=65535)
-    ] = None,
+    port: int = option("N", "The port of Dagster's web page.", 3000, min=1, max=65535),
+    host: str = option(
+        "ADDRESS",
+        "The address to listen on. There is no login: whoever reaches it can start builds and drop episodes.",
+        "127.0.0.1",
+    ),
+    review_port: int | None = option(
+        "N", "The port of the review page. [default: the next after --port]", min=1, max=65535
+    ),
 ) -> None:
     """Watch for new recordings, and convert them as they arrive.
 
@@ -61,7 +61,7 @@ def up(
 @command("build", "build pick_cube")
 def build(
     names: Annotated[list[str] | None, argument("[NAME...]", "The datasets or merges to build. [default: all]")] = None,
-    as_json: AsJson = False,
+    as_json: bool = AS_JSON,
 ) -> None:
     """Bring all datasets up to date once, as from cron or Slurm.
 
@@ -70,8 +70,8 @@ def build(
 
     Run it in a folder that `robodata init` has set up, or set ROBODATA_CONFIG to the path of a robodata.yaml.
     """
-    with exit_on_error(as_json=as_json):
-        work, warnings = building.chosen(names or [])
+    with exit_on_error(as_json):
+        work, warnings = building.select_work(names or [])
     for text in warnings:
         terminal.say(f"warning: {text}")
 
@@ -88,19 +88,10 @@ def build(
             failure = {"status": "failed", "name": key, "error": str(error)}
             terminal.print_json(failure) if as_json else terminal.show(f"{key}: failed: {' '.join(str(error).split())}")
             return FAILED
-        terminal.print_remarks(result, f"{key}: ")
-        (terminal.print_json if as_json else terminal.print_report)(result)
-        return SET_ASIDE if result.rejected else 0
+        return report(result, terminal.print_report, as_json, f"{key}: ")
 
     statuses = [run(key, action) for key, action in work]
     raise typer.Exit(FAILED if FAILED in statuses else max(statuses, default=0))
-
-
-class SettingsFile(StrEnum):
-    """The files that have a schema."""
-
-    lab = "robodata.yaml"
-    dataset = "dataset.yaml"
 
 
 @command("schema dataset.yaml > dataset.schema.json")

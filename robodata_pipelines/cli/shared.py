@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -12,7 +12,6 @@ from typer.core import TyperGroup
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
 from robodata_pipelines.errors import RobodataError, storage_faults
-from robodata_pipelines.progress import OnProgress
 
 FAILED, SET_ASIDE = 1, 3
 GROUPS = {
@@ -39,8 +38,12 @@ def argument(metavar: str, text: str) -> Any:
     return typer.Argument(metavar=metavar, help=text)
 
 
-def option(metavar: str, text: str, **checks: Any) -> Any:
-    return typer.Option(metavar=metavar, help=text, **checks)
+def option(metavar: str | None, text: str, default: object = None, **checks: Any) -> Any:
+    return typer.Option(default, metavar=metavar, help=text, **checks)
+
+
+def switch(name: str, text: str, **checks: Any) -> Any:
+    return typer.Option(False, name, help=text, **checks)
 
 
 def _epilog(*lines: str) -> str:
@@ -61,32 +64,18 @@ app = typer.Typer(
 Destination = Annotated[
     str, argument("DST", "Where to write: a new or empty folder, or this command's earlier output.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, one line for each dataset.")]
-_RUN_FLAGS: dict[str, Any] = {
-    "force": Annotated[
-        bool,
-        typer.Option(
-            "--force", help="Build every episode again, and replace any changes that another tool made to DST."
-        ),
-    ],
-    "allow_removal": Annotated[
-        bool, typer.Option("--allow-removal", help="Go ahead even if DST would lose many episodes, or a feature.")
-    ],
-    "dry_run": Annotated[
-        bool,
-        typer.Option(
-            "--dry-run",
-            help="Show what would change, and whether the build would be refused. Nothing is encoded or written.",
-        ),
-    ],
-    "workers": Annotated[
-        int | None,
-        option(
-            "N", "How many processes work at once. 0 does all work in this one. [default: one for each core]", min=0
-        ),
-    ],
-    "scheduler": Annotated[str | None, option("tcp://HOST:PORT", "Do the work on the Dask cluster at this address.")],
-    "as_json": AsJson,
+AS_JSON = switch("--json", "Print the result as JSON, one line for each dataset.")
+_RUN_FLAGS = {
+    "force": switch("--force", "Build every episode again, and replace any changes that another tool made to DST."),
+    "allow_removal": switch("--allow-removal", "Go ahead even if DST would lose many episodes, or a feature."),
+    "dry_run": switch(
+        "--dry-run", "Show what would change, and whether the build would be refused. Nothing is encoded or written."
+    ),
+    "workers": option(
+        "N", "How many processes work at once. 0 does all work in this one. [default: one for each core]", min=0
+    ),
+    "scheduler": option("tcp://HOST:PORT", "Do the work on the Dask cluster at this address."),
+    "as_json": AS_JSON,
 }
 
 
@@ -97,9 +86,8 @@ def command(*examples: str, flags: Sequence[str] = ()) -> Callable[[Callable[...
         declared = inspect.signature(function).parameters.values()
         parameters = [parameter for parameter in declared if parameter.kind != parameter.VAR_KEYWORD]
         for name in flags:
-            flag = _RUN_FLAGS[name]
-            default = False if get_args(flag)[0] is bool else None
-            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=flag))
+            flag, kind = _RUN_FLAGS[name], {"workers": int | None, "scheduler": str | None}.get(name, bool)
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind))
         function.__signature__ = inspect.Signature(parameters)
         return app.command(epilog=_epilog(*examples))(function)
 
@@ -113,43 +101,28 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _common(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version of robodata.")
-    ] = False,
-) -> None:
+def _common(version: bool = switch("--version", "Show the version of robodata.", callback=_show_version)) -> None:
     pass
 
 
-def report(
-    path: str, action: Callable[[OnProgress], Any], show: Callable[[Any], None], as_json: bool, dry_run: bool = False
-) -> int:
-    """Runs one dataset's work, prints the outcome, and returns the exit status."""
-    try:
-        with storage_faults(), terminal.progress_bars() as progress:
-            result = action(progress)
-    except RobodataError as error:
-        if dry_run and not as_json:
-            terminal.print_changes(getattr(error, "changes", ()))
-        return _failed(path, error, as_json)
-    terminal.print_remarks(result)
-    (terminal.print_json if as_json else show)(result)
-    return SET_ASIDE if getattr(result, "rejected", None) and hasattr(result, "converted") else 0
-
-
 @contextmanager
-def exit_on_error(as_json: bool = False) -> Iterator[None]:
+def exit_on_error(as_json: bool = False, path: str = "", dry_run: bool = False) -> Iterator[None]:
     try:
         with storage_faults():
             yield
     except RobodataError as error:
-        raise typer.Exit(_failed("", error, as_json)) from None
+        if dry_run and not as_json:
+            terminal.print_changes(getattr(error, "changes", ()))
+        terminal.say(f"failed: {error}")
+        if as_json:
+            details = {name: getattr(error, name) for name in ("problems", "changes") if hasattr(error, name)}
+            path = re.sub(r"://[^/]*@|\?.*", "://", path)
+            terminal.print_json({"status": "failed", "path": path, "error": str(error)} | details)
+        raise typer.Exit(FAILED) from None
 
 
-def _failed(path: str, error: RobodataError, as_json: bool) -> int:
-    terminal.say(f"failed: {error}")
-    if as_json:
-        details = {name: getattr(error, name) for name in ("problems", "changes") if hasattr(error, name)}
-        path = re.sub(r"://[^/]*@|\?.*", "://", path)
-        terminal.print_json({"status": "failed", "path": path, "error": str(error)} | details)
-    return FAILED
+def report(result: Any, show: Callable[[Any], None], as_json: bool, prefix: str = "") -> int:
+    """Prints one dataset's outcome, and returns the exit status."""
+    terminal.print_remarks(result, prefix)
+    (terminal.print_json if as_json else show)(result)
+    return SET_ASIDE if getattr(result, "rejected", None) and hasattr(result, "converted") else 0

@@ -13,8 +13,7 @@ from typing import Any
 import robodata_pipelines as robodata
 from robodata_pipelines.deferred import rich_console, rich_progress
 from robodata_pipelines.errors import counted, printable, some
-from robodata_pipelines.progress import OnProgress, Progress, throttled
-from robodata_pipelines.remarks import lines
+from robodata_pipelines.remarks import OnProgress, Progress, lines, throttled
 
 _PAST_TENSE = {"add": "added", "replace": "replaced", "rename": "renamed", "archive": "archived", "remove": "removed"}
 _MOST_CHANGES = 20
@@ -44,10 +43,12 @@ def progress_bars(prefix: str = "") -> Iterator[OnProgress]:
     bars = rich_progress.Progress(*columns, console=rich_console.Console(stderr=True), transient=True)
     tasks: dict[str, int] = {}
 
-    def update(step: Progress) -> None:
-        if step.stage not in tasks:
-            tasks[step.stage] = bars.add_task(printable(prefix + step.stage), total=step.total or None, left="")
-        bars.update(tasks[step.stage], completed=step.done, left=step.time_left)
+    def update(progress: Progress) -> None:
+        if progress.stage not in tasks:
+            tasks[progress.stage] = bars.add_task(
+                printable(prefix + progress.stage), total=progress.total or None, left=""
+            )
+        bars.update(tasks[progress.stage], completed=progress.done, left=progress.time_left)
 
     with bars:
         yield update
@@ -139,9 +140,8 @@ def print_export(result: "robodata.BuildResult") -> None:
     if result.status == "planned":
         return
     for key in ("state", "action"):
-        groups = [
-            f"{name} {span.get('start')}:{span.get('end')}" for name, span in result.modality.get(key, {}).items()
-        ]
+        spans = result.modality.get(key, {})
+        groups = [f"{name} {span.get('start')}:{span.get('end')}" for name, span in spans.items()]
         show(f"  groups of the {key}: {', '.join(groups) or 'none'}")
     show(f"  cameras: {', '.join(result.modality.get('video', {})) or 'none'}")
     show("\n".join(result.pointers))
@@ -153,7 +153,8 @@ def print_report(report: Any) -> None:
     for asset, reason in report.reasons.items():
         by_reason.setdefault(reason, []).append(asset)
     numbers = {"converted": report.converted, "set aside": len(report.rejected), "waiting": len(report.waiting)}
-    counts = ", ".join([counted(report.episodes, "episode"), *(f"{n:,} {what}" for what, n in numbers.items() if n)])
+    others = [f"{number:,} {what}" for what, number in numbers.items() if number]
+    counts = ", ".join([counted(report.episodes, "episode"), *others])
     why = [f"{', '.join(assets)}: {reason}" for reason, assets in by_reason.items()] + [report.note] * bool(report.note)
     show(f"{report.name}: {report.status} ({counts}). {' '.join(why) or 'It is up to date.'}")
 

@@ -90,9 +90,8 @@ def file_number(path: str) -> int:
 
 def is_own_column(name: str) -> bool:
     """Whether a dataset's writer has added this column to meta/episodes."""
-    return not re.fullmatch(
-        r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*|stats/.*", name
-    )
+    standard = r"episode_index|tasks|length|dataset_(from|to)_index|(data|videos|meta/episodes)[/_].*|stats/.*"
+    return not re.fullmatch(standard, name)
 
 
 def episodes_path(shard: int) -> str:
@@ -104,13 +103,9 @@ def write_json(file: Location, content: object) -> None:
     file.write_bytes(json.dumps(content, indent=4, allow_nan=False).encode() + b"\n")
 
 
-def encode_table(table: pa.Table) -> bytes:
-    pq.write_table(table, file := pa.BufferOutputStream(), use_dictionary=False, write_page_checksum=True)
-    return bytes(file.getvalue())
-
-
 def write_table(file: Location, table: pa.Table) -> None:
-    file.write_bytes(encode_table(table))
+    pq.write_table(table, buffer := pa.BufferOutputStream(), use_dictionary=False, write_page_checksum=True)
+    file.write_bytes(bytes(buffer.getvalue()))
 
 
 def write_tasks(root: Location, tasks: Sequence[str]) -> None:
@@ -134,8 +129,7 @@ def episode_table(
 ) -> pa.Table:
     """The rows of one file of meta/episodes. `pointers` has an entry for each video, and None for the data files."""
     ends = first_frame + np.cumsum(lengths, dtype=np.int64)
-    numbers: dict[str, Array] = {"length": np.asarray(lengths, np.int64)}
-    numbers |= {"dataset_from_index": ends - numbers["length"], "dataset_to_index": ends}
+    numbers = {"length": np.asarray(lengths, np.int64), "dataset_from_index": ends - lengths, "dataset_to_index": ends}
     for camera, spans in pointers.items():
         prefix = f"videos/{camera}" if camera else "data"
         chunks, files = np.divmod(np.array([span.number for span in spans], np.int64), FILES_PER_CHUNK)

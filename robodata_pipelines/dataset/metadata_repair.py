@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, TASKS
+from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
-from robodata_pipelines.dataset.tables import TableReader, numpy_type, to_numpy
-from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.dataset.tables import TableReader, numpy_type, read_scalars, to_numpy
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.pixels import Array
@@ -66,7 +66,11 @@ class RepairedDataset(Dataset):
             order = np.argsort(self.numbers)
             self.episode_table, self.numbers = self.episode_table.take(order), sorted(self.numbers)
             self.episodes = [self.episodes[place] for place in order]
-        self._check_videos()
+        for episode, camera in itertools.product(self.episodes, self.info.videos):
+            if (file := episode.videos[camera].file) not in self.files:
+                if self._needs_videos:
+                    raise self._unfinished(f"episode {episode.number} points to {file}, which is missing")
+                self.absent_videos.add(camera)
         pointed = {episode.data_file for episode in self.episodes}
         self._data_files = [path for path in self.loaded_by_lerobot("data/") if path in pointed or not self.is_partial]
         runs = [self._run_of(episode) for episode in self.episodes]
@@ -84,22 +88,9 @@ class RepairedDataset(Dataset):
             self.faults.append(fault)
         del self._runs
 
-    def _check_videos(self) -> None:
-        for episode in self.episodes:
-            for camera, span in episode.videos.items():
-                if span.file not in self.files and self._needs_videos:
-                    raise self._unfinished(f"episode {episode.number} points to {span.file}, which is missing")
-                if span.file not in self.files:
-                    self.absent_videos.add(camera)
-
     def _runs_in(self, path: str) -> dict[int, _Run]:
         if path not in self._runs:
-            names = ["episode_index", "frame_index", "timestamp"]
-            with closing(TableReader(self.root / path, names)) as reader:
-                blocks = list(reader.read(0, reader.rows))
-            numbers, frames, times = (
-                np.concatenate([[], *(to_numpy(block[name], (), name) for block in blocks)]) for name in names
-            )
+            numbers, frames, times = read_scalars(self.root / path, ["episode_index", "frame_index", "timestamp"])
             bounds = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
             runs = [_Run(path, a, b - a, frames[a:b], times[a:b]) for a, b in itertools.pairwise(bounds) if b > a]
             self._runs[path] = {numbers[run.start]: run for run in runs}

@@ -1,22 +1,21 @@
 """Statistics of cameras. Each episode is summed up once, in a form that pools without its pictures."""
 
 import base64
+import itertools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from robodata_pipelines.dataset import quantiles, shard_stats
+from robodata_pipelines.dataset import number_stats
 from robodata_pipelines.dataset.features import Feature
-from robodata_pipelines.dataset.quantiles import Distribution
+from robodata_pipelines.dataset.number_stats import LEVELS, Distribution, Moments, ShardStats, StatsArrays
 from robodata_pipelines.dataset.reader import StoredEpisode
-from robodata_pipelines.dataset.shard_stats import Moments, ShardStats, Statistics
-from robodata_pipelines.dataset.table_stats import columns_of
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.pixels import Array
 
-_LEVELS = np.arange(256.0)
+_SHADES = np.arange(256.0)
 _DEPTH_POINTS = 2048
 _BLACK = 8
 _Measured = tuple[Moments, Array, list[Distribution]]
@@ -44,20 +43,17 @@ def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Pic
     """From an episode's sampled and thinned pictures."""
     stack = feature.depth_of(np.stack(pictures)) if feature.is_depth_video else np.stack(pictures)
     is_depth = stack.dtype != np.uint8 or (feature.is_depth and stack.shape[3] == 1)
-    not_finite = 0
+    channels, not_finite = 1 if is_depth or stack.shape[3] < 3 else 3, 0
     if is_depth:
-        channels = 1
         numbers, not_finite = _depth_numbers(stack[..., 0].ravel())
         black = np.mean([not np.nan_to_num(picture).any() for picture in stack])
     else:
-        channels = 1 if stack.shape[3] < 3 else 3
         rows = stack.reshape(-1, *stack.shape[2:])
         # OpenCV counts in float32, which is exact up to 2**24.
         step = max(1, 2**24 // rows.shape[1])
         numbers = np.zeros((channels, 256))
-        for start in range(0, len(rows), step):
-            for channel in range(channels):
-                numbers[channel] += cv2.calcHist([rows[start : start + step]], [channel], None, [256], [0, 256]).ravel()
+        for start, channel in itertools.product(range(0, len(rows), step), range(channels)):
+            numbers[channel] += cv2.calcHist([rows[start : start + step]], [channel], None, [256], [0, 256]).ravel()
         black = np.mean(stack.reshape(len(stack), -1).max(axis=1) <= _BLACK)
     packed = base64.b64encode(zlib.compress(numbers.astype("<f8").tobytes(), 1)).decode()
     frozen = _frozen(stack, decoded)
@@ -76,10 +72,9 @@ def _frozen(stack: Array, decoded: bool) -> float:
 
 
 def _depth_numbers(samples: Array) -> tuple[Array, int]:
-    moments = Moments.of(columns_of(samples[:, None]), np.array([0]))
+    moments = Moments.of(number_stats.columns_of(samples[:, None]), np.array([0]))
     ordered = np.sort(samples[np.isfinite(samples)]).astype(np.float64)
-    values, counts = np.unique(ordered, return_counts=True)
-    weights = counts.astype(np.float64)
+    values, weights = np.unique(ordered, return_counts=True)
     if len(values) > _DEPTH_POINTS:
         values = ordered[((np.arange(_DEPTH_POINTS) + 0.5) * len(ordered) / _DEPTH_POINTS).astype(int)]
         weights = np.full(_DEPTH_POINTS, len(ordered) / _DEPTH_POINTS)
@@ -93,36 +88,36 @@ def _numbers(summary: PictureSummary) -> Array:
 
 def measure(
     summaries: Sequence[PictureSummary], episodes: Sequence[StoredEpisode], method: str
-) -> tuple[ShardStats, Statistics]:
+) -> tuple[ShardStats, StatsArrays]:
     """For a shard and each episode. A sampled frame stands for its share of its episode, so long ones weigh more."""
     frames, numbers = [summary.frames for summary in summaries], [episode.number for episode in episodes]
     shares, scale = np.divide([episode.length for episode in episodes], frames), 1 if summaries[0].is_depth else 255
     moments, levels, distributions = (_depth if summaries[0].is_depth else _colour)(summaries, shares, method)
     if method == "lerobot":
         weights = np.tile(frames, (len(distributions), 1))
-        overall, weights, distributions = shard_stats.average_levels(levels, weights), weights.sum(axis=1)[:, None], []
+        overall, weights, distributions = number_stats.average_levels(levels, weights), weights.sum(axis=1)[:, None], []
     else:
-        overall, weights = np.array([quantiles.weighted(*part) for part in distributions]).T[:, :, None], np.empty(0)
-    not_finite = shard_stats.not_finite_episodes(numbers, np.array([summary.not_finite for summary in summaries]))
+        overall, weights = np.array([_quantiles(*part, method) for part in distributions]).T[:, :, None], np.empty(0)
+    not_finite = number_stats.not_finite_episodes(numbers, np.array([summary.not_finite for summary in summaries]))
     kept = [_thinned(*part, 4 * _DEPTH_POINTS) for part in distributions]
     shard = ShardStats(moments.pooled(shares), sum(frames), overall, not_finite, weights, kept, picture_scale=scale)
-    return shard, shard_stats.as_pictures(moments.statistics(levels, frames), scale)
+    return shard, number_stats.as_pictures(moments.statistics(levels, frames), scale)
 
 
 def _colour(summaries: Sequence[PictureSummary], shares: Array, method: str) -> _Measured:
     counts = np.stack([_numbers(summary).reshape(-1, 256) for summary in summaries], axis=1)
     count = counts.sum(axis=2)
-    mean = counts @ _LEVELS / count
-    squares = (counts * (_LEVELS - mean[..., None]) ** 2).sum(axis=2)
+    mean = counts @ _SHADES / count
+    squares = (counts * (_SHADES - mean[..., None]) ** 2).sum(axis=2)
     low, high = (counts > 0).argmax(axis=2), 255 - (counts[..., ::-1] > 0).argmax(axis=2)
     if method == "lerobot":
-        levels = np.moveaxis(np.apply_along_axis(lambda bins: _quantiles(_LEVELS, bins, method), 2, counts), 2, 0)
+        levels = np.moveaxis(np.apply_along_axis(lambda bins: _quantiles(_SHADES, bins, method), 2, counts), 2, 0)
     else:
-        running, places = np.cumsum(counts, axis=2), quantiles.LEVELS[:, None, None] * (count - 1)
+        running, places = np.cumsum(counts, axis=2), LEVELS[:, None, None] * (count - 1)
         below, above = ((running <= end(places)[..., None]).sum(axis=3) for end in (np.floor, np.ceil))
         levels = below + (above - below) * (places % 1)
     moments = Moments(count, mean, 0 * mean, squares, low * 1.0, high * 1.0)
-    return moments, levels, [(_LEVELS.astype(np.uint8), weights) for weights in shares @ counts]
+    return moments, levels, [(_SHADES.astype(np.uint8), weights) for weights in shares @ counts]
 
 
 def _depth(summaries: Sequence[PictureSummary], shares: Array, method: str) -> _Measured:
@@ -140,8 +135,8 @@ def _depth(summaries: Sequence[PictureSummary], shares: Array, method: str) -> _
 
 def _quantiles(values: Array, weights: Array, method: str) -> Array:
     if method != "lerobot":
-        return quantiles.weighted(values, weights)
-    return quantiles.like_lerobot(values[weights > 0], weights[weights > 0])
+        return number_stats.weighted_quantiles(values, weights)
+    return number_stats.lerobot_quantiles(values[weights > 0], weights[weights > 0])
 
 
 def _thinned(values: Array, weights: Array, most: int) -> Distribution:

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import DATA_PATH, EPISODES, INFO, STATS, TASKS, VIDEO_PATH, Info, Stats
-from robodata_pipelines.dataset.tables import TableReader, open_parquet, read_table, readable, to_numpy
+from robodata_pipelines.dataset.tables import TableReader, open_parquet, read_scalars, read_table, readable, to_numpy
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.settings.options import parse_rate
@@ -164,9 +164,7 @@ class Dataset:
         """Where each episode begins in its data file, found from the rows themselves."""
         starts: list[int] = []
         for path, episodes in itertools.groupby(self.episodes, lambda episode: episode.data_file):
-            with closing(TableReader(self.root / path, ["episode_index"])) as reader:
-                blocks = [to_numpy(block[0], (), "episode_index") for block in reader.read(0, reader.rows)]
-            column = np.concatenate([[], *blocks])
+            (column,) = read_scalars(self.root / path, ["episode_index"])
             values, firsts, counts = np.unique(column, return_index=True, return_counts=True)
             places = dict(zip(values.tolist(), zip(firsts.tolist(), counts.tolist(), strict=True), strict=True))
             for episode in episodes:
@@ -177,11 +175,11 @@ class Dataset:
                 starts.append(first)
         return starts
 
-    def runs(self, episodes: range | None = None) -> RowSpans:
+    def runs(self, positions: Sequence[int] | None = None) -> RowSpans:
         """The rows of the episodes at these positions, or of all."""
-        chosen = slice(episodes.start, episodes.stop) if episodes else slice(None)
         runs: list[tuple[str, int, int]] = []
-        for episode, start in zip(self.episodes[chosen], self.row_starts[chosen], strict=True):
+        for position in positions or range(len(self.episodes)):
+            episode, start = self.episodes[position], self.row_starts[position]
             if runs and runs[-1][0] == episode.data_file and runs[-1][1] + runs[-1][2] == start:
                 runs[-1] = (*runs[-1][:2], runs[-1][2] + episode.length)
             else:
@@ -230,26 +228,24 @@ class Dataset:
 
     @cached_property
     def _stats(self) -> Stats | None:
-        try:
+        with suppress(ValueError):
             stats = json.loads((self.root / STATS).read_if_present() or b"null")
-        except ValueError:
-            return None
-        return stats if isinstance(stats, dict) and all(isinstance(entry, dict) for entry in stats.values()) else None
+            if isinstance(stats, dict) and all(isinstance(entry, dict) for entry in stats.values()):
+                return stats
+        return None
 
 
 def _is_finite(entry: object) -> bool:
-    try:
-        json.dumps(entry, allow_nan=False)
-    except ValueError:
-        return False
-    return True
+    with suppress(ValueError):
+        return bool(json.dumps(entry, allow_nan=False))
+    return False
 
 
 def read_feature(runs: RowSpans, name: str, feature: Feature) -> Generator[Array]:
     """Blocks of one numeric column. No other column is read."""
-    for file, start, count in runs:
+    for file, spans in itertools.groupby(runs, lambda run: run[0]):
         with closing(TableReader(file, [name])) as reader:
-            for block in reader.read(start, count):
+            for block in (block for _, start, count in spans for block in reader.read(start, count)):
                 yield to_numpy(block[name], feature.shape or (1,), name)
 
 
@@ -285,8 +281,7 @@ def list_files(root: Location) -> dict[str, Entry]:
 
 
 def read_declared(root: Location) -> dict[str, Any]:
-    content = (root / INFO).read_if_present()
-    if content is None:
+    if (content := (root / INFO).read_if_present()) is None:
         reason = f"it has no {INFO}" if root.exists() else "it does not exist"
         raise RobodataError(
             f"{root} is not a LeRobot v3.0 dataset: {reason}. Give the folder that holds meta/ and data/, or make "

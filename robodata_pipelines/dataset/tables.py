@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -112,6 +112,13 @@ def read_table(file: Location, columns: Sequence[str] | None = None) -> pa.Table
         return parquet.read(columns, use_threads=False)
 
 
+def read_scalars(file: Location, names: Sequence[str]) -> list[Array]:
+    """Whole columns that hold a number in each row, as floats."""
+    with closing(TableReader(file, names)) as reader:
+        blocks = list(reader.read(0, reader.rows))
+    return [np.concatenate([[], *(to_numpy(block[name], (), name) for block in blocks)]) for name in names]
+
+
 class TableReader:
     """Reads spans of one file's rows. Spans asked for in order cost one pass, however the rows are grouped."""
 
@@ -127,7 +134,7 @@ class TableReader:
         self.rows = int(self._starts[-1])
         self._batch_rows = self._rows_per_block(max(groups, key=lambda group: group.num_rows, default=None))
         self._batches: Iterator[pa.RecordBatch] = iter(())
-        self._batch: pa.RecordBatch | None = None
+        self._batch: pa.RecordBatch = None
         self._first = self._next = -1
 
     def _rows_per_block(self, group: Any) -> int:
@@ -150,13 +157,11 @@ class TableReader:
                 self._batches = self._parquet.iter_batches(self._batch_rows, groups, self._columns, use_threads=False)
                 self._first = self._next = int(self._starts[group])
             while start < stop:
-                if start >= self._next:
+                while start >= self._next:
                     self._batch = next(self._batches, None)
                     if self._batch is None:
                         raise pa.ArrowInvalid("it holds fewer rows than its footer says")
                     self._first, self._next = self._next, self._next + self._batch.num_rows
-                    continue
-                assert self._batch is not None
                 size = min(stop, self._next) - start
                 yield pa.Table.from_batches([self._batch.slice(start - self._first, size)])
                 start += size
@@ -165,15 +170,14 @@ class TableReader:
         self._parquet.close(force=True)
 
 
-class TableWriter:
+class TableWriter(AbstractContextManager["TableWriter"]):
     """Collects blocks into row groups of a few megabytes. The first block fixes the schema."""
 
     def __init__(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
         self._path, self._metadata = path, metadata
         self._writer: pq.ParquetWriter | None = None
         self._pending: list[pa.Table] = []
-        self._pending_bytes = 0
-        self.rows = 0
+        self._pending_bytes = self.rows = 0
 
     def write(self, block: pa.Table) -> None:
         if self._writer is None:
@@ -191,13 +195,7 @@ class TableWriter:
             self._writer.write_table(pa.concat_tables(self._pending))
         self._pending, self._pending_bytes = [], 0
 
-    def __enter__(self) -> "TableWriter":
-        return self
-
     def __exit__(self, kind: object, *_: object) -> None:
-        try:
+        with self._writer or nullcontext():
             if kind is None:
                 self._flush()
-        finally:
-            if self._writer:
-                self._writer.close()

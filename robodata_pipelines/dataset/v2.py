@@ -17,9 +17,9 @@ import pyarrow as pa
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS, RepairedDataset
+from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.reader import StoredEpisode, VideoSpan, list_files, parse_info, read_declared
 from robodata_pipelines.dataset.tables import TableReader, read_table, to_numpy
-from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
@@ -51,7 +51,7 @@ class VideoScan:
 
 @dataclass(frozen=True)
 class VideoScanTask(SourceTask[VideoScan]):
-    """Counts a video's frames. `subject` is its path in the dataset."""
+    """Counts a video's frames. `path` is its place in the dataset."""
 
     file: Location
     path: str
@@ -219,9 +219,7 @@ class V2Dataset(RepairedDataset):
         counted = to_numpy(columns["frame_index"], (), "frame_index") if "frame_index" in names else np.arange(rows)
         if (np.diff(counted) != 1).any():
             raise RobodataError("its frame_index has gaps, so its rows and frames cannot be paired. `exclude` it")
-        times = counted / fps
-        if "timestamp" in names:
-            times = to_numpy(columns["timestamp"], (), "timestamp").astype(float)
+        times = to_numpy(columns["timestamp"], (), "timestamp").astype(float) if "timestamp" in names else counted / fps
         is_steady = bool((np.abs((times - times[0]) * fps - np.arange(rows)) < 1).all())
         self._clocks[table] = _Clock(int(counted[0]), float(times[0]), is_steady)
         if "task_index" in names:

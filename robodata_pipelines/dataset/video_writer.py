@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -12,12 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from robodata_pipelines.dataset.features import plain_number
-from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.deferred import av, cv2
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import RecipeStep, fingerprint, step
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.storage.location import Location
 
@@ -105,13 +103,11 @@ class Encoding:
         }
 
 
-@contextmanager
-def _open_mp4(path: Path, fps: Fraction) -> Iterator[Any]:
+def _open_mp4(path: Path, fps: Fraction) -> Any:
     # A frame lasts a whole number of ticks, so that a fractional rate stays exact. Doubling up to 10,000 is what
     # FFmpeg does for lerobot's files, and lerobot's merge needs the same ticks in all.
     scale = str(fps.numerator << (9_999 // fps.numerator).bit_length())
-    with av.open(str(path), "w", "mp4", options={"video_track_timescale": scale, "movie_timescale": scale}) as output:
-        yield output
+    return av.open(str(path), "w", "mp4", options={"video_track_timescale": scale, "movie_timescale": scale})
 
 
 def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[int, str]:
@@ -125,18 +121,14 @@ def encode(path: Path, pictures: Iterable[Array], encoding: Encoding) -> tuple[i
         codec.thread_count = 1
         if encoding.codec != "hevc":
             codec.colorspace, codec.color_range = 5, 1  # BT.601, limited
-        for packet in _packets(stream, pictures, encoding):
-            _mux(output, packet, stream, count, tick)
-            count += 1
+        frames = _yuv420_frames(pictures, encoding) if encoding.pix_fmt == "yuv420p" else map(_other_frame, pictures)
+        for index, frame in enumerate(itertools.chain(frames, [None])):  # None flushes the encoder.
+            if frame is not None:
+                frame.pts = index
+            for packet in stream.encode(frame):
+                _mux(output, packet, stream, count, tick, count)
+                count += 1
         return count, fingerprint(bytes(codec.extradata or b"").hex(), encoding.info)
-
-
-def _packets(stream: Any, pictures: Iterable[Array], encoding: Encoding) -> Iterator[Any]:
-    frames = _yuv420_frames(pictures, encoding) if encoding.pix_fmt == "yuv420p" else map(_other_frame, pictures)
-    for index, frame in enumerate(frames):
-        frame.pts = index
-        yield from stream.encode(frame)
-    yield from stream.encode()
 
 
 def _other_frame(picture: Array) -> Any:
@@ -167,11 +159,9 @@ def _yuv420_frames(pictures: Iterable[Array], encoding: Encoding) -> Iterator[An
             yield wrap(frame, format="yuv420p")
 
 
-def _mux(output: Any, packet: Any, stream: Any, index: int, tick: Fraction, decoded: int | None = None) -> None:
-    packet.stream = stream
-    packet.time_base = tick
-    packet.pts, packet.dts = index, index if decoded is None else decoded
-    packet.duration = 1
+def _mux(output: Any, packet: Any, stream: Any, index: int, tick: Fraction, decoded: int) -> None:
+    packet.stream, packet.time_base = stream, tick
+    packet.pts, packet.dts, packet.duration = index, decoded, 1
     output.mux_one(packet)
 
 
@@ -184,7 +174,7 @@ def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) 
                 if stream is None:
                     stream = output.add_stream_from_template(video.stream, opaque=True)
                 start, stop = count, count + length
-                for packet in video.own_packets(first, length):
+                for packet in video.packets_from(float(first / fps), length):
                     delay = delay if count else video.delay(packet)
                     _mux(output, packet, stream, start + video.number(packet) - first, tick, count - delay)
                     count += 1

@@ -16,7 +16,7 @@ from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
 from robodata_pipelines.recordings.mapping.sampling import fourth_varies
 from robodata_pipelines.storage.places import open_store
-from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.pools import open_workers
 
 
 @contextmanager

@@ -21,9 +21,8 @@ from robodata_pipelines.manifest.preprocessing import PREPROCESSING
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord
 from robodata_pipelines.manifest.root import FORMAT, MANIFEST_FOLDER, FileRecord, ManifestRoot, Shard
 from robodata_pipelines.manifest.snapshot import write_root
-from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.release import __version__
-from robodata_pipelines.remarks import Remark
+from robodata_pipelines.remarks import Meter, OnProgress, Remark
 from robodata_pipelines.serialization import dump
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.location import Location
@@ -54,9 +53,8 @@ def commit(
     with store.staging() as folder:
         stage = _Stage(folder, plan, workers, progress)
         statistics, remarks = stats if isinstance(stats, Statistics) else None, list[Remark]()
-        if isinstance(stats, StatsSettings) and (
-            not plan.is_same or any(output.path != output.published for output in outputs)
-        ):
+        moves_files = any(output.path != output.published for output in outputs)
+        if isinstance(stats, StatsSettings) and (moves_files or not plan.is_same):
             statistics, remarks = stage.write_content(outputs, shards, stats, cache)
         else:
             stage.keep_content(outputs, shards, keeps_stats=statistics is None)
@@ -70,9 +68,8 @@ def _verify_repacked(plan: VersionPlan, outputs: Sequence[OutputFile], workers: 
         paths = sorted({path for output in outputs for path in output.repacks} - published.checked)
         checksums = workers.map([ChecksumTask(published.folder / path) for path in paths], light=True)
         published.checked.update(paths)
-        if damaged := {
-            path for path, now in zip(paths, checksums, strict=True) if now != published.root.files[path].checksum
-        }:
+        files = published.root.files
+        if damaged := {path for path, now in zip(paths, checksums, strict=True) if now != files[path].checksum}:
             published.damaged.update(damaged)
             raise DamageFoundError
 
@@ -103,24 +100,14 @@ class _Stage:
     def keep_content(self, outputs: Sequence[OutputFile], shards: Sequence[PlannedShard], keeps_stats: bool) -> None:
         plan, published = self.plan, self.plan.published
         assert published
-        renewed = (
-            *CONTENT_FOLDERS,
-            MANIFEST_FOLDER,
-            *[PREPROCESSING] * bool(plan.preprocessing),
-            *[STATS] * (not keeps_stats),
-        )
-        others = (
-            path for path in published.root.files if not path.startswith(renewed) and path not in published.extras
-        )
+        renewed = [*CONTENT_FOLDERS, MANIFEST_FOLDER]
+        renewed += [PREPROCESSING] * bool(plan.preprocessing) + [STATS] * (not keeps_stats)
+        others = (path for path in published.root.files.keys() - published.extras if not path.startswith((*renewed,)))
         self._take_over({output.path: output.published for output in outputs} | {path: path for path in others})
         if keeps_stats:
             plan.root = replace(plan.root, stats_options=published.root.stats_options)
-        if any(
-            not plan.record(index).parts[TABLE].summary
-            for shard in shards
-            if shard.is_changed
-            for index in shard.episodes
-        ):
+        changed = (index for shard in shards if shard.is_changed for index in shard.episodes)
+        if any(not plan.record(index).parts[TABLE].summary for index in changed):
             self._summarize(plan.writer.open(published.folder, None))
 
     def write_content(
@@ -197,13 +184,11 @@ class _Stage:
         written = [self._write_list(shard, episode_files.get(shard.number, "")) for shard in shards]
         index = self._write_by_checksum("index-{}.parquet", encode_index(plan.entries))
         extras = published.extras if published else set()
-        files = {
-            path: replace(
-                self._files.get(path) or FileRecord(entry.size, "", (self.folder / path).checksum()), stamp=entry.stamp
-            )
-            for path, entry in sorted(self.folder.walk().items())
-            if path not in extras
-        }
+        files = {}
+        for path, entry in sorted(self.folder.walk().items()):
+            if path not in extras:
+                record = self._files.get(path) or FileRecord(entry.size, "", (self.folder / path).checksum())
+                files[path] = replace(record, stamp=entry.stamp)
         if published:
             link_or_copy(published.folder, self.folder, {path: path for path in extras})
         root = replace(plan.root, format=FORMAT, tool=__version__, time=time.time(), version=plan.version)

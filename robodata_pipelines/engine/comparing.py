@@ -1,18 +1,72 @@
 """Looks closer at the episodes whose keys differ from the index's. No other is opened, and no other's list is read."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.engine.diff import Comparison
 from robodata_pipelines.engine.episodes import Episode
-from robodata_pipelines.engine.matching import Comparison
+from robodata_pipelines.engine.guards import values_of
 from robodata_pipelines.engine.parts import KnownParts
-from robodata_pipelines.engine.retention import RetentionPolicy
 from robodata_pipelines.engine.source import SourceEpisodes, State
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import DIGEST_START, IndexEntry
 from robodata_pipelines.manifest.integrity import Published
-from robodata_pipelines.manifest.records import EpisodeRecord, Part
-from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part
+from robodata_pipelines.manifest.root import ManifestRoot
+from robodata_pipelines.remarks import OnProgress
+from robodata_pipelines.settings.functions import digests_of
+from robodata_pipelines.settings.options import SHAPING, STEP_SETTINGS, DatasetSettings
 from robodata_pipelines.workers.tasks import Workers
+
+
+def features_key(info: Info) -> str:
+    return fingerprint({name: (feature.dtype, feature.shape) for name, feature in info.features.items()}, info.fps)
+
+
+class RetentionPolicy:
+    """Whether a published episode can stay without its source: its parts must be intact, and fit today's settings.
+
+    An archived episode whose index entry has this `key` was found to fit before.
+    """
+
+    def __init__(
+        self, listed: SourceEpisodes, previous: ManifestRoot | None, is_intact: Callable[[Part], bool]
+    ) -> None:
+        self._settings, self._is_intact = listed.settings, is_intact
+        features, functions = features_key(listed.info), digests_of(listed.settings)
+        self._before = previous.made_with if previous and previous.features == features else None
+        self._edited = {name for name in functions if not previous or previous.functions.get(name) != functions[name]}
+        self._shaping = {*SHAPING, *(name for name, step in STEP_SETTINGS.items() if not step.only_in)}
+        self._parts = [*listed.examples[0].recipes, *listed.examples[0].copies]
+        self._recipes = defaultdict[tuple[int, str], set[str]](set)
+        for episode in listed.examples:
+            for name, recipe in episode.recipes.items():
+                self._recipes[id(self._settings.at(episode.recording)), name].add(recipe)
+        self._is_alike: dict[tuple[int, int], bool] = {}
+        recipes = sorted({recipe for episode in listed.examples for recipe in episode.recipes.values()})
+        self.key = fingerprint(features, functions, recipes, values_of(self._settings, self._shaping))[:16]
+
+    def _has_same_shaping(self, before: DatasetSettings, now: DatasetSettings) -> bool:
+        if (key := (id(before), id(now))) not in self._is_alike:
+            self._is_alike[key] = before.model_dump(include=self._shaping) == now.model_dump(include=self._shaping)
+        return self._is_alike[key]
+
+    def retained(self, record: EpisodeRecord) -> EpisodeRecord | None:
+        """With its parts under today's names."""
+        parts, place = {}, "" if record.is_detached else record.recording
+        settings = self._settings.at(place)
+        is_alike = self._before and self._has_same_shaping(self._before.at(place), settings)
+        is_edited = any(feature.function in self._edited for feature in settings.features.values())
+        for name in self._parts:
+            wanted, named = self._recipes[id(settings), name], record.parts.get(name)
+            fitting = (part for part in (named, *record.parts.values()) if part and part.recipe in wanted)
+            part = next(fitting, named if is_alike and not (name == TABLE and is_edited) else None)
+            if part is None or not self._is_intact(part):
+                return None
+            parts[name] = part
+        return record if parts == record.parts else replace(record, parts=parts)
 
 
 def compare(
@@ -35,18 +89,15 @@ def compare(
         else:
             changed.append(ready)
     opened = {episode.source: episode for episode in listed.opened(changed)}
-    fitting = (
-        index for index, entry in enumerate(entries) if entry.key == retention.key and entry.source not in opened
-    )
-    archived = set(fitting if trusts_keys else ())
+    absent = (index for index, entry in enumerate(entries) if entry.source not in opened)
+    archived = {index for index in absent if trusts_keys and entries[index].key == retention.key}
     parts.load(index for index in range(len(entries)) if index not in settled and index not in archived)
 
     growing = {episode.recording for episode in changed if episode.source not in by_name}
     growing |= {episode.source for episode in listed.episodes if episode.state is State.WAITING}
     parts.take_digests([*opened.values()], {entries[index].length for index in archived}, growing, workers, progress)
-    if archived and (
-        starts := {d[:DIGEST_START] for episode in opened.values() for d in parts.digests(episode).values()}
-    ):
+    digests = (digest for episode in opened.values() for digest in parts.digests(episode).values())
+    if archived and (starts := {digest[:DIGEST_START] for digest in digests}):
         parts.load(index for index in sorted(archived) if not starts.isdisjoint(entries[index].digests.split()))
     videos = (copy.file for episode in opened.values() for copy in episode.copies.values())
     parts.take_checksums({*videos, *listed.extras.files.values()}, workers)
@@ -62,17 +113,16 @@ def compare(
             same_take.add(episode.source)
         for records in (records for records in others if id(records) not in shared):
             shared[id(records)] = [index_of[id(record)] for record in records if id(record) in index_of]
-        own = [index_of[id(record)] for record in named if id(record) in index_of]
-        twins[episode.source] = [own, *(shared[id(records)] for records in others if records)]
+        of_its_name = [index_of[id(record)] for record in named if id(record) in index_of]
+        twins[episode.source] = [of_its_name, *(shared[id(records)] for records in others if records)]
+    damaged = {index for index, record in parts.records.items() if not all(map(parts.is_intact, record.parts.values()))}
     return opened, Comparison(
         opened={source: _expected(episode, parts) for source, episode in opened.items()},
         records=parts.records,
         retained={index: retention.retained(record) for index, record in parts.records.items()},
         same_take=same_take,
         twins=twins,
-        damaged={
-            index for index, record in parts.records.items() if not all(map(parts.is_intact, record.parts.values()))
-        },
+        damaged=damaged,
         force=parts.force,
     )
 

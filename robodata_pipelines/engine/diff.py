@@ -1,19 +1,88 @@
-"""Gives each episode one change and its reason. It is a pure function, and reads no file."""
+"""Pairs the source's episodes with the published ones, and gives each one change and its reason. It reads no file."""
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, why_replaced
-from robodata_pipelines.engine.matching import Comparison, match
-from robodata_pipelines.engine.source import SourceEpisodes, State
+from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.recordings.identity import take_of
+from robodata_pipelines.manifest.records import EpisodeRecord
 from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded
 from robodata_pipelines.recordings.model import Facts, RawEpisode
+from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.settings.options import DatasetSettings
 
 _RENAMED = re.compile(r" \(index \d+\)$")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What was found out by looking closer at the episodes whose keys differ from the index's."""
+
+    opened: Mapping[str, EpisodeRecord] = field(default_factory=dict)
+    """By source, as each would be published. A part that has to be made has neither id nor file."""
+    records: Mapping[int, EpisodeRecord] = field(default_factory=dict)
+    """Published ones, by index."""
+    retained: Mapping[int, EpisodeRecord | None] = field(default_factory=dict)
+    """The same, as each could stay without its source; None if it could not."""
+    same_take: Set[str] = frozenset()
+    """The sources whose content shows them to be the published episode of that name."""
+    twins: Mapping[str, list[list[int]]] = field(default_factory=dict)
+    """By source: the published episodes with its content. Thousands may be alike, so those share their lists."""
+    damaged: Set[int] = frozenset()
+    force: bool = False
+
+
+def match(
+    ready: Sequence[ListedEpisode],
+    published: Sequence[IndexEntry],
+    comparison: Comparison,
+    keep_missing: bool,
+    is_other_source: bool,
+) -> list[EpisodeChange]:
+    """Pairs each episode with where it was, or where its content was, or where its name was. The others follow."""
+    pairs = [EpisodeChange(None, entry, index) for index, entry in enumerate(published)]
+    by_name = {entry.source: index for index, entry in enumerate(published)}
+    queues: dict[int, Iterator[int]] = {}
+
+    def unchanged(episode: ListedEpisode) -> list[int]:
+        is_same_take = episode.source in comparison.same_take
+        return [
+            index for index in same_name(episode) if is_same_take or published[index].signature == episode.signature
+        ]
+
+    def same_content(episode: ListedEpisode) -> Iterator[int]:
+        """A list that many episodes share is gone through once."""
+        for twins in comparison.twins.get(episode.source, ()):
+            yield from queues.setdefault(id(twins), iter(twins))
+
+    def same_name(episode: ListedEpisode) -> list[int]:
+        return [by_name[episode.source]] if episode.source in by_name else []
+
+    def pair_by(
+        candidates: Callable[[ListedEpisode], Iterable[int]], episodes: Iterable[ListedEpisode]
+    ) -> list[ListedEpisode]:
+        unpaired = []
+        for episode in episodes:
+            for index in candidates(episode):
+                if pairs[index].listed is None:
+                    pairs[index].listed, pairs[index].is_retake = episode, candidates is same_name
+                    break
+            else:
+                unpaired.append(episode)
+        return unpaired
+
+    rest = pair_by(same_content, pair_by(unchanged, ready))
+    if keep_missing and rest:
+        # After archiving, a recorder starts its numbers again. A retake is a lone change, or one inside a known file.
+        present = [index for index, entry in enumerate(published) if not entry.missing]
+        free = [index for index in present if pairs[index].listed is None]
+        is_lone = len(free) == 1 < len(present) and not is_other_source
+        known = {pair.listed.recording for pair in pairs if pair.listed and not is_other_source}
+        by_name = {published[index].source: index for index in free if is_lone or published[index].recording in known}
+    return pairs + [EpisodeChange(episode) for episode in pair_by(same_name, rest)]
 
 
 def diff(
@@ -97,11 +166,8 @@ class _AbsentEpisodes:
         self._is_split = {episode.recording: episode.source != episode.recording for episode in ready}
         self._has_moved = any(change.source != change.old.source for change in changes if change.old)
         self._unusable = {episode.source for episode in others if episode.state in (State.WAITING, State.UNREADABLE)}
-        self._excluded = {
-            episode.source: episode.signature
-            for episode in others
-            if episode.state in (State.EXCLUDED, State.OTHER_SIDE)
-        }
+        left_out = (episode for episode in others if episode.state in (State.EXCLUDED, State.OTHER_SIDE))
+        self._excluded = {episode.source: episode.signature for episode in left_out}
         self._other_side = {take_of(episode.identity) for episode in others if episode.state is State.OTHER_SIDE}
         self._dropped = {(episode.source, episode.identity) for episode in listed.reviewed.dropped}
         self._lost_folders = tuple(f"{folder}/" for folder in before._folders.keys() - listed.settings._folders.keys())
@@ -115,10 +181,8 @@ class _AbsentEpisodes:
         review, decisions = self._listed.review, {}
         if review.decisions:
             # The others take part, so that a decision on one of them does not pass to an absent copy.
-            identities = self._identities | {
-                dropped.source: dropped.identity for dropped in self._listed.reviewed.dropped
-            }
-            decisions = review.by_episode(identities | {old.source: old.identity for _, old in absent})
+            dropped = {episode.source: episode.identity for episode in self._listed.reviewed.dropped}
+            decisions = review.by_episode(self._identities | dropped | {old.source: old.identity for _, old in absent})
         for change, old in absent:
             outcome = self._outcome(old, change.old_index)
             if isinstance(outcome, IndexEntry) and (decision := decisions.get(old.source)):

@@ -155,7 +155,12 @@ class Episode:
         if self.summary and TABLE in parts:
             parts = parts | {TABLE: replace(parts[TABLE], summary=self.summary)}
         return EpisodeRecord(
-            *(self.source, self.recording, self.signature, self.length, self.tasks, parts),
+            self.source,
+            self.recording,
+            self.signature,
+            self.length,
+            self.tasks,
+            parts,
             warnings=tuple(warnings),
             absent_chunks=self.absent_chunks,
             attributes=self.attributes,

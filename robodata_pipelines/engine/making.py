@@ -8,8 +8,7 @@ from robodata_pipelines.engine.parts import KnownParts
 from robodata_pipelines.engine.source import Source
 from robodata_pipelines.engine.tasks import DigestTask, PartTask
 from robodata_pipelines.manifest.records import EpisodeRecord
-from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.remarks import Remark, set_aside, still_written
+from robodata_pipelines.remarks import Meter, OnProgress, Remark, set_aside, still_written
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _DIVIDED_PIXELS = 10_000_000
@@ -68,10 +67,8 @@ def _changed(
     episodes: Sequence[Episode], failed: Mapping[str, Failure], source: Source, parts: KnownParts, workers: Workers
 ) -> dict[str, bool]:
     changed = source.changed(episodes, workers)
-    doubtful = [
-        episode for episode in episodes if changed.get(episode.source) is False and episode.source not in failed
-    ]
+    made = (episode for episode in episodes if episode.source not in failed)
+    doubtful = [episode for episode in made if changed.get(episode.source) is False]
     digests = workers.map([DigestTask(episode, list(episode.recipes), afresh=True) for episode in doubtful])
-    return changed | {
-        episode.source: now != parts.digests(episode) for episode, now in zip(doubtful, digests, strict=True)
-    }
+    pairs = zip(doubtful, digests, strict=True)
+    return changed | {episode.source: now != parts.digests(episode) for episode, now in pairs}

@@ -6,22 +6,21 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from robodata_pipelines.analysis.findings import FindingInputs, find
+from robodata_pipelines.analysis.findings import find
+from robodata_pipelines.analysis.findings.summaries import FindingInputs
 from robodata_pipelines.analysis.relative import check_relative, relative_in
 from robodata_pipelines.dataset.metadata import STATS, Stats
 from robodata_pipelines.engine import guards, reporting
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, moves, reported
 from robodata_pipelines.engine.commit import commit
-from robodata_pipelines.engine.comparing import compare
+from robodata_pipelines.engine.comparing import RetentionPolicy, compare, features_key
 from robodata_pipelines.engine.diff import diff, without
 from robodata_pipelines.engine.making import make
 from robodata_pipelines.engine.parts import KnownParts
 from robodata_pipelines.engine.plan import VersionPlan, Writer
-from robodata_pipelines.engine.result import BuildResult, repo_id
-from robodata_pipelines.engine.retention import RetentionPolicy, features_key
+from robodata_pipelines.engine.result import BuildResult, obstacles, repo_id, train_command
 from robodata_pipelines.engine.source import Source, SourceEpisodes, State
-from robodata_pipelines.engine.training import obstacles, train_command
 from robodata_pipelines.errors import PassingError, RefusedError, RobodataError, introduced, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
@@ -29,8 +28,7 @@ from robodata_pipelines.manifest.integrity import open_output
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, dump_preprocessing
 from robodata_pipelines.manifest.records import EpisodeRecord
 from robodata_pipelines.manifest.root import FORMAT, BuildInputs, FileRecord, ManifestRoot, Origin
-from robodata_pipelines.progress import OnProgress, Progress
-from robodata_pipelines.remarks import Level, Remark, concerned, notice, render, warning
+from robodata_pipelines.remarks import Level, OnProgress, Progress, Remark, concerned, notice, render, warning
 from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
@@ -165,8 +163,8 @@ class OutputBuild:
             return replace(listed, relative_actions=options.relative_actions, relative_from="settings")
         # As after lerobot's own recompute_stats.
         folder = published.folder if published and published.edited == {STATS} else None
-        if folder and (found := relative_in(self._output.writer.open(folder, None), self.previous)):
-            return replace(listed, relative_actions=found, relative_from="command")
+        if folder and (relative := relative_in(self._output.writer.open(folder, None), self.previous)):
+            return replace(listed, relative_actions=relative, relative_from="command")
         if published and published.root.relative_from == "command":
             return replace(listed, relative_actions=published.root.relative_actions, relative_from="command")
         return listed
@@ -198,8 +196,8 @@ class OutputBuild:
 
     def _unmade(self) -> dict[str, list[str]]:
         """By source: the parts that have to be made."""
-        records = (self._records.get(change.source) for change in self.changes if change.listed)
-        names = {r.source: [name for name, part in r.parts.items() if not part.id] for r in records if r}
+        records = filter(None, (self._records.get(change.source) for change in self.changes if change.listed))
+        names = {record.source: [name for name, part in record.parts.items() if not part.id] for record in records}
         return {source: unmade for source, unmade in names.items() if unmade}
 
     def make(self) -> bool:
@@ -227,9 +225,8 @@ class OutputBuild:
         is_same = self._is_same(plan)
         inputs = {} if not published else published.root.inputs if is_same else published.root.inputs_after_a_change()
         if run.inputs and not self._output.role:
-            inputs = inputs | {
-                self._output.operation: run.inputs(reporting.on_version(remarks, plan.entries, plan.info, ()))
-            }
+            final_remarks = reporting.on_version(remarks, plan.entries, plan.info, ())
+            inputs = inputs | {self._output.operation: run.inputs(final_remarks)}
         plan.root, plan.is_same = replace(plan.root, inputs=inputs), is_same and not (published and published.foreign)
         must_write, root = not is_same or self._has_other_notes(plan), self.previous
         if must_write and not run.dry_run:
@@ -237,8 +234,8 @@ class OutputBuild:
             # A new manifest alone must not push an old version out.
             keep = keep + 1 if keep and is_same else keep
             with self._faults():
-                root, said = commit(self._store, plan, listed.stats, keep, self.cache, self._workers, run.progress)
-            remarks, self._is_outdated = [*remarks, *said], True
+                root, of_commit = commit(self._store, plan, listed.stats, keep, self.cache, self._workers, run.progress)
+            remarks, self._is_outdated = [*remarks, *of_commit], True
         elif published and not run.dry_run:
             self._parts.cache_digests(self._opened.values())
             if _places(published.root.origins) != _places(self._origins()):
@@ -268,17 +265,20 @@ class OutputBuild:
         )
         staying = [change for change in self.changes if change.kind is not Kind.REMOVE]
         entries, records, own_columns = [], {}, dict[int, Mapping[str, Any]]()
+        snapshot = self._published.snapshot if self._published else None
         for index, change in enumerate(staying):
             entry, record = self._next(change)
             entries.append(entry)
-            if record and not (
-                self._published and change.old and record == self._published.snapshot.record(change.old_index)
-            ):
+            if record and not (snapshot and change.old and record == snapshot.record(change.old_index)):
                 records[index] = record
             if record and change.listed:
                 own_columns[index] = self._opened[change.source].own_columns
         return VersionPlan(
-            *(self._output.writer, self._published, root, listed.info, entries),
+            self._output.writer,
+            self._published,
+            root,
+            listed.info,
+            entries,
             old_indices=[change.old_index for change in staying],
             preprocessing=dump_preprocessing(listed.preprocessing),
             records=records,
@@ -298,9 +298,8 @@ class OutputBuild:
         if not kept or (kept is change.old and not record):
             return change.old, None
         record = record or self._published.snapshot.record(change.old_index)
-        record = replace(
-            record, source=kept.source, tasks=kept.tasks, missing=kept.missing, is_detached=kept.is_detached
-        )
+        record = replace(record, source=kept.source, tasks=kept.tasks)
+        record = replace(record, missing=kept.missing, is_detached=kept.is_detached)
         return IndexEntry.of(record, self._retention.key if kept.missing else ""), record
 
     def _is_same(self, plan: VersionPlan) -> bool:
@@ -309,14 +308,11 @@ class OutputBuild:
             return False
         if any(change.kind is not Kind.KEEP for change in self.changes) or not plan.has_same_content:
             return False
-        before = published.root
-        names = [
-            [(entry.source, entry.missing) for entry in entries]
-            for entries in (published.snapshot.entries, plan.entries)
-        ]
+        before, pairs = published.root, zip(published.snapshot.entries, plan.entries, strict=True)
+        has_same_names = all(old.source == new.source and old.missing == new.missing for old, new in pairs)
         # Statistics that were asked for with other options stand until the settings change.
         has_same_stats = listed.settings.stats.method in (before.stats_options, before.made_with.stats.method)
-        return names[0] == names[1] and has_same_stats and before.relative_actions == listed.relative_actions
+        return has_same_names and has_same_stats and before.relative_actions == listed.relative_actions
 
     def _has_other_notes(self, plan: VersionPlan) -> bool:
         """Whether the manifest changes in a way that is worth a version, though the dataset's files do not."""

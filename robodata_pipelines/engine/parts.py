@@ -11,8 +11,7 @@ from robodata_pipelines.engine.tasks import ChecksumTask, DigestTask
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Part
-from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.remarks import Remark
+from robodata_pipelines.remarks import Meter, OnProgress, Remark
 from robodata_pipelines.serialization import load
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, Workers
@@ -27,7 +26,8 @@ class KnownParts:
     def __init__(
         self, folder: Location, published: Published | None, old_recipes: Mapping[str, str | Remark], cache: Cache
     ) -> None:
-        self.folder, self._published, self._old_recipes, self._cache = folder, published, old_recipes, cache
+        self._published, self._old_recipes, self._cache = published, old_recipes, cache
+        self.folder = folder
         """Where the staged parts lie."""
         self.force = not cache.reads
         self.records: dict[int, EpisodeRecord] = {}
@@ -132,9 +132,9 @@ class KnownParts:
     def take_checksums(self, files: Collection[SourceFile], workers: Workers) -> None:
         """Of the files that are copied. Each is read only when its signature is new."""
         tasks = {file.signature: ChecksumTask(file.location) for file in files if not file.checksum}
-        found = self._cache.run("checksums", str, tasks, lambda missing: workers.map(missing, light=True))
+        checksums = self._cache.run("checksums", str, tasks, lambda missing: workers.map(missing, light=True))
         self._source_files = {
-            file.alias: (file.location, file.checksum or str(found[file.signature])) for file in files
+            file.alias: (file.location, file.checksum or str(checksums[file.signature])) for file in files
         }
 
     def twins(self, episode: Episode) -> list[list[EpisodeRecord]]:

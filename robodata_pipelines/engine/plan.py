@@ -120,9 +120,8 @@ class VersionPlan:
     def unchanged(cls, writer: Writer, published: Published, info: Info) -> Self:
         """For a version that gets only other statistics."""
         entries, tasks = list(published.snapshot.entries), writer.read_tasks(published.folder)
-        return cls(
-            writer, published, published.root, info, entries, range(len(entries)), given_tasks=tasks, is_same=True
-        )
+        indices = range(len(entries))
+        return cls(writer, published, published.root, info, entries, indices, given_tasks=tasks, is_same=True)
 
     def record(self, index: int) -> EpisodeRecord:
         if index in self.records or not self.published:
@@ -135,11 +134,10 @@ class VersionPlan:
     def published_files(self, name: str) -> list[str]:
         """For each episode: the file of this part, or an empty text if it is not the published one in its place."""
         files = [entry.files[name] for entry in self.entries]
+        snapshot = self.published.snapshot if self.published else None
         for index, record in self.records.items():
             part, old_index = record.parts[name], self.old_indices[index]
-            old = (
-                self.published.snapshot.record(old_index).parts.get(name) if self.published and old_index >= 0 else None
-            )
+            old = snapshot.record(old_index).parts.get(name) if snapshot and old_index >= 0 else None
             if not old or (old.id, old.file, old.start) != (part.id, part.file, part.start):
                 files[index] = ""
         return files

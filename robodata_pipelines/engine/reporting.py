@@ -4,12 +4,13 @@ import json
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason
+from robodata_pipelines.engine.result import obstacles
 from robodata_pipelines.engine.source import SourceEpisodes
-from robodata_pipelines.engine.training import obstacles
 from robodata_pipelines.errors import counted, some
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import Dropped, Reviewed
@@ -23,18 +24,14 @@ _WITHOUT_EFFECT = {"keep_versions", "strict"}
 def differing_settings(
     before: DatasetSettings, now: DatasetSettings, steps: Collection[str]
 ) -> dict[tuple[str, str], tuple[Any, Any]]:
-    """By subfolder and key: the two values, each None where it is not set. `steps` are those that either has applied."""
+    """By subfolder and key: the two values, each None where it is not set. `steps` are those that either applied."""
     ignored = _WITHOUT_EFFECT | STEP_SETTINGS.keys() - {*steps}
 
     def values(settings: DatasetSettings) -> dict[tuple[str, str], Any]:
-        top, *below = (
-            each.model_dump(mode="json", exclude_defaults=True, exclude=ignored, by_alias=True)
-            for each in (settings, *settings._folders.values())
-        )
-        nested = ((folder, *item) for folder, own in zip(settings._folders, below, strict=True) for item in own.items())
-        return {("", key): top[key] for key in top} | {
-            (at, key): value for at, key, value in nested if value != top.get(key)
-        }
+        dump = partial(DatasetSettings.model_dump, mode="json", exclude_defaults=True, exclude=ignored, by_alias=True)
+        top, folders = dump(settings), settings._folders
+        nested = {(folder, key): value for folder, each in folders.items() for key, value in dump(each).items()}
+        return {("", key): top[key] for key in top} | {at: nested[at] for at in nested if nested[at] != top.get(at[1])}
 
     old, new = values(before), values(now)
     return {key: (old.get(key), new.get(key)) for key in sorted(old | new) if old.get(key) != new.get(key)}
@@ -44,9 +41,8 @@ def changed_settings(previous: ManifestRoot, listed: SourceEpisodes) -> Iterator
     """One that is gone gets a warning, since a forgotten `--config` looks just so."""
     differing = differing_settings(previous.made_with, listed.settings, (*previous.steps, *listed.steps))
     for (folder, key), values in differing.items():
-        was, now = (
-            "not set" if v is None else textwrap.shorten(json.dumps(v, ensure_ascii=False), 100) for v in values
-        )
+        shown = (textwrap.shorten(json.dumps(value, ensure_ascii=False), 100) for value in values)
+        was, now = ("not set" if text == "null" else text for text in shown)
         text = f"`{key}`{f' in `{folder}`' * bool(folder)} was {was} in the last build, and is now {now}."
         yield (warning if values[1] is None else notice)("settings_changed", text)
 
@@ -61,9 +57,8 @@ def on_changes(changes: Sequence[EpisodeChange], previous: ManifestRoot, listed:
     before, now, added, untrimmed = previous.made_with, listed.settings, {}, []
     for change in changes:
         if change.reason is Reason.CORRECTED:
-            yield warning(
-                "corrected", "An earlier build stored it wrongly. It now matches its source.", [change.source]
-            )
+            text = "An earlier build stored it wrongly. It now matches its source."
+            yield warning("corrected", text, [change.source])
         elif change.reason is Reason.SOURCE_CHANGED:
             yield notice("replaced", "The source has changed, so the published episode is replaced.", [change.source])
         elif change.kind is Kind.ADD and change.listed and not change.listed.original:
@@ -72,9 +67,8 @@ def on_changes(changes: Sequence[EpisodeChange], previous: ManifestRoot, listed:
         elif (kept := change.kept) and kept.missing and before.at(kept.recording).trim != now.at(kept.recording).trim:
             untrimmed.append(kept.source)
     if untrimmed:
-        yield warning(
-            "not_trimmed", "Its recording is gone, so it keeps its length although `trim` has changed.", untrimmed
-        )
+        text = "Its recording is gone, so it keeps its length although `trim` has changed."
+        yield warning("not_trimmed", text, untrimmed)
     # A file that was moved away from its review.yaml must not bring a bad episode back in silence.
     dropped = {episode.identity for episode in previous.reviewed.dropped} - {""}
     decided = listed.review.by_episode(added) if dropped else {}
@@ -94,9 +88,8 @@ def reviewed(changes: Sequence[EpisodeChange], previous: ManifestRoot | None, li
     earlier = previous.reviewed.dropped if previous and listed.settings.keep_missing else ()
     others = [episode for episode in earlier if episode.identity not in known]
     decided = listed.review.by_episode({episode.source: episode.identity for episode in others})
-    dropped += [
-        episode for episode in others if episode.source in decided and decided[episode.source].decision == "drop"
-    ]
+    still_dropped = {source for source, decision in decided.items() if decision.decision == "drop"}
+    dropped += [episode for episode in others if episode.source in still_dropped]
     return Reviewed(tuple(dropped), tuple(corrected))
 
 
@@ -106,26 +99,26 @@ def on_version(
     """The remarks, and what there is to say of the episodes that the version has."""
     unusable = {remark.episodes[0] for remark in remarks if remark.level == Level.SET_ASIDE}
     held = unusable.intersection(entry.source for entry in entries)
-    said = [
+    final = [
         replace(remark, text=f"{remark.text}. The dataset keeps its earlier copy")
         if remark.level == Level.SET_ASIDE and remark.episodes[0] in held
         else remark
         for remark in remarks
     ]
-    said += [replace(remark, episodes=(entry.source,)) for entry in entries for remark in entry.warnings]
+    final += [replace(remark, episodes=(entry.source,)) for entry in entries for remark in entry.warnings]
     if kept := [entry.source for entry in entries if entry.missing]:
         text = f"`keep_missing` keeps {counted(len(kept), 'episode')} whose recordings are gone."
-        said.append(notice("kept", text, kept))
-    said += obstacles(info.features)
+        final.append(notice("kept", text, kept))
+    final += obstacles(info.features)
     longest = 2048 * info.fps // 1
     if info.videos and (long := [entry.source for entry in entries if entry.length > longest]):
         text = (
             "lerobot keeps time in float32, and misses frames after 2,048 s of an episode. Split them with "
             "`episode_length`, or load the dataset with `tolerance_s=1e-3`."
         )
-        said.append(warning("too_long", text, long))
+        final.append(warning("too_long", text, long))
     text = "is black in every sampled frame. Check it, or `drop` it."
-    return said + [
+    return final + [
         about(camera, warning("black_camera", text, [entry.source], [camera]))
         for entry in entries
         for camera, (black, _) in entry.dead_cameras.items()

@@ -1,12 +1,15 @@
-"""What a build reports when it ends."""
+"""What a build reports when it ends, with the command that trains on its output."""
 
+import json
 import re
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from robodata_pipelines.dataset.features import ACTION, STATE, Feature
 from robodata_pipelines.engine.changes import Change, Move
-from robodata_pipelines.remarks import Finding, Rejection, Remark
+from robodata_pipelines.remarks import Finding, Rejection, Remark, about, warning
 
 
 def repo_id(name: str) -> str:
@@ -44,7 +47,7 @@ class BuildResult:
     modality: dict[str, Any] = field(default_factory=dict)
     """For an export: the content of its modality.json."""
     holdout: "BuildResult | None" = None
-    """For a merge: its held-out side, if it has one. It has only its findings; all other remarks are in this result."""
+    """For a merge: its held-out side, if it has one. That has only its findings; the other remarks are here."""
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
     _would_write: bool = field(default=False, repr=False, compare=False)
 
@@ -60,3 +63,45 @@ class BuildResult:
             "  'action'. Then run its scripts/compute_norm_stats.py.",
             f"For GR00T, pass --dataset-path {folder}, with a modality config that has these groups and cameras.",
         ]
+
+
+def _cameras(features: Mapping[str, Feature]) -> dict[str, Feature]:
+    """None, unless the dataset also has the action and the state that ACT needs."""
+    if not {ACTION, STATE} <= {*features}:
+        return {}
+    pictures = {name: feature for name, feature in features.items() if feature.is_picture and not feature.is_depth}
+    return {name: feature for name, feature in pictures.items() if name.startswith("observation.")}
+
+
+def obstacles(features: Mapping[str, Feature]) -> list[Remark]:
+    """lerobot normalises in a feature's own type, and drops the axis of one that is a single value."""
+    remarks = []
+    for name in (ACTION, STATE) if _cameras(features) else ():
+        shape, dtype = features[name].shape, features[name].dtype
+        if not dtype.startswith("float"):
+            fault, setting = f"is {dtype}, which lerobot normalises wrongly", "{dtype: float32}"
+        elif len(shape) != 1 or shape[0] < 2:
+            fault = f"has the shape {list(shape)}, and ACT needs a vector of two or more values"
+            setting = "{from: [KEY, KEY]}"
+        else:
+            continue
+        text = f"{fault}. So there is no training command until you set `features: {{{name}: {setting}}}`."
+        remarks.append(about(name, warning("untrainable", text, features=[name])))
+    return remarks
+
+
+def train_command(features: Mapping[str, Feature], repo: str, root: str) -> str | None:
+    """lerobot takes every observation as an input, and fails on depth, flags and arrays. Then the inputs are listed."""
+    if not (cameras := _cameras(features)):
+        return None
+    words = ["lerobot-train", f"--dataset.repo_id={repo}", f"--dataset.root={root}"]
+    words += ["--policy.type=act", "--policy.push_to_hub=false"]
+    observed = (name for name, feature in features.items() if feature.is_picture or name.startswith("observation."))
+    others = (features[name] for name in observed if name not in cameras)
+    if not all(feature.dtype.startswith("float") and len(feature.shape) == 1 for feature in others):
+        inputs = {STATE: {"type": "STATE", "shape": features[STATE].shape}}
+        for name, camera in cameras.items():
+            shape = camera.shape if camera.shape[0] == 3 != camera.shape[2] else (3, *camera.shape[:2])
+            inputs[name] = {"type": "VISUAL", "shape": shape}
+        words.append(f"--policy.input_features={json.dumps(inputs)}")
+    return shlex.join(words)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from robodata_pipelines.analysis.measuring import Measurement, Totals, measure_shards, method_key, pool_shards
+from robodata_pipelines.analysis.measuring import Measurement, Measurer
 from robodata_pipelines.dataset.metadata import Stats
 from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.dataset.reader import Dataset
@@ -11,7 +11,7 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.plan import EpisodeStats, PlannedShard, VersionPlan
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import TABLE
-from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import OnProgress
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.workers.tasks import Workers
 
@@ -37,10 +37,10 @@ class ShardStatistics:
         cache: Cache,
         decodes: bool = False,
     ) -> None:
-        self._plan, self._shards, self._names, self._options = plan, shards, names, options
+        self._plan, self._shards = plan, shards
         self._decodes, self._afresh = decodes and not {*names}.isdisjoint(plan.info.pictures), not cache.reads
-        self._totals = Totals([entry.length for entry in plan.entries], len(shards))
-        self._method = method_key(plan.info, names, options, self._totals)
+        self._measurer = Measurer(plan.info, names, options, [entry.length for entry in plan.entries], len(shards))
+        self._method = self._measurer.key()
         self._table = cache.table(f"statistics-{fingerprint(names)[:8]}", bytes)
         published = plan.published
         is_current = published and not published.damaged and published.root.stats_options == options.method
@@ -72,9 +72,9 @@ class ShardStatistics:
                 for camera, summary in plan.record(index).pictures.items()
                 if not self._decodes or (summary.decoded and not self._afresh)
             }
-            ranges = [range(positions[s.episodes.start], positions[s.episodes[-1]] + 1) for s in self.stale]
-            found = measure_shards(dataset, ranges, self._names, self._options, self._totals, workers, known, progress)
-            for shard, measured in zip(self.stale, found, strict=True):
+            ranges = [range(positions[shard.episodes[0]], positions[shard.episodes[-1]] + 1) for shard in self.stale]
+            results = self._measurer.measure(dataset, ranges, workers, known, progress)
+            for shard, measured in zip(self.stale, results, strict=True):
                 for (camera, position), summary in measured.pictures.items():
                     if summary is not known.get((camera, position)):
                         self._note_pictures(dataset.numbers[position], camera, summary)
@@ -84,9 +84,7 @@ class ShardStatistics:
         keys = [self._key(shard) for shard in self._shards]
         packed = [self._table.get(key) or b"" for key in keys]
         self._table.save(keys)
-        pooled = pool_shards(
-            packed, plan.info, self._names, self._options, self._totals, lambda: open_all().runs(), workers
-        )
+        pooled = self._measurer.pool(packed, lambda: open_all().runs(), workers)
         pooled.remarks[:0] = remarks
         return Statistics(pooled, episodes, kept)
 

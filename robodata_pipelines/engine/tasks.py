@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from robodata_pipelines.analysis.action_leak import ActionLeakCheck
+from robodata_pipelines.analysis.mapping_mistakes import ActionLeakCheck
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.picture_stats import PictureSummary, summarise
+from robodata_pipelines.dataset.pictures import sample_indices, thin
 from robodata_pipelines.dataset.tables import TableWriter, image_column
-from robodata_pipelines.dataset.video_reader import sample_indices, thin
 from robodata_pipelines.engine.episodes import Episode, ReadReport
 from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.hashing import checksum

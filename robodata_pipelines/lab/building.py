@@ -8,20 +8,17 @@ from typing import Literal
 
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import RobodataError, suggest
-from robodata_pipelines.lab.assets import CROPPED, EXPORTED, LEROBOT, MERGED, STATS
 from robodata_pipelines.lab.config import LabConfig, partition_key
+from robodata_pipelines.lab.datasets import DatasetBuilder, read_state
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
-from robodata_pipelines.lab.situation import look_around
-from robodata_pipelines.lab.staleness import Verdict, judge, judge_merge, stale_downstream, stale_export
-from robodata_pipelines.lab.steps import Steps
-from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, render
+from robodata_pipelines.lab.staleness import CROPPED, EXPORTED, LEROBOT, MERGED, STATS, Staleness
+from robodata_pipelines.remarks import Finding, Level, OnProgress, Rejection, Remark, render
 from robodata_pipelines.storage.location import Location
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class LabReport:
     """What `robodata build` did for one dataset or merge. `reasons` says for each stale asset why it was."""
 
     status: Literal["written", "skipped"]
@@ -40,10 +37,10 @@ class Report:
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
 
 
-Work = Callable[[OnProgress | None], Report]
+Work = Callable[[OnProgress | None], LabReport]
 
 
-def chosen(names: Sequence[str]) -> tuple[list[tuple[str, Work]], list[str]]:
+def select_work(names: Sequence[str]) -> tuple[list[tuple[str, Work]], list[str]]:
     """The work for these names or for all, with datasets before merges; and warnings. A merge brings its members."""
     lab = LabConfig.load()
     lab.require_raw()
@@ -62,61 +59,54 @@ def chosen(names: Sequence[str]) -> tuple[list[tuple[str, Work]], list[str]]:
     work: list[tuple[str, Work]] = [(key, partial(_dataset, lab, key)) for key in datasets]
     work += [(key, partial(_merge, lab, key)) for key in merges]
     warnings = lab.unused_sections() + [f"{lab.raw} holds no datasets."] * (not work)
-    return [one for one in work if not names or one[0] in wanted], warnings
+    return [(key, action) for key, action in work if not names or key in wanted], warnings
 
 
-def _dataset(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
-    steps, now = Steps(lab, key, True, progress), look_around(lab, key, thorough=True)
-    verdict, built = judge(now), None
-    if LEROBOT in verdict.stale:
-        steps.check_archive()
-        built, now = steps.convert(), look_around(lab, key, thorough=True)
-    later, has_written = stale_downstream(now), False
+def _dataset(lab: LabConfig, key: str, progress: OnProgress | None) -> LabReport:
+    builder, state = DatasetBuilder(lab, key, True, progress), read_state(lab, key, thorough=True)
+    staleness, built = state.staleness(), None
+    if LEROBOT in staleness.stale:
+        builder.check_archive()
+        built, state = builder.convert(), read_state(lab, key, thorough=True)
+    later = state.stale_downstream()
     if STATS in later:
-        has_written = bool(steps.stats())
+        builder.stats()
         # The crop follows a new choice of actions.
-        later |= stale_downstream(look_around(lab, key))
-    cropped = steps.crop()[0] if CROPPED in later else None
-    reasons = {asset: text for asset, text in verdict.stale.items() if asset in later or asset not in (STATS, CROPPED)}
-    has_written |= bool(cropped and cropped.status == "written")
-    return _report(
-        key, steps.dataset.lerobot, verdict, reasons, built, has_written, cropped._remarks if cropped else ()
-    )
+        later |= read_state(lab, key).stale_downstream()
+    for asset in {STATS, CROPPED} - later.keys():
+        staleness.stale.pop(asset, None)
+    report = _report(key, builder.dataset.lerobot, staleness, built, builder.crop()[0] if CROPPED in later else None)
+    return replace(report, status="written") if STATS in later else report
 
 
-def _merge(lab: LabConfig, key: str, progress: OnProgress | None) -> Report:
+def _merge(lab: LabConfig, key: str, progress: OnProgress | None) -> LabReport:
     merge = LabMerge(lab, key)
-    verdict = judge_merge(merge.look_around(thorough=True))
-    built = merge.build(True, progress)[0] if MERGED in verdict.stale else None
-    is_due = stale_export(merge.look_around(thorough=True)) if built else EXPORTED in verdict.stale
-    exported = merge.export(progress) if is_due else None
-    reasons = {asset: text for asset, text in verdict.stale.items() if asset == MERGED or exported}
-    has_written, more = (exported.status == "written", exported._remarks) if exported else (False, ())
-    return _report(key, merge.place, verdict, reasons, built, has_written, more)
+    staleness = merge.read_state(thorough=True).staleness()
+    built = merge.build(True, progress)[0] if MERGED in staleness.stale else None
+    is_due = merge.read_state(thorough=True).stale_export() if built else EXPORTED in staleness.stale
+    if not is_due:
+        staleness.stale.pop(EXPORTED, None)
+    return _report(key, merge.place, staleness, built, merge.export(progress) if is_due else None)
 
 
 def _report(
-    key: str,
-    place: Location,
-    verdict: Verdict,
-    reasons: dict[str, str],
-    built: BuildResult | None,
-    has_written: bool = False,
-    more: Sequence[Remark] = (),
-) -> Report:
+    key: str, place: Location, staleness: Staleness, built: BuildResult | None, copy: BuildResult | None
+) -> LabReport:
+    """`copy` is the crop or the export, if one was built."""
     output = read_output(place)
-    report = Report(
-        status="written" if has_written or (built and built.status == "written") else "skipped",
+    report = LabReport(
+        status="written" if any(result.status == "written" for result in (built, copy) if result) else "skipped",
         name=key,
         path=str(place),
-        reasons=reasons,
-        note=verdict.note,
+        reasons=staleness.stale,
+        note=staleness.note,
         episodes=output.episodes,
         frames=output.frames,
         converted=built.converted if built else 0,
     )
     # A crop or an export repeats the findings of its source.
-    later = [one for one in more if one.level != Level.FINDING]
-    # Their indices are those of another dataset.
-    later += [replace(one, spot=None) for one in built.holdout._remarks if one.spot] if built and built.holdout else []
-    return render(report, [*(built._remarks if built else verdict.remarks), *later])
+    later = [remark for remark in copy._remarks if remark.level != Level.FINDING] if copy else []
+    if built and built.holdout:
+        # Their indices are those of another dataset.
+        later += [replace(remark, spot=None) for remark in built.holdout._remarks if remark.spot]
+    return render(report, [*(built._remarks if built else staleness.remarks), *later])

@@ -13,9 +13,8 @@ from robodata_pipelines.errors import PassingError, RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.recordings.formats import ending, stem
-from robodata_pipelines.settings.files import folder_layers, parse
 from robodata_pipelines.settings.functions import look_in
-from robodata_pipelines.settings.layers import Layer, dataset_settings, validate
+from robodata_pipelines.settings.layers import Layer, dataset_settings, folder_layers, parse, validate
 from robodata_pipelines.settings.merges import MergeEntry
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings
 from robodata_pipelines.storage.location import Location, is_hidden

@@ -9,8 +9,7 @@ import numpy as np
 
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recorders.hdf5_recorder import Hdf5Recorder
-from robodata_pipelines.recorders.zarr_recorder import ZarrRecorder
+from robodata_pipelines.recorders.recorder import Hdf5Recorder, ZarrRecorder
 
 Colour = tuple[int, int, int]
 _HEIGHT, _WIDTH, _TABLE, _LINK, _HAND = 480, 640, 380, 215, 62
@@ -47,7 +46,8 @@ def _record_aloha(folder: Path, rng: np.random.Generator, numbers: range, idle_s
             scenes = _episode(rng, _BLOCKS[number % 4], 90 + 8 * (number % 4))
             before = now = next(scenes)
             for step, after in enumerate(itertools.chain([now] * idle_steps, scenes)):
-                images = {"front": _shrunk(now.picture, (320, 240)), "wrist": _wrist_view(now.picture, now.tip)}
+                wrist = cv2.getRectSubPix(now.picture, (240, 180), (float(now.tip[0]), float(now.tip[1]) - 5))
+                images = {"front": _shrunk(now.picture, (320, 240)), "wrist": wrist}
                 # In one episode, the elbow's encoder glitches for a step.
                 measured = now.joints + np.array([0, 1.3, 0, 0], np.float32) * (number == _BAD_EPISODE and step == 61)
                 observations = {"qpos": measured, "qvel": (now.joints - before.joints) * 30, "images": images}
@@ -135,7 +135,3 @@ def _draw(picture: Array, shoulder: float, tip: Array, opening: float, block: Ar
 
 def _shrunk(picture: Array, size: tuple[int, int]) -> Array:
     return cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
-
-
-def _wrist_view(picture: Array, tip: Array) -> Array:
-    return cv2.getRectSubPix(picture, (240, 180), (float(tip[0]), float(tip[1]) - 5))

@@ -1,4 +1,4 @@
-"""What the manifests of a lab's outputs say, as far as staleness needs it."""
+"""What a lab's outputs were last built from, and what else staleness needs of their manifests."""
 
 import json
 from collections.abc import Mapping
@@ -8,13 +8,13 @@ from functools import lru_cache
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.lab.up_to_date import confirm, latest_inputs
 from robodata_pipelines.manifest.integrity import is_trainers_file
 from robodata_pipelines.manifest.root import CARD, MANIFEST, V2, BuildInputs
 from robodata_pipelines.manifest.snapshot import read_root
+from robodata_pipelines.serialization import dump, load
 from robodata_pipelines.settings.options import RelativeActions
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.places import current_root
+from robodata_pipelines.storage.places import cache_of, current_root
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class OutputState:
 
     version: str = ""
     inputs: Mapping[str, BuildInputs] = field(default_factory=dict)
-    """By step, such as `convert`."""
+    """By operation, such as `convert`."""
     has_pictures: bool = False
     episodes: int = 0
     frames: int = 0
@@ -35,30 +35,28 @@ class OutputState:
     @property
     def state(self) -> str:
         """Changes when what is built from it has to follow. The version alone leaves out the statistics."""
-        return (
-            fingerprint(self.version, self.relative_actions.model_dump())[:16]
-            if self.relative_actions
-            else self.version
-        )
+        relative = self.relative_actions
+        return fingerprint(self.version, relative.model_dump())[:16] if relative else self.version
 
 
-def read_output(location: Location, *steps: str, thorough: bool = False) -> OutputState:
-    """With the latest inputs of these steps. `thorough` also looks for lost files, which costs a listing."""
+def read_output(location: Location, *operations: str, thorough: bool = False) -> OutputState:
+    """With the latest inputs of these operations. `thorough` also looks for lost files, which costs a listing."""
     output = _stored(location)
-    inputs = {step: latest_inputs(location, step, output.inputs.get(step)) for step in steps}
+    inputs = {key: last for key in operations if (last := _latest_inputs(location, key, output.inputs.get(key)))}
     is_damaged = thorough and bool(output.version) and _has_lost_files(current_root(location))
-    return replace(output, inputs={step: latest for step, latest in inputs.items() if latest}, is_damaged=is_damaged)
+    return replace(output, inputs=inputs, is_damaged=is_damaged)
 
 
-def record(location: Location, step: str, inputs: BuildInputs) -> None:
-    """For after a step, whether or not it has published."""
-    confirm(location, step, _stored(location).inputs.get(step), inputs)
+def record(location: Location, operation: str, inputs: BuildInputs) -> None:
+    """Makes `inputs` the latest, whether or not the operation has published."""
+    stored = _stored(location).inputs.get(operation)
+    if inputs != _latest_inputs(location, operation, stored):
+        _marker_file(location, operation).write_bytes(dump(_UpToDateMarker(_marker_key(stored), inputs)))
 
 
 def _stored(location: Location) -> OutputState:
     root = current_root(location)
-    entry = (root / MANIFEST).entry()
-    return _read(root, entry.signature) if entry else OutputState()
+    return _read(root, entry.signature) if (entry := (root / MANIFEST).entry()) else OutputState()
 
 
 @lru_cache(4096)
@@ -69,26 +67,44 @@ def _read(root: Location, signature: str) -> OutputState:
     try:
         info = json.loads((root / INFO).read_if_present() or b"")
         has_pictures = any(Feature.from_json(feature).is_picture for feature in info["features"].values())
-        totals = info["total_episodes"], info["total_frames"]
-        return OutputState(
-            manifest.version,
-            manifest.inputs,
-            has_pictures,
-            *totals,
-            manifest.time,
-            manifest.relative_actions,
-            len(manifest.shards),
-        )
+        episodes, frames = info["total_episodes"], info["total_frames"]
     except (ValueError, KeyError, TypeError):
         # Without inputs it counts as stale, and the build mends the file or says who changed it.
         return OutputState(manifest.version)
+    output = OutputState(manifest.version, manifest.inputs, has_pictures, episodes, frames, manifest.time)
+    return replace(output, relative_actions=manifest.relative_actions, shards=len(manifest.shards))
 
 
 def _has_lost_files(root: Location) -> bool:
-    manifest, sizes = read_root(root), {path: entry.size for path, entry in root.walk().items()}
-    files, is_export = (manifest.files.items(), manifest.writer == V2) if manifest else ((), False)
-    return any(
-        sizes.get(path) != file.size
-        for path, file in files
-        if path != CARD and not (is_export and is_trainers_file(path))
-    )
+    if (manifest := read_root(root)) is None:
+        return False
+    sizes = {path: entry.size for path, entry in root.walk().items()}
+    differing = (path for path, file in manifest.files.items() if sizes.get(path) != file.size)
+    return any(path != CARD and not (manifest.writer == V2 and is_trainers_file(path)) for path in differing)
+
+
+@dataclass(frozen=True)
+class _UpToDateMarker:
+    """Left in the cache by a build that found nothing to change, as after a file was only touched.
+
+    Versions never change, so the manifest cannot take the new inputs. Losing a marker costs one such build again.
+    Its file and its fields keep their stored names, since it can hold the Launchpad's overrides.
+    """
+
+    replaces: str
+    """A fingerprint of the inputs in the manifest that it stands in for."""
+    basis: BuildInputs
+
+
+def _marker_file(output: Location, operation: str) -> Location:
+    return cache_of(output) / f"{operation}-receipt.json"
+
+
+def _marker_key(stored: BuildInputs | None) -> str:
+    return fingerprint(stored and (stored.fingerprint, stored.quiet, stored.waiting, len(stored.set_aside)))
+
+
+def _latest_inputs(output: Location, operation: str, stored: BuildInputs | None) -> BuildInputs | None:
+    """`stored` is what the output's manifest holds for this operation."""
+    marker = load(_marker_file(output, operation).read_if_present(), _UpToDateMarker)
+    return marker.basis if marker and marker.replaces == _marker_key(stored) else stored

@@ -15,8 +15,7 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
 from robodata_pipelines.lab.demo import DEMO_MERGE, record_demo
 from robodata_pipelines.lab.ports import REVIEW_VARIABLE, address, listen
-from robodata_pipelines.settings.files import SCHEMA_FILES
-from robodata_pipelines.settings.layers import laid_over
+from robodata_pipelines.settings.layers import SCHEMA_FILES, laid_over
 from robodata_pipelines.settings.schemas import pointer_line, schema_text
 from robodata_pipelines.storage.location import LocalLocation
 

@@ -22,7 +22,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class InputState:
-    """What was seen of a dataset when a run was asked for: the `input` and `quiet` of its verdict."""
+    """What was seen of a dataset when a run was asked for: the `input` and `quiet` of its staleness."""
 
     input: str
     quiet: str = ""

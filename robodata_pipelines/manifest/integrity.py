@@ -8,8 +8,8 @@ from functools import cached_property
 
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import EPISODES, INFO
+from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.tables import open_parquet, readable
-from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.errors import PassingError, RobodataError, StorageError, some
 from robodata_pipelines.manifest.root import (
     CARD,
@@ -58,12 +58,8 @@ class Published:
 
 def examine(snapshot: Snapshot, thorough: bool = False) -> Published:
     """Compares sizes and stamps, and the checksums of the files that differ in those, or of all if `thorough`."""
-    published, folder, files, present = (
-        Published(snapshot),
-        snapshot.folder,
-        snapshot.root.files,
-        snapshot.folder.walk(),
-    )
+    published, folder, files = Published(snapshot), snapshot.folder, snapshot.root.files
+    present = snapshot.folder.walk()
     for path, record in files.items():
         entry = present.get(path)
         if entry is None:

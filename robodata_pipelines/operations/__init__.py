@@ -1,1 +1,1 @@
-"""One module for each public function. Those that write a dataset choose an input and transforms, and call `build`."""
+"""The public functions. Those that write a dataset choose a source and a writer, and call `build`."""

@@ -5,7 +5,8 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 from PIL import Image
 
@@ -20,16 +21,15 @@ from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Attributes, Omission, Timing
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.timing.report import timings
+from robodata_pipelines.recordings.timing.pairing import timings
 from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
-from robodata_pipelines.settings.files import SCHEMA_FILES, config_layers, resolve_settings
-from robodata_pipelines.settings.layers import GivenSettings, arguments
+from robodata_pipelines.settings.layers import SCHEMA_FILES, GivenSettings, arguments, config_layers, resolve_settings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.incremental import MappedRecordings
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.mapped import MappedSource
 from robodata_pipelines.storage.places import Place, locate
-from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.pools import open_workers
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 _STARTER = "dataset.yaml"
@@ -81,28 +81,15 @@ class Inspection:
     findings: list[Finding] = field(default_factory=list)
     """Only of a dataset."""
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
-    _most_shown: ClassVar[int | None] = 20
+    _most_shown: int | None = field(default=20, repr=False, compare=False)
+    """Of the episodes, on a terminal. A dataset shows all, since people look an index up there."""
 
     @property
     def frames(self) -> int:
         return sum(episode.frames for episode in self.episodes)
 
 
-class _DatasetInspection(Inspection):
-    """Of a dataset. Its list of episodes is where people look an index up, so a terminal shows all of it."""
-
-    _most_shown = None
-
-
-@dataclass(frozen=True)
-class InspectionDetails:
-    """An inspection with what Dagster needs beside it: its remarks, and a contact sheet."""
-
-    inspection: Inspection
-    remarks: list[Remark]
-    sheet: Image.Image | None
-
-
+@storage_faults()
 def inspect(
     source: Place,
     settings: GivenSettings = None,
@@ -119,40 +106,37 @@ def inspect(
     `write_config` names a new file for a starter dataset.yaml, which gets dataset.schema.json beside it for editors.
     `contact_sheet` names a .jpg or .png for sample frames.
     """
-    with storage_faults():
-        origin = locate(source, storage_options)
-        resolved = resolve_settings(origin, settings, *config_layers(config, storage_options), arguments(fps=fps))
-        if write_config and locate(write_config, storage_options).exists():
-            raise RobodataError(f"{write_config} exists, and is not overwritten. Choose another name.")
-        if contact_sheet and not os.fspath(contact_sheet).lower().endswith((".jpg", ".jpeg", ".png")):
-            raise RobodataError(f"The contact sheet {contact_sheet} needs a name that ends in .jpg or .png.")
-        with open_workers(workers, None, origin) as pool:
-            folder = FolderSource(origin, resolved)
-            details = describe(folder, bool(contact_sheet), SourceContext(pool))
-            details.remarks.extend(
-                find_in_dataset(folder.found.dataset, pool) if isinstance(folder.found, DatasetSource) else ()
-            )
-        if not details.inspection.episodes:
-            why = (
-                reasons(details.remarks)
-                or " ".join(sentences(details.remarks, Level.WARNING))
-                or "Its recordings hold no episodes yet."
-            )
-            raise RobodataError(f"{origin} has no usable episode. {why}")
-        if write_config:
-            file = locate(write_config, storage_options)
-            (file.parent / SCHEMA_FILES[_STARTER]).write_bytes(schemas.schema_text(_STARTER).encode())
-            file.write_bytes((schemas.pointer_line(_STARTER) + starter_config(details.inspection)).encode())
-        if contact_sheet and details.sheet:
-            kind = "PNG" if os.fspath(contact_sheet).lower().endswith(".png") else "JPEG"
-            locate(contact_sheet, storage_options).write_bytes(previews.encoded(details.sheet, kind))
-        elif contact_sheet:
-            details.remarks.append(warning("no_camera", "There is no camera, so no contact sheet was written."))
-        return render(details.inspection, details.remarks)
+    origin = locate(source, storage_options)
+    resolved = resolve_settings(origin, settings, *config_layers(config, storage_options), arguments(fps=fps))
+    if write_config and locate(write_config, storage_options).exists():
+        raise RobodataError(f"{write_config} exists, and is not overwritten. Choose another name.")
+    if contact_sheet and not os.fspath(contact_sheet).lower().endswith((".jpg", ".jpeg", ".png")):
+        raise RobodataError(f"The contact sheet {contact_sheet} needs a name that ends in .jpg or .png.")
+    with open_workers(workers, None, origin) as pool:
+        folder = FolderSource(origin, resolved)
+        inspection, remarks, sheet = describe(folder, bool(contact_sheet), SourceContext(pool))
+        if isinstance(folder.inner, DatasetSource):
+            remarks += find_in_dataset(folder.inner.dataset, pool)
+    if not inspection.episodes:
+        why = reasons(remarks) or " ".join(sentences(remarks, Level.WARNING)) or "Its recordings hold no episodes yet."
+        raise RobodataError(f"{origin} has no usable episode. {why}")
+    if write_config:
+        file = locate(write_config, storage_options)
+        (file.parent / SCHEMA_FILES[_STARTER]).write_bytes(schemas.schema_text(_STARTER).encode())
+        file.write_bytes((schemas.pointer_line(_STARTER) + _starter_config(inspection)).encode())
+    if contact_sheet and sheet:
+        kind = "PNG" if os.fspath(contact_sheet).lower().endswith(".png") else "JPEG"
+        locate(contact_sheet, storage_options).write_bytes(previews.encoded(sheet, kind))
+    elif contact_sheet:
+        remarks.append(warning("no_camera", "There is no camera, so no contact sheet was written."))
+    return render(inspection, remarks)
 
 
-def describe(folder: FolderSource, with_sheet: bool, context: SourceContext) -> InspectionDetails:
-    source = folder.found
+def describe(
+    folder: FolderSource, with_sheet: bool, context: SourceContext
+) -> tuple[Inspection, list[Remark], Image.Image | None]:
+    """The inspection does not hold the remarks yet. The picture is a contact sheet."""
+    source = folder.inner
     listed, whole = source.planned(context)
     plan, keys, episodes, remarks = whole.mapped.plan, _keys(whole.mapped), listed.ready, list(listed.remarks)
     names, members = dict[str, str](), dict[str, str]()
@@ -161,60 +145,41 @@ def describe(folder: FolderSource, with_sheet: bool, context: SourceContext) -> 
             for name, entry in zip(source.names, source.snapshot.entries, strict=True):
                 names[name], members[name] = entry.source + " (gone)" * entry.missing, entry.member
         else:
-            names = {
-                name: episode.data_file for name, episode in zip(source.names, source.dataset.episodes, strict=True)
-            }
+            names = dict(zip(source.names, (episode.data_file for episode in source.dataset.episodes), strict=True))
         keys = {
             name: replace(keys.get(name, KeyAccount(name, "", [name])), stored=f"{feature.dtype} {list(feature.shape)}")
             for name, feature in source.dataset.info.features.items()
         }
     elif episodes and not plan.fps:
         remarks.append(warning("no_rate", source.no_rate()))
-    accounts = [
-        EpisodeAccount(
-            index,
-            names.get(e.source, e.source),
-            e.length,
-            e.tasks[0][0],
-            e.task_from,
-            members.get(e.source, ""),
-            e.attributes,
-        )
-        for index, e in enumerate(episodes)
-    ]
-    inspection = (_DatasetInspection if isinstance(source, DatasetSource) else Inspection)(
-        path=str(folder.location),
-        layout="; ".join(dict.fromkeys(episode.layout for episode in whole.mapped.survey.episodes)),
-        fps=float(plan.fps) if plan.fps else None,
-        episodes=accounts,
-        keys=list(keys.values()),
-    )
-    return InspectionDetails(
-        inspection, remarks, _sheet(source, episodes, context.workers, remarks) if with_sheet else None
-    )
+    rows = []
+    for index, episode in enumerate(episodes):
+        name, member = names.get(episode.source, episode.source), members.get(episode.source, "")
+        task = episode.tasks[0][0]
+        rows.append(EpisodeAccount(index, name, episode.length, task, episode.task_from, member, episode.attributes))
+    layout = "; ".join(dict.fromkeys(episode.layout for episode in whole.mapped.survey.episodes))
+    fps = float(plan.fps) if plan.fps else None
+    inspection = Inspection(path=str(folder.location), layout=layout, fps=fps, episodes=rows, keys=list(keys.values()))
+    inspection = replace(inspection, _most_shown=None) if isinstance(source, DatasetSource) else inspection
+    return inspection, remarks, _sheet(source, episodes, context.workers, remarks) if with_sheet else None
 
 
 def _keys(mapped: MappedRecordings) -> dict[str, KeyAccount]:
     plan = mapped.plan
-    planned = {id(one.columns): (one.raw, one.columns) for one in reversed(plan.episodes)}
-    episodes = [*reversed(planned.values())] or [(one, ()) for one in mapped.survey.episodes if one.streams][:1]
-    keys, ticks = dict[str, KeyAccount](), timings([one.raw for one in plan.episodes])
-    for stream, own in ((stream, own) for raw, own in episodes for stream in raw.streams if stream.key not in keys):
-        columns = [column for column in own if any(source.key == stream.key for source in column.inputs)]
-        stored = f"{stream.dtype} {list(stream.shape)}" + (f" {stream.form}" if stream.form != "array" else "")
-        kind = ", ".join(dict.fromkeys(column.kind for column in columns))
-        reason = "" if columns else plan.left_out.get(stream.key, Omission("no episode is usable")).reason
-        keys[stream.key] = KeyAccount(
-            stream.key,
-            "text" if stream.form == "text" else stored,
-            [one.name for one in columns],
-            kind,
-            reason,
-            ticks.get(stream.key),
-        )
-    return keys | {
-        key: KeyAccount(key, "", [], reason=why.reason) for key, why in plan.left_out.items() if key not in keys
-    }
+    planned = {id(episode.columns): (episode.raw, episode.columns) for episode in reversed(plan.episodes)}
+    episodes = [*reversed(planned.values())] or [(raw, ()) for raw in mapped.survey.episodes if raw.streams][:1]
+    keys, ticks = dict[str, KeyAccount](), timings([episode.raw for episode in plan.episodes])
+    for raw, all_columns in episodes:
+        for stream in (stream for stream in raw.streams if stream.key not in keys):
+            columns = [column for column in all_columns if any(source.key == stream.key for source in column.inputs)]
+            stored = f"{stream.dtype} {list(stream.shape)}" + (f" {stream.form}" if stream.form != "array" else "")
+            stored, features = "text" if stream.form == "text" else stored, [column.name for column in columns]
+            kind = ", ".join(dict.fromkeys(column.kind for column in columns))
+            reason = "" if columns else plan.left_out.get(stream.key, Omission("no episode is usable")).reason
+            keys[stream.key] = KeyAccount(stream.key, stored, features, kind, reason, ticks.get(stream.key))
+    for key, omission in plan.left_out.items():
+        keys.setdefault(key, KeyAccount(key, "", [], reason=omission.reason))
+    return keys
 
 
 @dataclass(frozen=True)
@@ -232,7 +197,8 @@ class _FrameTask(SourceTask[Array]):
 
     @property
     def seconds(self) -> float:
-        return extra_seconds(max(one.bytes_to_reach(one.rows) for one in self.episode.raw.streams), self.reader.folder)
+        size = max(stream.bytes_to_reach(stream.rows) for stream in self.episode.raw.streams)
+        return extra_seconds(size, self.reader.folder)
 
     def run(self) -> Array:
         column = replace(self.column, picture=self.column.picture and replace(self.column.picture, fourth_value=None))
@@ -247,49 +213,38 @@ def _sheet(
     mapped = source.mapped([episodes[index].source for index, _ in places])
     planned = {episode.raw.source: episode for episode in mapped.plan.episodes}
     cameras = [column.name for column in mapped.plan.columns if column.picture and column.kind != "numeric"]
-    wanted = [
-        (index, frame, column)
-        for index, frame in places
-        for column in planned[episodes[index].source].columns
-        if column.name in cameras[: previews.MOST_CAMERAS]
-    ]
-    tasks = [
-        _FrameTask(mapped.reader, planned[episodes[index].source], column, frame) for index, frame, column in wanted
-    ]
+    tasks, labels = [], []
+    for index, frame in places:
+        episode = planned[episodes[index].source]
+        for column in (column for column in episode.columns if column.name in cameras[: previews.MOST_CAMERAS]):
+            tasks.append(_FrameTask(mapped.reader, episode, column, frame))
+            labels.append(f"episode {index}, frame {frame}")
     rows: dict[str, list[previews.Tile]] = defaultdict(list)
-    for (index, frame, column), picture in zip(wanted, workers.local.map(tasks), strict=True):
+    for task, label, picture in zip(tasks, labels, workers.local.map(tasks), strict=True):
         if isinstance(picture, Failure):
-            remarks.append(warning("unreadable", picture.reason, [episodes[index].source], [column.name]))
+            remarks.append(warning("unreadable", picture.reason, [task.subject], [task.column.name]))
         else:
-            rows[column.name].append(previews.Tile(picture, f"episode {index}, frame {frame}"))
+            rows[task.column.name].append(previews.Tile(picture, label))
     return previews.sheet(rows) if rows else None
 
 
-def starter_config(inspection: Inspection) -> str:
+def _starter_config(inspection: Inspection) -> str:
     """A dataset.yaml that changes nothing until a line is uncommented."""
-
-    def quoted(text: str) -> str:
-        return json.dumps(text, ensure_ascii=False)
-
+    quoted = partial(json.dumps, ensure_ascii=False)
+    fps = f"{inspection.fps:.10g}" if inspection.fps else "30  # Needed: the recordings store no rate."
     lines = ["# Settings for this dataset. Put the file in its folder as dataset.yaml, or pass it with --config.", ""]
-    lines += [
-        f"# fps: {inspection.fps:.10g}" if inspection.fps else "# fps: 30  # Needed: the recordings store no rate."
-    ]
-    lines += [f"# task: {quoted(inspection.episodes[0].task)}", "# robot_type: my_robot", ""]
+    lines += [f"# fps: {fps}", f"# task: {quoted(inspection.episodes[0].task)}", "# robot_type: my_robot", ""]
     keys = [key for key in inspection.keys if not {*key.features} & {*BOOKKEEPING}]
     carried = [key for key in keys if key.features]
-    lines += [
-        "# Uncomment a key under `drop` to leave it out, or under `rename` to choose its feature's name.",
-        "drop:",
-        *(f"  # - {quoted(one.key)}" for one in carried),
-    ]
-    lines += ["rename:", *(f"  # {quoted(one.key)}: {quoted(one.features[-1])}" for one in carried)]
+    lines += ["# Uncomment a key under `drop` to leave it out, or under `rename` to choose its feature's name."]
+    lines += ["drop:", *(f"  # - {quoted(key.key)}" for key in carried)]
+    lines += ["rename:", *(f"  # {quoted(key.key)}: {quoted(key.features[-1])}" for key in carried)]
     if lacking := [name for name in (STATE, ACTION) if not any(name in key.features for key in inspection.keys)]:
         numbers = [key for key in keys if key.kind == "numeric" or "unusual message" in key.reason]
         lines += ["", "# robodata cannot tell which keys make these features. Uncomment the right ones.", "features:"]
         for name in lacking:
-            lines += [f"  {name}:", "    from:", *(f"      # - {quoted(one.key)}" for one in numbers)]
+            lines += [f"  {name}:", "    from:", *(f"      # - {quoted(key.key)}" for key in numbers)]
     if cameras := [key for key in carried if "camera" in key.kind]:
         lines += ["", "# Check the contact sheet. color_order: rgb or bgr. flip: none, vertical, horizontal or both."]
-        lines += ["cameras:", *(f"  # {quoted(one.key)}: {{color_order: rgb, flip: none}}" for one in cameras)]
+        lines += ["cameras:", *(f"  # {quoted(key.key)}: {{color_order: rgb, flip: none}}" for key in cameras)]
     return "\n".join(lines) + "\n"

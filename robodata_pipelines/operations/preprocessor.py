@@ -1,6 +1,7 @@
-"""Does on the robot what the pipeline did to the recordings, with the same code."""
+"""Does on the robot what the pipeline did to the recordings, with the same code; and undoes it for an action."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from robodata_pipelines import pixels
+from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, read_preprocessing
-from robodata_pipelines.operations.restoring import restored_action
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
@@ -55,10 +56,8 @@ class Preprocessor:
             )
         if member is not None and member not in preprocessing:
             raise RobodataError(f"{place} has no member '{member}'. {suggest(member, preprocessing)}")
-        self._stages, self._functions = (
-            preprocessing[next(iter(preprocessing)) if member is None else member],
-            functions or {},
-        )
+        self._stages = preprocessing[next(iter(preprocessing)) if member is None else member]
+        self._functions = functions or {}
         if source := self._stages[0].unknown:
             raise RobodataError(
                 f"{place} was made from '{source}', which does not say how it was made. Build '{source}' again, which "
@@ -89,16 +88,15 @@ class Preprocessor:
                 f"'{column.name}' was made by the function {function.name}, and robodata never runs code that a "
                 f"dataset names. Pass it in yourself: functions={{{function.name!r}: ...}}."
             )
-        return replace(column, change=replace(column.change, function=_Given(function.name, "", (), call)))
+        return replace(column, change=replace(column.change, function=_PassedFunction(function.name, "", (), call)))
 
     def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Nested dicts count as groups. Keys that no observation feature needs are ignored."""
         values = dict(_flat(observation))
         for stage, step in self._plan:
             if stage.columns:
-                values |= {
-                    key: _by_name(key, values, stage.joints[key]) for key in stage.sources if key in stage.joints
-                }
+                joints = stage.joints
+                values |= {key: _by_name(key, values, joints[key]) for key in stage.sources if key in joints}
                 rows = {key: _row(key, values, *stage.sources[key]) for key in stage.sources}
                 values = {column.name: _made(column, rows) for column in stage.columns}
             elif step:
@@ -108,11 +106,11 @@ class Preprocessor:
 
     def restore_action(self, action: Any) -> dict[str, Any]:
         """One action, or a chunk of them, by source key and in the robot's own units. A bag's joints come by name."""
-        return restored_action(self._stages, action)
+        return _restored_action(self._stages, action)
 
 
 @dataclass(frozen=True)
-class _Given(Function):
+class _PassedFunction(Function):
     """A function that the caller has passed in."""
 
     call: Callable[[Any], Any]
@@ -155,15 +153,16 @@ def _row(key: str, values: Mapping[str, Any], shape: tuple[int, ...], dtype: str
     """One key's value, as the recordings held it."""
     if key not in values:
         raise RobodataError(f"The observation lacks '{key}'. It has: {some(values, 40) or 'nothing'}.")
-    given = values[key]
+    value = values[key]
     if dtype == "object":
-        return np.array(str(given), object)
+        return np.array(str(value), object)
     try:
-        row = pixels.decode(bytes(given)) if isinstance(given, bytes | bytearray) else np.asarray(given)
+        row = pixels.decode(bytes(value)) if isinstance(value, bytes | bytearray) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError, RobodataError) as error:
         raise RobodataError(f"'{key}' is no array of numbers, and no JPEG or PNG ({error}).") from None
     # Floats in place of bytes would be a picture in another range.
-    is_other = row.dtype.kind not in "biuf" or (len(shape) > 1 and _sort_of(row.dtype) != _sort_of(np.dtype(dtype)))
+    kinds = {row.dtype.kind, np.dtype(dtype).kind}
+    is_other = row.dtype.kind not in "biuf" or (len(shape) > 1 and len(kinds) > 1 and kinds != {"i", "u"})
     if is_other or [side for side in row.shape if side != 1] != [side for side in shape if side != 1]:
         raise RobodataError(
             f"'{key}' is {row.dtype} {list(row.shape)}, but it was recorded as {dtype} {list(shape)}. Pass it as the "
@@ -175,10 +174,6 @@ def _row(key: str, values: Mapping[str, Any], shape: tuple[int, ...], dtype: str
         raise RobodataError(
             f"'{key}' was recorded as {dtype}, which cannot hold these values. Check its unit."
         ) from None
-
-
-def _sort_of(dtype: np.dtype[Any]) -> str:
-    return dtype.kind.replace("u", "i")
 
 
 def _made(column: Column, rows: Mapping[str, Array]) -> Any:
@@ -196,3 +191,67 @@ def _made(column: Column, rows: Mapping[str, Array]) -> Any:
     if reading.warnings:
         raise RobodataError(f"'{column.inputs[0].key}' was recorded in 0..255, but this picture is in 0..1. Scale it.")
     return made
+
+
+def _restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:
+    last = next(stage for stage in reversed(stages) if stage.columns)
+    shapes = {column.name: column.shape for column in last.columns}
+    # openpi's name for it.
+    feature = ACTION if ACTION in shapes else "actions"
+    if not (shape := shapes.get(feature)):
+        raise RobodataError("The dataset has no action to restore.")
+    try:
+        array = np.asarray(action, np.float64)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise RobodataError(f"The action is no array of numbers ({error}).") from None
+    if array.shape[-len(shape) :] != shape or not array.size:
+        raise RobodataError(f"An action has the shape {list(shape)}. This has {list(array.shape)}.")
+    if not np.isfinite(array).all():
+        raise RobodataError("The action holds NaN or infinity, which no robot may be sent. Check the policy.")
+    values = {feature: array.reshape(-1, *shape)}
+    for stage in reversed(stages):
+        if stage.columns:
+            values = _source_arrays(stage, values)
+        elif step := step_of(stage):
+            values = step.invert(values)
+    first, lead = next(stage for stage in stages if stage.columns), array.shape[: -len(shape)]
+    restored: dict[str, Any] = {}
+    for key, rows in values.items():
+        shape, dtype = first.sources[key]
+        rows, joints = _as_recorded(key, rows, dtype).reshape(*lead, *shape), first.joints.get(key)
+        restored[key] = rows if joints is None else dict(zip(joints, np.moveaxis(rows, -1, 0), strict=True))
+    return restored
+
+
+def _source_arrays(stage: Stage, values: dict[str, Array]) -> dict[str, Array]:
+    """Each array is (row, ...)."""
+    keys: dict[str, Array] = {}
+    if unknown := values.keys() - {column.name for column in stage.columns}:
+        raise RobodataError(
+            f"The action cannot be restored. It is made from {some(sorted(unknown))}, which no recorded array gives."
+        )
+    for column in (column for column in stage.columns if column.name in values):
+        rows = column.change.undone(values[column.name], column.name) if column.change else values[column.name]
+        flat, start = rows.reshape(len(rows), -1), 0
+        for source in column.inputs:
+            whole = keys.setdefault(source.key, np.full((len(rows), *(stage.sources[source.key][0] or (1,))), np.nan))
+            index = source.index or slice(None)
+            stop = start + math.prod(whole[..., index].shape[1:])
+            whole[..., index], start = flat[:, start:stop].reshape(whole[..., index].shape), stop
+    for key, whole in keys.items():
+        if lost := np.flatnonzero(np.isnan(whole).reshape(-1, whole.shape[-1]).any(axis=0)).tolist():
+            raise RobodataError(
+                f"'{key}' cannot be restored, because the action leaves out its values {some(lost, 20)}. Take all of "
+                "them into the action, or fill the key yourself."
+            )
+    return keys
+
+
+def _as_recorded(key: str, values: Array, dtype: str) -> Array:
+    if dtype == "bool":
+        return values > 0.5
+    limits, values = (np.finfo(dtype), values) if dtype.startswith("float") else (np.iinfo(dtype), np.rint(values))
+    # A cast would wrap around, and send the robot to the other end of its range.
+    if (values < limits.min).any() or (values > limits.max).any():
+        raise RobodataError(f"The action gives '{key}' a value outside the {dtype} that it was recorded as. Clip it.")
+    return values.astype(dtype)

@@ -1,31 +1,55 @@
 """Checks a dataset from any writer: its structure, its checksums, its statistics and, if given, its source."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from robodata_pipelines import pixels
 from robodata_pipelines.analysis import checks, measuring
+from robodata_pipelines.analysis.checks import episode_findings, stats_findings
 from robodata_pipelines.analysis.relative import relative_in
-from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
+from robodata_pipelines.dataset import video_writer
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
+from robodata_pipelines.dataset.pictures import Pictures, VideoReader, sample_indices
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
-from robodata_pipelines.errors import VerificationError, storage_faults
+from robodata_pipelines.dataset.video_writer import Encoding
+from robodata_pipelines.engine.episodes import ReadReport
+from robodata_pipelines.engine.source import Source, SourceContext, SourceEpisodes
+from robodata_pipelines.engine.tasks import EpisodeTask
+from robodata_pipelines.errors import RobodataError, VerificationError, some, storage_faults
 from robodata_pipelines.manifest.integrity import examine
-from robodata_pipelines.manifest.records import EpisodeRecord
+from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations import source_check
-from robodata_pipelines.operations.source_replay import SourceReplay
-from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.remarks import Remark, render, warning
-from robodata_pipelines.settings.files import config_layers
-from robodata_pipelines.settings.options import StatsSettings
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
+from robodata_pipelines.remarks import Meter, OnProgress, Remark, reasons, render, warning
+from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings, restored
+from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
+from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.sources.lerobot import DatasetSource
+from robodata_pipelines.sources.merged import Member, MergeSource
+from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
 from robodata_pipelines.storage.places import Place, current_root, locate
-from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.pools import open_workers
+from robodata_pipelines.workers.tasks import Failure, Workers
 
 _REMEDY = "`robodata stats --force` recomputes it."
+_PICTURES = 8
+_COARSE = 16
+_MEAN_ERROR, _BLOCK_ERROR = 10, 60
+"""In levels of 255, between pictures reduced to 16×16, which averages a codec's noise away."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +63,7 @@ class VerifyResult:
     warnings: list[str]
 
 
+@storage_faults()
 def verify(
     dataset: Place,
     source: Place | Sequence[Place] | None = None,
@@ -55,78 +80,263 @@ def verify(
     dataset that it was cut from. For a merge, `source` is its members, or the folder that holds them.
     `config` gives the mapping for a dataset that another tool converted.
     """
-    with storage_faults():
-        location = locate(dataset, storage_options)
-        places = source if isinstance(source, Sequence) and not isinstance(source, str) else [source] * bool(source)
-        origins = [locate(place, storage_options) for place in places if place]
-        root = current_root(location)
-        opened = V2Dataset(root) if is_v2(root) else RepairedDataset(root)
-        snapshot = Snapshot.open(opened.root, with_records=True)
-        manifest, records = (snapshot.root, snapshot.records()) if snapshot else (None, [])
-        problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]
-        remarks: list[Remark] = []
-        done = ["metadata", "tables", "videos"]
-        if snapshot:
-            published = examine(snapshot, thorough=True)
-            problems += [
-                f"{path} is missing or damaged. Build again with `force`." for path in sorted(published.damaged)
-            ]
-            problems += [
-                f"{path} is not as robodata wrote it: another tool changed or added it."
-                for path in sorted(published.edited)
-            ]
-            done.append("checksums")
-        with open_workers(workers, scheduler, location, *origins) as pool:
-            pool.check_access(opened.root)
-            structural, unused = checks.find_problems(opened, pool, None, progress, _margins(records))
-            problems += structural
-            remarks += unused
-            structural += opened.faults
-            if not structural:
-                options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
-                method = "merged" if manifest and options.quantiles == "merged" else "exact"
-                exact = options.model_copy(
-                    update={"quantiles": method, "relative_actions": relative_in(opened, manifest)}
-                )
-                # A build measures the pictures before the codec. Checksums vouch that they are still the same.
-                known = {
-                    (camera, index): summary
-                    for index, record in enumerate(() if problems else records)
-                    for camera, summary in record.pictures.items()
-                    if not summary.decoded and camera in opened.info.videos
-                }
-                if snapshot and STATS in published.foreign:
-                    # GR00T's own statistics are of absolute actions.
-                    exact = exact.model_copy(update={"relative_actions": None})
-                measurement = measuring.measure(opened, measuring.measurable(opened.info), exact, pool, known, progress)
-                for text, is_certain in (
-                    *stats_findings(opened, measurement, manifest),
-                    *episode_findings(opened, measurement),
-                ):
-                    problems += [f"{text} {_REMEDY}"] * is_certain
-                    remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {_REMEDY}")]
-                remarks += measurement.remarks
-                done.append("statistics")
-            if origins and not structural:
-                replay = SourceReplay(
-                    opened, manifest, location, config_layers(config, storage_options), storage_options
-                )
-                listed = replay.list_episodes(origins, pool)
-                problems += source_check.compare(opened, snapshot, listed, pool, remarks, progress, replay.computed)
+    location = locate(dataset, storage_options)
+    places = source if isinstance(source, Sequence) and not isinstance(source, str) else [source] * bool(source)
+    origins = [locate(place, storage_options) for place in places if place]
+    root = current_root(location)
+    opened = V2Dataset(root) if is_v2(root) else RepairedDataset(root)
+    snapshot = Snapshot.open(opened.root, with_records=True)
+    manifest, records = (snapshot.root, snapshot.records()) if snapshot else (None, [])
+    problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]
+    done = ["metadata", "tables", "videos"]
+    if snapshot:
+        published = examine(snapshot, thorough=True)
+        problems += [f"{path} is missing or damaged. Build again with `force`." for path in sorted(published.damaged)]
+        text = "is not as robodata wrote it: another tool changed or added it."
+        problems += [f"{path} {text}" for path in sorted(published.edited)]
+        done.append("checksums")
+    # By file: the unused frames that the manifest accounts for.
+    margins = Counter[str]()
+    for part in (part for record in records for part in record.parts.values()):
+        margins[part.file] += sum(part.margins)
+    with open_workers(workers, scheduler, location, *origins) as pool:
+        pool.check_access(opened.root)
+        structural, remarks = checks.find_problems(opened, pool, None, progress, margins)
+        problems += structural
+        if not structural and not opened.faults:
+            options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
+            method = "merged" if manifest and options.quantiles == "merged" else "exact"
+            # GR00T's own statistics are of absolute actions.
+            relative = None if snapshot and STATS in published.foreign else relative_in(opened, manifest)
+            options = options.model_copy(update={"quantiles": method, "relative_actions": relative})
+            # A build measures the pictures before the codec. The checksums show that they are still the same.
+            known = {
+                (camera, index): summary
+                for index, record in enumerate(() if problems else records)
+                for camera, summary in record.pictures.items()
+                if not summary.decoded and camera in opened.info.videos
+            }
+            measured = measuring.measure(opened, measuring.measurable(opened.info), options, pool, known, progress)
+            for text, is_certain in (*stats_findings(opened, measured, manifest), *episode_findings(opened, measured)):
+                problems += [f"{text} {_REMEDY}"] * is_certain
+                remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {_REMEDY}")]
+            remarks += measured.remarks
+            done.append("statistics")
+            if origins:
+                layers = config_layers(config, storage_options)
+                comparison = _SourceCheck(opened, snapshot, location, layers, storage_options)
+                problems += comparison.compare(origins, pool, remarks, progress)
                 done.append("source")
     if problems:
         lines = "".join(f"\n- {problem}" for problem in problems[:20])
         more = f"\n- and {len(problems) - 20} more" if len(problems) > 20 else ""
         raise VerificationError(f"{location} failed verification:{lines}{more}", problems)
-    result = VerifyResult(
-        path=str(location), episodes=len(opened.episodes), frames=opened.frames, checks=done, warnings=[]
-    )
-    return render(result, remarks)
+    episodes, frames = len(opened.episodes), opened.frames
+    return render(VerifyResult(path=str(location), episodes=episodes, frames=frames, checks=done, warnings=[]), remarks)
 
 
-def _margins(records: Sequence[EpisodeRecord]) -> Counter[str]:
-    """By file: the unused frames that the manifest accounts for."""
-    margins = Counter[str]()
-    for part in (part for record in records for part in record.parts.values()):
-        margins[part.file] += sum(part.margins)
-    return margins
+@dataclass
+class _SourceCheck:
+    """Compares the dataset at `location` with what a build of it would be given now. `layers` are from `--config`."""
+
+    dataset: Dataset
+    snapshot: Snapshot | None
+    location: Location
+    layers: list[Layer]
+    storage_options: Mapping[str, Any] | None
+    computed: set[str] = field(default_factory=set)
+    """The features whose `function` only the manifest names. It is not run, so they cannot be compared."""
+
+    def compare(
+        self, sources: Sequence[Location], workers: Workers, remarks: list[Remark], progress: OnProgress | None
+    ) -> list[str]:
+        """The problems in all numbers and a sample of the pictures. Warnings are added to `remarks`."""
+        dataset, snapshot, listed, computed = self.dataset, self.snapshot, self._list(sources, workers), self.computed
+        by_name = {episode.source: episode for episode in listed.opened(listed.ready)}
+        names = [entry.source for entry in snapshot.entries] if snapshot else list(by_name)
+        if len(names) != len(dataset.episodes):
+            return [f"The source has {len(names)} usable episodes, but the dataset has {len(dataset.episodes)}."]
+        if computed:
+            text = (
+                f"What a `function` made ({some(computed)}) was not compared: robodata never runs code that a dataset "
+                "names. To compare it, give the settings with --config."
+            )
+            remarks.append(warning("not_compared", text, features=computed))
+        if unpublished := sorted(by_name.keys() - {*names, *(snapshot.root.left_out if snapshot else ())}, key=natural):
+            text = "The source has these episodes, but the dataset lacks them."
+            remarks.append(warning("unpublished", text, unpublished))
+        common = [name for name in listed.info.features if name in dataset.info.features and name not in BOOKKEEPING]
+        if not common:
+            raise RobodataError(
+                "No feature of the dataset has a name that the source maps to. Give the mapping with --config."
+            )
+        if unmatched := [name for name in dataset.info.features if name not in (*common, *BOOKKEEPING, *computed)]:
+            text = f"These features have no counterpart in the source, and were not compared: {some(unmatched)}."
+            remarks.append(warning("not_compared", text, features=unmatched))
+        problems, tasks, common = [], [], [name for name in common if name not in computed]
+        for episode, name in zip(dataset.episodes, names, strict=True):
+            if name in by_name:
+                features = {key: dataset.info.features[key] for key in common}
+                pictures = {key: Pictures.of(dataset, key, episode) for key in common if features[key].is_picture}
+                table = dataset.root / episode.data_file, dataset.row_starts[episode.index]
+                tasks.append(_Comparison(by_name[name], episode.index, episode.length, table, features, pictures))
+            elif snapshot and snapshot.entries[episode.index].missing:
+                text = f"Episode {episode.index} was kept without this source, and was not compared."
+                remarks.append(warning("not_compared", text, [name]))
+            else:
+                problems.append(f"Episode {episode.index} came from {name}, which is now gone or unusable.")
+        outcomes = workers.map(tasks, Meter(progress, "Comparing with the source", [task.length for task in tasks]))
+        for task, outcome in zip(tasks, outcomes, strict=True):
+            texts = (
+                [f"the source cannot be read as before ({outcome.reason})"] if isinstance(outcome, Failure) else outcome
+            )
+            problems += [f"Episode {task.index} differs from {task.subject}: {text}." for text in texts]
+        return problems
+
+    def _list(self, sources: Sequence[Location], workers: Workers) -> SourceEpisodes:
+        """The source applies the same steps as for the build."""
+        manifest = self.snapshot.root if self.snapshot else None
+        operation = manifest.operation if manifest else "convert"
+        source: Source
+        if manifest and operation == "merge":
+            source = self._members(manifest, sources)
+        elif len(sources) > 1:
+            raise RobodataError("This dataset is no merge, so it has just one source. Give --source once.")
+        elif manifest and operation == "crop":
+            source = FolderSource(sources[0], manifest.made_with, operation=operation).inner
+            if not isinstance(source, DatasetSource):
+                raise RobodataError(
+                    "This dataset is a crop. Give the LeRobot dataset that it was cut from as the source."
+                )
+        else:
+            stored = self._stored(manifest, "") if manifest and not self.layers else None
+            settings = self._at_the_rate(stored or resolve_settings(sources[0], None, *self.layers))
+            source = FolderSource(sources[0], settings, operation=operation)
+        listed = source.list_episodes(SourceContext.of(manifest, workers))
+        if not listed.ready:
+            raise RobodataError(f"{some(sources)} has no usable episode to compare with. {reasons(listed.remarks)}")
+        return listed
+
+    def _members(self, manifest: ManifestRoot, sources: Sequence[Location]) -> MergeSource:
+        """Those that are not given are looked for where they were."""
+        followed = {origin.member: self.location.follow(origin.place) for origin in manifest.origins}
+        recorded = {member: locate(place, self.storage_options) for member, place in followed.items()}
+        places = dict(recorded)
+        for source in sources:
+            matching = [name for name, place in recorded.items() if place.resolved() == source.resolved()]
+            matching = matching or [name for name, place in recorded.items() if place.name == source.name]
+            below = {} if matching else {name: source / place.name for name, place in recorded.items()}
+            inside = {name: place for name, place in below.items() if place.exists()}
+            if len(matching) != 1 and not inside:
+                raise RobodataError(f"{source} is none of this merge's members, which are {some(recorded.values())}.")
+            places |= inside or {matching[0]: source}
+        members = []
+        for name, place in places.items():
+            settings = self._at_the_rate(self._stored(manifest, name))
+            settings._is_member = True
+            members.append(Member(name, FolderSource(place, settings)))
+        return MergeSource(members, self.location.name, DatasetSettings())
+
+    def _stored(self, manifest: ManifestRoot, folder: str) -> DatasetSettings:
+        """As defaults, so that an entry that no longer applies to anything is no error."""
+        start, folders = f"{folder}/" if folder else "", {}
+        settings = restored(self._trusted(manifest.folders.get(folder, {}) if folder else manifest.settings), None)
+        for name, values in manifest.folders.items():
+            if name.startswith(start):
+                folders[name.removeprefix(start)] = restored(self._trusted(values), manifest.inherited)
+        settings._folders = folders
+        return settings
+
+    def _trusted(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A manifest lies inside a dataset, so a `function` in it runs only if `--config` names the same."""
+        features, config = dict(values.get("features", {})), json.dumps([layer.values for layer in self.layers])
+        for name, feature in features.items():
+            if feature.get("function") and f'"function": {json.dumps(feature["function"])}' not in config:
+                self.computed.add(name)
+                features[name] = {key: feature[key] for key in feature if key not in ("function", "names", "dtype")}
+        return values | {"features": features}
+
+    def _at_the_rate(self, settings: DatasetSettings) -> DatasetSettings:
+        result = overridden(settings, [arguments(fps=self.dataset.info.fps * settings.every_nth)])
+        result._folders = settings._folders
+        return result
+
+
+@dataclass(frozen=True)
+class _Comparison(EpisodeTask[list[str]]):
+    """A task that compares one published episode with the one that its source gives now."""
+
+    index: int
+    length: int
+    table: tuple[Location, int]
+    features: dict[str, Feature]
+    pictures: dict[str, Pictures]
+
+    def run(self) -> list[str]:
+        if self.episode.length != self.length:
+            return [f"it has {self.length} frames, not {self.episode.length}"]
+        try:
+            return list(dict([*self._numbers(), *self._pictures()]).values())
+        except FourthChannelVariesError as error:
+            return [f"the fourth channel of '{error}' is no longer constant"]
+
+    def _numbers(self) -> Iterator[tuple[str, str]]:
+        stored = [name for name, feature in self.features.items() if feature.dtype != "video"] or ["frame_index"]
+        frame, reported = 0, set()
+        with closing(TableReader(self.table[0], stored)) as reader:
+            for block in self.episode.content.rows(ReadReport()):
+                count = len(block["frame_index"])
+                rows = pa.concat_tables(reader.read(self.table[1] + frame, count))
+                for name in (name for name in self.features if name in block and name not in reported):
+                    if (row := self._first_difference(name, rows[name], block[name])) is not None:
+                        reported.add(name)
+                        yield name, f"'{name}' is not the same in frame {frame + row}"
+                frame += count
+
+    def _first_difference(self, name: str, stored: pa.ChunkedArray, wanted: "pa.Array | list[Array]") -> int | None:
+        feature = self.features[name]
+        if isinstance(wanted, list):
+            pairs = zip((cell["bytes"] for cell in stored.to_pylist()), wanted, strict=True)
+            same = [_alike(pixels.decode(cell), picture, exactly=cell[:2] != b"\xff\xd8") for cell, picture in pairs]
+        elif feature.is_number:
+            ours = to_numpy(stored, feature.shape, name).reshape(len(stored), -1)
+            theirs = to_numpy(wanted, self.episode.features[name].shape, name).reshape(len(stored), -1)
+            if ours.shape != theirs.shape:
+                return 0
+            # Other converters narrow float64.
+            theirs = theirs.astype(ours.dtype) if ours.dtype.kind == "f" else theirs
+            same = ((ours == theirs) | ((ours != ours) & (theirs != theirs))).all(axis=1).tolist()
+        else:
+            same = [ours == theirs for ours, theirs in zip(stored.to_pylist(), wanted.to_pylist(), strict=True)]
+        return same.index(False) if False in same else None
+
+    def _pictures(self) -> Iterator[tuple[str, str]]:
+        frames = sample_indices(self.length, _PICTURES)
+        for name, pictures in self.pictures.items():
+            if self.episode.features[name].dtype != "video":
+                continue
+            stored = [picture.copy() for picture in pictures.at(frames)]
+            originals = self.episode.content.frames_at(name, frames)
+            for frame, picture, wanted in zip(frames, stored, originals, strict=True):
+                if not _alike(picture, wanted, picture.dtype != np.uint8, self.episode.encodings.get(name)):
+                    yield name, f"'{name}' shows another picture in frame {frame}"
+                    break
+
+
+def _alike(stored: Array, wanted: Array, exactly: bool, encoding: Encoding | None = None) -> bool:
+    """Noise and a low quality lose more than usual. Then it counts what `encoding` does to this very picture."""
+    if exactly or stored.shape != wanted.shape:
+        return stored.shape == wanted.shape and np.array_equal(stored, wanted, equal_nan=True)
+    error, usual = _error(stored, wanted), np.array([_MEAN_ERROR, _BLOCK_ERROR])
+    if (error <= usual).all() or encoding is None:
+        return bool((error <= usual).all())
+    with scratch_folder() as folder:
+        video_writer.encode(folder / "frame.mp4", [wanted], encoding)
+        with VideoReader(LocalLocation(folder / "frame.mp4"), encoding.fps) as video:
+            return bool((error <= usual + 2 * _error(next(video.frames_at([0])), wanted)).all())
+
+
+def _error(first: Array, second: Array) -> Array:
+    size = max(1, min(_COARSE, first.shape[0] // 4)), max(1, min(_COARSE, first.shape[1] // 4))
+    error = np.abs(pixels.resize_smooth(first, size).astype(np.int16) - pixels.resize_smooth(second, size))
+    return np.array([error.mean(), error.max()])

@@ -1,44 +1,92 @@
-"""The assets. Each calls one step of the lab, and describes its result."""
+"""The assets, and their options in the Launchpad. Each has the lab do the work, and describes the result."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import dagster as dg
+from pydantic import Field
 
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.source import SourceContext
-from robodata_pipelines.lab.assets import CROPPED, LEROBOT, STATS
+from robodata_pipelines.lab.datasets import DatasetBuilder, Overrides
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
-from robodata_pipelines.lab.staleness import SKIPPED, merge_version
-from robodata_pipelines.lab.steps import Steps
+from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, SKIPPED, STATS, merge_version
 from robodata_pipelines.manifest.integrity import is_published
-from robodata_pipelines.manifest.root import DamagedManifestError
-from robodata_pipelines.manifest.snapshot import open_ends, read_root
+from robodata_pipelines.manifest.snapshot import open_ends
 from robodata_pipelines.operations.inspect import describe
+from robodata_pipelines.operations.saved_settings import readable_root
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.history import is_automatic, prune
-from robodata_pipelines.orchestration.partitions import DATASETS, MERGES, datasets, merges
-from robodata_pipelines.orchestration.resources import Lab, log, plain_failures, steps_of
-from robodata_pipelines.orchestration.run_config import BuildConfig, CropConfig, ExportConfig, StatsConfig
-from robodata_pipelines.progress import throttled
-from robodata_pipelines.remarks import warning
+from robodata_pipelines.orchestration.resources import Lab, builder_of, log, plain_failures
+from robodata_pipelines.orchestration.runs import DATASETS, MERGES, datasets, is_automatic, merges, prune
+from robodata_pipelines.remarks import render, throttled, warning
 from robodata_pipelines.storage.places import cache_of, current_root
-from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.pools import open_workers
 
 GROUP = "robot_data"
+_KINDS = {"parquet", "huggingface"}
 Result = dg.MaterializeResult[None]
+
+
+class BuildConfig(dg.Config):
+    """Options for one conversion. They hold for this run alone."""
+
+    force: bool = Field(default=False, description="Encode every episode again, and replace another tool's changes.")
+    allow_removal: bool = Field(default=False, description="Remove vanished episodes even if there are many.")
+
+
+class ExportConfig(dg.Config):
+    """Options for one export. They hold for this run alone."""
+
+    force: bool = Field(default=False, description="Export every episode again, and replace another tool's changes.")
+
+
+class _Overriding(dg.Config):
+    """Options that lie over one section of the settings files."""
+
+    reset: bool = Field(default=False, description="Forget an earlier run's options, and follow the settings files.")
+
+    def overrides(self) -> Overrides:
+        values = self.model_dump(exclude={"force", "reset"}, exclude_none=True)
+        values |= {"resize_size": None} if values.get("resize_size") == [] else {}
+        return values if values or self.reset else None
+
+
+class StatsConfig(_Overriding):
+    """Options for the statistics. All but `force` hold for later runs too, until `reset` or a change of `stats`."""
+
+    force: bool = Field(default=False, description="Sample the pictures of all episodes, not only of new ones.")
+    features: list[str] | None = Field(default=None, description="Recompute only these features, such as [action].")
+    video_frames_per_episode: int | None = Field(default=None, description="Frames sampled from each episode.")
+    quantiles: str | None = Field(
+        default=None, description="'merged', 'exact', or 'lerobot' for those of lerobot 0.4.4."
+    )
+
+
+class CropConfig(_Overriding):
+    """Options for the crop. All but `force` hold for later runs too, until `reset` or a change of `crop`."""
+
+    force: bool = Field(default=False, description="Crop every episode again.")
+    roi_mode: str | None = Field(default=None, description="'center_square', or 'manual' with crop_params.")
+    crop_params: dict[str, list[int]] | None = Field(
+        default=None, description="For each camera, [top, left, height, width]. A camera without a box stays as it is."
+    )
+    resize_size: list[int] | None = Field(default=None, description="[height, width], or [] to crop only.")
+    task: str | None = Field(default=None, description="Replaces every task.")
+
+
+def _materialized(version: str, shown: metadata.Metadata) -> Result:
+    return dg.MaterializeResult(data_version=dg.DataVersion(version), metadata=shown)
 
 
 def skipped(context: dg.AssetExecutionContext, version: str, reason: str) -> Result:
     context.log.info(reason)
-    return dg.MaterializeResult(data_version=dg.DataVersion(version), metadata={"status": "skipped", "reason": reason})
+    return _materialized(version, {"status": "skipped", "reason": reason})
 
 
-def _archived(steps: Steps) -> str:
+def _archived(builder: DatasetBuilder) -> str:
     return (
-        f"{steps.dataset.raw} is gone or holds no recordings, so whatever is published stays as it is. To retire the "
+        f"{builder.dataset.raw} is gone or holds no recordings, so whatever is published stays as it is. To retire the "
         "dataset, delete its partition."
     )
 
@@ -46,44 +94,34 @@ def _archived(steps: Steps) -> str:
 @dg.asset(partitions_def=datasets, group_name=GROUP, kinds={"python"})
 def raw_recordings(context: dg.AssetExecutionContext, lab: Lab) -> Result:
     """The episodes in the raw folder, and the feature that each key becomes."""
-    with steps_of(context, lab) as steps:
-        dataset, previous = steps.dataset, None
-        prune(context.instance, DATASETS, dataset.key, steps.lab.settings.keep_runs_days)
-        if steps.is_archived:
-            return skipped(context, "archived", _archived(steps))
-        inputs, remarks = steps.listed()
-        with suppress(DamagedManifestError):
-            previous = read_root(current_root(dataset.lerobot))
-        with open_workers(steps.lab.settings.workers, None) as workers:
-            found = describe(
-                steps.recordings, True, SourceContext.of(previous, workers, Cache(cache_of(dataset.lerobot)))
-            )
-        found.remarks.extend([*remarks, *(warning("unused_section", text) for text in steps.lab.unused_sections())])
-    return dg.MaterializeResult(data_version=dg.DataVersion(inputs.fingerprint), metadata=metadata.of_recordings(found))
+    with builder_of(context, lab) as builder:
+        dataset = builder.dataset
+        prune(context.instance, DATASETS, dataset.key, builder.lab.settings.keep_runs_days)
+        if builder.is_archived:
+            return skipped(context, "archived", _archived(builder))
+        inputs, warnings = builder.listed()
+        warnings += [warning("unused_section", text) for text in builder.lab.unused_sections()]
+        previous, cache = readable_root(current_root(dataset.lerobot)), Cache(cache_of(dataset.lerobot))
+        with open_workers(builder.lab.settings.workers, None) as workers:
+            inspection, remarks, sheet = describe(builder.recordings, True, SourceContext.of(previous, workers, cache))
+    return _materialized(inputs.fingerprint, metadata.of_recordings(render(inspection, [*remarks, *warnings]), sheet))
 
 
-@dg.asset(
-    partitions_def=datasets,
-    deps=[raw_recordings],
-    group_name=GROUP,
-    kinds={"parquet", "huggingface"},
-    output_required=False,
-)
+@dg.asset(partitions_def=datasets, deps=[raw_recordings], group_name=GROUP, kinds=_KINDS, output_required=False)
 def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab: Lab) -> Iterator[Result]:
     """The recordings as a LeRobot v3.0 dataset. Only new or changed episodes are encoded."""
-    with steps_of(context, lab) as steps:
-        dataset, result = steps.dataset, None
-        if steps.is_archived:
-            steps.check_archive()
+    with builder_of(context, lab) as builder:
+        dataset, result = builder.dataset, None
+        if builder.is_archived:
+            builder.check_archive()
             version = read_output(dataset.lerobot).version
-            result = skipped(context, version, _archived(steps)) if version else None
+            result = skipped(context, version, _archived(builder)) if version else None
         else:
-            built = steps.convert(config.force, config.allow_removal)
+            built = builder.convert(config.force, config.allow_removal)
             log(context, built)
             if built.version:
                 shown = metadata.of_build(built, open_ends(current_root(dataset.lerobot)))
-                shown |= metadata.of_settings(LEROBOT, dataset.settings)
-                result = dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=shown)
+                result = _materialized(built.version, shown | metadata.of_settings(LEROBOT, dataset.settings))
     if result:
         yield result
     else:
@@ -93,39 +131,39 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
 @dg.asset(partitions_def=datasets, deps=[lerobot_dataset], group_name=GROUP, kinds={"python", "parquet"})
 def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: Lab) -> Result:
     """Statistics of every feature, recomputed from the published files, with true quantiles."""
-    with steps_of(context, lab) as steps:
-        if steps.is_gone and not config.overrides():
-            return skipped(context, "archived", _archived(steps))
-        result, applied = steps.stats(config.overrides(), config.force)
+    with builder_of(context, lab) as builder:
+        if builder.is_gone and not config.overrides():
+            return skipped(context, "archived", _archived(builder))
+        result, applied = builder.stats(config.overrides(), config.force)
         log(context, result)
-        shown = metadata.of_stats(result, open_ends(current_root(steps.dataset.lerobot)))
-        shown |= metadata.of_applied(STATS, "stats", steps.dataset, applied)
-    return dg.MaterializeResult(data_version=dg.DataVersion(applied.inputs.fingerprint), metadata=shown)
+        shown = metadata.of_stats(result, open_ends(current_root(builder.dataset.lerobot)))
+        shown |= metadata.of_applied(STATS, "stats", builder.dataset, applied)
+    return _materialized(applied.inputs.fingerprint, shown)
 
 
-@dg.asset(partitions_def=datasets, deps=[lerobot_dataset], group_name=GROUP, kinds={"parquet", "huggingface"})
+@dg.asset(partitions_def=datasets, deps=[lerobot_dataset], group_name=GROUP, kinds=_KINDS)
 def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: Lab) -> Result:
     """A copy with each camera cropped and resized: by default the centre square, at 128×128."""
-    with steps_of(context, lab) as steps:
-        dataset = steps.dataset
-        if steps.is_gone and not config.overrides():
-            return skipped(context, read_output(dataset.cropped).version or SKIPPED, _archived(steps))
-        if reason := steps.no_crop(config.overrides()):
+    with builder_of(context, lab) as builder:
+        dataset = builder.dataset
+        if builder.is_gone and not config.overrides():
+            return skipped(context, read_output(dataset.cropped).version or SKIPPED, _archived(builder))
+        if reason := builder.why_no_crop(config.overrides()):
             outdated = f" The older crop at {dataset.cropped} no longer follows the dataset: delete it."
             return skipped(context, SKIPPED, reason + outdated * is_published(dataset.cropped))
-        built, applied = steps.crop(config.overrides(), config.force)
+        built, applied = builder.crop(config.overrides(), config.force)
         log(context, built)
         converted, cropped = (open_ends(current_root(place)) for place in (dataset.lerobot, dataset.cropped))
         shown = {"before_and_after": metadata.picture(previews.before_and_after(converted, cropped, built.boxes))}
         shown |= metadata.of_build(built, cropped) | metadata.of_applied(CROPPED, "crop", dataset, applied)
-    return dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=shown | {"repo_id": built.repo_id})
+    return _materialized(built.version, shown | {"repo_id": built.repo_id})
 
 
 @dg.asset(
     partitions_def=merges,
-    deps=[dg.AssetDep(one, partition_mapping=dg.AllPartitionMapping()) for one in (lerobot_dataset, cropped_dataset)],
+    deps=[dg.AssetDep(name, partition_mapping=dg.AllPartitionMapping()) for name in (LEROBOT, CROPPED)],
     group_name=GROUP,
-    kinds={"parquet", "huggingface"},
+    kinds=_KINDS,
     output_required=False,
 )
 def merged_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab: Lab) -> Iterator[Result]:
@@ -141,14 +179,12 @@ def merged_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab: 
             log(context, built)
             if built.version:
                 shown = metadata.of_merge(built, open_ends(current_root(merge.place)), merge.entry.settings)
-                result = dg.MaterializeResult(
-                    data_version=dg.DataVersion(merge_version(inputs, built.version)), metadata=shown
-                )
+                result = _materialized(merge_version(inputs, built.version), shown)
     if result:
         yield result
 
 
-@dg.asset(partitions_def=merges, deps=[merged_dataset], group_name=GROUP, kinds={"parquet", "huggingface"})
+@dg.asset(partitions_def=merges, deps=[merged_dataset], group_name=GROUP, kinds=_KINDS)
 def exported_dataset(context: dg.AssetExecutionContext, config: ExportConfig, lab: Lab) -> Result:
     """The merge as LeRobot v2.1, for openpi and GR00T, if it says `export: v2.1`."""
     with plain_failures(context):
@@ -157,4 +193,4 @@ def exported_dataset(context: dg.AssetExecutionContext, config: ExportConfig, la
             return skipped(context, SKIPPED, "The merge does not say `export: v2.1`. An older export stays as it is.")
         built = LabMerge(settings, key).export(throttled(context.log.info, 5), config.force)
         log(context, built)
-    return dg.MaterializeResult(data_version=dg.DataVersion(built.version), metadata=metadata.of_export(built))
+    return _materialized(built.version, metadata.of_export(built))

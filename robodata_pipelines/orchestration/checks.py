@@ -7,33 +7,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dagster as dg
-from dagster._core.definitions.asset_checks.asset_check_evaluation import (
-    AssetCheckEvaluationTargetMaterializationData as Target,
-)
+from dagster._core.definitions.asset_checks import asset_check_evaluation
 
+from robodata_pipelines.analysis.checks import load_in_lerobot
 from robodata_pipelines.analysis.findings import find_in_output
-from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
 from robodata_pipelines.errors import RobodataError, some, storage_faults
-from robodata_pipelines.lab.assets import CROPPED, LEROBOT, MERGED
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output
+from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, MERGED
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.history import WHOLE
-from robodata_pipelines.orchestration.partitions import PIPELINES, Pipeline
 from robodata_pipelines.orchestration.resources import Lab, plain_failures
+from robodata_pipelines.orchestration.runs import PIPELINES, WHOLE, Pipeline
 from robodata_pipelines.remarks import Level, concerned, reasons, sentences
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.storage.store import check_name
 from robodata_pipelines.writers.card import escape_markdown
 
+Target = asset_check_evaluation.AssetCheckEvaluationTargetMaterializationData
 # Without a partitions definition, a check's results would not say which dataset they are about.
 warnings.filterwarnings("ignore", ".*partitions_def on an AssetCheckSpec", dg.PreviewWarning)
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _Result:
     """One check of one output."""
 
     passed: bool
@@ -44,44 +42,41 @@ class _Outcome:
     @property
     def fields(self) -> dict[str, Any]:
         severity = dg.AssetCheckSeverity.WARN if self.only_warns else dg.AssetCheckSeverity.ERROR
-        return {
-            "passed": self.passed,
-            "severity": severity,
-            "description": escape_markdown(self.text),
-            "metadata": self.shown,
-        }
+        text = escape_markdown(self.text)
+        return {"passed": self.passed, "severity": severity, "description": text, "metadata": self.shown}
 
 
-_Check = Callable[[Location, bool], _Outcome]
+_Check = Callable[[Location, bool], _Result]
 """Takes an output, and whether there is time to read all of it."""
-_NOTHING = _Outcome(True, "Nothing is published that could be checked.")
+_NOTHING = _Result(True, "Nothing is published that could be checked.")
 
 
-def episodes_complete(place: Location, whole: bool) -> _Outcome:
+def episodes_complete(place: Location, whole: bool) -> _Result:
     """No episode was set aside."""
     inputs = next(iter(read_output(place, "convert", "merge").inputs.values()), None)
     bad, shown = inputs.set_aside if inputs else (), {}
     if bad:
-        shown["set_aside"] = metadata.table(["Source", "Reason"], [(one.episodes[0], one.text) for one in bad])
+        shown["set_aside"] = metadata.table(["Source", "Reason"], [(remark.episodes[0], remark.text) for remark in bad])
     if inputs and inputs.waiting:
         shown["waiting"] = metadata.bullets(inputs.waiting)
-    return _Outcome(not bad, f"{len(bad)} set aside. {reasons(bad)}" if bad else "Every finished episode is in.", shown)
+    return _Result(not bad, f"{len(bad)} set aside. {reasons(bad)}" if bad else "Every finished episode is in.", shown)
 
 
-def loads_in_lerobot(place: Location, whole: bool) -> _Outcome:
+def loads_in_lerobot(place: Location, whole: bool) -> _Result:
     """The real LeRobotDataset opens it and reads frames, offline and in another process."""
-    found = load_in_lerobot(current_root(place), whole)
-    return _Outcome(found.passed, found.message, {"result": dg.MetadataValue.text(found.message)}, not found.installed)
+    loaded = load_in_lerobot(current_root(place), whole)
+    shown = {"result": dg.MetadataValue.text(loaded.message)}
+    return _Result(loaded.passed, loaded.message, shown, only_warns=not loaded.installed)
 
 
-def data_quality(place: Location, whole: bool) -> _Outcome:
+def data_quality(place: Location, whole: bool) -> _Result:
     """Warns of episodes that would spoil training: jumps, NaN, dead cameras, idle starts, duplicates and more."""
-    found = find_in_output(current_root(place))
-    findings, sources = sentences(found, Level.FINDING), list(dict.fromkeys(concerned(found, Level.FINDING)))
-    shown: metadata.Metadata = {"count": len(findings)} | metadata.of_findings(str(place), found)
+    remarks = find_in_output(current_root(place))
+    findings, sources = sentences(remarks, Level.FINDING), list(dict.fromkeys(concerned(remarks, Level.FINDING)))
+    shown: metadata.Metadata = {"count": len(findings)} | metadata.of_findings(str(place), remarks)
     if sources:
         shown["to_leave_them_out"] = dg.MetadataValue.text(f"exclude: {json.dumps(sources[:100], ensure_ascii=False)}")
-    return _Outcome(not findings, " ".join(findings[:3]) or "Nothing odd was found.", shown, only_warns=True)
+    return _Result(not findings, " ".join(findings[:3]) or "Nothing odd was found.", shown, only_warns=True)
 
 
 def _place(lab: LabConfig, asset: str, key: str) -> Location | None:
@@ -91,16 +86,16 @@ def _place(lab: LabConfig, asset: str, key: str) -> Location | None:
     return place if not is_unwanted and is_published(place) else None
 
 
-def _of_each(lab: LabConfig, asset: str, keys: Iterable[str], examine: _Check) -> dict[str, _Outcome]:
+def _of_each(lab: LabConfig, asset: str, keys: Iterable[str], examine: _Check) -> dict[str, _Result]:
     """One partition's fault fails its own check, and no other."""
-    found: dict[str, _Outcome] = {}
+    outcomes: dict[str, _Result] = {}
     for key in keys:
         try:
             with storage_faults():
-                found |= {key: examine(place, True)} if (place := _place(lab, asset, key)) else {}
+                outcomes |= {key: examine(place, True)} if (place := _place(lab, asset, key)) else {}
         except RobodataError as error:
-            found[key] = _Outcome(False, str(error))
-    return found
+            outcomes[key] = _Result(False, str(error))
+    return outcomes
 
 
 def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDefinition:
@@ -116,13 +111,13 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
         with plain_failures(context):
             config = lab.load()
             place = _place(config, asset, context.partition_key) if context.has_partition_key else None
-            own = examine(place, WHOLE.items() <= context.run.tags.items()) if place else _NOTHING
+            outcome = examine(place, WHOLE.items() <= context.run.tags.items()) if place else _NOTHING
         if context.has_partition_key:
-            yield dg.AssetCheckResult(**own.fields)
+            yield dg.AssetCheckResult(**outcome.fields)
             return
-        found = _of_each(config, asset, context.instance.get_dynamic_partitions(pipeline.name), examine)
+        outcomes = _of_each(config, asset, context.instance.get_dynamic_partitions(pipeline.name), examine)
         # The Checks tab launches a run without a partition. It is about all of them.
-        for key, outcome in (*found.items(), (None, _summary(found))):
+        for key, outcome in (*outcomes.items(), (None, _summary(outcomes))):
             target = _latest(context.instance, spec.asset_key, key)
             yield dg.AssetCheckEvaluation(
                 spec.asset_key, spec.name, target_materialization_data=target, partition=key, **outcome.fields
@@ -131,19 +126,22 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
     return check
 
 
-def _summary(found: dict[str, _Outcome]) -> _Outcome:
-    if failed := [key for key, one in found.items() if not one.passed]:
-        return _Outcome(False, f"Failed for {some(failed)}.", {}, all(found[key].only_warns for key in failed))
-    return _Outcome(True, f"Passed for {some(found)}.") if found else _NOTHING
+def _summary(outcomes: dict[str, _Result]) -> _Result:
+    if failed := [key for key, outcome in outcomes.items() if not outcome.passed]:
+        return _Result(False, f"Failed for {some(failed)}.", {}, all(outcomes[key].only_warns for key in failed))
+    return _Result(True, f"Passed for {some(outcomes)}.") if outcomes else _NOTHING
 
 
 def _latest(instance: dg.DagsterInstance, asset: dg.AssetKey, key: str | None) -> Target | None:
     records = instance.fetch_materializations(dg.AssetRecordsFilter(asset, [key] if key else None), limit=1).records
-    found = (Target(storage_id=one.storage_id, run_id=one.run_id, timestamp=one.timestamp) for one in records)
-    return next(found, None)
+    targets = (Target(storage_id=last.storage_id, run_id=last.run_id, timestamp=last.timestamp) for last in records)
+    return next(targets, None)
 
 
-_BY_NAME = {one.__name__: one for one in (episodes_complete, loads_in_lerobot, data_quality)}
+_BY_NAME = {check.__name__: check for check in (episodes_complete, loads_in_lerobot, data_quality)}
 CHECKS = [
-    _define(one, asset, _BY_NAME[name]) for one in PIPELINES for asset, names in one.checks.items() for name in names
+    _define(pipeline, asset, _BY_NAME[name])
+    for pipeline in PIPELINES
+    for asset, names in pipeline.checks.items()
+    for name in names
 ]

@@ -17,15 +17,15 @@ from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import some
-from robodata_pipelines.lab.assets import settings_of
 from robodata_pipelines.lab.config import LabDataset
+from robodata_pipelines.lab.datasets import AppliedSettings
 from robodata_pipelines.lab.ports import review_link
-from robodata_pipelines.lab.steps import Applied
+from robodata_pipelines.lab.staleness import settings_of
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.inspect import InspectionDetails
+from robodata_pipelines.operations.inspect import Inspection
 from robodata_pipelines.operations.stats import StatsResult
-from robodata_pipelines.remarks import Finding, Level, Remark, render
-from robodata_pipelines.settings.files import folder_layers
+from robodata_pipelines.remarks import Finding, Level, Remark
+from robodata_pipelines.settings.layers import folder_layers
 from robodata_pipelines.settings.options import DatasetSettings, MergeSettings
 from robodata_pipelines.writers.card import escape_markdown
 
@@ -56,42 +56,37 @@ def of_remarks(result: Any) -> Metadata:
         key: bullets(texts) for key in ("notices", "warnings", "waiting") if (texts := getattr(result, key, ()))
     }
     if rejected := getattr(result, "rejected", ()):
-        shown["set_aside"] = table(["Source", "Reason"], [(one.source, one.reason) for one in rejected])
+        shown["set_aside"] = table(["Source", "Reason"], [(episode.source, episode.reason) for episode in rejected])
     return shown
 
 
 def of_findings(place: str, remarks: Sequence[Remark]) -> Metadata:
     """For the output at this path or URL. Each episode's name leads to it on the review page, if that runs."""
     kind, key = place.split("/")[-2:]
-    link, found = review_link(kind, key), [one for one in remarks if one.level == Level.FINDING]
+    link, findings = review_link(kind, key), [remark for remark in remarks if remark.level == Level.FINDING]
     shown: Metadata = {"review": dg.MetadataValue.url(link)} if link else {}
     rows = []
-    for one in map(Finding.of, found[:_MOST_ROWS]):
-        name = one.source and (
-            f"[{escape_markdown(one.source)}]({review_link(kind, key, one.source)})"
-            if link
-            else escape_markdown(one.source)
-        )
-        rows.append(f"- {f'{name}: ' if name else ''}{escape_markdown(one.message)}")
-    rows += [f"- and {len(found) - _MOST_ROWS} more"] * (len(found) > _MOST_ROWS)
+    for finding in map(Finding.of, findings[:_MOST_ROWS]):
+        name = escape_markdown(finding.source or "")
+        if link and finding.source:
+            name = f"[{name}]({review_link(kind, key, finding.source)})"
+        rows.append(f"- {f'{name}: ' if name else ''}{escape_markdown(finding.message)}")
+    rows += [f"- and {len(findings) - _MOST_ROWS} more"] * (len(findings) > _MOST_ROWS)
     return shown | ({"findings": dg.MetadataValue.md("\n".join(rows))} if rows else {})
 
 
-def of_recordings(details: InspectionDetails) -> Metadata:
-    found = render(details.inspection, details.remarks)
-    keys = [(one.key, one.stored, ", ".join(one.features) or f"left out: {one.reason}") for one in found.keys]
+def of_recordings(inspection: Inspection, sheet: Image.Image | None) -> Metadata:
+    keys = [(key.key, key.stored, ", ".join(key.features) or f"left out: {key.reason}") for key in inspection.keys]
+    episodes = [(episode.source, episode.frames, episode.task, episode.task_from) for episode in inspection.episodes]
     return {
-        "layout": dg.MetadataValue.text(found.layout),
-        "episodes": len(found.episodes),
-        "frames": found.frames,
+        "layout": dg.MetadataValue.text(inspection.layout),
+        "episodes": len(episodes),
+        "frames": inspection.frames,
         "keys": table(["Key", "Stored as", "Becomes"], keys),
-        "episode_list": table(
-            ["Source", "Frames", "Task", "Task from"],
-            [(one.source, one.frames, one.task, one.task_from) for one in found.episodes],
-        ),
-        **({"contact_sheet": picture(details.sheet)} if details.sheet else {}),
-        **of_remarks(found),
-        "path": dg.MetadataValue.path(found.path),
+        "episode_list": table(["Source", "Frames", "Task", "Task from"], episodes),
+        **({"contact_sheet": picture(sheet)} if sheet else {}),
+        **of_remarks(inspection),
+        "path": dg.MetadataValue.path(inspection.path),
     }
 
 
@@ -101,8 +96,8 @@ def of_changes(result: BuildResult) -> Metadata:
 
 
 def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
-    features = dataset.info.features
-    columns = [dg.TableColumn(name, f"{one.dtype} {list(one.shape)}") for name, one in features.items()]
+    features = [(name, feature.dtype, list(feature.shape)) for name, feature in dataset.info.features.items()]
+    columns = [dg.TableColumn(name, f"{dtype} {shape}") for name, dtype, shape in features]
     root = "PULLED_FOLDER" if "://" in result.path else result.path
     shown: Metadata = {
         "status": result.status,
@@ -113,9 +108,7 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
         "episodes_encoded": result.converted,
         "episodes_reused": result.reused,
         "frames_per_second": round(result.converted_frames / max(result.seconds, 1e-3), 1),
-        "features": table(
-            ["Feature", "Type", "Shape"], [(name, one.dtype, list(one.shape)) for name, one in features.items()]
-        ),
+        "features": table(["Feature", "Type", "Shape"], features),
         **({"contact_sheet": picture(sheet)} if (sheet := previews.contact_sheet(dataset)) else {}),
         **of_remarks(result),
         **of_findings(result.path, result._remarks),
@@ -148,7 +141,7 @@ def of_merge(result: BuildResult, dataset: Dataset, settings: MergeSettings) -> 
 
 def of_export(result: BuildResult) -> Metadata:
     signals = ((key, result.modality.get(key, {})) for key in ("state", "action"))
-    groups = [(key, name, one.get("start"), one.get("end")) for key, own in signals for name, one in own.items()]
+    groups = [(key, name, span.get("start"), span.get("end")) for key, spans in signals for name, span in spans.items()]
     return {
         "status": result.status,
         "episodes": result.episodes,
@@ -164,14 +157,13 @@ def of_export(result: BuildResult) -> Metadata:
 
 def of_stats(result: StatsResult, dataset: Dataset) -> Metadata:
     keys = ("min", "q01", "q10", "q50", "q90", "q99", "max", "mean", "std")
-    features = {name: one for name, one in result.features.items() if name not in BOOKKEEPING} or result.features
+    features = {name: stats for name, stats in result.features.items() if name not in BOOKKEEPING} or result.features
     shown: Metadata = {"episodes": result.episodes, "frames": result.frames}
     shown["distributions"] = picture(previews.distributions(features, dataset.info.features), "PNG")
     for name, stats in list(features.items())[:40]:
         rows = np.array([np.ravel(stats[key]) for key in keys]).T
-        labelled = [
-            (dataset.info.features[name].dimension(n), *(f"{value:.5g}" for value in row)) for n, row in enumerate(rows)
-        ]
+        dimension = dataset.info.features[name].dimension
+        labelled = [(dimension(index), *(f"{value:.5g}" for value in row)) for index, row in enumerate(rows)]
         shown[f"stats of {name}"] = table(["Dimension", *keys], labelled)
     return shown | of_remarks(result) | {"path": dg.MetadataValue.path(result.stats_path)}
 
@@ -181,8 +173,8 @@ def of_settings(asset: str, settings: DatasetSettings) -> Metadata:
     return {"settings": dg.MetadataValue.md(_yaml(values) if values else "Every setting is at its default.")}
 
 
-def of_applied(asset: str, section: str, dataset: LabDataset, applied: Applied) -> Metadata:
-    """Which settings a step used, where they came from, and how to keep those from the Launchpad."""
+def of_applied(asset: str, section: str, dataset: LabDataset, applied: AppliedSettings) -> Metadata:
+    """Which settings an asset used, where they came from, and how to keep those from the Launchpad."""
     shown, overrides = of_settings(asset, applied.settings), applied.inputs.overrides
     if not overrides:
         ended = f" The Launchpad's options have ended: {json.dumps(applied.ended)}" * bool(applied.ended)

@@ -11,12 +11,10 @@ from pydantic import Field
 
 from robodata_pipelines.errors import PassingError, RobodataError, printable, storage_faults
 from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.lab.datasets import DatasetBuilder
 from robodata_pipelines.lab.retries import LONGEST_PAUSE, Outcome
-from robodata_pipelines.lab.steps import Steps
-from robodata_pipelines.orchestration.heartbeat import heartbeat
-from robodata_pipelines.orchestration.history import FAULT_TAG, is_automatic
-from robodata_pipelines.progress import throttled
-from robodata_pipelines.remarks import Level, lines
+from robodata_pipelines.orchestration.runs import FAULT_TAG, heartbeat, is_automatic
+from robodata_pipelines.remarks import Level, lines, throttled
 
 _NEXT = {
     Outcome.PASSING: f"The sensor tries again by itself, at least every {LONGEST_PAUSE // 60} minutes.",
@@ -61,9 +59,10 @@ def plain_failures(context: dg.AssetExecutionContext | dg.AssetCheckExecutionCon
 
 
 @contextmanager
-def steps_of(context: dg.AssetExecutionContext, lab: Lab) -> Iterator[Steps]:
+def builder_of(context: dg.AssetExecutionContext, lab: Lab) -> Iterator[DatasetBuilder]:
     with plain_failures(context):
-        yield Steps(lab.load(), context.partition_key, is_automatic(context.run), throttled(context.log.info, 5))
+        progress = throttled(context.log.info, 5)
+        yield DatasetBuilder(lab.load(), context.partition_key, is_automatic(context.run), progress)
 
 
 def log(context: dg.AssetExecutionContext, result: object) -> None:

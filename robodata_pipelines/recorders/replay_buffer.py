@@ -16,7 +16,7 @@ from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.lengths import align, not_per_step
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.survey import survey
+from robodata_pipelines.recordings.survey import SurveyPlan
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import locate
@@ -96,7 +96,8 @@ class ReplayBuffer(Mapping[str, Any]):
     @classmethod
     def open(cls, path: str | os.PathLike[str], keys: Sequence[str] | None = None, in_memory: bool = False) -> Self:
         """Opens a recording or a folder of them. An episode that cannot be used is skipped, with a warning."""
-        surveyed = survey(discover(locate(path)), DatasetSettings(), Workers())
+        listing = discover(locate(path))
+        surveyed = SurveyPlan(listing, DatasetSettings(), {}, True).survey(listing.recordings, Workers(), {})
         problems = [f"{name}: {contents.problem}" for name, contents in surveyed.contents.items() if contents.problem]
         static = not_per_step([episode.streams for episode in surveyed.episodes], 0)
         present = dict.fromkeys(stream.key for episode in surveyed.episodes for stream in episode.streams)

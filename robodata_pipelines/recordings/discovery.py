@@ -1,9 +1,10 @@
-"""Finds the recordings in a folder from file statistics alone. The sensor reads nothing more than this."""
+"""Finds the recordings in a folder, and their videos, from file statistics alone. The sensor reads nothing more."""
 
 import posixpath
 import re
 import time
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,17 +15,22 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import formats
 from robodata_pipelines.recordings.formats import Format, ending, stem
-from robodata_pipelines.recordings.formats.container import MAX_FOLDER_DEPTH, is_ignored
-from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video, videos_beside
+from robodata_pipelines.recordings.formats.container import MAX_NESTING, is_ignored
 from robodata_pipelines.settings.decisions import is_review, review_beside
-from robodata_pipelines.settings.files import SCHEMA_FILES, SETTINGS_FILES
+from robodata_pipelines.settings.layers import SCHEMA_FILES, SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
-_LEROBOT_INFO = "meta/info.json"
 _NOT_UTF8 = "its name is not valid UTF-8, so the dataset cannot record it. Rename it"
 _SIDE_FILE_ENDINGS = (".json", *(f"/{name}" for name in SETTINGS_FILES))
 _DIGITS = re.compile(r"\d+")
 _natsort_key: Callable[[str], tuple[Any, ...]] = natsort_keygen(alg=ns.IGNORECASE)
+SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
+"""Diffusion Policy's, for the episodes of a buffer."""
+_TIMES = re.compile(
+    r"(?:(.*?)[_.-]?(?:frame_)?(?:time_?stamps?|times|ts)(?:_[num]?s)?|(.*))\.(?:json|csv|tsv|txt|npy|parquet)",
+    re.IGNORECASE,
+)
+_NO_CAMERA = re.compile(r"video|preview|replay|vis(uali[sz]ation)?|render(ed)?|debug|overlay|combined", re.IGNORECASE)
 
 
 def natural(name: str) -> tuple[str, str]:
@@ -52,6 +58,23 @@ class Recording:
     modified: float
     size: int = 0
     """In bytes; 0 where the format has chunk files, which are not listed."""
+
+
+@dataclass(frozen=True)
+class Video:
+    """A camera of a recording that holds one episode."""
+
+    camera: str
+    path: str
+    time_files: tuple[str, ...]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.path, *self.time_files
+
+    @property
+    def key(self) -> str:
+        return f"videos/{self.camera if self.camera[0].isalpha() else f'camera_{self.camera}'}"
 
 
 @dataclass
@@ -85,7 +108,7 @@ class Listing:
         """By recording: those that are its cameras, if it holds one episode."""
         return videos_beside([recording.path for recording in self.recordings], self.files)
 
-    def footage(self, recording: str) -> dict[str, Entry]:
+    def video_files(self, recording: str) -> dict[str, Entry]:
         """Those videos, and their files of times."""
         return {path: self.files[path] for video in self.videos.get(recording, ()) for path in video.files}
 
@@ -100,7 +123,7 @@ class Listing:
 
     @cached_property
     def _side_files(self) -> dict[str, Entry]:
-        known = {*self.reviews, *(path for recording in self.videos for path in self.footage(recording))}
+        known = {*self.reviews, *(path for recording in self.videos for path in self.video_files(recording))}
         roots = tuple(f"{root}/".lstrip("/") for root in self.lerobot_roots)
         side_files = {}
         for path, entry in self.files.items():
@@ -122,15 +145,11 @@ class Listing:
         return times | {f"{path} {entry.signature}": entry.modified for path, entry in self._side_files.items()}
 
 
-def _printable(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
-
-
 def require(source: Location) -> Entry:
     entry = source.entry()
     if entry is None:
         raise RobodataError(f"{source} does not exist. Check the path, and that its disk is mounted.")
-    if (printable := _printable(source.name)) != source.name:
+    if (printable := source.name.encode(errors="backslashreplace").decode()) != source.name:
         raise RobodataError(f"{printable}: {_NOT_UTF8}.")
     return entry
 
@@ -152,18 +171,14 @@ def discover(source: Location) -> Listing:
         if ".." not in path and (sidecar := (folder / path).entry()):
             files[path] = sidecar
     recordings = [_recording(source.name, format, source, entry, children)] if format else []
-    return Listing(folder, recordings, files | _footage_of(source))
-
-
-def _footage_of(source: Location) -> dict[str, Entry]:
-    """The videos beside a lone recording, and their files of times. Its neighbours may own some of them."""
-    around, base = source.parent.children(), stem(source.name)
-    files = {name: file for name, file in around.items() if not file.is_dir and name.startswith(base)}
-    files = {name: file for name, file in files.items() if not ending(name)}
+    # The videos beside it, and their files of times. Its neighbours may own some of them.
+    around, base = folder.children(), stem(source.name)
+    near = {name: file for name, file in around.items() if not (file.is_dir or ending(name)) and name.startswith(base)}
     if base != source.name:
-        files |= {f"{base}/{path}": file for path, file in (source.parent / base).walk().items()}
-    videos = videos_beside(list(filter(ending, around)), files).get(source.name, ())
-    return {path: files[path] for video in videos for path in video.files if not files[path].is_link}
+        near |= {f"{base}/{path}": file for path, file in (folder / base).walk().items()}
+    videos = videos_beside(list(filter(ending, around)), near).get(source.name, ())
+    files |= {path: near[path] for video in videos for path in video.files if not near[path].is_link}
+    return Listing(folder, recordings, files)
 
 
 def _recording(path: str, format: Format, location: Location, entry: Entry, children: dict[str, Entry]) -> Recording:
@@ -179,7 +194,7 @@ def look_again(listing: Listing, paths: Collection[str]) -> Listing:
         if old.path in paths and (entry := (location := folder / old.path).entry()):
             children = location.children() if entry.is_dir else {}
             recordings.append(_recording(old.path, old.format, location, entry, children))
-    sidecars = {sidecar for path in paths for sidecar in (*sidecar_paths(path), *listing.footage(path))}
+    sidecars = {sidecar for path in paths for sidecar in (*sidecar_paths(path), *listing.video_files(path))}
     files = {path: (folder / path).entry() for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)}
     again = Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})
     # Whose they are depends on the other recordings too.
@@ -206,7 +221,8 @@ class _Search:
     def enter(self, folder: str, children: dict[str, Entry], above: set[str]) -> None:
         listing = self._listing
         folders = [name for name, entry in children.items() if entry.is_dir and not is_hidden(name)]
-        if self._is_lerobot(folder, folders):
+        info = "meta" in folders and (listing.folder / f"{folder}meta/info.json").read_if_present()
+        if info and b'"codebase_version"' in info:
             listing.lerobot_roots.append(folder.rstrip("/"))
             for name, entry in (listing.folder / folder.rstrip("/")).walk().items():
                 is_wanted = not name.startswith(".") and name not in SCHEMA_FILES.values()
@@ -218,7 +234,7 @@ class _Search:
             path = folder + name
             if is_ignored(name) or not self._may_follow(path, entry):
                 continue
-            if not path.isascii() and (printable := _printable(path)) != path:
+            if not path.isascii() and (printable := path.encode(errors="backslashreplace").decode()) != path:
                 if entry.is_dir or ending(name):
                     listing.refused[printable] = _NOT_UTF8
                 continue
@@ -229,8 +245,8 @@ class _Search:
                     listing.files[path] = entry
                 continue
             location = listing.folder / path
-            if location.resolved() in above or len(above) > MAX_FOLDER_DEPTH:
-                listing.refused[path] = f"it leads in a circle or more than {MAX_FOLDER_DEPTH} folders deep"
+            if location.resolved() in above or len(above) > MAX_NESTING:
+                listing.refused[path] = f"it leads in a circle or more than {MAX_NESTING} folders deep"
                 continue
             inner = self._known[path] if path in self._known else location.children()
             before = len(listing.recordings)
@@ -241,10 +257,6 @@ class _Search:
             has_chunks = has_chunks or any(added.format.has_chunk_files for added in listing.recordings[before:])
             if len(folders) > 8 and not has_chunks and len(listing.recordings) > before:
                 self._list_at_once(folder)
-
-    def _is_lerobot(self, folder: str, folders: list[str]) -> bool:
-        content = "meta" in folders and (self._listing.folder / (folder + _LEROBOT_INFO)).read_if_present()
-        return bool(content and b'"codebase_version"' in content)
 
     def _may_follow(self, path: str, entry: Entry) -> bool:
         listing = self._listing
@@ -263,3 +275,48 @@ class _Search:
                 path, child = posixpath.split(path)
                 self._known.setdefault(path, {})[child] = entry
                 entry = Entry(0, 0, "", is_dir=True)
+
+
+def videos_beside(recordings: Collection[str], files: Collection[str]) -> dict[str, list[Video]]:
+    """By recording: `x/top.mp4` and `x_top.mp4` for `x.hdf5`, and those in a folder that holds no other recording."""
+    video_files = sorted(path for path in files if path.lower().endswith(".mp4") and not SIDE_VIDEO.search(path))
+    if not video_files:
+        return {}
+    stems = {stem(path): path for path in recordings}
+    counts = Counter(folder for path in recordings for folder in _folders(path))
+    lone = {posixpath.dirname(path): path for path in recordings if counts[posixpath.dirname(path)] == 1}
+    times, neighbours = defaultdict(list), Counter(map(posixpath.dirname, video_files))
+    for path in files:
+        if match := _TIMES.fullmatch(posixpath.basename(path)):
+            times[posixpath.dirname(path), (match[1] or match[2] or "").lower()].append(path)
+    videos: dict[str, list[Video]] = defaultdict(list)
+    for path in video_files:
+        base, folder = path[: -len(".mp4")], posixpath.dirname(path)
+        cuts = [at for at, sign in enumerate(base) if sign in "/_-." and base[:at] in stems]
+        lone_folder = next((above for above in list(_folders(path))[:3] if above in lone), None)
+        if cuts:
+            owner, name = stems[base[: cuts[-1]]], base[cuts[-1] + 1 :]
+        elif lone_folder is not None and not _is_anothers(base, lone[lone_folder]):
+            owner, name = lone[lone_folder], base[len(lone_folder) :].lstrip("/")
+        else:
+            continue
+        words = [word for word in name.split("/") if word.lower() not in ("videos", "recordings", "mp4")]
+        words = words[:-1] if len(words) > 1 and words[-1].lower() in ("rgb", "color", "video") else words
+        unnamed = times[folder, ""] if neighbours[folder] == 1 else []
+        time_files = times[folder, posixpath.basename(base).lower()] + unnamed
+        if (camera := "_".join(words)) and not _NO_CAMERA.fullmatch(camera):
+            videos[owner].append(Video(camera, path, tuple(sorted(time_files))))
+    return dict(videos)
+
+
+def _folders(path: str) -> Iterator[str]:
+    """From its own up to the top."""
+    while path:
+        yield (path := posixpath.dirname(path))
+
+
+def _is_anothers(video: str, recording: str) -> bool:
+    """Such as a preview with the recording's name, or the video of an episode whose recording has not landed yet."""
+    name = stem(posixpath.basename(recording))
+    family, inside = name.rstrip("0123456789"), video.removeprefix(posixpath.dirname(recording)).lstrip("/")
+    return video == stem(recording) or (family != name and bool(re.match(rf"{re.escape(family)}\d", inside)))

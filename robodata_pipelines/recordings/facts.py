@@ -9,13 +9,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, Stored, Tree, plain
 from robodata_pipelines.recordings.layouts.base import Cut, below
-from robodata_pipelines.recordings.model import Attributes, Facts, Omission
+from robodata_pipelines.recordings.model import Attributes, Facts, Omission, Stream
+from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import Remark, about, notice
 from robodata_pipelines.settings.options import parse_rate
 
@@ -42,11 +47,7 @@ _NO_INSTRUCTION = re.compile(
     r"none|null|nan|n/?a|unknown|(en|de|fr|es|zh|ja|ko)([-_]\w+)?|english|chinese|python", re.I
 )
 _UNITS = {"m": r"m|met(er|re)s?", "mm": r"mm|millimet(er|re)s?"}
-_UPSIDE_DOWN = notice(
-    "upside_down",
-    "The recording says that its pictures are stored bottom row first. They are kept so; "
-    '`cameras: {"*": {flip: vertical}}` turns them upright.',
-)
+_CLOCK_ROWS = 100
 _MOST_ATTRIBUTES, _LONGEST_ATTRIBUTE = 200, 500
 
 
@@ -65,33 +66,26 @@ class FactFinder:
         for path in tree.attrs:
             if roles.METADATA_GROUP.fullmatch(posixpath.basename(path)):
                 self._metadata_groups[posixpath.dirname(path)].append(path)
-        self._notes: dict[str, list[Note]] = {}
-        self._facts: dict[str, Facts] = {}
-        self._lists: dict[str, dict[str, list[Any]]] = {}
+        self._notes, self._facts, self._lists = cache(self._notes_from), cache(self._combine), cache(self._by_episode)
         lists = (sidecar["episodes"] for sidecar in sidecars if isinstance(sidecar.get("episodes"), list))
         entries = (entry for listed in lists for entry in listed if isinstance(entry, dict))
         self._listed = {str(entry.get("episode_id")): entry for entry in entries}
 
     def _by_episode(self, root: str) -> dict[str, list[Any]]:
         """What a buffer notes for each episode: in arrays, or as ZarrRecorder does, in lists among its attributes."""
-        if root not in self._lists:
-            attrs, meta = self._tree.attrs.get(root, {}), below(posixpath.join(root, "meta"), self._tree.arrays)
-            lists = {"task": attrs.get("episode_tasks"), "success": attrs.get("episode_success")}
-            for key in (key for key in (*SUCCESS_KEYS, *TASK_KEYS) if key in meta and "episode_ends" in meta):
-                if meta[key].shape == meta["episode_ends"].shape:
-                    lists[key] = plain(self._read(meta[key]).tolist())
-            self._lists[root] = {key: values for key, values in lists.items() if isinstance(values, list)}
-        return self._lists[root]
+        attrs, meta = self._tree.attrs.get(root, {}), below(posixpath.join(root, "meta"), self._tree.arrays)
+        lists = {"task": attrs.get("episode_tasks"), "success": attrs.get("episode_success")}
+        for key in (key for key in (*SUCCESS_KEYS, *TASK_KEYS) if key in meta and "episode_ends" in meta):
+            if meta[key].shape == meta["episode_ends"].shape:
+                lists[key] = plain(self._read(meta[key]).tolist())
+        return {key: values for key, values in lists.items() if isinstance(values, list)}
 
     def of(self, cut: Cut) -> Facts:
-        if cut.group not in self._facts:
-            self._facts[cut.group] = self._combine(self._notes_from(cut.group))
-        facts = self._facts[cut.group]
-        number = re.search(r"\d+$", cut.label)
+        facts, number = self._facts(cut.group), re.search(r"\d+$", cut.label)
         if not number:
             return facts
         index = int(number[0])
-        lists = self._by_episode(cut.root).items() if cut.span else ()
+        lists = self._lists(cut.root).items() if cut.span else ()
         values = self._listed.get(str(index), {}) | {key: column[index] for key, column in lists if index < len(column)}
         listed = [Note("the list of episodes", values)]
         task, place = _task(listed)
@@ -100,20 +94,18 @@ class FactFinder:
         return replace(facts, success=success, attributes=facts.attributes | scalars(listed[0]))
 
     def _notes_from(self, group: str) -> list[Note]:
-        if group not in self._notes:
-            notes, packed = [], []
-            for path in (group, *self._metadata_groups[group]):
-                small = {name: plain(self._read(stored)) for name, stored in self._small.get(path, {}).items()}
-                note = Note(f"the group /{path}" if path else "the file", self._tree.attrs.get(path, {}) | small)
-                notes.append(note)
-                packed += [(note.place, _parsed(note[key])) for key in note if roles.METADATA_GROUP.fullmatch(key)]
-            notes += [Note(place, inner) for place, inner in packed if isinstance(inner, dict)]
-            above = self._notes_from(posixpath.dirname(group)) if group else self._sidecars
-            self._notes[group] = [*notes, *above]
-        return self._notes[group]
+        notes, packed = [], []
+        for path in (group, *self._metadata_groups[group]):
+            small = {name: plain(self._read(stored)) for name, stored in self._small.get(path, {}).items()}
+            note = Note(f"the group /{path}" if path else "the file", self._tree.attrs.get(path, {}) | small)
+            notes.append(note)
+            packed += [(note.place, _parsed(note[key])) for key in note if roles.METADATA_GROUP.fullmatch(key)]
+        notes += [Note(place, inner) for place, inner in packed if isinstance(inner, dict)]
+        above = self._notes(posixpath.dirname(group)) if group else self._sidecars
+        return [*notes, *above]
 
-    def _combine(self, notes: list[Note]) -> Facts:
-        folders = self._recording.split("/")[:-1]
+    def _combine(self, group: str) -> Facts:
+        notes, folders = self._notes(group), self._recording.split("/")[:-1]
         success = _success(notes)
         if success is None and re.search(r"(^|/)(failure|failed_episodes)/|_failed\.\w+$", self._recording):
             success = False
@@ -124,25 +116,19 @@ class FactFinder:
         for above, folder in itertools.pairwise(folders):
             if not task and folder in ("success_episodes", "failed_episodes"):
                 task, place = above.replace("_", " "), "the folder's name"
-        names = {kind: name_list(_first(notes, (key,))) for kind, key in _NAMES.items()}
+        names = {kind: listed for kind, key in _NAMES.items() if (listed := name_list(_first(notes, (key,))))}
         robot = _first(notes, ("robot_type", "robot_name", "robot"))
-        return Facts(
-            _rate(notes),
-            ((task, 0),) if task else (),
-            success,
-            robot if isinstance(robot, str) else "",
-            {kind: listed for kind, listed in names.items() if listed},
-            unit_of(_first(notes, ("depth_unit", "depth_units"))),
-            _first(notes, ("env_args", "env_info", "model_file")) is not None,
-            tuple(_remarks(notes)),
-            {key: value for note in reversed(notes) for key, value in scalars(note).items()},
-            place,
-        )
+        unit = unit_of(_first(notes, ("depth_unit", "depth_units")))
+        simulated = _first(notes, ("env_args", "env_info", "model_file")) is not None
+        attributes = {key: value for note in reversed(notes) for key, value in scalars(note).items()}
+        tasks, robot, remarks = ((task, 0),) if task else (), robot if isinstance(robot, str) else "", _remarks(notes)
+        return Facts(_rate(notes), tasks, success, robot, names, unit, simulated, tuple(remarks), attributes, place)
 
 
 def _remarks(notes: Sequence[Note]) -> Iterator[Remark]:
     if _first(notes, ("macros_image_convention",)) == "opengl":
-        yield _UPSIDE_DOWN
+        text = "The recording says that its pictures are stored bottom row first. They are kept so"
+        yield notice("upside_down", f'{text}; `cameras: {{"*": {{flip: vertical}}}}` turns them upright.')
     for key, text in ((key, _text(note.get(key))) for note in notes for key in TASK_KEYS):
         if _NO_INSTRUCTION.fullmatch(text):
             yield about(key, notice("no_instruction", f"holds '{text}', which is no instruction and so not the task."))
@@ -238,3 +224,25 @@ def name_list(value: Any) -> tuple[str, ...]:
 
 def unit_of(value: Any) -> str:
     return next((unit for unit, words in _UNITS.items() if re.fullmatch(words, str(value).lower())), "")
+
+
+def with_rows(facts: Facts, streams: list[Stream], reader: StreamReader) -> Facts:
+    """Success, the task and the time may be stored with every step."""
+    for stream in streams:
+        name = posixpath.basename(stream.key).lower()
+        is_flag = stream.form == "array" and stream.shape in ((), (1,))
+        if name in SUCCESS_KEYS and is_flag and facts.success is None:
+            facts = replace(facts, success=bool(np.any(reader.values(stream, range(stream.rows)) > 0)))
+        elif name in TASK_KEYS and stream.form == "text" and stream.rows:
+            texts = [str(text).strip() for text in reader.values(stream, range(stream.rows))]
+            if stream.rows not in {other.rows for other in streams if other.form != "text"}:
+                texts = texts[:1]
+            rows = itertools.groupby(((text, row) for row, text in enumerate(texts) if text), lambda pair: pair[0])
+            if tasks := tuple(next(run) for _, run in rows):
+                facts = replace(facts, tasks=tasks, task_from=f"the array '{stream.key}'")
+        elif is_flag and roles.clock_owner(stream.key) is not None and stream.rows > 2 and not facts.clock:
+            with suppress(BadEpisodeError):
+                times = reader.values(stream, range(min(stream.rows, _CLOCK_ROWS))).ravel()
+                step = float(np.median(np.diff(times.astype(np.float64))))
+                facts = replace(facts, clock=(stream.key, step) if 0 < step < math.inf else None)
+    return facts

@@ -1,4 +1,4 @@
-"""Tells cameras, depth and labels from numbers, by shape and name."""
+"""Tells what a stream holds from its shape, name and topic: a camera, depth, labels or numbers."""
 
 import re
 from dataclasses import dataclass
@@ -74,6 +74,10 @@ def _kind(key: str, shape: tuple[int, ...], dtype: str, form: str, role: str) ->
     return "camera"
 
 
+def holds_pictures(stream: Stream) -> bool:
+    return apparent_kind(stream) in ("camera", "depth", "labels")
+
+
 def is_named_camera(key: str) -> bool:
     return bool(_PICTURE.search(key) or _CAMERA.search(key))
 
@@ -88,5 +92,5 @@ def may_be_required(path: str, simulated: bool) -> bool:
     parts = path.split("/")
     keys = ["/".join(parts[start:]) for start in range(len(parts))]
     is_extra = any(roles.role(key, simulated) in ("extra", "next") for key in keys)
-    named = _PICTURE.search(path) or _CAMERA.search(path) or _DEPTH.search(path)
+    named = is_named_camera(path) or _DEPTH.search(path)
     return parts[-1] == "episode_ends" or (not is_extra and (bool(named) or any(map(roles.is_signal, keys))))

@@ -1,17 +1,23 @@
-"""Decides which arrays have a row for each step, and how many steps an episode has."""
+"""Decides which arrays have a row for each step, how many steps an episode has, and whether the last are padding."""
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+
+import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.kinds import apparent_kind
-from robodata_pipelines.recordings.model import Omission, Stream, Streams
+from robodata_pipelines.recordings.kinds import apparent_kind, holds_pictures
+from robodata_pipelines.recordings.model import NOT_PER_STEP, Omission, Stream, Streams
+from robodata_pipelines.recordings.streams import StreamReader, row_bytes
+from robodata_pipelines.remarks import Remark, warning
 
 _FEW_ROWS = 5
+_SHORTEST = 3
+"""Without a camera to confirm it, a shorter run of zeros may be a robot at rest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,13 +59,13 @@ def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, Omiss
         if key == "compress_len":
             reasons[key] = Omission("it only gives the sizes of the encoded pictures", is_expected=True)
         elif key.startswith("initial_state/") or not _is_per_step(cases, tolerance):
-            reasons[key] = Omission("it has no row for each step")
+            reasons[key] = NOT_PER_STEP
     return reasons
 
 
 def _is_per_step(cases: list[tuple[Stream, int]], tolerance: int) -> bool:
     first = cases[0][0]
-    is_picture = apparent_kind(first) in ("camera", "depth", "labels")
+    is_picture = holds_pictures(first)
     is_a_parts_signal = roles.is_signal(first.key) and roles.is_core(posixpath.basename(first.key))
     if roles.is_core(first.key) or ((is_picture or is_a_parts_signal) and any(stream.rows > 1 for stream, _ in cases)):
         return True
@@ -91,17 +97,38 @@ def align(streams: Streams, static: Collection[str], tolerance: int, required: C
     shortest, longest = min(rows.values()), max(rows.values())
     if longest - shortest > tolerance and (not needed or high - low > tolerance):
         usual = next((key for key, count in rows.items() if count == steps), "the steps")
-        remedy = (
-            "They seem to have rates of their own, so they cannot be paired row by row. If their times are recorded, "
-            "set `align: true`. Otherwise `drop` the key"
-        )
-        if longest - shortest <= min(_FEW_ROWS, shortest):
-            remedy = (
-                f"Record it again, `drop` the key, or set `length_tolerance: {longest - shortest}` if the arrays "
-                "start together"
-            )
+        cause = "They seem to have rates of their own, so they cannot be paired row by row"
+        remedy = f"{cause}. If their times are recorded, set `align: true`. Otherwise `drop` the key"
+        if (gap := longest - shortest) <= min(_FEW_ROWS, shortest):
+            remedy = f"Record it again, `drop` the key, or set `length_tolerance: {gap}` if the arrays start together"
         odd = some(f"'{key}' has {count}" for key, count in rows.items() if count != steps)
         raise BadEpisodeError(f"its arrays have unequal lengths: '{usual}' has {steps} rows, but {odd}. {remedy}")
     if not shortest:
         raise BadEpisodeError("it has no steps. Record it again, or `exclude` it")
     return Aligned(shortest, tuple(streams), tuple(longer), longest > shortest, tuple(misfits))
+
+
+def check_padding(reader: StreamReader, streams: Sequence[Stream], source: str) -> Iterator[Remark]:
+    """Raises if the pictures confirm that an episode's last rows were never written, and warns if there are none."""
+    vectors = [stream for stream in streams if stream.form == "array" and len(stream.shape) < 2 and stream.rows]
+    stored = [stream for stream in vectors if not stream.lacks_chunks and not stream.unwritten]
+    signals = [stream for stream in stored if roles.is_signal(stream.key)]
+    if not signals or not all(_is_blank(reader, stream, stream.rows - 1) for stream in signals):
+        return
+    written, rows = 0, min(stream.rows for stream in signals)
+    for stream in signals:
+        is_used = reader.values(stream, range(stream.rows)).reshape(stream.rows, -1).any(axis=1)
+        written = max(written, int(np.flatnonzero(is_used).max(initial=-1)) + 1)
+    cameras = [stream for stream in streams if apparent_kind(stream) == "camera" and stream.rows >= rows]
+    blank = [stream for stream in cameras if _is_blank(reader, stream, rows - 1)]
+    text = f"all zero from row {written} of {rows} on, as when a recorder stops early in arrays of a fixed size"
+    if 0 < written < rows and any(not _is_blank(reader, stream, 0) for stream in blank):
+        raise BadEpisodeError(f"its numbers and pictures are {text}. Cut the arrays to {written} rows, or `exclude` it")
+    if rows - written >= _SHORTEST and len(signals) > 1 and len(blank) == len(cameras):
+        text = "The action and the state end in zeros, as when a recorder stops early in arrays of a fixed size."
+        remark = warning("zero_tail", f"{text} If so, cut the arrays or `exclude` the episode.", [source])
+        yield replace(remark, detail=f"from row {written} of {rows}")
+
+
+def _is_blank(reader: StreamReader, stream: Stream, row: int) -> bool:
+    return not row_bytes(next(reader.blocks(stream, range(row, row + 1))))[0].strip(b"\0")

@@ -1,21 +1,57 @@
 """What a survey of recordings finds, in terms that do not depend on the container or the layout."""
 
+import base64
 import math
 import posixpath
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import lru_cache
+from typing import Literal, Self
 
 import numpy as np
 
-from robodata_pipelines.recordings.row_map import RowMap
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import Remark
 
+Streams = Sequence["Stream"]
 StreamForm = Literal["array", "encoded", "text", "video"]
 TopicRole = Literal["", "camera", "joint state", "joint command", "sensor", "command", "other", "other command"]
 """What a stream of a bag is, by its message's type and its topic's name. The last two are of unusual types."""
 Attributes = dict[str, bool | int | float | str]
 """What is noted of an episode as a whole, such as who recorded it."""
+
+
+@dataclass(frozen=True, slots=True)
+class RowMap:
+    """Which stored row goes with each row of a paired episode. Packed, since a survey keeps one for every stream."""
+
+    steps: str
+    shares: str = ""
+
+    @classmethod
+    def of(cls, rows: Array, shares: Array | None = None) -> Self:
+        """`rows` never fall. A share says how far to go towards the next row; without any, rows stay as they are."""
+        steps = _packed(np.diff(rows, prepend=0).astype("<i4"))
+        return cls(steps, "" if shares is None else _packed(shares.astype("<f8")))
+
+    @property
+    def rows(self) -> Array:
+        return np.cumsum(np.frombuffer(_unpacked(self.steps), "<i4"), dtype=np.int64)
+
+    @property
+    def weights(self) -> Array:
+        return np.frombuffer(_unpacked(self.shares), "<f8")
+
+
+def _packed(values: Array) -> str:
+    return base64.b64encode(zlib.compress(values.tobytes())).decode()
+
+
+@lru_cache(16)
+def _unpacked(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +64,7 @@ class Omission:
 
 
 DROPPED = Omission("`drop` names it", is_expected=True)
+NOT_PER_STEP = Omission("it has no row for each step")
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +134,6 @@ class Stream:
     def bytes_to_reach(self, row: int) -> int:
         """How much has to be decoded for one row."""
         return max(self.chunk_bytes, self.row_bytes * (1 + row * (self.form == "video")))
-
-
-Streams = Sequence[Stream]
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,3 +212,15 @@ class Contents:
     """Whether the `problem` is that it was not closed, as is the case while it is recorded."""
     was_interrupted: bool = False
     """Whether the `problem` is that its worker died or ran out of time."""
+
+
+class NotARecordingError(BadEpisodeError):
+    """A file whose ending does not promise a recording, such as any .zip, holds none."""
+
+
+class HeldOpenError(BadEpisodeError):
+    """A file says that its recorder still has it open, so what is in it may not be whole."""
+
+
+class UnfinishedError(BadEpisodeError):
+    """A file lacks its end. It is still being written, or its recorder died."""

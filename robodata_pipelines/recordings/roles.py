@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Literal
 
 from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.model import Stream
 
 Role = Literal["action", "observation", "outcome", "next", "extra"]
 
@@ -44,7 +45,7 @@ _COUNTER = _words(
 _PAST = _words(r"\b(prev|previous|last|past)\b")
 _MEASURED = _words(r"\b(actual|measured|feedback)\b")
 _ROBOT = r"(joints?|q|dq|qpos|qvel|ee|eef|tcp|gripper|cartesian|arm|pose|vel|velocity|velocities|torques?|state)"
-_HINDSIGHT: dict[Role, re.Pattern[str]] = {
+_TRUE_ROLES: dict[Role, re.Pattern[str]] = {
     "extra": _words(
         r"\b(success(es|ful)?|succeeded|fail(ed|ures?)?|outcomes?|rewards?|returns?|rtg|dones?|terminals?|terminated"
         r"|terminations?|truncated|truncations?|timeouts?|is last|privileged|datagen info)\b"
@@ -58,6 +59,15 @@ _HINDSIGHT: dict[Role, re.Pattern[str]] = {
     ),
 }
 """By role: the words in a key that say that the robot did not know its values at that step."""
+EPISODE_WORD = _words(r".*(demo|demonstration|traj|trajectory|episode|rollout|trial)|ep|run|take|seq|sequence|try")
+_SIDE = _words(r"left|right")
+_WANTED = {
+    "observation.state": ("joint state", _words(r"follower|puppet|slave")),
+    "action": ("joint command", _words(r"leader|master|gello")),
+}
+_GENERIC_WORD = _words(
+    r"compressed\w*|image_\w+|image|images|raw|data|h26[45]|ffmpeg|video|foxglove|jpe?g|png|colou?r|rgb"
+)
 _ALOHA_JOINTS = ("waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper")
 
 STATE_RULES: tuple[tuple[str, ...], ...] = (
@@ -93,6 +103,7 @@ ACTION_RULES: tuple[tuple[str, ...], ...] = (
     ("*_action *_actions",),
     ("*/action */actions",),
 )
+_RULES = {"action": ACTION_RULES, "observation": STATE_RULES}
 
 
 @lru_cache(4096)
@@ -115,12 +126,12 @@ def role(key: str, simulated: bool = False) -> Role:
 
 
 @lru_cache(4096)
-def hindsight(key: str) -> Role | None:
+def true_role(key: str) -> Role | None:
     """For a key that lies among the observations: its true role, if it is a command, an outcome or of a later step."""
     words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", _inner(key)).strip()
     if _NOT_A_COMMAND.match(key) or _MEASURED.search(words) or _PAST.search(words.replace("is last", "")):
         return None
-    return next((kind for kind, pattern in _HINDSIGHT.items() if pattern.search(words)), None)
+    return next((kind for kind, pattern in _TRUE_ROLES.items() if pattern.search(words)), None)
 
 
 def is_clock(key: str) -> bool:
@@ -139,7 +150,7 @@ def clock_owner(key: str) -> str | None:
     return match and (match[1] or "") + (match[2] or "" if match[1] else "")
 
 
-def is_tally(key: str, dtype: str) -> bool:
+def is_clock_or_counter(key: str, dtype: str) -> bool:
     """Whether an array is a clock or a counter. One of floats that is called `index` is a finger."""
     return is_clock(key) or (bool(_COUNTER.search(key)) and not dtype.startswith("float"))
 
@@ -161,7 +172,7 @@ def joint_names(key: str, widths: Mapping[str, int]) -> tuple[str, ...]:
 @lru_cache(4096)
 def is_signal(key: str, simulated: bool = False) -> bool:
     """Whether a key's name fits the action or the state, or a piece of one."""
-    rules = {"action": ACTION_RULES, "observation": STATE_RULES}.get(role(key, simulated), ())
+    rules = _RULES.get(role(key, simulated), ())
     return not is_clock(key) and any(_fits(_inner(key), pattern) for rule in rules for pattern in rule)
 
 
@@ -169,7 +180,7 @@ def has_observation_group(keys: Sequence[str]) -> bool:
     return any(_OBSERVATIONS.match(key) for key in keys)
 
 
-def is_telling(group: str) -> bool:
+def names_content(group: str) -> bool:
     """Whether a group's name says what is in it, so that it is neither an episode nor a mere wrapper."""
     names = r"obs|observations?|next_obs\w*|actions?|states?|env_states|infos?|puppet|master|joint_action|mask"
     return bool(re.fullmatch(names, group, re.IGNORECASE) or _PICTURE_GROUP.fullmatch(group))
@@ -192,10 +203,10 @@ def step_count(rows: Mapping[str, int]) -> int:
     return max(counts, key=lambda count: (counts[count], count))
 
 
-def pick(rules: Sequence[tuple[str, ...]], keys: Sequence[str]) -> list[str]:
+def pick(kind: Role, keys: Sequence[str]) -> list[str]:
     """The keys of the first rule that applies. With several robots, each one's arrays stay together."""
     keys = [key for key in keys if not _CLOCK.search(key)]
-    for rule in rules:
+    for rule in _RULES[kind]:
         matches = [sorted((key for key in keys if _fits(_inner(key), pattern)), key=natural) for pattern in rule]
         if all(matches) and len({len(fitting) for fitting in matches}) == 1:
             return [key for group in zip(*matches, strict=True) for key in group]
@@ -246,3 +257,33 @@ def camera_name(key: str) -> str:
 def depth_name(key: str) -> str:
     camera = re.sub(r"_?depths?(_?(image|map|img)s?)?", "", camera_name(key), flags=re.IGNORECASE).strip("_")
     return without_image(f"observation.depth.{camera}".rstrip("."))
+
+
+def without_number(name: str) -> str | None:
+    """None if the name does not end in a number."""
+    numbered = re.fullmatch(r"(.*?)[\s_-]*\d+", name)
+    return numbered[1] if numbered else None
+
+
+def is_episode_name(name: str) -> bool:
+    starts_so = EPISODE_WORD.fullmatch(name.split("_")[0]) and re.search(r"\d", name)
+    return bool(EPISODE_WORD.fullmatch(without_number(name) or "") or starts_so)
+
+
+def specificity(pattern: str) -> tuple[bool, int]:
+    """Sorts the entries of a setting that apply to one thing, so that the last is the one that wins."""
+    return "*" not in pattern, len(pattern)
+
+
+def evident_topics(feature: str, streams: Sequence[Stream]) -> list[str]:
+    """The follower's or the leader's; else the only one, or the only pair of a left and a right one. Else none."""
+    role, words = _WANTED[feature]
+    keys = sorted(stream.key for stream in streams if stream.role == role)
+    keys = [key for key in keys if words.search(key)] or keys
+    return keys if len({_SIDE.sub("", key) for key in keys}) == 1 else []
+
+
+def short_key(key: str) -> str:
+    """`wrist/color/image_raw/compressed` is `wrist`, and its depth `wrist/depth`."""
+    words = [word for word in key.split("/") if not _GENERIC_WORD.fullmatch(word)] or ["camera"]
+    return "/".join("depth" if "depth" in word.lower() and place else word for place, word in enumerate(words))

@@ -10,16 +10,15 @@ import numpy as np
 
 from robodata_pipelines import pixels
 from robodata_pipelines.deferred import av
-from robodata_pipelines.display import Display
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.pixels import Array
+from robodata_pipelines.pixels import Array, Display
 from robodata_pipelines.recordings import formats
-from robodata_pipelines.recordings.formats.container import Container, plain, reading
+from robodata_pipelines.recordings.formats.container import BLOCK_BYTES, Container, plain, reading
 from robodata_pipelines.recordings.model import Stream
-from robodata_pipelines.recordings.row_map import RowMap, blended
 from robodata_pipelines.storage.location import Location
 
-_BLOCK_BYTES = 4 << 20
+UNIT_SLACK = 0.01
+"""How far a quaternion's length may be from 1."""
 
 
 class VideoFile(NamedTuple):
@@ -93,8 +92,14 @@ class StreamReader:
             stamps = [stream.frame_stamps[row] for row in rows]
             yield from (frame[None] for frame in read_frames(self.video(stream), stamps))
             return
-        if stream.row_map:
-            yield from self._paired(stream, stream.row_map, rows)
+        if row_map := stream.row_map:
+            taken = row_map.rows[rows.start : rows.stop : rows.step]
+            if row_map.shares:
+                shares = row_map.weights[rows.start : rows.stop : rows.step]
+                before, after = (np.concatenate(list(self._taken(stream, at))) for at in (taken, taken + (shares > 0)))
+                yield _blended(before, after, shares, stream.quaternions)
+            else:
+                yield from self._taken(stream, taken)
             return
         position = 0
         start, stop = stream.start + rows[0], stream.start + rows[-1] + 1
@@ -110,21 +115,12 @@ class StreamReader:
             return VideoFile(f"{file.parent.name}/{file.name}", file.open)
         return VideoFile(f"'{stream.key}'", lambda: io.BytesIO(self.container(stream.file).content(stream.path)))
 
-    def _paired(self, stream: Stream, row_map: RowMap, rows: range) -> Iterator[Array]:
-        wanted = row_map.rows[rows.start : rows.stop : rows.step]
-        if not row_map.shares:
-            yield from self._taken(stream, wanted)
-            return
-        shares = row_map.weights[rows.start : rows.stop : rows.step]
-        before, after = (np.concatenate(list(self._taken(stream, at))) for at in (wanted, wanted + (shares > 0)))
-        yield blended(before, after, shares, stream.quaternions)
-
     def _taken(self, stream: Stream, wanted: Array) -> Iterator[Array]:
         """The stored rows with these numbers, which never fall but may repeat."""
         position, stored = int(wanted[0]), replace(stream, row_map=None)
         for block in self.blocks(stored, range(position, int(wanted[-1]) + 1)):
             first, last = np.searchsorted(wanted, (position, position + len(block)))
-            size = max(len(block), _BLOCK_BYTES * len(block) // block.nbytes)
+            size = max(len(block), BLOCK_BYTES * len(block) // block.nbytes)
             yield from (block[wanted[at : min(at + size, last)] - position] for at in range(first, last, size))
             position += len(block)
 
@@ -137,12 +133,9 @@ class StreamReader:
 def row_bytes(block: Array) -> list[bytes]:
     """Each row's bytes. Indexing a fixed-length string would lose its trailing zeros."""
     if block.dtype.kind in "OT":
-        return [_bytes_of(row) for row in block.ravel()]
+        rows = (row.tobytes() if isinstance(row, np.ndarray) else row for row in block.ravel())
+        return [row.encode() if isinstance(row, str) else bytes(row) for row in rows]
     return [block[index : index + 1].tobytes() for index in range(len(block))]
-
-
-def _bytes_of(row: Any) -> bytes:
-    return row.encode() if isinstance(row, str) else row.tobytes() if isinstance(row, np.ndarray) else bytes(row)
 
 
 def decoded(stream: Stream, block: Array) -> Array:
@@ -161,7 +154,27 @@ def decode_row(stream: Stream, content: bytes, labels: bool = False) -> Array:
         return np.frombuffer(content, stream.dtype).reshape(stream.shape)
     picture = pixels.decode(content, palette_indices=labels)
     if picture.shape != stream.shape or picture.dtype.name != stream.dtype:
-        raise BadEpisodeError(
-            f"the picture is {picture.dtype.name} {picture.shape}, but the first is {stream.dtype} {stream.shape}"
-        )
+        first = f"{stream.dtype} {stream.shape}"
+        raise BadEpisodeError(f"the picture is {picture.dtype.name} {picture.shape}, but the first is {first}")
     return picture
+
+
+def _blended(before: Array, after: Array, shares: Array, quaternions: tuple[int, ...]) -> Array:
+    """Linear, but for the four values from each of `quaternions` on. Those turn the short way, at a steady speed."""
+    first, second = (rows.reshape(len(rows), -1).astype(np.float64) for rows in (before, after))
+    share = shares[:, None]
+    with np.errstate(invalid="ignore"):
+        values = np.where(share == 0, first, first + (second - first) * share)
+    for start in quaternions:
+        origin, other = first[:, start : start + 4], second[:, start : start + 4]
+        norms = np.linalg.norm([origin, other], axis=2, keepdims=True)
+        # Nothing lies between a rotation and the zeros or NaN of a tracker that has lost it.
+        is_turn = (np.abs(norms - 1) < UNIT_SLACK).all(axis=0)
+        product = (origin * other).sum(axis=1, keepdims=True)
+        cosine = np.where(is_turn, product, 1) / np.where(is_turn, norms.prod(axis=0), 1)
+        # In half turns. sinc stays finite where the two are equal.
+        angle = np.arccos(np.minimum(np.abs(cosine), 1)) / np.pi
+        weights = [part * np.sinc(part * angle) / np.sinc(angle) for part in (1 - share, share)]
+        turned = weights[0] * origin + np.where(cosine < 0, -1, 1) * weights[1] * np.where(is_turn, other, 0)
+        values[:, start : start + 4] = np.where(is_turn, turned, origin)
+    return values.reshape(before.shape).astype(before.dtype)

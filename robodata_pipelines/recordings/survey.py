@@ -1,32 +1,44 @@
-"""Has the workers look into each recording that is new or changed. This process never opens one."""
+"""Has workers list the episodes in each recording that is new or changed, and holds back those still being written."""
 
+import json
+import math
 import posixpath
+import re
+import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from fractions import Fraction
 from typing import Any
 
+from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint, text_digest
-from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
-from robodata_pipelines.recordings.formats.container import (
-    HeldOpenError,
-    NotARecordingError,
-    UnfinishedError,
-    reading,
-)
-from robodata_pipelines.recordings.model import Contents, RawEpisode
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import layouts, model
+from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, Video, sidecar_paths
+from robodata_pipelines.recordings.facts import FactFinder, Note, single_value, with_rows
+from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, reading
+from robodata_pipelines.recordings.kinds import is_required, may_be_required
+from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split
+from robodata_pipelines.recordings.lengths import check_padding
+from robodata_pipelines.recordings.model import DROPPED, Contents, Omission, RawEpisode, Stream
+from robodata_pipelines.recordings.probe import VideoStreams, holds_video, probe
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.surveyor import Surveyor
-from robodata_pipelines.recordings.timing.episode import named_keys
-from robodata_pipelines.recordings.videos_beside import SIDE_VIDEO, Video
-from robodata_pipelines.remarks import INTERRUPTED, notice, warning
+from robodata_pipelines.recordings.timing.episode import EpisodeTiming, named_keys
+from robodata_pipelines.remarks import INTERRUPTED, Remark, notice, warning
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Entry
+from robodata_pipelines.storage.location import Entry, Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 _FILE_BYTES = 10_000
 """What looking at one more file counts as, for the time limit."""
 _SURVEYED = ("split_on", "episode_length", "length_tolerance", "drop", "fps", "align")
+_MAX_SIDECAR_BYTES = 256 << 20
+INCOMPLETE = "incomplete"
+"""The table in an output's cache that holds what `watch_chunks` returned last."""
+_UNFINISHED_SECONDS = 20
+"""A bag without its end counts as being recorded until it has been quiet for this long."""
 
 
 @dataclass
@@ -50,119 +62,296 @@ def is_lasting(contents: Contents) -> bool:
 class SurveyPlan:
     """What the survey of each recording in a listing depends on. `defaults` hold where the settings are silent."""
 
-    def __init__(
-        self,
-        listing: Listing,
-        settings: DatasetSettings,
-        defaults: Mapping[str, Any] | None = None,
-        reads_videos: bool = True,
-    ) -> None:
-        self.listing, self._settings, self._reads_videos = listing, settings, reads_videos
+    def __init__(self, listing: Listing, settings: DatasetSettings, defaults: Mapping[str, Any], videos: bool) -> None:
+        """Without `videos`, none is read but a buffer's."""
+        self.listing, self._settings, self._reads_videos = listing, settings, videos
         self._videos: dict[str, dict[str, Entry]] = defaultdict(dict)
         for path, entry in listing.files.items():
             if video := SIDE_VIDEO.search(path):
                 self._videos[path[: video.start()]][path] = entry
         self._has_json = any(path.endswith(".json") for path in listing.files)
-        self._neighbours = Counter(
-            posixpath.dirname(recording.path) for recording in listing.recordings if self._videos
-        )
+        folders = (posixpath.dirname(recording.path) for recording in listing.recordings)
+        self._neighbours = Counter(folders if self._videos else ())
         self._narrowed: dict[int, tuple[DatasetSettings, str]] = {}
-        for each in (settings, *settings._folders.values()):
-            silent = {name: value for name, value in (defaults or {}).items() if getattr(each, name) is None}
-            narrowed = each.only(*_SURVEYED, "rename", "features").model_copy(update=silent)
+        for local in (settings, *settings._folders.values()):
+            silent = {name: value for name, value in defaults.items() if getattr(local, name) is None}
+            narrowed = local.only(*_SURVEYED, "rename", "features").model_copy(update=silent)
             values = narrowed.model_dump(mode="json", include={*_SURVEYED})
-            self._narrowed[id(each)] = (
-                narrowed,
-                fingerprint(each.given("fps"), named_keys(narrowed), values, reads_videos),
-            )
-        self._chunks = {
-            r.path: (listing.folder / r.path).walk() for r in listing.recordings if r.format.has_chunk_files
-        }
+            key = fingerprint(local.given("fps"), named_keys(narrowed), values, videos)
+            self._narrowed[id(local)] = narrowed, key
+        chunked = (recording.path for recording in listing.recordings if recording.format.has_chunk_files)
+        self._chunks = {path: (listing.folder / path).walk() for path in chunked}
         self.keys = {recording.path: self._key(recording) for recording in listing.recordings}
         """By path: a fingerprint of all that."""
 
     def _side_files(self, path: str) -> tuple[dict[str, Entry], bool]:
         """A recording's own; and whether it shares a folder of videos with another."""
         files, folder = self.listing.files, posixpath.dirname(path) if self._videos else ""
-        sidecars = (
-            {sidecar: files[sidecar] for sidecar in sidecar_paths(path) if sidecar in files} if self._has_json else {}
-        )
+        sidecars = {name: files[name] for name in sidecar_paths(path) if name in files} if self._has_json else {}
         videos, is_shared = self._videos.get(folder, {}), self._neighbours[folder] > 1
-        return sidecars | ({} if is_shared else videos) | self.listing.footage(path), is_shared and bool(videos)
+        return sidecars | ({} if is_shared else videos) | self.listing.video_files(path), is_shared and bool(videos)
 
     def _key(self, recording: Recording) -> str:
         path, (files, shares_videos) = recording.path, self._side_files(recording.path)
         key = f"{self._narrowed[id(self._settings.at(path))][1]} {shares_videos} {recording.signature} {path}"
         if files or path in self._chunks:
-            key = fingerprint(
-                key, [{name: e.signature for name, e in group.items()} for group in (files, self._chunks.get(path, {}))]
-            )
+            groups = files, self._chunks.get(path, {})
+            key = fingerprint(key, [{name: entry.signature for name, entry in group.items()} for group in groups])
         return text_digest(key)
 
     def survey(self, recordings: list[Recording], workers: Workers, known: Mapping[str, Contents]) -> Survey:
         """Opens those whose keys are not among the `known`."""
-        listing, tasks = replace(self.listing, recordings=recordings), []
+        listing = replace(self.listing, recordings=recordings)
         # Whose they are depends on the other recordings too.
         listing.videos = self.listing.videos
-        found = Survey(
-            listing, {recording.path: known.get(self.keys[recording.path], Contents()) for recording in recordings}
-        )
-        for recording in (recording for recording in recordings if self.keys[recording.path] not in known):
-            path, (files, shares_videos) = recording.path, self._side_files(recording.path)
-            size = recording.size + sum(entry.size + _FILE_BYTES for entry in self._chunks.get(path, {}).values())
-            alone, settings = (
-                Listing(listing.folder, [recording], files),
-                self._narrowed[id(self._settings.at(path))][0],
-            )
-            videos = listing.videos.get(path, []) if self._reads_videos else None
-            tasks.append(_SurveyTask(replace(recording, size=size), alone, settings, shares_videos, videos))
+        contents = {recording.path: known.get(self.keys[recording.path], Contents()) for recording in recordings}
+        tasks = [self._task(recording) for recording in recordings if self.keys[recording.path] not in known]
         for task, outcome in zip(tasks, workers.local.map(tasks), strict=True):
             if isinstance(outcome, Failure):
                 outcome = Contents(problem=outcome.reason, was_interrupted=outcome.kind == INTERRUPTED)
-            found.contents[task.subject] = outcome
-        for path in {path for contents in found.contents.values() for path in contents.linked_files}:
-            found.contents.pop(path, None)
-        return found
+            contents[task.subject] = outcome
+        linked = {path for surveyed in contents.values() for path in surveyed.linked_files}
+        return Survey(listing, {path: surveyed for path, surveyed in contents.items() if path not in linked})
 
-
-def survey(listing: Listing, settings: DatasetSettings, workers: Workers) -> Survey:
-    return SurveyPlan(listing, settings).survey(listing.recordings, workers, {})
+    def _task(self, recording: Recording) -> "_SurveyTask":
+        path, folder, (files, shares_videos) = recording.path, self.listing.folder, self._side_files(recording.path)
+        size = recording.size + sum(entry.size + _FILE_BYTES for entry in self._chunks.get(path, {}).values())
+        seconds = extra_seconds(size + sum(entry.size for entry in files.values()), folder)
+        settings, _ = self._narrowed[id(self._settings.at(path))]
+        videos = self.listing.videos.get(path, []) if self._reads_videos else None
+        return _SurveyTask(replace(recording, size=size), folder, files, settings, shares_videos, videos, path, seconds)
 
 
 @dataclass(frozen=True)
 class _SurveyTask(SourceTask[Contents]):
-    """Surveys one recording. `listing` holds only its own side files."""
+    """Surveys one recording. `files` are its own side files."""
 
     recording: Recording
-    listing: Listing
+    folder: Location
+    files: dict[str, Entry]
     settings: DatasetSettings
     shares_videos: bool
     videos: list[Video] | None
     """None if no video is to be read but a buffer's."""
-
-    @property
-    def subject(self) -> str:
-        return self.recording.path
-
-    @property
-    def seconds(self) -> float:
-        return extra_seconds(
-            self.recording.size + sum(file.size for file in self.listing.files.values()), self.listing.folder
-        )
+    subject: str = ""
+    seconds: float = 0
 
     def run(self) -> Contents:
         path = self.recording.path
         try:
-            with StreamReader(self.listing.folder) as reader, reading("the file"):
-                tree = reader.container(path).tree()
-                return Surveyor(self.recording, self.listing, self.settings, reader, tree, self.videos).contents(
-                    self.shares_videos
-                )
-        except HeldOpenError as error:
+            with StreamReader(self.folder) as reader, reading("the file"):
+                return _Surveyor(self, reader).contents()
+        except model.HeldOpenError as error:
             return Contents(notices=(warning("held_open", f"It waits, because {error}.", [path]),), is_held_open=True)
-        except UnfinishedError as error:
+        except model.UnfinishedError as error:
             return Contents(problem=str(error), is_unfinished=True)
-        except NotARecordingError as error:
+        except model.NotARecordingError as error:
             if ".zarr" in path.lower():
                 raise
             return Contents(notices=(notice("not_a_recording", f"It was ignored: {error}.", [path]),))
+
+
+class _Surveyor:
+    """Cuts one recording into episodes, reading no more than its structure and a few small arrays."""
+
+    def __init__(self, task: _SurveyTask, reader: StreamReader) -> None:
+        self._task, self._recording, self._settings, self._reader = task, task.recording, task.settings, reader
+        self._tree, self._format = reader.container(task.recording.path).tree(), task.recording.format
+        self._notices: list[Remark] = []
+        self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
+        self._facts = FactFinder(task.recording.path, self._tree, self._read, list(self._sidecars()))
+        self._linked = sorted({stored.file for stored in self._tree.arrays.values()} - {task.recording.path})
+        self._signature = fingerprint(task.recording.signature, [(task.folder / file).entry() for file in self._linked])
+
+    def _read(self, stored: Stored) -> Array:
+        return self._reader.container(stored.file).whole(stored)
+
+    def _sidecars(self) -> Iterator[Note]:
+        for path in sidecar_paths(self._recording.path):
+            if path in self._task.files and self._task.files[path].size <= _MAX_SIDECAR_BYTES:
+                try:
+                    if isinstance(note := json.loads((self._task.folder / path).read_if_present() or b""), dict):
+                        yield Note(path, note)
+                except (ValueError, RecursionError):
+                    text = f"{path} is not valid JSON, so nothing was taken from it."
+                    self._notices.append(notice("bad_sidecar", text, [self._recording.path]))
+
+    def contents(self) -> Contents:
+        tree = self._tree
+        for path, problem in tree.broken.items():
+            self._leave_out_or_refuse(path, problem)
+        split = self._split()
+        if split.has_side_videos and self._task.shares_videos:
+            raise BadEpisodeError("it shares a 'videos' folder with another recording. Give each its own folder")
+        videos: dict[str, dict[str, str]] = defaultdict(dict)
+        for path in sorted(self._task.files) if split.has_side_videos else ():
+            if video := SIDE_VIDEO.search(path):
+                videos[str(int(video[1]))][video[2]] = path
+        episodes = tuple(self._episode(cut, split.layout, videos.get(cut.label, {})) for cut in split.cuts)
+        notices = (*self._notices, *(notice("layout", text, [self._recording.path]) for text in split.notices))
+        singles = {path for path, stored in tree.arrays.items() if math.prod(stored.shape) == 1}
+        left_out = {path: single_value(path) if path in singles else why for path, why in split.left_out.items()}
+        left_out |= {path: Omission(reason) for path, reason in (tree.skipped | tree.broken).items()}
+        return Contents(episodes, left_out, notices, linked_files=tuple(self._linked))
+
+    def _is_dropped(self, path: str) -> bool:
+        forms = ("{}", "*/{}", "{}/*", "*/{}/*")
+        return any(fnmatchcase(path, form.format(pattern)) for pattern in self._settings.drop for form in forms)
+
+    def _leave_out_or_refuse(self, path: str, problem: str) -> Omission:
+        """For an array that cannot be opened. It costs an episode only if a policy may need it."""
+        simulated = any(re.search(r"(^|/)obs(ervations?)?/", other) for other in self._tree.arrays)
+        if (self._format.is_timed or may_be_required(path, simulated)) and not self._is_dropped(path):
+            raise BadEpisodeError(problem)
+        return Omission(problem)
+
+    def _split(self) -> Split:
+        recording = OpenRecording(self._tree, self._read, self._settings, self._recording.path, self._format)
+        try:
+            return layouts.split(recording)
+        except BadEpisodeError:
+            # The array that spoils the split may be one that the user has dropped.
+            dropped = set(filter(self._is_dropped, self._tree.arrays))
+            kept = {path: stored for path, stored in self._tree.arrays.items() if path not in dropped}
+            split = layouts.split(replace(recording, tree=replace(self._tree, arrays=kept)))
+            return replace(split, left_out=split.left_out | dict.fromkeys(sorted(dropped), DROPPED))
+
+    def _episode(self, cut: Cut, layout: str, videos: dict[str, str]) -> RawEpisode:
+        reader, shares_file = self._reader, bool(cut.label) and not self._format.has_row_signatures
+        episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature, shares_file)
+        try:
+            if cut.problem:
+                raise BadEpisodeError(cut.problem)
+            if len(cut.arrays) > MAX_KEYS:
+                raise BadEpisodeError(f"it has {len(cut.arrays):,} keys, beyond the limit of {MAX_KEYS:,}. Stack them")
+            may_hold_videos = self._task.videos is not None and not cut.span and not self._format.is_timed
+            inside = {key: array for key, array in cut.arrays.items() if may_hold_videos and holds_video(array, reader)}
+            arrays = {key: stored for key, stored in cut.arrays.items() if key not in inside}
+            streams, left_out, states = self._streams(replace(cut, arrays=arrays))
+            facts = with_rows(self._facts.of(cut), streams, self._reader)
+            is_set = self._settings.fps and (self._settings.given("fps") or not facts.fps)
+            fps = self._settings.fps if is_set else Fraction(facts.fps) if facts.fps else None
+            video_streams = VideoStreams(self._reader, streams, fps, self._is_dropped)
+            if videos and cut.span:
+                streams += video_streams.of_a_buffer(videos, cut.span[1] - cut.span[0])
+            beside = [] if cut.label else video_streams.cameras_among(self._task.videos or [])
+            streams += video_streams.of_an_episode(beside, inside)
+            time_files, is_timed = {video.key: video.time_files for video in beside}, self._format.is_timed
+            timing = EpisodeTiming(streams, self._reader, self._settings, episode.source, time_files, is_timed, fps)
+            if timing.applies:
+                size = self._recording.size if self._format.is_sequential else 0
+                streams = [replace(stream, chunk_bytes=max(stream.chunk_bytes, size)) for stream in timing.paired()]
+                # Where tasks change within the episode, their rows are others now.
+                facts = replace(facts, tasks=tuple((text, 0) for text, _ in facts.tasks[:1]))
+                facts = replace(with_rows(facts, streams, reader), clock=None)
+            else:
+                timing.remarks += timing.remarks_if_by_row()
+            remarks = (*facts.remarks, *timing.remarks, *check_padding(reader, streams, episode.source))
+        except BadEpisodeError as error:
+            return replace(episode, problem=str(error))
+        paths = [*videos.values(), *(path for video in beside for path in video.files)]
+        files = [self._task.files[path].signature for path in paths]
+        chunks = {key: state.signature for key, state in states.items()}
+        signature = fingerprint(chunks or self._signature, cut.span, files)
+        how = [state.decoding for state in states.values()]
+        how += [str(stream.frame_stamps) for stream in streams if stream.frame_stamps]
+        how += [f"{stream.key} {stream.row_map}" for stream in streams if stream.row_map]
+        left_out |= video_streams.left_out | timing.left_out
+        episode = replace(episode, signature=signature, reading=fingerprint(how) if how else "")
+        return replace(episode, streams=tuple(streams), facts=replace(facts, remarks=remarks), left_out=left_out)
+
+    def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, Omission], dict[str, SpanState]]:
+        streams, left_out, states = [], {}, {}
+        for array_key, stored in cut.arrays.items():
+            place = array_key, stored.file, stored.path
+            if place not in self._probed:
+                try:
+                    self._probed[place] = probe(array_key, stored, self._tree, self._reader)
+                except BadEpisodeError as error:
+                    self._probed[place] = {array_key: self._leave_out_or_refuse(array_key, str(error))}
+            for key, stream in self._probed[place].items():
+                if isinstance(stream, Omission):
+                    left_out[key] = stream
+                    continue
+                start, stop = cut.span or (0, stream.rows)
+                rows = max(0, min(stop, stream.rows) - start)
+                try:
+                    state = self._reader.container(stream.file).span_state(stream.path, start, start + rows)
+                except BadEpisodeError as error:
+                    if is_required(stream):
+                        raise
+                    left_out[key] = Omission(str(error))
+                    continue
+                if state:
+                    states[key] = state
+                    stream = replace(stream, lacks_chunks=state.lacks_chunks, has_no_chunk=state.has_no_chunk)
+                streams.append(replace(stream, start=start, rows=rows))
+        return streams, left_out, states
+
+
+def is_quiet(modified: float, seconds: float, now: float) -> bool:
+    # A time far in the future is a wrong clock, and would never pass.
+    return abs(now - modified) >= seconds
+
+
+def quiet_part(listing: Listing, seconds: float) -> tuple[str, bool]:
+    """A fingerprint of the files that are quiet, and whether any other is still busy."""
+    now, times = listing.taken, listing.times
+    quiet = sorted(name for name, modified in times.items() if is_quiet(modified, seconds, now))
+    return fingerprint(quiet), len(quiet) < len(times)
+
+
+def may_be_busy(listing: Listing, seconds: float) -> set[str]:
+    """The recordings that `settle` may leave for later, as far as the listing tells."""
+    now, written = time.time(), _write_times(listing) if seconds else ()
+    return {path for path, times in written if not all(is_quiet(modified, seconds, now) for modified in times)}
+
+
+def _write_times(listing: Listing) -> Iterator[tuple[str, list[float]]]:
+    """Each recording's path, with when it and each of its videos were last written."""
+    episode_videos = [entry.modified for path, entry in listing.files.items() if SIDE_VIDEO.search(path)]
+    for recording in listing.recordings:
+        times = [recording.modified, *(entry.modified for entry in listing.video_files(recording.path).values())]
+        yield recording.path, times + (episode_videos if recording.format.may_have_episode_videos else [])
+
+
+def settle(survey: Survey, seconds: float) -> tuple[Survey, list[str], set[str]]:
+    """The survey without the episodes that have to wait; those episodes; and the recordings that are not quiet."""
+    now, waiting, busy, ready = time.time(), [], set(), dict(survey.contents)
+    for path, times in _write_times(survey.listing):
+        contents = ready.get(path)
+        patience = max(seconds, _UNFINISHED_SECONDS) if contents and contents.is_unfinished else seconds
+        if not contents or (not contents.is_held_open and all(is_quiet(modified, patience, now) for modified in times)):
+            continue
+        complete = [number for number, episode in enumerate(contents.episodes) if _looks_complete(episode)]
+        settled = set(complete[:-1])
+        busy.add(path)
+        later = [episode.source for number, episode in enumerate(contents.episodes) if number not in settled]
+        waiting += later or [path]
+        episodes = tuple(contents.episodes[number] for number in sorted(settled))
+        ready[path] = replace(contents, episodes=episodes) if episodes or contents.is_held_open else Contents()
+    return replace(survey, contents=ready), waiting, busy
+
+
+def watch_chunks(survey: Survey, first_seen: Mapping[str, float]) -> tuple[Survey, dict[str, float]]:
+    """Dates each buffer that lacks chunks by when it was first seen as it is now, and returns those times too.
+
+    It may be half copied, and no file's time tells: a copy can keep the times, and a bucket's folders have none.
+    """
+    recordings, times = [], {}
+    for recording in survey.listing.recordings:
+        episodes = survey.contents.get(recording.path, Contents()).episodes if recording.format.has_chunk_files else ()
+        if any(stream.lacks_chunks and is_required(stream) for episode in episodes for stream in episode.streams):
+            state = fingerprint(recording.path, recording.signature, [episode.signature for episode in episodes])
+            times[state] = first_seen.get(state, time.time())
+            recording = replace(recording, modified=times[state])
+        recordings.append(recording)
+    return replace(survey, listing=replace(survey.listing, recordings=recordings)), times
+
+
+def _looks_complete(episode: RawEpisode) -> bool:
+    required = list(filter(is_required, episode.streams))
+    rows = [stream.rows for stream in required]
+    if episode.problem or not episode.streams or any(stream.lacks_chunks for stream in required):
+        return False
+    return not rows or (min(rows) > 0 and max(rows) - min(rows) <= max(1, 0.05 * max(rows)))

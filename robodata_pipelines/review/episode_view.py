@@ -14,7 +14,7 @@ from robodata_pipelines.dataset.reader import read_feature
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.identity import signals_among
+from robodata_pipelines.recordings.signals import signals_among
 from robodata_pipelines.review.session import ReviewSession
 from robodata_pipelines.serialization import load
 from robodata_pipelines.steps.crop import CROP_PARAMS, plan_crops
@@ -102,10 +102,8 @@ def _jpeg(session: ReviewSession, index: int, camera: str, frames: Sequence[int]
 
 def _coloured(session: ReviewSession, camera: str, picture: Array) -> Array:
     """Depth goes from blue to red over the dataset's range, so that a distance has one colour throughout."""
-    feature, is_labels = (
-        session.dataset.info.features[camera],
-        session.manifest and camera in session.manifest.schema.labels,
-    )
+    feature = session.dataset.info.features[camera]
+    is_labels = session.manifest and camera in session.manifest.schema.labels
     if picture.dtype == np.uint8 and picture.shape[2] >= 3 and not is_labels:
         return np.ascontiguousarray(picture[..., :3])
     if picture.dtype == np.uint8 and not (is_labels or feature.is_depth):

@@ -1,28 +1,35 @@
-"""Where decisions are kept: with the source that an episode first came from, however many builds ago."""
+"""Finds and edits the review.yaml of the source that an episode first came from, however many builds ago."""
 
 import posixpath
+import re
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import filelock
+import yaml
 
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.root import DamagedManifestError
 from robodata_pipelines.manifest.snapshot import read_root
 from robodata_pipelines.recordings.formats import ending
-from robodata_pipelines.review.yaml_edits import edited
+from robodata_pipelines.settings import decisions
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review, read_review, review_beside
 from robodata_pipelines.storage.location import LocalLocation, Location, private_temp_folder
 from robodata_pipelines.storage.places import cache_of, current_root, locate
 
 _LONGEST_CHAIN, _MOST_FOLDERS = 16, 1000
 StorageOptions = Mapping[str, Any] | None
+_HEADER = """\
+# Decisions on episodes. `robodata review` writes this file, and every build follows it. You may edit it.
+# `content` lets a decision follow a renamed recording. An entry without it goes by `source` alone.
+"""
+_LINE_ENDS = re.compile(r"(?<=[\n\x85\u2028\u2029])|(?<=\r)(?!\n)")
 
 
 @dataclass(eq=False)
@@ -124,7 +131,7 @@ class ReviewFile:
         texts = {}
         for path in {old.file for old in changes} | ({self.name} if added else set()):
             in_file, file = {old: new for old, new in changes.items() if old.file == path}, self.folder / path
-            texts[path] = edited(read_review(file), in_file, added if path == self.name else [], str(file))
+            texts[path] = _edited(read_review(file), in_file, added if path == self.name else [], str(file))
         return texts
 
 
@@ -144,11 +151,8 @@ def _origins_of(place: Location) -> list[tuple[str, str]] | None:
 def _sources_of(place: Location, options: StorageOptions, depth: int = 0) -> dict[str, Location]:
     """By what the names of its episodes start with."""
     origins = [(member, locate(text, options)) for member, text in _origins_of(place) or ()]
-    if (
-        not origins
-        or depth > _LONGEST_CHAIN
-        or not (_is_output(place) or all(origin.exists() for _, origin in origins))
-    ):
+    can_follow = origins and depth <= _LONGEST_CHAIN
+    if not can_follow or not (_is_output(place) or all(origin.exists() for _, origin in origins)):
         return {"": place}
     return {
         f"{member}/" * bool(member) + prefix: source
@@ -168,3 +172,45 @@ def review_files_of(dataset: Location, source: Location | None, options: Storage
             raise RobodataError(f"{source} is none of this merge's sources, which are {some(sources.values())}.")
         sources[prefixes[0]] = source
     return {prefix: ReviewFile(place) for prefix, place in sources.items()}
+
+
+def _edited(text: str, changes: Mapping[Decision, Decision | None], added: Sequence[Decision], origin: str) -> str:
+    """Replaces the entries in `changes`, as read from this text. Other lines, and all comments, stay as they are."""
+    old = list(decisions.parse_decisions(text, origin, next(iter(changes)).file if changes else ""))
+    text = text if text.strip() else _HEADER
+    lines = _LINE_ENDS.split(text if text.endswith("\n") else f"{text}\n")
+    first = lines[old[0].lines.start] if old else ""
+    indent, end = first[: len(first) - len(first.lstrip(" "))], "\r\n" if "\r\n" in text else "\n"
+    for before, after in changes.items():
+        start, stop = before.lines.start, before.lines.stop
+        new = [*_comments("".join(lines[start:stop])), *([_line(after)] if after else [])]
+        lines[start:stop] = ["".join(indent + line + end for line in new), *[""] * (stop - start - 1)]
+    result = "".join([*lines, *(indent + _line(entry) + end for entry in added)])
+    wanted = [*filter(None, (changes.get(entry, entry) for entry in old)), *added]
+    with suppress(RobodataError):
+        if list(map(_bare, decisions.parse_decisions(result, origin))) == list(map(_bare, wanted)):
+            return result
+    # Its entries do not each start a line, as in `[{...}, {...}]`.
+    return "".join(line + end for line in (*_comments(text), *map(_line, wanted)))
+
+
+def _bare(decision: Decision) -> Decision:
+    return replace(decision, file="", lines=range(0))
+
+
+def _line(decision: Decision) -> str:
+    values = {key: getattr(decision, key) for key in decisions.KEYS if getattr(decision, key)}
+    style = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": 1 << 30}
+    return "- " + yaml.dump(values, Dumper=yaml.CSafeDumper, **style).strip()  # type: ignore[call-overload, no-any-return]
+
+
+def _comments(text: str) -> list[str]:
+    """Whatever starts with # outside a value."""
+    if "#" not in text:
+        return []
+    outside, position = [], 0
+    with suppress(yaml.YAMLError):
+        for token in (token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken)):
+            outside.append(text[position : token.start_mark.index])
+            position = token.end_mark.index
+    return [comment for part in (*outside, text[position:]) for comment in re.findall(r"#[^\r\n]*", part)]

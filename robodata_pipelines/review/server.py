@@ -1,10 +1,13 @@
 """The server and its routes. A request names a dataset by its key and an episode by its id, and never a path."""
 
+import ipaddress
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import resources
 from typing import Annotated, Any, Literal
 
@@ -12,22 +15,65 @@ import anyio.to_thread
 import uvicorn
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from starlette.applications import Starlette
+from starlette.datastructures import URL, Headers, MutableHeaders
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.lab.ports import address, listen
 from robodata_pipelines.review import episode_view
-from robodata_pipelines.review.origin_check import OriginCheck
-from robodata_pipelines.review.rows import Query
-from robodata_pipelines.review.session import ReviewSession
-from robodata_pipelines.review.session_cache import SessionCache
+from robodata_pipelines.review.session import Query, ReviewSession, SessionCache
 
+_HEADERS = {
+    # Plotly sets styles from its script.
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
 PAGE_ROWS, _MOST_BYTES, _DECODERS = 50, 32 << 20, 3
 OneLine = Annotated[str, Field(max_length=2000), AfterValidator(lambda text: " ".join(text.split()))]
+
+
+@dataclass
+class OriginCheck:
+    """The page has no login, so other web sites must not reach it through a browser. The server listens on `host`."""
+
+    app: ASGIApp
+    host: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+                MutableHeaders(scope=message).setdefault("Cache-Control", "no-cache")
+            await send(message)
+
+        headers = Headers(scope=scope)
+        host = headers.get("host", "")
+        if not self._is_own(host):
+            text = f"This server does not answer to that host name. Open it as {self.host}, or give the name to --host."
+        elif headers.get("origin", f"http://{host}").partition("://")[2] != host:
+            text = "Only the review page itself may send this request."
+        else:
+            return await self.app(scope, receive, with_headers)
+        return await PlainTextResponse(text, 403)(scope, receive, with_headers)
+
+    def _is_own(self, header: str) -> bool:
+        """A foreign name can be made to point here, but a bare address cannot."""
+        try:
+            name = URL(f"//{header}").hostname or ""
+            if name in ("localhost", self.host.lower()):
+                return True
+            is_open = self.host not in ("127.0.0.1", "localhost", "::1")
+            if is_open and name in (socket.gethostname().lower(), f"{socket.gethostname().lower()}.local"):
+                return True
+            return ipaddress.ip_address(name).is_loopback or is_open
+        except ValueError:
+            return False
 
 
 class DecisionEdit(BaseModel):
@@ -169,8 +215,8 @@ def serve(
             time.sleep(0.5)
         server.should_exit = True
 
-    with listen(host, port, "--port", usual=3001) as socket, suppress(KeyboardInterrupt):
-        announce(address(host, socket.getsockname()[1]))
+    with listen(host, port, "--port", usual=3001) as listener, suppress(KeyboardInterrupt):
+        announce(address(host, listener.getsockname()[1]))
         if parent:
             threading.Thread(target=watch, daemon=True).start()
-        server.run([socket])
+        server.run([listener])

@@ -1,31 +1,143 @@
-"""One version of a dataset under review: its rows, their decisions, and what the page says of the whole."""
+"""The datasets under review: for each, its table of episodes with their decisions, and how that is searched."""
 
+import gc
+import re
 import shlex
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from robodata_pipelines.analysis.findings import find
-from robodata_pipelines.analysis.findings.summaries import examined, true_manifest
+from pydantic import BaseModel, Field
+
+from robodata_pipelines.analysis.findings import examined, find, true_manifest
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import open_any
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.lab.config import CONFIG_FILE, LabConfig, config_path
+from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.manifest.root import MANIFEST
-from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.model import Attributes
+from robodata_pipelines.remarks import Finding, OnProgress, Remark
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions, review_files_of
-from robodata_pipelines.review.rows import SHOWN, UNDECIDED, Row
+from robodata_pipelines.settings.decisions import Decision
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.places import current_root
-from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.storage.places import current_root, locate
+from robodata_pipelines.storage.store import SAFE_NAME
+from robodata_pipelines.workers.pools import open_workers
 
+UNDECIDED = Decision("")
+_OBVIOUS = ("task", "fps", "one_episode")
+"""Attributes that say nothing new."""
+_MILD = {"idle_start": 1, "outlying_length": 2, "outlying_motion": 2, "time_gap": 2, "at_limit": 3, "duplicate": 3}
+"""How much a kind of finding weighs, where that is less than the others' 5."""
 Edits = Mapping[str, Mapping[str, str]]
 """By a row's id: the fields of its decision that are to change."""
+_KINDS, _MOST_OPEN = ("lerobot", "merged", "cropped"), 4
+
+
+@dataclass(eq=False)
+class Row:
+    """An episode. `index` is None if the dataset does not have it, since a review has dropped it."""
+
+    index: int | None
+    source: str
+    identity: str
+    length: int
+    task: str
+    review_file: ReviewFile
+    name: str
+    """What its source calls it."""
+    attributes: Attributes = field(default_factory=dict)
+    findings: list[Remark] = field(default_factory=list)
+    is_corrected: bool = False
+    """Whether its task in the dataset comes from a review."""
+    is_archived: bool = False
+    trimmed: tuple[int, int] = (0, 0)
+    decided: Decision = UNDECIDED
+    id: str = ""
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the dataset does not follow its decision yet."""
+        is_writable = not self.review_file.obstacle
+        if (self.index is None) != (self.decided.decision == "drop"):
+            return is_writable or self.decided is not UNDECIDED
+        is_stale = self.task != self.decided.task if self.decided.task else self.is_corrected and is_writable
+        return self.index is not None and is_stale
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        return {finding.kind for finding in self.findings}
+
+    @cached_property
+    def severity(self) -> int:
+        return sum(_MILD.get(kind, 5) for kind in self.kinds)
+
+    @cached_property
+    def words(self) -> str:
+        attributes = (f"{name}={value}" for name, value in self.attributes.items())
+        findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
+        return "\n".join((self.source, self.task, *attributes, *findings)).casefold()
+
+    def to_json(self) -> dict[str, Any]:
+        findings = []
+        for remark in self.findings:
+            if spot := remark.spot:
+                finding = Finding.of(remark)
+                shown = {"kind": remark.kind, "message": finding.message, "feature": finding.feature}
+                findings.append(shown | {"frame": spot.frame, "dimension": spot.dimension})
+        plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
+        return {name: getattr(self, name) for name in plain} | {
+            "attributes": {name: str(value) for name, value in self.attributes.items() if name not in _OBVIOUS},
+            "findings": findings,
+            "decided": {name: getattr(self.decided, name) for name in ("decision", "reason", "task")},
+            "obstacle": self.review_file.obstacle,
+        }
+
+
+SHOWN: dict[str, Callable[[Row], object]] = {
+    "all": lambda row: True,
+    "findings": lambda row: row.findings,
+    "undecided": lambda row: not row.decided.decision and row.index is not None,
+    "kept": lambda row: row.decided.decision == "keep",
+    "dropped": lambda row: row.decided.decision == "drop" or row.index is None,
+    "pending": lambda row: row.is_pending,
+}
+_ORDERS: dict[str, Callable[[Row], Any]] = {
+    "worst": lambda row: -row.severity,
+    "source": lambda row: 0,
+    "length": lambda row: row.length,
+    "task": lambda row: (row.decided.task or row.task).casefold(),
+    "decision": lambda row: row.decided.decision or "~",
+}
+
+
+class Query(BaseModel):
+    """Which rows the table shows, and in what order. An episode has to hold every word of `search`."""
+
+    search: str = Field(default="", max_length=500)
+    show: Literal["all", "findings", "undecided", "kept", "dropped", "pending"] = "all"
+    kind: str = ""
+    sort: Literal["worst", "source", "length", "task", "decision"] = "worst"
+    reverse: bool = False
+
+    def of(self, rows: Iterable[Row]) -> list[Row]:
+        rows = [row for row in rows if SHOWN[self.show](row) and (not self.kind or self.kind in row.kinds)]
+        for quoted, word in re.findall(r'"([^"]+)"|(\S+)', self.search.casefold()):
+            fits = re.compile(rf"(?<!\w){re.escape(quoted)}(?!\w)" if quoted else re.escape(word)).search
+            rows = [
+                row for row in rows if fits(row.words) or fits(f"{row.decided.reason}\n{row.decided.task}".casefold())
+            ]
+        return sorted(rows, key=_ORDERS[self.sort])[:: -1 if self.reverse else 1]
 
 
 @dataclass(frozen=True)
@@ -157,3 +269,62 @@ class ReviewSession:
         output = place.removesuffix("_val") if manifest.operation == "merge" else place
         command = ["robodata", manifest.operation, *(sources if is_direct else origins), output]
         return f"{first}Run its command again, with the options that you used before:", shlex.join(command)
+
+
+def lab_targets(file: Path) -> dict[str, ReviewTarget]:
+    """By their paths from the output root."""
+    lab, targets = LabConfig.load(file), {}
+    for kind in _KINDS:
+        for key in sorted(filter(SAFE_NAME.fullmatch, (lab.output / kind).children())):
+            place, crop = lab.output / kind / key, lab.output / "cropped" / key if kind == "lerobot" else None
+            source = lab.raw / lab.entries[key] if kind != "merged" and key in lab.entries else None
+            name = key.removesuffix("_val") if kind == "merged" and key not in lab.merges else key
+            if is_published(place):
+                targets[f"{kind}/{key}"] = ReviewTarget(place, source, lab.settings.storage_options, crop, name)
+    return targets
+
+
+class SessionCache:
+    """Keeps the sessions that were asked for last, each at the version that is published now."""
+
+    def __init__(self, targets: Callable[[], dict[str, ReviewTarget]]) -> None:
+        self.targets = targets
+        self._sessions: dict[str, ReviewSession] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    @contextmanager
+    def open(self, key: str, progress: OnProgress | None = None) -> Iterator[ReviewSession]:
+        """Nobody else uses the session meanwhile."""
+        with storage_faults():
+            session = self._sessions.get(key)
+            if not (target := session.target if session else self.targets().get(key)):
+                raise RobodataError(f"There is no dataset '{key}' here. If it is new, wait until it is built.")
+            with self._locks[key]:
+                session = self._sessions.get(key)
+                while session is None or session.version != target.version():
+                    session = ReviewSession(target, progress)
+                    # It lives long, and each search of a large one for cycles would stall the page for half a second.
+                    gc.unfreeze()
+                    gc.collect()
+                    gc.freeze()
+                others = [item for item in self._sessions.items() if item[0] != key]
+                self._sessions = dict([*others[1 - _MOST_OPEN :], (key, session)])
+                yield session
+
+
+def open_sessions(
+    dataset: str | None, source: str | None, options: StorageOptions, progress: OnProgress
+) -> SessionCache:
+    """One dataset is read now, so that its faults end the command and its table is there at once."""
+    if dataset is None:
+        if source or not config_path().is_file():
+            raise RobodataError(f"Give a dataset, or run this without --source in a folder with a {CONFIG_FILE}.")
+        return SessionCache(partial(lab_targets, LabConfig.load().file))
+    place = locate(dataset, options)
+    known = lab_targets(config_path()).values() if config_path().is_file() and not source else ()
+    target = next((target for target in known if target.place == place), None)
+    target = target or ReviewTarget(place, locate(source, options) if source else None, options)
+    sessions = SessionCache(lambda: {place.name: target})
+    with sessions.open(place.name, progress) as session:
+        session.refresh()
+    return sessions

@@ -10,7 +10,7 @@ from typing import Self
 import yaml
 
 from robodata_pipelines.errors import RobodataError, suggest
-from robodata_pipelines.settings.files import as_text, yaml_faults
+from robodata_pipelines.settings.layers import as_text, yaml_faults
 from robodata_pipelines.storage.location import Location
 
 REVIEW = "review.yaml"
@@ -55,9 +55,8 @@ class Review:
     @classmethod
     def read(cls, folder: Location, files: Iterable[str]) -> Self:
         """A file further up outranks one further down."""
-        paths = sorted(files, key=lambda path: (-path.count("/"), path))
         decisions: list[Decision] = []
-        for path in paths:
+        for path in sorted(files, key=lambda path: (-path.count("/"), path)):
             if entry := (folder / path).entry():
                 decisions += _read(folder / path, path, entry.signature)
         return cls(decisions)

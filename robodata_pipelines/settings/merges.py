@@ -6,8 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from robodata_pipelines.errors import RobodataError, suggest
-from robodata_pipelines.settings.files import folder_layers
-from robodata_pipelines.settings.layers import Layer, dataset_settings, overridden, validate
+from robodata_pipelines.settings.layers import Layer, dataset_settings, folder_layers, overridden, validate
 from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings, MergeSettings
 from robodata_pipelines.storage.location import Location
 

@@ -1,31 +1,23 @@
-"""The one definition of every option. `files` reads them from YAML.
+"""The one definition of every option. `layers` reads them from YAML.
 
 The docstring under a field is what an editor shows for it. A validator that takes a shorthand declares its schema.
 """
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    PrivateAttr,
-    WithJsonSchema,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PrivateAttr, WithJsonSchema
+from pydantic.functional_validators import BeforeValidator, PlainValidator, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from robodata_pipelines.errors import suggest
-from robodata_pipelines.settings.patterns import Patterns
 
 MAX_PICTURE_SIDE = 16_384
 MAX_RATE = 10_000
@@ -95,6 +87,11 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+@_accepts(lambda schema: either(schema["additionalProperties"], schema))
+def _for_all(value: object) -> object:
+    return value if isinstance(value, dict) else {"*": value}
+
+
 Rate = Annotated[Fraction, PlainValidator(parse_rate), PlainSerializer(str)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
@@ -105,9 +102,10 @@ Offset = Annotated[int, Field(ge=0)]
 Size = tuple[Side, Side]
 Box = tuple[Offset, Offset, Side, Side]
 Quality = Annotated[int, Field(ge=1, le=51)]
+Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 Lowered = BeforeValidator(_lowered)
+ForAll = BeforeValidator(_for_all)
 Codec = Annotated[Literal["h264", "av1"], Lowered]
-GivenKind = Annotated[Literal["camera", "depth", "labels", "numeric"], Lowered]
 Unit = Annotated[Literal["m", "mm"], Lowered]
 NumberType = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"
@@ -119,22 +117,10 @@ RotationForm = Annotated[str, WithJsonSchema(either(_words({"enum": [*ROTATIONS]
 EXPORT_FORMAT = "v2.1"
 DEFAULT_CROP_SIZE = (128, 128)
 SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
-SHAPING = (
-    "fps",
-    "rename",
-    "drop",
-    "features",
-    "kinds",
-    "cameras",
-    "align",
-    "every_nth",
-    "action_from_next_state",
-    "codec",
-    "quality",
-)
-"""The dataset settings that shape an episode's parts."""
 NAMING_FEATURES = ("rename", "drop", "features", "kinds", "action_from_next_state")
-"""Those that can add or remove a feature."""
+"""The dataset settings that can add or remove a feature."""
+SHAPING = (*NAMING_FEATURES, "fps", "cameras", "align", "every_nth", "codec", "quality")
+"""Those that shape an episode's parts."""
 
 
 class Options(BaseModel):
@@ -147,23 +133,19 @@ class Options(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, values: Any) -> Any:
-        if values is None:
-            return {}
-        if isinstance(values, dict):
-            valid = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in values:
-                if key not in valid and key not in cls.model_fields:
-                    raise UnknownKeyError(str(key), valid)
-        return values
+        valid = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in map(str, values if isinstance(values, dict) else ()):
+            if key not in valid and key not in cls.model_fields:
+                hint = "Inside { }, put a value that holds a comma in quotes." if key.isdigit() else suggest(key, valid)
+                raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": key, "hint": hint})
+        return {} if values is None else values
 
 
-class UnknownKeyError(ValueError):
-    """A settings key that does not exist. The message suggests the nearest one."""
-
-    def __init__(self, key: str, valid: list[str]) -> None:
-        hint = "Inside { }, put a value that holds a comma in quotes." if key.isdigit() else suggest(key, valid)
-        super().__init__(f"unknown key. {hint}")
-        self.key = key
+@_accepts(lambda _: either({"enum": [1, 255]}, spelled(PIXEL_RANGE)))
+def _top_of_range(value: object) -> int:
+    if not (top := re.fullmatch(PIXEL_RANGE, str(value).strip())):
+        raise ValueError("write 1 for pictures in 0..1, or 255 for pictures in 0..255")
+    return int(top[1])
 
 
 class CameraSettings(Options):
@@ -179,21 +161,10 @@ class CameraSettings(Options):
     """This camera's video quality, from 1 (best) to 51 (smallest)."""
     storage: Annotated[Literal["video", "image"], Lowered] = "video"
     """Whether the pictures are stored as `video`, or each as a lossless PNG `image`."""
-    pixel_range: int | None = None
+    pixel_range: Annotated[int, BeforeValidator(_top_of_range)] | None = None
     """The value of white, 1 or 255, for pictures that were not recorded as uint8."""
     depth_unit: Unit | None = None
     """The unit in which this camera's depth was recorded."""
-
-    @field_validator("pixel_range", mode="before")
-    @classmethod
-    @_accepts(lambda _: either({"enum": [1, 255]}, spelled(PIXEL_RANGE)))
-    def _top_of_range(cls, value: object) -> int | None:
-        if value is None:
-            return None
-        top = re.fullmatch(PIXEL_RANGE, str(value).strip())
-        if not top:
-            raise ValueError("write 1 for pictures in 0..1, or 255 for pictures in 0..255")
-        return int(top[1])
 
 
 class RotationSettings(Options):
@@ -227,6 +198,12 @@ class RotationSettings(Options):
         return values | forms
 
 
+def _module_and_name(value: str) -> str:
+    if not re.fullmatch(FUNCTION_NAME, value):
+        raise ValueError(f"write it as module:name, such as my_lab.filters:smooth, not {value!r}")
+    return value
+
+
 class FeatureSettings(Options):
     """One entry of `features`: the keys that a numeric feature is joined from, and what is done to its values."""
 
@@ -242,7 +219,7 @@ class FeatureSettings(Options):
     """Adds one number to the values, or its own to each, after `scale`."""
     rotation: RotationSettings | None = None
     """Writes a rotation in another form, such as {from: quat_xyzw, to: rot6d}."""
-    function: Annotated[str, WithJsonSchema(spelled(FUNCTION_NAME))] | None = None
+    function: Annotated[str, AfterValidator(_module_and_name), WithJsonSchema(spelled(FUNCTION_NAME))] | None = None
     """Your own `module:name` that changes each episode's array, allowed only in robodata.yaml and --config."""
 
     @property
@@ -250,13 +227,6 @@ class FeatureSettings(Options):
         """Those of its keys whose meaning depends on the order of the joints."""
         lists = [key for key in ("scale", "offset") if len(set(getattr(self, key))) > 1]
         return lists + [key for key in ("names", "rotation", "function") if getattr(self, key)]
-
-    @field_validator("function")
-    @classmethod
-    def _module_and_name(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(FUNCTION_NAME, value):
-            raise ValueError(f"write it as module:name, such as my_lab.filters:smooth, not {value!r}")
-        return value
 
 
 class TrimSettings(Options):
@@ -268,15 +238,6 @@ class TrimSettings(Options):
     """Whether the frames after the robot has stopped are cut."""
     margin_seconds: float = Field(default=0.2, ge=0, le=3600)
     """How many idle seconds stay, next to the motion."""
-
-
-@_accepts(lambda schema: either(schema["additionalProperties"], schema))
-def _for_all(value: object) -> object:
-    return value if isinstance(value, dict) else {"*": value}
-
-
-ForAll = BeforeValidator(_for_all)
-Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 
 
 class AlignSettings(Options):
@@ -301,13 +262,8 @@ class RelativeActions(Options):
 
     chunk_size: int = Field(gt=0, le=10_000)
     """How many actions the policy predicts at once."""
-    absolute: Texts = ("gripper",)
+    absolute: Annotated[Texts, AfterValidator(lambda words: tuple(sorted({*map(str.lower, words)})))] = ("gripper",)
     """A joint stays absolute if its name holds one of these words."""
-
-    @field_validator("absolute")
-    @classmethod
-    def _in_one_spelling(cls, words: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(sorted({word.lower() for word in words}))
 
 
 class Modality(Options):
@@ -382,6 +338,34 @@ class AppliedBy:
     """The one operation that always applies it. Otherwise it applies wherever the setting is set."""
 
 
+def _keywords_in_any_case(words: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(word.lower() if word.lower() in ("none", "names") else word for word in words)
+
+
+class Patterns:
+    """Names and globs. Only globs with the right text at both ends are tried, so a look-up does not grow with them."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._plain = set(patterns)
+        self._globs: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for pattern in self._plain:
+            if len(parts := re.split(r"[*?[\]]", pattern)) > 1:
+                self._globs[parts[0], parts[-1]].append(pattern)
+        self._sizes = {(len(start), len(end)) for start, end in self._globs}
+
+    def __bool__(self) -> bool:
+        return bool(self._plain)
+
+    def fitting(self, names: Iterable[str], folders: Iterable[str] = ()) -> set[str]:
+        """A folder is named only in full, with or without a slash after it."""
+        matches = {form for folder in folders for form in (folder, f"{folder}/") if form in self._plain}
+        for name in names:
+            ends = ((name[:start], name[len(name) - end :]) for start, end in self._sizes)
+            matches |= {glob for key in ends for glob in self._globs.get(key, ()) if fnmatchcase(name, glob)}
+            matches |= {name} & self._plain
+        return matches
+
+
 class DatasetSettings(Options):
     """How one dataset is converted, measured and cropped."""
 
@@ -394,7 +378,7 @@ class DatasetSettings(Options):
     robot_type: Text | None = None
     """The kind of robot, which is written into the dataset's info.json."""
 
-    split_on: Texts | None = None
+    split_on: Annotated[Texts, AfterValidator(_keywords_in_any_case)] | None = None
     """The columns that split arrays into episodes; `none` makes each file one episode, and `names` each group."""
     episode_length: int | None = Field(default=None, gt=0)
     """Splits long arrays into episodes of this many rows."""
@@ -417,7 +401,7 @@ class DatasetSettings(Options):
     """The recorded arrays to leave out, by key, group or glob."""
     features: dict[str, FeatureSettings] = {}
     """For each numeric feature by name: the arrays that it is joined from, and how its values are changed."""
-    kinds: dict[str, GivenKind] = {}
+    kinds: dict[str, Annotated[Literal["camera", "depth", "labels", "numeric"], Lowered]] = {}
     """What a recorded array holds, by key, where robodata detects it wrongly."""
     cameras: dict[str, CameraSettings] = {}
     """Options for each camera, by its key, its name or a glob."""
@@ -457,13 +441,7 @@ class DatasetSettings(Options):
     """The layers that outrank every dataset.yaml: `--config` and the flags."""
     _folders: dict[str, "DatasetSettings"] = PrivateAttr(default_factory=dict)
     """The settings for what lies below each subfolder that has a dataset.yaml."""
-
     _is_member: bool = PrivateAttr(default=False)
-
-    @field_validator("split_on")
-    @classmethod
-    def _keywords_in_any_case(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return value and tuple(word.lower() if word.lower() in ("none", "names") else word for word in value)
 
     @field_validator("crop", "trim", mode="before")
     @classmethod
@@ -520,10 +498,10 @@ class DatasetSettings(Options):
 
 
 STEP_SETTINGS = {
-    name: mark
+    name: step
     for name, field in DatasetSettings.model_fields.items()
-    for mark in field.metadata
-    if isinstance(mark, AppliedBy)
+    for step in field.metadata
+    if isinstance(step, AppliedBy)
 }
 
 

@@ -6,11 +6,10 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from robodata_pipelines.settings import options
-from robodata_pipelines.settings.files import SCHEMA_FILES
+from robodata_pipelines.settings.layers import SCHEMA_FILES
 from robodata_pipelines.settings.merges import FOR_THE_WHOLE
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings, MergeSettings, Schema, either, spelled
 
@@ -27,22 +26,15 @@ def pointer_line(file: str) -> str:
 
 def schema_text(file: str) -> str:
     """For "robodata.yaml" or "dataset.yaml"."""
-    if file == "robodata.yaml":
-        models = _definitions(LabSettings, DatasetSettings, MergeSettings)
+    classes = [LabSettings, DatasetSettings, MergeSettings] if file == "robodata.yaml" else [DatasetSettings]
+    inputs: list[Any] = [(model, "validation") for model in classes]
+    models = models_json_schema(inputs, ref_template=_REFERENCE, schema_generator=_AsTyped)[1]["$defs"]
+    if LabSettings in classes:
         _add_sections(models)
-        root = models.pop(LabSettings.__name__)
-    else:
-        models = _definitions(DatasetSettings)
-        root = models.pop(DatasetSettings.__name__)
+    root = models.pop(classes[0].__name__)
     # A file that holds only comments is null.
     root["type"] = ["object", "null"]
     return json.dumps({"$schema": _DRAFT, "title": file, **root, "definitions": models}, indent=2) + "\n"
-
-
-def _definitions(*models: type[BaseModel]) -> dict[str, Schema]:
-    inputs: list[Any] = [(model, "validation") for model in models]
-    _, whole = models_json_schema(inputs, ref_template=_REFERENCE, schema_generator=_AsTyped)
-    return dict(whole["$defs"])
 
 
 def _add_sections(models: dict[str, Schema]) -> None:
@@ -116,7 +108,7 @@ class _AsTyped(GenerateJsonSchema):
         return {"items" if key == "prefixItems" else key: part for key, part in super().tuple_schema(schema).items()}
 
     def str_schema(self, schema: Any) -> Schema:
-        # `files` reads every scalar as text.
+        # `layers` reads every scalar as text.
         return super().str_schema(schema) | {"type": ["string", "number", "boolean"]}
 
     def int_schema(self, schema: Any) -> Schema:

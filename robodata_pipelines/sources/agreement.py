@@ -60,12 +60,12 @@ def _rates(rates: Mapping[str, Fraction]) -> Iterator[str]:
 def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> Iterator[str]:
     holders = by_name[name]
     if lacking := [member for member in members if member not in holders]:
-        own = next(iter(holders.values()))
+        held = next(iter(holders.values()))
         # A like feature that only the others have is probably the same under another name.
         twins = [
             other
             for other, theirs in by_name.items()
-            if lacking[0] in theirs and not theirs.keys() & holders.keys() and _is_like(own, theirs[lacking[0]])
+            if lacking[0] in theirs and not theirs.keys() & holders.keys() and _is_like(held, theirs[lacking[0]])
         ]
         rename = f"`rename: {{{name}: {twins[0]}}}` if that is the same, or " if twins else ""
         yield f"'{name}' is in {some(holders)}, but not in {some(lacking)}. Where it is: {rename}`drop: [{name}]`."
@@ -76,39 +76,37 @@ def _is_like(first: Feature, second: Feature) -> bool:
 
 
 def _differences(name: str, features: Features) -> Iterator[str]:
-    def differing(what: str, trait: Callable[[Feature], object], remedy: str) -> Iterator[str]:
-        """A trait that a member does not declare is None, and differs from nothing."""
-        if spread := _spread({member: trait(one) for member, one in features.items() if trait(one) is not None}):
+    def differing(what: str, aspect: Callable[[Feature], object], remedy: str) -> Iterator[str]:
+        """An aspect that a member does not declare is None, and differs from nothing."""
+        values = {member: aspect(feature) for member, feature in features.items()}
+        if spread := _spread({member: value for member, value in values.items() if value is not None}):
             yield f"'{name}' {what} {spread}. {remedy}."
 
     first, no_setting = next(iter(features.values())), f"No setting changes that: `drop: [{name}]`"
     if kinds := list(differing("is", _kind, f"`rename` one, or `drop: [{name}]`")):
         yield from kinds
     elif first.is_picture:
-        smallest = list(min(one.shape[:2] for one in features.values()))
+        smallest = list(min(feature.shape[:2] for feature in features.values()))
+        resize = f"`cameras: {{{name}: {{resize: {smallest}}}}}`"
+        yield from differing("has the size", lambda feature: list(feature.shape[:2]), resize)
+        yield from differing("has channels:", lambda feature: feature.shape[2:] and feature.shape[2], no_setting)
         yield from differing(
-            "has the size", lambda one: list(one.shape[:2]), f"`cameras: {{{name}: {{resize: {smallest}}}}}`"
+            "is stored as", lambda feature: feature.dtype, f"`cameras: {{{name}: {{storage: video}}}}`"
         )
-        yield from differing("has channels:", lambda one: one.shape[2:] and one.shape[2], no_setting)
-        yield from differing("is stored as", lambda one: one.dtype, f"`cameras: {{{name}: {{storage: video}}}}`")
         remedy = f"If a member only declares the wrong unit, set its `depth_unit`. Otherwise `drop: [{name}]`"
-        yield from differing(
-            "has the unit", lambda one: one.info.get("depth_unit", "unknown") if one.is_depth else None, remedy
-        )
-        yield from differing(
-            "codes depth as",
-            lambda one: [one.info.get(key) for key in _DEPTH_CODING] if one.is_depth_video else None,
-            no_setting,
-        )
+        yield from differing("has the unit", _depth_unit, remedy)
+        yield from differing("codes depth as", _depth_coding, no_setting)
     elif first.is_number:
 
         def setting(text: str) -> str:
             return f"`features: {{{name}: {{{text}}}}}`"
 
-        yield from differing("has the type", lambda one: one.dtype, setting("dtype: float32"))
-        yield from differing("has the shape", lambda one: list(one.shape), setting('from: "KEY[JOINT,JOINT,...]"'))
+        yield from differing("has the type", lambda feature: feature.dtype, setting("dtype: float32"))
+        yield from differing(
+            "has the shape", lambda feature: list(feature.shape), setting('from: "KEY[JOINT,JOINT,...]"')
+        )
         yield from differing("has the unit", _unit, setting("scale: FACTOR"))
-        if len({one.shape for one in features.values()}) == 1:
+        if len({feature.shape for feature in features.values()}) == 1:
             remedy = f"If they are the same joints in the same order: {setting('names: [...]')}"
             yield from differing("has the joints", _joints, remedy)
 
@@ -117,6 +115,14 @@ def _kind(feature: Feature) -> str:
     if feature.is_picture:
         return "depth" if feature.is_depth and feature.shape[2:] == (1,) else "a camera"
     return "numbers" if feature.is_number else feature.dtype
+
+
+def _depth_unit(feature: Feature) -> object:
+    return feature.info.get("depth_unit", "unknown") if feature.is_depth else None
+
+
+def _depth_coding(feature: Feature) -> object:
+    return [feature.info.get(key) for key in _DEPTH_CODING] if feature.is_depth_video else None
 
 
 def _unit(feature: Feature) -> str | None:
@@ -130,6 +136,6 @@ def _joints(feature: Feature) -> list[str] | None:
 
 
 def _merged(features: Features, published: list[str]) -> Feature:
-    feature = next((one for one in features.values() if one.dimensions), next(iter(features.values())))
+    feature = next((feature for feature in features.values() if feature.dimensions), next(iter(features.values())))
     is_reordered = feature.is_number and published and _joints(replace(feature, names=published)) == _joints(feature)
     return replace(feature, names=published) if is_reordered else feature

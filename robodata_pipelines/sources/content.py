@@ -11,14 +11,14 @@ from robodata_pipelines.dataset.features import PICTURE_AXES, Feature
 from robodata_pipelines.dataset.tables import BLOCK_BYTES, feature_column, frame_numbers, to_arrow
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.engine.episodes import Block, Content, Episode, ReadReport
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import fingerprint, recipe, step
 from robodata_pipelines.manifest.records import TABLE, Lineage
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import recipe, step
-from robodata_pipelines.recordings.mapping.absence import absent_chunks
-from robodata_pipelines.recordings.mapping.attributes import attributes_of
+from robodata_pipelines.recordings.mapping.candidates import absent_chunks
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
+from robodata_pipelines.recordings.mapping.selection import attributes_of
+from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import cached_handle, extra_seconds
@@ -58,7 +58,8 @@ class MappedContent(Content):
         return self.planned.reading(self._reader())
 
     def _columns(self, part: str) -> list[Column]:
-        return [c for c in self.planned.columns if (not c.is_video if part == TABLE else c.name == part)]
+        columns = self.planned.columns
+        return [column for column in columns if (not column.is_video if part == TABLE else column.name == part)]
 
     def _digest(self, part: str, reading: Reading) -> str:
         success = self.planned.raw.facts.success if self.marks_success and part == TABLE else None
@@ -137,6 +138,10 @@ def recipes_of(
     return {TABLE: recipe(rows, step("table", 1, None, columns=in_table, **table))} | videos
 
 
+def seconds_for(raw: RawEpisode, folder: Location) -> float:
+    return extra_seconds(sum(stream.rows * stream.row_bytes + stream.chunk_bytes for stream in raw.streams), folder)
+
+
 def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[str, Encoding]) -> Episode:
     planned, raw, first = content.planned, content.planned.raw, content.planned.trimmed[0]
     return Episode(
@@ -154,5 +159,5 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
         absent_chunks=absent_chunks(raw.streams, planned.columns),
         reading=raw.reading + str(raw.facts.success) * content.marks_success + f" from {first}" * bool(first),
         lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),
-        seconds=extra_seconds(sum(s.rows * s.row_bytes + s.chunk_bytes for s in raw.streams), content.folder),
+        seconds=seconds_for(raw, content.folder),
     )

@@ -10,9 +10,9 @@ from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContex
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.recordings.discovery import Listing, discover, require
 from robodata_pipelines.recordings.formats import KNOWN, stem
-from robodata_pipelines.recordings.settling import quiet_part
+from robodata_pipelines.recordings.survey import quiet_part
 from robodata_pipelines.remarks import still_written
-from robodata_pipelines.settings.folders import with_subfolders
+from robodata_pipelines.settings.layers import with_subfolders
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.recordings import RecordingsSource
@@ -42,7 +42,7 @@ class FolderSource(Source):
         return _checked(self.contents, self.location)
 
     @cached_property
-    def found(self) -> RecordingsSource | DatasetSource:
+    def inner(self) -> RecordingsSource | DatasetSource:
         listing = self.listing
         if not listing.lerobot_roots:
             return RecordingsSource(
@@ -57,24 +57,24 @@ class FolderSource(Source):
     @property
     def may_grow(self) -> bool:
         """Whether a recording that was looked into holds several episodes."""
-        found = vars(self).get("found")
-        return isinstance(found, RecordingsSource) and found.has_shared_files
+        inner = vars(self).get("inner")
+        return isinstance(inner, RecordingsSource) and inner.has_shared_files
 
     def list_episodes(self, context: SourceContext) -> SourceEpisodes:
         if self.listing.lerobot_roots and quiet_part(self.listing, self._settle_seconds)[1]:
             name = (self.listing.folder / self.listing.lerobot_roots[0]).name
             waiting = [ListedEpisode(name, State.WAITING)]
             return SourceEpisodes(settings=self.settings, episodes=waiting, remarks=[still_written([name])])
-        return self.found.list_episodes(context)
+        return self.inner.list_episodes(context)
 
     def reopen(self) -> bool:
-        return "found" in vars(self) and self.found.reopen()
+        return "inner" in vars(self) and self.inner.reopen()
 
     def verify_files(self, episodes: Sequence[Episode], workers: Workers) -> None:
-        self.found.verify_files(episodes, workers)
+        self.inner.verify_files(episodes, workers)
 
     def changed(self, episodes: Collection[Episode], workers: Workers) -> dict[str, bool]:
-        return self.found.changed(episodes, workers)
+        return self.inner.changed(episodes, workers)
 
 
 def _checked(listing: Listing, source: Location) -> Listing:
@@ -86,9 +86,9 @@ def _checked(listing: Listing, source: Location) -> Listing:
             + ". Check the path, and that its disk is mounted."
         )
     if listing.lerobot_roots and len(listing.lerobot_roots) + len(listing.recordings) > 1:
-        found = [root or "." for root in listing.lerobot_roots] + [recording.path for recording in listing.recordings]
+        paths = [root or "." for root in listing.lerobot_roots] + [recording.path for recording in listing.recordings]
         raise RobodataError(
-            f"{source} holds a LeRobot dataset among others ({some(found)}). Give each its own folder, and join them "
+            f"{source} holds a LeRobot dataset among others ({some(paths)}). Give each its own folder, and join them "
             "with `robodata merge`."
         )
     return listing

@@ -15,9 +15,8 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.hashing import fingerprint, text_digest
-from robodata_pipelines.recordings.mapping.attributes import attributes_of
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
-from robodata_pipelines.recordings.mapping.selection import entries_naming
+from robodata_pipelines.recordings.mapping.selection import attributes_of, entries_naming
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
@@ -84,9 +83,8 @@ def plan_all(keys: Mapping[str, str], cache: Cache, map_some: Callable[[Set[str]
         remarks = [replace(remark, episodes=sources) if remark.kind == "paired" else remark for remark in remarks]
     episodes = [episode for planned in ordered for episode in planned.episodes]
     remarks += [remark for planned in ordered for remark in planned.remarks]
-    return WholePlan(
-        mapped, _examples({name: everything[name] for name in keys if name in everything}), episodes, remarks
-    )
+    examples = _examples({name: everything[name] for name in keys if name in everything})
+    return WholePlan(mapped, examples, episodes, remarks)
 
 
 def _examples(recordings: Mapping[str, PlannedRecording]) -> set[str]:
@@ -102,9 +100,8 @@ def _by_recording(mapped: MappedRecordings) -> tuple[dict[str, PlannedRecording]
     plan, settings = mapped.plan, mapped.common.settings
     raws = {raw.source: raw for raw in mapped.survey.episodes}
     # A recording that cannot be read has no episode of its own, but can be excluded.
-    raws |= {
-        source: RawEpisode(source, "", "", (), plan.excluded[source]) for source in plan.excluded if source not in raws
-    }
+    for source, signature in plan.excluded.items():
+        raws[source] = raws.get(source) or RawEpisode(source, "", "", (), signature)
     owners = {name: name for name in mapped.survey.contents} | {source: raw.recording for source, raw in raws.items()}
     general, unsettled, remarks = [], set(mapped.unsettled), defaultdict[str, list[Remark]](list)
     for remark in mapped.common.remarks:
@@ -128,10 +125,9 @@ def _by_recording(mapped: MappedRecordings) -> tuple[dict[str, PlannedRecording]
     recordings = {}
     for name in dict.fromkeys(owners.values()):
         left_out = mapped.survey.contents[name].left_out if name in mapped.survey.contents else {}
-        traits = *sorted(kinds[name]), *left_out, *sorted({remark.kind for remark in remarks[name]})
-        recordings[name] = PlannedRecording(
-            "" if name in unsettled else _hashed(traits), (*episodes[name],), (*remarks[name],)
-        )
+        aspects = *sorted(kinds[name]), *left_out, *sorted({remark.kind for remark in remarks[name]})
+        kind = "" if name in unsettled else _hashed(aspects)
+        recordings[name] = PlannedRecording(kind, (*episodes[name],), (*remarks[name],))
     return recordings, general
 
 
@@ -145,41 +141,22 @@ def _listed(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | 
 
 def _kind(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | None, settings: DatasetSettings) -> str:
     """All that an episode brings to a decision over the whole dataset, and what has come of those for it."""
-    own, facts, attributes, steps = (
-        settings.at(raw.recording),
-        raw.facts,
-        attributes_of(raw),
-        planned.steps if planned else 0,
-    )
-    streams = [
-        (
-            s.key,
-            s.shape,
-            s.dtype,
-            s.form,
-            s.names,
-            s.unit,
-            s.role,
-            s.unwritten,
-            not s.timing,
-            max(-2, min(s.rows - steps, 2)),
-        )
-        for s in raw.streams
-    ]
-    asked = {name.casefold() for name in (*own.where, *settings.where)}
-    return _hashed((
-        next((folder for folder, below in settings._folders.items() if below is own), ""),
-        *(raw.layout, bool(raw.label), *streams, *raw.left_out),
-        *(facts.fps, facts.success, facts.robot_type, facts.depth_unit, facts.simulated, *facts.names.items(), not facts.tasks),
-        *((name, value) if name.casefold() in asked else name for name, value in attributes.items()),
-        *((setting, *sorted(entries_naming(setting, raw, settings))) for setting in ("exclude", "tasks")),
-        *((*episode.recipes.items(), *episode.copies) if episode else ()),
-    ))  # fmt: skip
+    applying, facts, steps = settings.at(raw.recording), raw.facts, planned.steps if planned else 0
+    asked = {name.casefold() for name in (*applying.where, *settings.where)}
+    folder = next((folder for folder, below in settings._folders.items() if below is applying), "")
+    aspects: list[object] = [folder, raw.layout, bool(raw.label), *raw.left_out, not facts.tasks, *facts.names.items()]
+    aspects += facts.fps, facts.success, facts.robot_type, facts.depth_unit, facts.simulated
+    for stream in raw.streams:
+        aspects += stream.key, stream.shape, stream.dtype, stream.form, stream.names, stream.unit, stream.role
+        aspects += stream.unwritten, not stream.timing, max(-2, min(stream.rows - steps, 2))
+    aspects += [(name, value) if name.casefold() in asked else name for name, value in attributes_of(raw).items()]
+    aspects += [(setting, *sorted(entries_naming(setting, raw, settings))) for setting in ("exclude", "tasks")]
+    return _hashed((*aspects, *episode.recipes.items(), *episode.copies) if episode else (*aspects,))
 
 
 @lru_cache(256)
-def _hashed(traits: tuple[object, ...]) -> str:
-    return fingerprint(traits)[:16]
+def _hashed(aspects: tuple[object, ...]) -> str:
+    return fingerprint(aspects)[:16]
 
 
 def keys_under(common: object, keys: Mapping[str, str]) -> dict[str, str]:

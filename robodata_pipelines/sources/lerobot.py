@@ -31,16 +31,26 @@ from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW, Review
-from robodata_pipelines.settings.files import SCHEMA_FILES, SETTINGS_FILES
-from robodata_pipelines.settings.layers import Layer, overridden
+from robodata_pipelines.settings.layers import SCHEMA_FILES, SETTINGS_FILES, Layer, overridden
 from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
 from robodata_pipelines.sources.content import encoding_of, episode_of, recipes_of
 from robodata_pipelines.sources.incremental import MappedRecordings
 from robodata_pipelines.sources.lerobot_content import DatasetContent, DatasetReader
-from robodata_pipelines.sources.lerobot_features import features_of, has_same_numbers, is_labels, is_laid_as_stored
-from robodata_pipelines.sources.lerobot_mapper import DeclaredMapper
-from robodata_pipelines.sources.lerobot_survey import own_columns, survey_dataset
-from robodata_pipelines.sources.lerobot_v2 import examine_videos, has_true_splits, own_files, unknown_names
+from robodata_pipelines.sources.lerobot_features import (
+    DeclaredMapper,
+    features_of,
+    has_same_numbers,
+    is_labels,
+    is_laid_as_stored,
+)
+from robodata_pipelines.sources.lerobot_survey import (
+    examine_videos,
+    has_true_splits,
+    layout_files,
+    own_columns,
+    survey_dataset,
+    unknown_names,
+)
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.prescan import prescan
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
@@ -75,16 +85,12 @@ class DatasetSource(MappedSource):
             camera: picture_at(dataset, camera, dataset.first_usable, 0).copy() for camera in info.pictures
         }
         known, files = (root.schema.labels, root.files) if root else ((), {})
-        self._labels = [
-            n for n, picture in self.pictures.items() if n in known or is_labels(n, info.features[n], picture)
-        ]
+        pictures, features = self.pictures.items(), info.features
+        self._labels = [name for name, picture in pictures if name in known or is_labels(name, features[name], picture)]
         self._signatures = {path: entry.link_signature for path, entry in dataset.files.items()}
         # A tool that rewrites a video changes its size. A flipped bit does not.
-        sized = {
-            path: file
-            for path, file in files.items()
-            if path in dataset.files and dataset.files[path].size == file.size
-        }
+        sizes = {path: entry.size for path, entry in dataset.files.items()}
+        sized = {path: file for path, file in files.items() if sizes.get(path) == file.size}
         self._checksums = {path: file.checksum for path, file in sized.items() if path.startswith("videos/")}
         # In an encrypted bucket, each version's copy of a file has another ETag.
         self._intact = {path: file.checksum for path, file in sized.items() if dataset.files[path].stamp == file.stamp}
@@ -102,8 +108,9 @@ class DatasetSource(MappedSource):
             self.records = [snapshot.record(index) for index in self.dataset.numbers]
             return
         self.dataset = open_any(self._stamp[0])
+        lengths = [episode.length for episode in self.dataset.episodes]
         with suppress(DamagedManifestError):
-            if snapshot and [entry.length for entry in snapshot.entries] == [e.length for e in self.dataset.episodes]:
+            if snapshot and [entry.length for entry in snapshot.entries] == lengths:
                 self.records = snapshot.records()
 
     def _look(self) -> tuple[Location, Entry | None]:
@@ -123,9 +130,7 @@ class DatasetSource(MappedSource):
             decoded.update(path for path in self._videos[episode.recording] if root / path not in copied)
         paths = sorted(decoded.intersection(self._checksums))
         checksums = workers.map([ChecksumTask(root / path) for path in paths], light=True)
-        if damaged := [
-            path for path, checksum in zip(paths, checksums, strict=True) if checksum != self._checksums[path]
-        ]:
+        if damaged := [path for path, now in zip(paths, checksums, strict=True) if now != self._checksums[path]]:
             raise damaged_source(self.location, damaged)
 
     def _begin(self, context: SourceContext) -> tuple[DatasetSettings, Review, Mapping[str, str]]:
@@ -147,7 +152,8 @@ class DatasetSource(MappedSource):
         review = Review([decision for folder in folders for decision in Review.read(folder, [REVIEW]).decisions])
         if self.snapshot and self._is_indexed:
             info = fingerprint(repr(dataset.info), self._labels)
-            keys = [f"{info} {e.content} {e.identity} {e.name} {e.attributes}" for e in self.snapshot.entries]
+            entries = self.snapshot.entries
+            keys = [f"{info} {entry.content} {entry.identity} {entry.name} {entry.attributes}" for entry in entries]
             self.names = [f"episode {index}" for index in range(len(keys))]
             self._frames = self.snapshot.frames
         else:
@@ -164,13 +170,12 @@ class DatasetSource(MappedSource):
             examine_videos(dataset, self._signatures, context.cache, context.workers)
             remarks += unknown_names(info, settings)
         known = str(self.location), self._identities, self._intact
-        found = list(survey_dataset(dataset, self.records, self.pictures, settings, *known, names))
-        survey = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in found))})
+        surveyed = list(survey_dataset(dataset, self.records, self.pictures, settings, *known, names))
+        survey = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in surveyed))})
         mapper = partial(DeclaredMapper, info.features, [name for name in self._labels if name not in info.videos])
         reader = DatasetReader(dataset.root, info, self._signatures)
-        plan = make_plan(
-            survey, self.name, SchemaFinder(settings, Sampler(reader, context.schema.choices, Workers()), mapper)
-        )
+        sampler = Sampler(reader, context.schema.choices, Workers())
+        plan = make_plan(survey, self.name, SchemaFinder(settings, sampler, mapper))
         # Tables cannot hang or crash their reader, and one pass over a file beats a task for each episode.
         with Workers() as here:
             prescan(plan, settings, lambda _: lambda: reader, dataset.root, context.cache, here, needs_identity)
@@ -178,30 +183,24 @@ class DatasetSource(MappedSource):
         root, state = self.manifest, fingerprint(self._identities)
         common = common_of(plan, settings, replace(context.schema, ignored=self._ignored), state)
         common = replace(common, reviewed=root.reviewed if root else Reviewed(), left_out=root.left_out if root else ())
-        common, episodes = self._episodes(plan, common, {episode.source: rows for episode, rows in found})
+        common, episodes = self._episodes(plan, common, {episode.source: rows for episode, rows in surveyed})
         return MappedRecordings(survey, plan, reader, common, episodes)
 
     def _episodes(
         self, plan: Plan, common: SourceEpisodes, tables: Mapping[str, Stream]
     ) -> tuple[SourceEpisodes, dict[str, Episode]]:
-        dataset, declared, settings, fps, columns = (
-            self.dataset,
-            self.dataset.info,
-            self._applied,
-            plan.fps,
-            plan.columns,
-        )
+        dataset, declared, settings, fps = self.dataset, self.dataset.info, self._applied, plan.fps
+        columns = plan.columns
         if not plan.episodes or not fps:
             return common, {}
         keeps_rate, is_v2 = fps == declared.fps and settings.every_nth == 1, isinstance(dataset, V2Dataset)
         is_split = any(":" in source for source in tables)
         is_retimed = not keeps_rate or is_split or dataset.has_wrong_times or bool(settings.trim)
         self._is_uncut = keeps_rate and not is_split and (is_v2 or not is_retimed)
-        copied = {c.name: c.inputs[0].key for c in columns if c.is_video and c.as_stored and keeps_rate}
-        made = (column for column in columns if column.is_video and column.name not in copied)
-        encodings = {
-            video.name: encoding_of(video, fps, settings.codec, common.schema.default_quality) for video in made
-        }
+        videos = [column for column in columns if column.is_video]
+        copied = {video.name: video.inputs[0].key for video in videos if video.as_stored and keeps_rate}
+        made, quality = (video for video in videos if video.name not in copied), common.schema.default_quality
+        encodings = {video.name: encoding_of(video, fps, settings.codec, quality) for video in made}
         features = features_of(declared.features, plan, encodings, fps, is_retimed)
         recipes = recipes_of(columns, encodings, fps, settings.every_nth, is_retimed=is_retimed)
         content = partial(DatasetContent, dataset.root, "", features, fps, False)
@@ -211,9 +210,8 @@ class DatasetSource(MappedSource):
         for planned in plan.episodes:
             raw, stored = planned.raw, by_name[planned.raw.recording]
             self._videos[raw.recording], rows = [span.file for span in stored.videos.values()], tables[raw.source]
-            reader = DatasetReader(
-                dataset.root, declared, {s.file: self._signatures[s.file] for s in (rows, *raw.streams)}
-            )
+            signatures = {stream.file: self._signatures[stream.file] for stream in (rows, *raw.streams)}
+            reader = DatasetReader(dataset.root, declared, signatures)
             table = self.records[stored.index].parts[TABLE] if keeps_numbers else None
             episodes[raw.source] = replace(
                 episode_of(content(planned, reader, rows, is_retimed, is_v2), recipes, encodings),
@@ -228,13 +226,12 @@ class DatasetSource(MappedSource):
             text = f"This is a LeRobot {dataset.version} dataset. Its video is copied without encoding: {some(copied)}."
             plan.remarks.append(notice("copied", text, features=copied))
         caps = {cap: getattr(settings if cap in settings.model_fields_set else declared, cap) for cap in SIZE_CAPS}
-        labels = tuple(c.name for c in columns if c.kind == "labels" or c.inputs[0].key in self._labels)
+        labels = (column.name for column in columns if column.kind == "labels" or column.inputs[0].key in self._labels)
+        robot = plan.robot_type or declared.robot_type
         return replace(
             common,
-            info=replace(
-                declared, fps=fps, features=features, robot_type=plan.robot_type or declared.robot_type, **caps
-            ),
-            schema=replace(common.schema, labels=labels),
+            info=replace(declared, fps=fps, features=features, robot_type=robot, **caps),
+            schema=replace(common.schema, labels=tuple(labels)),
             remarks=[*plan.remarks, *codec_notices(encodings, settings.codec)],
             is_ordered=not settings.keep_missing,
             is_numbered=True,
@@ -258,17 +255,14 @@ class DatasetSource(MappedSource):
             text = "holds task numbers. The tasks had gaps or duplicates, and were renumbered. Check it, or `drop` it."
             remarks += [about(name, warning("task_numbers", text)) for name in numbered]
         if not is_same and not settings.is_member and extras.files:
-            text = (
-                f"Copied unchanged, and so describing the source rather than the output: {some(sorted(extras.files))}."
-            )
-            remarks.append(warning("side_files", text))
-        is_retold = (
-            settings.given("task") or settings.tasks or listed.reviewed.corrected != mapped.common.reviewed.corrected
-        )
+            text = "Copied unchanged, and so describing the source rather than the output"
+            remarks.append(warning("side_files", f"{text}: {some(sorted(extras.files))}."))
+        is_corrected = listed.reviewed.corrected != mapped.common.reviewed.corrected
+        has_other_tasks = settings.given("task") or settings.tasks or is_corrected
         return replace(
             listed,
             remarks=remarks,
-            tasks=dataset.tasks if (same_rows and not is_retold) or numbered else (),
+            tasks=dataset.tasks if (same_rows and not has_other_tasks) or numbered else (),
             extras=extras,
             settings=self._with_modality(settings, relaid),
             relative_actions=relative_in(dataset, self.manifest),
@@ -299,10 +293,8 @@ class DatasetSource(MappedSource):
             return Copy(file, start, stop, planned.trimmed)
         # Each of our files becomes one of the output, to which its later episodes are added.
         header = part.header and fingerprint(part.header, self.location.name, span.file)
-        margins, pictures = (
-            (before + part.margins[0], after + part.margins[1]),
-            None if before or after else part.pictures.get(""),
-        )
+        margins = (before + part.margins[0], after + part.margins[1])
+        pictures = None if before or after else part.pictures.get("")
         return Copy(file, start, stop, margins, pictures, header, digest=fingerprint(part.id, before, planned.length))
 
     def _file(self, path: str) -> SourceFile:
@@ -312,11 +304,8 @@ class DatasetSource(MappedSource):
 
     def _extras(self) -> Extras:
         dataset, columns, is_v2 = self.dataset, own_columns(self.dataset), isinstance(self.dataset, V2Dataset)
-        rewritten = {
-            *_REWRITTEN,
-            *(own_files(dataset) if isinstance(dataset, V2Dataset) else ()),
-            *[CARD] * self._has_our_card(),
-        }
+        rewritten = {*_REWRITTEN, *(layout_files(dataset) if isinstance(dataset, V2Dataset) else ())}
+        rewritten |= {CARD} if self._has_our_card() else set()
         paths = (path for path in dataset.files if path not in rewritten and not path.startswith(_NOT_SIDE_FILES))
         stats = {} if is_v2 else dataset.stored_stats or {}
         has_splits = not isinstance(dataset, V2Dataset) or has_true_splits(dataset)

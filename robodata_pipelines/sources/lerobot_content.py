@@ -47,10 +47,8 @@ class DatasetReader(StreamReader):
     def tables(self, slot: str, table: Stream, rows: range, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """Each slot reads on from where it stopped, so a file's episodes cost one pass."""
         key = self.folder / table.file, self._signatures[table.file], columns
-        reader, position = (
-            cached_handle(f"table {slot}", key, lambda: TableReader(self.folder / table.file, columns)),
-            0,
-        )
+        reader = cached_handle(f"table {slot}", key, lambda: TableReader(self.folder / table.file, columns))
+        position = 0
         for block in reader.read(table.start + rows[0], rows[-1] + 1 - rows[0]):
             wanted = np.arange(-position % rows.step, block.num_rows, rows.step)
             position += block.num_rows
@@ -102,15 +100,15 @@ class DatasetContent(MappedContent):
         """By value, so that neither the place in the file nor the grouping of rows matters."""
         reader, features, digests = self.reader, self.reader.info.features, {}
         keys = {source.key for column in self._columns(part) for source in column.inputs}
-        for stream in (s for s in self.planned.raw.streams if s.key in keys and features[s.key].dtype == "video"):
+        streams = (stream for stream in self.planned.raw.streams if stream.key in keys)
+        for stream in (stream for stream in streams if features[stream.key].dtype == "video"):
             digests[stream.key] = reader.pictures(stream).video().digest(stream.seconds, stream.rows)
             reader.check_unchanged(stream.file)
             if part != TABLE:
                 return digests[stream.key]
         hashers: dict[str, Hasher] = {}
-        for block in reader.tables(
-            f"digest {part}", self.table, range(self.table.rows), None if part == TABLE else [*keys]
-        ):
+        columns = None if part == TABLE else [*keys]
+        for block in reader.tables(f"digest {part}", self.table, range(self.table.rows), columns):
             for name in (name for name in block.column_names if name not in INDEX_COLUMNS):
                 hasher = hashers.setdefault(name, Hasher(str(block[name].type).encode()))
                 for content in _contents(block[name], features.get(name), name):

@@ -1,21 +1,97 @@
-"""The features that a LeRobot dataset has once the settings are applied."""
+"""Maps the features of a LeRobot dataset, and declares the output's. Each stays as it is, unless a setting names it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from robodata_pipelines.analysis.checks import declares
 from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number
 from robodata_pipelines.dataset.video_writer import Encoding
+from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.kinds import LABEL_WORDS, is_named_camera
-from robodata_pipelines.recordings.mapping.columns import Column, KeySlice
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, is_named_camera
+from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
+from robodata_pipelines.recordings.mapping.mapper import ACTION, Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan
 from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS
+from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.remarks import about, warning
+from robodata_pipelines.settings.options import CameraSettings
 from robodata_pipelines.sources.content import feature_of
+
+
+class DeclaredMapper(Mapper):
+    """For streams whose keys are features already, so that nothing has to be guessed."""
+
+    SIGNALS: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, features: Mapping[str, Feature], labels: Collection[str], *given: Any) -> None:
+        super().__init__(*given)
+        self._features, self._labels = features, labels
+
+    def _role(self, key: str) -> roles.Role:
+        return roles.role(key, self._simulated)
+
+    def _is_used_up(self, key: str, name: str) -> bool:
+        return key == name
+
+    def _found_kind(self, stream: Stream) -> Kind:
+        feature = self._features[stream.key]
+        if not feature.is_picture:
+            return "numeric" if feature.is_number else "text"
+        if stream.dtype != "uint8" or (feature.is_depth and stream.shape[2] == 1):
+            return "depth"
+        return "labels" if feature.is_depth or stream.key in self._labels else "camera"
+
+    def _camera_settings(self, stream: Stream, **values: Any) -> CameraSettings:
+        storage = "image" if self._features[stream.key].dtype == "image" else "video"
+        return super()._camera_settings(stream, storage=storage, color_order="rgb")
+
+    def _camera_name(self, key: str, renamed: str | None) -> str:
+        return key if renamed == key else super()._camera_name(key, renamed)
+
+    def _carry(self, stream: Stream, kind: Kind, name: str | None) -> None:
+        key, settings = stream.key, self._settings
+        is_taken = key in self._columns or (key == ACTION and settings.action_from_next_state)
+        name = name or (f"extra.{key}" if is_taken else key)
+        column = Column(name, kind, (KeySlice(key),), stream.shape, stream.dtype, names=stream.names, as_stored=True)
+        if self._features[key].is_picture:
+            column = self._with_camera_settings(column, stream)
+        if self._features[key].is_depth_video and (kind != "depth" or not column.is_video):
+            raise BadEpisodeError(f"'{key}' is depth video, and can only stay so. Remove it from `kinds` and `storage`")
+        if kind != self._found_kind(stream) or not (column.as_stored or self._features[key].is_depth_video):
+            super()._carry(stream, kind, name)
+        elif name == key:
+            self._columns[name] = column  # Whatever its name, lerobot has written it.
+        else:
+            self._add(replace(column, name=self._camera_name(key, name)) if kind == "camera" else column)
+
+    def _with_camera_settings(self, column: Column, stream: Stream) -> Column:
+        settings, options, feature = self._settings, self._camera_settings(stream), self._features[stream.key]
+        height, width, channels = stream.shape
+        size, is_video = options.resize or stream.shape[:2], options.storage == "video"
+        how = Picture(Geometry(height, width, channels), flip=options.flip, size=options.resize)
+        changes = [options.flip != "none", size != stream.shape[:2], is_video != (feature.dtype == "video")]
+        if column.kind == "camera":
+            # A codec or quality under `defaults` says how to encode, not that video has to be encoded again.
+            codec = (feature.other.get("video_info") or feature.info).get("video.codec")
+            has_other_codec = settings.given("codec") and settings.codec != codec
+            recoded = options.quality or settings.given("quality") or has_other_codec
+            changes += [options.color_order == "bgr", is_video and bool(recoded)]
+        return replace(
+            column,
+            shape=(*size, channels),
+            picture=how,
+            is_video=is_video,
+            quality=options.quality or settings.quality,
+            unit=self._unit(stream, options) if column.kind == "depth" and not is_video else "",
+            as_stored=not any(changes),
+        )
 
 
 def features_of(
@@ -54,10 +130,9 @@ def is_laid_as_stored(column: Column, name: str) -> bool:
 
 
 def has_same_numbers(columns: Sequence[Column], declared: Mapping[str, Feature]) -> bool:
-    made = [(c.name, c.inputs[0].key, c.as_stored) for c in columns if c.kind == "numeric"]
-    return made == [
-        (name, name, True) for name, feature in declared.items() if feature.is_number and name not in BOOKKEEPING
-    ]
+    made = [(column.name, column.inputs[0].key, column.as_stored) for column in columns if column.kind == "numeric"]
+    numbers = (name for name, feature in declared.items() if feature.is_number and name not in BOOKKEEPING)
+    return made == [(name, name, True) for name in numbers]
 
 
 def _unit_of(column: Column, declared: Mapping[str, Feature]) -> dict[str, object]:
@@ -73,7 +148,5 @@ def _unit_of(column: Column, declared: Mapping[str, Feature]) -> dict[str, objec
 def is_labels(name: str, feature: Feature, picture: Array) -> bool:
     """By name; or a lossless grey image with a handful of values, under a name that does not say 'camera'."""
     is_grey = feature.dtype == "image" and picture.dtype == np.uint8 and bool((picture == picture[..., :1]).all())
-    has_classes = (
-        is_grey and 1 < len(np.unique(picture)) <= MOST_LABELS and not is_named_camera(name.rpartition(".")[2])
-    )
-    return bool(LABEL_WORDS.search(name)) or has_classes
+    has_classes = is_grey and 1 < len(np.unique(picture)) <= MOST_LABELS
+    return bool(LABEL_WORDS.search(name)) or (has_classes and not is_named_camera(name.rpartition(".")[2]))

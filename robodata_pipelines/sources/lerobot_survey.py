@@ -1,4 +1,4 @@
-"""Describes a LeRobot v3.0 dataset in the terms of a recording, so that the same plan applies the settings to it."""
+"""Describes a LeRobot dataset in the terms of a recording, so that the same plan applies the settings to it."""
 
 import itertools
 import posixpath
@@ -8,23 +8,30 @@ from functools import partial
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
-from robodata_pipelines.dataset.metadata import TASKS, is_own_column
+from robodata_pipelines.dataset.metadata import TASKS, Info, is_own_column
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
+from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
-from robodata_pipelines.dataset.v2 import TASK_LINES
-from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.dataset.v2 import EPISODE_LINES, EPISODE_STATS, TASK_LINES, V2Dataset, VideoScan
+from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.integrity import is_trainers_file
 from robodata_pipelines.manifest.records import BY_INDEX, EpisodeRecord
+from robodata_pipelines.manifest.root import CARD
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.facts import scalars
 from robodata_pipelines.recordings.formats import stem
-from robodata_pipelines.recordings.layouts.flat import chosen_ends
-from robodata_pipelines.recordings.mapping.attributes import truth
+from robodata_pipelines.recordings.layouts.end_to_end import chosen_ends
+from robodata_pipelines.recordings.mapping.selection import truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode, Stream, StreamForm
+from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.content import SUCCESS
+from robodata_pipelines.workers.tasks import Failure, Workers
+
+_OPENPI = {"state": "observation.state", "actions": "action"}
 
 
 def own_columns(dataset: Dataset) -> pa.Table:
@@ -42,9 +49,9 @@ def survey_dataset(
     intact: Container[str],
     names: Container[str],
 ) -> Iterator[tuple[RawEpisode, Stream]]:
-    """Each episode with one of these `names`, with a stream that stands for its rows. `records` are from its manifest, if it has one.
+    """Each episode with one of these `names`, with a stream that stands for its rows.
 
-    `identities` change when a file may have. The `intact` files are as its manifest has them.
+    `identities` change when a file may have. `records` and the `intact` files are as its manifest has them.
     """
     info, fps = dataset.info, float(dataset.info.fps)
     rate, task_from = str(info.fps), TASKS if dataset.version == "v3.0" else TASK_LINES
@@ -84,20 +91,20 @@ def survey_dataset(
         spans = list(itertools.pairwise(sorted(ends | {0, episode.length})))
         for number, (start, stop) in enumerate(spans):
             rows = Stream("", episode.data_file, "", stop - start, (), "", start=first_row + start, seconds=start / fps)
-            own = tuple(
+            sliced = tuple(
                 make(file=video.file, rows=rows.rows, seconds=video.start + rows.seconds)
                 if (video := episode.videos.get(key))
                 else make(file=rows.file, rows=rows.rows, start=rows.start)
                 for key, make in streams.items()
             )
-            label, own_signature = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
+            label, slice_signature = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
             tasks = _tasks(dataset, values["task_index"][start:stop])
             raw = RawEpisode(
                 name,
                 label,
                 layout,
-                own,
-                own_signature,
+                sliced,
+                slice_signature,
                 facts=Facts(rate, tasks, success, info.robot_type or "", attributes=attributes, task_from=task_from),
                 problem=problems.get(episode.index, ""),
                 names=_names(name, episode, record),
@@ -122,7 +129,8 @@ def _crowded(dataset: Dataset) -> dict[int, str]:
     """The episodes whose last rows would show the next episode's first frames."""
     problems, fps = dict[int, str](), float(dataset.info.fps)
     for camera in dataset.info.videos:
-        spans = sorted((e.videos[camera].file, e.videos[camera].start, e.index) for e in dataset.episodes)
+        videos = {episode.index: episode.videos[camera] for episode in dataset.episodes}
+        spans = sorted((video.file, video.start, index) for index, video in videos.items())
         for (file, start, index), (next_file, next_start, next_index) in itertools.pairwise(spans):
             rows, room = dataset.episodes[index].length, round((next_start - start) * fps)
             if file and file == next_file and room < rows:
@@ -134,9 +142,8 @@ def _crowded(dataset: Dataset) -> dict[int, str]:
 
 
 def _tags(dataset: RepairedDataset, camera: str) -> str:
-    with VideoReader(
-        dataset.root / dataset.episodes[dataset.first_usable].videos[camera].file, dataset.info.fps
-    ) as video:
+    file = dataset.episodes[dataset.first_usable].videos[camera].file
+    with VideoReader(dataset.root / file, dataset.info.fps) as video:
         return video.display.tags
 
 
@@ -159,3 +166,35 @@ def _tasks(dataset: Dataset, indices: Array) -> tuple[tuple[str, int], ...]:
     if unknown := [number for number in numbers if number not in dataset.task_texts]:
         raise RobodataError(f"{dataset.root} uses task_index {some(unknown)}, which it has no text for. Mend it.")
     return tuple((dataset.task_texts[number], row) for number, row in zip(numbers, firsts, strict=True))
+
+
+def examine_videos(dataset: V2Dataset, signatures: Mapping[str, str], cache: Cache, workers: Workers) -> None:
+    """Opens only those that the cache does not know."""
+    tasks = {fingerprint(task.path, signatures[task.path], task.fps): task for task in dataset.scan_tasks()}
+    scans = cache.run("video-scans", VideoScan, tasks, workers.map)
+    unread = VideoScan(problem="crashes or hangs its reader")
+    dataset.examine({tasks[key].path: unread if isinstance(scan, Failure) else scan for key, scan in scans.items()})
+
+
+def layout_files(dataset: V2Dataset) -> set[str]:
+    """Those that are no side files, since they hold its episodes or describe its layout."""
+    held = [episode.data_file for episode in dataset.episodes]
+    held += [span.file for episode in dataset.episodes for span in episode.videos.values()]
+    return {EPISODE_LINES, EPISODE_STATS, TASK_LINES, CARD, *held, *filter(is_trainers_file, dataset.files)}
+
+
+def has_true_splits(dataset: V2Dataset) -> bool:
+    splits = dataset.declared.get("splits")
+    ends = {str(split).rpartition(":")[2] for split in splits.values()} if isinstance(splits, dict) else set()
+    return all(end.isdecimal() for end in ends) and max(map(int, ends), default=0) == len(dataset.episodes)
+
+
+def unknown_names(info: Info, settings: DatasetSettings) -> list[Remark]:
+    """Datasets that were made for openpi have names of their own."""
+    better = {name: usual for name, usual in _OPENPI.items() if name in info.features and usual not in info.features}
+    better |= {name: f"observation.images.{name}" for name in info.pictures if not name.startswith("observation.")}
+    entries = ", ".join(
+        f"{name}: {usual}" for name, usual in better.items() if name not in {*settings.rename, *settings.drop}
+    )
+    text = f"lerobot's policies find nothing under some of these names. Set `rename: {{{entries}}}`."
+    return [warning("unknown_names", text)] if entries else []

@@ -1,4 +1,4 @@
-"""What recordings and LeRobot datasets share as sources: both describe named arrays, and one plan applies the settings."""
+"""What recordings and LeRobot datasets share as sources: both describe named arrays, to which one plan applies."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -47,11 +47,9 @@ class MappedSource(Source):
         settings, review, keys = self._begin(context)
         self._needs_identity = needs_identity = settings.is_member or bool(review.decisions) or context.has_dropped
         # The order of globs matters, so these are taken as text.
-        given = [
-            each.model_dump_json(exclude={"stats", "crop", "keep_versions"})
-            for each in (settings, *settings._folders.values())
-        ]
-        inherited = [sorted(each._inherited) for each in (settings, *settings._folders.values())]
+        layers = settings, *settings._folders.values()
+        given = [layer.model_dump_json(exclude={"stats", "crop", "keep_versions"}) for layer in layers]
+        inherited = [sorted(layer._inherited) for layer in layers]
         common = given, inherited, [*settings._folders], sorted(settings.model_fields_set), digests_of(settings)
         keys = keys_under((common, str(self.location), self.name, needs_identity), keys)
         whole = self._whole = plan_all(keys, context.cache, lambda names: self._map(names, context, needs_identity))
@@ -60,9 +58,8 @@ class MappedSource(Source):
         episodes, remarks, reviewed = apply_review(whole.episodes, remarks, review, self.settings.keep_missing)
         originals = {raw.source: raw.original for raw in mapped.survey.episodes}
         for state, level in ((State.UNREADABLE, Level.SET_ASIDE), (State.WAITING, Level.WAITING)):
-            episodes += [
-                ListedEpisode(name, state, original=originals.get(name, "")) for name in concerned(remarks, level)
-            ]
+            names = concerned(remarks, level)
+            episodes += [ListedEpisode(name, state, original=originals.get(name, "")) for name in names]
         left_out = [episode.original or episode.source for episode in episodes if episode.state is State.EXCLUDED]
         examples = {tuple(episode.recipes.values()): episode for episode in reversed([*mapped.episodes.values()])}
         listed = replace(
@@ -79,9 +76,8 @@ class MappedSource(Source):
 
     def list_episodes(self, context: SourceContext) -> SourceEpisodes:
         listed, whole = self.planned(context)
-        listed = with_steps(
-            self._complete(listed, whole.mapped) if listed.ready else listed, self.settings, self.operation
-        )
+        listed = self._complete(listed, whole.mapped) if listed.ready else listed
+        listed = with_steps(listed, self.settings, self.operation)
         return replace(listed, old_recipes=old_recipes(listed)) if context.schema.has_old_recipes else listed
 
     def mapped(self, sources: Sequence[str]) -> MappedRecordings:
@@ -103,8 +99,7 @@ class MappedSource(Source):
 def _on_selection(whole: WholePlan, settings: DatasetSettings) -> Iterator[Remark]:
     """What is counted over all episodes."""
     unusable, fps = set(concerned(whole.remarks, Level.SET_ASIDE)), whole.mapped.plan.fps
-    excluded = [e.source for e in whole.episodes if e.state is State.EXCLUDED and e.source not in unusable]
-    if excluded:
+    if excluded := {episode.source for episode in whole.episodes if episode.state is State.EXCLUDED} - unusable:
         yield notice("excluded", f"The settings leave out {counted(len(excluded), 'episode')}.", sorted(excluded))
     if fps and any(settings.at(episode.raw.recording).trim for episode in whole.mapped.plan.episodes):
         start, end = (sum(episode.trimmed[side] for episode in whole.episodes) for side in (0, 1))
@@ -129,6 +124,7 @@ def common_of(plan: Plan, settings: DatasetSettings, schema: PublishedSchema, st
     folders = {id(below): folder for folder, below in settings._folders.items()}
     # Within a folder, the newest episode is the most like the robot as it is now.
     latest = {folders.get(id(settings.at(episode.raw.recording)), ""): episode for episode in plan.episodes}
+    pictures = (column for column in columns if column.kind not in ("numeric", "text"))
     return SourceEpisodes(
         settings=settings,
         state=state,
@@ -143,13 +139,11 @@ def common_of(plan: Plan, settings: DatasetSettings, schema: PublishedSchema, st
         ),
         remarks=plan.remarks,
         used=plan.used,
-        preprocessing={folder: (mapping_stage(e.columns, e.raw.streams),) for folder, e in latest.items()},
+        preprocessing={folder: (mapping_stage(last.columns, last.raw.streams),) for folder, last in latest.items()},
         keys={*plan.left_out, *(stream.key for episode in plan.episodes for stream in episode.raw.streams)},
         joints={column.name: _joints(column, plan.episodes[0].raw) for column in columns},
         optional={column.inputs[0].key: column.name for column in columns if column.inputs[0].key not in required},
-        pictures={
-            column.name: (column.shape, column.dtype) for column in columns if column.kind not in ("numeric", "text")
-        },
+        pictures={column.name: (column.shape, column.dtype) for column in pictures},
     )
 
 

@@ -16,7 +16,7 @@ from robodata_pipelines.errors import RobodataError, introduced, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.manifest.root import Origin, PublishedSchema
-from robodata_pipelines.recordings.mapping.attributes import unknown_attribute, unused_values
+from robodata_pipelines.recordings.mapping.selection import unknown_attribute, unused_values
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, reasons, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
@@ -82,9 +82,10 @@ class MergeSource(Source):
         return [member.source.location for member in self.members]
 
     def origins(self, output: Location, state: str) -> list[Origin]:
+        homes = {member.name: member.home.seen_from(output) for member in self.members if member.home}
         return [
-            Origin(m.source.location.seen_from(output), state, m.name, m.home.seen_from(output) if m.home else "")
-            for m in self.members
+            Origin(member.source.location.seen_from(output), state, member.name, homes.get(member.name, ""))
+            for member in self.members
         ]
 
     def reopen(self) -> bool:
@@ -97,8 +98,8 @@ class MergeSource(Source):
     def changed(self, episodes: Collection[Episode], workers: Workers) -> dict[str, bool]:
         changed: dict[str, bool] = {}
         for member, opened in self._by_member(episodes):
-            found = member.source.changed(opened.values(), workers)
-            changed |= {name: found[episode.source] for name, episode in opened.items() if episode.source in found}
+            now = member.source.changed(opened.values(), workers)
+            changed |= {name: now[episode.source] for name, episode in opened.items() if episode.source in now}
         return changed
 
     def _by_member(self, episodes: Collection[Episode]) -> Iterator[tuple[Member, dict[str, Episode]]]:
@@ -110,8 +111,8 @@ class MergeSource(Source):
     def _open(self, members: Members, names: Mapping[str, _Names], sources: Sequence[str]) -> list[Episode]:
         wanted, episodes = set(sources), {}
         for member, listed in members.items():
-            own = [episode.source for episode in listed.ready if names[member](episode.source) in wanted]
-            for episode in listed.open(own) if own else ():
+            of_member = [episode.source for episode in listed.ready if names[member](episode.source) in wanted]
+            for episode in listed.open(of_member) if of_member else ():
                 named = names[member].opened(episode)
                 episodes[named.source], self._opened[named.source] = named, episode
         return [episodes[source] for source in sources]
@@ -126,9 +127,8 @@ class MergeSource(Source):
             return self._joined(members, names, context.schema)
         choices = {key: json.loads(context.schema.choices.get(key, "null")) for key in (_ORDERS, _TASKS)}
         features = agree({name: listed.info for name, listed in ready.items()}, choices[_ORDERS] or {})
-        orders = {
-            name: feature.dimensions for name, feature in features.items() if feature.is_number and feature.dimensions
-        }
+        numbers = {name: feature for name, feature in features.items() if feature.is_number}
+        orders = {name: feature.dimensions for name, feature in numbers.items() if feature.dimensions}
         tasks = [*(choices[_TASKS] or ()), *(text for listed in ready.values() for text in listed.tasks)]
         tasks = list(dict.fromkeys(tasks)) if task_columns(features) else []
         fitted = {name: conformed(listed, features, tasks) for name, listed in ready.items()}
@@ -172,9 +172,8 @@ class MergeSource(Source):
 
     def _unused_values(self, members: Members) -> Iterator[Remark]:
         for name, wanted in self.settings.where.items():
-            values = (
-                value for listed in members.values() for key, value in listed.used if key == f"where {name.casefold()}"
-            )
+            used = (entry for listed in members.values() for entry in listed.used)
+            values = (value for key, value in used if key == f"where {name.casefold()}")
             yield from unused_values(name, wanted, sorted(values))
 
     def _joined(self, members: Members, names: Mapping[str, _Names], published: PublishedSchema) -> SourceEpisodes:
@@ -184,15 +183,12 @@ class MergeSource(Source):
         for name, listed in members.items():
             settings._folders |= {name: listed.settings}
             settings._folders |= {f"{name}/{folder}": below for folder, below in listed.settings._folders.items()}
-            own = list(map(names[name].listed, listed.episodes))
+            named = list(map(names[name].listed, listed.episodes))
             # What a build before has left out on purpose has not vanished.
-            known = (
-                {episode.source for episode in own if episode.state in (State.READY, State.EXCLUDED)}
-                if listed.left_out
-                else ()
-            )
+            present = (episode for episode in named if episode.state in (State.READY, State.EXCLUDED))
+            known = {episode.source for episode in present} if listed.left_out else ()
             earlier = (f"{name}/{source}" for source in listed.left_out)
-            episodes += own + [ListedEpisode(source, State.EXCLUDED) for source in earlier if source not in known]
+            episodes += named + [ListedEpisode(source, State.EXCLUDED) for source in earlier if source not in known]
             if not listed.ready and concerned(listed.remarks, Level.WAITING):
                 episodes.append(ListedEpisode(name, State.UNREADABLE))
             schemas[name] = listed.schema if listed.ready else published.members.get(name, PublishedSchema())
@@ -200,6 +196,7 @@ class MergeSource(Source):
                 sources[feature] += [key for key in keys if key not in sources[feature]]
         labels = tuple(sorted({label for listed in members.values() for label in listed.schema.labels}))
         remarks = [names[name].remark(remark) for name, listed in members.items() for remark in listed.remarks]
+        decisions = [decision for name, listed in members.items() for decision in listed.review.below(name).decisions]
         return SourceEpisodes(
             settings=settings,
             state=fingerprint([listed.state for listed in members.values()]),
@@ -207,9 +204,7 @@ class MergeSource(Source):
             episodes=episodes,
             remarks=[*remarks, *self._unused_values(members)],
             left_out=[episode.source for episode in episodes if episode.state is State.EXCLUDED],
-            review=Review(
-                [decision for name, listed in members.items() for decision in listed.review.below(name).decisions]
-            ),
+            review=Review(decisions),
             reviewed=sum((listed.reviewed.below(name) for name, listed in members.items()), Reviewed()),
             keys={key for listed in members.values() for key in listed.keys},
         )
@@ -219,9 +214,8 @@ def _list_member(member: Member, context: SourceContext) -> SourceEpisodes:
     schema = context.schema.members.get(member.name, PublishedSchema())
     schema = replace(schema, default_quality=context.schema.default_quality)
     with introduced(f"In the member {member.name}"):
-        listed = member.source.list_episodes(
-            replace(context, schema=schema, cache=context.cache.of_member(member.name))
-        )
+        cache = context.cache.of_member(member.name)
+        listed = member.source.list_episodes(replace(context, schema=schema, cache=cache))
         refuse_if_strict(listed.settings, listed.remarks)
         if not listed.ready and reasons(listed.remarks) and not concerned(listed.remarks, Level.WAITING):
             raise fault_of(listed.remarks)(f"no episode can be used, so nothing was merged. {reasons(listed.remarks)}")
@@ -267,10 +261,8 @@ def _choice_of_actions(members: Members) -> RelativeActions | None:
         if (stats := listed.settings.stats).chooses_actions or listed.relative_from:
             choices[stats.relative_actions if stats.chooses_actions else listed.relative_actions].append(name)
     if len(choices) > 1:
-        told = (
-            f"{f'chunks of {choice.chunk_size} but for {list(choice.absolute)}' if choice else 'absolute'} in {some(names)}"
-            for choice, names in choices.items()
-        )
+        kinds = [f"chunks of {choice.chunk_size} but for {[*choice.absolute]}" if choice else "" for choice in choices]
+        told = (f"{kind or 'absolute'} in {some(names)}" for kind, names in zip(kinds, choices.values(), strict=True))
         raise RobodataError(
             f"The members' statistics are of different actions: {'; '.join(told)}. Choose for the merge, with "
             "`stats: {relative_actions: CHUNK_SIZE}` or `stats: {relative_actions: false}`."

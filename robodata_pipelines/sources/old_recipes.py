@@ -42,8 +42,10 @@ def _of_mapping(episode: Episode) -> dict[str, str]:
     if content.is_as_stored:
         return _of_crop({}, episode)
     table = fingerprint([_dumped(column) for column in columns if not column.is_video], timing, content.marks_success)
-    videos = (column for column in columns if column.name in episode.encodings)
-    return {TABLE: table} | {c.name: fingerprint(_dumped(c), asdict(episode.encodings[c.name]), timing) for c in videos}
+    dumped = {column.name: _dumped(column) for column in columns if column.name in episode.encodings}
+    return {TABLE: table} | {
+        name: fingerprint(dumped[name], asdict(episode.encodings[name]), timing) for name in dumped
+    }
 
 
 def _dumped(column: Column) -> dict[str, Any]:
@@ -55,9 +57,6 @@ def _dumped(column: Column) -> dict[str, Any]:
 
 def _of_crop(crops: Mapping[str, Any], episode: Episode) -> dict[str, str]:
     """Without `crops`, of a dataset that was taken over as it is."""
-    videos = {
-        name: fingerprint(name, crops[name], asdict(episode.encodings[name]))
-        for name in crops
-        if name in episode.encodings
-    }
+    encodings = {name: asdict(encoding) for name, encoding in episode.encodings.items() if name in crops}
+    videos = {name: fingerprint(name, crops[name], encoding) for name, encoding in encodings.items()}
     return {TABLE: fingerprint({name: crop for name, crop in crops.items() if name not in videos})} | videos

@@ -8,16 +8,16 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.identity import WIDEST, identity_of, signals_among
-from robodata_pipelines.recordings.idleness import motion
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
+from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, signals_among
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings, TrimSettings
+from robodata_pipelines.sources.content import seconds_for
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
+from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers
 
 
 @dataclass(frozen=True)
@@ -57,27 +57,18 @@ class _PrescanTask(SourceTask[SignalSummary]):
 
 
 def _signals(episode: PlannedEpisode) -> list[Column]:
-    numbers = [
-        column.unchanged
-        for column in episode.columns
-        if column.kind == "numeric" and not (column.picture or column.ahead)
-    ]
+    recorded = (column for column in episode.columns if not (column.picture or column.ahead))
+    numbers = [column.unchanged for column in recorded if column.kind == "numeric"]
     small = {column.name: column for column in numbers if math.prod(column.shape) <= WIDEST}
     return [small[name] for name in signals_among({name: column.inputs[0].key for name, column in small.items()})]
 
 
 def _is_altered(episode: PlannedEpisode, signals: list[Column]) -> bool:
     """Whether the dataset's own rows would give another identity."""
-    is_renamed = [column.name for column in signals] != signals_among(
-        {column.name: column.name for column in episode.columns}
-    )
-    is_guessed = not {column.name for column in signals} & {ACTION, STATE}
-    return (
-        episode.every_nth > 1
-        or is_renamed
-        or is_guessed
-        or any(column.change or column.ahead for column in episode.columns)
-    )
+    names = [column.name for column in signals]
+    is_renamed = names != signals_among({column.name: column.name for column in episode.columns})
+    is_changed = any(column.change or column.ahead for column in episode.columns)
+    return episode.every_nth > 1 or is_renamed or is_changed or not {*names} & {ACTION, STATE}
 
 
 def prescan(
@@ -107,8 +98,7 @@ def prescan(
         rate = float((plan.fps or 0) * episode.every_nth) if trim else 0
         if columns:
             keys[raw.source] = key = fingerprint(raw.source, raw.signature, raw.reading, episode.steps, recipe, rate)
-            seconds = extra_seconds(sum(s.rows * s.row_bytes + s.chunk_bytes for s in raw.streams), folder)
-            tasks[key] = _PrescanTask(reader_for(raw.recording), episode, columns, rate, seconds)
+            tasks[key] = _PrescanTask(reader_for(raw.recording), episode, columns, rate, seconds_for(raw, folder))
     if tasks:
         summaries = cache.run("prescans", SignalSummary, tasks, workers.map)
         _apply(plan, settings, {source: summaries[key] for source, key in keys.items()})
@@ -126,14 +116,12 @@ def _apply(plan: Plan, settings: DatasetSettings, summaries: dict[str, SignalSum
             plan.remarks.append(set_aside("never_moves", raw.source, reason))
             # Nor does it stay if it was published untrimmed.
             plan.excluded[raw.source] = raw.signature
-        else:
-            episode = (
-                replace(episode, raw=replace(raw, identity=raw.identity or summary.identity)) if summary else episode
-            )
+        elif summary:
+            episode = replace(episode, raw=replace(raw, identity=raw.identity or summary.identity))
             rate = float((plan.fps or 0) * episode.every_nth)
-            episodes.append(
-                _trimmed(episode, summary.moves, trim, rate) if summary and summary.moves and trim else episode
-            )
+            episodes.append(_trimmed(episode, summary.moves, trim, rate) if summary.moves and trim else episode)
+        else:
+            episodes.append(episode)
     plan.episodes = episodes
     outcomes = [column.name for column in plan.columns if roles.outcome(column.inputs[0].key)]
     if outcomes and (cut := [episode.raw.source for episode in episodes if episode.trimmed[1]]):

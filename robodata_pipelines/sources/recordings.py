@@ -21,13 +21,19 @@ from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, RawEpisode
-from robodata_pipelines.recordings.settling import INCOMPLETE, may_be_busy, settle, watch_chunks
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.survey import Survey, SurveyPlan, is_lasting
+from robodata_pipelines.recordings.survey import (
+    INCOMPLETE,
+    Survey,
+    SurveyPlan,
+    is_lasting,
+    may_be_busy,
+    settle,
+    watch_chunks,
+)
 from robodata_pipelines.remarks import Remark, notice, still_written, warning
 from robodata_pipelines.settings.decisions import Review
-from robodata_pipelines.settings.folders import with_subfolders
-from robodata_pipelines.settings.layers import Layer
+from robodata_pipelines.settings.layers import Layer, with_subfolders
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.content import (
     SUCCESS,
@@ -73,9 +79,8 @@ class RecordingsSource(MappedSource):
         self.settings, remarks = with_subfolders(self.settings, listing.folder, self.listing.files, paths, is_ignored)
         self._remarks += remarks
         self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
-        if unread := sorted(self.listing.files.keys() - listing.files) + [
-            path for path in paths if path not in self._plan.keys
-        ]:
+        unplanned = [path for path in paths if path not in self._plan.keys]
+        if unread := sorted(self.listing.files.keys() - listing.files) + unplanned:
             text = f"The dataset was published without reading {some(unread, 3)}, and stays so. `force` reads them."
             self._remarks.append(notice("older_mapping", text))
         keys = self._plan.keys | dict.fromkeys(may_be_busy(listing, self.settle_seconds), "")
@@ -115,18 +120,14 @@ class RecordingsSource(MappedSource):
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
         prescan(plan, settings, opening, folder, context.cache, workers, needs_identity)
         plan.remarks += [*self._remarks, still_written(waiting)]
-        unread = [
-            *self.listing.refused,
-            *(path for path, found in survey.contents.items() if found.notices and not found.episodes),
-        ]
+        unread = list(self.listing.refused)
+        unread += [path for path, contents in survey.contents.items() if contents.notices and not contents.episodes]
         unusable = [ListedEpisode(path, State.WAITING) for path in busy]
         unusable += [ListedEpisode(path, State.UNREADABLE) for path in unread]
         common = common_of(plan, settings, replace(schema, ignored=self._ignored), self.listing.signature)
         common, episodes = self._episodes(plan, replace(common, episodes=unusable), schema)
         unsettled = {path for path, contents in survey.contents.items() if not is_lasting(contents)}
-        return MappedRecordings(
-            survey, plan, reader, common, episodes, unsettled={*unsettled, *incomplete, *busy, *unread}
-        )
+        return MappedRecordings(survey, plan, reader, common, episodes, {*unsettled, *incomplete, *busy, *unread})
 
     def _episodes(
         self, plan: Plan, common: SourceEpisodes, schema: PublishedSchema
@@ -136,21 +137,20 @@ class RecordingsSource(MappedSource):
             return common, {}
         marks_success, encodings, recipes = _marks_success(plan, settings), {}, {}
         for key, planned in {id(episode.columns): episode for episode in plan.episodes}.items():
-            videos = (column for column in planned.columns if column.is_video)
-            encodings[key] = {
-                video.name: encoding_of(video, fps, settings.codec, schema.default_quality) for video in videos
-            }
-            recipes[key] = recipes_of(
-                planned.columns, encodings[key], fps, planned.every_nth, marks_success=marks_success
-            )
+            columns, quality = planned.columns, schema.default_quality
+            videos = (column for column in columns if column.is_video)
+            encodings[key] = {video.name: encoding_of(video, fps, settings.codec, quality) for video in videos}
+            recipes[key] = recipes_of(columns, encodings[key], fps, planned.every_nth, marks_success=marks_success)
         usual = encodings[id(plan.columns)]
         features = {column.name: feature_of(column, usual.get(column.name)) for column in plan.columns}
         features |= ({SUCCESS: Feature("bool", (1,))} if marks_success else {}) | BOOKKEEPING
         info = Info(fps, features, plan.robot_type, settings.data_files_size_in_mb, settings.video_files_size_in_mb)
         content = partial(MappedContent, self.listing.folder, uuid.uuid4().hex, features, fps, marks_success)
         episodes = {
-            p.raw.source: episode_of(content(p), recipes[id(p.columns)], encodings[id(p.columns)])
-            for p in plan.episodes
+            planned.raw.source: episode_of(
+                content(planned), recipes[id(planned.columns)], encodings[id(planned.columns)]
+            )
+            for planned in plan.episodes
         }
         return replace(common, info=info, remarks=[*plan.remarks, *codec_notices(usual, settings.codec)]), episodes
 
@@ -161,10 +161,8 @@ class RecordingsSource(MappedSource):
         return listed
 
     def changed(self, episodes: Collection[Episode], workers: Workers) -> dict[str, bool]:
-        listing, schema = (
-            look_again(self._plan.listing, {episode.recording for episode in episodes}),
-            self._context.schema,
-        )
+        listing = look_again(self._plan.listing, {episode.recording for episode in episodes})
+        schema = self._context.schema
         again = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
         lasting = {key: contents for key, contents in self._surveyed.items() if is_lasting(contents)}
         now, changed = {raw.source: raw for raw in again.survey(listing.recordings, workers, lasting).episodes}, {}

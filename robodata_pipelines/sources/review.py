@@ -19,10 +19,8 @@ def apply_review(
     identities = dict.fromkeys(unusable, "") | {episode.source: episode.identity for episode in episodes}
     decided, listed, dropped, corrected = review.by_episode(identities), [], [], []
     for episode in episodes:
-        decision, name = (
-            decided.get(episode.source) if episode.state is State.READY else None,
-            episode.original or episode.source,
-        )
+        decision = decided.get(episode.source) if episode.state is State.READY else None
+        name = episode.original or episode.source
         if decision and decision.decision == "drop":
             dropped.append(Dropped(name, episode.identity, episode.length, episode.tasks[0][0], episode.attributes))
             episode = episode._replace(state=State.EXCLUDED)
@@ -32,12 +30,12 @@ def apply_review(
         listed.append(episode)
     gone = {name for name in unusable if name in decided and decided[name].decision == "drop"}
     listed += [ListedEpisode(name, State.EXCLUDED) for name in sorted(gone - {episode.source for episode in episodes})]
-    said = [remark for remark in remarks if remark.level != Level.SET_ASIDE or remark.episodes[0] not in gone]
+    rest = [remark for remark in remarks if remark.level != Level.SET_ASIDE or remark.episodes[0] not in gone]
     if names := [*(episode.source for episode in dropped), *sorted(gone)]:
-        said.append(notice("dropped", f"The review drops {counted(len(names), 'episode')}.", names))
+        rest.append(notice("dropped", f"The review drops {counted(len(names), 'episode')}.", names))
     recordings = {episode.recording for episode in episodes if episode.state is State.READY}
-    said += _unapplied(review, identities, decided, recordings, keeps_missing)
-    return listed, said, Reviewed(tuple(dropped), tuple(corrected))
+    rest += _unapplied(review, identities, decided, recordings, keeps_missing)
+    return listed, rest, Reviewed(tuple(dropped), tuple(corrected))
 
 
 def _unapplied(

@@ -17,17 +17,17 @@ def outdated_annotations(dataset: Dataset, cropped: set[str]) -> Iterator[Remark
     features = dataset.info.features
     if numbers := [name for name, feature in features.items() if feature.is_number and _PIXEL_WORDS.search(name)]:
         text = f"If {some(numbers)} refer to places in the pictures, they now refer to the uncropped ones."
-        yield warning("spoiled_annotations", text, features=numbers)
+        yield warning("outdated_annotations", text, features=numbers)
     for name in (name for name, feature in features.items() if feature.dtype == "language"):
         if cameras := _cameras_asked_about(Dataset(dataset.root) if dataset.is_partial else dataset, name) & cropped:
             text = (
                 f"The boxes and points in the vqa annotations of '{name}' are fractions of the uncropped pictures of "
                 f"{some(sorted(cameras))}, and are wrong for the cropped ones."
             )
-            yield warning("spoiled_annotations", text, features=[name])
+            yield warning("outdated_annotations", text, features=[name])
     if scores := [path for path in dataset.files if path.startswith("scores/")]:
         text = f"{some(scores)} were computed on the uncropped pictures; lerobot refuses them under a new repo id."
-        yield warning("spoiled_annotations", text)
+        yield warning("outdated_annotations", text)
 
 
 def _cameras_asked_about(dataset: Dataset, name: str) -> set[str]:

@@ -13,17 +13,19 @@ from robodata_pipelines.dataset.tables import IMAGE_TYPE, feature_column, frame_
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.hashing import recipe
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import recipe
 from robodata_pipelines.recordings.mapping.columns import exact_cast
 from robodata_pipelines.steps.step import Step, apply_step
 
 
-def joint_orders(own: Mapping[str, Feature], merged: Mapping[str, Feature]) -> dict[str, list[int]]:
+def joint_orders(member: Mapping[str, Feature], merged: Mapping[str, Feature]) -> dict[str, list[int]]:
     """For each feature whose joints are in another order: where each of the merged ones lies in the member's."""
-    pairs = ((name, own[name].dimensions, feature.dimensions) for name, feature in merged.items() if feature.is_number)
-    return {name: list(map(mine.index, wanted)) for name, mine, wanted in pairs if mine and mine != wanted}
+    pairs = (
+        (name, member[name].dimensions, feature.dimensions) for name, feature in merged.items() if feature.is_number
+    )
+    return {name: list(map(stored.index, wanted)) for name, stored, wanted in pairs if stored and stored != wanted}
 
 
 def conformed(listed: SourceEpisodes, features: dict[str, Feature], tasks: Sequence[str]) -> SourceEpisodes:
@@ -74,10 +76,8 @@ class _Conformed(Wrapped):
     task_numbers: list[int]
 
     def rows(self, report: ReadReport) -> Iterator[Block]:
-        names = [
-            name for name, feature in self.features.items() if feature.dtype != "video" and name not in BOOKKEEPING
-        ]
-        start = 0
+        in_table = (name for name, feature in self.features.items() if feature.dtype != "video")
+        names, start = [name for name in in_table if name not in BOOKKEEPING], 0
         for block in self.inner.rows(report):
             frames = range(start, start := start + len(block["frame_index"]))
             columns = {

@@ -7,8 +7,8 @@ from typing import Any, Self
 from robodata_pipelines import pixels
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, suggest
+from robodata_pipelines.hashing import RecipeStep, step
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.remarks import about, notice
 from robodata_pipelines.settings.layers import layer_of, overridden
 from robodata_pipelines.settings.options import DEFAULT_CROP_SIZE, CropSettings, DatasetSettings

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.features import Feature
-from robodata_pipelines.dataset.video_reader import VideoReader
+from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.video_writer import Encoding
 from robodata_pipelines.engine.episodes import Copy, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
+from robodata_pipelines.hashing import recipe, step
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import recipe, step
 from robodata_pipelines.remarks import notice
 from robodata_pipelines.steps.step import Step
 from robodata_pipelines.workers.tasks import cached_handle

@@ -5,7 +5,7 @@ from dataclasses import replace
 from robodata_pipelines.engine.source import SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.identity import take_of
+from robodata_pipelines.recordings.signals import take_of
 
 
 def is_held_out(identity: str, fraction: float) -> bool:

@@ -27,7 +27,7 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class JointGroups(Step):
-    """Writes GR00T's file. The groups come from `modality`, else from the source's file, else from the joints' names."""
+    """Writes GR00T's file. The groups come from `modality`, the source's file, or else the joints' names."""
 
     name = "modality"
 
@@ -55,12 +55,11 @@ def _modality(listed: SourceEpisodes, stored: Mapping[str, dict[str, Any]]) -> d
             groups = getattr(given, key) or groups_of(features[name].dimensions, width, key)
             modality[key] = {group: {"start": start, "end": end} for group, (start, end) in groups.items()}
     cameras = [name for name in listed.info.videos if not features[name].is_depth]
-    known = {
-        entry.get("original_key"): key for key, entry in stored.get("video", {}).items() if isinstance(entry, dict)
+    keys = {name: name.removeprefix("observation.images.") for name in cameras}
+    keys |= {
+        entry.get("original_key", ""): key for key, entry in stored.get("video", {}).items() if isinstance(entry, dict)
     }
-    modality["video"] = {
-        known.get(name, name.removeprefix("observation.images.")): {"original_key": name} for name in cameras
-    }
+    modality["video"] = {keys[name]: {"original_key": name} for name in cameras}
     tasks = {"human.task_description": {"original_key": "task_index"}}
     modality["annotation"] = stored["annotation"] if task_columns(features) and stored.get("annotation") else tasks
     return modality
@@ -75,8 +74,8 @@ def _read(content: bytes) -> dict[str, dict[str, Any]]:
 
 def _fits(groups: Mapping[str, Any] | None, width: int) -> bool:
     """Whether stored groups lie within a feature of this width. One with an `original_key` is about another feature."""
-    own = (group for group in (groups or {}).values() if isinstance(group, dict) and "original_key" not in group)
-    return bool(groups) and all(isinstance(group.get("end"), int) and group["end"] <= width for group in own)
+    plain = (group for group in (groups or {}).values() if isinstance(group, dict) and "original_key" not in group)
+    return bool(groups) and all(isinstance(group.get("end"), int) and group["end"] <= width for group in plain)
 
 
 def groups_of(names: tuple[str, ...], width: int, whole: str) -> dict[str, tuple[int, int]]:

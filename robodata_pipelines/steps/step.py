@@ -10,11 +10,10 @@ from robodata_pipelines.dataset.tables import BLOCK_BYTES
 from robodata_pipelines.dataset.video_writer import Encoding, codec_notices
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
-from robodata_pipelines.hashing import fingerprint, text_digest
+from robodata_pipelines.hashing import RecipeStep, fingerprint, recipe, step, text_digest
 from robodata_pipelines.manifest.preprocessing import Stage, followed_by
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import RecipeStep, recipe, step
 from robodata_pipelines.serialization import adapter
 from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
 

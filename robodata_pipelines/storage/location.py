@@ -50,8 +50,8 @@ class Location(ABC):
     """A file or folder. Locations can be pickled, and their text holds no credentials."""
 
     @property
-    @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
 
     @property
     @abstractmethod
@@ -86,18 +86,17 @@ class Location(ABC):
     def remove(self) -> None:
         """Removes the file or the whole folder, if it is there."""
 
-    @abstractmethod
     def resolved(self) -> str:
         """The text of this location with links followed, for comparing."""
+        return str(self)
 
     def exists(self) -> bool:
         return self.entry() is not None
 
     def read_if_present(self) -> bytes | None:
-        try:
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return self.read_bytes()
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return None
+        return None
 
     def write_bytes(self, content: bytes) -> None:
         with self.writing() as path:
@@ -113,7 +112,11 @@ class Location(ABC):
 
     def share_with(self, target: "Location") -> None:
         """Like `copy_to`, for a file that will never change, so that both may use the same bytes."""
-        self.copy_to(target)
+        if isinstance(self, LocalLocation) and isinstance(target, LocalLocation):
+            target.path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(OSError):
+                return os.link(self.path, target.path)
+        return self.copy_to(target)
 
     def seen_from(self, other: "Location") -> str:
         """Its text, for storing at `other`. Between folders it is relative, so it holds no user's name and can move."""
@@ -138,10 +141,6 @@ class LocalLocation(Location):
         return str(self.path)
 
     @property
-    def name(self) -> str:
-        return self.path.name
-
-    @property
     def parent(self) -> Self:
         return type(self)(self.path.parent)
 
@@ -149,10 +148,9 @@ class LocalLocation(Location):
         return type(self)(self.path / relative)
 
     def entry(self) -> Entry | None:
-        try:
+        with suppress(FileNotFoundError, NotADirectoryError):
             return _entry(self.path.stat(), is_link=False)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        return None
 
     def children(self) -> dict[str, Entry]:
         return _scan(str(self.path))
@@ -198,15 +196,6 @@ class LocalLocation(Location):
     def resolved(self) -> str:
         return os.path.realpath(self.path)
 
-    def share_with(self, target: Location) -> None:
-        if isinstance(target, LocalLocation):
-            target.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                return os.link(self.path, target.path)
-            except OSError:
-                pass
-        return self.copy_to(target)
-
 
 def private_temp_folder() -> Path:
     """Where this user's processes on this machine meet, for locks that belong to no dataset folder."""
@@ -241,10 +230,8 @@ def is_stray_file(path: str) -> bool:
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder. Its lock tells `clear_scratch` whether its process still lives."""
-    with (
-        tempfile.TemporaryDirectory(prefix="scratch-", dir=private_temp_folder()) as folder,
-        filelock.FileLock(f"{folder}/lock"),
-    ):
+    temporary = tempfile.TemporaryDirectory(prefix="scratch-", dir=private_temp_folder())
+    with temporary as folder, filelock.FileLock(f"{folder}/lock"):
         (inner := Path(folder) / "files").mkdir()
         yield inner
 

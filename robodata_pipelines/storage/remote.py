@@ -17,7 +17,6 @@ from robodata_pipelines.deferred import fsspec, tenacity
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, missing_extra
 from robodata_pipelines.hashing import checksum
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, retry_seconds, scratch_folder
-from robodata_pipelines.storage.ranged_file import RangedFile
 
 Reply = TypeVar("Reply")
 _SECRET = re.compile(r"secret|token|password|^key$|_key$|key_id|credential|connection_string", re.IGNORECASE)
@@ -28,6 +27,9 @@ _TIMES = ("LastModified", "mtime", "last_modified", "created")
 _STAMPS = ("ETag", "etag", "blob_id", "Content-MD5", "Last-Modified")
 _ranges: dict[str, bool] = {}
 _answered: set[tuple[str, str]] = set()
+_BLOCK = 1 << 20
+_SMALL = 64 << 10
+_MOST_AHEAD = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,6 @@ class RemoteLocation(Location):
             raise RobodataError(f"Cannot use {self}: {error}. Check the URL and `storage_options`.") from None
 
     @property
-    def name(self) -> str:
-        return posixpath.basename(self.path)
-
-    @property
     def parent(self) -> Self:
         return replace(self, path=posixpath.dirname(self.path))
 
@@ -84,8 +82,7 @@ class RemoteLocation(Location):
 
     def request(self, action: Callable[[], Reply]) -> Reply:
         """Runs a request, and repeats it while its failure may pass."""
-        server = (self.protocol, self.options)
-        seconds = retry_seconds()
+        server, seconds = (self.protocol, self.options), retry_seconds()
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_transient),
             wait=tenacity.wait_exponential(0.2, max=5) + tenacity.wait_random(0, 0.2),
@@ -118,23 +115,20 @@ class RemoteLocation(Location):
         return result
 
     def entry(self) -> Entry | None:
-        try:
+        with suppress(FileNotFoundError):
             return self._entry(self.request(lambda: self.fs.info(self.path)))
-        except FileNotFoundError:
-            return None
+        return None
 
     def children(self) -> dict[str, Entry]:
-        try:
+        with suppress(FileNotFoundError):
             return self._relative(self.request(lambda: self.fs.ls(self.path, detail=True)))
-        except FileNotFoundError:
-            return {}
+        return {}
 
     def walk(self) -> dict[str, Entry]:
-        try:
+        with suppress(FileNotFoundError):
             files = self.request(lambda: self.fs.find(self.path, detail=True))
-        except FileNotFoundError:
-            return {}
-        return self._relative([info for name, info in files.items() if not name.endswith("/")])
+            return self._relative([info for name, info in files.items() if not name.endswith("/")])
+        return {}
 
     def _relative(self, listing: list[dict[str, Any]]) -> dict[str, Entry]:
         prefix = f"{self.path}/"
@@ -179,8 +173,7 @@ class RemoteLocation(Location):
         return _ranges[host]
 
     def open(self) -> IO[bytes]:
-        entry = self.entry()
-        if entry is None:
+        if (entry := self.entry()) is None:
             raise FileNotFoundError(2, "No such object", str(self))
         if entry.size < 2 or not self._serves_ranges():
             return self._downloaded()
@@ -201,10 +194,7 @@ class RemoteLocation(Location):
         with scratch_folder() as folder:
             path = folder / "upload"
             yield path
-            self._upload(path)
-
-    def _upload(self, path: Path) -> None:
-        self._write(lambda: self.fs.put_file(str(path), self.path, chunksize=16 << 20, max_concurrency=2))
+            self._write(lambda: self.fs.put_file(str(path), self.path, chunksize=16 << 20, max_concurrency=2))
 
     def _write(self, action: Callable[[], object]) -> None:
         try:
@@ -238,9 +228,6 @@ class RemoteLocation(Location):
         for failed in reply.get("Errors", ())[:1]:
             raise StorageError(f"{failed.get('Key')} cannot be deleted: {failed.get('Code')}")
 
-    def resolved(self) -> str:
-        return str(self)
-
 
 def error_code(error: BaseException) -> str:
     """The code of the S3 reply behind an error, if there is one."""
@@ -263,3 +250,43 @@ def _refuse_secrets(options: Mapping[str, Any]) -> None:
                 f"storage_options.{key} is or holds a credential. Remove it, and set it in the environment "
                 "(for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."
             )
+
+
+class RangedFile(io.RawIOBase):
+    """Small reads share cached blocks, for the scattered metadata of HDF5, zip and parquet. Large ones read ahead."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._position = fetch, size, 0
+        self._blocks = fsspec.caching.BlockCache(_BLOCK, lambda start, stop: fetch(start, min(stop, size)), size, 16)
+        self._window, self._window_start, self._consumed = b"", 0, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        start, stop = self._position, min(self._position + len(view), self._size)
+        if start >= stop:
+            return 0
+        content = self._read(start, stop)
+        view[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+    def _read(self, start: int, stop: int) -> bytes | memoryview:
+        if not self._window_start <= start <= stop <= self._window_start + len(self._window):
+            if stop - start < _SMALL:
+                return bytes(self._blocks._fetch(start, stop))
+            follows = abs(start - self._consumed) <= _SMALL
+            size = max(stop - start + _SMALL, min(2 * len(self._window), _MOST_AHEAD) if follows else 0)
+            self._window = b""
+            self._window, self._window_start = self._fetch(start, min(start + size, self._size)), start
+        self._consumed = stop
+        return memoryview(self._window)[start - self._window_start : stop - self._window_start]

@@ -10,8 +10,7 @@ from pathlib import Path
 import filelock
 
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
-from robodata_pipelines.progress import OnProgress, Progress
-from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.remarks import OnProgress, Progress, Remark, warning
 from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
@@ -23,6 +22,10 @@ class Store(ABC):
     """One dataset's place. Whatever happens, `current` gives a whole version or none."""
 
     location: Location
+    staged_parts: Location
+    """Finished work that is not published yet. Publishing clears it."""
+    cache: Location
+    """Files that only save time, and may be deleted."""
 
     @abstractmethod
     def current(self) -> Location | None:
@@ -31,16 +34,6 @@ class Store(ABC):
     @abstractmethod
     def kept(self) -> dict[str, Location]:
         """The roots of the older versions and of the pins, by name."""
-
-    @property
-    @abstractmethod
-    def staged_parts(self) -> Location:
-        """Finished work that is not published yet. Publishing clears it."""
-
-    @property
-    @abstractmethod
-    def cache(self) -> Location:
-        """Files that only save time, and may be deleted."""
 
     @abstractmethod
     def stage(self) -> Location:
@@ -58,16 +51,13 @@ class Store(ABC):
         try:
             self._prune(stage, keep)
         except (OSError, StorageError) as error:
-            text = (
-                f"The new version is published, but older files could not be tidied away ({error}). The next build "
-                "tries again."
-            )
-            return [warning("not_pruned", text)]
+            text = f"The new version is published, but older files could not be tidied away ({error})."
+            return [warning("not_pruned", f"{text} The next build tries again.")]
         return []
 
     @abstractmethod
     def pin(self, name: str) -> Location:
-        """Keeps the current version under a name, or finds the one that has it."""
+        """Keeps the current version under a name that has passed `check_name`, or finds the one that has it."""
 
     @abstractmethod
     def pins(self) -> dict[str, Location]:

@@ -1,14 +1,15 @@
 """What a task is, and how tasks run in this process. Tasks take paths, never frames."""
 
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeVar
+from functools import cached_property
+from typing import Any, Protocol, TypeVar, cast
 
 from robodata_pipelines.errors import BadEpisodeError, PassingError
-from robodata_pipelines.progress import Meter
-from robodata_pipelines.remarks import INTERRUPTED
+from robodata_pipelines.remarks import INTERRUPTED, Meter
 from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds, seconds_from
 
 Result = TypeVar("Result")
@@ -36,12 +37,8 @@ class Failure:
     """Of the remark that sets the episode aside."""
 
 
-class SourceTask(ABC, Generic[Result]):
+class SourceTask(Task[Result | Failure]):
     """A task that opens recordings. A damaged one can hang or crash a C library, and then costs only this task."""
-
-    @property
-    @abstractmethod
-    def subject(self) -> str: ...
 
     @property
     @abstractmethod
@@ -74,22 +71,14 @@ def time_limit(task: Task[Any]) -> float:
     return seconds_from("ROBODATA_READ_SECONDS", 30) + min(task.seconds, 1e6)
 
 
-def timed_out(task: Task[Any]) -> Failure:
-    return Failure(
-        f"reading it took over {time_limit(task):.0f} s, as a damaged file can. Copy or record it again. If the "
-        "storage is just slow, raise ROBODATA_READ_SECONDS",
-        kind=INTERRUPTED,
-    )
-
-
-def lost_worker(task: Task[Any]) -> Any:
-    """The answer of a task whose worker has died on it more than once."""
+def lost_worker(task: Task[Any], was_late: bool = False) -> Any:
+    """The answer of a task whose worker has run out of time, or has died on it more than once."""
+    if was_late:
+        cause = f"reading it took over {time_limit(task):.0f} s, as a damaged file can. Copy or record it again."
+        return Failure(f"{cause} If the storage is just slow, raise ROBODATA_READ_SECONDS", kind=INTERRUPTED)
     if isinstance(task, SourceTask):
-        return Failure(
-            "the process that read it crashed, and did so again. If the file is damaged, copy or record it again. If "
-            "memory ran out, use fewer workers",
-            kind=INTERRUPTED,
-        )
+        cause = "the process that read it crashed, and did so again. If the file is damaged, copy or record it again."
+        return Failure(f"{cause} If memory ran out, use fewer workers", kind=INTERRUPTED)
     raise PassingError(
         f"A worker died while it worked on {task.subject}: a codec crashed, or it was killed, perhaps for lack of "
         "memory. Finished episodes are kept, so run again with fewer workers."
@@ -103,8 +92,7 @@ def cached_handle(slot: str, key: object, factory: Callable[[], Result]) -> Resu
         slots.pop(slot)[1].close()
     if slot not in slots:
         slots[slot] = key, factory()
-    held: Result = slots[slot][1]
-    return held
+    return cast(Result, slots[slot][1])
 
 
 def close_cached_handles() -> None:
@@ -112,25 +100,19 @@ def close_cached_handles() -> None:
         _held.__dict__.popitem()[1][1].close()
 
 
-class Workers:
+class Workers(AbstractContextManager["Workers"]):
     """Does all work in this process. Subclasses spread it."""
 
     count = 1
     is_remote = False
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         close_cached_handles()
 
-    @property
+    @cached_property
     def local(self) -> "Workers":
         """For the first look at recordings, which is too light for a cluster and must not crash its workers."""
         return self
-
-    def warm_up(self) -> None:
-        """Starts what the first tasks would have to wait for."""
 
     def check_access(self, *locations: Location) -> None:
         """Refuses to go on if a worker cannot see these."""

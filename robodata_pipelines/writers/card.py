@@ -17,7 +17,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=ww
 
 def escape_markdown(text: object) -> str:
     """Makes users' text inert in Markdown, also inside a table."""
-    return _MARKUP.sub(lambda mark: "\\" + mark[0], printable(" ".join(str(text).split())))
+    return _MARKUP.sub(lambda match: "\\" + match[0], printable(" ".join(str(text).split())))
 
 
 def _table(header: list[str], rows: Sequence[Sequence[object]]) -> str:
@@ -36,9 +36,8 @@ def card(layout: str, info: Info, entries: Sequence[IndexEntry], tasks: list[str
     }
     features = [[name, feature.dtype, list(feature.shape)] for name, feature in info.features.items()]
     robot = f" on a robot of type {escape_markdown(info.robot_type)}" if info.robot_type else ""
-    listed = [f"- {escape_markdown(task)}" for task in tasks[:20]] + [f"- and {len(tasks) - 20} more"] * (
-        len(tasks) > 20
-    )
+    listed = [f"- {escape_markdown(task)}" for task in tasks[:20]]
+    listed += [f"- and {len(tasks) - 20} more"] if len(tasks) > 20 else []
     sections = (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# LeRobot {layout} dataset",

@@ -1,7 +1,7 @@
 """Decides which episodes share a file, and joins their parts without encoding anything again."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from robodata_pipelines.dataset import metadata, video_writer
 from robodata_pipelines.dataset.metadata import Info, file_path
+from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
-from robodata_pipelines.dataset.video_reader import VideoReader
 from robodata_pipelines.engine.plan import OutputFile, VersionPlan
 from robodata_pipelines.engine.tasks import CopyTask, changed_while_copied
 from robodata_pipelines.hashing import checksum, fingerprint
@@ -22,6 +22,7 @@ from robodata_pipelines.manifest.records import COPIED, TABLE
 from robodata_pipelines.manifest.root import FileRecord, Packing
 from robodata_pipelines.settings.options import SIZE_CAPS
 from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import Task
 
 Span = tuple[Location, int, int]
 """A file, the first row or frame in it, and how many."""
@@ -64,9 +65,8 @@ class Packer:
     def groups(self) -> list[Group]:
         """Published files keep their episodes, so that a change spreads no further. A new part joins the last file."""
         plan, name = self._plan, self._name
-        keeps_breaks = all(
-            plan.published_info.get(cap, getattr(self._info, cap)) == getattr(self._info, cap) for cap in SIZE_CAPS
-        )
+        caps = {cap: getattr(self._info, cap) for cap in SIZE_CAPS}
+        keeps_breaks = all(plan.published_info.get(cap, size) == size for cap, size in caps.items())
         runs: list[list[int]] = []
         by_file, last = dict[str, list[int]](), dict[str, list[int]]()
         for index, file in enumerate(self._published):
@@ -131,9 +131,8 @@ class Packer:
         stamps = (numbering.first_episode, numbering.first_index, numbering.tasks) if numbering else None
         content = fingerprint([part.id for part in parts], self._files[group.base].checksum if group.base else stamps)
         is_copied = parts[0].recipe == COPIED
-        is_whole = (
-            is_copied and len(read) == 1 and content not in self._by_content and not self._must_cut(group, read[0])
-        )
+        is_new_copy = is_copied and len(read) == 1 and content not in self._by_content
+        is_whole = is_new_copy and not self._must_cut(group, read[0])
         source, source_checksum = plan.locate(read[0])
         published = self._by_content.get(source_checksum if is_whole else content)
         for index, part, length in zip(group.added, parts, lengths, strict=True):
@@ -146,13 +145,12 @@ class Packer:
             start += length + part.margins[1]
         if published:
             return OutputFile(path, published)
-        output = OutputFile(
-            path, repacks=[file for file in read if file in self._files], other_frames=frames - sum(lengths)
-        )
         sources = [plan.locate(file) for file in read if is_copied and file not in self._files]
         pack = partial(PackTask, spans, self._info, numbering, sources, FileRecord(0, "", "", content, packing))
-        output.task = partial(CopyTask, source, source_checksum, packing) if is_whole else pack
-        return output
+        task: Callable[[Location], Task[FileRecord]] = (
+            partial(CopyTask, source, source_checksum, packing) if is_whole else pack
+        )
+        return OutputFile(path, "", task, [file for file in read if file in self._files], frames - sum(lengths))
 
     def _numbering(self, episodes: list[int], lengths: list[int]) -> Numbering:
         plan = self._plan
@@ -167,9 +165,10 @@ class Packer:
         spans = [
             (part.span[0] - part.margins[0] / fps, length + sum(part.margins)) for length, part in parts if part.span
         ]
+        frames = sum(count for _, count in spans)
         with VideoReader(plan.locate(file)[0], fps) as video:
             if parts[0][1].header:
-                return len({start for start, _ in spans}) < len(spans) or video.stream.frames > sum(n for _, n in spans)
+                return len({start for start, _ in spans}) < len(spans) or video.stream.frames > frames
             return video.can_cut(spans)
 
 

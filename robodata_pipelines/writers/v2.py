@@ -93,8 +93,8 @@ class V2Writer(Writer):
                 if "image" not in name or values["mean"].shape[1:] == (3, 1, 1)
             }
             for row, index in enumerate(shard.episodes):
-                own = {name: {key: values[key][row] for key in values} for name, values in features.items()}
-                lines[index] = json.dumps({"episode_index": index, "stats": own}, allow_nan=False).encode()
+                of_episode = {name: {key: values[key][row] for key in values} for name, values in features.items()}
+                lines[index] = json.dumps({"episode_index": index, "stats": of_episode}, allow_nan=False).encode()
         (stage / EPISODE_STATS).write_bytes(b"".join(lines[index] + b"\n" for index in range(len(plan.entries))))
         return {}
 

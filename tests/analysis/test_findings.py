@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from robodata_pipelines import inspect
-from robodata_pipelines.analysis.findings import find_in_dataset, in_rows
+from robodata_pipelines.analysis.findings import find_in_dataset, summaries
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.storage.places import locate
@@ -120,7 +120,7 @@ def spoiled(kind):
     elif kind == "at_limit":
         arrays["action"][:, 0] = arrays["state"][:, 0] = np.minimum(np.linspace(-1, 3.4, 240), 1.2)
     elif kind == "never_moves":
-        arrays = {key: np.repeat(one[:1], 240, axis=0) * 0 + one.mean(axis=0) for key, one in arrays.items()}
+        arrays = {key: np.repeat(rows[:1], 240, axis=0) * 0 + rows.mean(axis=0) for key, rows in arrays.items()}
     return arrays
 
 
@@ -140,11 +140,11 @@ def spoiled(kind):
 def test_a_planted_fault_is_the_only_finding(raw, out, kind, feature, frames, dimension, unit):
     for number in range(10):
         arrays = spoiled(kind) if number == 3 else demonstration(number)
-        write_hdf5(raw / f"take_{number + 20}.h5", {key: one * np.float32(unit) for key, one in arrays.items()})
+        write_hdf5(raw / f"take_{number + 20}.h5", {key: rows * np.float32(unit) for key, rows in arrays.items()})
     result = convert(raw).result
-    found = [(one.kind, one.source, one.episode, one.feature) for one in result.findings]
+    found = [(finding.kind, finding.source, finding.episode, finding.feature) for finding in result.findings]
     assert found == [(kind, "take_23.h5", 3, feature)] * bool(kind)
-    for spot in (one.spot for one in result._remarks if one.spot):
+    for spot in (remark.spot for remark in result._remarks if remark.spot):
         assert (spot.frame in frames, spot.dimension) == (True, dimension)
 
 
@@ -158,7 +158,7 @@ def test_wrapped_angles_flipped_quaternions_and_habits_are_no_jumps(raw):
             turns = Rotation.from_rotvec(1 + arrays["action"][:, :3] / 5).as_quat()
             arrays["action"][:, :4] = turns * np.where(np.arange(240) < 50, 1, -1)[:, None]
         write_hdf5(raw / f"{number}.h5", arrays)
-    assert "jump" not in {one.kind for one in convert(raw).result.findings}
+    assert "jump" not in {finding.kind for finding in convert(raw).result.findings}
 
 
 def test_every_command_names_the_source_and_an_append_examines_only_itself(raw, out, tmp_path, monkeypatch):
@@ -167,15 +167,15 @@ def test_every_command_names_the_source_and_an_append_examines_only_itself(raw, 
         write_hdf5(raw / f"episode_{number + 7}.h5", arrays | {"top": paint(ids(number, 240), (8, 8))})
     done = command("convert", raw, out, "--fps", 30, "--workers", 0)
     assert ("finding: episode_8.h5 (from " in done.stderr, "robodata review" in done.stdout) == (True, True)
-    examined, profile = [], in_rows.profile
-    monkeypatch.setattr(in_rows, "profile", lambda rows: examined.append(1) or profile(rows))
+    examined, profile = [], summaries.profile
+    monkeypatch.setattr(summaries, "profile", lambda rows: examined.append(1) or profile(rows))
     write_hdf5(raw / "episode_20.h5", demonstration(20) | {"top": paint(ids(9, 240), (8, 8))})
     small = tmp_path / "small"
     for words in (("convert", raw, out, "--fps", 30), ("crop", out, small, "--no-resize")):
         (finding,) = command(*words, "--workers", 0, "--json").objects[0]["findings"]
         assert list(finding) == ["kind", "source", "episode", "feature", "message"]
         assert (finding["source"], finding["episode"]) == ("episode_8.h5", 1)
-    assert ([one.source for one in inspect(small, workers=0).findings], len(examined)) == (["episode_8.h5"], 1)
+    assert ([finding.source for finding in inspect(small, workers=0).findings], len(examined)) == (["episode_8.h5"], 1)
     (small / "meta/robodata.json").unlink()
     (finding,) = inspect(small, workers=0).findings
     assert convert(small, tmp_path / "clean", {"exclude": [finding.source]}).result.findings == []
@@ -184,4 +184,4 @@ def test_every_command_names_the_source_and_an_append_examines_only_itself(raw, 
 
 @pytest.mark.parametrize("name", ["lerobot-rebot", "lerobot-studio", "lerobot-v20-groot", "lerobot-v21"])
 def test_public_datasets_have_no_finding_on_any_episode(samples, name):
-    assert [one for one in inspect(samples / name, workers=0).findings if one.source] == []
+    assert [finding for finding in inspect(samples / name, workers=0).findings if finding.source] == []

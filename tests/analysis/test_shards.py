@@ -8,9 +8,9 @@ import pytest
 
 from robodata_pipelines import RobodataError, stats, verify
 from robodata_pipelines.analysis import measuring
-from robodata_pipelines.analysis.measuring import Totals, measure, measure_shards, method_key, pool_shards
+from robodata_pipelines.analysis.measuring import Measurer, measure
 from robodata_pipelines.analysis.relative import check_relative
-from robodata_pipelines.dataset import shard_stats, table_stats, tables
+from robodata_pipelines.dataset import number_stats, tables
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.reader import Dataset
@@ -19,7 +19,7 @@ from robodata_pipelines.storage.places import locate
 from robodata_pipelines.workers.tasks import Workers
 from tests.support.reading import Output, convert
 from tests.support.recordings import TOP, aloha, write_hdf5
-from tests.support.shards import in_shards
+from tests.support.shards import episode_files
 from tests.support.statistics import LEVELS, agree, by_numpy
 
 CLOUD, SMALL_FILES = "observation.cloud", {"data_files_size_in_mb": 0.1}
@@ -42,16 +42,15 @@ def clouds(raw):
 
 def by_shard(root, may_read=False, **options):
     """Opens each shard on its own. Unless it `may_read`, the files are gone when the shards are pooled."""
-    paths, whole, options = in_shards(root), Dataset(locate(root)), StatsSettings(**options)
-    names, totals = measuring.measurable(whole.info), Totals([episode.length for episode in whole.episodes], len(paths))
+    paths, whole, options = episode_files(root), Dataset(locate(root)), StatsSettings(**options)
+    names, lengths = measuring.measurable(whole.info), [episode.length for episode in whole.episodes]
+    measurer = Measurer(whole.info, names, options, lengths, len(paths))
     parts = [Dataset(whole.root, [path]) for path in paths]
-    packed = [
-        measure_shards(part, [range(len(part.episodes))], names, options, totals, Workers())[0].packed for part in parts
-    ]
+    packed = [measurer.measure(part, [range(len(part.episodes))], Workers())[0].packed for part in parts]
     at_once = measure(whole, names, options, Workers())
     if not may_read:
         shutil.rmtree(root)
-    pooled = pool_shards(packed, whole.info, names, options, totals, whole.runs if may_read else None, Workers())
+    pooled = measurer.pool(packed, whole.runs if may_read else None, Workers())
     assert (pooled.stats, pooled.remarks, len(paths) > 2) == (at_once.stats, at_once.remarks, True)
     return pooled, " ".join(remark.text for remark in pooled.remarks)
 
@@ -123,7 +122,7 @@ def test_the_key_outlasts_an_append_but_not_another_method():
     info = Info(30, {name: Feature("float32", (2,)) for name in ("action", "observation.state")})
 
     def key(episodes, shards, **options):
-        return method_key(info, list(info.features), StatsSettings(**options), Totals([10] * episodes, shards))
+        return Measurer(info, list(info.features), StatsSettings(**options), [10] * episodes, shards).key()
 
     assert (key(5, 1), key(600, 1, quantiles="exact")) == (key(50, 2), key(700, 3, quantiles="exact"))
     others = [key(600, 1), key(5, 1, quantiles="lerobot"), key(5, 1, relative_actions=2), key(5, 1, relative_actions=3)]
@@ -134,10 +133,10 @@ def test_the_key_outlasts_an_append_but_not_another_method():
 
 def test_consecutive_integers_are_pooled_without_listing_them():
     indices = np.arange(1_500_000).reshape(50, -1, 1)
-    shards = [table_stats.measure(iter([rows]), (1,), [len(rows)], [0], "counted")[0] for rows in indices]
+    shards = [number_stats.measure(iter([rows]), (1,), [len(rows)], [0], "counted")[0] for rows in indices]
     tracemalloc.start()
-    pooled = shard_stats.pool(shards)
+    pooled = number_stats.pool(shards)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert agree(pooled, by_numpy(indices.ravel()))
-    assert (len(shard_stats.pack({"index": shards[0]})) < 500, peak < 1e6) == (True, True)
+    assert (len(number_stats.pack({"index": shards[0]})) < 500, peak < 1e6) == (True, True)

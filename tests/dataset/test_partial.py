@@ -14,7 +14,7 @@ from robodata_pipelines.storage.places import locate
 from robodata_pipelines.workers.tasks import Workers
 from tests.support.reading import convert
 from tests.support.recordings import TOP, aloha
-from tests.support.shards import in_shards
+from tests.support.shards import episode_files
 from tests.support.v2 import table_of, video_of, write_v2
 
 
@@ -28,7 +28,7 @@ def shift_index(file):
 @pytest.mark.parametrize("kind", [Dataset, RepairedDataset])
 def test_some_files_of_episodes(raw, out, kind):
     convert(aloha(raw, (6, 7, 5, 4)), settings={"data_files_size_in_mb": 1e-4})
-    paths = in_shards(out)
+    paths = episode_files(out)
     for shard in (0, 2):
         for path in (paths[shard], f"data/chunk-000/file-00{shard}.parquet"):
             (out / path).write_bytes(b"never opened")

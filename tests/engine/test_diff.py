@@ -3,8 +3,7 @@
 import pytest
 
 from robodata_pipelines.engine.changes import Kind, moves, reported
-from robodata_pipelines.engine.diff import diff
-from robodata_pipelines.engine.matching import Comparison
+from robodata_pipelines.engine.diff import Comparison, diff
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part

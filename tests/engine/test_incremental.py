@@ -3,16 +3,11 @@
 import cProfile
 import os
 import shutil
-import tempfile
-from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 import zarr
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from robodata_pipelines import RobodataError, inspect, verify
 from robodata_pipelines.engine.tasks import DigestTask
@@ -234,68 +229,6 @@ def test_each_chunk_is_read_once_even_across_episodes(raw, monkeypatch):
     monkeypatch.setattr(ZarrContainer, "_get", lambda self, key, *span: keys.append(key) or get(self, key, *span))
     assert convert(raw).holds(episodes)
     assert [key for key in keys if key.endswith(".0.0.0")] == [f"data/top/{n}.0.0.0" for n in range(3)]
-
-
-class Lab(RuleBasedStateMachine):
-    """Adds, changes and deletes episodes. Every build must equal a fresh one, apart from order."""
-
-    @initialize(layout=st.sampled_from(["files", "groups", "buffer"]))
-    def start(self, layout):
-        self.folder = Path(tempfile.mkdtemp())
-        self.layout, self.episodes, self.next, self.order = layout, {5: (5, 3)}, 10, []
-        self.settings = {"video_files_size_in_mb": 0.005, "data_files_size_in_mb": 0.008}
-
-    def teardown(self):
-        if hasattr(self, "folder"):
-            shutil.rmtree(self.folder)
-
-    def _new(self, length):
-        self.next += 1
-        return self.next, length
-
-    @rule(place=st.integers(0, 9), length=st.integers(1, 4))
-    def add_or_change(self, place, length):
-        self.episodes[place] = self._new(length)
-
-    @precondition(lambda self: len(self.episodes) > 1)
-    @rule(choice=st.integers(0, 9))
-    def delete(self, choice):
-        del self.episodes[sorted(self.episodes)[choice % len(self.episodes)]]
-
-    @rule(task=st.sampled_from(["a", "b"]))
-    def rebuild(self, task):
-        raw = self.folder / "raw"
-        shutil.rmtree(raw, ignore_errors=True)
-        arrays = {place: buffer_arrays([episode]) for place, episode in self.episodes.items()}
-        if self.layout == "files":
-            for place, own in arrays.items():
-                write_hdf5(raw / f"episode_{place}.hdf5", own)
-        elif self.layout == "groups":
-            write_hdf5(
-                raw / "a.h5", {f"demo_{place}/{key}": one for place, own in arrays.items() for key, one in own.items()}
-            )
-        else:
-            as_buffer(raw, [self.episodes[place] for place in sorted(self.episodes)])
-        built = convert(raw, settings=self.settings, task=task, allow_removal=True)
-        fresh = convert(raw, Path(tempfile.mkdtemp(dir=self.folder)), task=task)
-        order = [(int(one["stats/action/min"][0]) // 1000, one["length"]) for one in built.episodes]
-        assert built.holds(order)
-        assert sorted(order) == sorted(self.episodes.values())
-        assert [one for one in order if one in self.order] == [one for one in self.order if one in order]
-        assert built.result.converted == len(set(order) - set(self.order))
-        assert built.tasks == fresh.tasks
-        assert np.array_equal(
-            built[TOP][np.argsort(built["action"][:, 0])], fresh[TOP][np.argsort(fresh["action"][:, 0])]
-        )
-        for name in ("action", "observation.state", TOP):
-            for key, values in fresh.stats[name].items():
-                assert np.allclose(built.stats[name][key], values)
-        assert crop(built.root, crop_params={TOP: (0, 0, 32, 48)}, resize_size=(16, 16)).holds(order)
-        self.order = order
-
-
-TestLab = pytest.mark.slow(Lab.TestCase)
-TestLab.settings = settings(max_examples=9, stateful_step_count=16, deadline=None, derandomize=True, database=None)
 
 
 @pytest.mark.slow

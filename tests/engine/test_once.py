@@ -6,8 +6,8 @@ from dataclasses import replace
 import h5py
 
 from robodata_pipelines.lab.config import LabConfig
-from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation
+from robodata_pipelines.storage.places import DiskStore
 from tests.support.reading import Output, command, convert, crop, flip_byte
 from tests.support.recordings import add_aloha, aloha
 

@@ -9,7 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
-from tests.support.reading import Output, convert, merge
+from robodata_pipelines import merge
+from tests.support.reading import Output, convert, foretold
 from tests.support.recordings import hesitant, write_hdf5
 
 MOVING, MARGIN = 5, 6
@@ -44,7 +45,8 @@ class Merges(RuleBasedStateMachine):
     def rebuild(self, trim, trim_before, backwards):
         convert(self.folder / "built", self.folder / "dataset", CAPS | {"trim": trim_before}, allow_removal=True)
         members = [self.folder / "raw", self.folder / "dataset"][:: -1 if backwards else 1]
-        merge(members, self.folder / "out", CAPS | {"trim": trim}, holdout=0.4, allow_removal=True)
+        given = CAPS | {"fps": 30, "trim": trim}
+        foretold(merge, members, self.folder / "out", given, holdout=0.4, allow_removal=True)
         expected = {
             number: range(max(0, idle - MARGIN) if trim or (trim_before and member == "built") else 0, idle + MOVING)
             for (member, _), (number, idle) in self.takes.items()

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 def build(*names):
     done = command("build", *names, "--json")
-    return done.returncode, {one["name"]: one for one in map(json.loads, done.stdout.splitlines())}
+    return done.returncode, {report["name"]: report for report in map(json.loads, done.stdout.splitlines())}
 
 
 def test_it_goes_on_past_a_failure_and_its_exit_status_tells_the_worst(lab):
@@ -25,7 +25,7 @@ def test_it_goes_on_past_a_failure_and_its_exit_status_tells_the_worst(lab):
     (lab.raw / "torn/episode_9.hdf5").write_bytes(b"broken")
     lab.configure(datasets={"a_bad": {"fsp": 3}})
     status, found = build()
-    assert (status, [one["status"] for one in found.values()]) == (1, ["failed", "written", "written"])
+    assert (status, [report["status"] for report in found.values()]) == (1, ["failed", "written", "written"])
     assert "line 3: fsp" in found["a_bad"]["error"]
     assert sorted(found["good"]["reasons"]) == ALL
     assert lab.output("good").holds(THREE)
@@ -55,7 +55,7 @@ def test_it_waits_for_a_growing_file_and_notices_a_touch_only_once(lab):
     lab.configure()
     assert build()[1]["arm"]["converted"] == 1
     os.utime(lab.raw / "arm/episode_0.hdf5")
-    assert [(one["status"], len(one["reasons"])) for one in (build()[1]["arm"], build()[1]["arm"])] == [
+    assert [(report["status"], len(report["reasons"])) for report in (build()[1]["arm"], build()[1]["arm"])] == [
         ("skipped", 2),
         ("skipped", 0),
     ]

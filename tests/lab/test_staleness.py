@@ -4,16 +4,23 @@ from dataclasses import replace
 
 import pytest
 
-from robodata_pipelines.lab.assets import ASSETS, CROPPED, LEROBOT, STATS, marks_of
 from robodata_pipelines.lab.outputs import OutputState
-from robodata_pipelines.lab.staleness import Recordings, Situation, judge
+from robodata_pipelines.lab.staleness import (
+    ASSETS,
+    CROPPED,
+    LEROBOT,
+    STATS,
+    DatasetState,
+    ListingSummary,
+    fingerprints_of,
+)
 from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.remarks import INTERRUPTED, set_aside
 from robodata_pipelines.settings.options import DatasetSettings
 
 SETTINGS = DatasetSettings(fps=30)
-FILES, MORE = Recordings(signature="files", quiet="files"), Recordings(signature="more", quiet="more")
-BASIS = BuildInputs("files", marks_of(LEROBOT, SETTINGS), quiet="files")
+FILES, MORE = ListingSummary(signature="files", quiet="files"), ListingSummary(signature="more", quiet="more")
+BASIS = BuildInputs("files", fingerprints_of(LEROBOT, SETTINGS), quiet="files")
 CROP = OutputState("c1", {"crop": BuildInputs("v1", {})})
 
 
@@ -21,8 +28,10 @@ def built(version="v1", **basis):
     return OutputState(version, {"convert": replace(BASIS, **basis), "stats": BuildInputs("v1", {})}, has_pictures=True)
 
 
-def verdict(**changes):
-    return judge(replace(Situation(settings=SETTINGS, recordings=FILES, converted=built(), cropped=CROP), **changes))
+def staleness(**changes):
+    return replace(
+        DatasetState(settings=SETTINGS, recordings=FILES, converted=built(), cropped=CROP), **changes
+    ).staleness()
 
 
 @pytest.mark.parametrize(
@@ -57,29 +66,30 @@ def verdict(**changes):
     ],
 )
 def test_a_change_makes_stale_what_depends_on_it(change, stale, reason):
-    found = verdict(**change).stale
+    found = staleness(**change).stale
     assert tuple(found) == stale
     assert reason in next(iter(found.values()), "")
 
 
 def test_a_busy_file_is_waited_for_unless_it_may_hold_finished_episodes():
-    busy = Recordings(signature="more", quiet="files", is_busy=True)
-    assert (verdict(recordings=busy).stale, verdict(recordings=busy).is_waiting) == ({}, True)
-    assert tuple(verdict(recordings=busy, cropped=OutputState()).stale) == (CROPPED,)
-    assert tuple(verdict(recordings=busy, converted=built(may_grow=True)).stale) == ASSETS
+    busy = ListingSummary(signature="more", quiet="files", is_busy=True)
+    assert (staleness(recordings=busy).stale, staleness(recordings=busy).is_waiting) == ({}, True)
+    assert tuple(staleness(recordings=busy, cropped=OutputState()).stale) == (CROPPED,)
+    assert tuple(staleness(recordings=busy, converted=built(may_grow=True)).stale) == ASSETS
 
 
 @pytest.mark.parametrize("version", ["", "v1"])
 def test_a_waiting_episode_is_taken_when_all_is_quiet_unless_its_file_is_held_open(version):
     waiting = built(version, waiting=("a.h5",), is_settling=True)
-    assert not verdict(recordings=replace(FILES, is_busy=True), converted=waiting).stale
-    assert tuple(verdict(converted=waiting).stale) == ASSETS
-    assert not verdict(converted=built(version, waiting=("a.h5",))).stale
+    assert not staleness(recordings=replace(FILES, is_busy=True), converted=waiting).stale
+    assert tuple(staleness(converted=waiting).stale) == ASSETS
+    assert not staleness(converted=built(version, waiting=("a.h5",))).stale
 
 
 def test_the_order_of_globs_counts():
     globs = {"t*": {"flip": "vertical"}, "*p": {"flip": "both"}}
-    before, now = (DatasetSettings(cameras=one) for one in (globs, dict(reversed(globs.items()))))
+    before, now = (DatasetSettings(cameras=cameras) for cameras in (globs, dict(reversed(globs.items()))))
     assert (
-        "changed: cameras" in verdict(settings=now, converted=built(settings=marks_of(LEROBOT, before))).stale[LEROBOT]
+        "changed: cameras"
+        in staleness(settings=now, converted=built(settings=fingerprints_of(LEROBOT, before))).stale[LEROBOT]
     )

@@ -35,7 +35,7 @@ def test_an_export_is_incremental_and_converts_back_to_the_same(raw, out, tmp_pa
     source, old = convert(aloha(raw), settings={"tasks": {"1": "Second."}}), tmp_path / "old"
     encodings.clear()
     assert (exported(out, old).converted, exported(out, old).status, encodings) == (3, "skipped", [])
-    assert [numbers_in(video_of(old, index)) for index in range(3)] == [ids(*one).tolist() for one in THREE]
+    assert [numbers_in(video_of(old, index)) for index in range(3)] == [ids(*episode).tolist() for episode in THREE]
     assert np.allclose(meta(old, "stats.json")["action"]["q99"], np.quantile(source["action"], 0.99, axis=0))
     line = json.loads((old / "meta/episodes_stats.jsonl").read_text().splitlines()[1])["stats"]["action"]
     assert (line["count"], np.allclose(line["std"], vectors(1, 7).std(axis=0))) == ([7], True)
@@ -55,7 +55,7 @@ def test_a_cut_between_key_frames_is_right_to_the_frame(raw, out, tmp_path, vide
     convert(write_v2(raw, {0: (1, 14), 1: (2, 9)}, **video), settings={"episode_length": 6})
     result = exported(out, tmp_path / "old")
     pieces = [ids(1, 14)[:6], ids(1, 14)[6:12], ids(1, 14)[12:], ids(2, 9)[:6], ids(2, 9)[6:]]
-    assert [numbers_in(video_of(tmp_path / "old", index)) for index in range(5)] == [one.tolist() for one in pieces]
+    assert [numbers_in(video_of(tmp_path / "old", index)) for index in range(5)] == [piece.tolist() for piece in pieces]
     assert "encoded again" in " ".join(result.notices)
 
 
@@ -81,7 +81,7 @@ def test_groups_come_from_the_settings_or_the_names_or_the_joined_keys(raw, out,
     def groups(key, **settings):
         result = exported(out, tmp_path / "old", settings)
         assert result.modality == meta(tmp_path / "old", "modality.json")
-        return {name: (one["start"], one["end"]) for name, one in result.modality[key].items()}
+        return {name: (span["start"], span["end"]) for name, span in result.modality[key].items()}
 
     assert list(groups("action")) == ["left_arm", "left_gripper", "right_arm", "right_gripper"]
     assert groups("state") == {"pose": (0, 3), "grip": (3, 5)}
@@ -114,8 +114,8 @@ def test_the_command_says_what_a_trainer_cannot_take_and_how_to_point_it_here(ra
 def test_lerobot_0_3_3_reads_ours_frame_for_frame(raw, out, tmp_path, lerobots, backend):
     source = convert(aloha(raw), settings={"tasks": {"1": "Second."}})
     found = lerobots(V2).read(exported(out, tmp_path / "old").path, backend=backend)
-    expected = np.concatenate([vectors(*one) for one in THREE])
-    assert ([number_in(one) for one in found[TOP]], found["task"]) == (expected[:, 0].tolist(), source.tasks)
+    expected = np.concatenate([vectors(*episode) for episode in THREE])
+    assert ([number_in(picture) for picture in found[TOP]], found["task"]) == (expected[:, 0].tolist(), source.tasks)
     assert np.array_equal(found["action"], expected)
 
 
@@ -127,7 +127,7 @@ def test_lerobot_0_3_3_reads_what_lerobot_wrote(written, out, lerobot, lerobots,
         assert np.array_equal(found[name], expected[name]), name
     # Two builds of FFmpeg may round colours otherwise.
     assert np.abs(found[TOP].astype(int) - expected[TOP]).max() <= 3
-    assert [number_in(one) for one in found["observation.images.side"]] == expected["action"][:, 0].tolist()
+    assert [number_in(picture) for picture in found["observation.images.side"]] == expected["action"][:, 0].tolist()
     assert np.array_equal(convert(out, tmp_path / "back")[TOP], Output(written)[TOP])
     assert b"List" not in b"".join((pq.read_schema(next(out.rglob("*.parquet"))).metadata or {}).values())
 

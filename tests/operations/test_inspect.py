@@ -20,14 +20,14 @@ def test_inspect_accounts_for_every_key(raw, tmp_path):
         contact_sheet=tmp_path / "sheet.png",
     )
     assert (found.layout, found.fps, found.frames) == ("one file an episode", None, 18)
-    assert {one.key: one.features or one.reason for one in found.keys} == {
+    assert {key.key: key.features or key.reason for key in found.keys} == {
         "action": ["action"],
         "observations/qpos": ["observation.state"],
         "observations/qvel": "`drop` names it",
         "observations/images/top": [TOP],
         "observations/images/wrist": [WRIST],
     }
-    assert [one.source for one in found.rejected] == ["episode_3.hdf5"]
+    assert [rejection.source for rejection in found.rejected] == ["episode_3.hdf5"]
     assert (tmp_path / "sheet.png").read_bytes().startswith(b"\x89PNG")
     assert convert(raw, config=tmp_path / "starter.yaml").lengths == [6, 7, 5]
 

@@ -53,7 +53,7 @@ def test_only_recordings_are_encoded_and_every_append_goes_to_the_end(members, o
     assert np.allclose(np.ravel(output.stats[TOP]["mean"]), output[TOP].mean() / 255, atol=0.01)
     assert verify(out, members, workers=0).warnings == verify(out, tmp_path, workers=0).warnings == []
     listed = inspect(out, workers=0).episodes
-    assert [(one.member, one.source) for one in listed[1:5:1]] == [
+    assert [(episode.member, episode.source) for episode in listed[1:5:1]] == [
         ("monday", "monday/episode_1.hdf5"),
         ("ours", "ours/episode_10.hdf5"),
         ("ours", "ours/episode_11.hdf5"),
@@ -145,7 +145,7 @@ def test_guards(members, out, tmp_path):
     table_of(members[2], 0).write_bytes(b"broken")
     output = merge(members, out)
     assert output.holds(fives(0, 1, 10, 11, 16, 17, 20, 21))
-    assert [one.source for one in output.result.rejected] == ["old/episode 0"]
+    assert [rejection.source for rejection in output.result.rejected] == ["old/episode 0"]
     assert merge(members[:2], out, {"keep_missing": True}).holds(fives(0, 1, 10, 11, 16, 17, 20, 21))
     assert merge(members[:2], out, allow_removal=True).holds(fives(0, 1, 10, 11, 16, 17))
 
@@ -212,7 +212,7 @@ def test_from_and_to_a_bucket(members, bucket, s3_server, tmp_path):
     for status in ("written", "skipped"):
         result = merged([members[0], convert_to, f"{bucket}/old"], f"{bucket}/all", {"fps": 30}, holdout=0.2, workers=0)
         assert result.status == status
-    sides = [Output(pull(one.path, tmp_path / str(n)).path) for n, one in enumerate((result, result.holdout))]
+    sides = [Output(pull(side.path, tmp_path / str(n)).path) for n, side in enumerate((result, result.holdout))]
     assert sorted(number for side in sides for number, _ in side.takes) == [0, 1, 10, 11, 20, 21]
 
 
@@ -235,7 +235,9 @@ def test_recordings_lerobots_own_and_the_v21_sample_train_together(samples, lero
     assert (output.lengths, len(encodings), "av1 and h264" in output.remarks) == ([6, 6, 6, 76, 83], 1, True)
     found = lerobot.read(out, range(18))
     assert (
-        [number_in(one) for one in found[TOP]] == found["action"][:, 0].tolist() == [*ids(0, 6), *ids(1, 6), *ids(2, 6)]
+        [number_in(picture) for picture in found[TOP]]
+        == found["action"][:, 0].tolist()
+        == [*ids(0, 6), *ids(1, 6), *ids(2, 6)]
     )
     for first, index in ((18, 2), (94, 3)):
         actions = pq.read_table(table_of(sample, index))["action"].to_pylist()

@@ -71,7 +71,8 @@ def agrees(prepare, recorded, output, first=0):
     assert sorted(restored) == ["cmd/grip", "cmd/pose"]
     restored["cmd/pose"][:, 3:] *= np.sign(restored["cmd/pose"][:, 6:])
     return all(
-        np.allclose(one, recorded[key], atol=1e-5) and one.dtype == recorded[key].dtype for key, one in restored.items()
+        np.allclose(values, recorded[key], atol=1e-5) and values.dtype == recorded[key].dtype
+        for key, values in restored.items()
     )
 
 
@@ -80,11 +81,13 @@ def test_it_equals_a_dataset_of_images_through_convert_crop_and_merge(raw, out, 
     rng = np.random.default_rng(seed)
     recorded = recording(rng, ("bytes", "floats", "first")[seed % 3])
     write_hdf5(raw / "a.h5", recorded)
-    assert agrees(*(lambda one: (Preprocessor(one.root), recorded, one))(convert(raw, settings=settings_of(rng))))
+    assert agrees(
+        *(lambda output: (Preprocessor(output.root), recorded, output))(convert(raw, settings=settings_of(rng)))
+    )
     boxes = {"crop_params": {TOP: (1, 2, 15, 18)}} if seed % 2 else {}
     small = crop(out, resize_size=(12, 14), **boxes)
     merged = merge([small.root], tmp_path / "merged", {"features": {"observation.state": {"scale": 0.5}}})
-    assert all(agrees(Preprocessor(one.root), recorded, one) for one in (small, merged))
+    assert all(agrees(Preprocessor(output.root), recorded, output) for output in (small, merged))
 
 
 def test_members_that_differ_have_to_be_named_and_the_file_travels_alone(tmp_path, out):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from robodata_pipelines import RobodataError, stats
-from robodata_pipelines.dataset import video_reader
+from robodata_pipelines.dataset.pictures import VideoReader
 from tests.support.lerobots import NEW, OLD
 from tests.support.reading import Output, command, convert, crop, snapshot
 from tests.support.recordings import TOP, add_aloha, aloha, vectors, write_hdf5
@@ -19,7 +19,7 @@ from tests.support.written import LENGTHS, STILL
 
 def of_episode(output, episode, feature):
     prefix = f"stats/{feature}/"
-    return {key[len(prefix) :]: one for key, one in output.episodes[episode].items() if key.startswith(prefix)}
+    return {key[len(prefix) :]: value for key, value in output.episodes[episode].items() if key.startswith(prefix)}
 
 
 def table(raw, episodes, **settings):
@@ -100,7 +100,7 @@ def test_nan_and_infinity_are_left_out_and_reported(raw, out):
 
 
 def test_large_arrays_use_a_seeded_sample_and_say_so(raw, out, monkeypatch):
-    monkeypatch.setattr("robodata_pipelines.dataset.quantiles.EXACT_PER_DIMENSION", 10_000)
+    monkeypatch.setattr("robodata_pipelines.dataset.number_stats.EXACT_PER_DIMENSION", 10_000)
     cloud = np.random.default_rng(0).normal(size=(400, 100, 3))
     add_aloha(raw, 0, 400, cloud=cloud)
     output, result = convert(raw), stats(out, write=False, workers=0)
@@ -145,7 +145,7 @@ def test_depth_video_is_measured_and_cropped_in_its_unit(lerobots, tmp_path):
         "info": {"is_depth_map": True},
     }
     depth = np.random.default_rng(0).integers(300, 5000, (2, 5, 64, 96, 1), np.uint16)
-    lerobot.write(root, {name: feature}, [{name: one, "task": ["a"] * 5} for one in depth])
+    lerobot.write(root, {name: feature}, [{name: frames, "task": ["a"] * 5} for frames in depth])
     loaded = np.moveaxis(lerobot.read(root)[name], 1, 3)
     assert agree(stats(root, write=False, workers=0).features[name], by_numpy(loaded), 5e-3)
     cropped = crop(root, resize_size=(17, 23)).root
@@ -199,7 +199,7 @@ def test_when_seeking_fails_frames_are_sampled_by_index(raw, out, monkeypatch):
         raise av.error.PermissionError(1, "Operation not permitted")
 
     shades(raw, out)
-    monkeypatch.setattr(video_reader.VideoReader, "_seek", refuse)
+    monkeypatch.setattr(VideoReader, "_seek", refuse)
     found, warnings = sampled_range(out)
     assert found == [40, 79]
     assert "seeking failed" in warnings
@@ -252,7 +252,7 @@ def test_what_is_no_finished_dataset_is_refused(raw, out, tmp_path, change, reas
 def test_one_failure_does_not_stop_the_rest(raw, out):
     convert(aloha(raw))
     done = command("stats", raw, out, "--json", "--no-write", "--features", "action")
-    assert (done.returncode, [one["status"] for one in done.objects]) == (1, ["failed", "computed"])
+    assert (done.returncode, [report["status"] for report in done.objects]) == (1, ["failed", "computed"])
     assert list(done.objects[1]["features"]) == ["action"]
 
 

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from robodata_pipelines.analysis import previews
-from robodata_pipelines.lab import situation, steps
-from robodata_pipelines.orchestration import planner
-from robodata_pipelines.storage.disk_store import DiskStore
+from robodata_pipelines.lab import datasets
+from robodata_pipelines.orchestration import triggers
+from robodata_pipelines.storage.places import DiskStore
 from tests.support.lab import ALL, check, failure, shown
 from tests.support.reading import command
 from tests.support.recordings import THREE, TOP, add_aloha, aloha, vectors
@@ -24,11 +24,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def later(monkeypatch):
     """Moves the clock by which the planner measures pauses."""
-    held_back = planner.held_back
+    held_back = triggers.held_back
 
     def move(seconds):
         monkeypatch.setattr(
-            planner, "held_back", lambda tried, seen, now, *more: held_back(tried, seen, now + seconds, *more)
+            triggers, "held_back", lambda tried, seen, now, *more: held_back(tried, seen, now + seconds, *more)
         )
 
     return move
@@ -36,16 +36,16 @@ def later(monkeypatch):
 
 def red(lab, asset="raw_recordings"):
     keys = lab.instance.get_dynamic_partitions("datasets")
-    statuses = lab.instance.get_status_by_partition(dg.AssetKey(asset), keys, planner.DATASETS.partitions)
+    statuses = lab.instance.get_status_by_partition(dg.AssetKey(asset), keys, triggers.DATASETS.partitions)
     return sorted(key for key, status in statuses.items() if status and status.value == "FAILED")
 
 
 def test_a_slow_listing_stops_no_other_dataset_is_named_and_still_gets_built(lab, monkeypatch):
     for name in ("a_slow", "quick"):
         add_aloha(lab.raw / name, 0)
-    listed, discover = threading.Event(), situation.discover
-    monkeypatch.setattr(steps, "SLOW_SECONDS", 1)
-    monkeypatch.setattr(situation, "discover", lambda raw: (raw.name == "quick" or listed.wait(99)) and discover(raw))
+    listed, discover = threading.Event(), datasets.discover
+    monkeypatch.setattr(datasets, "SLOW_SECONDS", 1)
+    monkeypatch.setattr(datasets, "discover", lambda raw: (raw.name == "quick" or listed.wait(99)) and discover(raw))
     monkeypatch.setattr("robodata_pipelines.sources.folder.discover", lambda raw: time.sleep(1.1) or discover(raw))
     requests = lab.tick()
     assert "takes too long" in requests["a_slow"].tags["robodata/reason.raw_recordings"]
@@ -147,11 +147,11 @@ def test_an_invalid_robodata_yaml_and_a_lost_mount_show_on_every_partition(lab):
     good = (lab.folder / "robodata.yaml").read_text()
     lab.catch_up()
     (lab.folder / "robodata.yaml").write_text("raw: raw\ndefaults: {fps: 30\n")
-    assert ["robodata.yaml, line 2" in failure(one) for one in lab.catch_up().values()] == [True, True]
+    assert ["robodata.yaml, line 2" in failure(run) for run in lab.catch_up().values()] == [True, True]
     assert (red(lab), lab.wanted()) == (["a", "b"], {})
     (lab.folder / "robodata.yaml").write_text(good)
     lab.raw.rename(lab.folder / "away")
-    assert ["mounted.\nThe sensor tries again" in failure(one) for one in lab.catch_up().values()] == [True, True]
+    assert ["mounted.\nThe sensor tries again" in failure(run) for run in lab.catch_up().values()] == [True, True]
     (lab.folder / "away").rename(lab.raw)
     lab.catch_up()
     assert (red(lab), lab.wanted()) == ([], {})
@@ -214,6 +214,6 @@ def test_old_automatic_runs_go_with_their_logs_and_runs_by_hand_stay(lab):
         time.sleep(1)
         add_aloha(lab.raw / "arm", number)
         ids.append(lab.catch_up()["arm"].run_id)
-    assert [lab.instance.has_run(one) for one in ids] == [True, False, True, True]
-    assert [bool(list((lab.folder / "home").rglob(f"{one}*"))) for one in ids] == [True, False, True, True]
+    assert [lab.instance.has_run(run_id) for run_id in ids] == [True, False, True, True]
+    assert [bool(list((lab.folder / "home").rglob(f"{run_id}*"))) for run_id in ids] == [True, False, True, True]
     assert lab.wanted() == {}

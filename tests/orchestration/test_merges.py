@@ -39,7 +39,10 @@ def test_an_episode_reaches_the_merge_once_though_several_members_changed(lab):
     shutil.rmtree(lab.raw / "pick_a")
     add_aloha(lab.folder / "partner", 5)
     done = command("build", "all", "--json")
-    assert [(one["name"], one["converted"]) for one in map(json.loads, done.stdout.splitlines())][-1] == ("all", 1)
+    assert [(report["name"], report["converted"]) for report in map(json.loads, done.stdout.splitlines())][-1] == (
+        "all",
+        1,
+    )
     found = shown(lab.catch_up()["all"], "merged_dataset")
     assert (found["episodes"], found["episodes_encoded"], lab.wanted()) == (6, 0, {})
 

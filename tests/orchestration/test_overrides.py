@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import yaml
 
-from robodata_pipelines.orchestration import run_config
+from robodata_pipelines.orchestration import assets
 from tests.support.lab import failure, shown
 from tests.support.recordings import TOP, WRIST, add_aloha, aloha
 
@@ -21,7 +21,7 @@ def test_they_hold_for_every_trigger_until_reset_or_a_change_of_their_section(la
     aloha(lab.raw / "arm")
     result = lab.run("arm", cropped_dataset=BOX, dataset_stats={"quantiles": "lerobot"})
     assert f"'{WRIST}' has no box" in shown(result, "cropped_dataset")["notices"].replace("\\", "")
-    assert any("has no box" in one.user_message for one in lab.instance.all_logs(result.run_id))
+    assert any("has no box" in entry.user_message for entry in lab.instance.all_logs(result.run_id))
     assert (size(lab), lab.wanted()) == (16, {})
     assert "outside" in failure(
         lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}})
@@ -62,5 +62,5 @@ def test_the_offered_yaml_works_as_pasted(lab, file):
 
 
 def test_every_field_has_a_description():
-    for model in (run_config.BuildConfig, run_config.StatsConfig, run_config.CropConfig):
+    for model in (assets.BuildConfig, assets.StatsConfig, assets.CropConfig):
         assert all(field.description for field in model.to_fields_dict().values())

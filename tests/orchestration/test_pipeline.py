@@ -10,7 +10,7 @@ import pytest
 
 from robodata_pipelines.definitions import defs
 from robodata_pipelines.lab.config import partition_key
-from robodata_pipelines.orchestration import heartbeat
+from robodata_pipelines.orchestration import runs
 from robodata_pipelines.storage import location
 from tests.support.lab import ALL, check, failure, shown
 from tests.support.reading import convert
@@ -92,7 +92,7 @@ def test_the_planner_follows_what_happens_to_the_outputs(lab):
 def test_a_run_that_fails_after_its_last_asset_is_repeated(lab, monkeypatch):
     add_aloha(lab.raw / "arm", 0)
     with monkeypatch.context() as patch:
-        patch.setattr("robodata_pipelines.orchestration.checks.find_in_dataset", lambda _: 1 / 0)
+        patch.setattr("robodata_pipelines.orchestration.checks.find_in_output", lambda _: 1 / 0)
         assert not lab.catch_up()["arm"].success
     again = lab.catch_up()["arm"]
     assert (again.success, again.get_asset_materialization_events()) == (True, [])
@@ -223,13 +223,13 @@ def test_a_run_without_a_process_is_failed_and_one_in_flight_is_left_alone(lab):
     add_aloha(lab.raw / "arm", 0)
     job = defs.resolve_job_def("build_dataset")
     run = lab.instance.create_run_for_job(job, status=dg.DagsterRunStatus.STARTED, tags={"dagster/partition": "arm"})
-    with heartbeat.beating(lab.instance, run.run_id):
+    with runs.heartbeat(lab.instance, run.run_id):
         assert lab.wanted() == {}
     lab.instance.add_run_tags(
-        run.run_id, {heartbeat.TAG: f"{run.run_id} {time.time()} 1 0 other-{socket.gethostname()}"}
+        run.run_id, {runs.HEARTBEAT_TAG: f"{run.run_id} {time.time()} 1 0 other-{socket.gethostname()}"}
     )
     assert lab.wanted() == {}
-    lab.instance.add_run_tags(run.run_id, {heartbeat.TAG: f"{run.run_id} {time.time() - 999} 1 0 other-host"})
+    lab.instance.add_run_tags(run.run_id, {runs.HEARTBEAT_TAG: f"{run.run_id} {time.time() - 999} 1 0 other-host"})
     assert lab.wanted() == {"arm": ALL}
     assert lab.instance.get_run_by_id(run.run_id).is_failure
 

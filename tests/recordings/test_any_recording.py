@@ -87,7 +87,7 @@ def write(raw, layout, episodes):
         form = "data/demo_{n}/{key}" if layout == "groups" else "{key}_ep{n}"
         write_hdf5(
             raw / "a.h5",
-            {form.format(n=n, key=key): array for n, own in enumerate(episodes) for key, array in own.items()},
+            {form.format(n=n, key=key): array for n, episode in enumerate(episodes) for key, array in episode.items()},
         )
     elif layout == "flat":
         write_hdf5(raw / "a.h5", {"traj_id": np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))} | arrays)

@@ -13,9 +13,9 @@ from mcap.writer import Writer
 from PIL import Image
 from rosbags.typesys import get_types_from_msg
 
+from robodata_pipelines.recordings.formats.bags.content import picture_of
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
-from robodata_pipelines.recordings.formats.bags.pictures import picture_of
-from robodata_pipelines.recordings.formats.bags.records import Channel
+from robodata_pipelines.recordings.formats.bags.files import Channel
 from tests.support.reading import convert
 from tests.support.recordings import TOP, paint
 from tests.support.timed import EPOCH, JOINTS, Bag, Rig, jpeg
@@ -46,8 +46,8 @@ def png(values):
 def test_raw_pictures_with_padded_rows(encoding, stored, expected):
     rows = [row.tobytes() + b"\7" * 5 for row in stored]
     message = {"height": 4, "width": 6, "encoding": encoding, "step": len(rows[0]), "data": b"".join(rows) + b"tail"}
-    found = picture_of(message | {"is_bigendian": stored.dtype.byteorder == ">"})
-    assert np.abs(found.astype(float) - expected).max() <= (3 if "yuv" in encoding else 0)
+    picture = picture_of(message | {"is_bigendian": stored.dtype.byteorder == ">"})
+    assert np.abs(picture.astype(float) - expected).max() <= (3 if "yuv" in encoding else 0)
 
 
 def test_depth_raw_pictures_and_video_that_is_joined_late(raw):

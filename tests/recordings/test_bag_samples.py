@@ -18,9 +18,9 @@ from tests.support.timed import Bag
 def latest(path, topic, field):
     """By rosbags, the log times and the values of a topic."""
     with AnyReader([path], default_typestore=Bag("sqlite").store) as reader:
-        own = [connection for connection in reader.connections if connection.topic == topic]
+        wanted = [connection for connection in reader.connections if connection.topic == topic]
         messages = [
-            (time, reader.deserialize(raw, connection.msgtype)) for connection, time, raw in reader.messages(own)
+            (time, reader.deserialize(raw, connection.msgtype)) for connection, time, raw in reader.messages(wanted)
         ]
     return np.array([time for time, _ in messages]), [field(message) for _, message in messages]
 
@@ -89,10 +89,10 @@ def test_real_messages(samples):
                 ).iter_decoded_messages():
                     path = channel.topic.strip("/")
                     if schema.name.endswith("JointState") and message.name:
-                        found = zip(
+                        joints = zip(
                             tree.attrs[f"{path}/position"]["names"], first(name, f"{path}/position"), strict=True
                         )
-                        assert dict(found) == dict(zip(message.name, message.position, strict=True))
+                        assert dict(joints) == dict(zip(message.name, message.position, strict=True))
                     elif schema.name.endswith("Image"):
                         assert first(name, path) == bytes(message.data)
         assert reader.container("robocodec_test_3.mcap").tree().arrays["lowdim/joint/data"].shape == (1, 14)

@@ -143,9 +143,9 @@ def test_every_topic_is_accounted_for_and_a_mapping_is_written_to_edit(raw, out,
         bag.add("/cloud", time, new("sensor_msgs/PointCloud", bag.header(time), [], []))
     bag.messages.sort()
     bag.write(raw)
-    found = inspect(raw, fps=30, workers=0, write_config=raw / "dataset.yaml")
-    assert {key.key.split("/")[0] for key in found.keys} == {topic.split("/")[1] for _, topic, _, _ in bag.messages}
-    assert all(words in " ".join(found.notices) for words in ("planner's", "point clouds", "'motor' has fields"))
+    inspected = inspect(raw, fps=30, workers=0, write_config=raw / "dataset.yaml")
+    assert {key.key.split("/")[0] for key in inspected.keys} == {topic.split("/")[1] for _, topic, _, _ in bag.messages}
+    assert all(words in " ".join(inspected.notices) for words in ("planner's", "point clouds", "'motor' has fields"))
     text = (raw / "dataset.yaml").read_text().replace('      # - "arm_controller/', '      - "arm_controller/')
     (raw / "dataset.yaml").write_text(text.replace("rename:\n", "rename:\n  motor/temperature: observation.heat\n"))
     output = convert(raw)

@@ -105,8 +105,8 @@ def test_a_zip_of_two_buffers(raw, tmp_path, inside):
 def test_two_buffers_in_one_file(raw):
     arrays = {
         f"{name}/data/{key}": array
-        for name, own in (("a", THREE[:2]), ("b", THREE[2:]))
-        for key, array in buffer_arrays(own).items()
+        for name, episodes in (("a", THREE[:2]), ("b", THREE[2:]))
+        for key, array in buffer_arrays(episodes).items()
     }
     ends = {"a/meta/episode_ends": np.array([6, 13]), "b/meta/episode_ends": np.array([5])}
     assert convert(write_hdf5(raw / "all.h5", arrays | ends)).holds(THREE)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from robodata_pipelines.recordings.idleness import last_still_row, motion
+from robodata_pipelines.recordings.signals import last_still_row, motion
 
 RATE, IDLE, LENGTH = 30, 60, 200
 

@@ -484,8 +484,8 @@ def test_devices_are_not_episodes(raw, keys, settings):
 def test_flat_arrays_inside_groups_with_a_preallocated_tail(raw):
     arrays = {}
     for first, group in ((0, "train"), (2, "val")):
-        own = buffer_arrays([(first, 3), (first + 1, 4)]) | {"done": np.isin(np.arange(7), (2, 6))}
-        arrays |= {f"{group}/{key}": np.concatenate([array, np.zeros_like(array)]) for key, array in own.items()}
+        buffer = buffer_arrays([(first, 3), (first + 1, 4)]) | {"done": np.isin(np.arange(7), (2, 6))}
+        arrays |= {f"{group}/{key}": np.concatenate([array, np.zeros_like(array)]) for key, array in buffer.items()}
     output = convert(write_hdf5(raw / "a.h5", arrays))
     assert output.holds([(0, 3), (1, 4), (2, 3), (3, 4)])
     assert "7 rows are all zero" in output.remarks

@@ -84,8 +84,8 @@ def test_slices_are_numpys(text):
 
 
 def test_the_sources_of_a_joined_action_follow_it():
-    found = mapped({"qpos": 7, "arm": 6, "grip": 1}, features={"action": {"from": ["arm", "grip"]}})
-    assert found == {"action": "arm grip", "observation.state": "qpos", "action.arm": "arm", "action.grip": "grip"}
+    keys = mapped({"qpos": 7, "arm": 6, "grip": 1}, features={"action": {"from": ["arm", "grip"]}})
+    assert keys == {"action": "arm grip", "observation.state": "qpos", "action.arm": "arm", "action.grip": "grip"}
 
 
 @pytest.mark.parametrize(

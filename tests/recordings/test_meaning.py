@@ -35,14 +35,14 @@ def test_inspect_says_where_each_task_came_from(raw):
     for number, attrs in enumerate(({"prompt": "v2"}, {"language": "en"}, {}, {})):
         write_hdf5(raw / f"{number}.h5", aloha_arrays(number, 3), {"/": attrs})
     (raw / "2.json").write_text('{"Instruction": "Lift."}')
-    found = inspect(raw, {"tasks": {"3": "Given."}}, workers=0)
-    assert [(episode.task, episode.task_from) for episode in found.episodes] == [
+    inspected = inspect(raw, {"tasks": {"3": "Given."}}, workers=0)
+    assert [(episode.task, episode.task_from) for episode in inspected.episodes] == [
         ("v2", "'prompt' in the file"),
         ("raw", "the dataset's name"),
         ("Lift.", "'instruction' in 2.json"),
         ("Given.", "the settings"),
     ]
-    assert "'language' holds 'en', which is no instruction and so not the task." in found.notices
+    assert "'language' holds 'en', which is no instruction and so not the task." in inspected.notices
 
 
 def test_every_calibration_is_accounted_for(raw):
@@ -64,8 +64,8 @@ def test_every_calibration_is_accounted_for(raw):
 )
 def test_a_clock_at_another_rate(raw, clock, warned):
     add_aloha(raw, 0, timestamp=np.arange(6) * clock)
-    found = [text for text in convert(raw).result.warnings if "clock" in text]
-    assert [warned in text and "30 fps" in text for text in found] == [True] * bool(warned)
+    warnings = [text for text in convert(raw).result.warnings if "clock" in text]
+    assert [warned in text and "30 fps" in text for text in warnings] == [True] * bool(warned)
 
 
 def test_only_failures_are_marked(raw):

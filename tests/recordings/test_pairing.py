@@ -12,8 +12,8 @@ import zarr
 from scipy.spatial.transform import Rotation
 
 from robodata_pipelines import RobodataError, inspect, verify
-from robodata_pipelines.recordings.timing import grid
-from robodata_pipelines.recordings.timing.time_files import columns_in
+from robodata_pipelines.recordings.timing import pairing
+from robodata_pipelines.recordings.timing.clocks import columns_in
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import command, convert
 from tests.support.recordings import TOP, ids, paint, vectors, write_hdf5
@@ -87,7 +87,7 @@ def test_two_jittery_cameras_neither_repeat_nor_skip(seed):
         np.rint((np.arange(300) / 30 + rng.uniform(0, 1) + rng.uniform(-0.004, 0.004, 300)) * 1e9).astype(np.int64)
         for _ in range(2)
     ]
-    rows = grid.best_grid(
+    rows = pairing.best_grid(
         max(times[0] for times in cameras),
         min(times[-1] for times in cameras),
         Fraction(30),

@@ -144,10 +144,10 @@ def test_odd_and_tiny_sizes_keep_their_size(raw, out, codec):
 
 
 @pytest.mark.parametrize(
-    ("given", "rate"), [("29.97", 29.97), ("30000/1001", 30000 / 1001), (12.5, 12.5), (0.75, 0.75), (1000, 1000)]
+    ("fps", "rate"), [("29.97", 29.97), ("30000/1001", 30000 / 1001), (12.5, 12.5), (0.75, 0.75), (1000, 1000)]
 )
-def test_fractional_rates_stay_exact(raw, given, rate):
-    output = convert(aloha(raw, (400, 300)), fps=given)
+def test_fractional_rates_stay_exact(raw, fps, rate):
+    output = convert(aloha(raw, (400, 300)), fps=fps)
     assert output.info["fps"] == rate
     assert output.episodes[1][f"videos/{TOP}/from_timestamp"] == pytest.approx(400 / rate, rel=1e-15)
     assert np.array_equal(output["timestamp"][:400], (np.arange(400) / rate).astype(np.float32))

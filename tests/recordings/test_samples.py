@@ -94,16 +94,16 @@ def test_lerobot_samples(samples, lerobots, tmp_path, out, name):
     assert adopted.table.equals(source.table)
     assert verify(out, source.root, workers=0).frames == source.table.num_rows
     loads_in_both(lerobots, adopted)
-    found = stats(source.root, write=False, workers=0).features
+    computed = stats(source.root, write=False, workers=0).features
     values = np.array(source.table["action"].to_pylist(), np.float64).reshape(source.table.num_rows, -1)
-    assert found["action"]["std"] == pytest.approx(values.std(axis=0))
-    assert found["action"]["q90"] == pytest.approx(np.quantile(values, 0.9, axis=0))
+    assert computed["action"]["std"] == pytest.approx(values.std(axis=0))
+    assert computed["action"]["q90"] == pytest.approx(np.quantile(values, 0.9, axis=0))
     assert snapshot(source.root) == before
     if name == "lerobot-rebot":
         assert "no camera" in command("crop", source.root, tmp_path / "cropped").stderr
         return
     camera = "observation.images.cam"
-    assert np.ravel(found[camera]["mean"]) == pytest.approx(source[camera].mean(axis=(0, 1, 2)) / 255)
+    assert np.ravel(computed[camera]["mean"]) == pytest.approx(source[camera].mean(axis=(0, 1, 2)) / 255)
     cropped = crop(source.root, tmp_path / "cropped", resize_size=(16, 16))
     assert cropped.table.equals(source.table)
     assert cropped.features[camera]["shape"] == [16, 16, 3]
@@ -112,4 +112,4 @@ def test_lerobot_samples(samples, lerobots, tmp_path, out, name):
     copy = shutil.copytree(source.root, tmp_path / "copy", copy_function=shutil.copyfile)
     for folder in (path for path in copy.rglob("*") if path.is_dir()):
         folder.chmod(0o755)
-    assert stats(copy, workers=0).features == Output(copy).stats == found
+    assert stats(copy, workers=0).features == Output(copy).stats == computed

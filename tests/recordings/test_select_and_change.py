@@ -117,9 +117,9 @@ def test_every_rotation_to_every_other(raw):
     }
     output = convert(raw, settings={"features": features})
     for name, feature in features.items():
-        found, wanted = output[name], FORMS[feature["rotation"]["to"]]
-        sign = np.sign((found * wanted).sum(axis=1, keepdims=True)) if wanted.shape[1] == 4 else 1
-        assert np.allclose(found * sign, wanted), feature
+        turned, wanted = output[name], FORMS[feature["rotation"]["to"]]
+        sign = np.sign((turned * wanted).sum(axis=1, keepdims=True)) if wanted.shape[1] == 4 else 1
+        assert np.allclose(turned * sign, wanted), feature
 
 
 def test_a_rotation_inside_a_pose_and_one_that_is_none(raw):

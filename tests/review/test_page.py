@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import urllib.request
 
 import numpy as np
 import pytest
@@ -123,6 +124,8 @@ def test_a_bucket_with_depth_and_what_the_server_refuses(raw, tmp_path, bucket, 
                 server.send("/api/decide?dataset=out", order, headers)[0] == server.send("/", None, headers)[0] == 403
             )
         assert server.send("/api/decide?dataset=out", order, {"Content-Type": "text/plain"})[0] == 409
+        with urllib.request.urlopen(server.url) as response:
+            assert response.headers["X-Content-Type-Options"] == "nosniff"
         assert [server.send(path)[0] for path in ("/../app.py", "/%2e%2e/app.py", "/api/episodes?dataset=../raw")] == [
             404,
             404,

@@ -7,7 +7,7 @@ import pytest
 
 from robodata_pipelines import RobodataError, stats, verify
 from robodata_pipelines.recordings.discovery import discover
-from robodata_pipelines.settings.patterns import Patterns
+from robodata_pipelines.settings.options import Patterns
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import command, convert, crop
 from tests.support.recordings import THREE, TOP, WRIST, add_aloha, aloha, ids, number_in, paint
@@ -74,7 +74,9 @@ def test_the_sensor_sees_one_change(week):
 def test_many_patterns_fit_as_fnmatch_says():
     patterns = [form.format(n) for n in range(30) for form in ("ep_{}", "*_{}.h5", "day/*{}", "e?_[{}]*", "*{}*")]
     for name in ("ep_3", "ep_13.h5", "day/ep_29", "", "x"):
-        assert Patterns(patterns).fitting([name]) == {one for one in patterns if fnmatch.fnmatchcase(name, one)}
+        assert Patterns(patterns).fitting([name]) == {
+            pattern for pattern in patterns if fnmatch.fnmatchcase(name, pattern)
+        }
 
 
 def test_crop_and_stats_settings_reach_their_commands(raw, out, tmp_path):
@@ -88,7 +90,8 @@ def test_crop_and_stats_settings_reach_their_commands(raw, out, tmp_path):
     (tmp_path / "robodata.yaml").write_text("defaults: {stats: {video_frames_per_episode: 3}}")
     shutil.copytree(out, tmp_path / "data/lerobot/arm")
     runs = [
-        command("stats", one, "--no-write", "--json", "--workers", 0, cwd=tmp_path) for one in ("data/lerobot/arm", out)
+        command("stats", folder, "--no-write", "--json", "--workers", 0, cwd=tmp_path)
+        for folder in ("data/lerobot/arm", out)
     ]
     assert [run.objects[0]["features"][TOP]["count"] for run in runs] == [[9], [6]]
     assert "is not applied, because" in runs[1].stderr

@@ -11,8 +11,7 @@ from robodata_pipelines import RobodataError, inspect
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.project import refresh_schema
 from robodata_pipelines.recordings.discovery import discover
-from robodata_pipelines.settings.files import parse
-from robodata_pipelines.settings.layers import dataset_settings
+from robodata_pipelines.settings.layers import dataset_settings, parse
 from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import command, convert

@@ -27,6 +27,20 @@ def test_its_videos_are_joined_without_encoding_and_an_append_moves_nothing(raw,
     assert (verify(out, raw, workers=0).warnings, convert(raw).result.status) == ([], "skipped")
 
 
+@pytest.mark.parametrize("video", [{}, {"bf": "2", "g": "250"}, {"codec": "mpeg4", "qmax": "3"}])
+def test_an_episode_leaves_or_is_replaced_in_a_joined_video(raw, out, encodings, video):
+    episodes = {0: (0, 6), 1: (1, 7), 2: (2, 5), 3: (3, 9)}
+    convert(write_v2(raw, episodes, **video))
+    assert convert(raw, settings={"exclude": ["1"]}).holds([(0, 6), (2, 5), (3, 9)])
+    assert convert(raw).holds([*episodes.values()])
+    episodes[2] = (7, 8)
+    table_of(raw, 2).unlink()
+    output = convert(write_v2(raw, episodes, **video))
+    assert (output.holds([*episodes.values()]), encodings) == (True, [])
+    assert [(change.change, change.episode) for change in output.result.changes] == [("replace", 2)]
+    assert verify(out, raw, workers=0).warnings == []
+
+
 def test_a_bad_episode_is_set_aside_and_the_others_are_right(raw):
     write_v2(raw, {index: (index, 6) for index in (0, 1, 2, 3, 4, 5, 6, 8)})
     video_of(raw, 0).write_bytes(b"broken")

@@ -17,9 +17,9 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.engine import commit
-from robodata_pipelines.storage import bucket_store, remote
+from robodata_pipelines.storage import places, remote
 from robodata_pipelines.storage.places import current_root, locate
-from robodata_pipelines.storage.ranged_file import RangedFile
+from robodata_pipelines.storage.remote import RangedFile
 from tests.support.reading import ROBODATA, Output, command, content, convert
 from tests.support.recordings import THREE, TOP, add_aloha, aloha, buffer, vectors, write_hdf5
 
@@ -87,10 +87,8 @@ def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
     first = place.pulled().result
     add_aloha(raw, 3)
     place.upload(raw)
-    uploads, upload = [], remote.RemoteLocation._upload
-    monkeypatch.setattr(
-        remote.RemoteLocation, "_upload", lambda self, path: uploads.append(self.path) or upload(self, path)
-    )
+    uploads, writing = [], remote.RemoteLocation.writing
+    monkeypatch.setattr(remote.RemoteLocation, "writing", lambda self: uploads.append(self.path) or writing(self))
     assert place.convert(SMALL_FILES).converted == 1
     content = [path for path in uploads if "/versions/" in path and "/meta/" not in path]
     assert [path[-12:-4] for path in content if path.endswith(".mp4")] == ["file-003"] * 2 * place.is_bucket
@@ -108,7 +106,7 @@ def test_old_versions_are_pruned_and_pins_are_not(place, raw):
         place.convert({"keep_versions": 2})
         robodata.pin(place.out, "run")
     versions = place.fs.ls(f"{place.out}/versions" if place.is_bucket else f"{place.url}/.out.robodata/versions")
-    versions = [one for one in versions if place.fs.exists(f"{one}/meta/info.json")]
+    versions = [version for version in versions if place.fs.exists(f"{version}/meta/info.json")]
     assert len(versions) == (3 if place.is_bucket else 1)
     assert place.pulled(version="run").holds([(0, 6)])
     assert len(place.pulled(version=sorted(versions)[-2 if place.is_bucket else -1].split("/")[-1]).lengths) == 3
@@ -130,7 +128,7 @@ def test_a_listing_of_more_than_a_thousand_objects(place, raw):
 KILL = """
 import os, sys
 import robodata_pipelines
-from robodata_pipelines.storage import bucket_store, disk_store
+from robodata_pipelines.storage import places
 
 source, destination, moment = sys.argv[1:]
 def deadly(real):
@@ -141,7 +139,7 @@ def deadly(real):
             real(*arguments)
         os.kill(os.getpid(), 9)
     return call
-bucket_store.put_if, disk_store.exchange = deadly(bucket_store.put_if), deadly(disk_store.exchange)
+places.put_if, places.exchange = deadly(places.put_if), deadly(places.exchange)
 robodata_pipelines.convert(source, destination, fps=30, workers=0)
 """
 
@@ -179,14 +177,14 @@ def test_a_server_restart_in_the_middle_of_a_build(in_bucket, raw, s3_server):
 
 def test_the_server_honours_conditional_puts(in_bucket):
     target = remote.RemoteLocation.parse(f"{in_bucket.url}/pointer", {})
-    assert [bucket_store.put_if(target, content, None) for content in (b"a", b"b")] == [True, False]
+    assert [places.put_if(target, content, None) for content in (b"a", b"b")] == [True, False]
     tag = target.entry().stamp
-    assert [bucket_store.put_if(target, content, tag) for content in (b"c", b"d")] == [True, False]
+    assert [places.put_if(target, content, tag) for content in (b"c", b"d")] == [True, False]
     assert in_bucket.fs.cat(f"{in_bucket.url}/pointer") == b"c"
 
 
 def test_a_server_that_ignores_them_is_refused(in_bucket, raw, monkeypatch):
-    monkeypatch.setattr(bucket_store, "put_if", lambda *_: True)
+    monkeypatch.setattr(places, "put_if", lambda *_: True)
     with pytest.raises(RobodataError, match="ignores conditional puts"):
         robodata.convert(aloha(raw), in_bucket.out, fps=30, workers=0)
 
@@ -350,7 +348,7 @@ def test_versions_and_unpin(place, raw):
         for name in {0: ["first"], 3: ["b", "a"]}.get(episode, ()):
             robodata.pin(place.out, name)
     kept = robodata.versions(place.out)
-    assert [(one.episodes, one.pins, one.current, one.changes) for one in kept] == [
+    assert [(version.episodes, version.pins, version.current, version.changes) for version in kept] == [
         (4, ["a", "b"], True, "1 episode added, 3 episodes changed, other task"),
         (3, [], False, "2 episodes added"),
         (1, ["first"], False, ""),
@@ -360,6 +358,9 @@ def test_versions_and_unpin(place, raw):
     assert re.search(r"\(current\) .* a, b\n", command("versions", place.out).stdout)
 
     assert [command("unpin", place.out, name).returncode for name in ("first", "a", "a", "../..")] == [0, 0, 1, 1]
-    assert [one["pins"] for one in command("versions", place.out, "--json").objects[0]["versions"]] == [["b"], []]
+    assert [version["pins"] for version in command("versions", place.out, "--json").objects[0]["versions"]] == [
+        ["b"],
+        [],
+    ]
     assert not place.fs.exists(f"{kept[2].path}/meta/info.json")
     assert place.pulled(version="b").lengths == [6] * 4

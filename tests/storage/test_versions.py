@@ -24,7 +24,7 @@ def test_versions_and_pins(raw, out):
         add_aloha(raw, episode)
         convert(raw, settings=options)
         pinned = pin(out, "run-1")
-    assert [len(Output(one).lengths) for one in sorted(versions.iterdir())] == [3, 4]
+    assert [len(Output(version).lengths) for version in sorted(versions.iterdir())] == [3, 4]
     assert Output(pinned).holds([(0, 6)])
     video, info = f"videos/{TOP}/chunk-000/file-000.mp4", "meta/info.json"
     assert ((out / video).stat().st_nlink, (out / info).stat().st_nlink) == (4, 1)
@@ -55,7 +55,7 @@ def test_pull_takes_the_version_that_convert_printed(raw, out, tmp_path):
     for episode in range(2):
         add_aloha(raw, episode)
         versions.append(convert(raw, settings={"keep_versions": 2}).result.version)
-    assert [robodata.pull(out, tmp_path / "pulled", one).episodes for one in versions] == [1, 2]
+    assert [robodata.pull(out, tmp_path / "pulled", version).episodes for version in versions] == [1, 2]
 
 
 def test_versions_that_differ_only_in_statistics_can_each_be_pulled(raw, out, tmp_path):
@@ -70,7 +70,7 @@ def test_versions_that_differ_only_in_statistics_can_each_be_pulled(raw, out, tm
         robodata.stats(out, relative_actions=chunk_size, workers=0)
         written.insert(0, (out / "meta/stats.json").read_bytes())
     assert len(set(written)) == 3
-    listed = [one.version for one in robodata.versions(out)]
+    listed = [version.version for version in robodata.versions(out)]
     assert [pulled(version) for version in listed] == written
     add_aloha(raw, 1)
     convert(raw, settings={"keep_versions": 4})

@@ -113,6 +113,16 @@ def merge(sources, destination, settings=None, **options):
     )
 
 
+def foretold(build, *arguments, **options):
+    """The result of a build, after a dry run that has said the same."""
+    planned, built = (build(*arguments, **options, dry_run=dry_run, workers=0) for dry_run in (True, False))
+    for dry, real in ((planned, built), (planned.holdout, built.holdout))[: 2 if built.holdout else 1]:
+        assert dry.status == "planned"
+        for field in ("changes", "moved", "episodes", "frames", "converted"):
+            assert getattr(dry, field) == getattr(real, field)
+    return built
+
+
 def snapshot(root):
     files = (file for file in Path(root).rglob("*") if file.is_file())
     return {str(file.relative_to(root)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}

@@ -21,7 +21,7 @@ def trap(event, arguments):
     name = os.path.basename(arguments[0]) if event == "open" and isinstance(arguments[0], str | os.PathLike) else ""
     if name == "hangs.hdf5":
         ctypes.PyDLL(None).sleep(1000)
-    if name == "crashes.hdf5" or (name == "later.hdf5" and any("/pieces.py" in caller for caller in callers())):
+    if name == "crashes.hdf5" or (name == "later.hdf5" and any("/engine/tasks.py" in caller for caller in callers())):
         ctypes.string_at(0)
 
 def callers():
@@ -70,7 +70,7 @@ def test_the_sensor_and_its_run(trapped, tmp_path):
 import dagster as dg
 from robodata_pipelines.definitions import defs
 from robodata_pipelines.lab.config import LabConfig
-from robodata_pipelines.orchestration.planner import Planner
+from robodata_pipelines.orchestration.triggers import Planner
 instance = dg.DagsterInstance.ephemeral()
 (need,) = Planner(LabConfig.load, instance).plan().needs
 instance.add_dynamic_partitions("datasets", [need.key])

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 
-from robodata_pipelines.workers.startup import open_workers
+from robodata_pipelines.workers.pools import open_workers
 from tests.support.reading import convert
 from tests.support.recordings import add_aloha, paint, vectors
 

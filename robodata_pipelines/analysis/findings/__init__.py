@@ -1,30 +1,194 @@
-"""Looks for data that loads but would spoil training. Each finder is a function in the table below."""
+"""Looks for data that loads but would spoil training. A finder compares the episodes' summaries, and reads no file."""
 
-from robodata_pipelines.analysis.findings import among_episodes, whole_dataset
-from robodata_pipelines.analysis.findings.inputs import FindingInputs as FindingInputs
-from robodata_pipelines.analysis.findings.summaries import examined
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from robodata_pipelines.analysis.findings import summaries
+from robodata_pipelines.analysis.findings.summaries import CLOCK, GRIPPER, ExaminedEpisode, FindingInputs, least_move
+from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.errors import some
+from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import examine
-from robodata_pipelines.manifest.root import FORMAT
+from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part, unpack_profiles
+from robodata_pipelines.manifest.root import FORMAT, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import Snapshot, open_ends
-from robodata_pipelines.remarks import Remark
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.remarks import Level, OnProgress, Remark
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
-FINDERS = (
-    among_episodes.anomalies,
-    among_episodes.duplicates,
-    whole_dataset.constant_dimensions,
-    among_episodes.dead_cameras,
-    among_episodes.unfollowed_actions,
-    among_episodes.outlying_lengths,
-    among_episodes.outlying_motions,
-)
+_TEXTS = {
+    "not_finite": "'{feature}' has NaN or infinite values in dimension {joint}.",
+    "zero_tail": "'{feature}' has an all-zero tail, as an interrupted save leaves.",
+    "time_gap": "'{feature}' has gaps in its timestamps.",
+    "idle_start": "It has a long idle start, which `trim` would cut.",
+    "never_moves": "Neither its action nor its state moves.",
+    "jump": "'{feature}' jumps in dimension {joint}.",
+    "at_limit": "'{feature}' is stuck at its limit in dimension {joint}.",
+}
+_HABITS = ("jump", "at_limit")
+"""Where a joint does this in most episodes, that is how it works: it may be a gripper without a name."""
+_FEWEST_TO_COMPARE = 8
+
+
+def anomalies(inputs: FindingInputs) -> Iterator[Remark]:
+    pairs = [(episode, anomaly) for episode in inputs.episodes for anomaly in episode.entry.anomalies]
+    habits = [anomaly for _, anomaly in pairs if anomaly.kind in _HABITS]
+    counts = Counter((anomaly.kind, anomaly.feature, anomaly.dimension) for anomaly in habits)
+    episodes, profiles = _profiles(inputs.episodes if counts else ())
+    ends = np.array([profiles[:, 0].min(axis=0), profiles[:, 1].max(axis=0)]) if episodes else None
+    for episode, anomaly in pairs:
+        kind, feature, dimension = anomaly.kind, anomaly.feature, anomaly.dimension
+        if counts[kind, feature, dimension] > max(2, len(inputs.episodes) / 2):
+            continue
+        # What another episode goes beyond is no limit.
+        if kind == "at_limit" and ends is not None:
+            extremes = unpack_profiles([episode.entry.profile])[0, :2]
+            if not (extremes[:, dimension] == ends[:, dimension]).any():
+                continue
+        joint = "" if dimension is None else inputs.info.features[feature].dimension(dimension)
+        text = _TEXTS[kind].format(feature=feature, joint=joint)
+        yield episode.finding(kind, text, feature, anomaly.detail, frame=anomaly.frame, dimension=dimension)
+
+
+def duplicates(inputs: FindingInputs) -> Iterator[Remark]:
+    firsts: dict[str, ExaminedEpisode] = {}
+    for episode in inputs.episodes:
+        if (content := episode.entry.numbers_and_pictures) and firsts.setdefault(content, episode) is not episode:
+            yield episode.finding("duplicate", f"A duplicate of {firsts[content].entry.name}.")
+
+
+def dead_cameras(inputs: FindingInputs) -> Iterator[Remark]:
+    for episode in inputs.episodes:
+        for camera, (black, frozen) in episode.entry.dead_cameras.items():
+            if camera not in inputs.labels and max(black, frozen) >= 0.25:
+                share, state = (black, "black") if black >= 0.25 else (frozen, "frozen")
+                detail = f"{share:.0%} of the sampled frames"
+                yield episode.finding(f"{state}_camera", f"Camera '{camera}' is {state}.", camera, detail)
+
+
+def _by_task(inputs: FindingInputs, fewest: int) -> list[list[ExaminedEpisode]]:
+    by_task = defaultdict(list)
+    for episode in inputs.episodes:
+        by_task[episode.entry.tasks[0][0]].append(episode)
+    return [episodes for episodes in by_task.values() if len(episodes) >= fewest]
+
+
+def outlying_lengths(inputs: FindingInputs) -> Iterator[Remark]:
+    for episodes in _by_task(inputs, 4):
+        lengths = [episode.length for episode in episodes]
+        usual = float(np.median(lengths))
+        spread = float(np.median(np.abs(np.subtract(lengths, usual))))
+        for episode in episodes:
+            if not usual / 2.5 <= episode.length <= usual * 2.5 and abs(episode.length - usual) > 4 * spread:
+                text = f"An outlying length, where {usual:g} frames is usual."
+                yield episode.finding("outlying_length", text, detail=f"{episode.length} frames")
+
+
+def _profiles(episodes: Sequence[ExaminedEpisode]) -> tuple[list[ExaminedEpisode], Array]:
+    """Those that have a profile, and the profiles as (episode, entry, joint)."""
+    group = [episode for episode in episodes if episode.entry.profile]
+    profiles = unpack_profiles([episode.entry.profile for episode in group]) if group else np.empty((0, 4, 0))
+    is_finite = np.asarray(np.isfinite(profiles[:, :4]).all(axis=(1, 2)))
+    return [episode for episode, finite in zip(group, is_finite, strict=True) if finite], profiles[is_finite]
+
+
+def unfollowed_actions(inputs: FindingInputs) -> Iterator[Remark]:
+    """Only for joints whose state follows closely in most episodes. That shows that the two are in the same units."""
+    episodes, profiles = _profiles(inputs.episodes)
+    if len(episodes) < 3 or STATE not in inputs.info.features:
+        return
+    action, (low, high, _, _, gaps, frames) = inputs.info.features[ACTION], profiles.transpose(1, 0, 2)
+    spans, usual = np.median(high - low, axis=0), np.median(np.nan_to_num(gaps, nan=np.inf), axis=0)
+    follows = (usual < 0.15 * spans) & (spans > least_move(spans))
+    follows &= [not GRIPPER.search(name) for name in action.dimensions] or True
+    astray = follows & (gaps > 5 * usual) & (gaps > 0.2 * np.maximum(spans, high - low))
+    for row, joint in np.argwhere(astray).tolist():
+        text = f"The state does not follow the action in dimension {action.dimension(joint)}."
+        frame = int(frames[row, joint])
+        detail = f"{gaps[row, joint]:.4g} apart, from about frame {frame}"
+        yield episodes[row].finding("unfollowed_action", text, STATE, detail, frame=frame, dimension=joint)
+
+
+def outlying_motions(inputs: FindingInputs) -> Iterator[Remark]:
+    """By each joint's mean and spread, in units of how far that joint usually moves. Many alike are no outliers."""
+    for episodes, profiles in map(_profiles, _by_task(inputs, _FEWEST_TO_COMPARE)):
+        if len(episodes) < _FEWEST_TO_COMPARE:
+            continue
+        spans = np.median(profiles[:, 1] - profiles[:, 0], axis=0)
+        units = np.maximum(spans, 0.25 * np.median(spans[spans > 0])) if spans.any() else np.inf
+        distances = (np.abs(profiles[:, 2:4] - np.median(profiles[:, 2:4], axis=0)) / units).max(axis=1)
+        furthest = distances.max(axis=1)
+        far = np.flatnonzero(furthest > max(1, 4 * np.quantile(furthest, 0.75)))
+        for row in far.tolist() if len(far) <= len(episodes) / 8 else ():
+            joint = int(distances[row].argmax())
+            detail = f"most in dimension {inputs.info.features[ACTION].dimension(joint)}"
+            text = "Its actions are far from those of the other episodes of its task."
+            yield episodes[row].finding("outlying_motion", text, ACTION, detail, dimension=joint)
+
+
+def constant_dimensions(inputs: FindingInputs) -> Iterator[Remark]:
+    """Normalising divides by the std or by q99 - q01, so these blow up at the slightest change."""
+    for name, stats in inputs.stats.items():
+        feature = inputs.info.features.get(name)
+        is_signal = name.startswith(("action", "observation.")) and not CLOCK.search(name)
+        if not (feature and feature.is_number and is_signal):
+            continue
+        # Older writers store no quantiles.
+        keys = ("min", "max", *(("q01", "q99") if {"q01", "q99"} <= stats.keys() else ("min", "max")))
+        ends = [stats[key] for key in keys if key in stats]
+        if len(ends) < len(keys) or len({np.size(end) for end in ends}) > 1:
+            continue
+        low, high, first, last = (np.ravel(end).astype(np.float64) for end in ends)
+        narrow = last - first <= 1e-3 * np.maximum(np.maximum(abs(first), abs(last)), np.median(high - low))
+        for kind, chosen in (("constant", low == high), ("nearly constant", narrow & (low != high))):
+            if chosen.any():
+                places = (f"{feature.dimension(int(place))} at {first[place]:.4g}" for place in np.flatnonzero(chosen))
+                text = f"'{name}' is {kind} over all episodes in dimension {some(places, 10)}."
+                yield Remark(Level.FINDING, kind.replace(" ", "_"), text, features=(name,))
+
+
+FINDERS = [anomalies, duplicates, constant_dimensions, dead_cameras]
+FINDERS += [unfollowed_actions, outlying_lengths, outlying_motions]
 
 
 def find(inputs: FindingInputs) -> list[Remark]:
-    """It reads no file."""
     return [finding for finder in FINDERS for finding in finder(inputs)]
+
+
+def true_manifest(dataset: Dataset) -> Snapshot | None:
+    """None if robodata did not make the dataset, or if another tool has changed its episodes since."""
+    lengths = [episode.length for episode in dataset.episodes]
+    with suppress(DamagedManifestError):
+        snapshot = Snapshot.open(dataset.root, with_records=True)
+        if snapshot and [entry.length for entry in snapshot.entries] == lengths:
+            return snapshot
+    return None
+
+
+def examined(
+    dataset: Dataset, workers: Workers, progress: OnProgress | None = None, snapshot: Snapshot | None = None
+) -> FindingInputs:
+    """Of a dataset from any writer. Its `true_manifest` need not be given."""
+    if snapshot := snapshot or true_manifest(dataset):
+        records = dict(enumerate(snapshot.records()))
+    else:
+        records, rows = {}, {TABLE: Part("", "", "", "")}
+        for episode, tasks in zip(dataset.episodes, dataset.by_episode("task_index"), strict=True):
+            name, task = dataset.name_of(episode.index), dataset.task_texts.get(int(tasks.flat[0]), "")
+            if episode.index not in dataset.problems:
+                records[episode.index] = EpisodeRecord(name, name, "", episode.length, ((task, episode.length),), rows)
+    lacking = [index for index, record in records.items() if not record.parts[TABLE].summary]
+    for index, summary in summaries.summarize(dataset, lacking, workers, progress).items():
+        records[index] = records[index].with_part(TABLE, replace(records[index].parts[TABLE], summary=summary))
+    entries = snapshot.entries if snapshot and not lacking else [IndexEntry.of(item, "") for item in records.values()]
+    labels = snapshot.root.schema.labels if snapshot else ()
+    return FindingInputs(dataset.info, dataset.stored_stats or {}, list(map(ExaminedEpisode, records, entries)), labels)
 
 
 def find_in_dataset(dataset: Dataset, workers: Workers | None = None) -> list[Remark]:

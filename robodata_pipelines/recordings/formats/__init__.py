@@ -29,18 +29,13 @@ def stem(name: str) -> str:
 
 
 def of_file(name: str) -> Format | None:
-    name = name.lower()
-    for format in FORMATS:
-        if name.endswith(format.file_endings):
-            return format
-    return None
+    return next((format for format in FORMATS if name.lower().endswith(format.file_endings)), None)
 
 
 def of_folder(name: str, children: Collection[str]) -> Format | None:
     """None if the folder is not one recording, though it may hold some."""
-    for format in FORMATS:
-        if format.detect_folder(name, children):
-            return format
+    if detected := next((format for format in FORMATS if format.detect_folder(name, children)), None):
+        return detected
     named = _by_folder_ending(name)
     return named if named and not any(map(ending, children)) else None
 

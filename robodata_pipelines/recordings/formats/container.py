@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,17 +14,16 @@ from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import TopicRole
-from robodata_pipelines.settings.files import SCHEMA_FILES
+from robodata_pipelines.settings.layers import SCHEMA_FILES
 from robodata_pipelines.storage.location import Entry, Location, is_hidden
 
-MAX_FOLDER_DEPTH = 32
 MAX_NESTING = 32
 MAX_OBJECTS = 2_000_000
 MAX_KEYS = 2_000
 MAX_ROWS = 1_000_000_000
 MAX_ROW_BYTES = 1 << 30
-MAX_CHUNK_BYTES = 16 << 30
-_BLOCK_BYTES = 4 << 20
+_LIMITS = {"rows": MAX_ROWS, "bytes in a row": MAX_ROW_BYTES, "bytes in a chunk": 16 << 30}
+BLOCK_BYTES = 4 << 20
 _BAND_BYTES = 128 << 20
 _ABOUT_THE_FILE = (None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EISDIR, errno.ELOOP)
 
@@ -54,16 +53,11 @@ class Stored:
         return math.prod(self.chunks) * self.dtype.itemsize if self.chunks else 0
 
     def checked(self) -> Self:
-        for what, size, limit in (
-            ("rows", self.rows, MAX_ROWS),
-            ("bytes in a row", self.row_bytes if self.dtype.kind != "O" else 0, MAX_ROW_BYTES),
-            ("bytes in a chunk", self.chunk_bytes, MAX_CHUNK_BYTES),
-        ):
+        sizes = self.rows, self.row_bytes if self.dtype.kind != "O" else 0, self.chunk_bytes
+        for size, (what, limit) in zip(sizes, _LIMITS.items(), strict=True):
             if size > limit:
-                raise BadEpisodeError(
-                    f"'{self.path}' of shape {self.shape} has {size:,} {what}, beyond the limit of {limit:,}. "
-                    "If the file is not damaged, store it in smaller arrays or chunks"
-                )
+                cause = f"'{self.path}' of shape {self.shape} has {size:,} {what}, beyond the limit of {limit:,}"
+                raise BadEpisodeError(f"{cause}. If the file is not damaged, store it in smaller arrays or chunks")
         return self
 
 
@@ -117,18 +111,6 @@ class Tree:
             raise BadEpisodeError(f"it holds more than the limit of {MAX_OBJECTS:,} arrays and groups. Split it")
 
 
-class NotARecordingError(BadEpisodeError):
-    """A file whose ending does not promise a recording, such as any .zip, holds none."""
-
-
-class HeldOpenError(BadEpisodeError):
-    """A file says that its recorder still has it open, so what is in it may not be whole."""
-
-
-class UnfinishedError(BadEpisodeError):
-    """A file lacks its end. It is still being written, or its recorder died."""
-
-
 @contextmanager
 def reading(what: str, blame: type[BadEpisodeError] = BadEpisodeError) -> Iterator[None]:
     """Blames the recording for whatever a library raises, unless the storage itself has failed."""
@@ -141,14 +123,6 @@ def reading(what: str, blame: type[BadEpisodeError] = BadEpisodeError) -> Iterat
             raise
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
         raise blame(f"{what} cannot be read ({cause or type(error).__name__}). Copy or record it again") from None
-
-
-class FolderState(NamedTuple):
-    """What file statistics say of a recording that is a folder."""
-
-    signature: str
-    modified: float
-    size: int
 
 
 class Container(ABC):
@@ -186,12 +160,12 @@ class Container(ABC):
         return False
 
     @staticmethod
-    def folder_state(location: Location, children: dict[str, Entry]) -> FolderState:
-        """By default from the files directly inside. Its signature must change whenever the content may have."""
+    def folder_state(location: Location, children: dict[str, Entry]) -> tuple[str, float, int]:
+        """Its signature, which must change whenever the content may have; when it was last written; and its size."""
         files = {name: entry for name, entry in children.items() if not entry.is_dir and not is_ignored(name)}
         signature = fingerprint({name: entry.signature for name, entry in files.items()})
         modified = max((entry.modified for entry in files.values()), default=0)
-        return FolderState(signature, modified, sum(entry.size for entry in files.values()))
+        return signature, modified, sum(entry.size for entry in files.values())
 
     @abstractmethod
     def _open_file(self) -> None: ...
@@ -231,11 +205,11 @@ class Container(ABC):
                 self._held[slot or path] = (path, first, block)
             rows = block[start - first : stop - first]
             start += len(rows)
-            if block.nbytes <= 8 * _BLOCK_BYTES:
+            if block.nbytes <= 8 * BLOCK_BYTES:
                 yield rows
                 continue
             # Copies, so that whoever still holds a row does not keep a large block alive beside the next.
-            step = max(1, _BLOCK_BYTES * len(block) // block.nbytes)
+            step = max(1, BLOCK_BYTES * len(block) // block.nbytes)
             for offset in range(0, len(rows), step):
                 yield rows[offset : offset + step].copy()
             del rows
@@ -262,7 +236,7 @@ def _block_around(stored: Stored, start: int, stop: int) -> tuple[int, int]:
         # Long, thin chunks, as h5py picks for a long episode: reading them more than once beats holding them all.
         band = max(1, max(_BAND_BYTES, stored.chunk_bytes) // stored.row_bytes)
     first = start // band * band
-    size = max(1, _BLOCK_BYTES // stored.row_bytes // band) * band
+    size = max(1, BLOCK_BYTES // stored.row_bytes // band) * band
     return first, min(first + size, -(-stop // band) * band, stored.rows)
 
 

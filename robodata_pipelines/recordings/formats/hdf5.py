@@ -13,15 +13,8 @@ import numpy as np
 from robodata_pipelines.deferred import h5py, hdf5plugin
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats.container import (
-    MAX_NESTING,
-    Container,
-    HeldOpenError,
-    Stored,
-    Tree,
-    plain,
-    reading,
-)
+from robodata_pipelines.recordings.formats.container import MAX_NESTING, Container, Stored, Tree, plain, reading
+from robodata_pipelines.recordings.model import HeldOpenError
 from robodata_pipelines.storage.location import LocalLocation
 
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
@@ -126,7 +119,7 @@ class Hdf5Container(Container):
             unwritten = bool(shape and math.prod(shape)) and not dataset.id.get_storage_size()
         return Stored(self.file, path, shape, dataset.dtype, chunks, unwritten).checked()
 
-    def _open(self, path: str) -> tuple[Any, Stored]:
+    def _stored(self, path: str) -> Stored:
         if path not in self._datasets:
             if len(self._datasets) > 256:
                 self._datasets.clear()
@@ -136,13 +129,10 @@ class Hdf5Container(Container):
                 hdf5plugin.get_filters()  # Importing it registers Blosc, zstd, LZ4 and others.
             stored = Stored(self.file, path, dataset.shape or (), dataset.dtype, dataset.chunks).checked()
             self._datasets[path] = dataset, stored
-        return self._datasets[path]
-
-    def _stored(self, path: str) -> Stored:
-        return self._open(path)[1]
+        return self._datasets[path][1]
 
     def _slice(self, path: str, start: int, stop: int) -> Array:
-        dataset, stored = self._open(path)
+        stored, dataset = self._stored(path), self._datasets[path][0]
         return np.asarray(dataset[start:stop] if stored.shape else dataset[()])
 
 

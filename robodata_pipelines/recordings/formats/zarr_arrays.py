@@ -17,16 +17,8 @@ from robodata_pipelines.deferred import image_codecs, numcodecs, zarr_store
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats.container import (
-    MAX_FOLDER_DEPTH,
-    Container,
-    FolderState,
-    NotARecordingError,
-    SpanState,
-    Stored,
-    Tree,
-    reading,
-)
+from robodata_pipelines.recordings.formats.container import MAX_NESTING, Container, SpanState, Stored, Tree, reading
+from robodata_pipelines.recordings.model import NotARecordingError
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
 _GROUP_FILES = (".zgroup", "zarr.json")
@@ -47,10 +39,10 @@ class ZarrContainer(Container):
         return any(marker in children for marker in _GROUP_FILES)
 
     @staticmethod
-    def folder_state(location: Location, children: dict[str, Entry]) -> FolderState:
+    def folder_state(location: Location, children: dict[str, Entry]) -> tuple[str, float, int]:
         entries = _metadata_entries(location, children, 0)
         signature = fingerprint({name: entry.signature for name, entry in entries.items()})
-        return FolderState(signature, max((entry.modified for entry in entries.values()), default=0), 0)
+        return signature, max((entry.modified for entry in entries.values()), default=0), 0
 
     def _open_file(self) -> None:
         self._roots: tuple[str, ...] = ()
@@ -105,17 +97,13 @@ class ZarrContainer(Container):
         metadata = self._json(posixpath.join(path, "zarr.json")) or self._json(posixpath.join(path, ".zarray"))
         if metadata.get("zarr_format") != 3 and len(metadata["shape"]) > 1:
             # Early writers of nested chunks did not note the separator, and zarr would then read every row as zeros.
-            metadata["dimension_separator"] = self._separator(path, metadata)
+            separator = metadata.get("dimension_separator") or "."
+            first = posixpath.join(path, separator.join("0" * len(metadata["shape"])))
+            # One look at the first chunk usually settles it, and spares a worker the listing.
+            if not (self.has_chunk_files and (self.location / first).exists()) and (names := self._chunk_names[path]):
+                separator = "/" if "/" in names[0] else "."
+            metadata["dimension_separator"] = separator
         return metadata
-
-    def _separator(self, path: str, metadata: _Json) -> str:
-        declared: str = metadata.get("dimension_separator") or "."
-        first = posixpath.join(path, declared.join("0" * len(metadata["shape"])))
-        # One look at the first chunk usually settles it, and spares a worker the listing.
-        if self.has_chunk_files and (self.location / first).exists():
-            return declared
-        names = self._chunk_names[path]
-        return declared if not names else "/" if "/" in names[0] else "."
 
     def _open(self, path: str) -> Any:
         if path not in self._arrays:
@@ -131,7 +119,10 @@ class ZarrContainer(Container):
                     return json.dumps(metadata).encode()
                 content = self._get(key, start, stop)
                 if content is not None and _CHUNK_NAME.fullmatch(key[len(path) + 1 :]):
-                    _check_whole(content, ends_in_blosc)
+                    # Zarr takes an empty shard for none. Blosc trusts its header, and reads past a short chunk's end.
+                    least = max(16, int.from_bytes(content[12:16], "little")) if ends_in_blosc else 1
+                    if len(content) < least:
+                        raise ValueError("a chunk is cut short")
                 return content
 
             def general() -> Any:
@@ -160,7 +151,8 @@ class ZarrContainer(Container):
                 self._bands[path][int(re.findall(r"\d+", name)[0])].append(name)
         outer = array.shards or array.chunks
         bands = {band: self._bands[path].get(band, []) for band in range(start // outer[0], -(-stop // outer[0]))}
-        is_absent = any(len(names) < _chunks_in(array.shape[1:], outer[1:]) for names in bands.values())
+        per_band = math.prod(-(-side // chunk) for side, chunk in zip(array.shape[1:], outer[1:], strict=True))
+        is_absent = any(len(names) < per_band for names in bands.values())
         for name in (name for names in bands.values() for name in names) if array.shards else ():
             with reading(f"'{path}/{name}'"):
                 is_absent |= self._shard_lacks(path, name, start, stop)
@@ -241,7 +233,7 @@ def _metadata_entries(group: Location, children: dict[str, Entry], depth: int) -
     """The metadata files, `episode_ends`, and the array folders, whose times move as chunks land. No chunks."""
     entries = {name: entry for name, entry in children.items() if name in (".zattrs", *_GROUP_FILES)}
     for name, entry in children.items():
-        if not entry.is_dir or entry.is_link or is_hidden(name) or depth > MAX_FOLDER_DEPTH:
+        if not entry.is_dir or entry.is_link or is_hidden(name) or depth > MAX_NESTING:
             continue
         child = group / name
         if name == "episode_ends":
@@ -271,10 +263,6 @@ def _array_metadata(folder: Location) -> Entry | None:
 def _holds_objects(metadata: _Json) -> bool:
     codecs = json.dumps([metadata.get(key) for key in ("filters", "compressor", "codecs")])
     return "pickle" in codecs or (metadata.get("dtype") == "|O" and not re.search("vlen-(utf8|bytes)", codecs))
-
-
-def _chunks_in(shape: tuple[int, ...], chunks: tuple[int, ...]) -> int:
-    return math.prod(-(-side // chunk) for side, chunk in zip(shape, chunks, strict=True))
 
 
 class _PlainArray:
@@ -310,9 +298,3 @@ class _PlainArray:
             chunk = numcodecs.compat.ensure_contiguous_ndarray(self._codec.decode(content) if self._codec else content)
             parts.append(chunk.view(self.dtype).reshape(self.chunks)[start - number * size : stop - number * size])
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
-
-
-def _check_whole(content: bytes, is_blosc: bool) -> None:
-    """Zarr takes an empty shard for an absent one. Blosc trusts its header, and reads past the end of a short chunk."""
-    if not content or (is_blosc and (len(content) < 16 or int.from_bytes(content[12:16], "little") > len(content))):
-        raise ValueError("a chunk is cut short")

@@ -1,4 +1,4 @@
-"""The ways in which a recording holds episodes. A layout is a `split` that returns None if it does not apply."""
+"""The ways in which a recording holds episodes. A layout is a function that returns None if it does not apply."""
 
 import posixpath
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from dataclasses import replace
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.formats.container import Tree
-from robodata_pipelines.recordings.layouts import episode_groups, flat, numbered, replay_buffer
+from robodata_pipelines.recordings.layouts import by_name, end_to_end
 from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split, below, main_group
 from robodata_pipelines.recordings.model import Omission
 
-LAYOUTS = (replay_buffer.split, episode_groups.split, numbered.split, flat.split)
+LAYOUTS = (end_to_end.split_buffer, by_name.split_groups, by_name.split_numbered, end_to_end.split_flat)
 _OUTSIDE = Omission("it lies outside the episodes")
 
 
@@ -19,7 +19,7 @@ def split(recording: OpenRecording) -> Split:
     """Every array that the layout does not give to an episode is accounted for as left out."""
     if recording.format.is_one_episode:
         return Split(f"one {recording.format.name} an episode", [Cut("", "", recording.tree.arrays)])
-    roots = recording.tree.roots or replay_buffer.roots_of(recording.tree)
+    roots = recording.tree.roots or end_to_end.roots_of(recording.tree)
     whole = _split_each(recording, roots) if len(roots) > 1 else _split_one(recording)
     distinct = {id(cut.arrays): cut.arrays for cut in whole.cuts}
     used = {id(array) for arrays in distinct.values() for array in arrays.values()}
@@ -30,20 +30,17 @@ def split(recording: OpenRecording) -> Split:
 
 def _split_one(recording: OpenRecording) -> Split:
     candidates = (layout(recording) for layout in (LAYOUTS[:1] if recording.is_one_episode else LAYOUTS))
-    whole = next(filter(None, candidates), None) or _whole_file(recording)
+    if not (whole := next(filter(None, candidates), None)):
+        # ALOHA and its relatives, RoboTwin, RoboMIND, and anything that no other layout claims.
+        group = main_group(recording.tree, recording.has_own_clocks)
+        arrays = below(group, recording.tree.arrays)
+        if not any(array.rows for array in arrays.values()):
+            reasons = "".join(f"; '{path}': {reason}" for path, reason in list(recording.tree.skipped.items())[:3])
+            raise BadEpisodeError(f"it holds no arrays with rows{reasons}. Record it again, or remove it")
+        whole = Split("one file an episode", [Cut("", group, arrays)])
     if len(whole.cuts) == 1 and not whole.cuts[0].span and not recording.is_one_episode:
-        replay_buffer.refuse_without_ends(recording, whole.cuts[0].group)
+        end_to_end.refuse_without_ends(recording, whole.cuts[0].group)
     return whole
-
-
-def _whole_file(recording: OpenRecording) -> Split:
-    """ALOHA and its relatives, RoboTwin, RoboMIND, and anything that no other layout claims."""
-    group = main_group(recording.tree, recording.has_own_clocks)
-    arrays = below(group, recording.tree.arrays)
-    if not any(array.rows for array in arrays.values()):
-        reasons = "".join(f"; '{path}': {reason}" for path, reason in list(recording.tree.skipped.items())[:3])
-        raise BadEpisodeError(f"it holds no arrays with rows{reasons}. Record it again, or remove it")
-    return Split("one file an episode", [Cut("", group, arrays)])
 
 
 def _split_each(recording: OpenRecording, roots: Sequence[str]) -> Split:

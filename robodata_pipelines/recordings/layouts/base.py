@@ -89,5 +89,5 @@ def main_group(tree: Tree, has_own_clocks: bool = False) -> str:
     folders = [posixpath.dirname(path) for path, array in tree.arrays.items() if array.rows >= least]
     folders = [folder for folder in folders if not roles.METADATA_GROUP.fullmatch(folder)]
     parts = posixpath.commonpath(folders).split("/") if folders else []
-    telling = [index for index, part in enumerate(parts) if roles.is_telling(part)]
+    telling = [index for index, part in enumerate(parts) if roles.names_content(part)]
     return "/".join(parts[: telling[0]] if telling else parts)

@@ -1,64 +1,75 @@
-"""Maps each episode on its own, and then finds the features that all can share."""
+"""Maps each episode on its own, and then finds those that fit together: fully stored, at one rate, and alike."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from operator import attrgetter
 from typing import Self
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.kinds import is_required
 from robodata_pipelines.recordings.lengths import Aligned, align, not_per_step
 from robodata_pipelines.recordings.mapping.columns import Column
-from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, Mapped, Mapper, names_stream, parse_slice
+from robodata_pipelines.recordings.mapping.mapper import STATE, KeptFeatures, Mapped, Mapper, names_stream, parse_slice
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import DROPPED, Omission, RawEpisode, Stream
-from robodata_pipelines.remarks import Remark, notice, set_aside, warning
+from robodata_pipelines.remarks import Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
+_MAPPED_FIELDS = attrgetter("key", "shape", "dtype", "form", "names", "unit")
+_RATE = "rate"
+"""A choice: the published rate, which no number of later episodes outvotes."""
 LEFT_OUT = "left out "
 """In front of a feature's name, a choice: no policy needs it, and some episodes could not give it."""
+_UNITS = (1, 1e3, 1e6, 1e9)
+"""A recorded clock may count seconds, ms, µs or ns."""
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class FeatureSet:
     """The features that some episodes have, and for each of them in words what has to be the same in all."""
 
     mapped: Mapped
     columns: dict[str, Column]
-    traits: dict[str, str]
+    descriptions: dict[str, str]
+    required: frozenset[tuple[str, str]]
+    """The descriptions of the required features."""
     misfits: Collection[str]
     schema: str
     """The manifest keeps that of the published episodes."""
 
     @classmethod
-    def of(cls, mapped: Mapped, spared: Collection[str], longer: Collection[str], misfits: Collection[str]) -> Self:
-        columns = {one.name: one for one in mapped.columns if one.is_required or one.name not in spared}
-        traits = {}
+    def of(cls, mapped: Mapped, omitted: Collection[str], longer: Collection[str], misfits: Collection[str]) -> Self:
+        columns = {column.name: column for column in mapped.columns if column.is_required or column.name not in omitted}
+        descriptions = {}
         for name, column in columns.items():
             words = f"{column.dtype} {column.shape}" + ("" if column.kind == "numeric" else f" {column.kind}")
             words += f" in {column.unit}" * bool(column.unit) + " with one row more" * (column.inputs[0].key in longer)
-            traits[name] = words + f" of {', '.join(column.names)}" * (column.inputs[0].key in mapped.by_name)
-        schema = fingerprint({_label(columns[name]): words for name, words in traits.items()})
+            descriptions[name] = words + f" of {', '.join(column.names)}" * (column.inputs[0].key in mapped.by_name)
+        schema = fingerprint({_label(columns[name]): words for name, words in descriptions.items()})
         unfit = [name for name, column in columns.items() if column.inputs[0].key in misfits]
-        return cls(mapped, columns, traits, unfit, schema + "?" * bool(unfit))
+        required = frozenset((name, words) for name, words in descriptions.items() if columns[name].is_required)
+        return cls(mapped, columns, descriptions, required, unfit, schema + "?" * bool(unfit))
 
-    def differences(self, usual: "Form") -> Iterator[tuple[Column, str]]:
+    def differences(self, usual: "FeatureSet") -> Iterator[tuple[Column, str]]:
         for name, wanted in usual.columns.items():
-            if (own := self.columns.get(name)) is None:
+            if (column := self.columns.get(name)) is None:
                 yield wanted, f"it lacks {_label(wanted)}"
             elif name in self.misfits:
-                yield own, f"{_label(own)} has no row for each step"
-            elif self.traits[name] != usual.traits[name]:
-                yield own, f"{_label(own)} is {self.traits[name]}, not {usual.traits[name]}"
-            elif _label(own) != _label(wanted) and not (own.is_named or wanted.is_named):
-                yield own, f"it has {_label(own)} in place of {_label(wanted)}"
-            elif own.names != wanted.names and sorted(own.names) == sorted(wanted.names):
-                yield own, f"the values of {name} are in another order"
-        yield from (
-            (one, f"it has {_label(one)}, which they lack")
-            for name, one in self.columns.items()
-            if name not in usual.columns
-        )
+                yield column, f"{_label(column)} has no row for each step"
+            elif self.descriptions[name] != usual.descriptions[name]:
+                yield column, f"{_label(column)} is {self.descriptions[name]}, not {usual.descriptions[name]}"
+            elif _label(column) != _label(wanted) and not (column.is_named or wanted.is_named):
+                yield column, f"it has {_label(column)} in place of {_label(wanted)}"
+            elif column.names != wanted.names and sorted(column.names) == sorted(wanted.names):
+                yield column, f"the values of {name} are in another order"
+        for name, column in self.columns.items():
+            if name not in usual.columns:
+                yield column, f"it has {_label(column)}, which they lack"
 
 
 def _label(column: Column) -> str:
@@ -72,10 +83,12 @@ class Candidate:
     raw: RawEpisode
     settings: DatasetSettings
     aligned: Aligned
-    form: Form
+    features: FeatureSet
 
 
-Screen = Callable[[list[Candidate]], tuple[list[Candidate], list[Remark]]]
+def _remaining(candidates: list[Candidate], remarks: list[Remark]) -> list[Candidate]:
+    aside = {remark.episodes[0] for remark in remarks if remark.level == Level.SET_ASIDE}
+    return [candidate for candidate in candidates if candidate.raw.source not in aside]
 
 
 @dataclass
@@ -90,31 +103,34 @@ class SchemaFinder:
     kept_features: KeptFeatures = field(default_factory=dict)
     left_out: dict[str, Omission] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
-    mappings: dict[object, tuple[DatasetSettings, Mapped]] = field(default_factory=dict)
-    usual: Form = field(init=False)
+    mappings: dict[tuple[object, ...], Mapped] = field(default_factory=dict)
+    """Each key starts with the `id` of the settings."""
+    schema: str = ""
+    fps: Fraction | None = None
 
-    def run(self, episodes: Sequence[RawEpisode], screen: Screen) -> list[Candidate]:
-        """`screen` goes first, so that an episode that it sets aside costs the others no feature."""
-        choices = self.sampler.choices
+    def run(self, episodes: Sequence[RawEpisode]) -> list[Candidate]:
+        self.sampler.episodes, choices = episodes, self.sampler.choices
         kept = [self._undropped(episode) for episode in episodes]
-        static = not_per_step(kept, self.settings.length_tolerance)
-        self.left_out |= static
+        self.left_out |= (static := not_per_step(kept, self.settings.length_tolerance))
+        per_step = [[stream for stream in streams if stream.key not in static] for streams in kept]
         while True:
-            spared = {name.removeprefix(LEFT_OUT): why for name, why in choices.items() if name.startswith(LEFT_OUT)}
-            candidates, unmappable = self._candidates(episodes, kept, static, spared)
-            candidates, screened = screen(candidates)
-            fitting, unlike, uneven = self._alike(candidates)
-            if not uneven:
+            omitted = {name.removeprefix(LEFT_OUT): why for name, why in choices.items() if name.startswith(LEFT_OUT)}
+            candidates, remarks = self._candidates(episodes, per_step, omitted)
+            # These go first, so that an episode that they set aside costs the others no feature.
+            remarks += _check_stored(candidates)
+            self.fps = _at_one_rate(_remaining(candidates, remarks), choices.get(_RATE), remarks)
+            if not (uneven := self._compare(_remaining(candidates, remarks), remarks)):
                 break
-            choices |= {LEFT_OUT + name: why for name, why in uneven.items()}
-        self.remarks += [*unmappable, *screened, *unlike]
-        for form in {one.form for one in fitting}:
-            for column in (column for column in form.mapped.columns if column.name not in form.columns):
-                reason = (
-                    f"{spared[column.name]}, and no policy needs it. To require it of every episode, name it under "
+            choices |= {LEFT_OUT + name: "it is not alike in all episodes, with a row for each step" for name in uneven}
+        choices |= {_RATE: str(self.fps)} if self.fps else {}
+        self.remarks += remarks
+        fitting = _remaining(candidates, remarks)
+        for features in {candidate.features for candidate in fitting}:
+            for column in (column for column in features.mapped.columns if column.name not in features.columns):
+                self.left_out[column.inputs[0].key] = Omission(
+                    f"{omitted[column.name]}, and no policy needs it. To require it of every episode, name it under "
                     "`rename`. If all episodes have it by now, build with `force`"
                 )
-                self.left_out[column.inputs[0].key] = Omission(reason)
         if fitting and self.kept_features:
             self._compare_rules(fitting[0])
         return fitting
@@ -124,106 +140,162 @@ class SchemaFinder:
         if not settings.drop:
             return list(episode.streams)
         needed = {parse_slice(text).key for feature in settings.features.values() for text in feature.sources}
-        spare = (stream for stream in episode.streams if not {stream.key, stream.path} & needed)
-        dropped = {stream.key for stream in spare if any(names_stream(one, stream) for one in settings.drop)}
+        optional = (stream for stream in episode.streams if not {stream.key, stream.path} & needed)
+        dropped = {stream.key for stream in optional if any(names_stream(entry, stream) for entry in settings.drop)}
         self.left_out |= dict.fromkeys(sorted(dropped), DROPPED)
         return [stream for stream in episode.streams if stream.key not in dropped]
 
     def _candidates(
-        self, episodes: Sequence[RawEpisode], kept: list[list[Stream]], static: Collection[str], spared: Collection[str]
+        self, episodes: Sequence[RawEpisode], per_step: list[list[Stream]], omitted: Collection[str]
     ) -> tuple[list[Candidate], list[Remark]]:
-        candidates, remarks, forms, vital = [], [], dict[object, Form](), dict[int, set[str]]()
-        for episode, own in zip(episodes, kept, strict=True):
+        candidates, remarks, feature_sets = [], [], dict[object, FeatureSet]()
+        for episode, streams in zip(episodes, per_step, strict=True):
             settings, facts = self.settings.at(episode.recording), episode.facts
-            streams = [stream for stream in own if stream.key not in static]
-            shapes = tuple((one.key, one.shape, one.dtype, one.form, one.names, one.unit) for one in streams)
-            key = (id(settings), shapes, tuple(facts.names.items()), facts.depth_unit)
+            key = (id(settings), tuple(map(_MAPPED_FIELDS, streams)), tuple(facts.names.items()), facts.depth_unit)
             try:
                 if not any(stream.rows for stream in streams):
                     align(streams, (), 0)
                 if key not in self.mappings:
                     mapper = self.mapper(streams, facts, settings, self.sampler, self.kept_features)
-                    self.mappings[key] = settings, mapper.run()
-                mapped = self.mappings[key][1]
-                if id(mapped) not in vital:
-                    vital[id(mapped)] = {
-                        one.key for column in mapped.columns if column.is_required for one in column.inputs
-                    }
-                aligned = align(streams, (), settings.length_tolerance, vital[id(mapped)])
+                    self.mappings[key] = mapper.run()
+                mapped = self.mappings[key]
+                aligned = align(streams, (), settings.length_tolerance, mapped.required_keys)
             except BadEpisodeError as error:
                 remarks.append(set_aside("unmappable", episode.source, str(error)))
                 continue
             lengths = () if settings.length_tolerance else aligned.one_longer, aligned.misfits
-            if (id(mapped), lengths) not in forms:
-                forms[id(mapped), lengths] = Form.of(mapped, spared, *lengths)
-            candidates.append(Candidate(episode, settings, aligned, forms[id(mapped), lengths]))
+            if (mapped, lengths) not in feature_sets:
+                feature_sets[mapped, lengths] = FeatureSet.of(mapped, omitted, *lengths)
+            candidates.append(Candidate(episode, settings, aligned, feature_sets[mapped, lengths]))
         return candidates, remarks
 
-    def _alike(self, candidates: list[Candidate]) -> tuple[list[Candidate], list[Remark], dict[str, str]]:
-        """Those that fit; why the others do not; and the features to give up so that more do."""
+    def _compare(self, candidates: list[Candidate], remarks: list[Remark]) -> list[str]:
+        """The features to give up so that more episodes fit. Those that cannot fit are set aside in `remarks`."""
         if not candidates:
-            return [], [], {}
-        forms = Counter(candidate.form for candidate in candidates)
-        cores = {
-            form: frozenset(item for item in form.traits.items() if form.columns[item[0]].is_required) for form in forms
-        }
-        counts = Counter(cores[candidate.form] for candidate in candidates)
+            return []
+        feature_sets = Counter(candidate.features for candidate in candidates)
+        counts = Counter(candidate.features.required for candidate in candidates)
 
-        def rank(form: Form) -> tuple[bool, int, bool, int, int]:
-            is_exact = not any("one row more" in words for _, words in cores[form])
-            return form.schema == self.published, counts[cores[form]], is_exact, len(cores[form]), forms[form]
+        def rank(features: FeatureSet) -> tuple[bool, int, bool, int, int]:
+            required, is_published = features.required, features.schema == self.published
+            is_exact = not any("one row more" in words for _, words in required)
+            return is_published, counts[required], is_exact, len(required), feature_sets[features]
 
-        self.usual = usual = max(forms, key=rank)
+        usual = max(feature_sets, key=rank)
+        self.schema = usual.schema
         fixed = usual.columns if usual.schema == self.published and self.keeps_features else ()
-        has_core = bool(cores[usual])
-        reasons, uneven = {}, dict[str, str]()
-        for form in forms:
-            found = list(form.differences(usual))
-            grave = [text for column, text in found if column.is_required or not has_core]
-            lesser = [text for column, text in found if column.name in fixed]
-            if grave:
-                reasons[form] = (
-                    f"{some(grave, 3)}. Record it again, `exclude` it, or make the episodes alike with `rename`, "
-                    "`drop`, `dtype` or `resize`"
-                )
-            elif lesser:
-                reasons[form] = (
-                    f"{some(lesser, 3)}. No policy needs that feature, but the dataset already has it. To include this "
-                    "episode, `drop` the feature, or build with `force`"
-                )
+        reasons, uneven = {}, []
+        for features in feature_sets:
+            differences = list(features.differences(usual))
+            in_required = [text for column, text in differences if column.is_required or not usual.required]
+            in_published = [text for column, text in differences if column.name in fixed]
+            if in_required:
+                alike = "make the episodes alike with `rename`, `drop`, `dtype` or `resize`"
+                reasons[features] = f"{some(in_required, 3)}. Record it again, `exclude` it, or {alike}"
+            elif in_published:
+                cause = f"{some(in_published, 3)}. No policy needs that feature, but the dataset already has it"
+                reasons[features] = f"{cause}. To include this episode, `drop` the feature, or build with `force`"
             else:
-                uneven |= {
-                    column.name: "it is not alike in all episodes, with a row for each step" for column, _ in found
-                }
-        unlike = [
-            set_aside("unlike", one.raw.source, f"it is unlike the other episodes: {reasons[one.form]}")
-            for one in candidates
-            if one.form in reasons
-        ]
-        return [one for one in candidates if one.form not in reasons], unlike, uneven
+                uneven += [column.name for column, _ in differences]
+        for candidate in candidates:
+            if reason := reasons.get(candidate.features):
+                remarks.append(set_aside("unlike", candidate.raw.source, f"it is unlike the other episodes: {reason}"))
+        return uneven
 
     def _compare_rules(self, first: Candidate) -> None:
         """Says what the rules alone would make of a dataset that keeps its features. If the same, they take over."""
         mapper = self.mapper(first.aligned.streams, first.raw.facts, first.settings, self.sampler, {})
         try:
-            old, new = first.form.mapped.columns, {column.name: column for column in mapper.run().columns}
+            old, new = first.features.mapped.columns, {column.name: column for column in mapper.run().columns}
         except BadEpisodeError:
             return
         names = {column.inputs: column.name for column in new.values()}
         changes = []
         for column in old:
             if column.name not in new:
-                changes.append(
-                    f"'{column.name}' would " + (f"be '{names[column.inputs]}'" if column.inputs in names else "go")
-                )
-            elif new[column.name].inputs != column.inputs:
-                changes.append(f"'{column.name}' would be made from {some(one.key for one in new[column.name].inputs)}")
+                fate = f"be '{names[column.inputs]}'" if column.inputs in names else "go"
+                changes.append(f"'{column.name}' would {fate}")
+            elif (inputs := new[column.name].inputs) != column.inputs:
+                changes.append(f"'{column.name}' would be made from {some(source.key for source in inputs)}")
         lead = "The dataset keeps its features, since policies may be trained on it. With `force`,"
         if changes:
             self.remarks.append(warning("older_mapping", f"{lead} {some(changes, 8)}."))
         elif named := [f"'{column.name}'" for column in old if new[column.name].names != column.names]:
-            self.remarks.append(
-                notice("older_mapping", f"{lead} the values of {some(named)} would get their joints' names.")
-            )
+            text = f"{lead} the values of {some(named)} would get their joints' names."
+            self.remarks.append(notice("older_mapping", text))
         else:
             self.kept_features = {}
+
+
+def absent_chunks(streams: Iterable[Stream], columns: Iterable[Column]) -> tuple[str, ...]:
+    """The pictures, actions and states that lack zarr chunks."""
+    used = {source.key for column in columns for source in column.inputs}
+    return tuple(stream.key for stream in streams if stream.lacks_chunks and stream.key in used and is_required(stream))
+
+
+def _check_stored(candidates: list[Candidate]) -> Iterator[Remark]:
+    """HDF5 and zarr read what was never stored as zeros. Sets an episode aside where they cannot be meant, or warns."""
+    written = {stream.key for candidate in candidates for stream in candidate.aligned.streams if not stream.unwritten}
+    for candidate in candidates:
+        if not (holes := [stream for stream in candidate.aligned.streams if stream.unwritten or stream.lacks_chunks]):
+            continue
+        columns = sorted(candidate.features.columns.values(), key=lambda column: column.is_required)
+        used = {part.key: column for column in columns for part in column.inputs}
+        source, holes = candidate.raw.source, [hole for hole in holes if hole.key in used]
+        blank = [hole.key for hole in holes if hole.unwritten and hole.key in written and used[hole.key].is_required]
+        lost = [hole.key for hole in holes if _is_lost(hole, used[hole.key])]
+        if blank:
+            reason = f"part of '{some(blank)}' was never written, as after an interrupted save. Record it again"
+            yield set_aside("unwritten", source, reason)
+        elif lost and candidate.settings.missing_chunks != "zeros":
+            remedy = "Copy them again, or set `missing_chunks: zeros` if zeros are meant"
+            yield set_aside("lost_chunks", source, f"chunks of '{some(lost)}' are missing. {remedy}")
+        else:
+            for hole in holes:
+                # Rewards and flags are zero in most chunks.
+                if hole.has_no_chunk or not (roles.outcome(hole.key) or hole.dtype == "bool"):
+                    text = f"{'has no chunk' if hole.has_no_chunk else 'is in part not'} stored, and reads as zeros."
+                    remedy = "If zeros are not meant, copy the recording again."
+                    yield about(hole.key, warning("absent_chunks", f"{text} {remedy}", [source]))
+
+
+def _is_lost(stream: Stream, column: Column) -> bool:
+    """Zarr stores no chunk that is all zero. An action can be so for long, a state for a step, and a camera hardly."""
+    is_state = column.name == STATE and stream.chunk_bytes > stream.row_bytes and stream.shape == column.shape
+    return stream.lacks_chunks and not stream.has_no_chunk and (is_state or column.kind in ("camera", "depth"))
+
+
+def _at_one_rate(candidates: list[Candidate], published: str | None, remarks: list[Remark]) -> Fraction | None:
+    """The usual rate, after `every_nth`. Episodes at any other are set aside in `remarks`."""
+    kinds = [(id(candidate.settings), candidate.raw.facts.fps) for candidate in candidates]
+    examples = dict(zip(kinds, candidates, strict=True))
+    rates = {}
+    for kind, example in examples.items():
+        settings, stored = example.settings, example.raw.facts.fps
+        rate = Fraction(stored) if stored and not (settings.fps and settings.given("fps")) else settings.fps
+        rates[kind] = rate and rate / settings.every_nth
+    certain = {kind for kind, example in examples.items() if example.raw.facts.fps or example.settings.given("fps")}
+    votes = Counter(rates[kind] for kind in kinds if kind in certain or not certain)
+    usual = next((rate for rate, _ in votes.most_common(1)), None)
+    usual = next((rate for rate in votes if certain and str(rate) == published), usual)
+    for kind, example in examples.items():
+        rate, stored, settings = rates[kind], example.raw.facts.fps, example.settings
+        if rate and (not usual or rate == usual) and stored and Fraction(stored) != rate * settings.every_nth:
+            text = f"The recordings store {float(Fraction(stored)):g} fps, but the {settings.fps} given is used."
+            remarks.append(warning("rate_overridden", text))
+    for kind, candidate in zip(kinds, candidates, strict=True):
+        raw, rate = candidate.raw, rates[kind]
+        if usual and rate != usual:
+            odd = f"it runs at {float(rate):g} fps" if rate else "it stores no frame rate"
+            reason = f"{odd}, and the others at {float(usual):g}. Move it to a dataset of its own, or set `fps` for all"
+            remarks.append(set_aside("other_rate", raw.source, reason))
+        elif raw.facts.clock and rate:
+            (key, step), used = raw.facts.clock, float(rate * candidate.settings.every_nth)
+            _, ticked = min((abs(math.log(unit / step / used)), unit / step) for unit in _UNITS)
+            # A step of exactly 1 is more likely a counter.
+            if step != 1 and not 0.9 < ticked / used < 1.1:
+                text = f"The clock '{key}' ticks at another rate than the {used:g} fps that is used."
+                remedy = "Check `fps`, or set `align: true` to take rows by time."
+                warned = warning("clock_rate", f"{text} {remedy}", [raw.source])
+                remarks.append(replace(warned, detail=f"{ticked:.4g} Hz"))
+    return usual

@@ -10,9 +10,8 @@ import numpy as np
 from robodata_pipelines import pixels
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.hashing import Hasher, fingerprint
+from robodata_pipelines.hashing import Hasher, RecipeStep, fingerprint, step
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
 from robodata_pipelines.recordings.mapping.values import ValueChange
@@ -179,10 +178,8 @@ class Reading:
 
     def _fitted(self, column: Column, values: Array) -> Array:
         if values.shape[1:] != column.shape:
-            raise BadEpisodeError(
-                f"the function gave '{column.name}' rows of shape {list(values.shape[1:])}, but {list(column.shape)} "
-                "in another episode. Mend it"
-            )
+            shapes = f"{list(values.shape[1:])}, but {list(column.shape)} in another episode"
+            raise BadEpisodeError(f"the function gave '{column.name}' rows of shape {shapes}. Mend it")
         return exact_cast(values, column.dtype, column.name)
 
     def _joined(self, column: Column, frames: range, dtype: str) -> Array:
@@ -209,11 +206,9 @@ class Reading:
                 yield from self._batch(column, stream, block[start : start + size], first + start)
             first += len(block)
         if frames.stop == self.length and 0 < self._brightest.get(column.name, 0) <= 1:
-            text = (
-                f"'{stream.key}' is read as 0..255 but never exceeds 1, so it is black. If this episode was recorded "
-                "in 0..1, scale it like the others or `exclude` it."
-            )
-            self.warnings.append(warning("black_camera", text, features=[column.name]))
+            text = f"'{stream.key}' is read as 0..255 but never exceeds 1, so it is black."
+            remedy = "If this episode was recorded in 0..1, scale it like the others or `exclude` it."
+            self.warnings.append(warning("black_camera", f"{text} {remedy}", features=[column.name]))
 
     def _batch(self, column: Column, stream: Stream, rows: Array, first: int) -> list[Array]:
         try:
@@ -253,11 +248,9 @@ class Reading:
         low, high = float(picture.min()), float(picture.max())
         if not -RANGE_MARGIN * top <= low <= high <= (1 + RANGE_MARGIN) * top:
             key, other = column.inputs[0].key, 255 if top == 1 else 1
-            raise BadEpisodeError(
-                f"it has values from {low:.4g} to {high:.4g}, but this camera's pictures are in 0..{top}. Correct "
-                f"the episode; or, if all are like it, set `cameras: {{{key}: {{pixel_range: {other}}}}}`"
-                f", or `kinds: {{{key}: numeric}}` if they are no pixels"
-            )
+            cause = f"it has values from {low:.4g} to {high:.4g}, but this camera's pictures are in 0..{top}"
+            remedy = f"Correct the episode; or, if all are like it, set `cameras: {{{key}: {{pixel_range: {other}}}}}`"
+            raise BadEpisodeError(f"{cause}. {remedy}, or `kinds: {{{key}: numeric}}` if they are no pixels")
         if top == 255 and picture.dtype.kind == "f":
             self._brightest[column.name] = max(high, self._brightest.get(column.name, 0))
         values = np.ascontiguousarray(np.maximum(picture, 0) if low < 0 else picture, dtype=np.float32)

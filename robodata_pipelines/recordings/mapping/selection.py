@@ -1,43 +1,42 @@
-"""The settings that name episodes: which are left out, and which get another task."""
+"""The settings that pick episodes by name or attribute: which are left out, and which get another task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
-from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.recordings.discovery import natural
-from robodata_pipelines.recordings.mapping.attributes import check_where, matches
-from robodata_pipelines.recordings.model import RawEpisode
+from robodata_pipelines.recordings.model import Attributes, RawEpisode
+from robodata_pipelines.recordings.roles import specificity
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
-
-def specificity(pattern: str) -> tuple[bool, int]:
-    """Sorts the entries of a setting that apply to one thing, so that the last is the one that wins."""
-    return "*" not in pattern, len(pattern)
+_TRUTHS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
 
 
 def entries_naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set[str]:
     """The entries of `exclude` or `tasks` that name an episode."""
     patterns, parts = settings.at(episode.recording).naming[setting], episode.recording.split("/")
-    return (
-        patterns.fitting(episode.aliases, ("/".join(parts[:end]) for end in range(1, len(parts))))
-        if patterns
-        else set()
-    )
+    folders = ("/".join(parts[:end]) for end in range(1, len(parts)))
+    return patterns.fitting(episode.aliases, folders) if patterns else set()
 
 
 def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
-    own = settings.at(episode.recording)
-    has_failed = own.only_successful and episode.facts.success is False
-    return has_failed or not matches(episode, own) or bool(entries_naming("exclude", episode, settings))
+    local = settings.at(episode.recording)
+    has_failed = local.only_successful and episode.facts.success is False
+    # An episode that cannot be read has no attributes, and is not left out for that.
+    where = {} if episode.problem else local.where
+    values = {name: _plain(value) for name, value in _by_name(episode).items()} if where else {}
+    matches = all(values.get(name.casefold()) in map(_plain, wanted) for name, wanted in where.items())
+    return has_failed or not matches or bool(entries_naming("exclude", episode, settings))
 
 
 def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: bool = False) -> str | None:
     """The task from the settings, if it outranks the episode's own."""
-    own = settings.at(episode.recording)
+    local = settings.at(episode.recording)
     if patterns := entries_naming("tasks", episode, settings):
-        tied = [one for one in patterns if specificity(one) == max(map(specificity, patterns))]
-        return own.tasks[tied[0] if len(tied) == 1 else min(tied, key=list(own.tasks).index)]
-    return None if by_name_only or (episode.facts.tasks and own.inherited("task")) else own.task
+        tied = [pattern for pattern in patterns if specificity(pattern) == max(map(specificity, patterns))]
+        return local.tasks[tied[0] if len(tied) == 1 else min(tied, key=list(local.tasks).index)]
+    return None if by_name_only or (episode.facts.tasks and local.inherited("task")) else local.task
 
 
 def select(
@@ -46,34 +45,83 @@ def select(
     """The episodes to go on with; the signatures of those that the settings leave out; and what to tell the user."""
     wanted, excluded, remarks = [], {}, list(check_where(episodes, settings))
     for setting in ("exclude", "tasks"):
-        given = (one for one in (settings, *settings._folders.values()) if not one.inherited(setting))
-        unused = {name for one in given for name in getattr(one, setting)} - set(
-            getattr(settings, setting) if settings.inherited(setting) else ()
-        )
+        layers = (layer for layer in (settings, *settings._folders.values()) if not layer.inherited(setting))
+        unused = {name for layer in layers for name in getattr(layer, setting)}
+        unused -= set(getattr(settings, setting) if settings.inherited(setting) else ())
         unused -= {name for episode in episodes for name in entries_naming(setting, episode, settings)}
         if unused:
             example = f" An episode is named like {episodes[0].source}." if episodes else ""
             text = f"`{setting}` names no episode with {some(sorted(unused))}.{example}"
             remarks.append(warning("unused_entry", text))
-    sifted = [one for one in episodes if one.layout and settings.at(one.recording).only_successful]
-    marks = {one.facts.success for one in sifted}
-    unmarked = {one.source for one in sifted if one.facts.success is None and not one.problem}
-    if marks == {None} and settings.is_shared("only_successful"):
+    filtered = [episode for episode in episodes if episode.layout and settings.at(episode.recording).only_successful]
+    successes = {episode.facts.success for episode in filtered}
+    unknown = {episode.source for episode in filtered if episode.facts.success is None and not episode.problem}
+    if successes == {None} and settings.is_shared("only_successful"):
         text = "No episode from its source says whether it succeeded, so `only_successful` keeps it."
-        remarks.append(warning("success_unknown", text, sorted(unmarked, key=natural)))
-    elif marks == {None}:
+        remarks.append(warning("success_unknown", text, sorted(unknown, key=natural)))
+    elif successes == {None}:
         raise RobodataError("`only_successful` is set, but the recordings do not say which succeeded. Use `exclude`.")
-    elif unmarked and True not in marks:
+    elif unknown and True not in successes:
         text = "Only failures are marked in the recordings, so `only_successful` keeps these, which have no mark."
-        remarks.append(notice("success_unknown", text, sorted(unmarked, key=natural)))
+        remarks.append(notice("success_unknown", text, sorted(unknown, key=natural)))
     for episode in episodes:
         if is_excluded(episode, settings):
             excluded[episode.source] = episode.signature
         elif episode.problem:
             remarks.append(set_aside("unreadable", episode.source, episode.problem))
-        elif episode.source in unmarked and True in marks:
+        elif episode.source in unknown and True in successes:
             reason = "it does not say whether it succeeded, which `only_successful` needs"
             remarks.append(set_aside("success_unknown", episode.source, reason))
         else:
             wanted.append(episode)
     return wanted, excluded, remarks
+
+
+def attributes_of(episode: RawEpisode) -> Attributes:
+    return episode.facts.attributes | ({} if episode.facts.success is None else {"success": episode.facts.success})
+
+
+def _plain(value: object) -> object:
+    """So that 3, 3.0 and "3" are equal, and so are true, "Yes" and 1. A float32 is not exact beyond seven digits."""
+    text = str(value).strip().casefold()
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return number if (number := float(text)).is_integer() else float(f"{number:.7g}")
+    return _TRUTHS.get(text, text)
+
+
+def truth(value: object) -> bool | None:
+    """None for a value that says neither yes nor no."""
+    return bool(plain) if value is not None and (plain := _plain(value)) in (0, 1) else None
+
+
+def _by_name(episode: RawEpisode) -> dict[str, object]:
+    return {name.casefold(): value for name, value in attributes_of(episode).items()}
+
+
+def check_where(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> Iterator[Remark]:
+    """Warns of episodes that lack an attribute, and of values that none has."""
+    readable = (episode for episode in episodes if not episode.problem)
+    asked = [(raw.source, where, _by_name(raw)) for raw in readable if (where := settings.at(raw.recording).where)]
+    for name in dict.fromkeys(name for _, where, _ in asked for name in where):
+        cases = [(source, where[name], noted.get(name.casefold())) for source, where, noted in asked if name in where]
+        lacking = [source for source, _, value in cases if value is None]
+        if len(lacking) == len(cases) and not settings.is_shared("where", name):
+            raise unknown_attribute(name, sorted({key for _, _, noted in asked for key in noted}))
+        if lacking:
+            yield warning("no_attribute", f"It has no attribute '{name}', so `where` leaves it out.", lacking)
+        if not settings.is_shared("where", name):
+            values = (value for _, _, value in cases if value is not None)
+            yield from unused_values(name, (value for _, wanted, _ in cases for value in wanted), values)
+
+
+def unused_values(name: str, wanted: Iterable[object], present: Iterable[object]) -> Iterator[Remark]:
+    values = {_plain(value): value for value in present}
+    if values and (unused := {str(value) for value in wanted if _plain(value) not in values}):
+        text = f"No episode has {some(sorted(unused))} as its '{name}'. They have: {some(values.values(), 20)}."
+        yield warning("unused_entry", text)
+
+
+def unknown_attribute(name: str, known: Sequence[str]) -> RobodataError:
+    return RobodataError(f"`where` names '{name}', an attribute that no episode has. {suggest(name, known)}")

@@ -8,8 +8,8 @@ import numpy as np
 
 from robodata_pipelines.deferred import rotations
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
+from robodata_pipelines.hashing import RecipeStep, step
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recipes import RecipeStep, step
 from robodata_pipelines.settings.functions import Function
 from robodata_pipelines.settings.options import FeatureSettings, RotationSettings
 
@@ -45,17 +45,13 @@ class ValueChange:
         """None if the settings change no value."""
         for key in ("scale", "offset"):
             if len(getattr(settings, key)) not in (0, 1, shape[-1]):
-                raise BadEpisodeError(
-                    f"`{key}` gives '{name}' {len(getattr(settings, key))} numbers for {shape[-1]} values. Give one "
-                    "number, or one for each"
-                )
+                cause = f"`{key}` gives '{name}' {len(getattr(settings, key))} numbers for {shape[-1]} values"
+                raise BadEpisodeError(f"{cause}. Give one number, or one for each")
         if rotation := settings.rotation:
             size, width = len(_names(rotation.source)), math.prod(shape)
             if width != size if rotation.at is None else rotation.at + size > width:
-                raise BadEpisodeError(
-                    f"a rotation as {rotation.source} has {size} values, but '{name}' has {width}. Take just those "
-                    "with `from`, or say where they start with `at`"
-                )
+                cause = f"a rotation as {rotation.source} has {size} values, but '{name}' has {width}"
+                raise BadEpisodeError(f"{cause}. Take just those with `from`, or say where they start with `at`")
         function = Function.find(settings.function) if settings.function else None
         change = cls(shape, settings.scale, settings.offset, rotation, function)
         return None if change == cls(shape) else change
@@ -118,10 +114,8 @@ def _read(values: Array, form: str, name: str) -> Any:
             is_intact &= (abs(axes @ axes.transpose(0, 2, 1) - np.eye(3)) <= 2 * _SLACK).all(axis=(1, 2))
             is_intact &= np.linalg.det(axes) > 0
     elif (abs(values) > 4 * math.pi).any():
-        raise BadEpisodeError(
-            f"'{name}' holds an angle of {abs(values).max():.4g}, but {form} is in radians. For degrees, add "
-            "`scale: 0.0174533`"
-        )
+        remedy = "For degrees, add `scale: 0.0174533`"
+        raise BadEpisodeError(f"'{name}' holds an angle of {abs(values).max():.4g}, but {form} is in radians. {remedy}")
     if not is_intact.all():
         row = values[is_intact.argmin()].ravel().round(4).tolist()
         raise BadEpisodeError(f"'{name}' holds {row}, which is no rotation as {form}. Check `from` and `rotation`")
@@ -166,8 +160,6 @@ def _called(function: Function, values: Array, name: str) -> Array:
     except Exception as error:
         raise BadEpisodeError(f"the function {function.name} failed on '{name}' with {error!r}. Mend it") from None
     if result.dtype.kind not in "biuf" or result.shape[:1] != values.shape[:1] or not result.size:
-        raise BadEpisodeError(
-            f"the function {function.name} was given {len(values)} rows of '{name}', and returned {result.dtype} "
-            f"{list(result.shape)}. It has to return numbers, one row for each"
-        )
+        cause = f"the function {function.name} was given {len(values)} rows of '{name}', and returned {result.dtype}"
+        raise BadEpisodeError(f"{cause} {list(result.shape)}. It has to return numbers, one row for each")
     return result.reshape(len(result), *(result.shape[1:] or (1,)))

@@ -1,25 +1,34 @@
-"""Finds the clock of each stream in an episode of arrays, and the unit that it counts in."""
+"""Finds each stream's clock and its unit: in an array, or in a JSON, CSV, npy or parquet file beside a video."""
 
+import csv
+import io
+import json
 import math
 import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cache
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from robodata_pipelines.errors import BadEpisodeError, some, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.formats.container import reading
 from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Stream, Streams
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.timing.grid import SECOND, period_of
-from robodata_pipelines.recordings.timing.time_files import columns_in
+from robodata_pipelines.recordings.timing.pairing import SECOND, period_of
 from robodata_pipelines.settings.options import AlignSettings
+from robodata_pipelines.storage.location import Location
 
 TimeFiles = Mapping[str, Sequence[str]]
 """The paths of those beside each video, by its stream's key."""
@@ -31,6 +40,14 @@ _UNIT_WORD = re.compile(
 )
 _EPOCH = 9e8, 5e9
 """In seconds: from 1998 to 2128."""
+MAX_BYTES = 256 << 20
+_DATE = re.compile(
+    r"(\d{4})[-/.]?(\d\d)[-/.]?(\d\d)[T _]+(\d\d?)[-:]?(\d\d)[-:]?(\d\d)(?:[.,_](\d+))?\s*(Z|[+-]\d\d:?\d\d)?", re.I
+)
+_COUNTER = re.compile(r"(frame|row|image)?[_ ]?(s|index|idx|id|num(ber)?|no|#)?|i|n|seq", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d[-+\d.,:/eETZ_ ]*")
+_TIME = re.compile(r"time|stamp|clock|(^|[_ (\[])(t|ts|[num]?s|secs?|seconds)[)\]]?$", re.IGNORECASE)
+_UNIT = re.compile(r"[(\[]?(-*|#|[num]?s|secs?|seconds)[)\]]?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +65,7 @@ def entry_for(stream: Stream, entries: Mapping[str, object]) -> str | None:
     for pattern in entries:
         if any(f"{name}/".startswith(f"{pattern.strip('/')}/") or fnmatchcase(name, pattern) for name in names):
             fitting.append(pattern)
-    return max(fitting, key=lambda pattern: ("*" not in pattern, len(pattern)), default=None)
+    return max(fitting, key=roles.specificity, default=None)
 
 
 def is_clock(stream: Stream) -> bool:
@@ -57,7 +74,7 @@ def is_clock(stream: Stream) -> bool:
 
 
 class ClockFinder:
-    """For one episode."""
+    """Finds which clock each stream of one episode follows."""
 
     def __init__(self, streams: Streams, reader: StreamReader, settings: AlignSettings, time_files: TimeFiles) -> None:
         self._reader, self._settings, self._files = reader, settings, time_files
@@ -70,23 +87,20 @@ class ClockFinder:
     def of(self, stream: Stream) -> Clock:
         """Raises if there is none, or several."""
         files, entry = self._files.get(stream.key, ()), entry_for(stream, self._settings.clocks)
+        lacking = f"'{stream.key}' has no clock with its {stream.rows} rows"
         if entry is not None:
             clocks = self._given(self._settings.clocks[entry], files)
         elif files:
             clocks = self._beside(stream, files)
         elif stream.form == "video" and not stream.is_embedded and not self._usual(stream):
             name = posixpath.splitext(posixpath.basename(stream.file))[0]
-            raise BadEpisodeError(
-                f"'{stream.key}' has no clock with its {stream.rows} rows. Put a time for each frame into "
-                f"{name}_timestamps.csv beside it, name a key with `align.clocks`, or `drop` it"
-            )
+            remedy = f"Put a time for each frame into {name}_timestamps.csv beside it, name a key with `align.clocks`"
+            raise BadEpisodeError(f"{lacking}. {remedy}, or `drop` it")
         else:
             clocks = [self._read(key) for key in self._usual(stream)]
         remedy = f"`align: {{clocks: {{{stream.key}: {clocks[0].name if clocks else 'KEY'}}}}}`"
         if not clocks:
-            raise BadEpisodeError(
-                f"'{stream.key}' has no clock with its {stream.rows} rows. Name one with {remedy}, or `drop` it"
-            )
+            raise BadEpisodeError(f"{lacking}. Name one with {remedy}, or `drop` it")
         if any(not np.array_equal(clock.values, clocks[0].values) for clock in clocks):
             names = some(clock.name for clock in clocks)
             raise BadEpisodeError(f"'{stream.key}' may follow {names}. Choose one, as in {remedy}")
@@ -159,7 +173,13 @@ def in_nanoseconds(
     """
     units: dict[Clock, int] = {}
     for stream, clock in clocks.items():
-        _check(clock)
+        values = clock.values
+        if not (is_known := np.isfinite(values)).all():
+            raise BadEpisodeError(f"its clock '{clock.name}' has no time in row {is_known.argmin()}. Mend it")
+        is_float = values.dtype.kind == "f" and len(values) > 1
+        if is_float and np.spacing(np.abs(values).max()) > 0.1 * np.ptp(values) / len(values):
+            remedy = "Record it as int64 or float64"
+            raise BadEpisodeError(f"its clock '{clock.name}' is {values.dtype}, too coarse for such times. {remedy}")
         entry = entry_for(stream, settings.unit)
         if unit := UNITS[settings.unit[entry]] if entry is not None else _evident_unit(clock):
             units[clock] = unit
@@ -179,17 +199,6 @@ def in_nanoseconds(
 
 def _span(clock: Clock) -> float:
     return float(np.ptp(clock.values.view(np.int64) if clock.values.dtype.kind == "M" else clock.values))
-
-
-def _check(clock: Clock) -> None:
-    values = clock.values
-    if not np.isfinite(values).all():
-        raise BadEpisodeError(f"its clock '{clock.name}' has no time in row {np.isfinite(values).argmin()}. Mend it")
-    is_float = values.dtype.kind == "f" and len(values) > 1
-    if is_float and np.spacing(np.abs(values).max()) > 0.1 * np.ptp(values) / len(values):
-        raise BadEpisodeError(
-            f"its clock '{clock.name}' is {values.dtype}, too coarse for such times. Record it as int64 or float64"
-        )
 
 
 def _evident_unit(clock: Clock) -> int | None:
@@ -214,18 +223,97 @@ def _guessed_unit(clock: Clock, others: float, fps: Fraction | None) -> int:
             return unit
         if not others and not is_counter and rate / 4 < SECOND / unit / step < rate * 40:
             return unit
-    raise BadEpisodeError(
-        f"the unit of its clock '{clock.name}' is not evident: it steps by {step:.4g}. "
-        f"Set `align: {{unit: ms}}`, with s, ms, us or ns"
-    )
+    remedy = "Set `align: {unit: ms}`, with s, ms, us or ns"
+    raise BadEpisodeError(f"the unit of its clock '{clock.name}' is not evident: it steps by {step:.4g}. {remedy}")
 
 
 def _scaled(values: Array, unit: int) -> Array:
     if values.dtype.kind != "M" and float(np.abs(values).max()) * unit > 2**62:
-        raise BadEpisodeError(
-            f"a clock reaches {values.max():.4g}, which is centuries in that unit. Correct `align.unit`"
-        )
+        remedy = "Correct `align.unit`"
+        raise BadEpisodeError(f"a clock reaches {values.max():.4g}, which is centuries in that unit. {remedy}")
     if values.dtype.kind != "f":
         return values.astype(np.int64) * unit
     whole = np.floor(values.astype(np.float64))
     return np.asarray(whole.astype(np.int64) * unit + np.rint((values - whole) * unit).astype(np.int64))
+
+
+def columns_in(file: Location) -> dict[str, Array]:
+    """Those that may be times, by their headings. Dates are datetime64, whole numbers int64, and others float64."""
+    if (entry := file.entry()) and entry.size > MAX_BYTES:
+        limit = f"the limit of {MAX_BYTES >> 20} MB"
+        raise BadEpisodeError(f"{file.name} is larger than {limit}. Keep only the times in it")
+    with reading(file.name):
+        read = {"json": _json, "npy": _npy, "parquet": _parquet}.get(file.name.lower().rpartition(".")[2], _csv)
+        columns = read(file.read_bytes())
+        counters = [name for name in columns if name and _COUNTER.fullmatch(name)]
+        named = list(filter(_TIME.search, columns)) or [name for name in columns if name not in counters]
+        for name in counters:
+            if name not in named and (np.diff(_numbers(columns[name], file.name)) != 1).any():
+                remedy = "Give each a row, in order"
+                raise BadEpisodeError(f"'{name}' in {file.name} does not count the frames one by one. {remedy}")
+        return {name: _numbers(columns[name], file.name) for name in named}
+
+
+def _json(content: bytes) -> dict[str, Sequence[Any]]:
+    document = json.loads(content, parse_float=Decimal)
+    entries = document if isinstance(document, dict) else {"": document}
+    lists = {key: value for key, value in entries.items() if isinstance(value, list)}
+    columns: dict[str, Sequence[Any]] = {}
+    for name, rows in lists.items():
+        has_records = rows and isinstance(rows[0], dict)
+        columns |= {key: [row[key] for row in rows] for key in rows[0]} if has_records else {name: rows}
+    return columns
+
+
+def _npy(content: bytes) -> dict[str, Sequence[Any]]:
+    values = np.load(io.BytesIO(content), allow_pickle=False)
+    return {name: values[name] for name in values.dtype.names or ()} or {"": values.reshape(len(values))}
+
+
+def _parquet(content: bytes) -> dict[str, Sequence[Any]]:
+    table = pq.read_table(pa.BufferReader(content))
+    return {name: table[name].combine_chunks().to_numpy(zero_copy_only=False) for name in table.column_names}
+
+
+def _csv(content: bytes) -> dict[str, Sequence[Any]]:
+    """The headings come before the first row with a number. A title may stand above them, and units below."""
+    lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip(' \t,;|"')]
+    separator = next((sign for sign in "\t;|," if lines and sign in lines[-1]), ",")
+    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+    first = next((number for number, row in enumerate(rows) if any(map(_NUMBER.fullmatch, row))), len(rows))
+    width = max((max(place for place, cell in enumerate(row, 1) if cell) for row in rows[first:]), default=0)
+    has_headings = first and len(rows[first - 1]) >= width
+    headings = [cell.lstrip("# ") for cell in rows[first - 1]] if has_headings else [""] * width
+    if first > 1 and len(rows[first - 2]) >= width and all(map(_UNIT.fullmatch, headings)):
+        pairs = zip(rows[first - 2], headings, strict=False)
+        headings = [f"{name} {unit}" if _TIME.search(unit) else name for name, unit in pairs]
+    if separator == "," and width > 1 and not any(headings):
+        remedy = "Give the columns headings, or use a decimal point"
+        raise ValueError(f"its commas may separate columns or decimals. {remedy}")
+    cells = [[row[place] if place < len(row) else "" for row in rows[first:]] for place in range(width)]
+    kept = [place for place in range(width) if any(cells[place]) and (headings[place] or not any(headings))]
+    return {headings[place] or f"column {place + 1}" * (width > 1): cells[place] for place in kept}
+
+
+def _numbers(values: Sequence[Any], file: str) -> Array:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iufM":
+        return values
+    texts = [str(value).strip() for value in values]
+    if texts and all(dates := [_DATE.fullmatch(text) for text in texts]) and not texts[0].replace(".", "").isdecimal():
+        return np.array([_nanoseconds(date) for date in dates if date], "datetime64[ns]")
+    numbers = []
+    for row, text in enumerate(texts, 1):
+        try:
+            numbers.append(Decimal(text.replace(",", ".")))
+        except InvalidOperation:
+            remedy = "Write numbers, or dates like 2025-03-01 14:05:59"
+            raise BadEpisodeError(f"entry {row} of {file}, '{text[:40]}', is no time. {remedy}") from None
+    is_whole = all(number.is_finite() and number == int(number) for number in numbers)
+    return np.array([int(number) for number in numbers], np.int64) if is_whole else np.array(numbers, np.float64)
+
+
+def _nanoseconds(date: re.Match[str]) -> int:
+    """A date without a zone counts as UTC, so that no machine reads it otherwise."""
+    text = "{}-{}-{}T{:0>2}:{}:{}".format(*date.groups()[:6]) + (date[8] or "Z").upper()
+    seconds = (datetime.fromisoformat(text) - datetime.fromtimestamp(0, UTC)) // timedelta(seconds=1)
+    return seconds * 10**9 + int((date[7] or "").ljust(9, "0")[:9])

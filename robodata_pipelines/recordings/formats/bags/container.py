@@ -9,11 +9,10 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats.bags import fields, pictures
+from robodata_pipelines.recordings.formats.bags import content
+from robodata_pipelines.recordings.formats.bags.content import Series
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
-from robodata_pipelines.recordings.formats.bags.fields import Series
-from robodata_pipelines.recordings.formats.bags.files import BagFiles, is_bag_folder
-from robodata_pipelines.recordings.formats.bags.records import Channel, Message
+from robodata_pipelines.recordings.formats.bags.files import BagFiles, Channel, Message, is_bag_folder
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, Container, Stored, Times, Tree, reading
 
 _Fields = dict[str, Series]
@@ -70,17 +69,17 @@ class BagContainer(Container):
 
     def _take(self, record: Message, shown: dict[str, _Camera], by_field: _Fields) -> None:
         channel = record.channel
-        if reason := fields.UNWANTED.get(channel.short_type):
+        if reason := content.UNWANTED.get(channel.short_type):
             raise UndecodableError(reason)
         message = decoder_for(channel)(record.payload)
-        if pictures.is_picture(channel.short_type, message):
-            shown.setdefault(channel.topic, (Series(), message))[0].add(record.time, fields.stamp_of(message))
+        if content.is_picture(channel.short_type, message):
+            shown.setdefault(channel.topic, (Series(), message))[0].add(record.time, content.stamp_of(message))
         else:
             self._collect(record, message, by_field)
 
     def _collect(self, record: Message, message: dict[str, Any], by_field: dict[str, Series]) -> None:
-        stamp, is_json = fields.stamp_of(message), record.channel.encoding == "json"
-        for field, value in fields.values_of(record.channel, message).items():
+        stamp, is_json = content.stamp_of(message), record.channel.encoding == "json"
+        for field, value in content.values_of(record.channel, message).items():
             # JSON writes 1.0 as 1.
             is_whole = is_json and isinstance(value.content, np.ndarray) and value.content.dtype.kind == "i"
             try:
@@ -93,10 +92,15 @@ class BagContainer(Container):
         topic = channel.topic
         if shown:
             series, first = shown
-            start, row = self._first_picture(channel, first)
+            if channel.short_type not in content.VIDEO_TYPES:
+                start, row = 0, _as_row(content.picture_of(first))
+            elif key_frame := next(content.video_frames(self._messages(topic)), None):
+                start, row = key_frame[0], key_frame[1][None]
+            else:
+                raise ValueError("its video has no key frame")
             self._times[topic] = series.times(start)
             tree.arrays[topic] = Stored(self.file, topic, (len(series.logged) - start, *row.shape[1:]), row.dtype)
-            tree.attrs[topic] = {"unit": pictures.unit_of(first)}
+            tree.attrs[topic] = {"unit": content.unit_of(first)}
             tree.roles[topic] = "camera"
         elif not by_field:
             tree.skipped[topic] = "it has no messages" if by_field is None else "its messages hold no numbers"
@@ -113,15 +117,8 @@ class BagContainer(Container):
                     tree.skipped[path] = "it holds only NaN"
                     continue
                 tree.arrays[path] = Stored(self.file, path, values.shape, values.dtype)
-                tree.attrs[path], tree.roles[path] = {"names": list(names)}, fields.role_of(channel, field)
+                tree.attrs[path], tree.roles[path] = {"names": list(names)}, content.role_of(channel, field)
                 tree.by_name |= {path} if series.first.joints else set()
-
-    def _first_picture(self, channel: Channel, first: dict[str, Any]) -> tuple[int, Array]:
-        if channel.short_type not in pictures.VIDEO_TYPES:
-            return 0, _as_row(pictures.picture_of(first))
-        if (key_frame := next(pictures.video_frames(self._messages(channel.topic)), None)) is None:
-            raise ValueError("its video has no key frame")
-        return key_frame[0], key_frame[1][None]
 
     def times(self, path: str) -> Times:
         return self._times[path]
@@ -153,7 +150,7 @@ class BagContainer(Container):
             self._cursors[path] = 0, first, rows
             return
         numbers: dict[str, _Fields] = defaultdict(lambda: defaultdict(Series))
-        for record in self._records(lambda channel: fields.is_usual(channel) or _holds(channel, path)):
+        for record in self._records(lambda channel: content.is_usual(channel) or _holds(channel, path)):
             # The survey has reported a topic that cannot be read.
             with _noting(Tree(), record.channel):
                 self._collect(record, decoder_for(record.channel)(record.payload), numbers[record.channel.topic])
@@ -168,8 +165,8 @@ class BagContainer(Container):
         for record in self._records(lambda channel: _holds(channel, path)):
             with _noting(Tree(), record.channel):
                 message, channel = decoder_for(record.channel)(record.payload), record.channel
-                is_whole = channel.topic == path and pictures.is_picture(channel.short_type, message)
-                value = None if is_whole else fields.values_of(channel, message).get(path[len(channel.topic) + 1 :])
+                is_whole = channel.topic == path and content.is_picture(channel.short_type, message)
+                value = None if is_whole else content.values_of(channel, message).get(path[len(channel.topic) + 1 :])
                 if is_whole or value:
                     owner = channel if is_whole or (value and isinstance(value.content, bytes)) else None
                     break
@@ -177,12 +174,12 @@ class BagContainer(Container):
             return
         messages = self._messages(owner.topic)
         if owner.topic != path:
-            values = (fields.values_of(owner, message).get(path[len(owner.topic) + 1 :]) for message in messages)
+            values = (content.values_of(owner, message).get(path[len(owner.topic) + 1 :]) for message in messages)
             yield from (_as_row(value.content) for value in values if value)
-        elif owner.short_type in pictures.VIDEO_TYPES:
-            yield from (picture[None] for _, picture in pictures.video_frames(messages))
+        elif owner.short_type in content.VIDEO_TYPES:
+            yield from (picture[None] for _, picture in content.video_frames(messages))
         else:
-            yield from (_as_row(pictures.picture_of(message)) for message in messages)
+            yield from (_as_row(content.picture_of(message)) for message in messages)
 
     def _stored(self, path: str) -> Stored:
         return Stored(self.file, path, self._tables[path][0].shape, self._tables[path][0].dtype)
@@ -192,7 +189,7 @@ class BagContainer(Container):
 
 
 def _holds(channel: Channel, path: str) -> bool:
-    return f"{path}/".startswith(f"{channel.topic}/") and channel.short_type not in fields.UNWANTED
+    return f"{path}/".startswith(f"{channel.topic}/") and channel.short_type not in content.UNWANTED
 
 
 def _as_row(picture: Array | bytes) -> Array:
@@ -209,6 +206,6 @@ def _noting(tree: Tree, channel: Channel) -> Iterator[None]:
     except (OSError, MemoryError):
         raise
     except Exception as error:  # On damaged bytes, the decoders raise errors of any type.
-        is_needed = channel.short_type in (*pictures.TYPES, "JointState", "JointStates", "JointTrajectory")
+        is_needed = channel.short_type in (*content.PICTURE_TYPES, *content.JOINT_TYPES)
         reason = f"'{channel.topic}' cannot be read ({error or type(error).__name__}). Record it again, or `drop` it"
         (tree.broken if is_needed else tree.skipped)[channel.topic] = reason

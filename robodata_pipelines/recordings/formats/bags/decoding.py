@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from robodata_pipelines.deferred import descriptor_pb2, descriptor_pool, message_factory, ros_types
-from robodata_pipelines.recordings.formats.bags.records import Channel
+from robodata_pipelines.recordings.formats.bags.files import Channel
 from robodata_pipelines.recordings.formats.container import MAX_NESTING
 
 Decoder = Callable[[bytes], dict[str, Any]]
@@ -38,21 +38,18 @@ def decoder_for(channel: Channel) -> Decoder:
         raise UndecodableError(f"its encoding, '{channel.encoding}', is not read")
     if len(channel.definition) > _LONGEST_DEFINITION:
         raise UndecodableError(f"its definition is beyond the limit of {_LONGEST_DEFINITION:,} bytes")
+    if channel.encoding == "json":
+        return lambda payload: value if isinstance(value := json.loads(payload), dict) else {"data": value}
     try:
-        return {"json": _json, "protobuf": _protobuf}.get(channel.encoding, _ros)(channel)
+        return _protobuf(channel) if channel.encoding == "protobuf" else _ros(channel)
     except KeyError as error:
         raise UndecodableError(f"the bag does not define the type {error}. Record it as MCAP, which does") from None
     except Exception as error:  # The parsers raise errors of any type.
         raise UndecodableError(f"its definition cannot be read ({str(error)[:200]})") from None
 
 
-def _json(channel: Channel) -> Decoder:
-    return lambda payload: value if isinstance(value := json.loads(payload), dict) else {"data": value}
-
-
 @lru_cache(1)
 def _standard() -> Definitions:
-    """From the library itself."""
     return dict(ros_types.get_typestore(ros_types.Stores.ROS2_HUMBLE).fielddefs)
 
 
@@ -115,13 +112,9 @@ class _Wire:
         self._messages: dict[str, _Read] = {}
         self._count = self._number("uint32")
 
-    def _padding(self, size: int) -> int:
-        """What to add before rounding down to a multiple."""
-        return size - 1 if self._is_cdr else 0
-
     def _number(self, kind: str) -> _Read:
         form = struct.Struct(self._order + _CODES[kind])
-        unpack, size, mask = form.unpack_from, form.size, self._padding(form.size)
+        unpack, size, mask = form.unpack_from, form.size, form.size - 1 if self._is_cdr else 0
 
         def read(data: bytes, at: int) -> tuple[Any, int]:
             at += (_CDR_HEADER - at) & mask
@@ -138,7 +131,7 @@ class _Wire:
     def _list(self, item: Any, fixed: int | None, depth: int) -> _Read:
         is_numbers = item[0] == _BASE and item[1][0] != "string"
         dtype, read_item = np.dtype(self._order + _CODES[item[1][0]] if is_numbers else "B"), self._field(item, depth)
-        mask, counter = self._padding(dtype.itemsize), self._count
+        mask, counter = dtype.itemsize - 1 if self._is_cdr else 0, self._count
 
         def read(data: bytes, at: int) -> tuple[Any, int]:
             count, at = counter(data, at) if fixed is None else (fixed, at)

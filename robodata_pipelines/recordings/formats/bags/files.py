@@ -1,26 +1,160 @@
-"""The files of one bag, in order: a lone file, or those that a rosbag2 folder lists."""
+"""Reads the records in a bag's files: MCAP, SQLite or ROS 1. Each is read from front to back, so it needs no index."""
 
+import bz2
+import io
 import posixpath
 import re
 import shutil
+import sqlite3
+import struct
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import yaml
 from natsort import natsorted
 
-from robodata_pipelines.deferred import zstandard
+from robodata_pipelines.deferred import lz4_frame, mcap_records, mcap_stream, zstandard
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.recordings.formats.bags import records
-from robodata_pipelines.recordings.formats.bags.records import Message, Record
-from robodata_pipelines.recordings.formats.container import UnfinishedError
+from robodata_pipelines.recordings.formats.container import MAX_ROW_BYTES
+from robodata_pipelines.recordings.model import NotARecordingError, UnfinishedError
 from robodata_pipelines.storage.location import LocalLocation, Location, is_hidden, scratch_folder
 
+_MCAP_MAGIC, _ROS1_MAGIC = b"\x89MCAP0\r\n", b"#ROSBAG V2.0\n"
+_MESSAGE, _CHUNK, _CONNECTION = b"\2", b"\5", b"\7"
 METADATA = "metadata.yaml"
 _PART = re.compile(r"(.*?)(_\d+)?\.(db3|mcap)(\.zstd)?")
-_CHECKS = {".mcap": records.check_mcap, ".db3": records.check_sqlite}
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A topic, without its first slash, and how its messages are written. `definition` may be empty."""
+
+    topic: str
+    type: str
+    encoding: str
+    definition: bytes = b""
+    language: str = ""
+    """Of the definition, such as ros2msg."""
+
+    @property
+    def short_type(self) -> str:
+        return self.type.replace(".", "/").rpartition("/")[2]
+
+
+class Message(NamedTuple):
+    """`time` is when it was logged, in nanoseconds."""
+
+    channel: Channel
+    time: int
+    payload: bytes
+
+
+Record = Message | Channel | dict[str, str]
+"""A reader yields these in the order of the file. A dict holds notes on the recording."""
+
+
+def _check_mcap(file: Location, size: int) -> None:
+    length = len(_MCAP_MAGIC)
+    if size < 2 * length or file.read_bytes(0, length) == _MCAP_MAGIC != file.read_bytes(-length):
+        raise UnfinishedError(f"{file.name} was cut off before it was closed. `mcap recover` saves what it holds")
+
+
+def _read_mcap(file: IO[bytes]) -> Iterator[Record]:
+    """Memory holds one chunk."""
+    schemas: dict[int, Any] = {}
+    channels: dict[int, Channel] = {}
+    message = mcap_records.Message
+    for record in mcap_stream.StreamReader(file, validate_crcs=True).records:
+        if isinstance(record, message):
+            yield Message(channels[record.channel_id], record.log_time, record.data)
+        elif isinstance(record, mcap_records.Schema):
+            schemas[record.id] = record.name, record.data, record.encoding
+        elif isinstance(record, mcap_records.Channel) and record.id not in channels:
+            kind, definition, language = schemas.get(record.schema_id, ("", b"", ""))
+            channels[record.id] = Channel(record.topic.strip("/"), kind, record.message_encoding, definition, language)
+            yield channels[record.id]
+        elif isinstance(record, mcap_records.Metadata) and record.name != "rosbag2":
+            yield dict(record.metadata)
+
+
+def _check_sqlite(file: Location, size: int) -> None:
+    journals = ((file.parent / f"{file.name}-{kind}").entry() for kind in ("wal", "journal"))
+    if not size or any(entry and entry.size for entry in journals):
+        remedy = "`ros2 bag reindex` mends it"
+        raise UnfinishedError(f"{file.name} was not closed, and its last messages are in a journal beside it. {remedy}")
+
+
+def _read_sqlite(path: Path) -> Iterator[Record]:
+    """The file is opened as unchanging, so no lock is taken and nothing is written beside it."""
+    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as database:
+        database.execute("PRAGMA trusted_schema = OFF")
+        # Up to Humble, a bag holds no definitions.
+        has_definitions = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'message_definitions'").fetchone()
+        query = "SELECT topic_type, encoded_message_definition, encoding FROM message_definitions"
+        rows = database.execute(query) if has_definitions else ()
+        definitions, channels = {kind: (text.encode(), language) for kind, text, language in rows}, {}
+        query = "SELECT id, name, type, serialization_format FROM topics"
+        for number, topic, kind, encoding in database.execute(query):
+            channels[number] = Channel(topic.strip("/"), kind, encoding, *definitions.get(kind, ()))
+        yield from channels.values()
+        for number, time, payload in database.execute("SELECT topic_id, timestamp, data FROM messages ORDER BY id"):
+            yield Message(channels[number], time, payload)
+
+
+def _check_ros1(file: Location, size: int) -> None:
+    """A recorder notes where the index starts only when it closes the bag."""
+    with file.open() as content:
+        if not _ROS1_MAGIC.startswith(content.read(len(_ROS1_MAGIC))):
+            raise NotARecordingError("it is no ROS bag of version 2.0")
+        index = int.from_bytes(_fields(_sized(content))[b"index_pos"], "little") if size > 100 else 0
+    if not 0 < index <= size or file.name.endswith(".active"):
+        raise UnfinishedError(f"{file.name} was cut off before it was closed. `rosbag reindex` saves what it holds")
+
+
+def _sized(file: IO[bytes], head: bytes = b"") -> bytes:
+    (size,) = struct.unpack("<I", head or file.read(4))
+    if size > MAX_ROW_BYTES or len(content := file.read(size)) != size:
+        raise ValueError("a record is cut short")
+    return content
+
+
+def _fields(header: bytes) -> dict[bytes, bytes]:
+    file, fields = io.BytesIO(header), {}
+    while head := file.read(4):
+        name, _, value = _sized(file, head).partition(b"=")
+        fields[name] = value
+    return fields
+
+
+def _walk(file: IO[bytes], is_chunk: bool = False) -> Iterator[tuple[dict[bytes, bytes], bytes]]:
+    while head := file.read(4):
+        header, content = _fields(_sized(file, head)), _sized(file)
+        if header[b"op"] == _CHUNK and not is_chunk:
+            kind = header[b"compression"]
+            if kind != b"none":
+                unpacker = {b"bz2": bz2.BZ2Decompressor, b"lz4": lz4_frame.LZ4FrameDecompressor}[kind]()
+                content = unpacker.decompress(content, MAX_ROW_BYTES)
+            yield from _walk(io.BytesIO(content), True)
+        else:
+            yield header, content
+
+
+def _read_ros1(file: IO[bytes]) -> Iterator[Record]:
+    """The libraries trust the index and the hashes, which real files get wrong."""
+    channels: dict[bytes, Channel] = {}
+    file.read(len(_ROS1_MAGIC))
+    for header, content in _walk(file):
+        if header[b"op"] == _MESSAGE:
+            seconds, nanoseconds = struct.unpack("<II", header[b"time"])
+            yield Message(channels[header[b"conn"]], seconds * 10**9 + nanoseconds, content)
+        elif header[b"op"] == _CONNECTION and header[b"conn"] not in channels:
+            about, topic = _fields(content), header[b"topic"].decode().strip("/")
+            kind, definition = about[b"type"].decode(), about[b"message_definition"]
+            channels[header[b"conn"]] = Channel(topic, kind, "ros1", definition, "ros1msg")
+            yield channels[header[b"conn"]]
 
 
 def is_bag_folder(name: str, children: Collection[str]) -> bool:
@@ -64,7 +198,7 @@ class BagFiles:
             if not (entry := file.entry()):
                 raise UnfinishedError(f"its part {file.name} is missing. Copy the whole folder again")
             if not file.name.endswith(".zstd"):
-                _CHECKS.get(_suffix(file), records.check_ros1)(file, entry.size)
+                {".mcap": _check_mcap, ".db3": _check_sqlite}.get(_suffix(file), _check_ros1)(file, entry.size)
 
     def _listed(self, folder: Location) -> list[str]:
         if parts := _ros1_parts(folder.name, children := folder.children()):
@@ -73,10 +207,8 @@ class BagFiles:
         if (content := (folder / METADATA).read_if_present()) is None:
             if len(present) == 1 and present[0].endswith(".mcap"):
                 return present
-            raise UnfinishedError(
-                f"it has no {METADATA}, so its recorder did not finish. `ros2 bag reindex` writes one. If each file in "
-                "it is an episode of its own, rename the folder"
-            )
+            advice = "`ros2 bag reindex` writes one. If each file in it is an episode of its own, rename the folder"
+            raise UnfinishedError(f"it has no {METADATA}, so its recorder did not finish. {advice}")
         about = yaml.safe_load(content)
         if not isinstance(about := isinstance(about, dict) and about.get("rosbag2_bagfile_information"), dict):
             remedy = "If each file in it is an episode, rename that file"
@@ -97,10 +229,10 @@ class BagFiles:
 
     def _records_in(self, file: Location) -> Iterator[Record]:
         if _suffix(file) == ".db3":
-            yield from records.read_sqlite(self._on_disk(file))
+            yield from _read_sqlite(self._on_disk(file))
             return
         with _opened(file) as content:
-            yield from records.read_mcap(content) if _suffix(file) == ".mcap" else records.read_ros1(content)
+            yield from _read_mcap(content) if _suffix(file) == ".mcap" else _read_ros1(content)
 
     def _on_disk(self, file: Location) -> Path:
         """SQLite reads only plain files."""

@@ -1,0 +1,218 @@
+"""A lab's datasets: the state of each, and building its assets. Dagster and `robodata build` both call this."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from robodata_pipelines.engine.cache import Cache
+from robodata_pipelines.engine.output import RunOptions
+from robodata_pipelines.engine.result import BuildResult
+from robodata_pipelines.errors import PassingError, RobodataError
+from robodata_pipelines.lab.config import LabConfig, LabDataset
+from robodata_pipelines.lab.outputs import OutputState, read_output, record
+from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, STATS, DatasetState, ListingSummary, fingerprints_of
+from robodata_pipelines.manifest.integrity import is_published
+from robodata_pipelines.manifest.root import BuildInputs, DamagedManifestError
+from robodata_pipelines.operations.builds import build_convert, build_crop
+from robodata_pipelines.operations.stats import StatsJob, StatsResult
+from robodata_pipelines.recordings.discovery import Listing, discover
+from robodata_pipelines.recordings.survey import INCOMPLETE, is_quiet, quiet_part
+from robodata_pipelines.remarks import OnProgress, Remark, warning
+from robodata_pipelines.serialization import load
+from robodata_pipelines.settings.decisions import REVIEW
+from robodata_pipelines.settings.layers import SETTINGS_FILES, Layer, overridden
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.storage.location import LocalLocation, Location
+from robodata_pipelines.storage.places import cache_of, current_root
+
+SLOW_SECONDS = 10
+"""The sensor waits no longer for a listing."""
+Overrides = Mapping[str, Any] | None
+"""Options over one section of the settings. None keeps those of the last build, and an empty mapping ends them."""
+
+
+def read_state(lab: LabConfig, key: str, thorough: bool = False) -> DatasetState:
+    """It opens no recording. `thorough` also looks into the outputs, which costs too much for every few seconds."""
+    dataset, recordings = lab.dataset(key), None
+    if key in lab.entries:
+        _take_over_overrides(lab, dataset)
+        recordings = summarize(discover(current_root(dataset.raw)), lab.settings.settle_seconds)
+    else:
+        lab.require_raw()
+    return DatasetState(
+        settings=dataset.settings,
+        recordings=recordings,
+        converted=read_output(dataset.lerobot, "convert", "stats", thorough=thorough),
+        cropped=read_output(dataset.cropped, "crop", thorough=thorough) if dataset.settings.crop else OutputState(),
+        lacked_chunks=thorough and any(Cache(cache_of(dataset.lerobot)).table(INCOMPLETE, float)),
+    )
+
+
+def summarize(listing: Listing, settle_seconds: float) -> ListingSummary:
+    quiet, is_busy = quiet_part(listing, settle_seconds)
+    others = [file for path, file in listing.files.items() if posixpath.basename(path) not in (*SETTINGS_FILES, REVIEW)]
+    if listing.is_empty:
+        # A file that is still being copied may yet get another name.
+        is_busy = not all(is_quiet(entry.modified, settle_seconds, listing.taken) for entry in others)
+    return ListingSummary(
+        signature=listing.signature,
+        quiet=quiet,
+        is_busy=is_busy,
+        is_empty=listing.is_empty and not listing.refused,
+        has_other_files=bool(others),
+        modified=max(listing.times.values(), default=0),
+    )
+
+
+@dataclass(frozen=True)
+class AppliedSettings:
+    """The settings that an asset was built with, and the inputs that it recorded."""
+
+    settings: DatasetSettings
+    inputs: BuildInputs
+    ended: Mapping[str, Any]
+    """The overrides that held until this build."""
+
+
+class DatasetBuilder:
+    """Builds one dataset's assets. With `settles`, episodes that may still be growing are left for later."""
+
+    def __init__(self, lab: LabConfig, key: str, settles: bool, progress: OnProgress | None) -> None:
+        self.lab, self.dataset, self.is_gone = lab, lab.dataset(key), key not in lab.entries
+        self._run = RunOptions(workers=lab.settings.workers, scheduler=lab.settings.scheduler, progress=progress)
+        self._settle_seconds = lab.settings.settle_seconds if settles else 0
+        _take_over_overrides(lab, self.dataset)
+
+    @cached_property
+    def is_archived(self) -> bool:
+        """Whether there are no recordings to convert, and whatever is published is to stay."""
+        if self.is_gone:
+            self.lab.require_raw()
+            return True
+        is_built = is_published(self.dataset.lerobot)
+        if is_built and not self.dataset.settings.keep_missing:
+            # That spares a listing.
+            return False
+        return summarize(self.recordings.contents, 0).has_nothing_to_convert(self.dataset.settings, is_built)
+
+    def check_archive(self) -> None:
+        if self.is_archived and read_output(self.dataset.lerobot, thorough=True).is_damaged:
+            raise PassingError(
+                f"{self.dataset.lerobot} has lost files, and its recordings are gone. Restore either from a backup. "
+                "`robodata verify` names the files."
+            )
+
+    @cached_property
+    def recordings(self) -> FolderSource:
+        dataset, last = self.dataset, _last_inputs(self.dataset.lerobot, "convert")
+        if last and last.entry not in ("", dataset.raw.name) and (self.lab.raw / last.entry).exists():
+            raise RobodataError(
+                f"The dataset '{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} would make a "
+                "dataset of the same name. Rename one of the two."
+            )
+        return FolderSource(dataset.raw, dataset.settings, self._settle_seconds)
+
+    def listed(self) -> tuple[BuildInputs, list[Remark]]:
+        """What a conversion would be based on now, and a warning if finding that out is slow."""
+        inputs = BuildInputs(self.recordings.listing.signature, fingerprints_of(LEROBOT, self.dataset.settings))
+        seconds = self.recordings.listing.seconds
+        text = (
+            f"Listing {self.dataset.raw} took {seconds:.0f} s, so new episodes are noticed late. Move out the files "
+            "that are no recordings, or archive old recordings with `keep_missing: true`."
+        )
+        return inputs, [warning("slow_listing", text)] * (seconds > SLOW_SECONDS)
+
+    def convert(self, force: bool = False, allow_removal: bool = False) -> BuildResult:
+        # A fresh listing, which the build takes under its lock.
+        vars(self).pop("recordings", None)
+        dataset, source = self.dataset, self.recordings
+
+        def inputs(remarks: Sequence[Remark]) -> BuildInputs:
+            """The listing is from before the work, so that whatever lands during it makes the dataset stale."""
+            quiet = quiet_part(source.listing, self.lab.settings.settle_seconds)[0]
+            listed = replace(self.listed()[0], entry=dataset.raw.name, quiet=quiet, may_grow=source.may_grow)
+            return listed.with_outcome(remarks)
+
+        run = replace(self._run, force=force, allow_removal=allow_removal, inputs=inputs)
+        built = build_convert(source, dataset.lerobot, run)
+        record(dataset.lerobot, "convert", inputs(built._remarks))
+        return built
+
+    def stats(self, overrides: Overrides = None, force: bool = False) -> tuple[StatsResult, AppliedSettings]:
+        run, place = self._run, self.dataset.lerobot
+        applied = self._apply(STATS, "stats", place, overrides)
+        job = StatsJob(place, applied.settings.stats, run.workers, run.scheduler, run.progress, inputs=applied.inputs)
+        result = job.refresh(force, applied.settings.keep_versions)
+        record(place, "stats", applied.inputs)
+        return result, applied
+
+    def why_no_crop(self, overrides: Overrides = None) -> str:
+        if not self.converted.has_pictures:
+            return "The dataset has no camera."
+        if overrides and not self.dataset.settings.crop:
+            raise RobodataError(
+                "The settings say `crop: false`, so no later run would keep this crop. Remove that setting first."
+            )
+        return "" if self.dataset.settings.crop else "The settings say `crop: false`."
+
+    def crop(self, overrides: Overrides = None, force: bool = False) -> tuple[BuildResult, AppliedSettings]:
+        dataset, applied = self.dataset, self._apply(CROPPED, "crop", self.dataset.cropped, overrides)
+        run = replace(self._run, force=force, inputs=lambda _: applied.inputs)
+        built = build_crop(dataset.lerobot, dataset.cropped, applied.settings, run)
+        record(dataset.cropped, "crop", applied.inputs)
+        return built, applied
+
+    @property
+    def converted(self) -> OutputState:
+        output = read_output(self.dataset.lerobot)
+        if not output.version:
+            raise RobodataError(f"{self.dataset.lerobot} is not built yet. Materialize {LEROBOT} first.")
+        return output
+
+    def _apply(self, asset: str, section: str, place: Location, overrides: Overrides) -> AppliedSettings:
+        """Overrides hold for every later build, until others are overrides or that section of the settings changes."""
+        fingerprints, last = fingerprints_of(asset, self.dataset.settings), _last_inputs(place, section)
+        before = last.overrides if last else {}
+        still_hold = last is not None and last.settings.get(section) == fingerprints.get(section)
+        if overrides is None:
+            overrides = before if still_hold else {}
+        layers = [Layer("The Launchpad", {section: dict(overrides)})] if overrides else []
+        # The version is read before the work, so that a later one makes the asset stale.
+        source = self.converted.version if asset == STATS else self.converted.state
+        inputs = BuildInputs(source, fingerprints, dict(overrides))
+        return AppliedSettings(overridden(self.dataset.settings, layers), inputs, {} if overrides else before)
+
+
+def _last_inputs(place: Location, operation: str) -> BuildInputs | None:
+    # The build reports a damaged manifest itself, unless `force` lets it go on.
+    with suppress(DamagedManifestError):
+        return read_output(place, operation).inputs.get(operation)
+    return None
+
+
+@dataclass(frozen=True)
+class _Format1File:
+    """What `<output>/.robodata/seen` held of one dataset."""
+
+    overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def _take_over_overrides(lab: LabConfig, dataset: LabDataset) -> None:
+    """Format 1 kept the Launchpad's overrides in a file, by asset. The assets stay stale, so one run migrates them."""
+    file = lab.output / ".robodata" / "seen" / f"{dataset.key}.json"
+    if (seen := load(file.read_if_present(), _Format1File)) is None:
+        return
+    for asset, operation, place in ((STATS, "stats", dataset.lerobot), (CROPPED, "crop", dataset.cropped)):
+        output = read_output(place, operation)
+        if output.version and not output.inputs and (overrides := seen.overrides.get(asset)):
+            inputs = BuildInputs("", fingerprints_of(asset, dataset.settings), overrides, is_handed_on=True)
+            record(place, operation, inputs)
+    file.remove()
+    if isinstance(file, LocalLocation):
+        with suppress(OSError):
+            file.path.parent.rmdir()
+            file.path.parent.parent.rmdir()

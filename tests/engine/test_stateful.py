@@ -1,0 +1,104 @@
+"""Recordings and settings change at random. Each build must be as its dry run said, and equal a fresh build."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+import robodata_pipelines as robodata
+from tests.support.layouts import as_buffer
+from tests.support.reading import Output, convert, foretold
+from tests.support.recordings import TOP, buffer_arrays, ids, write_hdf5
+
+CAPS = {"video_files_size_in_mb": 0.005, "data_files_size_in_mb": 0.008}
+
+
+class Lab(RuleBasedStateMachine):
+    """A fresh build differs only in its order."""
+
+    @initialize(layout=st.sampled_from(["files", "files", "groups", "buffer"]))
+    def start(self, layout):
+        self.folder = Path(tempfile.mkdtemp())
+        self.raw, self.layout, self.next, self.order, self.written = self.folder / "raw", layout, 10, [], {}
+        self.episodes = {place: (place, 3) for place in range(5, 9)}
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            shutil.rmtree(self.folder)
+
+    @rule(place=st.integers(0, 9), length=st.integers(2, 4))
+    def add_or_change(self, place, length):
+        self.next += 1
+        self.episodes[place] = self.next, length
+
+    @precondition(lambda self: len(self.episodes) > 1)
+    @rule(choice=st.integers(0, 9))
+    def delete(self, choice):
+        del self.episodes[sorted(self.episodes)[choice % len(self.episodes)]]
+
+    @rule(choice=st.integers(0, 9), place=st.integers(10, 14))
+    def rename(self, choice, place):
+        self.episodes[place] = self.episodes.pop(sorted(self.episodes)[choice % len(self.episodes)])
+
+    @rule()
+    def lose_the_cache(self):
+        shutil.rmtree(self.folder / ".out.robodata/cache", ignore_errors=True)
+
+    def record(self):
+        """Files that have not changed are left alone, so that the build can take them from its cache."""
+        arrays = {place: buffer_arrays([episode]) for place, episode in self.episodes.items()}
+        if self.layout == "files":
+            for place in self.written.keys() - arrays:
+                (self.raw / f"episode_{place}.hdf5").unlink()
+            for place in (place for place in arrays if self.written.get(place) != self.episodes[place]):
+                write_hdf5(self.raw / f"episode_{place}.hdf5", arrays[place])
+        elif self.layout == "groups":
+            groups = {f"demo_{place}/{key}": rows for place in arrays for key, rows in arrays[place].items()}
+            write_hdf5(self.raw / "a.h5", groups)
+        else:
+            shutil.rmtree(self.raw, ignore_errors=True)
+            as_buffer(self.raw, [self.episodes[place] for place in sorted(self.episodes)])
+        self.written = dict(self.episodes)
+
+    @rule(task=st.sampled_from(["a", "a", "b"]), relative=st.sampled_from([False, False, 2]))
+    def rebuild(self, task, relative):
+        self.record()
+        out, given = self.folder / "out", {"fps": 30, "task": task, "stats": {"relative_actions": relative}}
+        result = foretold(robodata.convert, self.raw, out, given | CAPS, allow_removal=True)
+        built, fresh = Output(out), convert(self.raw, Path(tempfile.mkdtemp(dir=self.folder)), given)
+        order = [(int(episode["stats/action/min"][0]) // 1000, episode["length"]) for episode in built.episodes]
+        assert built.holds(order)
+        assert sorted(order) == sorted(self.episodes.values())
+        assert [episode for episode in order if episode in self.order] == [e for e in self.order if e in order]
+        assert result.converted == len(set(order) - set(self.order))
+        counts = {kind: sum(change.change == kind for change in result.changes) for kind in ("add", "remove")}
+        assert counts["add"] - counts["remove"] == len(order) - len(self.order)
+        assert (built.tasks, built.features) == (fresh.tasks, fresh.features)
+        assert np.array_equal(*(output[TOP][np.argsort(output["action"][:, 0])] for output in (built, fresh)))
+        for name in ("action", "observation.state", "index", "frame_index", TOP):
+            for key, values in fresh.stats[name].items():
+                assert np.allclose(built.stats[name][key], values)
+        self.order = order
+        self.follow(out)
+
+    def follow(self, out):
+        crop, merged, exported = (self.folder / name for name in ("crop", "merged", "exported"))
+        foretold(robodata.crop, out, crop, crop_params={TOP: (0, 0, 32, 48)}, resize_size=(16, 16))
+        foretold(robodata.merge, [out], merged, allow_removal=True)
+        foretold(robodata.export, out, exported)
+        assert Output(crop).holds(self.order)
+        assert sorted(Output(merged).takes) == sorted((number, 0) for number, _ in self.order)
+        tables = [pq.read_table(file)["action"].to_pylist() for file in sorted(exported.glob("data/*/*"))]
+        assert [[row[0] for row in rows] for rows in tables] == [ids(*episode).tolist() for episode in self.order]
+        for output in (out, crop, merged, exported):
+            assert robodata.verify(output, self.raw if output == out else out, workers=0).warnings == []
+
+
+TestLab = pytest.mark.slow(Lab.TestCase)
+TestLab.settings = settings(max_examples=8, stateful_step_count=16, deadline=None, derandomize=True, database=None)

@@ -88,7 +88,8 @@ def huge(work: Path, repeats: int):
         "The same as a Dagster run of all assets and checks": [sys.executable, "-c", _DAGSTER],
     }
     for name, command in commands.items():
-        # Dagster's first run makes the crop and the statistics.
+        # Dagster's first run makes the crop. And the first append by other code than before measures every table.
+        lab.record()
         watched(command, environment)
         runs = []
         for _ in range(repeats):

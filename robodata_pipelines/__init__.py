@@ -30,11 +30,11 @@ if TYPE_CHECKING:
     from robodata_pipelines.operations.versions import pull as pull
     from robodata_pipelines.operations.versions import unpin as unpin
     from robodata_pipelines.operations.versions import versions as versions
+    from robodata_pipelines.progress import Progress as Progress
     from robodata_pipelines.recorders.recorder import Hdf5Recorder as Hdf5Recorder
     from robodata_pipelines.recorders.recorder import ZarrRecorder as ZarrRecorder
     from robodata_pipelines.recorders.replay_buffer import ReplayBuffer as ReplayBuffer
     from robodata_pipelines.recorders.replay_buffer import SequenceSampler as SequenceSampler
-    from robodata_pipelines.remarks import Progress as Progress
 else:
     __all__ = sorted(name for names in deferred.PUBLIC.values() for name in names)
     __getattr__ = deferred.public

@@ -42,11 +42,11 @@ lab_defaults, project, building, options, schemas = (
     for name in ("cli.lab_defaults", "lab.project", "lab.building", "settings.options", "settings.schemas")
 )
 review_server, review_session = (_Deferred(f"{__package__}.review.{name}") for name in ("server", "session"))
-pools = _Deferred(f"{__package__}.workers.pools")
+local_workers, pools = _Deferred(f"{__package__}.workers.local"), _Deferred(f"{__package__}.workers.pools")
 
 PUBLIC = {
     "errors": ("RobodataError",),
-    "remarks": ("Progress",),
+    "progress": ("Progress",),
     "engine.result": ("BuildResult",),
     "operations.builds": ("convert", "crop", "export"),
     "operations.merge": ("merge",),

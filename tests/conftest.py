@@ -63,8 +63,8 @@ def lerobots(tmp_path_factory):
         return started[release]
 
     yield get
-    for one in started.values():
-        one.stop()
+    for server in started.values():
+        server.stop()
 
 
 @pytest.fixture(scope="session", params=[OLD, NEW])

@@ -113,7 +113,7 @@ def test_the_training_set_from_three_folders(tmp_path, lerobots, monkeypatch):
     (tmp_path / "cubes.yaml").write_text(settings)
     lines, training = examples(page, "sh")
     done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
-    assert [one.returncode for one in done] == [0, 0, 0]
+    assert [step.returncode for step in done] == [0, 0, 0]
     assert training in done[0].stdout.replace(f"{tmp_path}/", "")
     numbers = sorted(Output("cubes").numbers() + Output("cubes_val").numbers())
     kept = [1000 * number + frame for number in (0, 1, 3, 4) for frame in range(24, 42)]
@@ -130,7 +130,7 @@ def test_from_bags_to_training(tmp_path, lerobots, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines, training = examples(page, "sh")
     done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
-    assert ([one.returncode for one in done], rigs[1].check(Output("cubes"), 1)) == ([0, 0, 0], True)
+    assert ([step.returncode for step in done], rigs[1].check(Output("cubes"), 1)) == ([0, 0, 0], True)
     assert training in done[1].stdout.replace(f"{tmp_path}/", "")
     assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
     assert len(convert(tmp_path / "bags", settings=yaml.safe_load(examples(page, "yaml")[0])).lengths) == 2

@@ -1,40 +1,28 @@
-"""Checks a dataset: its structure, its stored statistics, and whether lerobot loads it."""
+"""Checks a dataset's structure: its metadata against its tables and videos."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines import pixels
-from robodata_pipelines.analysis.measuring import Measurement
-from robodata_pipelines.dataset.features import BOOKKEEPING, INDEX_COLUMNS, Feature
-from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS, Info, write_table
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.metadata import INFO, TASKS, Info
 from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS
-from robodata_pipelines.dataset.number_stats import QUANTILES
 from robodata_pipelines.dataset.pictures import VideoReader
-from robodata_pipelines.dataset.reader import Dataset, StoredEpisode, read_feature
-from robodata_pipelines.dataset.tables import TableReader, read_table, to_numpy
+from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
+from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.v2 import EPISODE_LINES, V2Dataset
-from robodata_pipelines.errors import RobodataError, StorageError, counted, missing_extra, some
-from robodata_pipelines.manifest.root import ManifestRoot
+from robodata_pipelines.errors import RobodataError, StorageError, counted, some
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.remarks import Meter, OnProgress, Remark, warning
-from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
-
-_MOST_COPIED_BYTES = 2 << 30
-_TIMEOUT_SECONDS = 1800
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def find_problems(
@@ -234,144 +222,3 @@ class _VideoCheck(_Check):
             # A build has just written every packet under one header, so decoding the file's two ends is enough.
             for _ in video.frames_at(sorted(set(ends if self.every_episode else ends[:1] + ends[-1:]))):
                 pass
-
-
-def stats_findings(
-    dataset: Dataset, measurement: Measurement, manifest: ManifestRoot | None
-) -> Iterator[tuple[str, bool]]:
-    """Each finding, and whether it is a fault. What lerobot's own writer gets wrong by design is only a warning."""
-    stored = dataset.stored_stats
-    if stored is None:
-        yield f"{STATS} is missing or unreadable, and training needs it.", STATS in dataset.files
-        return
-    for name, true in measurement.features.items():
-        feature = dataset.info.features[name]
-        if name not in stored:
-            if name in dataset.not_finite_stats:
-                yield f"{STATS} has NaN or infinity for '{name}'.", True
-            elif name not in BOOKKEEPING:
-                yield f"{STATS} has no entry for '{name}'.", name in ("action", "observation.state")
-            continue
-        wrong = disagreeing(name, feature, stored[name], true)
-        overflowed = feature.is_picture or feature.dtype in ("uint8", "int8", "uint16", "int16", "bool")
-        excusable = {*QUANTILES, *(["std"] if overflowed and not manifest else [])}
-        if name in measurement.not_finite and not manifest:
-            excusable |= set(wrong)
-        if wrong:
-            is_fault = bool(set(wrong) - excusable) and name not in BOOKKEEPING
-            yield f"In {STATS}, {some(dict.fromkeys(wrong), 10)} of '{name}' disagree with the data.", is_fault
-
-
-def episode_findings(dataset: Dataset, measurement: Measurement) -> Iterator[tuple[str, bool]]:
-    """lerobot's delete and split rebuild stats.json from these columns."""
-    start = 0
-    for path in dataset.episode_files:
-        table = read_table(dataset.root / path)
-        for name, measured in measurement.episodes.items():
-            column, true = f"stats/{name}/mean", measured["mean"][start : start + table.num_rows]
-            is_exact = dataset.info.features[name].is_number and name not in measurement.not_finite
-            if column in table.column_names and is_exact and name not in BOOKKEEPING:
-                size = np.maximum(abs(measured["min"]), abs(measured["max"])).max(axis=0)
-                if not _agrees(table[column].to_pylist(), true, 1e-3 * size + 1e-6):
-                    yield f"In {path}, '{column}' disagrees with the data.", True
-        start += table.num_rows
-
-
-def _agrees(stored: Any, true: Any, slack: Any) -> bool:
-    with suppress(ValueError, TypeError):
-        return bool((np.abs(np.array(stored, np.float64).reshape(true.shape) - true) <= slack).all())
-    return False
-
-
-def disagreeing(name: str, feature: Feature, stored: Mapping[str, Any], true: Mapping[str, Array]) -> list[str]:
-    """The statistics of one feature that are off by more than rounding or sampling explains."""
-    size = np.maximum(np.abs(true["min"]), np.abs(true["max"]))
-    spread = true["max"] - true["min"]
-    slack: dict[str, Any] = dict.fromkeys(("min", "max", "mean"), 1e-4 * size + 1e-6)
-    slack |= {"std": 1e-3 * size + 1e-6, "count": 0}
-    slack |= dict.fromkeys(() if name in INDEX_COLUMNS else QUANTILES, 0.02 * spread + 1e-4 * size + 1e-6)
-    if feature.is_picture:
-        slack = dict.fromkeys(("mean", "std"), 0.1 * size if feature.is_depth else 0.06)
-    wrong = [key for key in slack if key in stored and not _agrees(stored[key], true[key], slack[key])]
-    wrong += [key for key in ("min", "max", "mean", "std") if np.shape(stored.get(key, 0)) != true[key].shape]
-    if feature.is_picture and not feature.is_depth and not wrong and np.max(stored["max"]) > 1 >= size.max():
-        wrong.append("max")
-    return wrong
-
-
-def is_wrong_index(dataset: Dataset, name: str, stored: Mapping[str, Any]) -> bool:
-    """For an index column. Its quantiles are not compared, so this needs no sorting."""
-    if not (feature := dataset.info.features.get(name)):
-        return False
-    values = np.concatenate(list(read_feature(dataset.runs(), name, feature)))
-    true = {key: getattr(values, key)(axis=0) for key in ("min", "max", "mean", "std")}
-    return bool(disagreeing(name, feature, stored, true | {"count": np.array([len(values)])}))
-
-
-@dataclass(frozen=True)
-class LoadResult:
-    """Whether lerobot could load a dataset, and a sentence that says what it found."""
-
-    installed: bool
-    passed: bool
-    message: str
-
-
-def load_in_lerobot(root: Location, whole: bool = False) -> LoadResult:
-    """Loads the episodes in the last file of meta/episodes, or the `whole` dataset, in another process and offline.
-
-    lerobot copies tables into a cache, and needs a bucket's files here. Where that is too much, it gets one episode.
-    """
-    paths = sorted(EPISODES + path for path in (root / EPISODES).walk() if path.endswith(".parquet"))
-    dataset = Dataset(root, None if whole or len(paths) < 2 else paths[-1:])
-    is_local, episodes = isinstance(root, LocalLocation), dataset.episodes
-    copied = [path for path in _files_of(episodes) if path.endswith(".parquet") or not is_local]
-    if sum(dataset.files[path].size for path in copied) > _MOST_COPIED_BYTES or not (is_local or dataset.is_partial):
-        episodes = episodes[-1:]
-    first, last = episodes[0].number, episodes[-1].number
-    with scratch_folder() as folder:
-        place = _copy_of(dataset, episodes, folder / "dataset") if first or not is_local else root
-        python = os.environ.get("ROBODATA_LEROBOT_PYTHON", sys.executable)
-        # -P keeps the script's folder off the import path.
-        command = [python, "-P", str(Path(__file__).with_name("lerobot_probe.py")), str(place)]
-        command += map(str, (first, last, dataset.first_frames[episodes[0].index], len(dataset.info.videos)))
-        environment = os.environ | _OFFLINE | {"HF_DATASETS_CACHE": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
-        try:
-            run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
-        except (subprocess.TimeoutExpired, FileNotFoundError) as error:
-            return LoadResult(True, False, f"lerobot gave no answer: {error}.")
-    if run.returncode:
-        return LoadResult(True, False, "lerobot cannot load it: " + "\n".join(run.stderr.strip().splitlines()[-8:]))
-    if not (answer := json.loads(run.stdout.splitlines()[-1])):
-        remedy = missing_extra("lerobot", "The check")
-        return LoadResult(False, False, f"lerobot is not installed, so this was not checked. {remedy}")
-    frames = sum(episode.length for episode in episodes)
-    summary = f"lerobot {answer['version']} opened {answer['episodes']} episodes and {answer['frames']} frames"
-    if first:
-        summary += f" (only episodes {first} to {last})" if first < last else f" (only episode {last})"
-    if (answer["episodes"], answer["frames"]) != (len(episodes), frames):
-        return LoadResult(True, False, f"{summary}, but there are {len(episodes)} and {frames}.")
-    return LoadResult(True, True, f"{summary}, and read {answer['read']} of the frames.")
-
-
-def _files_of(episodes: Sequence[StoredEpisode]) -> set[str]:
-    videos = {span.file for episode in episodes for span in episode.videos.values()}
-    return videos | {episode.data_file for episode in episodes}
-
-
-def _copy_of(dataset: Dataset, episodes: Sequence[StoredEpisode], folder: Path) -> Location:
-    """Only what lerobot needs for these episodes. Local files are linked."""
-    copy, last = LocalLocation(folder), dataset.episode_files[-1]
-    meta = [path for path in dataset.files if path.startswith("meta/") and path.count("/") == 1]
-    for path in (*meta, last, *_files_of(episodes)):
-        if isinstance(dataset.root, LocalLocation):
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).symlink_to((dataset.root / path).resolved())
-        else:
-            (dataset.root / path).copy_to(copy / path)
-    table = read_table(copy / last)
-    # lerobot looks episodes up by position, so empty rows stand in for the earlier files'. This name sorts first.
-    if earlier := episodes[-1].number + 1 - table.num_rows:
-        columns = [pa.nulls(earlier, kind) for kind in table.schema.types]
-        write_table(copy / f"{EPISODES}0/earlier.parquet", pa.table(columns, schema=table.schema))
-    return copy

@@ -22,7 +22,8 @@ from robodata_pipelines.dataset.tables import TableReader, read_table, to_numpy
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.remarks import Meter, OnProgress, Remark, about, notice, warning
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import RelativeActions, StatsSettings
 from robodata_pipelines.workers.tasks import Workers
 

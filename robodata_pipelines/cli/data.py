@@ -12,7 +12,7 @@ import typer
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
 from robodata_pipelines.cli.shared import AS_JSON, Destination, argument, command, exit_on_error, option, report, switch
-from robodata_pipelines.deferred import lab_defaults, options, pools, review_server, review_session
+from robodata_pipelines.deferred import lab_defaults, local_workers, options, pools, review_server, review_session
 
 _WORKER_FLAGS = ("workers", "scheduler", "as_json")
 _COPY_FLAGS = ("force", "dry_run", *_WORKER_FLAGS)
@@ -68,7 +68,7 @@ def _running(module: str, places: Sequence[str], flags: dict[str, Any]) -> Itera
     is_new = builds and "://" not in places[-1] and not Path(places[-1]).exists()
     failures = exit_on_error(flags["as_json"], places[-1], "dry_run" in switches)
     with _early_workers(is_new, flags), failures, terminal.progress_bars() as progress:
-        pools.preload(f"robodata_pipelines.operations.{module}")
+        local_workers.preload(f"robodata_pipelines.operations.{module}")
         arguments = lab_defaults.run_arguments(flags["workers"], flags["scheduler"], *places)
         yield arguments | switches | {"progress": progress}
 

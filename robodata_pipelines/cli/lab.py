@@ -14,7 +14,7 @@ from robodata_pipelines.cli import terminal
 from robodata_pipelines.cli.shared import AS_JSON, FAILED, argument, command, exit_on_error, option, report, switch
 from robodata_pipelines.deferred import building, project, schemas
 from robodata_pipelines.errors import RobodataError, storage_faults
-from robodata_pipelines.remarks import OnProgress
+from robodata_pipelines.progress import OnProgress
 
 SettingsFile = StrEnum("SettingsFile", {"lab": "robodata.yaml", "dataset": "dataset.yaml"})
 

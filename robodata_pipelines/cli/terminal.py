@@ -13,7 +13,8 @@ from typing import Any
 import robodata_pipelines as robodata
 from robodata_pipelines.deferred import rich_console, rich_progress
 from robodata_pipelines.errors import counted, printable, some
-from robodata_pipelines.remarks import OnProgress, Progress, lines, throttled
+from robodata_pipelines.progress import OnProgress, Progress, throttled
+from robodata_pipelines.remarks import lines
 
 _PAST_TENSE = {"add": "added", "replace": "replaced", "rename": "renamed", "archive": "archived", "remove": "removed"}
 _MOST_CHANGES = 20

@@ -20,7 +20,7 @@ from robodata_pipelines.workers.pools import open_workers
 
 
 @contextmanager
-def _fewer_collections() -> Iterator[None]:
+def fewer_collections() -> Iterator[None]:
     """The entries of all episodes live to the end. Searching them for cycles would take a fifth of an append's time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(max(thresholds[0], 50_000), thresholds[1], max(thresholds[2], 10_000))
@@ -30,7 +30,7 @@ def _fewer_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-@_fewer_collections()
+@fewer_collections()
 def build(source: Source, outputs: Sequence[Output], run: RunOptions) -> list[BuildResult]:
     """Publishes the source's episodes at each output. A later output for which there is none gets no result."""
     stores = []

@@ -1,42 +1,40 @@
 """What an output remembers only to save time. Every value lies under a key of all that it depends on."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robodata_pipelines.dataset.tables import read_table, to_arrow
-from robodata_pipelines.errors import RobodataError, StorageError
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.release import release
 from robodata_pipelines.serialization import dump, load
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, Task
 
 Value = TypeVar("Value")
+_GROUP_ROWS = 1000
 
 
 class CacheTable(Generic[Value]):
-    """One file of the cache. A value is parsed only when it is asked for. A damaged file counts as empty."""
+    """One file of the cache. A value is unpacked only when it is asked for. A damaged file counts as empty."""
 
     def __init__(self, cache: "Cache", name: str, kind: type[Value]) -> None:
-        self._file, self._kind = cache.folder / f"{name}.parquet" if cache.folder and cache.writes else None, kind
+        file, self._kind = cache.folder / f"{name}.table" if cache.folder else None, kind
+        self._file = file if cache.writes else None
         self._rows: dict[str, int] = {}
         self._new: dict[str, bytes] = {}
-        self._values = pa.chunked_array([], pa.large_binary())
-        try:
-            table = read_table(cache.folder / f"{name}.parquet") if cache.folder and cache.reads else None
-        except StorageError:
-            raise
-        except RobodataError:
-            return
-        if table and table.schema.metadata == {b"release": release().encode()}:
-            self._values = table["value"]
-            self._rows = {key: row for row, key in enumerate(table["key"].to_numpy().tolist())}
+        self._groups: dict[int, pa.ChunkedArray] = {}
+        content = (file.read_if_present() if file and cache.reads else None) or b""
+        # The file ends with a checksum of the rest.
+        if content and Hasher(stored := content[:-16]).digest() == content[-16:]:
+            self._stored = pq.ParquetFile(pa.BufferReader(stored))
+            if self._stored.schema_arrow.metadata == {b"release": release().encode()}:
+                keys = self._stored.read(["key"], use_threads=False)["key"].to_numpy().tolist()
+                self._rows = {key: row for row, key in enumerate(keys)}
 
     def __contains__(self, key: str) -> bool:
         return key in self._rows or key in self._new
@@ -45,7 +43,12 @@ class CacheTable(Generic[Value]):
         return iter(self._rows | self._new)
 
     def get(self, key: str) -> Value | None:
-        content: Any = self._new.get(key) or (self._values[self._rows[key]].as_py() if key in self._rows else None)
+        content: Any = self._new.get(key)
+        if content is None and key in self._rows:
+            group, row = divmod(self._rows[key], _GROUP_ROWS)
+            if group not in self._groups:
+                self._groups[group] = self._stored.read_row_group(group, ["value"], use_threads=False)["value"]
+            content = self._groups[group][row].as_py()
         return content if self._kind is bytes or content is None else load(content, self._kind)
 
     def put(self, key: str, value: Value) -> None:
@@ -53,17 +56,21 @@ class CacheTable(Generic[Value]):
 
     def save(self, keys: Iterable[str]) -> None:
         """Keeps only the values of these keys."""
-        wanted = [key for key in keys if key in self]
-        old, new = [key for key in wanted if key not in self._new], [key for key in wanted if key in self._new]
+        wanted = set(keys)
+        old, new = (self._rows.keys() & wanted) - self._new.keys(), [key for key in self._new if key in wanted]
         if self._file is None or not (new or len(old) < len(self._rows)):
             return
-        kept = self._values.take(to_arrow(np.array([self._rows[key] for key in old], np.int64)))
-        values = pa.chunked_array([*kept.chunks, pa.array([self._new[key] for key in new], pa.large_binary())])
-        table = pa.table([pa.array(old + new, pa.string()), values], ["key", "value"], metadata={"release": release()})
+        batches = self._stored.iter_batches(_GROUP_ROWS, use_threads=False) if old else ()
+        stored = (row for batch in batches for row in zip(*batch.to_pydict().values(), strict=True) if row[0] in old)
+        rows, file = itertools.chain(stored, ((key, self._new[key]) for key in new)), pa.BufferOutputStream()
+        schema = pa.schema({"key": pa.string(), "value": pa.large_binary()}, {"release": release()})
+        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
+            while group := list(itertools.islice(rows, _GROUP_ROWS)):
+                writer.write_table(pa.table(list(zip(*group, strict=True)), schema=schema))
+        content = bytes(file.getvalue())
         # Whoever writes without the lock may find its temporary file cleared away by a build.
-        with suppress(FileNotFoundError), self._file.writing() as path:
-            options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-            pq.write_table(table, path, row_group_size=5000, compression="zstd", **options)
+        with suppress(FileNotFoundError):
+            self._file.write_bytes(content + Hasher(content).digest())
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ from robodata_pipelines.manifest.preprocessing import PREPROCESSING
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord
 from robodata_pipelines.manifest.root import FORMAT, MANIFEST_FOLDER, FileRecord, ManifestRoot, Shard
 from robodata_pipelines.manifest.snapshot import write_root
+from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.release import __version__
-from robodata_pipelines.remarks import Meter, OnProgress, Remark
+from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import dump
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.location import Location

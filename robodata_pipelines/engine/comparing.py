@@ -7,15 +7,13 @@ from dataclasses import replace
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.diff import Comparison
 from robodata_pipelines.engine.episodes import Episode
-from robodata_pipelines.engine.guards import values_of
 from robodata_pipelines.engine.parts import KnownParts
 from robodata_pipelines.engine.source import SourceEpisodes, State
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import DIGEST_START, IndexEntry
 from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part
-from robodata_pipelines.manifest.root import ManifestRoot
-from robodata_pipelines.remarks import OnProgress
+from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import SHAPING, STEP_SETTINGS, DatasetSettings
 from robodata_pipelines.workers.tasks import Workers
@@ -31,10 +29,8 @@ class RetentionPolicy:
     An archived episode whose index entry has this `key` was found to fit before.
     """
 
-    def __init__(
-        self, listed: SourceEpisodes, previous: ManifestRoot | None, is_intact: Callable[[Part], bool]
-    ) -> None:
-        self._settings, self._is_intact = listed.settings, is_intact
+    def __init__(self, listed: SourceEpisodes, published: Published | None, is_intact: Callable[[Part], bool]) -> None:
+        self._settings, self._is_intact, previous = listed.settings, is_intact, published and published.root
         features, functions = features_key(listed.info), digests_of(listed.settings)
         self._before = previous.made_with if previous and previous.features == features else None
         self._edited = {name for name in functions if not previous or previous.functions.get(name) != functions[name]}
@@ -46,7 +42,16 @@ class RetentionPolicy:
                 self._recipes[id(self._settings.at(episode.recording)), name].add(recipe)
         self._is_alike: dict[tuple[int, int], bool] = {}
         recipes = sorted({recipe for episode in listed.examples for recipe in episode.recipes.values()})
-        self.key = fingerprint(features, functions, recipes, values_of(self._settings, self._shaping))[:16]
+        joints = {name: feature.dimensions for name, feature in listed.info.features.items() if feature.is_number}
+        was = {name: feature.dimensions for name, feature in published.features.items()} if published else {}
+        # Names that a setting gives move no value.
+        self._is_reordered = any(
+            was.get(name, now) != now and {*was[name]} == {*now} and listed.joints.get(name) == now
+            for name, now in joints.items()
+        )
+        layers = {"": self._settings} | self._settings._folders
+        shaping = {folder: settings.model_dump(include=self._shaping) for folder, settings in layers.items()}
+        self.key = fingerprint(features, functions, recipes, shaping, joints)[:16]
 
     def _has_same_shaping(self, before: DatasetSettings, now: DatasetSettings) -> bool:
         if (key := (id(before), id(now))) not in self._is_alike:
@@ -63,7 +68,7 @@ class RetentionPolicy:
             wanted, named = self._recipes[id(settings), name], record.parts.get(name)
             fitting = (part for part in (named, *record.parts.values()) if part and part.recipe in wanted)
             part = next(fitting, named if is_alike and not (name == TABLE and is_edited) else None)
-            if part is None or not self._is_intact(part):
+            if part is None or self._is_reordered or not self._is_intact(part):
                 return None
             parts[name] = part
         return record if parts == record.parts else replace(record, parts=parts)

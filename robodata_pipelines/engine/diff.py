@@ -36,11 +36,7 @@ class Comparison:
 
 
 def match(
-    ready: Sequence[ListedEpisode],
-    published: Sequence[IndexEntry],
-    comparison: Comparison,
-    keep_missing: bool,
-    is_other_source: bool,
+    listed: SourceEpisodes, published: Sequence[IndexEntry], comparison: Comparison, is_other_source: bool
 ) -> list[EpisodeChange]:
     """Pairs each episode with where it was, or where its content was, or where its name was. The others follow."""
     pairs = [EpisodeChange(None, entry, index) for index, entry in enumerate(published)]
@@ -61,6 +57,11 @@ def match(
     def same_name(episode: ListedEpisode) -> list[int]:
         return [by_name[episode.source]] if episode.source in by_name else []
 
+    def same_recording(episode: ListedEpisode) -> list[int]:
+        """In a dataset, a name is only a number, and passes to the episode of another recording."""
+        named = ((index, published[index]) for index in same_name(episode))
+        return [index for index, old in named if not old.original or episode.original in ("", old.name)]
+
     def pair_by(
         candidates: Callable[[ListedEpisode], Iterable[int]], episodes: Iterable[ListedEpisode]
     ) -> list[ListedEpisode]:
@@ -68,21 +69,23 @@ def match(
         for episode in episodes:
             for index in candidates(episode):
                 if pairs[index].listed is None:
-                    pairs[index].listed, pairs[index].is_retake = episode, candidates is same_name
+                    pairs[index].listed, pairs[index].is_retake = episode, candidates is same_recording
                     break
             else:
                 unpaired.append(episode)
         return unpaired
 
-    rest = pair_by(same_content, pair_by(unchanged, ready))
-    if keep_missing and rest:
+    rest = pair_by(same_content, pair_by(unchanged, listed.ready))
+    if listed.settings.keep_missing and rest:
         # After archiving, a recorder starts its numbers again. A retake is a lone change, or one inside a known file.
         present = [index for index, entry in enumerate(published) if not entry.missing]
         free = [index for index in present if pairs[index].listed is None]
-        is_lone = len(free) == 1 < len(present) and not is_other_source
+        # One side of a holdout cannot tell how many have gone from the other.
+        is_one_side = any(episode.state is State.OTHER_SIDE for episode in listed.episodes)
+        is_lone = len(free) == 1 < len(present) and not (is_other_source or is_one_side)
         known = {pair.listed.recording for pair in pairs if pair.listed and not is_other_source}
         by_name = {published[index].source: index for index in free if is_lone or published[index].recording in known}
-    return pairs + [EpisodeChange(episode) for episode in pair_by(same_name, rest)]
+    return pairs + [EpisodeChange(episode) for episode in pair_by(same_recording, rest)]
 
 
 def diff(
@@ -97,7 +100,7 @@ def diff(
     `before` are the settings of the last build. `is_other_source` says that it read another folder.
     """
     ready, settings = listed.ready, listed.settings
-    changes = match(ready, published, comparison, settings.keep_missing, is_other_source)
+    changes = match(listed, published, comparison, is_other_source)
     others_changed = not all(change.listed and change.old and not change.is_retake for change in changes)
     absent = [(change, change.old) for change in changes if change.old and not change.listed]
     if absent:

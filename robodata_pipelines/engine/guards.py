@@ -28,14 +28,14 @@ def refuse_many_vanished(changes: Sequence[EpisodeChange]) -> None:
         )
 
 
-def refuse_losing_archived(changes: Sequence[EpisodeChange], before: DatasetSettings, now: DatasetSettings) -> None:
-    """The dataset holds the only copy of these, so a forgotten `--config` must not remove or replace them."""
-    if now.keep_missing or not before.keep_missing:
-        return
-    if lost := _gone(changes) + [change.source for change in changes if change.is_retake]:
+def refuse_losing_archived(with_the_setting: Sequence[EpisodeChange], remedy: str) -> None:
+    """Takes the changes as they would be with `keep_missing`, which a forgotten `--config` may have turned off."""
+    archived = (change for change in with_the_setting if change.kept and change.kept.missing)
+    others = (change for change in with_the_setting if change.reason is Reason.CANNOT_STAY or change.is_retake)
+    if names := [change.old.source for change in (*archived, *others) if change.old]:
         raise RobodataError(
-            "The last build had `keep_missing: true`, and this one does not. It would delete the only copy of "
-            f"{some(lost, 3)}, so nothing was changed. Set `keep_missing: true` again, or {ALLOW_REMOVAL}."
+            "The dataset was built with `keep_missing: true`, which is not set now. This would delete the only copy of "
+            f"{some(names, 3)}, so nothing was changed. Set `keep_missing: true` again, or {remedy}."
         )
 
 
@@ -60,7 +60,7 @@ def refuse_lost_features(published: Published, listed: SourceEpisodes, force: bo
     """A feature goes only when a setting says so. `force` gives up numbers too, but no camera."""
     before, sources = published.root.made_with, published.root.schema.sources
     lost = {name: feature for name, feature in published.features.items() if name not in listed.info.features}
-    if lost and values_of(before, NAMING_FEATURES) != values_of(listed.settings, NAMING_FEATURES):
+    if lost and _values_of(before, NAMING_FEATURES) != _values_of(listed.settings, NAMING_FEATURES):
         # The settings explain only those whose keys are still in the recordings.
         lost = {name: lost[name] for name in lost if sources.get(name) and not listed.keys & {*sources[name]}}
     if not lost:
@@ -79,7 +79,7 @@ def refuse_lost_features(published: Published, listed: SourceEpisodes, force: bo
         )
 
 
-def values_of(settings: DatasetSettings, names: Collection[str]) -> list[dict[str, Any]]:
+def _values_of(settings: DatasetSettings, names: Collection[str]) -> list[dict[str, Any]]:
     """These settings, for the dataset and for each subfolder that has others."""
     root, *folders = (each.model_dump(include={*names}) for each in (settings, *settings._folders.values()))
     return [root, *(values for values in folders if values != root)]

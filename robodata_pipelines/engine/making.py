@@ -8,7 +8,8 @@ from robodata_pipelines.engine.parts import KnownParts
 from robodata_pipelines.engine.source import Source
 from robodata_pipelines.engine.tasks import DigestTask, PartTask
 from robodata_pipelines.manifest.records import EpisodeRecord
-from robodata_pipelines.remarks import Meter, OnProgress, Remark, set_aside, still_written
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.remarks import Remark, set_aside, still_written
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _DIVIDED_PIXELS = 10_000_000

@@ -28,7 +28,8 @@ from robodata_pipelines.manifest.integrity import open_output
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, dump_preprocessing
 from robodata_pipelines.manifest.records import EpisodeRecord
 from robodata_pipelines.manifest.root import FORMAT, BuildInputs, FileRecord, ManifestRoot, Origin
-from robodata_pipelines.remarks import Level, OnProgress, Progress, Remark, concerned, notice, render, warning
+from robodata_pipelines.progress import OnProgress, Progress
+from robodata_pipelines.remarks import Level, Remark, concerned, notice, render, warning
 from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
@@ -124,7 +125,7 @@ class OutputBuild:
         if settings and run.progress:
             run.progress(Progress(f"Settings have changed: {' '.join(remark.text for remark in settings)}"))
         self._parts = KnownParts(self._store.staged_parts, published, listed.old_recipes, self.cache)
-        self._retention = RetentionPolicy(listed, self.previous, self._parts.is_intact)
+        self._retention = RetentionPolicy(listed, published, self._parts.is_intact)
         self._opened, self._comparison = compare(
             published, listed, self._parts, self._retention, self._workers, run.progress
         )
@@ -133,6 +134,9 @@ class OutputBuild:
         self.changes = self._limited(diff(entries, before, listed, self._comparison, bool(old_place)))
         self._records = dict(self._comparison.opened)
         self._remarks += [*self._parts.corrections, *settings, *reporting.lost_chunks(self.changes)]
+        if published and published.root.operation != self._output.operation:
+            text = f"`force` replaces an output of {published.root.operation}. Even its archived episodes go."
+            self._remarks.append(warning("other_operation", text))
         with self._faults(are_refusals=True):
             guards.refuse_if_strict(listed.settings, self._remarks)
             if published and not self._may_remove:
@@ -140,8 +144,10 @@ class OutputBuild:
             if old_place is not None and not (self._allows_removal or listed.settings.keep_missing):
                 remedy = self._output.remedy or "Choose another destination, or replace it with `force`."
                 guards.refuse_other_source(self.changes, listed, old_place, str(self._source), remedy)
-            if not self._allows_removal:
-                guards.refuse_losing_archived(self.changes, before, listed.settings)
+            if before.keep_missing and not (listed.settings.keep_missing or self._allows_removal):
+                keeping = replace(listed, settings=listed.settings.model_copy(update={"keep_missing": True}))
+                remedy = guards.ALLOW_REMOVAL if self._output.remedy else "run once with `force` (--force)"
+                guards.refuse_losing_archived(diff(entries, before, keeping, self._comparison, bool(old_place)), remedy)
             if not self._may_remove:
                 guards.refuse_many_vanished(self.changes)
             if listed.relative_actions:
@@ -322,9 +328,11 @@ class OutputBuild:
         def notes(root: ManifestRoot) -> object:
             return root.format, root.schema, root.reviewed, [root.settings.get(name) for name in STEP_SETTINGS]
 
+        keeps = self._listed.settings.keep_missing
         old = ((snapshot.record(index), record) for index, record in plan.records.items())
         return (
             notes(snapshot.root) != notes(replace(plan.root, format=FORMAT))
+            or (keeps != snapshot.root.made_with.keep_missing and (keeps or self._allows_removal))
             or not (file and file.checksum == FileRecord.of(plan.preprocessing or b"").checksum)
             or any((was.attributes, was.lineage) != (now.attributes, now.lineage) for was, now in old)
         )

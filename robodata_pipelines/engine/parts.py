@@ -11,7 +11,8 @@ from robodata_pipelines.engine.tasks import ChecksumTask, DigestTask
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Part
-from robodata_pipelines.remarks import Meter, OnProgress, Remark
+from robodata_pipelines.progress import Meter, OnProgress
+from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import load
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, Workers
@@ -80,7 +81,7 @@ class KnownParts:
 
     def _digest(self, episode: Episode, recipe: str) -> str | None:
         key = _key(episode, recipe)
-        return self._digests.get(key) or self._cached_digests.get(fingerprint(*key))
+        return self._digests[key] if key in self._digests else self._cached_digests.get(fingerprint(*key))
 
     def digests(self, episode: Episode) -> dict[str, str]:
         """By part, as far as they are known."""
@@ -120,11 +121,13 @@ class KnownParts:
 
     def cache_digests(self, episodes: Iterable[Episode]) -> None:
         """For a build that publishes nothing, so that files that were only touched are not read again."""
-        digests = {
-            fingerprint(*_key(episode, episode.recipes[part])): digest
-            for episode in episodes
-            for part, digest in self.digests(episode).items()
-        }
+        digests: dict[str, str] = {}
+        for episode in episodes:
+            for recipe in episode.recipes.values():
+                # A sample alone would keep the next build from comparing every picture.
+                kinds = (recipe, _WHOLE + recipe) if episode.sampled else (recipe,)
+                known = {fingerprint(*_key(episode, kind)): self._digest(episode, kind) for kind in kinds}
+                digests |= {key: digest or "" for key, digest in known.items() if None not in known.values()}
         for key in (key for key in digests if key not in self._cached_digests):
             self._cached_digests.put(key, digests[key])
         self._cached_digests.save(digests)

@@ -11,7 +11,7 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.plan import EpisodeStats, PlannedShard, VersionPlan
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import TABLE
-from robodata_pipelines.remarks import OnProgress
+from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.workers.tasks import Workers
 

@@ -13,7 +13,8 @@ from robodata_pipelines.lab.datasets import DatasetBuilder, read_state
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.lab.staleness import CROPPED, EXPORTED, LEROBOT, MERGED, STATS, Staleness
-from robodata_pipelines.remarks import Finding, Level, OnProgress, Rejection, Remark, render
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, render
 from robodata_pipelines.storage.location import Location
 
 

@@ -18,9 +18,10 @@ from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.root import BuildInputs, DamagedManifestError
 from robodata_pipelines.operations.builds import build_convert, build_crop
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
+from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import Listing, discover
-from robodata_pipelines.recordings.survey import INCOMPLETE, is_quiet, quiet_part
-from robodata_pipelines.remarks import OnProgress, Remark, warning
+from robodata_pipelines.recordings.settling import INCOMPLETE, is_quiet, quiet_part
+from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.decisions import REVIEW
 from robodata_pipelines.settings.layers import SETTINGS_FILES, Layer, overridden
@@ -174,7 +175,7 @@ class DatasetBuilder:
         return output
 
     def _apply(self, asset: str, section: str, place: Location, overrides: Overrides) -> AppliedSettings:
-        """Overrides hold for every later build, until others are overrides or that section of the settings changes."""
+        """Overrides hold for every later build, until others are given or that section of the settings changes."""
         fingerprints, last = fingerprints_of(asset, self.dataset.settings), _last_inputs(place, section)
         before = last.overrides if last else {}
         still_hold = last is not None and last.settings.get(section) == fingerprints.get(section)

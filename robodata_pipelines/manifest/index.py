@@ -14,7 +14,7 @@ from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import adapter, dump
 
-DIGEST_START = 8
+DIGEST_START, _BATCH_ROWS = 8, 2000
 _PLAIN = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 """A column of any other type holds JSON."""
 
@@ -82,27 +82,33 @@ class IndexEntry(NamedTuple):
         return recorded_name(self.source, self.original, self.member) or self.source
 
 
+_COLUMNS = IndexEntry.__annotations__.items()
+
+
 def _numbers_and_pictures(summary: EpisodeSummary, length: int, pictures: Mapping[str, PictureSummary]) -> str:
     histograms = {name: shown.packed for name, shown in pictures.items()}
     return fingerprint(summary.digest, length, histograms)[:16] if summary.identity or pictures else ""
 
 
 def encode_index(entries: Sequence[IndexEntry]) -> bytes:
-    columns = {}
-    for place, (name, kind) in enumerate(IndexEntry.__annotations__.items()):
-        values: list[Any] = [entry[place] for entry in entries]
-        if kind not in _PLAIN:
-            distinct = {id(value): value for value in values}
-            texts = {key: dump(value, kind) for key, value in distinct.items()}
-            values = [texts[id(value)] for value in values]
-        columns[name] = pa.array(values, _PLAIN.get(kind, pa.string()))
-    pq.write_table(pa.table(columns), file := pa.BufferOutputStream(), compression="zstd", write_statistics=False)
+    schema, file = pa.schema({name: _PLAIN.get(kind, pa.string()) for name, kind in _COLUMNS}), pa.BufferOutputStream()
+    with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:
+        for start in range(0, len(entries), _BATCH_ROWS):
+            columns: list[Sequence[Any]] = list(zip(*entries[start : start + _BATCH_ROWS], strict=True))
+            for place, (_, kind) in enumerate(_COLUMNS):
+                if kind not in _PLAIN:
+                    distinct = {id(value): value for value in columns[place]}
+                    texts = {key: dump(value, kind) for key, value in distinct.items()}
+                    columns[place] = [texts[id(value)] for value in columns[place]]
+            writer.write_table(pa.table(columns, schema=schema))
     return bytes(file.getvalue())
 
 
 def decode_index(content: bytes) -> list[IndexEntry]:
-    file, columns = pq.ParquetFile(pa.BufferReader(content)), dict[str, list[Any]]()
-    for name, kind in IndexEntry.__annotations__.items():
-        values = file.read([name], use_threads=False)[name].to_numpy().tolist()
-        columns[name] = values if kind in _PLAIN else list(map(cache(adapter(kind).validate_json), values))
-    return list(map(IndexEntry._make, zip(*columns.values(), strict=True)))
+    parsers = {name: cache(adapter(kind).validate_json) for name, kind in _COLUMNS if kind not in _PLAIN}
+    entries: list[IndexEntry] = []
+    for batch in pq.ParquetFile(pa.BufferReader(content)).iter_batches(_BATCH_ROWS, use_threads=False):
+        values = {name: batch[name].to_numpy(zero_copy_only=False).tolist() for name, _ in _COLUMNS}
+        values |= {name: map(parse, values[name]) for name, parse in parsers.items()}
+        entries += map(IndexEntry._make, zip(*values.values(), strict=True))
+    return entries

@@ -11,14 +11,7 @@ from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.tables import open_parquet, readable
 from robodata_pipelines.errors import PassingError, RobodataError, StorageError, some
-from robodata_pipelines.manifest.root import (
-    CARD,
-    MANIFEST,
-    MANIFEST_FOLDER,
-    V2,
-    DamagedManifestError,
-    PublishedSchema,
-)
+from robodata_pipelines.manifest.root import CARD, MANIFEST, MANIFEST_FOLDER, V2, DamagedManifestError, PublishedSchema
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.storage.location import Location, is_stray_file
 from robodata_pipelines.storage.places import current_root

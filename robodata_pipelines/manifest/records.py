@@ -55,7 +55,7 @@ def pack_profile(profile: Array) -> str:
 def unpack_profiles(packed: Sequence[str]) -> Array:
     """As (episode, entry of PROFILE, joint)."""
     values = np.frombuffer(b"".join(map(binascii.a2b_base64, packed)), "<f4")
-    return values.reshape(len(packed), len(PROFILE), -1).astype(np.float64)
+    return values.reshape(len(packed), len(PROFILE), -1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,8 @@ from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.manifest.root import V2, V3
 from robodata_pipelines.operations.saved_settings import saved_section
-from robodata_pipelines.remarks import OnProgress, notice, render
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import notice, render
 from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments, config_layers, resolve_settings
 from robodata_pipelines.settings.options import EXPORT_FORMAT, CropSettings, DatasetSettings
 from robodata_pipelines.sources.folder import FolderSource

@@ -16,13 +16,15 @@ from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.output import Output, RunOptions
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
-from robodata_pipelines.errors import RobodataError, counted, introduced, some, storage_faults
+from robodata_pipelines.errors import RobodataError, counted, introduced, storage_faults
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.root import V3, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.operations.saved_settings import readable_root
+from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.signals import take_of
-from robodata_pipelines.remarks import Level, OnProgress, Remark, about, render, warning
+from robodata_pipelines.remarks import Level, Remark, about, render, warning
 from robodata_pipelines.settings.layers import Layer, arguments, config_layers, layer_of
 from robodata_pipelines.settings.merges import MemberSpec, MergeEntry
 from robodata_pipelines.settings.options import MergeSettings
@@ -33,6 +35,8 @@ from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.writers import WRITERS
 
+_HOLDOUT = "holdout"
+"""Among the choices of a training side."""
 _ONLY_IN_A_LAB = {"cropped": "Give the crops as members.", "export": "Run `robodata export` on the merge."}
 
 
@@ -105,15 +109,20 @@ class Holdout:
                 f"`holdout: {self._fraction:g}` takes all {counted(len(others), 'episode')}, so the training set would "
                 "be empty. Nothing was published. Lower `holdout`, or add episodes."
             )
-        held = _published(self._place)
+        held, before = _published(self._place), readable_root(current_root(self._training))
         trained = _published(self._training) if others or (held and not self._is_chosen) else []
         leaving = _among(training.ready, held)
-        if not self._is_chosen and (leaked := sorted({*leaving} - {*_among(training.ready, trained)})):
+        # An older manifest does not say whether it had a holdout.
+        had_one = (before and _HOLDOUT in before.schema.choices) or {*leaving} - {*_among(training.ready, trained)}
+        if had_one and not self._is_chosen:
             raise RobodataError(
-                f"{self._place} holds out {some(leaked, 3)}, and this merge has no `holdout`, so they would enter the "
-                "training set. Nothing was changed. Give the same `holdout` (--holdout) again, or 0 to train on "
-                "them."
+                f"{self._training} was merged with a holdout, and this merge has no `holdout`, so held-out episodes "
+                "would enter training. Nothing was changed. Give the same `holdout` (--holdout) again, or 0 to train "
+                "on them."
             )
+        if self._fraction:
+            choices = training.schema.choices | {_HOLDOUT: f"{self._fraction:g}"}
+            training = replace(training, schema=replace(training.schema, choices=choices))
         if not others:
             self.remarks = list(self._about_no_side(held, training, leaving))
         else:

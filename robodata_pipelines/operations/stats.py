@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from robodata_pipelines.analysis import measuring
-from robodata_pipelines.analysis.checks import is_wrong_index
 from robodata_pipelines.analysis.measuring import Measurement, choose_features
 from robodata_pipelines.analysis.relative import relative_in, relative_joints
+from robodata_pipelines.analysis.stats_check import is_wrong_index
 from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS
 from robodata_pipelines.dataset.metadata import STATS, Stats, with_episode_stats
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
@@ -28,7 +28,8 @@ from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.manifest.root import FORMAT, MANIFEST, BuildInputs, ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.operations.saved_settings import readable_root, saved_section
-from robodata_pipelines.remarks import OnProgress, Remark, about, notice, render, warning
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.layers import GivenSettings, arguments, resolve_settings
 from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.storage.location import Location, clear_partial_files

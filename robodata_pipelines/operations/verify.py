@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from robodata_pipelines import pixels
 from robodata_pipelines.analysis import checks, measuring
-from robodata_pipelines.analysis.checks import episode_findings, stats_findings
 from robodata_pipelines.analysis.relative import relative_in
+from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
 from robodata_pipelines.dataset import video_writer
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import STATS
@@ -32,9 +32,10 @@ from robodata_pipelines.manifest.integrity import examine
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
-from robodata_pipelines.remarks import Meter, OnProgress, Remark, reasons, render, warning
+from robodata_pipelines.remarks import Remark, reasons, render, warning
 from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings, restored
 from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
 from robodata_pipelines.sources.folder import FolderSource

@@ -23,7 +23,7 @@ from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import Published, check_apart, examine, open_output, refuse_foreign
 from robodata_pipelines.manifest.root import MANIFEST
 from robodata_pipelines.manifest.snapshot import Snapshot, not_published, read_root
-from robodata_pipelines.remarks import Meter, OnProgress
+from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import check_name, link_or_copy

@@ -19,7 +19,8 @@ from robodata_pipelines.operations.saved_settings import readable_root
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.resources import Lab, builder_of, log, plain_failures
 from robodata_pipelines.orchestration.runs import DATASETS, MERGES, datasets, is_automatic, merges, prune
-from robodata_pipelines.remarks import render, throttled, warning
+from robodata_pipelines.progress import throttled
+from robodata_pipelines.remarks import render, warning
 from robodata_pipelines.storage.places import cache_of, current_root
 from robodata_pipelines.workers.pools import open_workers
 

@@ -9,8 +9,9 @@ from typing import Any
 import dagster as dg
 from dagster._core.definitions.asset_checks import asset_check_evaluation
 
-from robodata_pipelines.analysis.checks import load_in_lerobot
 from robodata_pipelines.analysis.findings import find_in_output
+from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
+from robodata_pipelines.engine.build import fewer_collections
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.outputs import read_output
@@ -108,7 +109,7 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
     def check(
         context: dg.AssetCheckExecutionContext, lab: Lab
     ) -> Iterator[dg.AssetCheckResult | dg.AssetCheckEvaluation]:
-        with plain_failures(context):
+        with plain_failures(context), fewer_collections():
             config = lab.load()
             place = _place(config, asset, context.partition_key) if context.has_partition_key else None
             outcome = examine(place, WHOLE.items() <= context.run.tags.items()) if place else _NOTHING

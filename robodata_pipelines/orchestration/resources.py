@@ -9,12 +9,15 @@ from typing import Self
 import dagster as dg
 from pydantic import Field
 
+from robodata_pipelines.engine.build import fewer_collections
 from robodata_pipelines.errors import PassingError, RobodataError, printable, storage_faults
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.datasets import DatasetBuilder
 from robodata_pipelines.lab.retries import LONGEST_PAUSE, Outcome
 from robodata_pipelines.orchestration.runs import FAULT_TAG, heartbeat, is_automatic
-from robodata_pipelines.remarks import Level, lines, throttled
+from robodata_pipelines.progress import throttled
+from robodata_pipelines.remarks import Level, lines
+from robodata_pipelines.workers.pools import prestarted
 
 _NEXT = {
     Outcome.PASSING: f"The sensor tries again by itself, at least every {LONGEST_PAUSE // 60} minutes.",
@@ -61,8 +64,10 @@ def plain_failures(context: dg.AssetExecutionContext | dg.AssetCheckExecutionCon
 @contextmanager
 def builder_of(context: dg.AssetExecutionContext, lab: Lab) -> Iterator[DatasetBuilder]:
     with plain_failures(context):
-        progress = throttled(context.log.info, 5)
-        yield DatasetBuilder(lab.load(), context.partition_key, is_automatic(context.run), progress)
+        config, progress = lab.load(), throttled(context.log.info, 5)
+        are_local = config.settings.workers != 0 and not config.settings.scheduler
+        with prestarted(config.settings.workers) if are_local else nullcontext(), fewer_collections():
+            yield DatasetBuilder(config, context.partition_key, is_automatic(context.run), progress)
 
 
 def log(context: dg.AssetExecutionContext, result: object) -> None:

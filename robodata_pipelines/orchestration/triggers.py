@@ -262,7 +262,7 @@ def _new_keys(needs: list[NeededRun], pipeline: Pipeline) -> list[str]:
 
 @dg.sensor(jobs=[build_dataset, build_merge], minimum_interval_seconds=5, default_status=dg.DefaultSensorStatus.RUNNING)
 def new_episodes_sensor(context: dg.SensorEvaluationContext, lab: Lab) -> dg.SensorResult:
-    """TickPlan the datasets and merges that are new, changed or failed, and frees those that a reboot left blocked."""
+    """Requests the datasets and merges that are new, changed or failed, and frees those that a reboot left blocked."""
     for run_id in runs.end_dead_runs(context.instance):
         context.log.warning(f"Run {run_id} has lost its process, and was ended.")
     with plain_failures():

@@ -24,9 +24,10 @@ from robodata_pipelines.lab.config import CONFIG_FILE, LabConfig, config_path
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.manifest.root import MANIFEST
+from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.model import Attributes
-from robodata_pipelines.remarks import Finding, OnProgress, Remark
+from robodata_pipelines.remarks import Finding, Remark
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions, review_files_of
 from robodata_pipelines.settings.decisions import Decision
 from robodata_pipelines.storage.location import Location

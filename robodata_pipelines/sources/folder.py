@@ -10,7 +10,7 @@ from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContex
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.recordings.discovery import Listing, discover, require
 from robodata_pipelines.recordings.formats import KNOWN, stem
-from robodata_pipelines.recordings.survey import quiet_part
+from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.remarks import still_written
 from robodata_pipelines.settings.layers import with_subfolders
 from robodata_pipelines.settings.options import DatasetSettings

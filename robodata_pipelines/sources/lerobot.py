@@ -108,9 +108,8 @@ class DatasetSource(MappedSource):
             self.records = [snapshot.record(index) for index in self.dataset.numbers]
             return
         self.dataset = open_any(self._stamp[0])
-        lengths = [episode.length for episode in self.dataset.episodes]
         with suppress(DamagedManifestError):
-            if snapshot and [entry.length for entry in snapshot.entries] == lengths:
+            if snapshot and _has_same_places(self.dataset, snapshot.records()):
                 self.records = snapshot.records()
 
     def _look(self) -> tuple[Location, Entry | None]:
@@ -323,6 +322,19 @@ class DatasetSource(MappedSource):
         file = self.manifest.files.get(CARD) if self.manifest else None
         is_as_written = not file.content and file.checksum == file.of(content).checksum if file else not self.manifest
         return is_as_written and CARD_SIGNATURE.encode() in content
+
+
+def _has_same_places(dataset: RepairedDataset, records: Sequence[EpisodeRecord]) -> bool:
+    """Whether its metadata points to the frames that the manifest has for each episode."""
+    if [record.length for record in records] != [episode.length for episode in dataset.episodes]:
+        return False
+    for episode, record in zip(dataset.episodes, records, strict=True):
+        for camera, span in episode.videos.items():
+            part = record.parts.get(camera)
+            start = part and (part.span[0] if part.span else part.start / dataset.info.fps)
+            if part and (part.file != span.file or abs((start or 0) - span.start) * dataset.info.fps > 0.5):
+                return False
+    return True
 
 
 def _is_as_written(snapshot: Snapshot) -> bool:

@@ -24,6 +24,8 @@ from robodata_pipelines.sources.old_recipes import old_recipes
 from robodata_pipelines.sources.review import apply_review
 from robodata_pipelines.steps import with_steps
 
+_NOT_MAPPED = {"stats", "crop", "keep_versions"}
+
 
 @dataclass
 class MappedSource(Source):
@@ -48,9 +50,10 @@ class MappedSource(Source):
         self._needs_identity = needs_identity = settings.is_member or bool(review.decisions) or context.has_dropped
         # The order of globs matters, so these are taken as text.
         layers = settings, *settings._folders.values()
-        given = [layer.model_dump_json(exclude={"stats", "crop", "keep_versions"}) for layer in layers]
-        inherited = [sorted(layer._inherited) for layer in layers]
-        common = given, inherited, [*settings._folders], sorted(settings.model_fields_set), digests_of(settings)
+        given = [layer.model_dump_json(exclude=_NOT_MAPPED) for layer in layers]
+        inherited = [sorted(path for path in layer._inherited if path[0] not in _NOT_MAPPED) for layer in layers]
+        named = sorted(settings.model_fields_set - _NOT_MAPPED)
+        common = given, inherited, [*settings._folders], named, digests_of(settings)
         keys = keys_under((common, str(self.location), self.name, needs_identity), keys)
         whole = self._whole = plan_all(keys, context.cache, lambda names: self._map(names, context, needs_identity))
         mapped, remarks = whole.mapped, [*whole.remarks, *_on_selection(whole, settings)]

@@ -21,16 +21,9 @@ from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, RawEpisode
+from robodata_pipelines.recordings.settling import INCOMPLETE, may_be_busy, settle, watch_chunks
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.survey import (
-    INCOMPLETE,
-    Survey,
-    SurveyPlan,
-    is_lasting,
-    may_be_busy,
-    settle,
-    watch_chunks,
-)
+from robodata_pipelines.recordings.survey import Survey, SurveyPlan, is_lasting
 from robodata_pipelines.remarks import Remark, notice, still_written, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.layers import Layer, with_subfolders

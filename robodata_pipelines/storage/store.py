@@ -10,7 +10,8 @@ from pathlib import Path
 import filelock
 
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
-from robodata_pipelines.remarks import OnProgress, Progress, Remark, warning
+from robodata_pipelines.progress import OnProgress, Progress
+from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, Protocol, TypeVar, cast
 
 from robodata_pipelines.errors import BadEpisodeError, PassingError
-from robodata_pipelines.remarks import INTERRUPTED, Meter
+from robodata_pipelines.progress import Meter
+from robodata_pipelines.remarks import INTERRUPTED
 from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds, seconds_from
 
 Result = TypeVar("Result")

@@ -131,7 +131,7 @@ class Packer:
         stamps = (numbering.first_episode, numbering.first_index, numbering.tasks) if numbering else None
         content = fingerprint([part.id for part in parts], self._files[group.base].checksum if group.base else stamps)
         is_copied = parts[0].recipe == COPIED
-        is_new_copy = is_copied and len(read) == 1 and content not in self._by_content
+        is_new_copy = is_copied and not group.base and len(read) == 1 and content not in self._by_content
         is_whole = is_new_copy and not self._must_cut(group, read[0])
         source, source_checksum = plan.locate(read[0])
         published = self._by_content.get(source_checksum if is_whole else content)

@@ -103,9 +103,10 @@ def _other_columns(
         old = published.rows([plan.old_indices[index] for index in shard.episodes])
         columns = {name: old[name] for name in old.column_names if name.startswith("stats/") or is_own_column(name)}
     elif schema := plan.extras.own_columns:
-        kept = [index for index in shard.episodes if index not in plan.own_columns and not plan.entries[index].missing]
+        kept = [index for index in shard.episodes if index not in plan.own_columns]
         old = published.rows([plan.old_indices[index] for index in kept])
-        rows = dict(zip(kept, old.select(list(filter(is_own_column, old.column_names))).to_pylist(), strict=False))
+        fitting = old.select([column.name for column in old.schema if column in schema])
+        rows = dict(zip(kept, fitting.to_pylist(), strict=False))
         listed = [plan.own_columns.get(index) or rows.get(index, {}) for index in shard.episodes]
         columns = dict(zip(schema.names, pa.Table.from_pylist(listed, schema).columns, strict=True))
     return columns

@@ -2,8 +2,8 @@
 
 import pytest
 
-from robodata_pipelines.analysis import checks
-from robodata_pipelines.analysis.checks import load_in_lerobot
+from robodata_pipelines.analysis import lerobot_check
+from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import convert
 from tests.support.recordings import TOP, aloha
@@ -36,5 +36,5 @@ def test_a_large_or_remote_dataset_gives_its_last_episode(root, out, is_remote, 
         for path in locate(out).walk():
             (locate(out) / path).copy_to(root / path)
     else:
-        monkeypatch.setattr(checks, "_MOST_COPIED_BYTES", 0)
+        monkeypatch.setattr(lerobot_check, "_MOST_COPIED_BYTES", 0)
     assert "1 episodes and 3 frames (only episode 5), and read 3" in load_in_lerobot(root, whole=True).message

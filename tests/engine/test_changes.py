@@ -4,7 +4,7 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
-from tests.support.reading import Output, command, convert, foretold, snapshot
+from tests.support.reading import Output, command, convert, crop, foretold, snapshot
 from tests.support.recordings import THREE, add_aloha, aloha
 
 SETTINGS = {"fps": 30, "keep_versions": 2}
@@ -133,3 +133,18 @@ def test_diff_takes_pins_and_ids(raw, out):
     assert shown["changes"][-1] == {"change": "add", "source": "episode_3.hdf5", "episode": 3, "reason": "It is new."}
     assert "no version or pin 'rum'" in command("diff", out, "rum").stderr
     assert Output(out).holds([*THREE, (3, 6)])
+
+
+def test_a_crop_names_the_recording_that_has_left_its_source(raw, out, tmp_path):
+    crop(convert(aloha(raw)).root, tmp_path / "crop")
+    (raw / "episode_2.hdf5").unlink()
+    add_aloha(raw, 9)
+    cropped = crop(convert(raw).root, tmp_path / "crop")
+    changes = [(change.change, change.source) for change in cropped.result.changes]
+    assert changes == [("remove", "episode_2.hdf5"), ("add", "episode_9.hdf5")]
+
+
+def test_a_dry_run_says_that_force_would_replace_another_commands_output(raw, out):
+    convert(aloha(raw))
+    planned = robodata.merge([raw], out, {"fps": 30}, force=True, dry_run=True, workers=0)
+    assert any("replaces an output of convert" in warning for warning in planned.warnings)

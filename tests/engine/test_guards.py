@@ -8,17 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 import filelock
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import zarr
 
-from robodata_pipelines import RobodataError, stats
+from robodata_pipelines import RobodataError, stats, verify
 from tests.support.layouts import as_groups
-from tests.support.reading import Output, convert, crop, flip_byte
+from tests.support.reading import Output, convert, crop, flip_byte, merge
 from tests.support.recordings import (
     THREE,
     TOP,
     WRIST,
     add_aloha,
+    age,
     aloha,
     aloha_arrays,
     buffer,
@@ -29,6 +31,7 @@ from tests.support.recordings import (
 from tests.support.videos import write_video
 
 VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
+KEEP = {"keep_missing": True}
 
 
 @pytest.fixture
@@ -242,3 +245,98 @@ def test_a_forgotten_keep_missing_deletes_no_archived_episode(raw, out, builds_b
         convert(raw)
     assert Output(out).holds(THREE)
     assert (1, 0) not in convert(raw, allow_removal=True).takes
+
+
+def test_an_edited_picture_is_found_after_a_build_that_left_its_file_waiting(raw):
+    as_groups(raw, [(0, 40), (1, 40), (2, 40)])
+    age(raw)
+    convert(raw, settle_seconds=60)
+    with h5py.File(raw / "all.hdf5", "a") as file:
+        file["demo_0/top"][3] = paint([777])[0]
+    assert convert(raw, settle_seconds=60).result.status == "skipped"
+    assert convert(raw).numbers()[2:5] == [2, 777, 4]
+
+
+def test_keep_missing_counts_from_the_build_that_sets_it(raw, out):
+    convert(aloha(raw))
+    assert convert(raw, settings=KEEP).result.status == "skipped"
+    (raw / "episode_0.hdf5").unlink()
+    with pytest.raises(RobodataError, match="only copy of episode_0"):
+        convert(raw)
+    assert Output(out).holds(THREE)
+
+
+def test_archived_rows_never_get_another_order_of_joints(raw, out):
+    write_hdf5(raw / "monday.hdf5", aloha_arrays(0, 6), {"action": {"names": [*"abcd"]}})
+    convert(raw, settings=KEEP)
+    (raw / "monday.hdf5").unlink()
+    write_hdf5(raw / "tuesday.hdf5", aloha_arrays(1, 6), {"action": {"names": [*"dcba"]}})
+    with pytest.raises(RobodataError, match=r"monday\.hdf5 .* cannot stay"):
+        convert(raw, settings=KEEP)
+    assert Output(out).features["action"]["names"] == [*"abcd"]
+
+
+def test_a_setting_that_moves_to_the_folder_of_an_archived_episode(raw):
+    for number in range(4):
+        add_aloha(raw / "ab"[number // 2], number)
+    settings = ["features: {action: {scale: [1, -1, -1, -1]}}", "task: Pick."]
+    for folder, text in zip("ab", settings, strict=True):
+        (raw / folder / "dataset.yaml").write_text(text)
+    convert(raw, settings=KEEP)
+    (raw / "b/episode_2.hdf5").unlink()
+    convert(raw, settings=KEEP)
+    for folder, text in zip("ba", settings, strict=True):
+        (raw / folder / "dataset.yaml").write_text(text)
+    with pytest.raises(RobodataError, match=r"episode_2\.hdf5 .* cannot stay"):
+        convert(raw, settings=KEEP)
+
+
+def test_a_take_under_an_archived_name_replaces_nothing_on_either_side_of_a_holdout(raw, out):
+    def sides():
+        training = merge([raw], out, KEEP, holdout=0.3)
+        return [[take[0] for take in side.takes] for side in (training, Output(training.result.holdout.path))]
+
+    aloha(raw, [6] * 10)
+    training, held_out = sides()
+    for number in (held_out[0], *training[:3]):
+        (raw / f"episode_{number}.hdf5").unlink()
+    # Take 26 is held out too.
+    add_aloha(raw, 26, name=f"episode_{held_out[0]}.hdf5")
+    assert sides() == [training, [*held_out, 26]]
+
+
+def test_edited_pointers_in_a_source_are_followed(raw, out, tmp_path):
+    convert(aloha(raw, (6, 6)))
+    convert(out, tmp_path / "copy")
+    table = pq.read_table(file := out / "meta/episodes/chunk-000/file-000.parquet")
+    for name in (f"videos/{TOP}/from_timestamp", f"videos/{TOP}/to_timestamp"):
+        table = table.set_column(table.column_names.index(name), name, table[name].take([1, 0]))
+    pq.write_table(table, file)
+    assert convert(out, tmp_path / "copy").numbers()[::6] == [1000, 0]
+
+
+def test_two_copies_of_an_episode_get_frames_of_their_own(raw, out, tmp_path):
+    members = [convert(aloha(raw), tmp_path / name).root for name in ("a", "b")]
+    merge(members[:1], out)
+    episodes = merge(members, out, {"task": "New."}).episodes
+    assert len({(row[f"videos/{TOP}/file_index"], row[f"videos/{TOP}/from_timestamp"]) for row in episodes}) == 6
+    assert verify(out, workers=0).episodes == 6
+
+
+def test_a_left_out_take_under_an_archived_name_does_not_get_round_the_refusal(raw, out):
+    for number in range(3):
+        write_hdf5(raw / f"episode_{number}.hdf5", aloha_arrays(number, 6), {"/": {"success": True}})
+    convert(raw, settings=KEEP | {"only_successful": True})
+    write_hdf5(raw / "episode_0.hdf5", aloha_arrays(9, 6), {"/": {"success": False}})
+    with pytest.raises(RobodataError, match="only copy of episode_0"):
+        convert(raw, settings={"only_successful": True})
+    assert Output(out).holds([(0, 6), (1, 6), (2, 6)])
+
+
+def test_a_forgotten_holdout_is_refused_though_its_side_was_moved_away(raw, out, tmp_path):
+    training = merge([aloha(raw, [6] * 10)], out, holdout=0.4)
+    shutil.move(training.result.holdout.path, tmp_path / "evaluation")
+    with pytest.raises(RobodataError, match="has no `holdout`"):
+        merge([raw], out)
+    assert Output(out).takes == training.takes
+    assert [len(merge([raw], out, **options).takes) for options in ({"holdout": 0}, {})] == [10, 10]

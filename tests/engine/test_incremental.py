@@ -241,6 +241,6 @@ def test_work_grows_in_step_with_like_episodes_and_long_lists(tmp_path):
         path.rename(raw / "b.zarr")
         with cProfile.Profile() as profile:
             assert convert(raw, settings=settings).result.reused == count
-        return sum(one.callcount for one in profile.getstats())
+        return sum(call.callcount for call in profile.getstats())
 
     assert calls(600) < 4.2 * calls(150)

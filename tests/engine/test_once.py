@@ -6,8 +6,8 @@ from dataclasses import replace
 import h5py
 
 from robodata_pipelines.lab.config import LabConfig
+from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation
-from robodata_pipelines.storage.places import DiskStore
 from tests.support.reading import Output, command, convert, crop, flip_byte
 from tests.support.recordings import add_aloha, aloha
 
@@ -59,8 +59,8 @@ def test_the_cache_changes_no_answer(raw, out, tmp_path):
 def test_a_flag_that_repeats_the_folders_setting_still_lies_over_a_subfolders(raw):
     (aloha(raw / "day") / "dataset.yaml").write_text("task: Place.")
     (raw / "dataset.yaml").write_text("task: Pick.")
-    assert {task for one in convert(raw).episodes for task in one["tasks"]} == {"Place."}
-    assert {task for one in convert(raw, task="Pick.").episodes for task in one["tasks"]} == {"Pick."}
+    assert {task for episode in convert(raw).episodes for task in episode["tasks"]} == {"Place."}
+    assert {task for episode in convert(raw, task="Pick.").episodes for task in episode["tasks"]} == {"Pick."}
 
 
 def test_the_order_of_two_globs_is_a_change(raw):

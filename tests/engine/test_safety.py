@@ -16,8 +16,9 @@ import pytest
 from robodata_pipelines import RobodataError, verify
 from robodata_pipelines.manifest.integrity import examine
 from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.storage.disk_store import DiskStore
 from robodata_pipelines.storage.location import LocalLocation
-from robodata_pipelines.storage.places import DiskStore, locate
+from robodata_pipelines.storage.places import locate
 from tests.support.faults import with_faults
 from tests.support.reading import ROBODATA, Output, command, content, convert, flip_byte, snapshot
 from tests.support.recordings import THREE, TOP, add_aloha, aloha

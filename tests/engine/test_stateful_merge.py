@@ -57,8 +57,8 @@ class Merges(RuleBasedStateMachine):
             frames = [1000 * number + frame for number in order for frame in expected.pop(number)]
             assert output.numbers() == output["observation.number"].tolist() == frames
             assert all(self.sides.setdefault(number, side) == side for number in order)
-            assert [one for one in order if one in self.orders[side]] == [
-                one for one in self.orders[side] if one in order
+            assert [take for take in order if take in self.orders[side]] == [
+                take for take in self.orders[side] if take in order
             ]
             self.orders[side] = order
         assert not expected

@@ -15,9 +15,9 @@ ROOT = "meta/robodata.json"
 def stored(out):
     root = json.loads((out / ROOT).read_text())
     return root, [
-        one
+        record
         for path in (shard["episode_list"] for shard in root["shards"])
-        for one in json.loads((out / path).read_text())
+        for record in json.loads((out / path).read_text())
     ]
 
 
@@ -25,8 +25,8 @@ def test_it_records_sources_settings_and_checksums(raw, out):
     convert(aloha(raw))
     root, episodes = stored(out)
     assert (root["format"], root["settings"], root["origins"][0]["place"]) == (3, {"fps": "30"}, "../raw")
-    assert [one["source"] for one in episodes] == [f"episode_{n}.hdf5" for n in range(3)]
-    assert {path: one["checksum"] for path, one in root["files"].items()} == {
+    assert [episode["source"] for episode in episodes] == [f"episode_{n}.hdf5" for n in range(3)]
+    assert {path: file["checksum"] for path, file in root["files"].items()} == {
         path: xxhash.xxh3_128_hexdigest((out / path).read_bytes()) for path in set(snapshot(out)) - {ROOT}
     }
 

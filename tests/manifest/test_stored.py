@@ -67,7 +67,7 @@ def test_a_dataset_with_depth_and_its_crop_take_an_append(lab, raw, encodings, b
         built, cropped = convert(raw, lab / "arm", ARM), crop(lab / "arm", lab / "arm-crop", **BOXES)
         assert (built.result.status, cropped.result.status, built.result.version) == ("skipped", "skipped", version)
         assert (content(lab / "arm"), content(lab / "arm-crop")) == files
-        step = {key: one[0] for key, one in (aloha_arrays(1, 7) | {"depth": depth_of(1, 7)}).items()}
+        step = {key: values[0] for key, values in (aloha_arrays(1, 7) | {"depth": depth_of(1, 7)}).items()}
         prepared = robodata.Preprocessor(lab / "arm-crop")(step)["observation.depth"]
         assert np.array_equal(prepared[..., 0], depth_of(1, 7)[0, :, :8])
         assert old.items() <= snapshot(lab / ".arm.robodata").items()

@@ -12,7 +12,7 @@ from tests.support.servers import PROJECT
 
 OUTPUTS = ("arm", "arm-crop", "merged", "merged_val", "exported")
 RECORDED = [(number, 5 + number % 3) for number in range(8)]
-KEPT = [one for one in RECORDED if one[0] != 1]
+KEPT = [episode for episode in RECORDED if episode[0] != 1]
 
 
 def build_all(lab, episodes):
@@ -34,7 +34,7 @@ def test_each_output_opens_and_takes_an_append(tmp_path, encodings):
     step = {key: rows[0] for key, rows in aloha_arrays(0, 5).items()}
     assert Preprocessor(lab / "arm-crop")(step)[TOP].shape == (16, 24, 3)
 
-    assert [one.status for one in build_all(lab, RECORDED)] == ["skipped"] * 4
+    assert [built.status for built in build_all(lab, RECORDED)] == ["skipped"] * 4
     assert ([content(lab / name) for name in OUTPUTS], encodings) == (before, [])
 
     new = [(number, 6) for number in range(8, 13)]

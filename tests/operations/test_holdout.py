@@ -107,7 +107,7 @@ def test_openpis_names_and_an_action_from_the_next_state_move_nothing(raw, out, 
 
 def test_a_forgotten_holdout_moves_no_episode_into_training(raw, out):
     training = merge([aloha(raw, [5] * 10)], out, holdout=0.4).takes
-    with pytest.raises(RobodataError, match=r"out_val holds out raw/episode.*--holdout"):
+    with pytest.raises(RobodataError, match=r"out was merged with a holdout.*--holdout"):
         merge([raw], out)
     assert Output(out).takes == training
     assert len(merge([raw], out, holdout=0).takes) == 10

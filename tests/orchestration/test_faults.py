@@ -12,7 +12,7 @@ import yaml
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.lab import datasets
 from robodata_pipelines.orchestration import triggers
-from robodata_pipelines.storage.places import DiskStore
+from robodata_pipelines.storage.disk_store import DiskStore
 from tests.support.lab import ALL, check, failure, shown
 from tests.support.reading import command
 from tests.support.recordings import THREE, TOP, add_aloha, aloha, vectors

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import sys
 import time
 
 import dagster as dg
@@ -244,3 +245,16 @@ def test_a_thousand_datasets_are_all_reached_and_no_chunk_is_listed(lab, monkeyp
     assert len({key for tick in ticks for key in tick}) == 75
     assert len(lab.nightly()) == 1000
     assert not [folder for folder in listed if "a.zarr/data/" in folder]
+
+
+def test_lerobot_loads_the_last_shard_after_a_build_and_all_once_at_night(lab, monkeypatch):
+    monkeypatch.setenv("ROBODATA_LEROBOT_PYTHON", sys.executable)
+    monkeypatch.setattr("robodata_pipelines.dataset.metadata.EPISODES_PER_FILE", 2)
+    lab.configure(datasets={"arm": {"crop": False}})
+    aloha(lab.raw / "arm", (6, 7, 5))
+    assert "1 episodes and 5 frames" in check(lab.catch_up()["arm"], "loads_in_lerobot").description
+    night = lab.launch(*lab.nightly())
+    assert "3 episodes and 18 frames" in check(night, "loads_in_lerobot").description
+    assert (night.get_asset_materialization_events(), lab.nightly(), lab.wanted()) == ([], [], {})
+    add_aloha(lab.raw / "arm", 3)
+    assert (lab.catch_up()["arm"].success, len(lab.nightly())) == (True, 1)

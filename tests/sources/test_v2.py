@@ -51,7 +51,7 @@ def test_a_bad_episode_is_set_aside_and_the_others_are_right(raw):
     write_video(video_of(raw, 6), ids(6, 9))
     output = convert(raw)
     assert output.holds([(1, 6), (6, 6), (8, 6)])
-    reasons = {one.source: one.reason for one in output.result.rejected}
+    reasons = {rejection.source: rejection.reason for rejection in output.result.rejected}
     expected = {0: "episode_000000.mp4", 2: "4 frames for 6 rows", 3: "table is missing", 4: "steady 30", 5: "gaps"}
     assert [text in reasons[f"episode {index}"] for index, text in expected.items()] == [True] * len(reasons)
     assert convert(raw, settings={"exclude": ["8", "episode_000001"]}).holds([(6, 6)])
@@ -68,7 +68,7 @@ def test_loose_metadata_is_read_by_what_the_files_hold(raw, out):
     shutil.copy(table_of(raw, 0), table_of(raw, 9))
     output = convert(raw)
     assert (output.holds(THREE), "ghost" in output.remarks, "70 rows" in output.remarks) == (True, True, True)
-    assert [one.attributes["operator"] for one in inspect(out, workers=0).episodes] == list("aba")
+    assert [episode.attributes["operator"] for episode in inspect(out, workers=0).episodes] == list("aba")
     assert convert(raw, settings={"where": {"operator": "b"}}).holds(THREE[1:2])
     (raw / "meta/episodes.jsonl").write_text("{]")
     with pytest.raises(RobodataError, match=r"line 1 of meta/episodes\.jsonl"):
@@ -99,7 +99,7 @@ def test_the_groot_sample_by_row_in_lerobot(samples, lerobot, out):
     found = lerobot.read(out, [470 + row for row in rows])
     with av.open(str(source / f"videos/chunk-000/{camera}/episode_000002.mp4")) as video:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]).astype(np.int16)
-    assert [int(np.abs(frames - one).mean(axis=(1, 2, 3)).argmin()) for one in found[camera]] == rows
+    assert [int(np.abs(frames - frame).mean(axis=(1, 2, 3)).argmin()) for frame in found[camera]] == rows
     actions = np.array(pq.read_table(table_of(source, 2))["action"].to_pylist())
     assert np.allclose(found["action"], actions[rows])
     assert found["annotation.human.action.task_description"].tolist() == found["task_index"].tolist()
@@ -125,3 +125,11 @@ def test_success_may_be_a_number(raw):
         lines.read_text().replace('"operator": "a"', '"success": 1').replace('"operator": "b"', '"success": 0')
     )
     assert convert(raw, settings={"only_successful": True}).holds(THREE[::2])
+
+
+def test_an_archived_episode_keeps_its_writers_own_columns(raw):
+    convert(write_v2(raw, {0: (0, 6), 1: (1, 7)}), settings={"keep_missing": True})
+    for file in (table_of(raw, 1), video_of(raw, 1)):
+        file.unlink()
+    output = convert(write_v2(raw, {0: (0, 6), 2: (2, 5)}), settings={"keep_missing": True})
+    assert [episode["operator"] for episode in output.episodes] == ["a", "b", "a"]

@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.errors import StorageError
-from robodata_pipelines.storage import places
+from robodata_pipelines.storage import bucket_store
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.storage.remote import RemoteLocation
 from tests.support.reading import convert, crop
@@ -75,7 +75,7 @@ def test_a_server_that_wants_tags_without_quotes(bucket, raw, monkeypatch):
     for episode in range(2):
         add_aloha(raw, episode)
         assert robodata.convert(raw, bucket, fps=30, workers=0).converted == 1
-    assert not places.put_if(locate(f"{bucket}/current.json"), b"", "0" * 32)
+    assert not bucket_store.put_if(locate(f"{bucket}/current.json"), b"", "0" * 32)
 
 
 def test_tags_that_change_with_every_copy_cost_no_work(bucket, raw, out, monkeypatch, encodings):

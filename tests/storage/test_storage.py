@@ -17,7 +17,7 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.engine import commit
-from robodata_pipelines.storage import places, remote
+from robodata_pipelines.storage import bucket_store, remote
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.remote import RangedFile
 from tests.support.reading import ROBODATA, Output, command, content, convert
@@ -128,7 +128,7 @@ def test_a_listing_of_more_than_a_thousand_objects(place, raw):
 KILL = """
 import os, sys
 import robodata_pipelines
-from robodata_pipelines.storage import places
+from robodata_pipelines.storage import bucket_store, disk_store
 
 source, destination, moment = sys.argv[1:]
 def deadly(real):
@@ -139,7 +139,7 @@ def deadly(real):
             real(*arguments)
         os.kill(os.getpid(), 9)
     return call
-places.put_if, places.exchange = deadly(places.put_if), deadly(places.exchange)
+bucket_store.put_if, disk_store.exchange = deadly(bucket_store.put_if), deadly(disk_store.exchange)
 robodata_pipelines.convert(source, destination, fps=30, workers=0)
 """
 
@@ -177,14 +177,14 @@ def test_a_server_restart_in_the_middle_of_a_build(in_bucket, raw, s3_server):
 
 def test_the_server_honours_conditional_puts(in_bucket):
     target = remote.RemoteLocation.parse(f"{in_bucket.url}/pointer", {})
-    assert [places.put_if(target, content, None) for content in (b"a", b"b")] == [True, False]
+    assert [bucket_store.put_if(target, content, None) for content in (b"a", b"b")] == [True, False]
     tag = target.entry().stamp
-    assert [places.put_if(target, content, tag) for content in (b"c", b"d")] == [True, False]
+    assert [bucket_store.put_if(target, content, tag) for content in (b"c", b"d")] == [True, False]
     assert in_bucket.fs.cat(f"{in_bucket.url}/pointer") == b"c"
 
 
 def test_a_server_that_ignores_them_is_refused(in_bucket, raw, monkeypatch):
-    monkeypatch.setattr(places, "put_if", lambda *_: True)
+    monkeypatch.setattr(bucket_store, "put_if", lambda *_: True)
     with pytest.raises(RobodataError, match="ignores conditional puts"):
         robodata.convert(aloha(raw), in_bucket.out, fps=30, workers=0)
 

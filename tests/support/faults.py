@@ -18,8 +18,8 @@ import cv2  # noqa: F401
 import h5py  # noqa: F401
 
 from robodata_pipelines import RobodataError, convert, merge
-from robodata_pipelines.storage import places
-from robodata_pipelines.workers.pools import preload
+from robodata_pipelines.storage import disk_store
+from robodata_pipelines.workers.local import preload
 
 CHANGES = {"os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "swap"}
 
@@ -74,7 +74,7 @@ def with_faults(fault, swap, source, destination, home, step=1):
 
 if __name__ == "__main__":
     fault, swap, source, destination = sys.argv[1:]
-    exchange = places.exchange
+    exchange = disk_store.exchange
     # The other steps are the same as with an exchange.
     CHANGES = {"os.rename"} if swap == "renames" else CHANGES
 
@@ -82,7 +82,7 @@ if __name__ == "__main__":
         sys.audit("swap")
         return swap == "exchange" and exchange(*paths)
 
-    places.exchange = audited_exchange
+    disk_store.exchange = audited_exchange
     preload("av", "cv2", "h5py", "pandas")
     for line in sys.stdin:
         if not (child := os.fork()):

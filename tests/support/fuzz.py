@@ -23,7 +23,7 @@ import zarr
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.engine import build
-from robodata_pipelines.workers.pools import LocalWorkers
+from robodata_pipelines.workers.local import LocalWorkers
 from tests.support.layouts import as_flat, as_groups
 from tests.support.recordings import add_aloha, aloha_arrays, buffer, encoded, ids, paint, vectors, write_hdf5
 from tests.support.videos import write_video

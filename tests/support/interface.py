@@ -12,20 +12,22 @@ import robodata_pipelines as robodata
 def _parameters(function):
     return [
         [
-            one.name,
-            one.kind.name,
-            "required" if one.default is one.empty else repr(getattr(one.default, "name", one.default)),
+            parameter.name,
+            parameter.kind.name,
+            "required"
+            if parameter.default is parameter.empty
+            else repr(getattr(parameter.default, "name", parameter.default)),
         ]
-        for one in inspect.signature(function).parameters.values()
+        for parameter in inspect.signature(function).parameters.values()
     ]
 
 
 def _settings(schema):
     models = {"": schema} | schema.get("$defs", {})
     return {
-        f"setting {name} {key}": repr(one.get("default"))
+        f"setting {name} {key}": repr(field.get("default"))
         for name in models
-        for key, one in models[name]["properties"].items()
+        for key, field in models[name]["properties"].items()
     }
 
 
@@ -43,18 +45,19 @@ def describe(app, definitions, settings_models):
                     found[f"{name}.{key}"] = _parameters(member) if callable(member) else "attribute"
     for name, command in typer.main.get_command(app).commands.items():
         found[f"robodata {name}"] = [
-            [one.name, one.nargs] for one in command.params if one.param_type_name == "argument"
+            [parameter.name, parameter.nargs] for parameter in command.params if parameter.param_type_name == "argument"
         ]
-        for option in (one for one in command.params if one.param_type_name == "option"):
+        for option in (parameter for parameter in command.params if parameter.param_type_name == "option"):
             found |= {f"robodata {name} {flag}": [option.nargs, option.is_flag] for flag in option.opts}
     for model in settings_models:
         found |= _settings(model.model_json_schema())
     repository = definitions.get_repository_def()
     graph = repository.asset_graph
     named = (*graph.get_all_asset_keys(), *graph.asset_check_keys)
-    found |= {f"dagster {one.to_user_string()}": "asset or check" for one in named}
+    found |= {f"dagster {entry.to_user_string()}": "asset or check" for entry in named}
     triggers = (*repository.sensor_defs, *repository.schedule_defs)
     found |= {
-        f"dagster {one.name}": one.targets[0].job_name if hasattr(one, "targets") else one.job_name for one in triggers
+        f"dagster {trigger.name}": trigger.targets[0].job_name if hasattr(trigger, "targets") else trigger.job_name
+        for trigger in triggers
     }
     return json.loads(json.dumps(found))

@@ -125,7 +125,7 @@ def own_quantiles(episodes):
     from lerobot.datasets.compute_stats import aggregate_stats, compute_episode_stats
 
     stats = [compute_episode_stats({"x": values}, {"x": {"dtype": "float32"}}) for values in episodes]
-    return aggregate_stats(stats)["x"], [one["x"] for one in stats]
+    return aggregate_stats(stats)["x"], [entry["x"] for entry in stats]
 
 
 def resized(pictures, box, size, nearest=False):

@@ -42,7 +42,7 @@ class Lab:
 
     def wanted(self):
         return {
-            key: ALL if request.asset_selection is None else sorted(one.path[0] for one in request.asset_selection)
+            key: ALL if request.asset_selection is None else sorted(asset.path[0] for asset in request.asset_selection)
             for key, request in self.tick().items()
         }
 
@@ -50,7 +50,7 @@ class Lab:
         job = defs.resolve_job_def(job)
         self.instance.add_dynamic_partitions(job.partitions_def.name, [key] if key else [])
         if assets is not None:
-            keys = {dg.AssetKey.from_coercible(one) for one in assets}
+            keys = {dg.AssetKey.from_coercible(asset) for asset in assets}
             job = job.get_subset(asset_selection=keys, asset_check_selection=None if checks is None else {*checks})
         return job.execute_in_process(
             {
@@ -99,12 +99,14 @@ def lab(tmp_path, monkeypatch, bare_python):
 
 def shown(result, asset):
     (event,) = result.asset_materializations_for_node(asset)
-    return {key: one.value for key, one in event.metadata.items()}
+    return {key: entry.value for key, entry in event.metadata.items()}
 
 
 def check(result, name, asset="lerobot_dataset"):
     return next(
-        one for one in result.get_asset_check_evaluations() if (one.check_name, one.asset_key.path) == (name, [asset])
+        check
+        for check in result.get_asset_check_evaluations()
+        if (check.check_name, check.asset_key.path) == (name, [asset])
     )
 
 

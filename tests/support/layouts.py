@@ -14,7 +14,11 @@ def as_files(raw, episodes):
 def as_groups(raw, episodes):
     write_hdf5(
         raw / "all.hdf5",
-        {f"demo_{n}/{key}": one for n, episode in enumerate(episodes) for key, one in buffer_arrays([episode]).items()},
+        {
+            f"demo_{n}/{key}": values
+            for n, episode in enumerate(episodes)
+            for key, values in buffer_arrays([episode]).items()
+        },
     )
 
 

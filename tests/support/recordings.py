@@ -85,9 +85,9 @@ def write_zarr(path, arrays, ends, version=2, attrs=None, rows=4, **options):
 def buffer_arrays(episodes):
     """For pairs of an episode's number and length."""
     return {
-        "action": np.concatenate([vectors(*one) for one in episodes]),
-        "state": np.concatenate([vectors(*one, seed=1) for one in episodes]),
-        "top": paint(np.concatenate([ids(*one) for one in episodes])),
+        "action": np.concatenate([vectors(*episode) for episode in episodes]),
+        "state": np.concatenate([vectors(*episode, seed=1) for episode in episodes]),
+        "top": paint(np.concatenate([ids(*episode) for episode in episodes])),
     }
 
 
@@ -109,8 +109,8 @@ def padded(contents):
 
 def age(path, seconds=3600):
     """Makes a recording look as if it had been quiet."""
-    for one in (path, *path.rglob("*")):
-        os.utime(one, (time.time() - seconds,) * 2)
+    for file in (path, *path.rglob("*")):
+        os.utime(file, (time.time() - seconds,) * 2)
 
 
 def hesitant(episode, idle, moving, after=0):

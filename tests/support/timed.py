@@ -40,7 +40,7 @@ class Rig:
     def check(self, output, episode=0, camera=TOP, fps=30):
         """That one steady grid explains every row, with the latest sample of each stream and no picture lost."""
         rows = slice(sum(output.lengths[:episode]), sum(output.lengths[: episode + 1]))
-        found = {"camera": np.array([number_in(one) for one in output[camera][rows]])}
+        found = {"camera": np.array([number_in(picture) for picture in output[camera][rows]])}
         for name, feature in (("state", "observation.state"), ("action", "action")):
             found[name] = np.searchsorted(getattr(self, name), np.rint(output[feature][rows, 0] * 1e9) - 10)
             assert np.allclose(output[feature][rows], self.values(name)[found[name]], rtol=0, atol=1e-9)
@@ -48,7 +48,7 @@ class Rig:
         clocks = {name: np.append(getattr(self, name), np.inf) for name in found}
         earliest = max((clocks[name][taken] - steps).max() for name, taken in found.items())
         latest = min((clocks[name][taken + 1] - steps).min() for name, taken in found.items())
-        start, end = max(one[0] for one in clocks.values()), min(one[-2] for one in clocks.values())
+        start, end = max(clock[0] for clock in clocks.values()), min(clock[-2] for clock in clocks.values())
         assert earliest < latest + 1000
         assert (earliest < start + 1e9 / fps, earliest + steps[-1] <= end + 1000 < latest + steps[-1] + 1e9 / fps) == (
             True,
@@ -115,7 +115,7 @@ class Bag:
         types = {topic: kind for _, topic, kind, _ in self.messages}
         if self.kind == "mcap":
             with (path := folder / f"{name}.mcap").open("wb") as file:
-                writer = McapWriter(file, chunk_size=max(20_000, 8 * max(len(one[3]) for one in self.messages)))
+                writer = McapWriter(file, chunk_size=max(20_000, 8 * max(len(message[3]) for message in self.messages)))
                 writer.start("ros2")
                 texts = {
                     topic: self.store.generate_msgdef(kind, ros_version=2)[0].encode() for topic, kind in types.items()

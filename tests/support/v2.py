@@ -37,7 +37,7 @@ def write_v2(root, episodes, tasks=("Pick.",), annotated=False, **video):
     features[TOP] = {"dtype": "video", "shape": [32, 48, 3], "names": None, "video_info": {"video.codec": "h264"}}
     counters = ("frame_index", "episode_index", "index", "task_index", *["annotation.task"] * annotated)
     features |= {"timestamp": {"dtype": "float32", "shape": [1]}} | {
-        one: {"dtype": "int64", "shape": [1]} for one in counters
+        counter: {"dtype": "int64", "shape": [1]} for counter in counters
     }
     lines, total = [], 0
     for index, (number, length) in episodes.items():
@@ -54,6 +54,9 @@ def write_v2(root, episodes, tasks=("Pick.",), annotated=False, **video):
     info = {"codebase_version": "v2.1", "fps": 30, "chunks_size": 1000, "data_path": DATA, "video_path": VIDEO}
     (root / "meta").mkdir(exist_ok=True)
     (root / "meta/info.json").write_text(json.dumps(info | {"features": features}))
-    for name, rows in (("episodes", lines), ("tasks", [{"task_index": n, "task": one} for n, one in enumerate(tasks)])):
+    for name, rows in (
+        ("episodes", lines),
+        ("tasks", [{"task_index": n, "task": text} for n, text in enumerate(tasks)]),
+    ):
         (root / f"meta/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return root

@@ -143,7 +143,7 @@ def test_a_paused_worker_is_an_error_and_no_wait_without_end(clusters, raw, out,
     from distributed import Client
 
     cluster = clusters(workers=1)
-    monkeypatch.setattr("robodata_pipelines.workers.pools._NO_WORKER_SECONDS", 2)
+    monkeypatch.setattr("robodata_pipelines.workers.cluster._NO_WORKER_SECONDS", 2)
 
     def run_out_of_memory(progress):
         if progress.stage.startswith("Encoding") and not progress.done:

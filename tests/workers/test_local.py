@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from robodata_pipelines.workers.pools import LocalWorkers
+from robodata_pipelines.workers.local import LocalWorkers
 from robodata_pipelines.workers.tasks import SourceTask
 
 pytestmark = pytest.mark.slow

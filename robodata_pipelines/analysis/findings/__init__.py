@@ -1,5 +1,6 @@
 """Looks for data that loads but would spoil training. A finder compares the episodes' summaries, and reads no file."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +19,8 @@ from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part, unpa
 from robodata_pipelines.manifest.root import FORMAT, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import Snapshot, open_ends
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.remarks import Level, OnProgress, Remark
+from robodata_pipelines.progress import OnProgress
+from robodata_pipelines.remarks import Level, Remark
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
@@ -95,7 +97,7 @@ def _profiles(episodes: Sequence[ExaminedEpisode]) -> tuple[list[ExaminedEpisode
     group = [episode for episode in episodes if episode.entry.profile]
     profiles = unpack_profiles([episode.entry.profile for episode in group]) if group else np.empty((0, 4, 0))
     is_finite = np.asarray(np.isfinite(profiles[:, :4]).all(axis=(1, 2)))
-    return [episode for episode, finite in zip(group, is_finite, strict=True) if finite], profiles[is_finite]
+    return list(itertools.compress(group, is_finite)), profiles[is_finite].astype(np.float64)
 
 
 def unfollowed_actions(inputs: FindingInputs) -> Iterator[Remark]:

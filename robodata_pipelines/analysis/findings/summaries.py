@@ -17,8 +17,9 @@ from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import PROFILE, Anomaly, EpisodeSummary, pack_profile
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, signals_among
-from robodata_pipelines.remarks import Level, Meter, OnProgress, Remark, Spot
+from robodata_pipelines.remarks import Level, Remark, Spot
 from robodata_pipelines.workers.tasks import Workers
 
 CLOCK = re.compile(r"(^|[._])(time|times|timestamps?|time_stamps?|stamp|t)(_n?s|_ms|_us)?$", re.IGNORECASE)
@@ -79,7 +80,7 @@ def idle_starts(rows: EpisodeNumbers) -> Iterator[Anomaly]:
     signals, early = list(rows.signals.values()), round(_IDLE_SECONDS * rows.fps)
     if not signals or not 2 < early < len(signals[0]):
         return
-    # A quick look spares most episodes the thorough values. Noise has no trend, so the two halves of it are alike.
+    # A quick look spares most episodes the thorough one. Noise has no trend, so the two halves of it are alike.
     for signal in signals:
         trend = np.abs(signal[1 : early // 2 + 1].mean(axis=0) - signal[early // 2 + 1 : early + 1].mean(axis=0))
         if trend.max() > 0.1 * np.ptp(signal[1:], axis=0).max() > 0:

@@ -4,9 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
+from typing import Any
 
 import pyarrow as pa
 
@@ -30,7 +34,46 @@ class LoadResult:
     message: str
 
 
-def load_in_lerobot(root: Location, whole: bool = False) -> LoadResult:
+class LerobotProcess(ExitStack):
+    """Runs `lerobot_probe`. Importing lerobot takes seconds, so one process starts early and loads several datasets."""
+
+    _process: "subprocess.Popen[str] | None" = None
+
+    def start(self) -> None:
+        if self._process and self._process.poll() is None:
+            return
+        folder, python = self.enter_context(scratch_folder()), os.environ.get("ROBODATA_LEROBOT_PYTHON", sys.executable)
+        # -P keeps the script's folder off the import path.
+        command = [python, "-P", str(Path(__file__).with_name("lerobot_probe.py"))]
+        environment = os.environ | _OFFLINE | {"HF_DATASETS_CACHE": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
+        self._log = folder / "log"
+        with self._log.open("w") as log:
+            process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, env=environment, text=True)
+        self._process = process
+        self.callback(process.communicate)
+        self.callback(process.kill)
+
+    def ask(self, *arguments: object) -> Any:
+        """The probe's answer. Raises OSError with the end of its log if it fails, which ends the process."""
+        self.start()
+        process = self._process
+        assert process
+        assert process.stdin
+        assert process.stdout
+        (timer := threading.Timer(_TIMEOUT_SECONDS, process.kill)).start()
+        try:
+            with suppress(BrokenPipeError):
+                print(json.dumps(arguments), file=process.stdin, flush=True)
+            if answer := process.stdout.readline():
+                return json.loads(answer)
+            status = process.wait()
+        finally:
+            timer.cancel()
+        lines = self._log.read_text(errors="replace").strip().splitlines()[-8:]
+        raise OSError("\n".join(lines) if status > 0 else f"it crashed, or gave no answer in {_TIMEOUT_SECONDS} s.")
+
+
+def load_in_lerobot(root: Location, whole: bool = False, process: LerobotProcess | None = None) -> LoadResult:
     """Loads the episodes in the last file of meta/episodes, or the `whole` dataset, in another process and offline.
 
     lerobot copies tables into a cache, and needs a bucket's files here. Where that is too much, it gets one episode.
@@ -42,20 +85,14 @@ def load_in_lerobot(root: Location, whole: bool = False) -> LoadResult:
     if sum(dataset.files[path].size for path in copied) > _MOST_COPIED_BYTES or not (is_local or dataset.is_partial):
         episodes = episodes[-1:]
     first, last = episodes[0].number, episodes[-1].number
-    with scratch_folder() as folder:
+    with scratch_folder() as folder, nullcontext(process) if process else LerobotProcess() as lerobot:
         place = _copy_of(dataset, episodes, folder / "dataset") if first or not is_local else root
-        python = os.environ.get("ROBODATA_LEROBOT_PYTHON", sys.executable)
-        # -P keeps the script's folder off the import path.
-        command = [python, "-P", str(Path(__file__).with_name("lerobot_probe.py")), str(place)]
-        command += map(str, (first, last, dataset.first_frames[episodes[0].index], len(dataset.info.videos)))
-        environment = os.environ | _OFFLINE | {"HF_DATASETS_CACHE": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
+        first_frame = dataset.first_frames[episodes[0].index]
         try:
-            run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
-        except (subprocess.TimeoutExpired, FileNotFoundError) as error:
-            return LoadResult(True, False, f"lerobot gave no answer: {error}.")
-    if run.returncode:
-        return LoadResult(True, False, "lerobot cannot load it: " + "\n".join(run.stderr.strip().splitlines()[-8:]))
-    if not (answer := json.loads(run.stdout.splitlines()[-1])):
+            answer = lerobot.ask(str(place), *map(int, (first, last, first_frame)), len(dataset.info.videos))
+        except OSError as error:
+            return LoadResult(True, False, f"lerobot cannot load it: {error}")
+    if not answer:
         remedy = missing_extra("lerobot", "The check")
         return LoadResult(False, False, f"lerobot is not installed, so this was not checked. {remedy}")
     frames = sum(episode.length for episode in episodes)

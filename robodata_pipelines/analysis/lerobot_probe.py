@@ -48,5 +48,11 @@ def probe(root: str, first: int, last: int, first_frame: int, videos: int) -> di
 if __name__ == "__main__":
     # Collecting garbage while torch is imported, and unloading it at the end, are much of this script's time.
     gc.disable()
-    print(json.dumps(probe(sys.argv[1], *map(int, sys.argv[2:]))), flush=True)
+    # Whatever lerobot prints goes to the log, and only answers go back.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    if importlib.util.find_spec("lerobot"):
+        importlib.import_module("lerobot.datasets.lerobot_dataset")
+    for line in sys.stdin:
+        print(json.dumps(probe(*json.loads(line))), file=answers, flush=True)
     os._exit(0)

@@ -1,6 +1,7 @@
 """The assets, and their options in the Launchpad. Each has the lab do the work, and describes the result."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import dagster as dg
 from pydantic import Field
@@ -17,7 +18,7 @@ from robodata_pipelines.manifest.snapshot import open_ends
 from robodata_pipelines.operations.inspect import describe
 from robodata_pipelines.operations.saved_settings import readable_root
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.resources import Lab, builder_of, log, plain_failures
+from robodata_pipelines.orchestration.resources import LEROBOT_OF_RUN, Lab, builder_of, log, plain_failures
 from robodata_pipelines.orchestration.runs import DATASETS, MERGES, datasets, is_automatic, merges, prune
 from robodata_pipelines.progress import throttled
 from robodata_pipelines.remarks import render, warning
@@ -121,6 +122,9 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
             built = builder.convert(config.force, config.allow_removal)
             log(context, built)
             if built.version:
+                # It imports lerobot while the other assets are built. The check reports it if it cannot start.
+                with suppress(OSError):
+                    LEROBOT_OF_RUN[context.run.run_id].start()
                 shown = metadata.of_build(built, open_ends(current_root(dataset.lerobot)))
                 result = _materialized(built.version, shown | metadata.of_settings(LEROBOT, dataset.settings))
     if result:

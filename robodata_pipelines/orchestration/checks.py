@@ -18,7 +18,7 @@ from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, MERGED
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.resources import Lab, plain_failures
+from robodata_pipelines.orchestration.resources import LEROBOT_OF_RUN, Lab, plain_failures
 from robodata_pipelines.orchestration.runs import PIPELINES, WHOLE, Pipeline
 from robodata_pipelines.remarks import Level, concerned, reasons, sentences
 from robodata_pipelines.storage.location import Location
@@ -47,12 +47,12 @@ class _Result:
         return {"passed": self.passed, "severity": severity, "description": text, "metadata": self.shown}
 
 
-_Check = Callable[[Location, bool], _Result]
-"""Takes an output, and whether there is time to read all of it."""
+_Check = Callable[[Location, dg.DagsterRun | None], _Result]
+"""Takes an output, and the run if that is for this partition alone."""
 _NOTHING = _Result(True, "Nothing is published that could be checked.")
 
 
-def episodes_complete(place: Location, whole: bool) -> _Result:
+def episodes_complete(place: Location, run: dg.DagsterRun | None) -> _Result:
     """No episode was set aside."""
     inputs = next(iter(read_output(place, "convert", "merge").inputs.values()), None)
     bad, shown = inputs.set_aside if inputs else (), {}
@@ -63,14 +63,15 @@ def episodes_complete(place: Location, whole: bool) -> _Result:
     return _Result(not bad, f"{len(bad)} set aside. {reasons(bad)}" if bad else "Every finished episode is in.", shown)
 
 
-def loads_in_lerobot(place: Location, whole: bool) -> _Result:
+def loads_in_lerobot(place: Location, run: dg.DagsterRun | None) -> _Result:
     """The real LeRobotDataset opens it and reads frames, offline and in another process."""
-    loaded = load_in_lerobot(current_root(place), whole)
+    whole = not run or WHOLE.items() <= run.tags.items()
+    loaded = load_in_lerobot(current_root(place), whole, LEROBOT_OF_RUN[run.run_id] if run else None)
     shown = {"result": dg.MetadataValue.text(loaded.message)}
     return _Result(loaded.passed, loaded.message, shown, only_warns=not loaded.installed)
 
 
-def data_quality(place: Location, whole: bool) -> _Result:
+def data_quality(place: Location, run: dg.DagsterRun | None) -> _Result:
     """Warns of episodes that would spoil training: jumps, NaN, dead cameras, idle starts, duplicates and more."""
     remarks = find_in_output(current_root(place))
     findings, sources = sentences(remarks, Level.FINDING), list(dict.fromkeys(concerned(remarks, Level.FINDING)))
@@ -93,7 +94,7 @@ def _of_each(lab: LabConfig, asset: str, keys: Iterable[str], examine: _Check) -
     for key in keys:
         try:
             with storage_faults():
-                outcomes |= {key: examine(place, True)} if (place := _place(lab, asset, key)) else {}
+                outcomes |= {key: examine(place, None)} if (place := _place(lab, asset, key)) else {}
         except RobodataError as error:
             outcomes[key] = _Result(False, str(error))
     return outcomes
@@ -112,7 +113,7 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
         with plain_failures(context), fewer_collections():
             config = lab.load()
             place = _place(config, asset, context.partition_key) if context.has_partition_key else None
-            outcome = examine(place, WHOLE.items() <= context.run.tags.items()) if place else _NOTHING
+            outcome = examine(place, context.run) if place else _NOTHING
         if context.has_partition_key:
             yield dg.AssetCheckResult(**outcome.fields)
             return

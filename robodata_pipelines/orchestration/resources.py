@@ -1,6 +1,7 @@
 """What every asset has around its work: the lab resource, failures as plain sentences, and the log of remarks."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Self
 import dagster as dg
 from pydantic import Field
 
+from robodata_pipelines.analysis.lerobot_check import LerobotProcess
 from robodata_pipelines.engine.build import fewer_collections
 from robodata_pipelines.errors import PassingError, RobodataError, printable, storage_faults
 from robodata_pipelines.lab.config import LabConfig
@@ -19,6 +21,8 @@ from robodata_pipelines.progress import throttled
 from robodata_pipelines.remarks import Level, lines
 from robodata_pipelines.workers.pools import prestarted
 
+LEROBOT_OF_RUN = defaultdict[str, LerobotProcess](LerobotProcess)
+"""By run id. The checks of a run share one."""
 _NEXT = {
     Outcome.PASSING: f"The sensor tries again by itself, at least every {LONGEST_PAUSE // 60} minutes.",
     Outcome.INPUT: "Once you have changed the recordings or the settings, the sensor tries again.",
@@ -36,7 +40,10 @@ class Lab(dg.ConfigurableResource["Lab"]):
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Self]:
         instance, run = context.instance, context.run
         with heartbeat(instance, run.run_id) if instance and run and instance.has_run(run.run_id) else nullcontext():
-            yield self
+            try:
+                yield self
+            finally:
+                LEROBOT_OF_RUN.pop(run.run_id if run else "", LerobotProcess()).close()
 
     def load(self) -> LabConfig:
         return LabConfig.load(Path(self.config_file).absolute() if self.config_file else None)

@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from robodata_pipelines.engine.commit import DamageFoundError
-from robodata_pipelines.engine.output import OptionalUnreadableError, Output, OutputBuild, RunOptions
+from robodata_pipelines.engine.output import OptionalUnreadableError, Output, OutputBuild
 from robodata_pipelines.engine.result import BuildResult
+from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import Source, SourceContext, SourceEpisodes
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.integrity import check_apart, refuse_foreign

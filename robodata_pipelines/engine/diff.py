@@ -125,6 +125,14 @@ def without(changes: Iterable[EpisodeChange], failed: Collection[str], compariso
     return rest
 
 
+def with_vanished_kept(changes: Iterable[EpisodeChange], comparison: Comparison) -> list[str]:
+    """Keeps the episodes that were to go because their recordings have, and names them."""
+    vanished = [(change, change.old) for change in changes if change.old and change.reason is Reason.GONE]
+    for change, old in vanished:
+        _keep(change, old, comparison)
+    return [old.source for _, old in vanished]
+
+
 def _compare(change: EpisodeChange, comparison: Comparison, others_changed: bool, accepts_zeros: bool) -> None:
     """For a published episode whose source is ready."""
     assert change.old

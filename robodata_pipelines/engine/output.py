@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from robodata_pipelines.analysis.findings import find
@@ -15,11 +15,12 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, moves, reported
 from robodata_pipelines.engine.commit import commit
 from robodata_pipelines.engine.comparing import RetentionPolicy, compare, features_key
-from robodata_pipelines.engine.diff import diff, without
+from robodata_pipelines.engine.diff import diff, with_vanished_kept, without
 from robodata_pipelines.engine.making import make
 from robodata_pipelines.engine.parts import KnownParts
 from robodata_pipelines.engine.plan import VersionPlan, Writer
 from robodata_pipelines.engine.result import BuildResult, obstacles, repo_id, train_command
+from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import Source, SourceEpisodes, State
 from robodata_pipelines.errors import PassingError, RefusedError, RobodataError, introduced, some
 from robodata_pipelines.hashing import fingerprint
@@ -27,9 +28,9 @@ from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import open_output
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, dump_preprocessing
 from robodata_pipelines.manifest.records import EpisodeRecord
-from robodata_pipelines.manifest.root import FORMAT, BuildInputs, FileRecord, ManifestRoot, Origin
-from robodata_pipelines.progress import OnProgress, Progress
-from robodata_pipelines.remarks import Level, Remark, concerned, notice, render, warning
+from robodata_pipelines.manifest.root import FORMAT, FileRecord, ManifestRoot, Origin
+from robodata_pipelines.progress import Progress
+from robodata_pipelines.remarks import Level, Remark, concerned, notice, render, still_written, warning
 from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
@@ -37,26 +38,6 @@ from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.tasks import Workers
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """How one build runs. These are arguments, not settings: the next build does not remember them."""
-
-    force: bool = False
-    workers: int | None = None
-    scheduler: str | None = None
-    progress: OnProgress | None = None
-    allow_removal: bool = False
-    dry_run: bool = False
-    limit: int | None = None
-    inputs: Callable[[Sequence[Remark]], BuildInputs] | None = None
-    """For a step of a lab's pipeline: gives what the manifest is to record of it."""
-    started: float = field(default_factory=time.monotonic)
-
-    def __post_init__(self) -> None:
-        if self.limit is not None and self.limit < 1:
-            raise RobodataError(f"`limit` must be at least 1, not {self.limit}.")
 
 
 @dataclass(frozen=True)
@@ -132,6 +113,8 @@ class OutputBuild:
         old_place = self._other_place()
         entries, before = (published.snapshot.entries, published.root.made_with) if published else ([], listed.settings)
         self.changes = self._limited(diff(entries, before, listed, self._comparison, bool(old_place)))
+        if run.waits_for_vanished and (vanished := with_vanished_kept(self.changes, self._comparison)):
+            self._remarks.append(still_written(vanished))
         self._records = dict(self._comparison.opened)
         self._remarks += [*self._parts.corrections, *settings, *reporting.lost_chunks(self.changes)]
         if published and published.root.operation != self._output.operation:
@@ -291,6 +274,7 @@ class OutputBuild:
             own_columns=own_columns,
             given_tasks=listed.tasks,
             extras=listed.extras,
+            declares_splits=listed.declares_splits,
             locate=self._parts.locate,
         )
 
@@ -333,6 +317,7 @@ class OutputBuild:
         return (
             notes(snapshot.root) != notes(replace(plan.root, format=FORMAT))
             or (keeps != snapshot.root.made_with.keep_missing and (keeps or self._allows_removal))
+            or not plan.is_described
             or not (file and file.checksum == FileRecord.of(plan.preprocessing or b"").checksum)
             or any((was.attributes, was.lineage) != (now.attributes, now.lineage) for was, now in old)
         )

@@ -10,7 +10,9 @@ from typing import Any, ClassVar, Self
 
 from robodata_pipelines.dataset.metadata import INFO, Info
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.engine.source import Extras, SourceEpisodes
+from robodata_pipelines.dataset.splits import declared_splits, split_of
+from robodata_pipelines.engine.extras import Extras
+from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS, Published
@@ -113,6 +115,7 @@ class VersionPlan:
     extras: Extras = field(default_factory=Extras)
     locate: Callable[[str], tuple[Location, str]] | None = None
     """As `KnownParts` does."""
+    declares_splits: bool = False
     is_same: bool = False
     """Whether only the manifest changes, and perhaps statistics that were measured already."""
 
@@ -177,9 +180,8 @@ class VersionPlan:
     @cached_property
     def json_files(self) -> dict[str, Any]:
         declared = self.writer.declare(self.info, len(self.entries), self.first_frames[-1], len(self.tasks))
-        recordings = (None if entry.missing else entry.recording for entry in self.entries)
-        if self.extras.splits and list(recordings) == list(self.extras.split_episodes):
-            declared["splits"] = self.extras.splits
+        if self.declares_splits:
+            declared["splits"] = declared_splits(split_of(entry.attributes) for entry in self.entries)
         return self.extras.json_files | {INFO: declared}
 
     @cached_property
@@ -204,6 +206,11 @@ class VersionPlan:
                 for path, content in self.json_files.items()
             )
         )
+
+    @cached_property
+    def is_described(self) -> bool:
+        """Whether the published files that only describe the dataset, such as its card, are up to date."""
+        return True
 
     @cached_property
     def version(self) -> str:

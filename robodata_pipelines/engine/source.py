@@ -7,11 +7,10 @@ from enum import StrEnum
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
-import pyarrow as pa
-
-from robodata_pipelines.dataset.metadata import Info, Stats
+from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.cache import Cache
-from robodata_pipelines.engine.episodes import Episode, SourceFile
+from robodata_pipelines.engine.episodes import Episode
+from robodata_pipelines.engine.extras import Extras
 from robodata_pipelines.manifest.preprocessing import Preprocessing
 from robodata_pipelines.manifest.records import Reviewed, TaskRuns
 from robodata_pipelines.manifest.root import ManifestRoot, Origin, PublishedSchema
@@ -51,20 +50,6 @@ class ListedEpisode(NamedTuple):
     attributes: Attributes = {}  # noqa: RUF012 (nothing changes it)
 
 
-@dataclass(frozen=True)
-class Extras:
-    """What a dataset holds beside its episodes, and hands on to the output."""
-
-    files: dict[str, SourceFile] = field(default_factory=dict)
-    json_files: dict[str, Any] = field(default_factory=dict)
-    stats: Stats = field(default_factory=dict)
-    own_columns: pa.Schema | None = None
-    """Those that its writer has added to meta/episodes."""
-    splits: object = None
-    split_episodes: Sequence[str] = ()
-    """The recordings that the numbers in `splits` stand for."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class SourceEpisodes:
     """A source as it is now: its episodes in order, and what they have in common."""
@@ -89,6 +74,8 @@ class SourceEpisodes:
     """Whether the output follows this order. If not, published episodes keep their places."""
     is_numbered: bool = False
     """Whether an episode's name is its place in the source, and so passes to another when one is removed."""
+    declares_splits: bool = False
+    """Whether info.json is to declare the episodes' attribute `split`."""
     tasks: Sequence[str] = ()
     """Tasks that keep their numbers."""
     used: Set[tuple[str, str]] = frozenset()

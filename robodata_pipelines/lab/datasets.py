@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from robodata_pipelines.engine.cache import Cache
-from robodata_pipelines.engine.output import RunOptions
 from robodata_pipelines.engine.result import BuildResult
+from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.errors import PassingError, RobodataError
 from robodata_pipelines.lab.config import LabConfig, LabDataset
 from robodata_pipelines.lab.outputs import OutputState, read_output, record

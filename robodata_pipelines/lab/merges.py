@@ -5,8 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from robodata_pipelines.engine.output import RunOptions
 from robodata_pipelines.engine.result import BuildResult
+from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.config import LabConfig

@@ -7,8 +7,9 @@ from typing import Any
 
 from robodata_pipelines.engine.build import build
 from robodata_pipelines.engine.guards import ALLOW_REMOVAL
-from robodata_pipelines.engine.output import Output, RunOptions
+from robodata_pipelines.engine.output import Output
 from robodata_pipelines.engine.result import BuildResult
+from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.manifest.root import V2, V3
 from robodata_pipelines.operations.saved_settings import saved_section

@@ -13,8 +13,9 @@ from typing import Any
 from robodata_pipelines.analysis.mapping_mistakes import unlike_units
 from robodata_pipelines.engine.build import build
 from robodata_pipelines.engine.guards import ALLOW_REMOVAL
-from robodata_pipelines.engine.output import Output, RunOptions
+from robodata_pipelines.engine.output import Output
 from robodata_pipelines.engine.result import BuildResult
+from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, counted, introduced, storage_faults
 from robodata_pipelines.manifest.index import IndexEntry

@@ -34,7 +34,11 @@ _MAY_REPEAT = ("datasets", "crop", "stats")
 _UNION_BRANCH = re.compile(r"(tuple|dict)\[|(str|bool|int|float)$")
 _SHAPES = {"crop_params": "A box is [top, left, height, width], with offsets from 0 and sizes from 1."}
 _SHAPES |= dict.fromkeys(("resize_size", "resize"), "A size is [height, width], both from 1.")
-_FOR_ALL = ("codec", "robot_type", "strict", "keep_missing", "keep_versions", "stats", *STEP_SETTINGS, *SIZE_CAPS)
+_FOR_ALL = (
+    *("codec", "robot_type", "strict", "keep_missing", "keep_versions", "license", "share_attributes", "stats"),
+    *STEP_SETTINGS,
+    *SIZE_CAPS,
+)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ MOST_MEMBERS = 10_000
 _MERGE_KEYS = ("from", "cropped", "holdout", "export")
 _BINDING = ("task", "robot_type")
 """Written for all members, these still outrank what a member stores."""
-FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", "modality", *SIZE_CAPS)
+FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", "modality", "share_attributes", *SIZE_CAPS)
 _BY_EPISODE = ("exclude", "tasks")
 
 

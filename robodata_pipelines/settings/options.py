@@ -429,6 +429,11 @@ class DatasetSettings(Options):
     keep_versions: int | None = Field(default=None, gt=0)
     """How many versions of the dataset are kept, counting the current one."""
 
+    license: Text | None = None
+    """The dataset's licence as the Hugging Face Hub names it, such as cc-by-4.0."""
+    share_attributes: Texts = ()
+    """The attributes of episodes that may be uploaded, and are shown in the card."""
+
     stats: StatsSettings = Field(default_factory=StatsSettings)
     """How the statistics in meta/stats.json are computed."""
     crop: Annotated[CropSettings | None, AppliedBy("crop.Crop", only_in="crop")] = Field(default_factory=CropSettings)

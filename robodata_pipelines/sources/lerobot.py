@@ -7,21 +7,22 @@ from functools import cache, partial
 
 from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE, task_columns
-from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
+from robodata_pipelines.dataset.metadata import INFO, STATS, TASKS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import StoredEpisode
+from robodata_pipelines.dataset.splits import SPLIT
 from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, open_any
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
-from robodata_pipelines.engine.source import Extras, SourceContext, SourceEpisodes
+from robodata_pipelines.engine.source import SourceContext, SourceEpisodes
 from robodata_pipelines.engine.tasks import ChecksumTask
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS, damaged_source
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, followed_by, read_preprocessing
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Reviewed
-from robodata_pipelines.manifest.root import CARD, CARD_SIGNATURE, MANIFEST, MANIFEST_FOLDER, DamagedManifestError
+from robodata_pipelines.manifest.root import MANIFEST_FOLDER, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
@@ -31,7 +32,7 @@ from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW, Review
-from robodata_pipelines.settings.layers import SCHEMA_FILES, SETTINGS_FILES, Layer, overridden
+from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
 from robodata_pipelines.sources.content import encoding_of, episode_of, recipes_of
 from robodata_pipelines.sources.incremental import MappedRecordings
@@ -45,20 +46,16 @@ from robodata_pipelines.sources.lerobot_features import (
 )
 from robodata_pipelines.sources.lerobot_survey import (
     examine_videos,
-    has_true_splits,
-    layout_files,
     own_columns,
     survey_dataset,
     unknown_names,
 )
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.prescan import prescan
+from robodata_pipelines.sources.side_files import extras_of
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, close_cached_handles
-
-_REWRITTEN = (INFO, STATS, TASKS, MANIFEST, PREPROCESSING, REVIEW, *SETTINGS_FILES, *SCHEMA_FILES.values())
-_NOT_SIDE_FILES = ("data/", "videos/", "images/", EPISODES, MANIFEST_FOLDER, ".cache/", ".git/")
 
 
 @dataclass
@@ -135,7 +132,8 @@ class DatasetSource(MappedSource):
     def _begin(self, context: SourceContext) -> tuple[DatasetSettings, Review, Mapping[str, str]]:
         dataset, settings, self._remarks = self.dataset, self.settings, list[Remark]()
         # A crop takes the dataset as it is.
-        settings = settings.only("stats", "keep_versions", "modality") if self.operation == "crop" else settings
+        if self.operation == "crop":
+            settings = settings.only("stats", "keep_versions", "modality", "license", "share_attributes")
         names = {*(context.schema.ignored[""].names if "" in context.schema.ignored else ())}
         given = settings.model_dump(mode="json", include=names, exclude_unset=True)
         if settings.fps == dataset.info.fps or settings.inherited("fps"):
@@ -245,7 +243,7 @@ class DatasetSource(MappedSource):
         before = read_preprocessing(dataset.root / PREPROCESSING)
         before = before or ({"": (Stage(unknown=self.location.name),)} if self.snapshot else {})
         relaid = {name for name in (ACTION, STATE) if not any(is_laid_as_stored(column, name) for column in columns)}
-        extras, numbered = self._extras(), task_columns(listed.info.features)
+        extras, numbered = extras_of(dataset, self.manifest, self._file), task_columns(listed.info.features)
         if MODALITY in extras.files and relaid & dataset.info.features.keys():
             del extras.files[MODALITY]
             text = f"{MODALITY} is left out, because the settings rearrange {some(sorted(relaid))}. Set `modality`."
@@ -263,6 +261,7 @@ class DatasetSource(MappedSource):
             remarks=remarks,
             tasks=dataset.tasks if (same_rows and not has_other_tasks) or numbered else (),
             extras=extras,
+            declares_splits=any(SPLIT in episode.attributes for episode in listed.ready),
             settings=self._with_modality(settings, relaid),
             relative_actions=relative_in(dataset, self.manifest),
             relative_from="source",
@@ -300,28 +299,6 @@ class DatasetSource(MappedSource):
         """In a bucket the root changes with every version, so the signature is taken of the dataset's own place."""
         signature = fingerprint(str(self.location), path, self._identities[path])
         return SourceFile(self.dataset.root / path, signature, self._checksums.get(path, ""))
-
-    def _extras(self) -> Extras:
-        dataset, columns, is_v2 = self.dataset, own_columns(self.dataset), isinstance(self.dataset, V2Dataset)
-        rewritten = {*_REWRITTEN, *(layout_files(dataset) if isinstance(dataset, V2Dataset) else ())}
-        rewritten |= {CARD} if self._has_our_card() else set()
-        paths = (path for path in dataset.files if path not in rewritten and not path.startswith(_NOT_SIDE_FILES))
-        stats = {} if is_v2 else dataset.stored_stats or {}
-        has_splits = not isinstance(dataset, V2Dataset) or has_true_splits(dataset)
-        return Extras(
-            files={path: self._file(path) for path in paths if not is_stray_file(path)},
-            stats={name: values for name, values in stats.items() if name not in dataset.info.features},
-            own_columns=columns.schema if columns.num_columns else None,
-            splits=dataset.declared.get("splits") if has_splits else None,
-            split_episodes=self.names,
-        )
-
-    def _has_our_card(self) -> bool:
-        """Ours would describe the source rather than the copy. Anyone else's, or an edited one, is a side file."""
-        content = (self.dataset.root / CARD).read_if_present() or b""
-        file = self.manifest.files.get(CARD) if self.manifest else None
-        is_as_written = not file.content and file.checksum == file.of(content).checksum if file else not self.manifest
-        return is_as_written and CARD_SIGNATURE.encode() in content
 
 
 def _has_same_places(dataset: RepairedDataset, records: Sequence[EpisodeRecord]) -> bool:

@@ -12,13 +12,12 @@ from robodata_pipelines.dataset.metadata import TASKS, Info, is_own_column
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
-from robodata_pipelines.dataset.v2 import EPISODE_LINES, EPISODE_STATS, TASK_LINES, V2Dataset, VideoScan
+from robodata_pipelines.dataset.splits import SPLIT, splits_by_episode
+from robodata_pipelines.dataset.v2 import TASK_LINES, V2Dataset, VideoScan
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.integrity import is_trainers_file
 from robodata_pipelines.manifest.records import BY_INDEX, EpisodeRecord
-from robodata_pipelines.manifest.root import CARD
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.facts import scalars
@@ -67,6 +66,12 @@ def survey_dataset(
     reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
     layout = f"LeRobot {dataset.version} dataset"
     added = own_columns(dataset).to_pylist()
+    # A manifest has each episode's split already.
+    splits = (
+        {}
+        if records and dataset.is_partial
+        else splits_by_episode(dataset.declared.get("splits"), len(dataset.episodes))
+    )
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
         values = {key: next(column).ravel() for key, column in read.items()}
         record, name = records[episode.index] if records else None, dataset.name_of(episode.index)
@@ -79,6 +84,7 @@ def survey_dataset(
             yield lost, Stream("", "", "", 0, (), "")
             continue
         attributes = (record.attributes if record else {}) | (scalars(added[episode.index]) if added else {})
+        attributes |= {SPLIT: splits[episode.index]} if episode.index in splits else {}
         success = bool((values[successes[0]] > 0).any()) if successes else truth(attributes.get("success"))
         if record and all(part.file in intact for part in record.parts.values()):
             # So an append, which rewrites the last files, leaves the signatures of the episodes in them.
@@ -174,19 +180,6 @@ def examine_videos(dataset: V2Dataset, signatures: Mapping[str, str], cache: Cac
     scans = cache.run("video-scans", VideoScan, tasks, workers.map)
     unread = VideoScan(problem="crashes or hangs its reader")
     dataset.examine({tasks[key].path: unread if isinstance(scan, Failure) else scan for key, scan in scans.items()})
-
-
-def layout_files(dataset: V2Dataset) -> set[str]:
-    """Those that are no side files, since they hold its episodes or describe its layout."""
-    held = [episode.data_file for episode in dataset.episodes]
-    held += [span.file for episode in dataset.episodes for span in episode.videos.values()]
-    return {EPISODE_LINES, EPISODE_STATS, TASK_LINES, CARD, *held, *filter(is_trainers_file, dataset.files)}
-
-
-def has_true_splits(dataset: V2Dataset) -> bool:
-    splits = dataset.declared.get("splits")
-    ends = {str(split).rpartition(":")[2] for split in splits.values()} if isinstance(splits, dict) else set()
-    return all(end.isdecimal() for end in ends) and max(map(int, ends), default=0) == len(dataset.episodes)
 
 
 def unknown_names(info: Info, settings: DatasetSettings) -> list[Remark]:

@@ -24,7 +24,7 @@ from robodata_pipelines.sources.old_recipes import old_recipes
 from robodata_pipelines.sources.review import apply_review
 from robodata_pipelines.steps import with_steps
 
-_NOT_MAPPED = {"stats", "crop", "keep_versions"}
+_NOT_MAPPED = {"stats", "crop", "keep_versions", "license", "share_attributes"}
 
 
 @dataclass

@@ -2,16 +2,15 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from robodata_pipelines.dataset.features import Feature, task_columns
 from robodata_pipelines.dataset.metadata import Info
-from robodata_pipelines.dataset.v2 import MODALITY
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.guards import fault_of, refuse_if_strict
-from robodata_pipelines.engine.source import Extras, ListedEpisode, Source, SourceContext, SourceEpisodes, State
+from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, introduced, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import Reviewed
@@ -22,6 +21,7 @@ from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
 from robodata_pipelines.sources.agreement import agree
 from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.sources.side_files import merged_extras
 from robodata_pipelines.steps.conform import conformed, joint_orders
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
@@ -135,7 +135,7 @@ class MergeSource(Source):
         merged, settings = self._joined(members | fitted, names, context.schema), self.settings
         robots = list(dict.fromkeys(listed.info.robot_type for listed in ready.values() if listed.info.robot_type))
         fps, robot = next(iter(ready.values())).info.fps, next(iter(robots), None)
-        extras, remarks = _extras(ready, features)
+        extras, remarks = merged_extras(ready, features)
         if len(robots) > 1:
             text = f"The members' robots differ ({some(robots)}), and '{robot}' is stored. Set `robot_type`."
             remarks.append(warning("other_robots", text))
@@ -286,32 +286,3 @@ def _with_modality(settings: DatasetSettings, members: Members, features: Mappin
     if "modality" in settings.model_fields_set or not groups or groups.count(groups[0]) < len(groups):
         return settings
     return settings.model_copy(update={"modality": groups[0]})
-
-
-def _is_named_in(modality: bytes, features: Set[str]) -> bool:
-    """GR00T's file names a camera by its whole name or by its last word."""
-    return any(json.dumps(word).encode() in modality for name in features for word in (name, name.rpartition(".")[2]))
-
-
-def _extras(members: Members, features: Mapping[str, Feature]) -> tuple[Extras, list[Remark]]:
-    """Of the members' side files only GR00T's stays, and only if it describes the merged features."""
-    files = {name: listed.extras.files[MODALITY] for name, listed in members.items() if MODALITY in listed.extras.files}
-    reshaped = [
-        name
-        for name, listed in members.items()
-        if listed.settings.features
-        or listed.settings.rename
-        or joint_orders(listed.info.features, features)
-        or (name in files and _is_named_in(files[name].location.read_bytes(), listed.keys - features.keys()))
-    ]
-    contents = Counter(b"".join(file.location.read_bytes().split()) for file in files.values())
-    kept = [file for name, file in files.items() if name not in reshaped][: len(contents) == 1]
-    remarks = [
-        notice("side_files", f"These files are not taken into the merge: {some(others)}.", [name])
-        for name, listed in members.items()
-        if (others := [path for path in listed.extras.files if path != MODALITY])
-    ]
-    if files and not kept:
-        text = f"{MODALITY} is left out, because the members' differ, or their features were changed. Write a new one."
-        remarks.append(warning("side_files", text))
-    return Extras({MODALITY: kept[0]} if kept else {}), remarks

@@ -1,8 +1,9 @@
 """What the page shows of one episode. The server decodes, so that frame n is frame n in every browser and codec."""
 
 import io
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,82 @@ from PIL import Image
 from robodata_pipelines.dataset.features import ACTION, STATE, Feature
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import read_feature
+from robodata_pipelines.dataset.tables import to_numpy
 from robodata_pipelines.deferred import cv2
+from robodata_pipelines.engine.episodes import ReadReport
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.signals import signals_among
 from robodata_pipelines.review.session import ReviewSession
+from robodata_pipelines.review.table import Row
 from robodata_pipelines.serialization import load
 from robodata_pipelines.steps.crop import CROP_PARAMS, plan_crops
 from robodata_pipelines.storage.places import current_root
+from robodata_pipelines.workers.tasks import close_cached_handles
 
 STRIP = 10
 """How many frames travel in one picture, one below the other."""
 _LONGEST_SIDE, _THUMBNAIL_SIDE, _MOST_JOINTS = 640, 128, 40
 
 
-def description(session: ReviewSession) -> dict[str, Any]:
-    """The cameras and the plots of any episode. A plot's lines name their places among the columns of `numbers`."""
-    features, pictures, boxes = session.dataset.info.features, session.dataset.info.pictures, _boxes(session)
+@dataclass(frozen=True)
+class ShownEpisode:
+    """An episode of the dataset, or a dropped one as its source has it."""
+
+    session: ReviewSession
+    features: Mapping[str, Feature]
+    length: int
+    values: Callable[[Sequence[str]], list[Array]]
+    """Of these features, each as (row, dimension)."""
+    pictures: Callable[[str, Sequence[int]], Iterator[Array]]
+
+    @property
+    def cameras(self) -> list[str]:
+        return [name for name, feature in self.features.items() if feature.is_picture]
+
+
+@contextmanager
+def open_episode(session: ReviewSession, row: Row) -> Iterator[ShownEpisode]:
+    if row.index is not None:
+        yield _published(session, row.index)
+        return
+    try:
+        yield _dropped(session, row)
+    finally:
+        # An open recording would keep its disk from being unmounted.
+        close_cached_handles()
+
+
+def _published(session: ReviewSession, index: int) -> ShownEpisode:
+    dataset, episode = session.dataset, session.dataset.episodes[index]
+    run = dataset.root / episode.data_file, dataset.row_starts[index], episode.length
+
+    def column(name: str) -> Array:
+        with closing(read_feature([run], name, dataset.info.features[name])) as blocks:
+            return np.concatenate(list(blocks))
+
+    def pictures(camera: str, frames: Sequence[int]) -> Iterator[Array]:
+        return Pictures.of(dataset, camera, episode).at(frames)
+
+    return ShownEpisode(session, dataset.info.features, episode.length, lambda names: [*map(column, names)], pictures)
+
+
+def _dropped(session: ReviewSession, row: Row) -> ShownEpisode:
+    episode = session.dropped.open(row)
+
+    def values(names: Sequence[str]) -> list[Array]:
+        columns: dict[str, list[Array]] = {name: [] for name in names}
+        for block in episode.content.rows(ReadReport()):
+            for name, parts in columns.items():
+                parts.append(to_numpy(block[name], episode.features[name].shape or (1,), name))
+        return [np.concatenate(parts) for parts in columns.values()]
+
+    return ShownEpisode(session, episode.features, episode.length, values, episode.content.frames_at)
+
+
+def description(episode: ShownEpisode) -> dict[str, Any]:
+    """Its cameras and its plots. A plot's lines name their places among the columns of `numbers`."""
+    features, pictures, boxes = episode.features, episode.cameras, _boxes(episode.session)
     cameras = [{"name": name, "size": features[name].plain.shape[:2], "box": boxes.get(name)} for name in pictures]
     plots: dict[str, list[dict[str, Any]]] = {}
     signals, column = _signals(features), 0
@@ -41,7 +101,8 @@ def description(session: ReviewSession) -> dict[str, Any]:
             title = names[joint] if is_unique else f"{'joint' if is_paired else short} {joint}"
             plots.setdefault(title, []).append({"feature": name, "label": short, "dimension": joint, "column": column})
             column += 1
-    return {"cameras": cameras, "strip": STRIP, "plots": [{"title": key, "lines": plots[key]} for key in plots]}
+    titled = [{"title": title, "lines": lines} for title, lines in plots.items()]
+    return {"length": episode.length, "cameras": cameras, "strip": STRIP, "plots": titled}
 
 
 def _signals(features: Mapping[str, Feature]) -> list[str]:
@@ -61,35 +122,28 @@ def _boxes(session: ReviewSession) -> dict[str, Sequence[int]]:
     return {}
 
 
-def numbers(session: ReviewSession, index: int) -> bytes:
+def numbers(episode: ShownEpisode) -> bytes:
     """float64, one column after another."""
-    dataset, columns = session.dataset, [np.empty(0)]
-    episode = dataset.episodes[index]
-    run = dataset.root / episode.data_file, dataset.row_starts[index], episode.length
-    for name in _signals(dataset.info.features):
-        with closing(read_feature([run], name, dataset.info.features[name])) as blocks:
-            columns.append(np.concatenate(list(blocks))[:, :_MOST_JOINTS].T.ravel())
-    return np.concatenate(columns).astype("<f8").tobytes()
+    columns = (values[:, :_MOST_JOINTS].T.ravel() for values in episode.values(_signals(episode.features)))
+    return np.concatenate([np.empty(0), *columns]).astype("<f8").tobytes()
 
 
-def strip(session: ReviewSession, index: int, camera: str, number: int) -> bytes:
-    length = session.dataset.episodes[index].length
-    if camera not in session.dataset.info.pictures or not 0 <= number * STRIP < length:
+def strip(episode: ShownEpisode, camera: str, number: int) -> bytes:
+    if camera not in episode.cameras or not 0 <= number * STRIP < episode.length:
         raise RobodataError("The episode has no such camera or frame.")
-    return _jpeg(session, index, camera, range(number * STRIP, min(length, (number + 1) * STRIP)), _LONGEST_SIDE)
+    return _jpeg(episode, camera, range(number * STRIP, min(episode.length, (number + 1) * STRIP)), _LONGEST_SIDE)
 
 
-def thumbnail(session: ReviewSession, index: int) -> bytes:
-    info = session.dataset.info
-    if not (cameras := sorted(info.pictures, key=lambda name: info.features[name].is_depth)):
+def thumbnail(episode: ShownEpisode) -> bytes:
+    if not (cameras := sorted(episode.cameras, key=lambda name: episode.features[name].is_depth)):
         raise RobodataError("The dataset has no camera.")
-    return _jpeg(session, index, cameras[0], [session.dataset.episodes[index].length // 2], _THUMBNAIL_SIDE)
+    return _jpeg(episode, cameras[0], [episode.length // 2], _THUMBNAIL_SIDE)
 
 
-def _jpeg(session: ReviewSession, index: int, camera: str, frames: Sequence[int], longest: int) -> bytes:
+def _jpeg(episode: ShownEpisode, camera: str, frames: Sequence[int], longest: int) -> bytes:
     shown = []
-    for picture in Pictures.of(session.dataset, camera, session.dataset.episodes[index]).at(frames):
-        colours = _coloured(session, camera, picture)
+    for picture in episode.pictures(camera, frames):
+        colours = _coloured(episode, camera, picture)
         if (scale := longest / max(colours.shape[:2])) < 1:
             size = [max(1, round(side * scale)) for side in colours.shape[1::-1]]
             colours = cv2.resize(colours, size, interpolation=cv2.INTER_AREA)
@@ -100,9 +154,9 @@ def _jpeg(session: ReviewSession, index: int, camera: str, frames: Sequence[int]
     return file.getvalue()
 
 
-def _coloured(session: ReviewSession, camera: str, picture: Array) -> Array:
+def _coloured(episode: ShownEpisode, camera: str, picture: Array) -> Array:
     """Depth goes from blue to red over the dataset's range, so that a distance has one colour throughout."""
-    feature = session.dataset.info.features[camera]
+    session, feature = episode.session, episode.features[camera]
     is_labels = session.manifest and camera in session.manifest.schema.labels
     if picture.dtype == np.uint8 and picture.shape[2] >= 3 and not is_labels:
         return np.ascontiguousarray(picture[..., :3])

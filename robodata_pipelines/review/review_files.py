@@ -1,13 +1,16 @@
 """Finds and edits the review.yaml of the source that an episode first came from, however many builds ago."""
 
+import difflib
 import posixpath
 import re
+import time
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import filelock
@@ -20,10 +23,11 @@ from robodata_pipelines.manifest.snapshot import read_root
 from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.settings import decisions
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review, read_review, review_beside
-from robodata_pipelines.storage.location import LocalLocation, Location, private_temp_folder
+from robodata_pipelines.settings.layers import SETTINGS_FILES
+from robodata_pipelines.storage.location import LocalLocation, Location, is_hidden, private_temp_folder
 from robodata_pipelines.storage.places import cache_of, current_root, locate
 
-_LONGEST_CHAIN, _MOST_FOLDERS = 16, 1000
+_LONGEST_CHAIN, _MOST_REQUESTS, _MOST_UNMATCHED = 16, 20, 5
 StorageOptions = Mapping[str, Any] | None
 _HEADER = """\
 # Decisions on episodes. `robodata review` writes this file, and every build follows it. You may edit it.
@@ -38,6 +42,14 @@ class ReviewFile:
 
     source: Location
     identities: dict[str, str] = field(default_factory=dict)
+    may_be_empty: bool = False
+    """Whether a build keeps episodes whose recordings are archived."""
+    paths: list[str] = field(default_factory=list)
+    """The file that new decisions go to, and those that a review of a subfolder or of one recording has left."""
+    obstacle: str = ""
+    """Why no decision can be saved."""
+    _is_tried: bool = False
+    _next_search: float = 0
 
     @cached_property
     def _is_one_recording(self) -> bool:
@@ -52,31 +64,49 @@ class ReviewFile:
         """Of the file that new decisions go to."""
         return review_beside(self.source.name) if self._is_one_recording else REVIEW
 
-    @cached_property
-    def paths(self) -> list[str]:
-        """That one, and those that a review of a subfolder or of one recording has left."""
+    def refresh(self) -> None:
+        """Brings `obstacle` and `paths` up to date, as far as that is cheap enough to do every few seconds."""
+        is_writable = self._is_tried and not self.obstacle
+        self.obstacle, self._is_tried = self._find_obstacle(tries=not is_writable), True
+        if (started := time.monotonic()) >= self._next_search:
+            self.paths = self._find_paths()
+            # Among thousands of folders, the search gets a tenth of the time.
+            self._next_search = started + 10 * (time.monotonic() - started - 0.1)
+
+    def _find_paths(self) -> list[str]:
         recordings = {name.partition(":")[0] for name in self.identities if ":" in name}
         folders = {name[:end] for name in self.identities for end, sign in enumerate(name, 1) if sign == "/"}
-        others = [*map(review_beside, recordings), *(folder + REVIEW for folder in sorted(folders, key=len))]
-        inside = (path for path in others[:_MOST_FOLDERS] if path == posixpath.normpath(path) and path[:1] not in "./")
-        return list({self.name, *(path for path in inside if (self.folder / path).exists())})
+        others = [*map(review_beside, recordings), *(folder + REVIEW for folder in folders)]
+        inside = [path for path in others if path == posixpath.normpath(path) and path[:1] not in "./"]
+        if isinstance(self.folder, LocalLocation) or len(inside) <= _MOST_REQUESTS:
+            return sorted({self.name, *(path for path in inside if (self.folder / path).exists())})
+        return sorted({self.name, *(self.folder.walk().keys() & inside)})
 
-    @cached_property
-    def obstacle(self) -> str:
-        """Why no decision can be saved, found out by trying."""
+    def _find_obstacle(self, tries: bool) -> str:
         try:
             with storage_faults():
                 if not self.source.exists():
-                    return f"Its source, {self.source}, is not there. Start again with --source and the recordings."
-                if _is_output(self.source):
+                    return f"Its source, {self.source}, is not there. Put it back, or start again with --source."
+                if self._is_emptied():
+                    return f"Its source, {self.source}, is empty. Mount its disk, or start again with --source."
+                if tries and _is_output(self.source):
                     return f"robodata made {self.source} from an unknown folder. Start again, and give it as --source."
-                self._target(self.name)
-                probe = self.folder / f".{uuid.uuid4().hex}.tmp"
-                probe.write_bytes(b"")
-                probe.remove()
+                if tries:
+                    self._target(self.name)
+                    probe = self.folder / f".{uuid.uuid4().hex}.tmp"
+                    probe.write_bytes(b"")
+                    probe.remove()
         except RobodataError as error:
             return f"{self.folder / self.name} cannot be written. {error}"
         return ""
+
+    def _is_emptied(self) -> bool:
+        """As the mount point of a disk is, or a folder that a recorder has made anew after a rename."""
+        if self.may_be_empty or self._is_one_recording:
+            return False
+        if any((self.folder / name.partition(":")[0]).exists() for name in islice(self.identities, 1)):
+            return False
+        return all(is_hidden(name) or name in (REVIEW, *SETTINGS_FILES) for name in self.folder.children())
 
     def _target(self, path: str) -> Location:
         """A link stays one."""
@@ -88,10 +118,25 @@ class ReviewFile:
         return Review.read(self.folder, self.paths)
 
     def stamp(self) -> object:
-        return [entry and entry.signature for entry in ((self.folder / path).entry() for path in self.paths)]
+        return [(path, (entry := (self.folder / path).entry()) and entry.signature) for path in self.paths]
+
+    def unmatched(self, review: Review, left_out: Iterable[str]) -> Iterator[str]:
+        """A sentence for each of the first entries whose `source` looks mistyped. One with `content` goes by that."""
+        if all(decision.content for decision in review.decisions):
+            return
+        # A recording may be newer than the dataset, or on the other side of its holdout.
+        known = dict.fromkeys((*left_out, *self.folder.children()), "") | self.identities
+        unmatched = (decision for decision, names in review.matches(known) if not (names or decision.content))
+        absent = (entry for entry in unmatched if not (self.folder / (entry.folder + entry.source)).exists())
+        for decision in islice(absent, _MOST_UNMATCHED):
+            nearest = difflib.get_close_matches(decision.folder + decision.source, self.identities, n=1)
+            hint = f"Did you mean '{nearest[0].removeprefix(decision.folder)}'?" if nearest else "Mend or delete it."
+            place = f"{self.folder / decision.file}, line {decision.lines.start + 1}"
+            yield f"{place}: '{decision.source}' names no single episode of this dataset. {hint}"
 
     def change(self, edits: Mapping[str, Mapping[str, str]]) -> dict[str, Decision]:
         """Sets these fields of these episodes, and returns what was decided before. The files are read afresh."""
+        self.refresh()
         if self.obstacle:
             raise RobodataError(self.obstacle)
         with filelock.FileLock(private_temp_folder() / f"review-{fingerprint(self.folder.resolved())}.lock"):
@@ -201,7 +246,9 @@ def _bare(decision: Decision) -> Decision:
 def _line(decision: Decision) -> str:
     values = {key: getattr(decision, key) for key in decisions.KEYS if getattr(decision, key)}
     style = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": 1 << 30}
-    return "- " + yaml.dump(values, Dumper=yaml.CSafeDumper, **style).strip()  # type: ignore[call-overload, no-any-return]
+    # The quick dumper writes emoji, and all else beyond 16 bits, as escapes.
+    dumper = yaml.SafeDumper if re.search("[\U00010000-\U0010ffff]", repr(values)) else yaml.CSafeDumper
+    return "- " + yaml.dump(values, Dumper=dumper, **style).strip()  # type: ignore[call-overload, no-any-return]
 
 
 def _comments(text: str) -> list[str]:

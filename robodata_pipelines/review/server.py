@@ -9,11 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
-from typing import Annotated, Any, Literal
+from itertools import chain
+from typing import Any
 
 import anyio.to_thread
 import uvicorn
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import Field, ValidationError
 from starlette.applications import Starlette
 from starlette.datastructures import URL, Headers, MutableHeaders
 from starlette.middleware import Middleware
@@ -26,7 +27,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.lab.ports import address, listen
 from robodata_pipelines.review import episode_view
-from robodata_pipelines.review.session import Query, ReviewSession, SessionCache
+from robodata_pipelines.review.dropped import NoRecordingError
+from robodata_pipelines.review.episode_view import ShownEpisode
+from robodata_pipelines.review.saving import ConflictError, DecisionRequest, save
+from robodata_pipelines.review.session import OutdatedError, ReviewSession, SessionCache
+from robodata_pipelines.review.table import Query, Row, digest_of
 
 _HEADERS = {
     # Plotly sets styles from its script.
@@ -34,8 +39,7 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-PAGE_ROWS, _MOST_BYTES, _DECODERS = 50, 32 << 20, 3
-OneLine = Annotated[str, Field(max_length=2000), AfterValidator(lambda text: " ".join(text.split()))]
+PAGE_ROWS, _MOST_BYTES, _DECODERS, _MOST_ANSWERS = 50, 32 << 20, 3, 20
 
 
 @dataclass
@@ -76,37 +80,26 @@ class OriginCheck:
             return False
 
 
-class DecisionEdit(BaseModel):
-    """The fields of a decision. One that is left out stays as it is, and an empty one is cleared."""
-
-    decision: Literal["keep", "drop", ""] | None = None
-    reason: OneLine | None = None
-    task: OneLine | None = None
-
-
-class DecisionRequest(BaseModel):
-    """Changes by episode; or one `change` for the `count` episodes that `query` shows."""
-
-    changes: dict[str, DecisionEdit] = {}
-    query: Query | None = None
-    change: DecisionEdit = DecisionEdit()
-    count: int = 0
-    only_if: DecisionEdit = DecisionEdit()
-    """For an undo: it leaves alone each episode whose decision is no longer this."""
-
-
 class PageQuery(Query):
-    """A part of the table: from `offset`, or the one that holds `source`."""
+    """A part of the table: the one that holds the episode `id`, or else `source`, or else that from `offset`."""
 
     offset: int = Field(default=0, ge=0)
+    id: str = ""
     source: str = ""
+
+    def place_in(self, rows: list[Row]) -> int:
+        by_id = (number for number, row in enumerate(rows) if row.id == self.id)
+        by_source = (number for number, row in enumerate(rows) if row.source == self.source)
+        return next(chain(by_id, by_source), min(self.offset, max(0, len(rows) - 1)))
 
 
 class _Routes:
     """Work that blocks runs in threads. Few of them decode, since each keeps its videos open."""
 
     def __init__(self, sessions: SessionCache) -> None:
-        self._sessions, self._decoders = sessions, anyio.CapacityLimiter(_DECODERS)
+        self._sessions, self._answers = sessions, dict[str, dict[str, Any]]()
+        # To list recordings can take long, and must not hold up the dataset's own episodes.
+        self._decoders, self._recordings = anyio.CapacityLimiter(_DECODERS), anyio.CapacityLimiter(1)
 
     def datasets(self, request: Request) -> Response:
         with storage_faults():
@@ -117,13 +110,15 @@ class _Routes:
         with self._sessions.open(request.query_params.get("dataset", "")) as session:
             session.refresh()
             rows = page.of(session.rows.values())
-            place = page.offset
-            if page.source:
-                place = next((number for number, row in enumerate(rows) if row.source == page.source), place)
-            offset = max(0, min(place, len(rows) - 1)) // PAGE_ROWS * PAGE_ROWS
-            shown = [row.to_json() for row in rows[offset : offset + PAGE_ROWS]]
-            paging = {"total": len(rows), "offset": offset, "page_rows": PAGE_ROWS, "rows": shown}
-            return JSONResponse(session.summary() | paging)
+            offset = page.place_in(rows) // PAGE_ROWS * PAGE_ROWS
+            end = offset + PAGE_ROWS
+            paging = {"total": len(rows), "digest": digest_of(rows), "offset": offset, "page_rows": PAGE_ROWS}
+            neighbours = {
+                "before": rows[offset - 1].id if offset else "",
+                "after": rows[end].id if end < len(rows) else "",
+            }
+            shown = [row.to_json() for row in rows[offset:end]]
+            return JSONResponse(session.summary() | paging | neighbours | {"rows": shown})
 
     async def decide(self, request: Request) -> Response:
         size = request.headers.get("content-length", "")
@@ -134,65 +129,62 @@ class _Routes:
 
     def _decide(self, key: str, asked: DecisionRequest) -> dict[str, Any]:
         with self._sessions.open(key) as session:
-            session.refresh()
-            changes = asked.changes
-            if asked.query:
-                changes = {row.id: asked.change for row in asked.query.of(session.rows.values())}
-                if len(changes) != asked.count:
-                    raise RobodataError(
-                        f"The filter now shows {len(changes):,} episodes, so nothing was saved. Look again."
-                    )
-            expected = asked.only_if.model_dump(exclude_none=True).items()
-            edits = {
-                key: change.model_dump(exclude_none=True)
-                for key, change in changes.items()
-                if all(getattr(session.row(key).decided, name) == value for name, value in expected)
-            }
-            return {"undo": session.decide(edits), "left": len(changes) - len(edits)}
+            if not asked.token:
+                return save(session, asked)
+            answer = self._answers.get(asked.token) or save(session, asked)
+            self._answers = dict([*self._answers.items()][-_MOST_ANSWERS:]) | {asked.token: answer}
+            return answer
 
-    def _episode_route(self, name: str, kind: str, make: Callable[[ReviewSession, int, Any], Any]) -> Route:
-        def answer(query: Any) -> Response:
+    def _episode_route(self, name: str, kind: str, make: Callable[[ShownEpisode, Any], Any]) -> Route:
+        def find(query: Any) -> tuple[ReviewSession, Row]:
             with self._sessions.open(query.get("dataset", "")) as session:
-                index = session.row(query.get("id", "")).index
-            if index is None:
-                raise RobodataError(
-                    "The dataset no longer has this episode. To get it back, choose Keep and build again."
-                )
-            with storage_faults():
-                content = make(session, index, query)
+                return session, session.row(query.get("id", ""))
+
+        def answer(session: ReviewSession, row: Row, query: Any) -> Response:
+            with storage_faults(), episode_view.open_episode(session, row) as episode:
+                content = make(episode, query)
                 # Paths stay the same from one version to the next, so this may have been read from another.
                 if not query.get("version") == session.version == session.target.version():
                     raise RobodataError("The dataset has been built again. The page follows in a moment.")
             if isinstance(content, bytes):
-                return Response(content, media_type=kind, headers={"Cache-Control": "private, max-age=3600"})
+                # A recording can change while the dataset's version stays.
+                headers = {"Cache-Control": "no-store" if row.index is None else "private, max-age=3600"}
+                return Response(content, media_type=kind, headers=headers)
             return JSONResponse(content)
 
         async def endpoint(request: Request) -> Response:
-            return await anyio.to_thread.run_sync(answer, request.query_params, limiter=self._decoders)
+            session, row = await anyio.to_thread.run_sync(find, request.query_params, limiter=self._decoders)
+            limiter = self._recordings if row.index is None else self._decoders
+            return await anyio.to_thread.run_sync(answer, session, row, request.query_params, limiter=limiter)
 
         return Route(f"/api/{name}", endpoint)
 
     def all(self) -> list[Route]:
-        def strip(session: ReviewSession, index: int, query: Any) -> bytes:
+        def strip(episode: ShownEpisode, query: Any) -> bytes:
             camera, number = query.get("camera", ""), query.get("number", "")
-            return episode_view.strip(session, index, camera, int(number[:9]) if number.isdecimal() else -1)
+            return episode_view.strip(episode, camera, int(number[:9]) if number.isdecimal() else -1)
 
         return [
             Route("/api/datasets", self.datasets),
             Route("/api/episodes", self.episodes),
             Route("/api/decide", self.decide, methods=["POST"]),
-            self._episode_route("episode", "", lambda session, *_: episode_view.description(session)),
-            self._episode_route("numbers", "application/octet-stream", lambda *args: episode_view.numbers(*args[:2])),
-            self._episode_route("thumbnail", "image/jpeg", lambda *args: episode_view.thumbnail(*args[:2])),
+            self._episode_route("episode", "", lambda episode, _: episode_view.description(episode)),
+            self._episode_route(
+                "numbers", "application/octet-stream", lambda episode, _: episode_view.numbers(episode)
+            ),
+            self._episode_route("thumbnail", "image/jpeg", lambda episode, _: episode_view.thumbnail(episode)),
             self._episode_route("strip", "image/jpeg", strip),
         ]
 
 
 def _refusal(request: Request, error: Exception) -> Response:
+    """`is_final` tells the page not to ask again. `is_conflict` lets the user overrule another's decision."""
     if isinstance(error, ValidationError):
         fault = error.errors()[0]
-        return JSONResponse({"error": f"{next(reversed(fault['loc']), 'The request')}: {fault['msg']}."}, 400)
-    return JSONResponse({"error": str(error)}, 409)
+        text = f"{next(reversed(fault['loc']), 'The request')}: {fault['msg']}."
+        return JSONResponse({"error": text, "is_final": True}, 400)
+    is_final, is_conflict = isinstance(error, OutdatedError | NoRecordingError), isinstance(error, ConflictError)
+    return JSONResponse({"error": str(error), "is_final": is_final, "is_conflict": is_conflict}, 409)
 
 
 def serve(

@@ -1,6 +1,5 @@
 """The review page in Chromium, and its server."""
 
-import base64
 import io
 import re
 import urllib.request
@@ -16,18 +15,10 @@ from tests.support.dagster_dev import browser
 from tests.support.lab import shown
 from tests.support.reading import command, convert
 from tests.support.recordings import TOP, WRIST, add_aloha, aloha, ids, number_in, paint
-from tests.support.reviewing import reviewing
+from tests.support.reviewing import reviewing, shown_numbers
 
 pytestmark = pytest.mark.slow
 HOSTILE = '<img src=x onerror="document.title=1"> **a** &lt;'
-
-
-def shown_numbers(page):
-    addresses = page.locator("#cameras canvas").evaluate_all("all => all.map(canvas => canvas.toDataURL())")
-    pictures = (
-        Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB") for address in addresses
-    )
-    return [number_in(np.asarray(picture)) for picture in pictures]
 
 
 def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
@@ -96,7 +87,8 @@ def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
         page.goto(f"{server.url}/?source=episode_4.hdf5")
         arrives_at(0, 4)
         page.locator("#rows tr.dropped").click()
-        expect(page.locator("#absent")).to_contain_text("Keep it and build again")
+        arrives_at(0)
+        expect(page.locator("#facts")).to_contain_text("Keep it and build again")
         page.locator("[data-one=keep]").click()
         expect(page.locator("#rows")).to_contain_text("Not back yet")
         (raw / "review.yaml").write_text("- {source: [")
@@ -158,7 +150,7 @@ def test_the_sensor_carries_a_drop_through_a_lab_and_dagster_links_to_the_episod
         assert server.of_episode("episode", "episode_1.hdf5")["cameras"][0]["box"] == [0, 8, 32, 32]
         server.dataset = "merged/all"
         server.decide("arm/episode_1.hdf5", decision="drop")
-        assert server.ask("episodes")["how_to_build"]["command"] == "robodata build all"
+        assert server.ask("episodes")["how_to_build"]["command"] == "robodata build arm all"
         assert shown(lab.catch_up()["arm"], "cropped_dataset")["episodes_encoded"] == 0
         assert shown(lab.catch_up()["all"], "exported_dataset")["episodes"] == 2
         assert (server.ask("episodes")["counts"]["pending"], lab.wanted()) == (0, {})

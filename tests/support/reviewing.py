@@ -1,19 +1,35 @@
 """The review page's server, as `robodata review` starts it, and the requests that the page sends."""
 
+import base64
+import io
 import json
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from urllib.parse import urlencode
 
+import numpy as np
+from PIL import Image
+
 from tests.support.reading import ROBODATA
+from tests.support.recordings import number_in
 from tests.support.servers import free_ports, kill, listens, start, wait_for
 
 
 class Reviewer:
-    def __init__(self, url, dataset=None):
-        self.url = url
-        self.dataset = dataset or self.ask("datasets")[0]
+    def __init__(self, folder, arguments):
+        (self.port,) = free_ports(1)
+        self.folder, self.arguments, self.url = folder, arguments, f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        log = self.folder / "review.log"
+        self.process = start([ROBODATA, "review", *self.arguments, "--port", self.port], log, cwd=self.folder)
+        wait_for(lambda: self.process.poll() is not None or listens(self.port), "the review page")
+        assert self.process.poll() is None, log.read_text()
+        self.dataset = self.ask("datasets")[0]
+
+    def stop(self):
+        kill(self.process)
 
     def send(self, path, body=None, headers=None):
         """The status and the content."""
@@ -42,11 +58,16 @@ class Reviewer:
 
 @contextmanager
 def reviewing(folder, *arguments):
-    (port,) = free_ports(1)
-    process = start([ROBODATA, "review", *arguments, "--port", port], folder / "review.log", cwd=folder)
+    reviewer = Reviewer(folder, arguments)
     try:
-        wait_for(lambda: process.poll() is not None or listens(port), "the review page")
-        assert process.poll() is None, (folder / "review.log").read_text()
-        yield Reviewer(f"http://127.0.0.1:{port}")
+        reviewer.start()
+        yield reviewer
     finally:
-        kill(process)
+        reviewer.stop()
+
+
+def shown_numbers(page):
+    """The number in each camera's picture. An empty one gives 0."""
+    addresses = page.locator("#cameras canvas").evaluate_all("all => all.map(canvas => canvas.toDataURL())")
+    files = (io.BytesIO(base64.b64decode(address.partition(",")[2])) for address in addresses)
+    return [number_in(np.asarray(Image.open(file).convert("RGB"))) for file in files]

@@ -1,21 +1,30 @@
 // Requests to the server. A refusal becomes an Error with the server's own sentence.
 
+const TIMEOUT_MILLISECONDS = 15000;
+
 export const address = (route, values) => `api/${route}?${new URLSearchParams(values)}`;
 
-export async function request(route, values, options) {
+/** `kind` is how to read the answer, such as "blob". An Error that `isRefusal` means that nothing was done. */
+export async function request(route, values, kind, { signal, ...options } = {}) {
+  const timeout = new AbortController();
+  const timer = setTimeout(() => timeout.abort(), TIMEOUT_MILLISECONDS);
   let response;
   try {
-    response = await fetch(address(route, values), options);
+    const signals = [timeout.signal, signal].filter(Boolean);
+    response = await fetch(address(route, values), { ...options, signal: AbortSignal.any(signals) });
+    clearTimeout(timer);
+    if (response.ok) return await response[kind]();
   } catch (error) {
-    if (error.name === "AbortError") throw error;
-    throw new Error("The server does not answer. Start it again, and this page carries on.");
+    if (signal?.aborted) throw error;
+    throw new Error("The server does not answer. If it has stopped, start it again, and this page carries on.");
   }
-  if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));
-  throw new Error(answer.error ?? `The server failed (${response.status}). Its terminal says why.`);
+  const error = new Error(answer.error ?? `The server failed (${response.status}). Its terminal says why.`);
+  const isRefusal = response.status < 500;
+  throw Object.assign(error, { isRefusal, isFinal: answer.is_final, isConflict: answer.is_conflict });
 }
 
-export const get = async (route, values, options) => (await request(route, values, options)).json();
+export const get = (route, values, options) => request(route, values, "json", options);
 
 export function post(route, values, body) {
   const headers = { "Content-Type": "application/json" };

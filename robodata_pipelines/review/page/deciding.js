@@ -1,64 +1,102 @@
-// Asks for what a decision needs, saves it, and can take it back.
+// Asks for what a decision needs, hands it over to be saved, and can take it back.
 
-import { post } from "./api.js";
-import { ask, byId, counted } from "./dom.js";
+import { byId, counted, report } from "./dom.js";
+import { Question } from "./question.js";
+import { add, remove, send } from "./saving.js";
 
-const DONE = { keep: "Kept", drop: "Dropped", task: "Changed the task of", clear: "Cleared the decision on" };
+const WORDS = {
+  keep: { noun: "decision to keep", done: "Kept" },
+  drop: { noun: "drop of", done: "Dropped" },
+  task: { noun: "new task of", done: "Changed the task of" },
+  clear: { noun: "clearing of", done: "Cleared the decision on" },
+};
 const history = [];
 let lastReason = "";
 
+/** Opens the dialog, if the action has one. */
+export function questionFor(action, isForAll) {
+  if (action === "drop") return new Question("Drop…", "Drop", true);
+  if (action === "task") return new Question("The task of…", "Save", true);
+  return isForAll ? new Question("Keep…", "Keep", false) : undefined;
+}
+
 /** The fields to change, or null if the user backs out. `row` is absent for all that the filter shows. */
-async function changeFor(action, subject, row) {
-  if (action === "clear") return { decision: "", reason: "", task: "" };
+async function changeFor(action, question, subject, row) {
+  if (action === "clear") return { decision: "", reason: "" };
   if (action === "keep") {
-    const note = "That also brings back those that are dropped.";
-    const question = { title: `Keep ${subject}?`, note, action: "Keep" };
-    return row || (await ask(question)) !== null ? { decision: "keep", reason: "" } : null;
+    const text = await question?.ask({
+      title: `Keep ${subject}?`,
+      note: "That also brings back those that are dropped.",
+    });
+    return text === null ? null : { decision: "keep", reason: "" };
   }
   if (action === "task") {
-    const value = row ? row.decided.task || row.task : "";
-    const note = "Leave it empty for the task that was recorded.";
-    const task = await ask({ title: `The task of ${subject}`, note, value, action: "Save" });
+    const note = row?.is_archived
+      ? "Its recording is archived. After the next build, the old task comes back only if you type it again."
+      : "Leave it empty for the task that was recorded.";
+    const task = await question.ask({ title: `The task of ${subject}`, note, value: row?.decided.task || row?.task });
     return task === null ? null : { task };
   }
-  const warning = row?.is_archived
-    ? "Its recording is archived: after the next build, it can come back only if you restore that. "
-    : "";
-  const value = row?.decided.reason || lastReason;
-  const note = `${warning}Why? No recording is deleted.`;
-  const reason = await ask({ title: `Drop ${subject}`, note, value, action: "Drop" });
+  const note = row?.is_archived
+    ? "Its recording is archived, so the build that applies this deletes the only copy. Why drop it?"
+    : "Why? No recording is deleted.";
+  const reason = await question.ask({ title: `Drop ${subject}`, note, value: row?.decided.reason || lastReason });
   lastReason = reason ?? lastReason;
   return reason === null ? null : { decision: "drop", reason };
 }
 
-/** Resolves to whether something was saved. */
-export async function decide(action, { dataset, ...query }, total, row) {
-  const subject = row ? row.source : counted(total, "episode");
-  const change = await changeFor(action, subject, row);
+/** Resolves to whether the user went ahead. It does not wait for the server. */
+export async function decide(action, question, page, row) {
+  const { dataset, ...query } = page.query;
+  const subject = row ? row.source : counted(page.total, "episode");
+  const change = await changeFor(action, question, subject, row);
   if (!change) return false;
-  const body = row ? { changes: { [row.id]: change } } : { query, change, count: total };
-  const { undo } = await post("decide", { dataset }, body);
-  history.push({ dataset, undo, change, source: row?.source, text: `${DONE[action]} ${subject}` });
-  report(`${history.at(-1).text}.`);
+  const seen = row && Object.fromEntries(Object.keys(change).map((name) => [name, row.decided[name]]));
+  const body = row
+    ? { changes: { [row.id]: change }, seen }
+    : { query, change, count: page.total, digest: page.digest };
+  const stays = action === "clear" && row.decided.task ? ". Its corrected task stays" : "";
+  const texts = { title: `The ${WORDS[action].noun} ${subject}`, done: `${WORDS[action].done} ${subject}${stays}` };
+  report("Saving…");
+  const entry = add({ dataset, body: { ...body, path: page.path }, field: Object.keys(change)[0], ...texts });
+  history.push({ entry, change, seen, subject, id: row?.id, text: `${WORDS[action].done} ${subject}` });
+  byId("undo").disabled = false;
   return true;
 }
 
-/** Resolves to the source that it was about, if that was one. */
-export async function undo() {
-  const last = history.pop();
-  if (!last) return "";
-  try {
-    const { left } = await post("decide", { dataset: last.dataset }, { changes: last.undo, only_if: last.change });
-    const refusal = `Not undone for ${counted(left, "episode")}: the decision has changed since.`;
-    report(left ? refusal : `Undone: ${last.text}.`);
-  } catch (error) {
-    history.push(last);
-    throw error;
-  }
-  return last.source ?? "";
+/** For keys that were typed ahead, and meant for an episode that the page has not reached. */
+export async function refuse(action, question, message) {
+  const text = await question?.ask({ title: "No episode is chosen", note: message });
+  if (text === null) return;
+  const title = `The ${WORDS[action].noun} an episode${text ? ` (“${text}”)` : ""}`;
+  add({ title, error: { message, isFinal: true } });
 }
 
-function report(text) {
-  byId("status").textContent = text;
-  byId("undo").disabled = !history.length;
+/** Takes back the last change whose episode is still there. Resolves to that episode's id, if it was one. */
+export async function undo() {
+  let skipped = "";
+  await send();
+  while (history.length) {
+    const { entry, change, seen, subject, id, text } = history.pop();
+    byId("undo").disabled = !history.length;
+    if (entry.isDismissed) continue;
+    remove(entry);
+    const changes = entry.answer?.undo ?? (entry.mayBeSaved && id && { [id]: seen });
+    if (!changes) {
+      report(`${skipped}${entry.title} is taken back.`);
+      return id;
+    }
+    const body = { changes, only_if: change, path: entry.body.path };
+    const title = `The undo of ${entry.title.replace("The", "the")}`;
+    const undoing = add({ dataset: entry.dataset, body, title, done: `${skipped}Undone: ${text}` });
+    await send();
+    const { left, gone } = undoing.answer ?? {};
+    if (gone === Object.keys(changes).length) {
+      skipped += `Skipped ${subject}: recorded again, or gone. `;
+      continue;
+    }
+    if (left) report(`${skipped}Not undone for ${counted(left, "episode")}: the decision has changed since.`);
+    return id;
+  }
+  report(`${skipped}There is nothing to undo.`);
 }

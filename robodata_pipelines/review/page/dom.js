@@ -21,9 +21,15 @@ export const attributesOf = (row) =>
     .map((pair) => pair.join("="))
     .join(", ");
 
+export const button = (text, onclick) => Object.assign(element("button", "", text), { type: "button", onclick });
+
 export function banner(id, ...children) {
   byId(id).hidden = !children.some(Boolean);
   byId(id).replaceChildren(...children.filter(Boolean));
+}
+
+export function report(text) {
+  Object.assign(byId("status"), { textContent: text, title: text });
 }
 
 /** Leaves a list alone if nothing in it has changed, since people may have it open. */
@@ -33,21 +39,4 @@ export function setOptions(select, options, value) {
     select.replaceChildren(...options.map(([key, text]) => new Option(text, key)));
   }
   select.value = value;
-}
-
-/** Resolves to the text that was typed, or to null. Without a `value` there is nothing to type. */
-export function ask({ title, note, value, action }) {
-  const dialog = byId("question");
-  const input = dialog.querySelector("input");
-  dialog.querySelector("h2").textContent = title;
-  dialog.querySelector("p").textContent = note;
-  dialog.querySelector(".main").textContent = action;
-  input.hidden = value === undefined;
-  input.value = value ?? "";
-  dialog.returnValue = "";
-  dialog.showModal();
-  input.select();
-  return new Promise((resolve) => {
-    dialog.onclose = () => resolve(dialog.returnValue ? input.value : null);
-  });
 }

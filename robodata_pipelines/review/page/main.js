@@ -1,143 +1,139 @@
-// Holds what is shown, and turns keys and clicks into changes of it.
+// Turns keys and clicks into changes of what is shown.
 
-import { get } from "./api.js";
-import { decide, undo } from "./deciding.js";
-import { banner, byId, setOptions } from "./dom.js";
-import { drawTable, markRow } from "./table.js";
-import { nextFinding, redrawPlots, showEpisode, step, togglePlaying } from "./viewer.js";
+import * as browsing from "./browsing.js";
+import { decide, questionFor, refuse, undo } from "./deciding.js";
+import { byId } from "./dom.js";
+import { isSaving, send } from "./saving.js";
+import { nextFinding, redrawPlots, step, togglePlaying } from "./viewer.js";
 
 const POLL_MILLISECONDS = 3000;
-const link = new URLSearchParams(location.search);
-const query = { dataset: link.get("dataset") ?? "", search: "", show: "all", kind: "", sort: "worst", reverse: false };
-let page = null;
-let place = 0;
+const { query } = browsing;
 let queue = Promise.resolve();
-let errorIsFromPoll = false;
-let isAboutToAsk = false;
+let failures = 0;
 
-/** One after another, so that a key always acts on the episode that the keys before it have led to. */
-function run(work, isPoll = false) {
-  queue = queue.then(work).then(
-    () => (!isPoll || errorIsFromPoll) && banner("error"),
-    (error) => {
-      errorIsFromPoll = isPoll || !page;
-      banner("error", error.message);
-      if (!page) banner("empty", "Nothing can be shown yet.");
-    },
-  );
+/** One after another, so that a key acts on the episode that those before it have led to. If one fails, none does. */
+function run(work, otherwise) {
+  const before = failures;
+  queue = queue
+    .then(() => (before === failures && browsing.page ? work() : otherwise?.()))
+    .catch((error) => {
+      failures++;
+      browsing.showError(error);
+    });
   return queue;
 }
 
-function choose(number, scrolls = true) {
-  place = Math.max(0, Math.min(number, page.rows.length - 1));
-  const row = page.rows[place];
-  markRow(place, scrolls);
-  showEpisode(row, page, query.dataset);
-  history.replaceState(null, "", `?${new URLSearchParams({ dataset: query.dataset, source: row?.source ?? "" })}`);
+function act(action, isForAll) {
+  const question = questionFor(action, isForAll);
+  const work = async () => {
+    if (isForAll && isSaving()) await send();
+    if (isForAll) await browsing.catchUp();
+    if (!browsing.page.total) return refuse(action, question, "No episode fits the search and the filters.");
+    const row = isForAll ? undefined : browsing.chosen();
+    if (!(await decide(action, question, browsing.page, row))) return;
+    if (isForAll) await send().then(browsing.catchUp);
+    else if (["keep", "drop"].includes(action) && browsing.chosen()?.id === row.id) await browsing.move(1);
+  };
+  run(work, () => refuse(action, question, "The page could not reach the episode that it was meant for."));
 }
 
-/** Chooses the episode `source` if the filter shows it, and else the one at `position`. */
-async function load(position, source = "", isPoll = false) {
-  const next = await get("episodes", { ...query, offset: Math.max(0, position), source });
-  if (isPoll && next.revision === page?.revision) return;
-  if (isPoll && source && !next.rows.some((row) => row.source === source)) {
-    byId("status").textContent = `${source} is no longer listed, so another episode is chosen.`;
-  }
-  page = next;
-  drawTable(page, query, (number) => run(() => choose(number)));
-  const index = page.rows.findIndex((row) => row.source === source);
-  choose(index < 0 ? position - page.offset : index, !isPoll);
-}
-
-const reload = (isPoll) => load(page.offset + place, page.rows[place]?.source, isPoll);
-const move = (by) => (page.rows[place + by] ? choose(place + by) : load(page.offset + place + by));
-
-async function start() {
-  const names = await get("datasets", {});
-  query.dataset ||= names[0] ?? "";
-  const options = names.map((name) => [name, name]);
-  setOptions(byId("dataset"), options, query.dataset);
-  if (!query.dataset) return banner("empty", "No dataset is built yet. The first one appears here by itself.");
-  document.title = `Review of ${query.dataset}`;
-  if (page) return reload(true);
-  const source = link.get("source") ?? "";
-  await load(0, source);
-  if (source && page.rows[place]?.source !== source) byId("status").textContent = `${source} is not in this dataset.`;
-}
-
-async function act(action, isForAll) {
-  const row = isForAll ? undefined : page.rows[place];
-  if (!page.total || !(await decide(action, query, page.total, row))) return;
-  const next = row && ["keep", "drop"].includes(action) && page.rows[place + 1];
-  await (next ? load(page.offset + place, next.source) : reload());
-  if (row && !next && ["keep", "drop"].includes(action) && page.rows[place]?.id === row.id) await move(1);
-}
-
-async function undoLast() {
-  const source = await undo();
-  await (source ? load(page.offset + place, source) : reload());
-}
+const undoLast = () => run(async () => browsing.returnTo(await undo()));
 
 function filter(changes) {
-  run(() => {
+  const apply = () => {
     Object.assign(query, changes);
-    return load(0);
-  });
-}
-
-/** The dialog may have to wait its turn. What is typed until then is meant for it, and must not count as keys. */
-function askSoon(action, isForAll) {
-  isAboutToAsk = true;
-  run(() => {
-    isAboutToAsk = false;
-    return act(action, isForAll);
-  });
+    return browsing.page && browsing.load({ offset: 0 });
+  };
+  run(apply, apply);
 }
 
 const KEYS = {
-  arrowdown: () => run(() => move(1)),
-  arrowup: () => run(() => move(-1)),
-  arrowleft: (shift) => step(shift ? -10 : -1),
-  arrowright: (shift) => step(shift ? 10 : 1),
-  " ": togglePlaying,
-  f: nextFinding,
-  k: (shift) => run(() => act("keep", shift)),
-  d: (shift) => askSoon("drop", shift),
-  t: (shift) => askSoon("task", shift),
-  c: () => run(() => act("clear")),
-  u: () => run(undoLast),
+  arrowdown: () => run(() => browsing.move(1)),
+  arrowup: () => run(() => browsing.move(-1)),
+  arrowleft: (shift) => run(() => step(shift ? -10 : -1)),
+  arrowright: (shift) => run(() => step(shift ? 10 : 1)),
+  " ": () => run(togglePlaying),
+  f: () => run(nextFinding),
+  k: (shift) => act("keep", shift),
+  d: (shift) => act("drop", shift),
+  t: (shift) => act("task", shift),
+  c: () => act("clear", false),
+  u: undoLast,
   "/": () => byId("search").focus(),
 };
 
+// A list keeps the focus when it closes, and says nothing. So it has the keys only while open, or if reached by Tab.
+let isTabbing = false;
+const isOpen = (select) => CSS.supports("selector(:open)") && select.matches(":open");
+document.onpointerdown = () => {
+  isTabbing = false;
+};
+
 document.onkeydown = (event) => {
-  const key = event.key.toLowerCase();
-  if (event.target === byId("search") && ["enter", "escape", "arrowdown"].includes(key)) return event.target.blur();
-  const isTyping = isAboutToAsk || byId("question").open || event.target.matches("#search, select");
-  if (!page || isTyping || event.ctrlKey || event.metaKey || event.altKey || !Object.hasOwn(KEYS, key)) return;
+  const [key, { target }] = [event.key.toLowerCase(), event];
+  if (key === "tab" || key === "escape") isTabbing = key === "tab";
+  // Held down, it would confirm one question after another.
+  if (key === "enter" && event.repeat) event.preventDefault();
+  if (byId("question").open || event.isComposing || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (target === byId("search")) {
+    if (!["enter", "escape", "arrowdown"].includes(key)) return;
+    event.preventDefault();
+    return target.blur();
+  }
+  const isList = target.matches("select");
+  if (!Object.hasOwn(KEYS, key) || target.matches("option") || (isList && (isTabbing || isOpen(target)))) return;
   event.preventDefault();
+  if (isList) target.blur();
   // A key that is held down steps on, but decides only once.
   if (!event.repeat || key.startsWith("arrow")) KEYS[key](event.shiftKey);
 };
-// Otherwise the space bar would press the button that was clicked last, and a list would keep the arrow keys.
-document.onkeyup = (event) => event.key === " " && !byId("question").open && event.preventDefault();
+document.onkeyup = (event) => {
+  if (event.key === "Escape" && event.target.matches("select")) event.target.blur();
+  // Otherwise the space bar would also press the button that has the focus.
+  if (event.key === " " && !byId("question").open) event.preventDefault();
+};
 document.onchange = (event) => event.target.matches("select") && event.target.blur();
 
+function onAnyClick(event) {
+  // The second click of a double click would meet the next episode, or whatever lay under the dialog.
+  if (event.detail > 1 && event.target.closest("[data-one], [data-all], #undo, #unsaved, #rows, dialog button")) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  // Otherwise Enter would press the button again.
+  if (event.detail && !byId("question").open) event.target.closest("button")?.blur();
+}
+document.addEventListener("click", onAnyClick, { capture: true });
+
 let typing;
+let searched = query.search;
+function search() {
+  clearTimeout(typing);
+  if (byId("search").value === searched) return;
+  searched = byId("search").value;
+  filter({ search: searched });
+}
+byId("search").value = searched;
+byId("search").onblur = search;
 byId("search").oninput = () => {
   clearTimeout(typing);
-  typing = setTimeout(() => filter({ search: byId("search").value }), 150);
+  typing = setTimeout(search, 150);
 };
 for (const name of ["show", "kind"]) byId(name).onchange = () => filter({ [name]: byId(name).value });
 byId("dataset").onchange = () => location.assign(`?${new URLSearchParams({ dataset: byId("dataset").value })}`);
-byId("earlier").onclick = () => run(() => load(page.offset - page.page_rows));
-byId("later").onclick = () => run(() => load(page.offset + page.page_rows));
-byId("undo").onclick = () => run(undoLast);
+byId("rows").onclick = ({ target }) => {
+  const id = target.closest("tr")?.dataset.id;
+  if (id) run(() => browsing.choose(id));
+};
+byId("earlier").onclick = () => run(() => browsing.turn(-1));
+byId("later").onclick = () => run(() => browsing.turn(1));
+byId("undo").onclick = undoLast;
 for (const button of document.querySelectorAll("[data-sort]")) {
-  button.onclick = () =>
-    filter({ sort: button.dataset.sort, reverse: button.dataset.sort === query.sort && !query.reverse });
+  const { sort } = button.dataset;
+  button.onclick = () => filter({ sort, reverse: String(sort === query.sort && query.reverse !== "true") });
 }
 for (const button of document.querySelectorAll("[data-one], [data-all]")) {
-  button.onclick = () => page && run(() => act(button.dataset.one ?? button.dataset.all, "all" in button.dataset));
+  button.onclick = () => act(button.dataset.one ?? button.dataset.all, "all" in button.dataset);
 }
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
@@ -151,7 +147,17 @@ byId("theme").onclick = () => {
   redrawPlots();
 };
 
+async function poll() {
+  if (!browsing.page) {
+    queue = queue.then(browsing.start).catch(browsing.showError);
+    return queue;
+  }
+  // `refresh` reports what is wrong.
+  if (!document.hidden) await Promise.allSettled([browsing.refresh(), browsing.listDatasets()]);
+}
+
 for (;;) {
-  if (!document.hidden || !page) await run(start, true);
+  send();
+  await poll();
   await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
 }

@@ -6,6 +6,15 @@ import { byId, element } from "./dom.js";
 const STRIPS_AHEAD = 2;
 const STRIPS_KEPT = 6;
 
+/** The empty frames stay, so that the page does not jump. */
+export function clearPlayer() {
+  for (const canvas of byId("cameras").querySelectorAll("canvas")) {
+    canvas.getContext("2d").clearRect(0, 0, canvas.width, canvas.height);
+  }
+  byId("position").textContent = "Loading…";
+  byId("scrubber").value = 0;
+}
+
 export class Player {
   /** `onFrame` is called for each frame as it appears, and `onError` if one cannot be had. */
   constructor({ episode, length, fps, cameras, strip, onFrame, onError }) {
@@ -23,6 +32,7 @@ export class Player {
   figure({ name, size: [height, width], box }, canvas) {
     Object.assign(canvas, { width, height });
     const caption = element("figcaption", "", name.replace(/^observation\.(images\.)?/, ""));
+    caption.title = name;
     const figure = element("figure", "", canvas, caption);
     const columns = this.cameras.length > 4 ? Math.ceil(this.cameras.length / 2) : this.cameras.length;
     const tallest = this.cameras.length > 4 ? 19 : 31;
@@ -37,14 +47,9 @@ export class Player {
   load(number) {
     if (!this.strips.has(number)) {
       const controller = new AbortController();
-      const fetchStrip = async ({ name }) => {
-        const response = await request(
-          "strip",
-          { ...this.episode, camera: name, number },
-          { signal: controller.signal },
-        );
-        return createImageBitmap(await response.blob());
-      };
+      const { signal } = controller;
+      const fetchStrip = async ({ name }) =>
+        createImageBitmap(await request("strip", { ...this.episode, camera: name, number }, "blob", { signal }));
       const pictures = Promise.all(this.cameras.map(fetchStrip));
       pictures.catch(() => this.strips.get(number)?.controller === controller && this.strips.delete(number));
       this.strips.set(number, { pictures, controller });

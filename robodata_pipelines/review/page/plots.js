@@ -3,6 +3,7 @@
 import { byId, element, line } from "./dom.js";
 
 const HEIGHT = 56;
+const LABEL_WIDTH = 48;
 let library;
 
 /** It is large, so it is fetched only after the first picture is there. */
@@ -12,7 +13,7 @@ function plotly() {
     script.onload = () => resolve(window.Plotly);
     script.onerror = () => {
       library = undefined;
-      reject(new Error("The plots could not be loaded. Choose the episode again."));
+      reject(new Error("The plots could not be loaded. The page tries again."));
     };
     document.head.append(script);
   });
@@ -24,6 +25,12 @@ function colourOf(className) {
   const { color } = getComputedStyle(probe);
   probe.remove();
   return color;
+}
+
+export function clearPlots() {
+  byId("joints").replaceChildren();
+  byId("figure").style.visibility = "hidden";
+  byId("cursor").style.left = 0;
 }
 
 export class Plots {
@@ -40,7 +47,6 @@ export class Plots {
     const readouts = (row) => this.lines.filter((series) => series.row === row).map((series) => series.shown);
     const label = (plot, row) => element("div", "", line("joint", plot.title), ...readouts(row));
     byId("joints").replaceChildren(...plots.map(label));
-    byId("figure").style.visibility = "hidden";
     this.isClosed = false;
   }
 
@@ -52,15 +58,14 @@ export class Plots {
     const layout = {
       height: count * HEIGHT,
       width: byId("graph").clientWidth,
-      // The track that holds the cursor has the same margins.
-      margin: { l: 4, r: 48, t: 0, b: 0, autoexpand: false },
+      margin: { l: 4, r: LABEL_WIDTH, t: 0, b: 0, autoexpand: false },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { size: 10, color: colourOf("quiet") },
       showlegend: false,
       xaxis: { visible: false, range: [0, Math.max(1, this.length - 1)] },
     };
-    const ticks = { side: "right", nticks: 3, showgrid: false, zeroline: false, tickformat: ".3~g" };
+    const ticks = { side: "right", nticks: 3, showgrid: false, zeroline: false, exponentformat: "e" };
     for (const row of this.plots.keys()) {
       layout[`yaxis${axis(row)}`] = { domain: [1 - (row + 0.9) / count, 1 - (row + 0.1) / count], ...ticks };
     }
@@ -71,7 +76,14 @@ export class Plots {
       line: { width: 1.5, color: colourOf(shown.className) },
     }));
     await Plotly.react(byId("figure"), traces, layout, { staticPlot: true });
-    if (!this.isClosed) byId("figure").style.visibility = "";
+    if (this.isClosed) return;
+    // Labels that differ only in a late digit are long.
+    const widths = [...byId("figure").querySelectorAll("text")].map((label) => Math.ceil(label.getBBox().width) + 6);
+    const right = Math.max(LABEL_WIDTH, ...widths);
+    if (right > LABEL_WIDTH) await Plotly.relayout(byId("figure"), { "margin.r": right });
+    if (this.isClosed) return;
+    byId("track").style.right = `${right}px`;
+    byId("figure").style.visibility = "";
   }
 
   moveTo(frame) {

@@ -12,18 +12,21 @@ const SHOWN = {
   pending: "Not built yet",
 };
 
-export function drawTable(page, query, choose) {
-  const { counts, rows, total, offset } = page;
+export function drawTable(page) {
+  const { query, counts, rows, total, offset } = page;
   const withCount = (text, count) => `${text} (${count.toLocaleString("en")})`;
   const filters = Object.entries(SHOWN).map(([key, text]) => [key, withCount(text, counts[key])]);
   setOptions(byId("show"), filters, query.show);
-  const kinds = Object.entries(page.kinds).map(([kind, count]) => [kind, withCount(inWords(kind), count)]);
+  const kinds = Object.entries({ ...(query.kind && { [query.kind]: 0 }), ...page.kinds }).map(([kind, count]) => [
+    kind,
+    withCount(inWords(kind), count),
+  ]);
   setOptions(byId("kind"), [["", "Any finding"], ...kinds], query.kind);
   for (const button of document.querySelectorAll("[data-sort]")) {
-    const isDown = query.reverse !== (query.sort === "worst");
+    const isDown = (query.reverse === "true") !== (query.sort === "worst");
     button.dataset.order = button.dataset.sort !== query.sort ? "" : isDown ? "down" : "up";
   }
-  byId("rows").replaceChildren(...rows.map((row, place) => tableRow(row, page, query, () => choose(place))));
+  byId("rows").replaceChildren(...rows.map((row) => tableRow(row, page)));
   banner("empty", !total && "No episode fits. Clear the search, or show all.");
   byId("range").textContent = total ? `${offset + 1}–${offset + rows.length} of ${total.toLocaleString("en")}` : "";
   byId("earlier").disabled = !offset;
@@ -32,26 +35,31 @@ export function drawTable(page, query, choose) {
   drawSummary(page);
 }
 
-function drawSummary({ counts, general, files, obstacles, how_to_build: how }) {
+function drawSummary({ counts, general, files, obstacles, unmatched, how_to_build: how }) {
   byId("totals").textContent =
     `${counted(counts.all, "episode")}, ${counts.findings.toLocaleString("en")} with findings`;
   byId("files").textContent = files.length ? `Decisions go to ${files.join(", ")}` : "";
   byId("files").title = byId("files").textContent;
   const which = files.length ? "Some decisions" : "Decisions";
   banner("obstacles", obstacles.length > 0 && `${which} cannot be saved. ${obstacles.join(" ")}`);
+  banner("unmatched", ...unmatched.map((text) => element("div", "", text)));
   const pending = element("strong", "", `${counted(counts.pending, "decision")} not built yet. `);
-  banner("pending", ...(counts.pending ? [pending, `${how.text} `, element("code", "", how.command)] : []));
+  const warning = how.warning && element("strong", "drop", `${how.warning} `);
+  const command = element("code", how.command.includes("\n") ? "lines" : "", how.command);
+  const parts = counts.pending ? [pending, warning, `${how.text} `, command] : [];
+  // The user may have selected the command, to copy it.
+  if (element("p", "", ...parts).textContent !== byId("pending").textContent) banner("pending", ...parts);
   byId("general").hidden = !general.length;
   byId("general").firstChild.textContent = `${counted(general.length, "finding")} about the whole dataset`;
   byId("general").lastChild.replaceChildren(...general.map((text) => element("li", "", text)));
 }
 
-function tableRow(row, page, query, choose) {
+function tableRow(row, page) {
   const { decision, reason, task } = row.decided;
   const isGone = row.index === null;
   const picture = element(page.has_camera && !isGone ? "img" : "div", "thumbnail");
   if (picture.tagName === "IMG") {
-    const src = address("thumbnail", { dataset: query.dataset, version: page.version, id: row.id });
+    const src = address("thumbnail", { dataset: page.query.dataset, version: page.version, id: row.id });
     Object.assign(picture, { alt: "", loading: "lazy", fetchPriority: "low", src });
   }
   const kinds = new Set(row.findings.map((finding) => inWords(finding.kind)));
@@ -65,11 +73,12 @@ function tableRow(row, page, query, choose) {
       line(decision, verdict),
       line("quiet", reason),
       task && line("quiet", "New task"),
-      row.is_pending && line("unbuilt", isGone ? "Not back yet" : "Not built yet"),
+      row.isUnsaved && (row.error ? line("drop", "Not saved") : line("quiet", "Saving…")),
+      row.is_pending && !row.isUnsaved && line("unbuilt", isGone ? "Not back yet" : "Not built yet"),
     ],
   ];
   const tr = element("tr", decision === "drop" ? "dropped" : "", ...cells.map((cell) => element("td", "", ...cell)));
-  tr.onclick = choose;
+  tr.dataset.id = row.id;
   return tr;
 }
 

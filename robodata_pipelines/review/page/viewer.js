@@ -1,9 +1,9 @@
 // The episode that is chosen: what is known of it, its player and its plots.
 
 import { get, request } from "./api.js";
-import { attributesOf, banner, byId, counted, element } from "./dom.js";
-import { Player } from "./player.js";
-import { Plots } from "./plots.js";
+import { attributesOf, banner, button, byId, counted, element } from "./dom.js";
+import { clearPlayer, Player } from "./player.js";
+import { clearPlots, Plots } from "./plots.js";
 
 let current = {};
 
@@ -13,9 +13,12 @@ function facts(row, fps) {
   const cuts = [cut(row.trimmed[0], "start"), cut(row.trimmed[1], "end")].filter(Boolean);
   const { decision, reason, task } = row.decided;
   return [
-    row.index !== null && `Index ${row.index} in the dataset`,
+    row.index === null
+      ? "Not in the dataset. Keep it and build again to get it back"
+      : `Index ${row.index} in the dataset`,
     cuts.length > 0 && `Trim cut ${cuts.join(" and ")}`,
     decision && `${decision === "keep" ? "Kept" : "Dropped"}${reason && `: ${reason}`}`,
+    row.isUnsaved && "Not saved yet",
     task && task !== row.task && `The dataset still says “${row.task}”`,
     row.is_archived && "Its recording is archived",
     attributesOf(row),
@@ -25,27 +28,40 @@ function facts(row, fps) {
 }
 
 /** The same episode of the same version goes on playing. */
-export function showEpisode(row, page, dataset) {
+export function showEpisode(row, page) {
   byId("viewer").hidden = !row;
-  const key = row && `${dataset} ${page.version} ${row.id}`;
-  const isNew = key !== current.key;
-  if (isNew) {
-    current.player?.close();
-    if (current.plots) current.plots.isClosed = true;
-    current = { key, next: 0 };
-  }
+  const episode = row && { dataset: page.query.dataset, version: page.version, id: row.id };
+  const isNew = JSON.stringify(episode) !== JSON.stringify(current.episode);
+  if (isNew) replaceView({ episode, fps: page.fps, next: 0 });
   if (!row) return;
   current.row = row;
-  byId("source").textContent = row.source;
-  byId("task").textContent = row.decided.task || row.task;
-  byId("facts").textContent = facts(row, page.fps);
+  const texts = { source: row.source, task: row.decided.task || row.task, facts: facts(row, page.fps) };
+  // The user may have selected one, to copy it.
+  for (const [id, text] of Object.entries(texts)) if (byId(id).textContent !== text) byId(id).textContent = text;
   for (const button of document.querySelectorAll("[data-one]")) button.disabled = Boolean(row.obstacle);
   if (!isNew) return;
-  const item = (finding) =>
-    element("li", "", Object.assign(element("button", "", finding.message), { onclick: () => goTo(finding) }));
-  byId("findings").replaceChildren(...row.findings.map(item));
-  if (row.index === null) absent("A build has left this episode out. Keep it and build again, and it is back.");
-  else open(current, { dataset, version: page.version, id: row.id }, page.fps);
+  const items = row.findings.map((finding) => button(finding.message, () => goTo(finding)));
+  byId("findings").replaceChildren(...items.map((item) => element("li", "", item)));
+  absent("");
+  current.opened = open(current, 0);
+}
+
+/** Nothing of the episode before stays, however long the next one takes. */
+function replaceView(view) {
+  current.controller?.abort();
+  current.player?.close();
+  if (current.plots) current.plots.isClosed = true;
+  clearPlayer();
+  clearPlots();
+  current = { ...view, controller: new AbortController() };
+}
+
+/** If the chosen episode could not be shown, tries again at the same frame. */
+export function retryEpisode() {
+  if (!current.hasFailed) return;
+  const { episode, fps, next, row, player, frame } = current;
+  replaceView({ episode, fps, next, row, frame: player?.wanted ?? frame ?? 0 });
+  current.opened = open(current, current.frame);
 }
 
 function absent(text) {
@@ -53,33 +69,47 @@ function absent(text) {
   byId("playback").hidden = Boolean(text);
 }
 
-async function open(view, episode, fps) {
+async function open(view, frame) {
+  const { episode, fps } = view;
+  const { signal } = view.controller;
   const onError = (error) => {
     if (view !== current) return;
     absent(error.message);
-    // So that choosing it again tries again.
-    view.key = "";
+    view.hasFailed = !error.isFinal;
   };
-  byId("playback").classList.add("waiting");
   try {
-    const numbers = request("numbers", episode).then((response) => response.arrayBuffer());
-    const [{ cameras, strip, plots }, buffer] = await Promise.all([get("episode", episode), numbers]);
+    const numbers = request("numbers", episode, "arrayBuffer", { signal });
+    const [{ length, cameras, strip, plots }, buffer] = await Promise.all([
+      get("episode", episode, { signal }),
+      numbers,
+    ]);
     if (view !== current) return;
-    const { length } = view.row;
-    absent("");
     view.plots = new Plots(plots, new Float64Array(buffer), length);
-    const onFrame = (frame) => view.plots.moveTo(frame);
+    const onFrame = (shown) => {
+      absent("");
+      view.plots.moveTo(shown);
+    };
     view.player = new Player({ episode, length, fps, cameras, strip, onError, onFrame });
-    await view.player.show(0);
-    await view.plots.draw();
+    view.player
+      .show(frame)
+      .then(() => view.plots.draw())
+      .catch(onError);
   } catch (error) {
     onError(error);
   }
 }
 
+/** A key that is pressed while the episode loads acts when it is there. */
+function whenOpen(work) {
+  const view = current;
+  view.opened?.then(() => view === current && view.player && work(view));
+}
+
 function goTo(finding) {
-  if (finding.frame !== null) current.player?.seek(finding.frame);
-  current.plots?.mark(finding);
+  whenOpen(({ player, plots }) => {
+    if (finding.frame !== null) player.seek(finding.frame);
+    plots.mark(finding);
+  });
 }
 
 export function nextFinding() {
@@ -87,8 +117,8 @@ export function nextFinding() {
   if (findings.length) goTo(findings[current.next++ % findings.length]);
 }
 
-export const step = (frames) => current.player?.seek(current.player.wanted + frames);
-export const togglePlaying = () => current.player?.toggle();
+export const step = (frames) => whenOpen(({ player }) => player.seek(player.wanted + frames));
+export const togglePlaying = () => whenOpen(({ player }) => player.toggle());
 export const redrawPlots = () => current.plots?.draw();
 
 function scrub(event) {

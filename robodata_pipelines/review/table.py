@@ -1,0 +1,123 @@
+"""The table of episodes: its rows, and how they are filtered, searched and sorted."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from robodata_pipelines.hashing import text_digest
+from robodata_pipelines.recordings.model import Attributes
+from robodata_pipelines.remarks import Finding, Remark
+from robodata_pipelines.review.review_files import ReviewFile
+from robodata_pipelines.settings.decisions import Decision
+
+UNDECIDED = Decision("")
+_OBVIOUS = ("task", "fps", "one_episode")
+"""Attributes that say nothing new."""
+_MILD = {"idle_start": 1, "outlying_length": 2, "outlying_motion": 2, "time_gap": 2, "at_limit": 3, "duplicate": 3}
+"""How much a kind of finding weighs, where that is less than the others' 5."""
+
+
+@dataclass(eq=False)
+class Row:
+    """An episode. `index` is None if the dataset does not have it, since a review has dropped it."""
+
+    index: int | None
+    source: str
+    identity: str
+    length: int
+    task: str
+    review_file: ReviewFile
+    name: str
+    """What its source calls it."""
+    attributes: Attributes = field(default_factory=dict)
+    findings: list[Remark] = field(default_factory=list)
+    is_corrected: bool = False
+    """Whether its task in the dataset comes from a review."""
+    is_archived: bool = False
+    """Whether its recording is gone, so that a build has the only copy."""
+    trimmed: tuple[int, int] = (0, 0)
+    decided: Decision = UNDECIDED
+    id: str = ""
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the dataset does not follow its decision yet."""
+        is_writable = not self.review_file.obstacle
+        if (self.index is None) != (self.decided.decision == "drop"):
+            return is_writable or self.decided is not UNDECIDED
+        is_stale = self.task != self.decided.task if self.decided.task else self.is_corrected and is_writable
+        return self.index is not None and is_stale
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        return {finding.kind for finding in self.findings}
+
+    @cached_property
+    def severity(self) -> int:
+        return sum(_MILD.get(kind, 5) for kind in self.kinds)
+
+    @cached_property
+    def words(self) -> str:
+        attributes = (f"{name}={value}" for name, value in self.attributes.items())
+        findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
+        return "\n".join((self.source, self.task, *attributes, *findings)).casefold()
+
+    def to_json(self) -> dict[str, Any]:
+        findings = []
+        for remark in self.findings:
+            if spot := remark.spot:
+                finding = Finding.of(remark)
+                shown = {"kind": remark.kind, "message": finding.message, "feature": finding.feature}
+                findings.append(shown | {"frame": spot.frame, "dimension": spot.dimension})
+        plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
+        return {name: getattr(self, name) for name in plain} | {
+            "attributes": {name: str(value) for name, value in self.attributes.items() if name not in _OBVIOUS},
+            "findings": findings,
+            "decided": {name: getattr(self.decided, name) for name in ("decision", "reason", "task")},
+            "obstacle": self.review_file.obstacle,
+        }
+
+
+SHOWN: dict[str, Callable[[Row], object]] = {
+    "all": lambda row: True,
+    "findings": lambda row: row.findings,
+    "undecided": lambda row: not row.decided.decision and row.index is not None,
+    "kept": lambda row: row.decided.decision == "keep",
+    "dropped": lambda row: row.decided.decision == "drop" or row.index is None,
+    "pending": lambda row: row.is_pending,
+}
+_ORDERS: dict[str, Callable[[Row], Any]] = {
+    "worst": lambda row: -row.severity,
+    "source": lambda row: 0,
+    "length": lambda row: row.length,
+    "task": lambda row: (row.decided.task or row.task).casefold(),
+    "decision": lambda row: row.decided.decision or "~",
+}
+
+
+class Query(BaseModel):
+    """Which rows the table shows, and in what order. An episode has to hold every word of `search`."""
+
+    search: str = Field(default="", max_length=500)
+    show: Literal["all", "findings", "undecided", "kept", "dropped", "pending"] = "all"
+    kind: str = ""
+    sort: Literal["worst", "source", "length", "task", "decision"] = "worst"
+    reverse: bool = False
+
+    def of(self, rows: Iterable[Row]) -> list[Row]:
+        rows = [row for row in rows if SHOWN[self.show](row) and (not self.kind or self.kind in row.kinds)]
+        for quoted, word in re.findall(r'"([^"]+)"|(\S+)', self.search.casefold()):
+            fits = re.compile(rf"(?<!\w){re.escape(quoted)}(?!\w)" if quoted else re.escape(word)).search
+            rows = [
+                row for row in rows if fits(row.words) or fits(f"{row.decided.reason}\n{row.decided.task}".casefold())
+            ]
+        return sorted(rows, key=_ORDERS[self.sort])[:: -1 if self.reverse else 1]
+
+
+def digest_of(rows: Iterable[Row]) -> str:
+    """Changes when other episodes are shown, or when a decision on one of them does."""
+    return text_digest(repr([(row.id, row.decided.decision, row.decided.reason, row.decided.task) for row in rows]))

@@ -50,8 +50,13 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     choices = list(valid)
     if not choices:
         return "There are none to choose from."
-    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.4)
-    return (f"Did you mean '{nearest[0]}'? " if nearest else "") + f"Valid: {some(choices, 40)}."
+    return f"{nearest(name, choices)}Valid: {some(choices, 40)}."
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A question that names the nearest valid choice, with a space after it. Empty if none is near."""
+    close = difflib.get_close_matches(name, list(valid), n=1, cutoff=0.4)
+    return f"Did you mean '{close[0]}'? " if close else ""
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

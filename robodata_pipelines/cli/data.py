@@ -15,8 +15,8 @@ from robodata_pipelines.cli.shared import AS_JSON, Destination, argument, comman
 from robodata_pipelines.deferred import lab_defaults, local_workers, options, pools, review_server, review_session
 
 _WORKER_FLAGS = ("workers", "scheduler", "as_json")
-_COPY_FLAGS = ("force", "dry_run", *_WORKER_FLAGS)
-_BUILD_FLAGS = ("force", "allow_removal", "dry_run", *_WORKER_FLAGS)
+_SWITCHES = ("force", "allow_removal", "reset", "dry_run")
+_BUILD_FLAGS = (*_SWITCHES, *_WORKER_FLAGS)
 Codec = StrEnum("Codec", ["h264", "av1"])
 Quantiles = StrEnum("Quantiles", ["merged", "exact", "lerobot"])
 
@@ -63,7 +63,7 @@ def _early_workers(are_needed: bool, flags: dict[str, Any]) -> AbstractContextMa
 @contextmanager
 def _running(module: str, places: Sequence[str], flags: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Gives the run flags as arguments for a function of `operations.<module>`. A failure is of the last place."""
-    switches = {name: True for name in ("force", "allow_removal", "dry_run") if flags.get(name)}
+    switches = {name: True for name in _SWITCHES if flags.get(name)}
     builds = "dry_run" in flags and not flags["dry_run"]
     is_new = builds and "://" not in places[-1] and not Path(places[-1]).exists()
     failures = exit_on_error(flags["as_json"], places[-1], "dry_run" in switches)
@@ -113,7 +113,9 @@ def convert(
     config: str | None = _CONFIG,
     codec: Codec | None = _CODEC,
     limit: int | None = option("N", "Convert only the first N episodes, as a trial. A full run reuses them.", min=1),
-    strict: bool = switch("--strict", "Fail if any episode is bad, instead of setting it aside."),
+    strict: bool | None = typer.Option(
+        None, "--strict/--no-strict", help="Fail if any episode is bad, instead of setting it aside."
+    ),
     **flags: Any,
 ) -> None:
     """Convert recordings to a LeRobot v3.0 dataset.
@@ -121,9 +123,11 @@ def convert(
     Run it again after you have recorded more: it converts only the new and changed episodes. A bad episode is set
     aside, which means that it is reported and left out. Your recordings are never changed.
 
+    DST remembers the options that you give, so the next time you can leave them out.
+
     SRC may also be a LeRobot dataset, such as one in v2.1 that you need in v3.0.
     """
-    overrides: dict[str, Any] = {"fps": fps, "task": task, "codec": codec, "strict": strict or None}
+    overrides: dict[str, Any] = {"fps": fps, "task": task, "codec": codec, "strict": strict}
     with _running("builds", [source, destination], flags) as run:
         settings = lab_defaults.settings_for(source, destination)
         result = robodata.convert(source, destination, settings, config=config, limit=limit, **overrides, **run)
@@ -186,7 +190,7 @@ def _boxes(rois: list[str]) -> dict[str, list[int]]:
     return boxes
 
 
-@command("crop dataset small", "crop dataset small --roi top=0,80,480,480 --resize 224 224", flags=_COPY_FLAGS)
+@command("crop dataset small", "crop dataset small --roi top=0,80,480,480 --resize 224 224", flags=_BUILD_FLAGS)
 def crop(
     source: SourceDataset,
     destination: Destination,
@@ -236,12 +240,12 @@ def merge(
     """
     with _running("merge", places, flags) as run:
         # The members that the file lists may be URLs.
-        run |= {"storage_options": lab_defaults.storage_options(*places, config and "://"), "holdout": holdout}
+        run |= {"storage_options": lab_defaults.storage_options("://"), "holdout": holdout}
         result = robodata.merge(places[:-1], places[-1], config=config, **run)
     raise typer.Exit(report(result, terminal.print_build, flags["as_json"]))
 
 
-@command("export dataset dataset_v21", flags=_COPY_FLAGS)
+@command("export dataset dataset_v21", flags=_BUILD_FLAGS)
 def export(
     source: SourceDataset,
     destination: Destination,

@@ -67,7 +67,10 @@ Destination = Annotated[
 AS_JSON = switch("--json", "Print the result as JSON, one line for each dataset.")
 _RUN_FLAGS = {
     "force": switch("--force", "Build every episode again, and replace any changes that another tool made to DST."),
-    "allow_removal": switch("--allow-removal", "Go ahead even if DST would lose many episodes, or a feature."),
+    "allow_removal": switch(
+        "--allow-removal", "Go ahead even if DST would lose an archived episode, many episodes, or a feature."
+    ),
+    "reset": switch("--reset", "Forget the options that DST remembers from earlier builds."),
     "dry_run": switch(
         "--dry-run", "Show what would change, and whether the build would be refused. Nothing is encoded or written."
     ),

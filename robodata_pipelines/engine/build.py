@@ -1,11 +1,12 @@
 """The one way in which every output is built: list the source, plan and check each output, make the parts, commit."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from robodata_pipelines.engine.commit import DamageFoundError
+from robodata_pipelines.engine.earlier import EarlierBuilds
 from robodata_pipelines.engine.output import OptionalUnreadableError, Output, OutputBuild
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
@@ -13,6 +14,7 @@ from robodata_pipelines.engine.source import Source, SourceContext, SourceEpisod
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.integrity import check_apart, refuse_foreign
 from robodata_pipelines.manifest.root import PublishedSchema
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
 from robodata_pipelines.recordings.mapping.sampling import fourth_varies
@@ -31,8 +33,14 @@ def fewer_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+Divide = Callable[[SourceEpisodes, Sequence[Snapshot | None]], Sequence[SourceEpisodes]]
+"""Takes a source's episodes and what is published at each output, and gives the episodes for each."""
+
+
 @fewer_collections()
-def build(source: Source, outputs: Sequence[Output], run: RunOptions) -> list[BuildResult]:
+def build(
+    source: Source, outputs: Sequence[Output], run: RunOptions, divide: Divide = lambda listed, _: [listed]
+) -> list[BuildResult]:
     """Publishes the source's episodes at each output. A later output for which there is none gets no result."""
     stores = []
     for output in outputs:
@@ -52,13 +60,16 @@ def build(source: Source, outputs: Sequence[Output], run: RunOptions) -> list[Bu
             workers.check_access(*source.locations, *probes)
         builds = [OutputBuild(source, *pair, workers, run) for pair in zip(outputs, stores, strict=True)]
         context = SourceContext.of(builds[0].previous, workers, builds[0].cache, run.force)
+        snapshots = [snapshot for output in builds if (snapshot := output.snapshot)]
+        entries = [entry for snapshot in snapshots for entry in snapshot.entries]
+        context = replace(context, earlier=EarlierBuilds.of([snapshot.root for snapshot in snapshots], entries))
         # An attempt may find out something that the plan did not know. What it has made is kept for the next.
         while True:
             if source.reopen():
                 continue
             try:
                 listed = source.list_episodes(context)
-                return _attempt(builds, listed, run)
+                return _attempt(builds, divide(listed, [output.snapshot for output in builds]), run)
             except DamageFoundError:
                 schema = listed.schema
             except FourthChannelVariesError as error:
@@ -73,17 +84,20 @@ def build(source: Source, outputs: Sequence[Output], run: RunOptions) -> list[Bu
             context = replace(context, schema=schema)
 
 
-def _attempt(builds: Sequence[OutputBuild], listed: SourceEpisodes, run: RunOptions) -> list[BuildResult]:
-    """The first output goes first until all are made, and is committed last. If it has to wait, all do."""
+def _attempt(builds: Sequence[OutputBuild], shares: Sequence[SourceEpisodes], run: RunOptions) -> list[BuildResult]:
+    """All are made before any is committed. One that gives episodes to another is committed first, or both wait."""
     first, *others = builds
-    if not first.plan(listed):
+    if not first.plan(shares[0]):
         return [first.unchanged()]
-    others = [other for other in others if other.plan(listed) or other.changes]
+    others = [other for other, share in zip(others, shares[1:], strict=True) if other.plan(share) or other.changes]
     if not (run.dry_run or first.make()):
         return [first.unchanged()]
     ready = [other for other in others if other.can_go_on and (run.dry_run or other.make())]
+    if waiting := [other for other in others if other.gives_episodes and other not in ready]:
+        return [first.unchanged(waiting[0]), *(other.unchanged() for other in others)]
+    early = [first.finish(is_last=False)] if first.gives_episodes else []
     results = [other.finish() if other in ready else other.unchanged() for other in others]
-    return [first.finish(), *results]
+    return [*(early or [first.finish()]), *results]
 
 
 def _with_fourth_channel(schema: PublishedSchema, key: str) -> PublishedSchema:

@@ -74,6 +74,12 @@ class EpisodeChange:
     """As it is to be published, if that is not from its source."""
     is_retake: bool = False
     """Whether the source's episode has only the name in common with the published one."""
+    is_archived: bool = False
+    """Whether the published episode's recording was put away, in the trust that `keep_missing` keeps it."""
+    may_be_gone: bool = False
+    """Whether nothing shows that the published episode's recording is still there."""
+    loses_parts: bool = False
+    """Whether it stays without its source, and without a camera that it had."""
     decision: Decision | None = None
     """The review's, where the source could not apply it."""
     lost_chunks: tuple[str, ...] = ()
@@ -90,6 +96,16 @@ class EpisodeChange:
         """As users know it: by its recording, if it has one."""
         entry = self.kept or self.old
         return entry.name if entry and not self.listed else (self.listed and self.listed.original) or self.source
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether recorded data leaves the dataset."""
+        return self.kind is Kind.REMOVE or self.loses_parts or self.reason is Reason.SOURCE_CHANGED
+
+    @property
+    def is_last_copy(self) -> bool:
+        """Whether that data may then be nowhere. A dataset of ours that it came through has kept its own."""
+        return self.is_loss and bool(self.old and not self.old.original) and (self.may_be_gone or self.is_retake)
 
     def classify(self, replaced: Reason | None) -> None:
         """For a published episode that stays. `replaced` says why trainers read something else of it, if they do."""

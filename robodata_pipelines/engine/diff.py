@@ -9,7 +9,7 @@ from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, why_r
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import EpisodeRecord
-from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded
+from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded, truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode
 from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.settings.options import DatasetSettings
@@ -77,14 +77,15 @@ def match(
 
     rest = pair_by(same_content, pair_by(unchanged, listed.ready))
     if listed.settings.keep_missing and rest:
-        # After archiving, a recorder starts its numbers again. A retake is a lone change, or one inside a known file.
-        present = [index for index, entry in enumerate(published) if not entry.missing]
-        free = [index for index in present if pairs[index].listed is None]
-        # One side of a holdout cannot tell how many have gone from the other.
-        is_one_side = any(episode.state is State.OTHER_SIDE for episode in listed.episodes)
-        is_lone = len(free) == 1 < len(present) and not (is_other_source or is_one_side)
+        # After archiving, a recorder starts its numbers again. So a name counts only for the same take, or inside a
+        # file that is still there.
+        takes = {episode.source: take_of(episode.identity) for episode in rest if episode.identity}
         known = {pair.listed.recording for pair in pairs if pair.listed and not is_other_source}
-        by_name = {published[index].source: index for index in free if is_lone or published[index].recording in known}
+        by_name = {
+            old.source: index
+            for index, old in enumerate(published)
+            if not old.missing and (old.recording in known or takes.get(old.source) == take_of(old.identity))
+        }
     return pairs + [EpisodeChange(episode) for episode in pair_by(same_recording, rest)]
 
 
@@ -110,6 +111,7 @@ def diff(
             change.kind, change.reason = Kind.ADD, Reason.NEW
         elif change.listed and change.source in comparison.opened:
             _compare(change, comparison, others_changed, settings.missing_chunks == "zeros")
+            change.is_archived = change.is_retake and before.keep_missing and not settings.keep_missing
     if listed.is_ordered and all(change.listed or change.kind is Kind.REMOVE for change in changes):
         places = {episode.source: place for place, episode in enumerate(ready)}
         changes.sort(key=lambda change: places[change.source] if change.listed else -1)
@@ -154,11 +156,12 @@ def _compare(change: EpisodeChange, comparison: Comparison, others_changed: bool
 def _keep(change: EpisodeChange, kept: IndexEntry, comparison: Comparison) -> None:
     """For a published episode that is to stay without its source."""
     assert change.old
-    index, change.listed, change.kept = change.old_index, None, kept
+    index, change.listed, change.kept, change.may_be_gone = change.old_index, None, kept, True
     retained = comparison.retained.get(index)
     if index in comparison.retained and retained is None:
         change.kind, change.reason, change.kept = Kind.REMOVE, Reason.CANNOT_STAY, None
     elif retained and retained.content != comparison.records[index].content:
+        change.loses_parts = len(retained.parts) < len(comparison.records[index].parts)
         change.classify(Reason.SETTINGS)
     else:
         change.classify(Reason.TASK if kept.tasks != change.old.tasks else None)
@@ -196,6 +199,8 @@ class _AbsentEpisodes:
             decisions = review.by_episode(self._identities | dropped | {old.source: old.identity for _, old in absent})
         for change, old in absent:
             outcome = self._outcome(old, change.old_index)
+            change.may_be_gone, is_gone = self._whereabouts(old, outcome)
+            change.is_archived = is_gone and (self._keeps or self._before.keep_missing or old.missing)
             if isinstance(outcome, IndexEntry) and (decision := decisions.get(old.source)):
                 change.decision = decision
                 outcome = outcome._replace(tasks=((decision.task, old.length),)) if decision.task else outcome
@@ -206,6 +211,18 @@ class _AbsentEpisodes:
                 change.kind, change.reason = Kind.REMOVE, Reason.GONE
             else:
                 _keep(change, outcome, comparison)
+
+    def _whereabouts(self, old: IndexEntry, outcome: IndexEntry | Reason) -> tuple[bool, bool]:
+        """Whether its recording may be gone, and whether it is."""
+        signature = self._excluded.get(old.source)
+        if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED):
+            return False, False
+        if outcome is Reason.CUT_ANEW:
+            return self._keeps, False
+        if signature is None:
+            return True, old.missing or self._is_other_source or self._was_archived or self._is_gone(old)
+        # Its name is left out, and may be another take's by now.
+        return True, old.missing or self._is_other_source or self._was_archived or bool(signature and not self._keeps)
 
     def _is_gone(self, old: IndexEntry) -> bool:
         """Rather than unusable for now."""
@@ -219,8 +236,7 @@ class _AbsentEpisodes:
         if old.missing or self._is_other_source or not self._is_gone(old) or old.recording not in self._is_split:
             return False
         before, now = self._before.at(old.recording), self._listed.settings.at(old.recording)
-        has_other_cuts = (before.split_on, before.episode_length) != (now.split_on, now.episode_length)
-        return has_other_cuts or self._is_split[old.recording] != (old.source != old.recording)
+        return before.cuts != now.cuts or self._is_split[old.recording] != (old.source != old.recording)
 
     def _is_left_out(self, old: IndexEntry) -> bool:
         """Where recordings are archived, an excluded one with the same name need not be the same take."""
@@ -248,7 +264,7 @@ class _AbsentEpisodes:
         is_renamed = bool(_RENAMED.search(old.source))
         needs_name = old.source in self._identities or (is_ambiguous and not is_renamed)
         name = f"{old.source} (index {index})" if needs_name else old.source
-        facts = Facts(tasks=old.tasks, attributes=old.attributes)
+        facts = Facts(tasks=old.tasks, success=truth(old.attributes.get("success")), attributes=old.attributes)
         if is_ambiguous or is_renamed or (is_numbered and self._keeps):
             raw = RawEpisode(name, "", "", (), "", facts=facts, names=())
         else:

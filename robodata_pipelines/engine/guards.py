@@ -7,6 +7,7 @@ from robodata_pipelines.engine.changes import EpisodeChange, Reason
 from robodata_pipelines.engine.source import SourceEpisodes, State
 from robodata_pipelines.errors import PassingError, RobodataError, some
 from robodata_pipelines.manifest.integrity import Published
+from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, reasons, sentences
 from robodata_pipelines.settings.options import NAMING_FEATURES, DatasetSettings
 
@@ -28,15 +29,37 @@ def refuse_many_vanished(changes: Sequence[EpisodeChange]) -> None:
         )
 
 
-def refuse_losing_archived(with_the_setting: Sequence[EpisodeChange], remedy: str) -> None:
-    """Takes the changes as they would be with `keep_missing`, which a forgotten `--config` may have turned off."""
-    archived = (change for change in with_the_setting if change.kept and change.kept.missing)
-    others = (change for change in with_the_setting if change.reason is Reason.CANNOT_STAY or change.is_retake)
-    if names := [change.old.source for change in (*archived, *others) if change.old]:
+def refuse_losing_archived(changes: Sequence[EpisodeChange], settings: DatasetSettings) -> None:
+    if not (lost := [change for change in changes if change.is_archived and change.is_loss]):
+        return
+    causes = {
+        Reason.DROPPED: ("A review drops it", "Keep it there"),
+        Reason.EXCLUDED: ("The settings leave it out", "Restore the settings"),
+        Reason.CANNOT_STAY: ("It does not fit the features or settings, or its files are damaged", "Restore those"),
+    }
+    cause, remedy = causes.get(lost[0].reason, ("The settings take a camera from it", "Restore the settings"))
+    if not settings.keep_missing:
+        cause = "The dataset was built with `keep_missing: true`, which is not set now"
+        remedy = "Set `keep_missing: true` again"
+    names = some((change.old.name for change in lost if change.old), 3)
+    raise RobodataError(
+        f"This would delete the only copy of {names}, whose recording is gone. {cause}. Nothing was changed. "
+        f"{remedy}, or bring the recording back. To delete it, {ALLOW_REMOVAL}."
+    )
+
+
+def refuse_other_operation(previous: ManifestRoot, operation: str) -> None:
+    if previous.operation != operation and previous.made_with.keep_missing:
         raise RobodataError(
-            "The dataset was built with `keep_missing: true`, which is not set now. This would delete the only copy of "
-            f"{some(names, 3)}, so nothing was changed. Set `keep_missing: true` again, or {remedy}."
+            f"The output was made by {previous.operation} with `keep_missing`, so it may hold the only copy of "
+            f"archived episodes. Nothing was changed. Choose another destination, or also {ALLOW_REMOVAL}."
         )
+
+
+def refuse_mistakes(listed: SourceEpisodes) -> None:
+    """The episode that was meant would be published."""
+    if listed.mistakes:
+        raise RobodataError(f"{' '.join([*listed.mistakes.values()][:3])} Nothing was changed.")
 
 
 def refuse_other_source(

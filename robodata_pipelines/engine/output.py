@@ -1,41 +1,41 @@
 """One output's way through a build: plan, make, finish."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from robodata_pipelines.analysis.findings import find
-from robodata_pipelines.analysis.findings.summaries import FindingInputs
 from robodata_pipelines.analysis.relative import check_relative, relative_in
-from robodata_pipelines.dataset.metadata import STATS, Stats
+from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.engine import guards, reporting
 from robodata_pipelines.engine.cache import Cache
-from robodata_pipelines.engine.changes import EpisodeChange, Kind, moves, reported
+from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, reported
 from robodata_pipelines.engine.commit import commit
 from robodata_pipelines.engine.comparing import RetentionPolicy, compare, features_key
 from robodata_pipelines.engine.diff import diff, with_vanished_kept, without
+from robodata_pipelines.engine.keeping import keep_before, pin_name
 from robodata_pipelines.engine.making import make
+from robodata_pipelines.engine.outcome import Outcome
 from robodata_pipelines.engine.parts import KnownParts
+from robodata_pipelines.engine.places import by_split, with_returned
 from robodata_pipelines.engine.plan import VersionPlan, Writer
-from robodata_pipelines.engine.result import BuildResult, obstacles, repo_id, train_command
+from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import Source, SourceEpisodes, State
-from robodata_pipelines.errors import PassingError, RefusedError, RobodataError, introduced, some
+from robodata_pipelines.errors import PassingError, RefusedError, RobodataError, introduced
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import open_output
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, dump_preprocessing
 from robodata_pipelines.manifest.records import EpisodeRecord
 from robodata_pipelines.manifest.root import FORMAT, FileRecord, ManifestRoot, Origin
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.progress import Progress
-from robodata_pipelines.remarks import Level, Remark, concerned, notice, render, still_written, warning
-from robodata_pipelines.serialization import load
+from robodata_pipelines.remarks import Level, concerned, notice, still_written, warning
 from robodata_pipelines.settings.functions import digests_of
-from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
-from robodata_pipelines.storage.location import LocalLocation, Location
-from robodata_pipelines.storage.places import current_root
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import Store
 from robodata_pipelines.workers.tasks import Workers
 
@@ -51,7 +51,6 @@ class Output:
     remedy: str = ""
     """For a source that lacks the published episodes. Without one, the output follows its source: it loses episodes
     and features with it unasked, and only `force` gives it another."""
-    select: Callable[[SourceEpisodes], SourceEpisodes] = lambda listed: listed
     role: str = ""
     """For an output beside the main one: how errors introduce it."""
 
@@ -76,6 +75,17 @@ class OutputBuild:
             self._published = open_output(self._store, self._output.operation, self._run.force)
         self.previous, self._is_outdated = self._published.root if self._published else None, False
 
+    @property
+    def snapshot(self) -> Snapshot | None:
+        if self._is_outdated:
+            self._open()
+        return self._published.snapshot if self._published else None
+
+    @property
+    def gives_episodes(self) -> bool:
+        """Whether another output takes some of its published ones."""
+        return any(change.reason is Reason.OTHER_SIDE for change in self.changes)
+
     @contextmanager
     def _faults(self, are_refusals: bool = False) -> Iterator[None]:
         try:
@@ -88,18 +98,17 @@ class OutputBuild:
 
     def plan(self, listed: SourceEpisodes) -> bool:
         """Finds the changes, and raises if a guard refuses them. False if there is nothing to publish for now."""
-        if self._is_outdated:
-            self._open()
-        listed, published, run = self._output.select(listed), self._published, self._run
+        snapshot, published, run = self.snapshot, self._published, self._run
         self._listed, self._remarks, self.changes = listed, list(listed.remarks), list[EpisodeChange]()
         self.can_go_on = False
-        if listed.settings.keep_missing and not self._allows_removal and self._store.current() and not published:
+        if listed.settings.keep_missing and not run.allow_removal and self._store.current() and not published:
             raise RobodataError(
                 f"{self._store.location} has lost meta/robodata.json, its record of the episodes. A build would keep "
                 "only those whose recordings are present, and archived episodes would be lost. Copy the dataset away "
                 "first, then run with `allow_removal`."
             )
-        if not any(episode.state is State.READY for episode in listed.episodes):
+        usable = (State.READY, State.OTHER_SIDE) if published else (State.READY,)
+        if not any(episode.state in usable for episode in listed.episodes):
             return False
         self._listed = listed = self._with_choice_of_actions(self._output.writer.prepare(listed))
         settings = list(reporting.changed_settings(self.previous, listed)) if self.previous else []
@@ -111,26 +120,29 @@ class OutputBuild:
             published, listed, self._parts, self._retention, self._workers, run.progress
         )
         old_place = self._other_place()
-        entries, before = (published.snapshot.entries, published.root.made_with) if published else ([], listed.settings)
+        entries, before = (snapshot.entries, snapshot.root.made_with) if snapshot else ([], listed.settings)
         self.changes = self._limited(diff(entries, before, listed, self._comparison, bool(old_place)))
         if run.waits_for_vanished and (vanished := with_vanished_kept(self.changes, self._comparison)):
             self._remarks.append(still_written(vanished))
+        self._vanished = self.previous.vanished if self.previous else []
         self._records = dict(self._comparison.opened)
         self._remarks += [*self._parts.corrections, *settings, *reporting.lost_chunks(self.changes)]
         if published and published.root.operation != self._output.operation:
-            text = f"`force` replaces an output of {published.root.operation}. Even its archived episodes go."
-            self._remarks.append(warning("other_operation", text))
+            self._remarks.append(
+                warning("other_operation", f"`force` replaces an output of {published.root.operation}.")
+            )
         with self._faults(are_refusals=True):
+            guards.refuse_mistakes(listed)
+            if published and not run.allow_removal:
+                guards.refuse_other_operation(published.root, self._output.operation)
             guards.refuse_if_strict(listed.settings, self._remarks)
             if published and not self._may_remove:
                 guards.refuse_lost_features(published, listed, run.force)
             if old_place is not None and not (self._allows_removal or listed.settings.keep_missing):
                 remedy = self._output.remedy or "Choose another destination, or replace it with `force`."
                 guards.refuse_other_source(self.changes, listed, old_place, str(self._source), remedy)
-            if before.keep_missing and not (listed.settings.keep_missing or self._allows_removal):
-                keeping = replace(listed, settings=listed.settings.model_copy(update={"keep_missing": True}))
-                remedy = guards.ALLOW_REMOVAL if self._output.remedy else "run once with `force` (--force)"
-                guards.refuse_losing_archived(diff(entries, before, keeping, self._comparison, bool(old_place)), remedy)
+            if not run.allow_removal:
+                guards.refuse_losing_archived(self.changes, listed.settings)
             if not self._may_remove:
                 guards.refuse_many_vanished(self.changes)
             if listed.relative_actions:
@@ -142,7 +154,10 @@ class OutputBuild:
         waiting = {episode.source for episode in self._listed.episodes if episode.state is State.WAITING}
         waiting.update(concerned(self._remarks, Level.WAITING))
         must_wait = guards.must_wait(self.changes, waiting, self._remarks, self._may_remove)
-        self.can_go_on = not must_wait and any(change.listed for change in self.changes)
+        # One side of a holdout goes on without recordings of its own, and the held-out one even without episodes.
+        is_side = any(episode.state is State.OTHER_SIDE for episode in self._listed.episodes)
+        staying = (change.listed or (is_side and change.kept) for change in self.changes)
+        self.can_go_on = not must_wait and (any(staying) or bool(self._output.role and self._published))
         return self.can_go_on
 
     def _with_choice_of_actions(self, listed: SourceEpisodes) -> SourceEpisodes:
@@ -206,32 +221,51 @@ class OutputBuild:
             guards.refuse_if_strict(listed.settings, self._remarks)
             return self._check_staying()
 
-    def finish(self) -> BuildResult:
-        """Commits the changes, unless there are none or this is a dry run."""
+    def finish(self, is_last: bool = True) -> BuildResult:
+        """Commits the changes, unless there are none or this is a dry run. Only the last commit completes a build."""
         listed, published, run, remarks = self._listed, self._published, self._run, self._remarks
+        if all(change.kind is Kind.REMOVE for change in self.changes):
+            return self._withdraw()
+        if not listed.is_ordered:
+            self.changes, self._vanished = with_returned(self.changes, self._vanished, time.time())
+        self.changes = by_split(self.changes) if listed.declares_splits else self.changes
         remarks += reporting.on_changes(self.changes, published.root, listed) if published else []
         plan = self._version_plan()
         is_same = self._is_same(plan)
         inputs = {} if not published else published.root.inputs if is_same else published.root.inputs_after_a_change()
-        if run.inputs and not self._output.role:
+        if run.inputs and is_last and not self._output.role:
             final_remarks = reporting.on_version(remarks, plan.entries, plan.info, ())
             inputs = inputs | {self._output.operation: run.inputs(final_remarks)}
         plan.root, plan.is_same = replace(plan.root, inputs=inputs), is_same and not (published and published.foreign)
         must_write, root = not is_same or self._has_other_notes(plan), self.previous
         if must_write and not run.dry_run:
-            keep = listed.settings.keep_versions
+            keep, guards_last_copies = listed.settings.keep_versions, self._output.remedy and not run.allow_removal
             # A new manifest alone must not push an old version out.
             keep = keep + 1 if keep and is_same else keep
             with self._faults():
-                root, of_commit = commit(self._store, plan, listed.stats, keep, self.cache, self._workers, run.progress)
-            remarks, self._is_outdated = [*remarks, *of_commit], True
+                keeping = keep_before(self._store, self.previous, self.changes, keep, bool(guards_last_copies))
+                root, of_commit = commit(
+                    self._store, plan, listed.stats, keeping.versions, self.cache, self._workers, run.progress
+                )
+            remarks, self._is_outdated = [*remarks, *of_commit, *keeping.remarks], True
         elif published and not run.dry_run:
             self._parts.cache_digests(self._opened.values())
             if _places(published.root.origins) != _places(self._origins()):
                 (table := self.cache.table("moves", bool)).put(self._move(), True)
                 table.save([self._move()])
         remarks = [remark for remark in remarks if not is_same or remark.kind != "settings_changed"]
-        return self._result(plan, root, is_same, remarks)
+        converted = self._unmade() if run.dry_run else self._converted
+        return self._outcome().built(plan, root, is_same, converted, remarks)
+
+    def _withdraw(self) -> BuildResult:
+        """A dataset cannot be empty, and must not go on holding what is dropped or has changed sides."""
+        text = f"No episode is held out now, so {self._store.location} is withdrawn."
+        if not self._run.dry_run:
+            with self._faults():
+                text += f" Its last version stays at {self._store.pin(pin_name(self.previous))}."
+                self._store.withdraw()
+            self._is_outdated = True
+        return self._outcome().withdrawn([warning("no_holdout", text)])
 
     def _version_plan(self) -> VersionPlan:
         listed, settings = self._listed, self._listed.settings
@@ -240,6 +274,7 @@ class OutputBuild:
             writer=self._output.writer.name,
             origins=self._origins(),
             settings=_stored(settings),
+            request=self._run.request,
             inherited=sorted(settings._inherited),
             folders={folder: _stored(below) for folder, below in settings._folders.items()},
             steps=listed.steps,
@@ -250,6 +285,11 @@ class OutputBuild:
             schema=listed.schema,
             functions=digests_of(settings),
             left_out=sorted(listed.left_out),
+            vanished=self._vanished,
+            holdout=listed.holdout,
+            is_held_out=listed.is_held_out,
+            identities=dict(listed.identities),
+            aliases=dict(listed.aliases),
             reviewed=reporting.reviewed(self.changes, self.previous, listed),
         )
         staying = [change for change in self.changes if change.kind is not Kind.REMOVE]
@@ -310,73 +350,26 @@ class OutputBuild:
         snapshot, file = self._published.snapshot, self._published.root.files.get(PREPROCESSING)
 
         def notes(root: ManifestRoot) -> object:
-            return root.format, root.schema, root.reviewed, [root.settings.get(name) for name in STEP_SETTINGS]
+            remembered = root.request, root.settings, root.identities, root.aliases
+            return root.format, root.schema, root.reviewed, root.holdout, root.is_held_out, remembered
 
-        keeps = self._listed.settings.keep_missing
         old = ((snapshot.record(index), record) for index, record in plan.records.items())
         return (
             notes(snapshot.root) != notes(replace(plan.root, format=FORMAT))
-            or (keeps != snapshot.root.made_with.keep_missing and (keeps or self._allows_removal))
             or not plan.is_described
             or not (file and file.checksum == FileRecord.of(plan.preprocessing or b"").checksum)
             or any((was.attributes, was.lineage) != (now.attributes, now.lineage) for was, now in old)
         )
 
-    def _result(
-        self, plan: VersionPlan, root: ManifestRoot | None, is_same: bool, remarks: list[Remark]
-    ) -> BuildResult:
-        listed, location, dry_run = self._listed, self._store.location, self._run.dry_run
-        features, labels, name = plan.info.features, listed.schema.labels, repo_id(self._output.name)
-        remarks = reporting.on_version(remarks, plan.entries, plan.info, labels)
-        if not dry_run:
-            stats = load((current_root(location) / STATS).read_if_present(), Stats) or {}
-            remarks += find(FindingInputs.of(plan.info, stats, plan.entries, labels))
-            if self._published and (damaged := self._published.damaged):
-                remarks.append(warning("repaired", f"Damaged or missing files were rebuilt: {some(sorted(damaged))}."))
-        converted = self._unmade() if dry_run else self._converted
-        lengths = [entry.length for entry in plan.entries if entry.source in converted]
-        # ACT learns absolute actions, which relative statistics would normalise wrongly.
-        suits_act = not (obstacles(features) or listed.relative_actions or dry_run)
-        folder = str(location) if isinstance(location, LocalLocation) else "PULLED_FOLDER"
-        result = BuildResult(
-            status="planned" if dry_run else "skipped" if is_same else "written",
-            path=str(location),
-            repo_id=name,
-            version=root.version if root else "",
-            episodes=len(plan.entries),
-            frames=plan.first_frames[-1],
-            converted=len(lengths),
-            converted_frames=sum(lengths),
-            reused=len(plan.entries) - len(lengths),
-            fps=float(plan.info.fps),
-            size_bytes=sum(file.size for file in root.files.values()) if root else 0,
-            seconds=time.monotonic() - self._run.started,
-            features={name: feature.to_json() for name, feature in features.items()},
-            changes=reported(self.changes),
-            moved=moves(self.changes),
-            train_command=train_command(features, name, folder) if suits_act else None,
-            _would_write=not is_same,
-        )
-        return render(replace(result, **listed.reported), remarks)
+    def _outcome(self) -> Outcome:
+        return Outcome(self._store.location, self._output.name, self._listed, self.changes, self._run)
 
-    def unchanged(self) -> BuildResult:
+    def unchanged(self, waits_for: "OutputBuild | None" = None) -> BuildResult:
         """For when there is nothing to publish. That is an error, unless episodes are still being written."""
-        remarks, source = self._remarks, self._source
-        if not concerned(remarks, Level.WAITING):
+        if not concerned((waits_for or self)._remarks, Level.WAITING):
             with self._faults():
-                raise guards.nothing_usable(str(source), remarks)
-        snapshot = self._published.snapshot if self._published else None
-        result = BuildResult(
-            status="planned" if self._run.dry_run else "skipped",
-            path=str(self._store.location),
-            repo_id=repo_id(self._output.name),
-            version=snapshot.root.version if snapshot else "",
-            episodes=len(snapshot.entries) if snapshot else 0,
-            frames=snapshot.frames if snapshot else 0,
-            reused=len(snapshot.entries) if snapshot else 0,
-        )
-        levels = Level.SET_ASIDE, Level.WAITING
-        return render(result, [remark for remark in remarks if remark.level in levels or remark.kind == "held_open"])
+                raise guards.nothing_usable(str(self._source), self._remarks)
+        return self._outcome().unchanged(self.snapshot, self._remarks)
 
 
 def _places(origins: Sequence[Origin]) -> list[str]:

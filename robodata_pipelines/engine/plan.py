@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 
 from robodata_pipelines.dataset.metadata import INFO, Info
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.splits import declared_splits, split_of
 from robodata_pipelines.engine.extras import Extras
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.hashing import Hasher, fingerprint
@@ -20,6 +19,7 @@ from robodata_pipelines.manifest.records import EpisodeRecord, Part
 from robodata_pipelines.manifest.root import FORMAT, FileRecord, ManifestRoot, Shard
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.serialization import load
+from robodata_pipelines.splits import declared_splits, split_of
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Task
 

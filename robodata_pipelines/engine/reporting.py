@@ -1,7 +1,7 @@
 """What a build tells the user of its changes: in the settings, in the episodes, and in what reviews have decided."""
 
+import glob
 import json
-import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason
+from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.result import obstacles
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import counted, some
@@ -38,13 +39,28 @@ def differing_settings(
 
 
 def changed_settings(previous: ManifestRoot, listed: SourceEpisodes) -> Iterator[Remark]:
-    """One that is gone gets a warning, since a forgotten `--config` looks just so."""
+    """One that is gone gets a warning, since that may be a slip."""
     differing = differing_settings(previous.made_with, listed.settings, (*previous.steps, *listed.steps))
     for (folder, key), values in differing.items():
-        shown = (textwrap.shorten(json.dumps(value, ensure_ascii=False), 100) for value in values)
-        was, now = ("not set" if text == "null" else text for text in shown)
-        text = f"`{key}`{f' in `{folder}`' * bool(folder)} was {was} in the last build, and is now {now}."
+        path, values = _difference(key, *values)
+        was, now = ("not set" if value is None else _shortened(value) for value in values)
+        text = f"`{path}`{f' in `{folder}`' * bool(folder)} was {was} in the last build, and is now {now}."
         yield (warning if values[1] is None else notice)("settings_changed", text)
+
+
+def _difference(path: str, old: Any, new: Any) -> tuple[str, tuple[Any, Any]]:
+    """Leaves out what two mappings share, so that a short text shows how they differ."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return path, (old, new)
+    keys = [key for key in old | new if old.get(key, ...) != new.get(key, ...)]
+    if len(keys) == 1 and old.get(keys[0]) != new.get(keys[0]):
+        return _difference(f"{path}.{keys[0]}", old.get(keys[0]), new.get(keys[0]))
+    return path, ({key: old[key] for key in keys if key in old}, {key: new[key] for key in keys if key in new})
+
+
+def _shortened(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:200]}…"
 
 
 def lost_chunks(changes: Sequence[EpisodeChange]) -> Iterator[Remark]:
@@ -66,6 +82,12 @@ def on_changes(changes: Sequence[EpisodeChange], previous: ManifestRoot, listed:
             added[change.source] = change.listed.identity
         elif (kept := change.kept) and kept.missing and before.at(kept.recording).trim != now.at(kept.recording).trim:
             untrimmed.append(kept.source)
+    ready = {episode.source for episode in listed.ready}
+    for change in changes:
+        if change.kept and change.old and change.old.source in ready and change.kept.source != change.old.source:
+            entry = json.dumps(glob.escape(change.kept.source), ensure_ascii=False)
+            text = f"Its name is now another take's, and both stay. To drop the old one, add {entry} to `exclude`, and"
+            yield notice("name_reused", f"{text} {ALLOW_REMOVAL}.", [change.old.source])
     if untrimmed:
         text = "Its recording is gone, so it keeps its length although `trim` has changed."
         yield warning("not_trimmed", text, untrimmed)

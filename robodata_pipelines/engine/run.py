@@ -8,6 +8,7 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark
+from robodata_pipelines.settings.request import Request
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class RunOptions:
     """For a step of a lab's pipeline: gives what the manifest is to record of it."""
     waits_for_vanished: bool = False
     """For a source that is still changing: an episode whose recording has vanished stays, and counts as waiting."""
+    request: Request = field(default_factory=Request)
+    """What the manifest is to remember of how the settings were given."""
     started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.cache import Cache
+from robodata_pipelines.engine.earlier import EarlierBuilds
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.extras import Extras
 from robodata_pipelines.manifest.preprocessing import Preprocessing
@@ -48,6 +49,8 @@ class ListedEpisode(NamedTuple):
     original: str = ""
     trimmed: tuple[int, int] = (0, 0)
     attributes: Attributes = {}  # noqa: RUF012 (nothing changes it)
+    mapped_identity: str = ""
+    """What its identity would be, were that taken from its mapped rows. Empty where it comes from a manifest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +73,18 @@ class SourceEpisodes:
     review: Review = field(default_factory=Review)
     reviewed: Reviewed = field(default_factory=Reviewed)
     """The decisions, which also hold for published episodes that are gone; and what they have changed."""
+    identities: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Both as the manifest has them."""
+    mistakes: Mapping[str, str] = field(default_factory=dict)
+    """By entry of the settings or of a review: why it is taken for a typing mistake."""
     is_ordered: bool = False
     """Whether the output follows this order. If not, published episodes keep their places."""
     is_numbered: bool = False
     """Whether an episode's name is its place in the source, and so passes to another when one is removed."""
+    holdout: float = 0
+    is_held_out: bool = False
+    """Both as the manifest has them."""
     declares_splits: bool = False
     """Whether info.json is to declare the episodes' attribute `split`."""
     tasks: Sequence[str] = ()
@@ -122,14 +133,12 @@ class SourceContext:
     schema: PublishedSchema = field(default_factory=PublishedSchema)
     cache: Cache = field(default_factory=Cache)
     force: bool = False
-    has_dropped: bool = False
-    """Whether a review had dropped episodes, which are then to be known again."""
+    earlier: EarlierBuilds = field(default_factory=EarlierBuilds)
 
     @classmethod
     def of(cls, root: ManifestRoot | None, workers: Workers, cache: Cache | None = None, force: bool = False) -> Self:
-        schema = root.schema if root else PublishedSchema()
-        has_dropped = bool(root and root.reviewed.dropped)
-        return cls(workers, schema.for_force() if force else schema, cache or Cache(), force, has_dropped)
+        schema, earlier = root.schema if root else PublishedSchema(), EarlierBuilds.of([root] if root else [])
+        return cls(workers, schema.for_force() if force else schema, cache or Cache(), force, earlier)
 
 
 @dataclass

@@ -17,6 +17,7 @@ from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, STATS, DatasetSta
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.root import BuildInputs, DamagedManifestError
 from robodata_pipelines.operations.builds import build_convert, build_crop
+from robodata_pipelines.operations.recall import Asked, recall
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import Listing, discover
@@ -139,7 +140,9 @@ class DatasetBuilder:
             return listed.with_outcome(remarks)
 
         run = replace(self._run, force=force, allow_removal=allow_removal, inputs=inputs)
-        built = build_convert(source, dataset.lerobot, run)
+        built = build_convert(
+            source, dataset.lerobot, recall(dataset.lerobot, "convert", Asked(dataset.settings, reset=True)), run
+        )
         record(dataset.lerobot, "convert", inputs(built._remarks))
         return built
 
@@ -163,7 +166,7 @@ class DatasetBuilder:
     def crop(self, overrides: Overrides = None, force: bool = False) -> tuple[BuildResult, AppliedSettings]:
         dataset, applied = self.dataset, self._apply(CROPPED, "crop", self.dataset.cropped, overrides)
         run = replace(self._run, force=force, inputs=lambda _: applied.inputs)
-        built = build_crop(dataset.lerobot, dataset.cropped, applied.settings, run)
+        built = build_crop(dataset.lerobot, dataset.cropped, Asked(applied.settings, reset=True), run)
         record(dataset.cropped, "crop", applied.inputs)
         return built, applied
 

@@ -17,6 +17,8 @@ from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.operations import merge
 from robodata_pipelines.operations.builds import build_export
+from robodata_pipelines.operations.holdout import held_out_place
+from robodata_pipelines.operations.recall import Asked
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import discover, natural
 from robodata_pipelines.recordings.formats import stem
@@ -31,7 +33,7 @@ class LabMerge:
     def __init__(self, lab: LabConfig, key: str) -> None:
         self.lab, self.key, self.entry = lab, key, lab.merge(key)
         self.place, self.exported = (lab.output / kind / key for kind in ("merged", "exported"))
-        self.held_out = merge.held_out_place(self.place)
+        self.held_out = held_out_place(self.place)
         self._remarks: list[Remark] = []
 
     def _keys(self, spec: MemberSpec) -> list[str]:
@@ -130,6 +132,6 @@ class LabMerge:
             raise RobodataError(f"{self.place} is not built yet. Materialize {MERGED} first.")
         inputs = BuildInputs(state.merged.state, state.export_settings)
         run = RunOptions(force, lab.workers, lab.scheduler, progress, inputs=lambda _: inputs)
-        built = build_export(self.place, self.exported, self.entry.shared.only("keep_versions", "modality"), run)
+        built = build_export(self.place, self.exported, Asked(self.entry.shared.only("keep_versions", "modality")), run)
         record(self.exported, "export", inputs)
         return built

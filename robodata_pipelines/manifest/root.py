@@ -15,6 +15,7 @@ from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.remarks import Level, Remark, concerned
 from robodata_pipelines.settings.layers import restored
 from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
+from robodata_pipelines.settings.request import Request
 from robodata_pipelines.storage.location import Location
 
 FORMAT = 3
@@ -86,6 +87,16 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Vanished:
+    """An episode that was removed because its recording had gone. `place` counts the episodes and those like it."""
+
+    source: str
+    length: int
+    place: int
+    time: float
+
+
+@dataclass(frozen=True)
 class IgnoredSettings:
     """Settings that a dataset was published without: these `names`, or all of a file. An edit to them ends that."""
 
@@ -115,6 +126,8 @@ class PublishedSchema:
     """By the subfolder of their dataset.yaml; under '' for a source that is a LeRobot dataset."""
     unread: tuple[str, ...] = ()
     """The formats of recording, or "video" for videos beside recordings, that the dataset does without."""
+    named: tuple[str, ...] = ()
+    """The entries of `exclude`, `tasks` and reviews that have named an episode, and so are no typing mistakes."""
     has_old_recipes: bool = False
     """Until the first build after a migration, which alone can tell today's."""
 
@@ -122,7 +135,9 @@ class PublishedSchema:
         """`force` keeps only what was learnt from the data itself."""
         choices = {question: answer for question, answer in self.choices.items() if not question.startswith(LEFT_OUT)}
         members = {name: member.for_force() for name, member in self.members.items()}
-        return PublishedSchema(self.key, choices, members=members, has_old_recipes=self.has_old_recipes)
+        return PublishedSchema(
+            self.key, choices, members=members, named=self.named, has_old_recipes=self.has_old_recipes
+        )
 
 
 @dataclass(frozen=True)
@@ -176,6 +191,7 @@ class ManifestRoot:
     settings: dict[str, Any]
     inherited: list[tuple[str, ...]] | None
     """The settings that came from `defaults`; None if that is not known."""
+    request: Request = field(default_factory=lambda: Request(is_known=False))
     folders: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The settings below each subfolder that has a dataset.yaml."""
     steps: tuple[str, ...] = ()
@@ -193,6 +209,15 @@ class ManifestRoot:
     left_out: list[str] = field(default_factory=list)
     """The episodes that settings have left out, here or in a build before, by their original sources."""
     reviewed: Reviewed = field(default_factory=Reviewed)
+    vanished: list[Vanished] = field(default_factory=list)
+    holdout: float = 0
+    """For the training side of a merge: the share that is held out."""
+    is_held_out: bool = False
+    """Whether it is the held-out side of a merge, or is made from one."""
+    identities: dict[str, str] = field(default_factory=dict)
+    """By an episode's identity as recorded: the one that an older release gave it, and that it keeps here."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """By the `content` of a decision that was made on another dataset: the identity that its episode has here."""
     inputs: dict[str, BuildInputs] = field(default_factory=dict)
     """By step of a lab's pipeline."""
     index: str = ""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -10,12 +11,13 @@ from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.output import Output
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
+from robodata_pipelines.engine.source import Source
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.manifest.root import V2, V3
-from robodata_pipelines.operations.saved_settings import saved_section
+from robodata_pipelines.operations.recall import Asked, Recalled, recall, saved_section
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import notice, render
-from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments, config_layers, resolve_settings
+from robodata_pipelines.settings.layers import GivenSettings, arguments, folder_layers
 from robodata_pipelines.settings.options import EXPORT_FORMAT, CropSettings, DatasetSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
@@ -40,6 +42,7 @@ def convert(
     force: bool = False,
     dry_run: bool = False,
     allow_removal: bool = False,
+    reset: bool = False,
     settle_seconds: float = 0,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -49,20 +52,27 @@ def convert(
     """Converts a recording, or a folder of them, and publishes the result whole at `destination`.
 
     Settings come from the folder's dataset.yaml, then `settings`, then the file `config`, then the other arguments.
+    The dataset remembers them, so what is left out stays as it was, unless `reset` forgets it.
     Episodes that cannot be used are listed in the result's `rejected`; with `strict`, they raise instead.
     With `dry_run`, the result's `changes` say what would happen, and nothing is encoded or written.
     """
     with storage_faults():
         origin, target = locate(source, storage_options), locate(destination, storage_options)
-        overrides = arguments(fps=fps, task=task, codec=codec, strict=strict)
-        resolved = resolve_settings(origin, settings, *config_layers(config, storage_options), overrides)
+        flags = {"fps": fps, "task": task, "codec": codec, "strict": strict}
+        files = [] if isinstance(settings, DatasetSettings) else folder_layers(origin)
+        recalled = recall(target, "convert", Asked(settings, config, flags, reset, files, storage_options))
         run = RunOptions(force, workers, scheduler, progress, allow_removal, dry_run, limit)
-        return build_convert(FolderSource(origin, resolved, settle_seconds), target, run)
+        return build_convert(FolderSource(origin, recalled.settings, settle_seconds), target, recalled, run)
 
 
-def build_convert(source: FolderSource, target: Location, run: RunOptions) -> BuildResult:
+def build_convert(source: FolderSource, target: Location, recalled: Recalled, run: RunOptions) -> BuildResult:
     remedy = f"To have both, use `robodata merge`, or set `keep_missing: true`. To replace them, {ALLOW_REMOVAL}."
-    return build(source, [Output(target, source.name, "convert", WRITERS[V3], remedy)], run)[0]
+    return _build(source, Output(target, source.name, "convert", WRITERS[V3], remedy), recalled, run)
+
+
+def _build(source: Source, output: Output, recalled: Recalled, run: RunOptions) -> BuildResult:
+    (result,) = build(source, [output], replace(run, request=recalled.request))
+    return render(result, [*recalled.remarks, *result._remarks])
 
 
 class _Unset(Enum):
@@ -83,6 +93,8 @@ def crop(
     codec: str | None = None,
     force: bool = False,
     dry_run: bool = False,
+    allow_removal: bool = False,
+    reset: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -96,24 +108,24 @@ def crop(
         origin, target = locate(source, storage_options), locate(destination, storage_options)
         section = dict(arguments(roi_mode=roi_mode, crop_params=crop_params, task=task).values)
         section |= {} if isinstance(resize_size, _Unset) else {"resize_size": resize_size}
-        above = arguments(crop=section or None, codec=codec)
-        run = RunOptions(force, workers, scheduler, progress, dry_run=dry_run)
-        return build_crop(origin, target, settings, run, above)
+        asked = Asked(settings, None, {"crop": section or None, "codec": codec}, reset)
+        return build_crop(
+            origin, target, asked, RunOptions(force, workers, scheduler, progress, allow_removal, dry_run)
+        )
 
 
-def build_crop(
-    origin: Location, target: Location, settings: GivenSettings, run: RunOptions, *above: Layer
-) -> BuildResult:
-    source = DatasetSource(origin, f"{origin.name}_cropped", resolve_settings(None, settings, *above), "crop")
+def build_crop(origin: Location, target: Location, asked: Asked, run: RunOptions) -> BuildResult:
+    source = DatasetSource(origin, f"{origin.name}_cropped", DatasetSettings(), "crop")
     below = saved_section("crop", origin, source.manifest)
-    source.settings = resolve_settings(None, settings, *above, below=below)
+    recalled = recall(target, "crop", replace(asked, files=[below]))
+    source.settings = recalled.settings
     if not source.pictures:
         raise RobodataError(f"{source.dataset.root} has no camera, so there is nothing to crop.")
     # A box that does not fit is refused before anything is created.
     shapes = {camera: picture.shape for camera, picture in source.pictures.items()}
     plan_crops(shapes, source.settings.crop or CropSettings(), ())
-    (result,) = build(source, [Output(target, source.name, "crop", WRITERS[V3])], run)
-    is_saved = below.values.get("crop") and not isinstance(settings, DatasetSettings)
+    result = _build(source, Output(target, source.name, "crop", WRITERS[V3]), recalled, run)
+    is_saved = below.values.get("crop") and not recalled.base
     notes = [notice("remembered", f"`crop` is taken from {below.origin}.")] if is_saved else []
     return render(result, [*notes, *result._remarks, *outdated_annotations(source.dataset, set(result.boxes))])
 
@@ -127,6 +139,8 @@ def export(
     config: str | os.PathLike[str] | None = None,
     force: bool = False,
     dry_run: bool = False,
+    allow_removal: bool = False,
+    reset: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -137,11 +151,12 @@ def export(
         raise RobodataError(f"The only format to export to is {EXPORT_FORMAT}, not '{format}'.")
     with storage_faults():
         origin, target = locate(source, storage_options), locate(destination, storage_options)
-        resolved = resolve_settings(None, settings, *config_layers(config, storage_options))
-        return build_export(origin, target, resolved, RunOptions(force, workers, scheduler, progress, dry_run=dry_run))
+        run = RunOptions(force, workers, scheduler, progress, allow_removal, dry_run)
+        return build_export(origin, target, Asked(settings, config, None, reset, (), storage_options), run)
 
 
-def build_export(origin: Location, target: Location, settings: DatasetSettings, run: RunOptions) -> BuildResult:
-    source = DatasetSource(origin, target.name, settings, "export")
-    (result,) = build(source, [Output(target, target.name, "export", WRITERS[V2])], run)
+def build_export(origin: Location, target: Location, asked: Asked, run: RunOptions) -> BuildResult:
+    recalled = recall(target, "export", asked)
+    source = DatasetSource(origin, target.name, recalled.settings, "export")
+    result = _build(source, Output(target, target.name, "export", WRITERS[V2]), recalled, run)
     return render(result, [remark for remark in result._remarks if remark.kind != "untrainable"])

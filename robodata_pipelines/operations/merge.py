@@ -3,10 +3,9 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +15,23 @@ from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.output import Output
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
-from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
-from robodata_pipelines.errors import RobodataError, counted, introduced, storage_faults
-from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.root import V3, DamagedManifestError
+from robodata_pipelines.errors import RobodataError, introduced, storage_faults
+from robodata_pipelines.manifest.root import V3
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.saved_settings import readable_root
+from robodata_pipelines.operations.holdout import Holdout, NeedsHeldOutSideError, held_out_place, is_held_out_side
+from robodata_pipelines.operations.recall import Asked, recall
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
-from robodata_pipelines.recordings.signals import take_of
-from robodata_pipelines.remarks import Level, Remark, about, render, warning
-from robodata_pipelines.settings.layers import Layer, arguments, config_layers, layer_of
+from robodata_pipelines.remarks import Level, about, render, warning
+from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.merges import MemberSpec, MergeEntry
 from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.merged import Member, MergeSource
-from robodata_pipelines.steps.holdout import side
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.writers import WRITERS
 
-_HOLDOUT = "holdout"
-"""Among the choices of a training side."""
 _ONLY_IN_A_LAB = {"cropped": "Give the crops as members.", "export": "Run `robodata export` on the merge."}
 
 
@@ -52,14 +46,15 @@ class MemberPlace:
 
 
 def find_paths(spec: MemberSpec, options: Mapping[str, Any] | None, base: Path | None) -> list[MemberPlace]:
-    """A path on a disk may be a glob."""
+    """A path on a disk may be a glob. That skips held-out sides, unless it finds nothing else."""
     place = locate(spec.text, options, base)
     if not isinstance(place, LocalLocation) or place.exists() or not glob.has_magic(spec.text):
         return [MemberPlace(place, (spec.layer,))]
     if not (paths := sorted(glob.glob(str(Path(spec.text).expanduser()), root_dir=base), key=natural)):
         where = spec.layer.where(())
         raise RobodataError(f"{where}: nothing matches {place}. Check the path, and that its disk is mounted.")
-    return [MemberPlace(locate(path, None, base), (spec.layer,)) for path in paths]
+    places = [locate(path, None, base) for path in paths]
+    return [MemberPlace(place, (spec.layer,)) for place in [*filterfalse(is_held_out_side, places)] or places]
 
 
 def by_name(places: Sequence[MemberPlace]) -> dict[str, MemberPlace]:
@@ -91,80 +86,6 @@ def open_members(places: Sequence[MemberPlace], entry: MergeEntry, name: str, se
     return MergeSource(members, name, entry.shared)
 
 
-def held_out_place(training: Location) -> Location:
-    return training.parent / f"{training.name}_val"
-
-
-class Holdout:
-    """Selects a merge's training side. `remarks` are about episodes on the wrong side, as of the last call."""
-
-    def __init__(self, settings: MergeSettings, training: Location) -> None:
-        self._fraction, self._is_chosen = settings.holdout, "holdout" in settings.model_fields_set
-        self._training, self._place, self.remarks = training, held_out_place(training), list[Remark]()
-
-    def training_side(self, listed: SourceEpisodes) -> SourceEpisodes:
-        training = side(listed, self._fraction, held_out=False) if self._fraction else listed
-        others = [episode for episode in training.episodes if episode.state is State.OTHER_SIDE]
-        if others and not training.ready:
-            raise RobodataError(
-                f"`holdout: {self._fraction:g}` takes all {counted(len(others), 'episode')}, so the training set would "
-                "be empty. Nothing was published. Lower `holdout`, or add episodes."
-            )
-        held, before = _published(self._place), readable_root(current_root(self._training))
-        trained = _published(self._training) if others or (held and not self._is_chosen) else []
-        leaving = _among(training.ready, held)
-        # An older manifest does not say whether it had a holdout.
-        had_one = (before and _HOLDOUT in before.schema.choices) or {*leaving} - {*_among(training.ready, trained)}
-        if had_one and not self._is_chosen:
-            raise RobodataError(
-                f"{self._training} was merged with a holdout, and this merge has no `holdout`, so held-out episodes "
-                "would enter training. Nothing was changed. Give the same `holdout` (--holdout) again, or 0 to train "
-                "on them."
-            )
-        if self._fraction:
-            choices = training.schema.choices | {_HOLDOUT: f"{self._fraction:g}"}
-            training = replace(training, schema=replace(training.schema, choices=choices))
-        if not others:
-            self.remarks = list(self._about_no_side(held, training, leaving))
-        else:
-            crossed = leaving + _among(others, trained)
-            text = "It has changed sides, between the training set and the held-out set. Evaluate only policies that"
-            self.remarks = [warning("changed_sides", f"{text} are trained from now on.", crossed)] * bool(crossed)
-        return training
-
-    def _about_no_side(
-        self, held: Sequence[IndexEntry], training: SourceEpisodes, shared: list[str]
-    ) -> Iterator[Remark]:
-        """A held-out side that is published stays, since it may be the only copy of archived episodes."""
-        if shared:
-            text = f"It is now in the training set, but {self._place} still holds it. Do not evaluate with that."
-            yield warning("no_holdout", text, shared)
-        dropped = {episode.identity for episode in training.reviewed.dropped}
-        if stale := [entry.source for entry in held if entry.identity in dropped]:
-            text = f"A review drops it, but {self._place} cannot be empty and still holds it."
-            yield warning("no_holdout", f"{text} Do not evaluate with that.", stale)
-        if self._fraction and training.ready:
-            outcome = f"{self._place} stays as it was" if held else "no episode is held out"
-            text = f"`holdout: {self._fraction:g}` takes none of the episodes that are there, so {outcome}."
-            yield warning("no_holdout", f"{text} Raise it, or add episodes.")
-
-
-def _published(place: Location) -> list[IndexEntry]:
-    with suppress(DamagedManifestError):
-        if (snapshot := Snapshot.open(current_root(place))) and snapshot.root.operation == "merge":
-            return snapshot.entries
-    return []
-
-
-def _among(episodes: Sequence[ListedEpisode], entries: Sequence[IndexEntry]) -> list[str]:
-    """Those that are published there, under the same name or with the same content."""
-    if not entries:
-        return []
-    takes = {take_of(entry.identity) for entry in entries} - {""}
-    names = {(entry.source, entry.signature) for entry in entries}
-    return [new.source for new in episodes if take_of(new.identity) in takes or (new.source, new.signature) in names]
-
-
 def merge(
     sources: Sequence[Place | Mapping[str, Any]],
     destination: Place,
@@ -175,6 +96,7 @@ def merge(
     force: bool = False,
     dry_run: bool = False,
     allow_removal: bool = False,
+    reset: bool = False,
     settle_seconds: float = 0,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -185,43 +107,56 @@ def merge(
 
     A source is a path or URL, or a mapping with a `path` and that member's settings. `settings`, and over it the
     file `config`, are like an entry of `merges` in robodata.yaml. The members that they list are added.
+    The merge remembers both and `holdout`, unless `reset` forgets them.
     """
     with storage_faults():
-        target, files = locate(destination, storage_options), config_layers(config, storage_options)
-        entry = MergeEntry.of(layer_of(settings), *files, arguments(holdout=holdout))
+        target = locate(destination, storage_options)
+        recalled = recall(target, "merge", Asked(settings, config, {"holdout": holdout}, reset, (), storage_options))
+        entry, request = MergeEntry.of(*recalled.layers), recalled.request
         listed = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
         specs = MergeEntry.of(Layer("Arguments", {"from": listed})).members
-        is_beside_file = files and "from" in files[0].values and "://" not in str(config)
-        base = Path(config or "").absolute().parent if is_beside_file else None
+        file = os.fspath(config or (request.config and target.follow(request.config)))
+        base = Path(file).absolute().parent if "from" in request.in_config and "://" not in file else None
         places = [place for spec in specs for place in find_paths(spec, storage_options, None)]
         places += [place for spec in entry.members for place in find_paths(spec, storage_options, base)]
-        run = RunOptions(force, workers, scheduler, progress, allow_removal, dry_run)
+        run = RunOptions(force, workers, scheduler, progress, allow_removal, dry_run, request=request)
         members = open_members(places, entry, target.name, settle_seconds)
-        result = build_merge(members, entry.settings, target, run)
+        result = build_merge(members, entry.settings, target, run, reset)
         ignored = [
             about(key, warning("ignored_setting", f"is ignored, because it only works in a lab. {remedy}"))
             for key, remedy in _ONLY_IN_A_LAB.items()
             if getattr(entry.settings, key)
         ]
-        return render(result, [*result._remarks, *ignored])
+        return render(result, [*recalled.remarks, *result._remarks, *ignored])
 
 
-def build_merge(members: MergeSource, settings: MergeSettings, target: Location, run: RunOptions) -> BuildResult:
-    holdout = Holdout(settings, target)
+def build_merge(
+    members: MergeSource, settings: MergeSettings, target: Location, run: RunOptions, reset: bool = False
+) -> BuildResult:
+    holdout = Holdout(settings.holdout, reset or "holdout" in settings.model_fields_set, run.allow_removal, target)
     remedy = f"List that member again, or set `keep_missing: true`. To remove its episodes, {ALLOW_REMOVAL}."
-    outputs = [training := Output(target, members.name, "merge", WRITERS[V3], remedy, holdout.training_side)]
-    if settings.holdout:
-        output = replace(training, location=held_out_place(target), name=f"{members.name}_val")
-        select = partial(side, fraction=settings.holdout, held_out=True)
-        outputs.append(replace(output, select=select, role="For the held-out side"))
-    result, *held_out = build(members, outputs, run)
+    training = Output(target, members.name, "merge", WRITERS[V3], remedy)
+    other = replace(training, location=held_out_place(target), name=f"{members.name}_val", role="For the held-out side")
+    has_side = settings.holdout or is_held_out_side(other.location)
+    try:
+        result, *held_out = build(members, [training, other] if has_side else [training], run, holdout.divide)
+    except NeedsHeldOutSideError:
+        result, *held_out = build(members, [training, other], run, holdout.divide)
     remarks = [*result._remarks, *holdout.remarks]
+    if holdout.has_withheld and result.status == "written":
+        rest = build(members, [training, other], run, holdout.divide)[0]
+        result = replace(rest, changes=result.changes + rest.changes, moved=result.moved)
+    held = [member.name for member in members.members if is_held_out_side(member.source.location)]
+    if 0 < len(held) < len(members.members):
+        text = "It is the held-out side of a merge, and you have named it as a member, so it is now training data."
+        remarks.append(warning("held_out_member", text, held))
     if result.status == "written":
         remarks += unlike_units(Snapshot.require(current_root(target)))
-    for held in held_out:
+    for side in held_out:
         said, unshared = set(remarks), (Level.NOTICE, Level.FINDING)
-        remarks += [remark for remark in held._remarks if remark.level not in unshared and remark not in said]
-        findings = [remark for remark in held._remarks if remark.level == Level.FINDING]
-        status = "written" if held.status == "written" else result.status
-        result = replace(result, status=status, holdout=render(held, findings))
+        new = (remark for remark in side._remarks if remark not in said)
+        remarks += [remark for remark in new if remark.level not in unshared or remark.kind == "kept_before"]
+        findings = [remark for remark in side._remarks if remark.level == Level.FINDING]
+        status = "written" if side.status == "written" else result.status
+        result = replace(result, status=status, holdout=render(side, findings) if side.episodes else None)
     return render(result, remarks)

@@ -1,7 +1,7 @@
 """Correct statistics for a v3.0 dataset from any writer."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -27,11 +27,12 @@ from robodata_pipelines.manifest.integrity import Published, damaged_source, exa
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.manifest.root import FORMAT, MANIFEST, BuildInputs, ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.saved_settings import readable_root, saved_section
+from robodata_pipelines.operations.recall import readable_root, saved_section
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
-from robodata_pipelines.settings.layers import GivenSettings, arguments, resolve_settings
+from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments, resolve_settings
 from robodata_pipelines.settings.options import StatsSettings
+from robodata_pipelines.settings.request import Request
 from robodata_pipelines.storage.location import Location, clear_partial_files
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import Store
@@ -89,8 +90,13 @@ def stats(
         opened = RepairedDataset(current_root(location), needs_videos=False)
         manifest = readable_root(opened.root)
         saved = saved_section("stats", location, manifest)
-        options = resolve_settings(None, settings, arguments(stats={**method, **choice}), below=saved).stats
+        request = manifest.request if manifest else Request()
+        flags = {key: value for key, value in method.items() if key != "features"}
+        remembered = Layer("What the dataset remembers", {"stats": request.flags.get("stats", {})})
+        options = resolve_settings(None, settings, remembered, arguments(stats={**method, **choice}), below=saved).stats
         job = StatsJob(location, options, workers, scheduler, progress, chooser="command" if choice else "settings")
+        if flags and force and not features:
+            job = replace(job, remember=lambda request: request.with_flags({"stats": flags}, None))
         selection = job.select(opened)
         if not write:
             return job.result(opened, "computed", job.measure(opened, manifest))
@@ -146,6 +152,8 @@ class StatsJob:
     """In a lab: what the manifest is to record of this job."""
     chooser: str = "settings"
     """Where the options have `relative_actions` from, if they have."""
+    remember: Callable[[Request], Request] = lambda request: request
+    """Adds this job's flags to what the dataset remembers."""
 
     def select(self, dataset: RepairedDataset) -> _Selection:
         names = list(self.incomplete) or choose_features(dataset.info, self.options.features)
@@ -248,7 +256,9 @@ class StatsJob:
         measurement = self._completed(dataset, selection, statistics.measurement)
         for episodes, (name, entry) in itertools.product(statistics.episodes.values(), self.incomplete.items()):
             episodes[name] = {key: values for key, values in episodes[name].items() if key not in entry}
+        request = self.remember(root.request)
         is_current = stored and published.is_intact(STATS) and not selection.changes_actions
+        is_current = is_current and request.flags == root.request.flags
         if is_current and _is_stored(stored, measurement) and _are_episodes_stored(stale, shards.stale, statistics):
             text = "The values are unchanged, so no new version was published."
             measurement.remarks.append(notice("unchanged", text))
@@ -257,7 +267,8 @@ class StatsJob:
             method = {key: value for key, value in options.method.items() if not is_subset or before.get(key) == value}
             if ACTION in names:
                 root = replace(root, relative_actions=options.relative_actions, relative_from=selection.relative_from)
-            plan.root, keep = replace(root, stats_options=method, inputs=inputs), keep or root.made_with.keep_versions
+            plan.root = replace(root, stats_options=method, inputs=inputs, request=request)
+            keep = keep or root.made_with.keep_versions
             measurement.remarks += commit(store, plan, statistics, keep, cache, workers, self.progress)[1]
         features = {name: measurement.features[name] for name in selection.names}
         result = self.result(dataset, "written", replace(measurement, features=features))

@@ -16,7 +16,7 @@ from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, SKIPPED, STATS, m
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.snapshot import open_ends
 from robodata_pipelines.operations.inspect import describe
-from robodata_pipelines.operations.saved_settings import readable_root
+from robodata_pipelines.operations.recall import readable_root
 from robodata_pipelines.orchestration import metadata
 from robodata_pipelines.orchestration.resources import LEROBOT_OF_RUN, Lab, builder_of, log, plain_failures
 from robodata_pipelines.orchestration.runs import DATASETS, MERGES, datasets, is_automatic, merges, prune

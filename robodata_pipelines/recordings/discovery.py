@@ -16,7 +16,8 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import formats
 from robodata_pipelines.recordings.formats import Format, ending, stem
 from robodata_pipelines.recordings.formats.container import MAX_NESTING, is_ignored
-from robodata_pipelines.settings.decisions import is_review, review_beside
+from robodata_pipelines.settings.decisions import Review, is_review, review_beside
+from robodata_pipelines.settings.folders_above import FileAbove, decisions_above, files_above, review_of_dataset
 from robodata_pipelines.settings.layers import SCHEMA_FILES, SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
 
@@ -89,6 +90,7 @@ class Listing:
     lerobot_roots: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)
     """Links that were not followed, and names that cannot be stored."""
+    above: list[FileAbove] = field(default_factory=list)
     taken: float = field(default_factory=time.time)
     seconds: float = 0
     """How long listing took, where that was measured."""
@@ -96,6 +98,13 @@ class Listing:
     @property
     def is_empty(self) -> bool:
         return not (self.recordings or self.lerobot_roots)
+
+    def review(self) -> Review:
+        """A dataset's episodes have no folders in their names, so there each file counts as lying at the top."""
+        if not self.lerobot_roots:
+            return Review([*Review.read(self.folder, self.reviews).decisions, *decisions_above(self.above)])
+        folders = dict.fromkeys((self.folder / self.lerobot_roots[0], self.folder))
+        return review_of_dataset([*folders], self.above)
 
     @cached_property
     def reviews(self) -> list[str]:
@@ -136,6 +145,7 @@ class Listing:
     def signature(self) -> str:
         recordings = {recording.path: recording.signature for recording in self.recordings}
         side_files = {path: entry.signature for path, entry in self._side_files.items()}
+        side_files |= {above.path: above.entry.signature for above in self.above}
         return fingerprint(recordings, side_files, self.refused)
 
     @property
@@ -160,7 +170,7 @@ def discover(source: Location) -> Listing:
     children = source.children() if entry.is_dir else {}
     format = formats.of_folder(source.name, children) if entry.is_dir else formats.detect(source)
     if entry.is_dir and not format:
-        listing = Listing(source)
+        listing = Listing(source, above=files_above(source, is_recording=False))
         _Search(listing).enter("", children, {source.resolved()})
         listing.recordings.sort(key=lambda recording: natural(recording.path))
         return listing
@@ -178,7 +188,7 @@ def discover(source: Location) -> Listing:
         near |= {f"{base}/{path}": file for path, file in (folder / base).walk().items()}
     videos = videos_beside(list(filter(ending, around)), near).get(source.name, ())
     files |= {path: near[path] for video in videos for path in video.files if not near[path].is_link}
-    return Listing(folder, recordings, files)
+    return Listing(folder, recordings, files, above=files_above(source, is_recording=True))
 
 
 def _recording(path: str, format: Format, location: Location, entry: Entry, children: dict[str, Entry]) -> Recording:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from robodata_pipelines.recordings.model import Attributes, Facts, Omission, Str
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import Remark, about, notice
 from robodata_pipelines.settings.options import parse_rate
+from robodata_pipelines.splits import SPLIT
 
 
 class Note(dict[str, Any]):
@@ -80,8 +81,18 @@ class FactFinder:
                 lists[key] = plain(self._read(meta[key]).tolist())
         return {key: values for key, values in lists.items() if isinstance(values, list)}
 
+    @cached_property
+    def _held_out(self) -> dict[str, str]:
+        """By episode: its split, if robomimic's group `mask` lists it as not for training."""
+        masks = below("mask", self._tree.arrays)
+        lists = {name: masks[name] for name in ("val", "valid", "validation", "test") if name in masks}
+        names = {split: self._read(stored).tolist() for split, stored in lists.items() if len(stored.shape) == 1}
+        return {str(plain(name)): split for split, listed in names.items() for name in listed}
+
     def of(self, cut: Cut) -> Facts:
         facts, number = self._facts(cut.group), re.search(r"\d+$", cut.label)
+        if split := self._held_out.get(posixpath.basename(cut.label)):
+            facts = replace(facts, attributes=facts.attributes | {SPLIT: split})
         if not number:
             return facts
         index = int(number[0])

@@ -179,7 +179,7 @@ class RawEpisode:
     """A fingerprint of whatever else decides what its files are read as, such as a zarr array's metadata."""
     identity: str = ""
     original: str = ""
-    """As an `EpisodeRecord` has them, for an episode of a dataset that robodata made."""
+    """As an `EpisodeRecord` has them, for an episode of one of our datasets. Pairing needs the identity first, too."""
 
     @property
     def source(self) -> str:
@@ -193,7 +193,8 @@ class RawEpisode:
         file = posixpath.basename(self.recording)
         name = posixpath.basename(self.label) or posixpath.splitext(file)[0]
         number = name[len(name.rstrip("0123456789")) :]
-        names = {self.source, self.recording, file, posixpath.splitext(file)[0], self.label, name, number}
+        stems = (posixpath.splitext(path)[0] for path in (self.recording, file))
+        names = {self.source, self.recording, file, *stems, self.label, name, number}
         return (names | {number and str(int(number))}) - {""}
 
 

@@ -1,18 +1,22 @@
 """What an episode's action and state say of it: its identity, whatever its file is called, and when it moves."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.kinds import apparent_kind
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.streams import StreamReader
 
 WIDEST = 1024
 """A feature with more values in a row is no signal."""
 _CORE = ("action", "actions"), ("observation.state", "state")
 """With the names that datasets for openpi have."""
+_OF_A_BAG = "-bag"
 _SHARE = 0.02
 """A joint has left its rest when it is this share of its range away, and clear of its noise."""
 _NOISE_WIDTH = 6
@@ -37,6 +41,48 @@ def identity_of(signals: list[Array]) -> str:
     words = [Hasher(values.tobytes()).hexdigest()[:16] for values in rows]
     first = next((word for word, values in zip(words, rows, strict=True) if (values != values[0]).any()), words[0])
     return f"{first}-{fingerprint(words)[:16]}"
+
+
+def recorded_signals(streams: Sequence[Stream], simulated: bool) -> list[list[Stream]]:
+    """The streams of a recording's action, and of its state. No setting has a say.
+
+    Never let it choose others for the same recording: stored decisions would lapse, and held-out episodes would leak.
+    """
+    small = {stream.key: stream for stream in streams if stream.rows and is_small(stream)}
+    counted = [key for key, stream in small.items() if not roles.is_clock_or_counter(key, stream.dtype)]
+    if topics := [stream for stream in small.values() if stream.role]:
+        groups = [roles.evident_topics(names[0], topics) for names in _CORE]
+        counted = [key for key in counted if small[key].role.startswith("joint")] or counted
+    else:
+        simulated = simulated or roles.has_observation_group([stream.key for stream in streams])
+        observed = [key for key in counted if roles.role(key, simulated) == "observation" and not roles.true_role(key)]
+        actions = [key for key in counted if roles.role(key, simulated) == "action"]
+        groups = [roles.pick("action", actions), roles.pick("observation", observed)]
+    groups = [*filter(None, groups)] or [[key] for key in sorted(counted or small)]
+    return [[small[key] for key in keys] for keys in groups]
+
+
+def is_small(stream: Stream) -> bool:
+    return stream.form == "array" and math.prod(stream.shape) <= WIDEST and apparent_kind(stream) == "numeric"
+
+
+def read_identity(signals: Sequence[Sequence[Stream]], reader: StreamReader) -> str:
+    """Of every row that they store, but for a state's row after the last action. Empty without signals."""
+    arrays = []
+    for streams in signals:
+        counts = [stream.rows - (stream.rows == signals[0][0].rows + 1) for stream in streams]
+        parts = [
+            reader.values(stream, range(rows)).reshape(rows, -1) for stream, rows in zip(streams, counts, strict=True)
+        ]
+        if len(set(counts)) > 1:
+            parts = [np.concatenate([np.sort(part, axis=1).ravel() for part in parts])[:, None]]
+        arrays.append(np.hstack(parts))
+    return identity_of(arrays) + _OF_A_BAG * bool(signals[0][0].role) if arrays else ""
+
+
+def is_of_a_bag(identity: str) -> bool:
+    """Whether it is of a bag's messages. Formats 1 and 2 took the paired rows instead."""
+    return identity.endswith(_OF_A_BAG)
 
 
 def take_of(identity: str) -> str:

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -23,6 +24,7 @@ from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split
 from robodata_pipelines.recordings.lengths import check_padding
 from robodata_pipelines.recordings.model import DROPPED, Contents, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.probe import VideoStreams, holds_video, probe
+from robodata_pipelines.recordings.signals import read_identity, recorded_signals
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.episode import EpisodeTiming, named_keys
 from robodata_pipelines.remarks import INTERRUPTED, Remark, notice, warning
@@ -234,6 +236,10 @@ class _Surveyor:
             time_files, is_timed = {video.key: video.time_files for video in beside}, self._format.is_timed
             timing = EpisodeTiming(streams, self._reader, self._settings, episode.source, time_files, is_timed, fps)
             if timing.applies:
+                # A setting may yet leave out what cannot be read.
+                with suppress(BadEpisodeError):
+                    identity = read_identity(recorded_signals(streams, facts.simulated), reader)
+                    episode = replace(episode, identity=identity)
                 size = self._recording.size if self._format.is_sequential else 0
                 streams = [replace(stream, chunk_bytes=max(stream.chunk_bytes, size)) for stream in timing.paired()]
                 # Where tasks change within the episode, their rows are others now.

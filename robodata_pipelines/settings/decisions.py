@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
@@ -33,11 +33,20 @@ class Decision:
     file: str = ""
     """The path of its review.yaml, from the source."""
     lines: range = range(0)
+    down: str | None = None
+    """If its file lies above the source: the way from there to where the source's names start."""
 
     @property
     def folder(self) -> str:
         """What the names of its episodes start with."""
-        return self.file[: self.file.rfind("/") + 1]
+        return self.file[: self.file.rfind("/") + 1].replace("../", "").removesuffix("./")
+
+    @property
+    def name(self) -> str:
+        """Its episode's, as the source has it."""
+        if self.down and not self.source.startswith(self.down):
+            return f"{self.folder}../{self.source}"
+        return self.folder + self.source.removeprefix(self.down or "")
 
     def over(self, other: Self | None) -> Self:
         if other is None:
@@ -58,11 +67,16 @@ class Review:
         decisions: list[Decision] = []
         for path in sorted(files, key=lambda path: (-path.count("/"), path)):
             if entry := (folder / path).entry():
-                decisions += _read(folder / path, path, entry.signature)
+                decisions += read_decisions(folder / path, path, entry.signature)
         return cls(decisions)
 
     def below(self, folder: str) -> "Review":
         return Review([replace(decision, file=f"{folder}/{decision.file}") for decision in self.decisions])
+
+    def translated(self, aliases: Mapping[str, str]) -> "Review":
+        """With each `content` as the identity that a dataset knows that episode by."""
+        contents = ((decision, aliases.get(decision.content)) for decision in self.decisions)
+        return Review([replace(decision, content=alias) if alias else decision for decision, alias in contents])
 
     def matches(self, identities: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
         """Each decision with the names of its episodes. `identities` has every episode's, by its name."""
@@ -73,17 +87,22 @@ class Review:
                 by_identity[identity].append(name)
         for name in identities if "" in contents else ():
             file = posixpath.basename(name)
-            for alias in {name, file, *[posixpath.splitext(file)[0]] * (":" not in file)}:
+            for alias in {name, file, *(posixpath.splitext(path)[0] for path in (name, file) if ":" not in file)}:
                 by_name[alias.casefold()].append(name)
-        named = {(decision.folder + decision.source, decision.content) for decision in self.decisions}
+        pieces = defaultdict(list)
+        for name in (name for name in identities if ":" in name):
+            pieces[name.rpartition(":")[0]].append(name)
+        named = {(decision.name, decision.content) for decision in self.decisions}
         for decision in self.decisions:
-            name = decision.folder + decision.source
+            name = decision.name
             # Under its own name the first word is enough, so that another choice of state ends no decision.
             if name in identities and decision.content.partition("-")[0] in ("", identities[name].partition("-")[0]):
                 yield decision, [name]
+            elif name in pieces and name not in identities and decision.content not in by_identity:
+                yield decision, pieces[name]
             elif decision.content:
                 # An episode without an identity here is left out or unusable, and has not been renamed.
-                renamed = by_identity[decision.content] if identities.get(name) != "" else []
+                renamed = by_identity.get(decision.content, []) if identities.get(name) != "" else []
                 if decision.only_this_copy:
                     file = posixpath.basename(name)
                     renamed = [new for new in renamed if name not in identities and posixpath.basename(new) == file]
@@ -111,7 +130,7 @@ def is_review(path: str) -> bool:
 
 
 @lru_cache(64)
-def _read(file: Location, path: str, signature: str) -> tuple[Decision, ...]:
+def read_decisions(file: Location, path: str, signature: str) -> tuple[Decision, ...]:
     return tuple(parse_decisions(read_review(file), str(file), path))
 
 

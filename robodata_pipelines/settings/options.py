@@ -473,6 +473,11 @@ class DatasetSettings(Options):
         """Whether these are the settings of one member of a merge."""
         return self._is_member
 
+    @property
+    def cuts(self) -> object:
+        """Equal for settings that cut a recording into the same episodes."""
+        return self.split_on, self.episode_length
+
     def is_shared(self, *path: str) -> bool:
         """Whether a value was written for all members of a merge, and so need not apply to this one."""
         return self._is_member and self.inherited(*path)

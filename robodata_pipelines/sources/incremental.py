@@ -16,7 +16,7 @@ from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.hashing import fingerprint, text_digest
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
-from robodata_pipelines.recordings.mapping.selection import attributes_of, entries_naming
+from robodata_pipelines.recordings.mapping.selection import NAMING, attributes_of, entries_naming
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
@@ -135,8 +135,10 @@ def _listed(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | 
     if planned is None:
         return ListedEpisode(raw.source, State.EXCLUDED, raw.recording, raw.signature, original=raw.original)
     named = raw.source, State.READY, raw.recording, raw.signature, episode.key if episode else ""
-    lineage = planned.raw.identity, raw.original, planned.trimmed
-    return ListedEpisode(*named, planned.length, planned.tasks, planned.task_from, *lineage, attributes_of(raw))
+    lineage = planned.identity or planned.raw.identity, raw.original, planned.trimmed
+    return ListedEpisode(
+        *named, planned.length, planned.tasks, planned.task_from, *lineage, attributes_of(raw), planned.mapped_identity
+    )
 
 
 def _kind(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | None, settings: DatasetSettings) -> str:
@@ -150,7 +152,7 @@ def _kind(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | No
         aspects += stream.key, stream.shape, stream.dtype, stream.form, stream.names, stream.unit, stream.role
         aspects += stream.unwritten, not stream.timing, max(-2, min(stream.rows - steps, 2))
     aspects += [(name, value) if name.casefold() in asked else name for name, value in attributes_of(raw).items()]
-    aspects += [(setting, *sorted(entries_naming(setting, raw, settings))) for setting in ("exclude", "tasks")]
+    aspects += [(setting, *sorted(entries_naming(setting, raw, settings))) for setting in NAMING]
     return _hashed((*aspects, *episode.recipes.items(), *episode.copies) if episode else (*aspects,))
 
 

@@ -11,7 +11,6 @@ from robodata_pipelines.dataset.metadata import INFO, STATS, TASKS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import StoredEpisode
-from robodata_pipelines.dataset.splits import SPLIT
 from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, open_any
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
@@ -29,9 +28,16 @@ from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, Stream
+from robodata_pipelines.recordings.signals import is_small, signals_among
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
-from robodata_pipelines.settings.decisions import REVIEW, Review
+from robodata_pipelines.settings.decisions import Decision, Review
+from robodata_pipelines.settings.folders_above import (
+    above_a_dataset,
+    files_above,
+    review_of_dataset,
+    with_exclusions_above,
+)
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
 from robodata_pipelines.sources.content import encoding_of, episode_of, recipes_of
@@ -47,12 +53,14 @@ from robodata_pipelines.sources.lerobot_features import (
 from robodata_pipelines.sources.lerobot_survey import (
     examine_videos,
     own_columns,
+    splits_of,
     survey_dataset,
     unknown_names,
 )
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.prescan import prescan
 from robodata_pipelines.sources.side_files import extras_of
+from robodata_pipelines.sources.upstream import pending_decisions
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, close_cached_handles
@@ -144,9 +152,14 @@ class DatasetSource(MappedSource):
             self._applied = settings.only(*settings.model_fields_set - names)
             text = f"The dataset was published without applying {some(sorted(given), 20)}, and stays so, since policies"
             self._remarks.append(warning("unapplied_settings", f"{text} may be trained on it. `force` applies them."))
-        # An episode's name holds no folder here, so both files count as lying at the top.
+        above, pending = files_above(self.location, is_recording=False), list[Decision]()
+        if self.operation != "crop":
+            self._applied = with_exclusions_above(self._applied, above_a_dataset(above))
+        if self.snapshot and (self._is_indexed or self.records):
+            pending, remarks = pending_decisions(self.location / self.inside, self.snapshot.root, self.snapshot.entries)
+            self._remarks += remarks
         folders = dict.fromkeys((dataset.root, self.location if self.inside else dataset.root))
-        review = Review([decision for folder in folders for decision in Review.read(folder, [REVIEW]).decisions])
+        review = Review([*pending, *review_of_dataset([*folders], above).decisions])
         if self.snapshot and self._is_indexed:
             info = fingerprint(repr(dataset.info), self._labels)
             entries = self.snapshot.entries
@@ -173,13 +186,22 @@ class DatasetSource(MappedSource):
         reader = DatasetReader(dataset.root, info, self._signatures)
         sampler = Sampler(reader, context.schema.choices, Workers())
         plan = make_plan(survey, self.name, SchemaFinder(settings, sampler, mapper))
+        raws = {episode.source: episode for episode, _ in surveyed}
+
+        def signals(source: str) -> list[list[Stream]]:
+            small = {stream.key: stream for stream in raws[source].streams if is_small(stream)}
+            return [[small[key]] for key in signals_among({key: key for key in small})]
+
         # Tables cannot hang or crash their reader, and one pass over a file beats a task for each episode.
         with Workers() as here:
-            prescan(plan, settings, lambda _: lambda: reader, dataset.root, context.cache, here, needs_identity)
+            prescan(
+                plan, signals, settings, lambda _: lambda: reader, dataset.root, context.cache, here, needs_identity
+            )
         plan.remarks += [*remarks, *dataset.remarks]
         root, state = self.manifest, fingerprint(self._identities)
         common = common_of(plan, settings, replace(context.schema, ignored=self._ignored), state)
         common = replace(common, reviewed=root.reviewed if root else Reviewed(), left_out=root.left_out if root else ())
+        common = replace(common, identities=root.identities, aliases=root.aliases) if root else common
         common, episodes = self._episodes(plan, common, {episode.source: rows for episode, rows in surveyed})
         return MappedRecordings(survey, plan, reader, common, episodes)
 
@@ -261,7 +283,8 @@ class DatasetSource(MappedSource):
             remarks=remarks,
             tasks=dataset.tasks if (same_rows and not has_other_tasks) or numbered else (),
             extras=extras,
-            declares_splits=any(SPLIT in episode.attributes for episode in listed.ready),
+            declares_splits=bool(splits_of(dataset)),
+            is_held_out=bool(self.manifest and self.manifest.is_held_out),
             settings=self._with_modality(settings, relaid),
             relative_actions=relative_in(dataset, self.manifest),
             relative_from="source",

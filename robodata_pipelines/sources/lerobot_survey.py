@@ -12,7 +12,6 @@ from robodata_pipelines.dataset.metadata import TASKS, Info, is_own_column
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
-from robodata_pipelines.dataset.splits import SPLIT, splits_by_episode
 from robodata_pipelines.dataset.v2 import TASK_LINES, V2Dataset, VideoScan
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.errors import RobodataError, some, suggest
@@ -28,6 +27,7 @@ from robodata_pipelines.recordings.model import Facts, RawEpisode, Stream, Strea
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.content import SUCCESS
+from robodata_pipelines.splits import SPLIT, splits_by_episode
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _OPENPI = {"state": "observation.state", "actions": "action"}
@@ -36,6 +36,11 @@ _OPENPI = {"state": "observation.state", "actions": "action"}
 def own_columns(dataset: Dataset) -> pa.Table:
     """What its writer added to meta/episodes."""
     return dataset.episode_table.select(list(filter(is_own_column, dataset.episode_table.column_names)))
+
+
+def splits_of(dataset: Dataset) -> dict[int, str]:
+    episodes = dataset.declared["total_episodes"] if dataset.is_partial else len(dataset.episodes)
+    return splits_by_episode(dataset.declared.get("splits"), episodes)
 
 
 def survey_dataset(
@@ -66,12 +71,7 @@ def survey_dataset(
     reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
     layout = f"LeRobot {dataset.version} dataset"
     added = own_columns(dataset).to_pylist()
-    # A manifest has each episode's split already.
-    splits = (
-        {}
-        if records and dataset.is_partial
-        else splits_by_episode(dataset.declared.get("splits"), len(dataset.episodes))
-    )
+    splits = splits_of(dataset)
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
         values = {key: next(column).ravel() for key, column in read.items()}
         record, name = records[episode.index] if records else None, dataset.name_of(episode.index)
@@ -84,7 +84,8 @@ def survey_dataset(
             yield lost, Stream("", "", "", 0, (), "")
             continue
         attributes = (record.attributes if record else {}) | (scalars(added[episode.index]) if added else {})
-        attributes |= {SPLIT: splits[episode.index]} if episode.index in splits else {}
+        split = splits.get(episode.number if dataset.is_partial else episode.index)
+        attributes |= {SPLIT: split} if split else {}
         success = bool((values[successes[0]] > 0).any()) if successes else truth(attributes.get("success"))
         if record and all(part.file in intact for part in record.parts.values()):
             # So an append, which rewrites the last files, leaves the signatures of the episodes in them.

@@ -20,6 +20,8 @@ from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.incremental import MappedRecordings, WholePlan, keys_under, plan_all
+from robodata_pipelines.sources.names import check_names
+from robodata_pipelines.sources.old_identities import aliases_for, has_other_mapping, kept_identities
 from robodata_pipelines.sources.old_recipes import old_recipes
 from robodata_pipelines.sources.review import apply_review
 from robodata_pipelines.steps import with_steps
@@ -47,7 +49,9 @@ class MappedSource(Source):
     def planned(self, context: SourceContext) -> tuple[SourceEpisodes, WholePlan]:
         """As far as `inspect` needs them. The plan is kept for `mapped`."""
         settings, review, keys = self._begin(context)
-        self._needs_identity = needs_identity = settings.is_member or bool(review.decisions) or context.has_dropped
+        earlier = context.earlier
+        is_known_again = earlier.has_dropped or earlier.identities or earlier.unconfirmed or settings.keep_missing
+        self._needs_identity = needs_identity = bool(settings.is_member or review.decisions or is_known_again)
         # The order of globs matters, so these are taken as text.
         layers = settings, *settings._folders.values()
         given = [layer.model_dump_json(exclude=_NOT_MAPPED) for layer in layers]
@@ -58,11 +62,21 @@ class MappedSource(Source):
         whole = self._whole = plan_all(keys, context.cache, lambda names: self._map(names, context, needs_identity))
         mapped, remarks = whole.mapped, [*whole.remarks, *_on_selection(whole, settings)]
         self._context = replace(context, schema=mapped.common.schema)
-        episodes, remarks, reviewed = apply_review(whole.episodes, remarks, review, self.settings.keep_missing)
+        kept = kept_identities(whole.episodes, earlier, has_other_mapping(earlier, settings))
+        kept = {**mapped.common.identities, **kept}
+        episodes = [
+            episode._replace(identity=kept[episode.identity]) if episode.identity in kept else episode
+            for episode in whole.episodes
+        ]
+        self._kept_identities = {episode.source: episode.identity for episode in episodes} if kept else {}
+        aliases = {**mapped.common.aliases, **aliases_for(review, episodes, earlier, kept)}
+        review = review.translated(aliases)
+        episodes, remarks, reviewed = apply_review(episodes, remarks, review)
         originals = {raw.source: raw.original for raw in mapped.survey.episodes}
         for state, level in ((State.UNREADABLE, Level.SET_ASIDE), (State.WAITING, Level.WAITING)):
             names = concerned(remarks, level)
             episodes += [ListedEpisode(name, state, original=originals.get(name, "")) for name in names]
+        checked = check_names(settings, review, episodes, mapped.common, context)
         left_out = [episode.original or episode.source for episode in episodes if episode.state is State.EXCLUDED]
         examples = {tuple(episode.recipes.values()): episode for episode in reversed([*mapped.episodes.values()])}
         listed = replace(
@@ -70,7 +84,11 @@ class MappedSource(Source):
             episodes=[*episodes, *mapped.common.episodes],
             open=self._open,
             examples=[*examples.values()][::-1],
-            remarks=remarks,
+            remarks=[*remarks, *checked.remarks],
+            schema=replace(mapped.common.schema, named=checked.named),
+            mistakes=checked.mistakes,
+            identities=kept,
+            aliases=aliases,
             left_out=[*mapped.common.left_out, *left_out],
             review=review,
             reviewed=mapped.common.reviewed + reviewed,
@@ -96,7 +114,11 @@ class MappedSource(Source):
 
     def _open(self, sources: Sequence[str]) -> list[Episode]:
         episodes = self.mapped(sources).episodes
-        return [episodes[source] for source in sources]
+        return [_with_identity(episodes[source], self._kept_identities.get(source)) for source in sources]
+
+
+def _with_identity(episode: Episode, identity: str | None) -> Episode:
+    return replace(episode, lineage=replace(episode.lineage, identity=identity)) if identity else episode
 
 
 def _on_selection(whole: WholePlan, settings: DatasetSettings) -> Iterator[Remark]:

@@ -22,6 +22,7 @@ from robodata_pipelines.settings.options import DatasetSettings, Modality, Relat
 from robodata_pipelines.sources.agreement import agree
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.side_files import merged_extras
+from robodata_pipelines.splits import SPLIT
 from robodata_pipelines.steps.conform import conformed, joint_orders
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
@@ -161,7 +162,7 @@ class MergeSource(Source):
     def _check_shared(self, members: list[SourceEpisodes], is_complete: bool) -> None:
         """An entry for all members need not apply to each. One that applies to none is a typing mistake."""
         used = {entry for listed in members for entry in listed.used}
-        attributes = sorted(name for setting, name in used if setting == "attribute")
+        attributes = sorted({SPLIT, *(name for setting, name in used if setting == "attribute")})
         is_waiting = any(concerned(listed.remarks, Level.WAITING) for listed in members)
         for name in (name for name in self.settings.where if name.casefold() not in attributes and not is_waiting):
             raise unknown_attribute(name, attributes)
@@ -183,19 +184,24 @@ class MergeSource(Source):
         for name, listed in members.items():
             settings._folders |= {name: listed.settings}
             settings._folders |= {f"{name}/{folder}": below for folder, below in listed.settings._folders.items()}
-            named = list(map(names[name].listed, listed.episodes))
+            own = list(map(names[name].listed, listed.episodes))
             # What a build before has left out on purpose has not vanished.
-            present = (episode for episode in named if episode.state in (State.READY, State.EXCLUDED))
+            present = (episode for episode in own if episode.state in (State.READY, State.EXCLUDED))
             known = {episode.source for episode in present} if listed.left_out else ()
             earlier = (f"{name}/{source}" for source in listed.left_out)
-            episodes += named + [ListedEpisode(source, State.EXCLUDED) for source in earlier if source not in known]
+            episodes += own + [ListedEpisode(source, State.EXCLUDED) for source in earlier if source not in known]
             if not listed.ready and concerned(listed.remarks, Level.WAITING):
                 episodes.append(ListedEpisode(name, State.UNREADABLE))
             schemas[name] = listed.schema if listed.ready else published.members.get(name, PublishedSchema())
             for feature, keys in listed.schema.sources.items():
                 sources[feature] += [key for key in keys if key not in sources[feature]]
         labels = tuple(sorted({label for listed in members.values() for label in listed.schema.labels}))
+        # A name that was given for several members has to be in only one.
+        named = {entry for listed in members.values() for entry in listed.schema.named}
+        unknown = ((name, *item) for name, listed in members.items() for item in listed.mistakes.items())
+        mistakes = {entry: f"In the member {name}: {text}" for name, entry, text in unknown if entry not in named}
         remarks = [names[name].remark(remark) for name, listed in members.items() for remark in listed.remarks]
+        remarks = [remark for remark in remarks if mistakes or remark.kind != "mistyped_name"]
         decisions = [decision for name, listed in members.items() for decision in listed.review.below(name).decisions]
         return SourceEpisodes(
             settings=settings,
@@ -205,6 +211,9 @@ class MergeSource(Source):
             remarks=[*remarks, *self._unused_values(members)],
             left_out=[episode.source for episode in episodes if episode.state is State.EXCLUDED],
             review=Review(decisions),
+            identities={key: stored for listed in members.values() for key, stored in listed.identities.items()},
+            aliases={key: identity for listed in members.values() for key, identity in listed.aliases.items()},
+            mistakes=mistakes,
             reviewed=sum((listed.reviewed.below(name) for name, listed in members.items()), Reviewed()),
             keys={key for listed in members.values() for key in listed.keys},
         )
@@ -215,7 +224,9 @@ def _list_member(member: Member, context: SourceContext) -> SourceEpisodes:
     schema = replace(schema, default_quality=context.schema.default_quality)
     with introduced(f"In the member {member.name}"):
         cache = context.cache.of_member(member.name)
-        listed = member.source.list_episodes(replace(context, schema=schema, cache=cache))
+        listed = member.source.list_episodes(
+            replace(context, schema=schema, cache=cache, earlier=context.earlier.of_member(member.name))
+        )
         refuse_if_strict(listed.settings, listed.remarks)
         if not listed.ready and reasons(listed.remarks) and not concerned(listed.remarks, Level.WAITING):
             raise fault_of(listed.remarks)(f"no episode can be used, so nothing was merged. {reasons(listed.remarks)}")

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from robodata_pipelines.engine.cache import Cache
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
-from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, signals_among
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, read_identity, signals_among
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings, TrimSettings
@@ -19,21 +21,25 @@ from robodata_pipelines.sources.content import seconds_for
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers
 
+Signals = list[list[Stream]]
+
 
 @dataclass(frozen=True)
 class SignalSummary:
     """`moves` are the first and the last step of an episode's motion; None if it has none, or was not asked."""
 
     identity: str
+    mapped_identity: str
     moves: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
 class _PrescanTask(SourceTask[SignalSummary]):
-    """Reads every step of some columns, as they are before any value is changed. Without a `rate`, nothing is timed."""
+    """Reads the `recorded` signals, and every step of some columns before any value is changed. `rate` times them."""
 
     open_reader: Callable[[], StreamReader]
     episode: PlannedEpisode
+    recorded: Signals
     columns: list[Column]
     rate: float
     seconds_allowed: float
@@ -49,11 +55,15 @@ class _PrescanTask(SourceTask[SignalSummary]):
     def run(self) -> SignalSummary:
         # An action that is taken from the next state has one step fewer than the recording, and was not recorded.
         steps, recorded = self.episode.steps, self.episode.steps + max(column.ahead for column in self.episode.columns)
-        reading = replace(self.episode, every_nth=1, length=recorded).reading(self.open_reader())
+        reader, identity = self.open_reader(), ""
+        reading = replace(self.episode, every_nth=1, length=recorded).reading(reader)
         signals = [reading.values(column, range(recorded)).reshape(recorded, -1) for column in self.columns]
-        return SignalSummary(
-            identity_of(signals), motion([signal[:steps] for signal in signals], self.rate) if self.rate else None
-        )
+        # What cannot be read may have been dropped for that reason.
+        with suppress(BadEpisodeError):
+            identity = read_identity(self.recorded, reader)
+        mapped = identity_of(signals) if signals else ""
+        moves = motion([signal[:steps] for signal in signals], self.rate) if self.rate else None
+        return SignalSummary(identity or mapped, mapped, moves)
 
 
 def _signals(episode: PlannedEpisode) -> list[Column]:
@@ -63,16 +73,20 @@ def _signals(episode: PlannedEpisode) -> list[Column]:
     return [small[name] for name in signals_among({name: column.inputs[0].key for name, column in small.items()})]
 
 
-def _is_altered(episode: PlannedEpisode, signals: list[Column]) -> bool:
-    """Whether the dataset's own rows would give another identity."""
-    names = [column.name for column in signals]
-    is_renamed = names != signals_among({column.name: column.name for column in episode.columns})
-    is_changed = any(column.change or column.ahead for column in episode.columns)
-    return episode.every_nth > 1 or is_renamed or is_changed or not {*names} & {ACTION, STATE}
+def _keys_as_stored(episode: PlannedEpisode) -> list[list[str]] | None:
+    """The keys whose values the dataset's own rows would give an identity by. None if those are changed."""
+    numbers = {column.name: column for column in episode.columns if column.kind == "numeric"}
+    names = signals_among({name: name for name, column in numbers.items() if math.prod(column.shape) <= WIDEST})
+    columns = [numbers[name] for name in names]
+    if any(column.change or column.ahead or column.picture for column in columns):
+        return None
+    keys = [["" if source.index else source.key for source in column.inputs] for column in columns]
+    return keys if {*names} & {ACTION, STATE} else None
 
 
 def prescan(
     plan: Plan,
+    signals_of: Callable[[str], Signals],
     settings: DatasetSettings,
     reader_for: Callable[[str], Callable[[], StreamReader]],
     folder: Location,
@@ -81,30 +95,44 @@ def prescan(
     needs_identity: bool,
 ) -> None:
     """Gives the plan's episodes their identities where those could not be told later, and trims them."""
-    tasks: dict[str, _PrescanTask] = {}
-    keys: dict[str, str] = {}
-    signals: dict[int, tuple[list[Column], str, bool]] = {}
+    tasks, keys, altered = dict[str, _PrescanTask](), dict[str, str](), set[str]()
+    mappings: dict[int, tuple[list[Column], str, list[list[str]] | None]] = {}
     for episode in plan.episodes:
         raw, trim = episode.raw, settings.at(episode.raw.recording).trim
-        if id(episode.columns) not in signals:
+        if id(episode.columns) not in mappings:
             columns = _signals(episode)
-            recipe = fingerprint([column.step for column in columns])
-            signals[id(episode.columns)] = columns, recipe, _is_altered(episode, columns)
-        columns, recipe, is_altered = signals[id(episode.columns)]
-        if not (trim or ((is_altered or needs_identity) and not raw.identity)):
+            mappings[id(episode.columns)] = (
+                columns,
+                fingerprint([each.step for each in columns]),
+                _keys_as_stored(episode),
+            )
+        columns, recipe, stored = mappings[id(episode.columns)]
+        recorded = [] if raw.identity else signals_of(raw.source)
+        is_whole = all(
+            stream.rows - episode.length in (0, bool(place)) for place, row in enumerate(recorded) for stream in row
+        )
+        if recorded and (trim or not is_whole or stored != [[stream.key for stream in row] for row in recorded]):
+            altered.add(raw.source)
+        is_unknown = not raw.identity or any(stream.row_map for stream in raw.streams)
+        if not (trim or raw.source in altered or (needs_identity and is_unknown)):
             continue
         if trim and not columns:
             raise RobodataError("`trim` needs an action or a state to see motion in. Define one under `features`.")
         rate = float((plan.fps or 0) * episode.every_nth) if trim else 0
-        if columns:
+        if columns or recorded:
             keys[raw.source] = key = fingerprint(raw.source, raw.signature, raw.reading, episode.steps, recipe, rate)
-            tasks[key] = _PrescanTask(reader_for(raw.recording), episode, columns, rate, seconds_for(raw, folder))
+            tasks[key] = _PrescanTask(
+                reader_for(raw.recording), episode, recorded, columns, rate, seconds_for(raw, folder)
+            )
     if tasks:
         summaries = cache.run("prescans", SignalSummary, tasks, workers.map)
-        _apply(plan, settings, {source: summaries[key] for source, key in keys.items()})
+        _apply(plan, settings, {source: summaries[key] for source, key in keys.items()}, altered)
 
 
-def _apply(plan: Plan, settings: DatasetSettings, summaries: dict[str, SignalSummary | Failure]) -> None:
+def _apply(
+    plan: Plan, settings: DatasetSettings, summaries: dict[str, SignalSummary | Failure], altered: set[str]
+) -> None:
+    """The manifest is to store the identities of the `altered` episodes. For the others, their rows give it."""
     episodes = []
     for episode in plan.episodes:
         raw, summary = episode.raw, summaries.get(episode.raw.source)
@@ -117,7 +145,9 @@ def _apply(plan: Plan, settings: DatasetSettings, summaries: dict[str, SignalSum
             # Nor does it stay if it was published untrimmed.
             plan.excluded[raw.source] = raw.signature
         elif summary:
-            episode = replace(episode, raw=replace(raw, identity=raw.identity or summary.identity))
+            identity = raw.identity or summary.identity
+            raw = replace(raw, identity=identity) if raw.source in altered else raw
+            episode = replace(episode, raw=raw, identity=identity, mapped_identity=summary.mapped_identity)
             rate = float((plan.fps or 0) * episode.every_nth)
             episodes.append(_trimmed(episode, summary.moves, trim, rate) if summary.moves and trim else episode)
         else:

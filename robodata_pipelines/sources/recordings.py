@@ -22,10 +22,12 @@ from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.settling import INCOMPLETE, may_be_busy, settle, watch_chunks
+from robodata_pipelines.recordings.signals import recorded_signals
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey, SurveyPlan, is_lasting
 from robodata_pipelines.remarks import Remark, notice, still_written, warning
 from robodata_pipelines.settings.decisions import Review
+from robodata_pipelines.settings.folders_above import with_exclusions_above
 from robodata_pipelines.settings.layers import Layer, with_subfolders
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.content import (
@@ -69,6 +71,7 @@ class RecordingsSource(MappedSource):
             return bool(ignored)
 
         paths = [recording.path for recording in self.listing.recordings]
+        self.settings = with_exclusions_above(self.settings, listing.above)
         self.settings, remarks = with_subfolders(self.settings, listing.folder, self.listing.files, paths, is_ignored)
         self._remarks += remarks
         self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
@@ -77,7 +80,7 @@ class RecordingsSource(MappedSource):
             text = f"The dataset was published without reading {some(unread, 3)}, and stays so. `force` reads them."
             self._remarks.append(notice("older_mapping", text))
         keys = self._plan.keys | dict.fromkeys(may_be_busy(listing, self.settle_seconds), "")
-        return self.settings, Review.read(listing.folder, self.listing.reviews), keys
+        return self.settings, self.listing.review(), keys
 
     def _survey(self, names: Set[str], cache: Cache, workers: Workers) -> tuple[Survey, set[str]]:
         """Opens only the files that the cache does not know. Also gives those that lack chunks."""
@@ -111,7 +114,17 @@ class RecordingsSource(MappedSource):
         finder = SchemaFinder(settings, sampler, Mapper, schema.key, not context.force, schema.kept_features)
         plan = make_plan(ready, self.name, finder)
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
-        prescan(plan, settings, opening, folder, context.cache, workers, needs_identity)
+        signals = {raw.source: (raw.streams, raw.facts.simulated) for raw in ready.episodes}
+        prescan(
+            plan,
+            lambda name: recorded_signals(*signals[name]),
+            settings,
+            opening,
+            folder,
+            context.cache,
+            workers,
+            needs_identity,
+        )
         plan.remarks += [*self._remarks, still_written(waiting)]
         unread = list(self.listing.refused)
         unread += [path for path, contents in survey.contents.items() if contents.notices and not contents.episodes]

@@ -10,7 +10,7 @@ from robodata_pipelines.settings.decisions import Decision, Review
 
 
 def apply_review(
-    episodes: Sequence[ListedEpisode], remarks: Sequence[Remark], review: Review, keeps_missing: bool
+    episodes: Sequence[ListedEpisode], remarks: Sequence[Remark], review: Review
 ) -> tuple[list[ListedEpisode], list[Remark], Reviewed]:
     """The episodes need their identities. What is dropped counts as left out by a setting, so no guard misses it."""
     if not review.decisions:
@@ -33,30 +33,13 @@ def apply_review(
     rest = [remark for remark in remarks if remark.level != Level.SET_ASIDE or remark.episodes[0] not in gone]
     if names := [*(episode.source for episode in dropped), *sorted(gone)]:
         rest.append(notice("dropped", f"The review drops {counted(len(names), 'episode')}.", names))
-    recordings = {episode.recording for episode in episodes if episode.state is State.READY}
-    rest += _unapplied(review, identities, decided, recordings, keeps_missing)
+    rest += _lapsed(review, identities, decided)
     return listed, rest, Reviewed(tuple(dropped), tuple(corrected))
 
 
-def _unapplied(
-    review: Review,
-    identities: dict[str, str],
-    decided: Mapping[str, Decision],
-    recordings: set[str],
-    keeps_missing: bool,
-) -> Iterator[Remark]:
-    # Where recordings are archived, a name may be that of an episode which is only published now.
-    remark = notice if keeps_missing else warning
+def _lapsed(review: Review, identities: dict[str, str], decided: Mapping[str, Decision]) -> Iterator[Remark]:
     for decision, matched in review.matches(identities):
-        name, is_change = decision.folder + decision.source, decision.decision == "drop" or decision.task
-        if matched or not is_change or name in decided:
-            continue
-        if not decision.content:
-            text = f"{decision.file}, line {decision.lines.start + 1}: '{decision.source}' names no single recording."
-            yield remark("unused_entry", f"{text} Write its source as `robodata inspect` lists it.")
-        elif identities.get(name) or (name not in identities and name in recordings):
-            text = (
-                f"Its actions have changed since the decision in {decision.file}, so that is not applied. If you "
-                "recorded it again, delete the entry. If you changed its settings, review it again."
-            )
-            yield remark("decision_lapsed", text, [name])
+        name, is_change = decision.name, decision.decision == "drop" or decision.task
+        if decision.content and is_change and identities.get(name) and not matched and name not in decided:
+            text = f"Its actions have changed since the decision in {decision.file}, so that is not applied."
+            yield warning("decision_lapsed", f"{text} If you recorded it again, delete the entry.", [name])

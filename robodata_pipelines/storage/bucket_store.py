@@ -86,6 +86,16 @@ class BucketStore(Store):
         names = (*self._history, *(root.name for root in pins.values()))
         return {name: self.location / "versions" / name for name in names} | pins
 
+    def count_versions(self) -> int:
+        return len(self._history)
+
+    def withdraw(self) -> None:
+        (self.location / POINTER).remove()
+        pinned = {root.name for root in self.pins().values()}
+        for name in (name for name in self._history if name not in pinned):
+            (self.location / "versions" / name).remove()
+        self._begin()
+
     def stage(self) -> Location:
         probe = self.location / CACHE / "conditional-put"
         probe.write_bytes(b"probe")

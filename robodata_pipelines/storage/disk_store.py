@@ -46,6 +46,14 @@ class DiskStore(Store):
         (self._side / "pins" / name).path.replace(str(self.stage()))
         self._tidy()
 
+    def count_versions(self) -> int:
+        return len(self._versions()) + 1
+
+    def withdraw(self) -> None:
+        self._root.replace(str(self.stage()))
+        _flush(self._root.parent)
+        self._tidy()
+
     def _versions(self) -> list[str]:
         return sorted(name for name in (self._side / "versions").children() if re.fullmatch(r"\d{6,}-\w+", name))
 

@@ -59,8 +59,12 @@ class RemoteLocation(Location):
         return self.path if "://" in self.path else f"{self.protocol}://{self.path}"
 
     @property
+    def storage_options(self) -> dict[str, Any]:
+        return dict(json.loads(self.options))
+
+    @property
     def fs(self) -> Any:
-        options = json.loads(self.options)
+        options = self.storage_options
         if self.protocol == "s3":
             # `request` does the retrying, against one deadline.
             options["config_kwargs"] = {"retries": {"total_max_attempts": 1}} | options.get("config_kwargs", {})

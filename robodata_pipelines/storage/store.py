@@ -37,6 +37,14 @@ class Store(ABC):
         """The roots of the older versions and of the pins, by name."""
 
     @abstractmethod
+    def count_versions(self) -> int:
+        """The current one and the older ones, without those that only a pin keeps."""
+
+    @abstractmethod
+    def withdraw(self) -> None:
+        """Leaves no version current. Pins stay."""
+
+    @abstractmethod
     def stage(self) -> Location:
         """An empty folder for the next version."""
 

@@ -43,7 +43,7 @@ KEEP = {"keep_missing": True}
         ("a1 b2", "b2 z1", {}, ("z1 b2", [], "rename z")),
         ("a1 b2", "a2 b1", {}, ("b1 a2", [], "rename b, rename a")),
         ("a1 b2 c3", "c3", KEEP, ("a1 b2 c3", [], "archive a, archive b")),
-        ("a1 b2 c3", "a1 b9 c3", KEEP, ("a1 b9 c3", [], "replace b")),
+        ("a1 b2 c3", "a1 b9 c3", KEEP, ("a1 b2 c3 b9", [], "archive b, add b")),
         ("a1 b2", "a9", KEEP, ("a1 b2 a9", [], "archive a, archive b, add a")),
         ("a1 b2", "b2", KEEP | {"exclude": ["a"]}, ("b2", [(0, None), (1, 0)], "remove a")),
     ],

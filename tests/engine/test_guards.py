@@ -88,7 +88,7 @@ def test_changed_settings_are_named_before_the_work(raw, tmp_path):
     (tmp_path / "c.yaml").write_text("cameras: {wrist: {flip: both}}")
     convert(aloha(raw), config=tmp_path / "c.yaml")
     reports = []
-    (text,) = convert(raw, progress=reports.append).result.warnings
+    (text,) = convert(raw, progress=reports.append, reset=True).result.warnings
     assert text == '`cameras` was {"wrist": {"flip": "both"}} in the last build, and is now not set.'
     assert text in reports[0].stage
 
@@ -205,7 +205,12 @@ def test_settings_for_another_source_do_not_reach_what_is_kept(tmp_path, out):
     for _ in range(2):
         output = convert(tmp_path / "tuesday", out, {"keep_missing": True, "exclude": [1]}, task="Place.")
         assert (output.holds([(0, 3), (1, 3), (5, 3)]), output.tasks[::3]) == (True, ["Pick.", "Pick.", "Place."])
-    output = convert(tmp_path / "tuesday", out, {"keep_missing": True, "exclude": [1, "episode_0.hdf5 (index 0)"]})
+    output = convert(
+        tmp_path / "tuesday",
+        out,
+        {"keep_missing": True, "exclude": [1, "episode_0.hdf5 (index 0)"]},
+        allow_removal=True,
+    )
     assert output.holds([(1, 3), (5, 3)])
 
 
@@ -217,7 +222,7 @@ def test_an_archived_subfolder_keeps_what_its_settings_made(raw):
     convert(raw, settings=keep)
     (raw / "a/episode_0.hdf5").unlink()
     (raw / "a/dataset.yaml").write_text("task: Place.\ncameras: {top: {flip: both}}")
-    with pytest.raises(RobodataError, match="cannot stay as published"):
+    with pytest.raises(RobodataError, match=r"only copy .* It does not fit"):
         convert(raw, settings=keep)
     shutil.rmtree(raw / "a")
     for _ in range(2):
@@ -234,7 +239,7 @@ def test_new_files_do_not_outvote_the_published_rate(raw):
 
 @pytest.mark.parametrize("builds_between", [False, True])
 @pytest.mark.parametrize("reuses_the_name", [False, True])
-def test_a_forgotten_keep_missing_deletes_no_archived_episode(raw, out, builds_between, reuses_the_name):
+def test_ending_keep_missing_deletes_no_archived_episode(raw, out, builds_between, reuses_the_name):
     convert(aloha(raw), settings={"keep_missing": True})
     (raw / "episode_1.hdf5").unlink()
     if builds_between:
@@ -242,9 +247,9 @@ def test_a_forgotten_keep_missing_deletes_no_archived_episode(raw, out, builds_b
     if reuses_the_name:
         add_aloha(raw, 8, name="episode_1.hdf5")
     with pytest.raises(RobodataError, match=r"only copy of episode_1\.hdf5.*--allow-removal"):
-        convert(raw)
+        convert(raw, reset=True)
     assert Output(out).holds(THREE)
-    assert (1, 0) not in convert(raw, allow_removal=True).takes
+    assert (1, 0) not in convert(raw, reset=True, allow_removal=True).takes
 
 
 def test_an_edited_picture_is_found_after_a_build_that_left_its_file_waiting(raw):
@@ -262,7 +267,7 @@ def test_keep_missing_counts_from_the_build_that_sets_it(raw, out):
     assert convert(raw, settings=KEEP).result.status == "skipped"
     (raw / "episode_0.hdf5").unlink()
     with pytest.raises(RobodataError, match="only copy of episode_0"):
-        convert(raw)
+        convert(raw, settings={})
     assert Output(out).holds(THREE)
 
 
@@ -271,7 +276,7 @@ def test_archived_rows_never_get_another_order_of_joints(raw, out):
     convert(raw, settings=KEEP)
     (raw / "monday.hdf5").unlink()
     write_hdf5(raw / "tuesday.hdf5", aloha_arrays(1, 6), {"action": {"names": [*"dcba"]}})
-    with pytest.raises(RobodataError, match=r"monday\.hdf5 .* cannot stay"):
+    with pytest.raises(RobodataError, match=r"monday\.hdf5 .* does not fit"):
         convert(raw, settings=KEEP)
     assert Output(out).features["action"]["names"] == [*"abcd"]
 
@@ -287,7 +292,7 @@ def test_a_setting_that_moves_to_the_folder_of_an_archived_episode(raw):
     convert(raw, settings=KEEP)
     for folder, text in zip("ba", settings, strict=True):
         (raw / folder / "dataset.yaml").write_text(text)
-    with pytest.raises(RobodataError, match=r"episode_2\.hdf5 .* cannot stay"):
+    with pytest.raises(RobodataError, match=r"episode_2\.hdf5 .* does not fit"):
         convert(raw, settings=KEEP)
 
 
@@ -333,8 +338,8 @@ def test_a_left_out_take_under_an_archived_name_does_not_get_round_the_refusal(r
     assert Output(out).holds([(0, 6), (1, 6), (2, 6)])
 
 
-def test_a_forgotten_holdout_is_refused_though_its_side_was_moved_away(raw, out, tmp_path):
-    training = merge([aloha(raw, [6] * 10)], out, holdout=0.4)
+def test_a_holdout_that_the_settings_lose_is_refused_though_its_side_was_moved_away(raw, out, tmp_path):
+    training = merge([aloha(raw, [6] * 10)], out, {"holdout": 0.4})
     shutil.move(training.result.holdout.path, tmp_path / "evaluation")
     with pytest.raises(RobodataError, match="has no `holdout`"):
         merge([raw], out)

@@ -157,7 +157,7 @@ def test_keep_missing(raw, out):
     assert output.holds([*((episode, 3) for episode in range(5)), (9, 6)])
     assert set(output.tasks) == {"Later words."}
     assert convert(raw, settings=keep, task="Later words.").result.status == "skipped"
-    with pytest.raises(RobodataError, match="cannot stay as published"):
+    with pytest.raises(RobodataError, match=r"only copy .* It does not fit"):
         convert(raw, settings=keep | {"every_nth": 2})
     assert len(verify(out, raw, workers=0).warnings) == 4
 

@@ -25,7 +25,8 @@ def test_an_append_lists_reads_and_publishes_once(raw, out, monkeypatch):
     read = counted(monkeypatch, LocalLocation, "read_bytes", lambda file, *_: file.path)
     published = counted(monkeypatch, DiskStore, "publish")
     convert(raw)
-    assert (listed.count(raw), read.count(out / "meta/robodata.json"), len(published)) == (1, 1, 1)
+    # Once for what it remembers, and once under the lock.
+    assert (listed.count(raw), read.count(out / "meta/robodata.json"), len(published)) == (1, 2, 1)
     read.clear()
     cropped = crop(out).root
     assert [read.count(root / "meta/robodata.json") for root in (out, cropped)] + [len(published)] == [1, 1, 2]

@@ -1,12 +1,19 @@
 """An episode's side depends on its own content alone."""
 
+import json
+
 import numpy as np
 import pytest
 
+import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError, verify
+from robodata_pipelines.storage.disk_store import DiskStore
 from tests.support.faults import with_faults
+from tests.support.layouts import as_groups
 from tests.support.reading import Output, convert, crop, merge
-from tests.support.recordings import TOP, age, aloha, hesitant, write_hdf5
+from tests.support.recordings import THREE, TOP, age, aloha, hesitant, write_hdf5
+from tests.support.timed import takes, takes_in
+from tests.support.v2 import write_v2
 
 
 def record(folder, numbers, name="{}.h5"):
@@ -54,7 +61,7 @@ def test_another_fraction_and_an_empty_side(raw, out):
     merge([raw], out, holdout=0.8)
     assert {*held} < {*numbers_in(Output(f"{out}_val"))}
     output = merge([raw], out, holdout=1e-9)
-    assert ("takes none" in output.remarks, "Do not evaluate" in output.remarks) == (True, True)
+    assert ("is withdrawn" in output.remarks, out.with_name("out_val").exists()) == (True, False)
     assert (len(output.lengths), output.result.holdout) == (10, None)
     assert "no episode is held out" in merge([raw], out.with_name("other"), holdout=1e-9).remarks
     with pytest.raises(RobodataError, match="training set would be empty"):
@@ -82,6 +89,26 @@ def test_a_killed_merge_leaves_each_side_whole(tmp_path):
         assert state() == new
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.1, 0.8])
+def test_a_killed_change_of_the_share_leaves_no_episode_on_both_sides(raw, tmp_path, share):
+    first, second = record(tmp_path / "a", range(4)), record(tmp_path / "b", range(4, 7))
+    out = tmp_path / "home/out"
+
+    def state():
+        return [numbers_in(Output(root)) if root.exists() else [] for root in (out, out.with_name("out_val"))]
+
+    merge([first, second], out, holdout=share)
+    old, seen = state(), []
+    for _ in with_faults("kill", "exchange", f"{first}+{second}", out, out.parent, 11):
+        seen.append(training_and_held := state())
+        assert not set.intersection(*map(set, training_and_held))
+        merge([first, second], out, holdout=0.5)
+        assert sorted(state()[0] + state()[1]) == list(range(7))
+    assert (seen[0], seen[-1]) == (old, state())
+    assert any(len(training + held) < 7 for training, held in seen)
+
+
 def test_archiving_puts_no_episode_on_both_sides_and_loses_none(raw, out, tmp_path):
     keep = {"keep_missing": True}
     merge([record(raw, range(8))], out, keep)
@@ -92,7 +119,10 @@ def test_archiving_puts_no_episode_on_both_sides_and_loses_none(raw, out, tmp_pa
     new = sides([record(tmp_path / "more", range(8, 14))], tmp_path / "other")[0][0]
     output = merge([record(raw, [new])], out, keep, holdout=0.4)
     assert (numbers_in(output), numbers_in(Output(f"{out}_val"))) == ([*training, new], held)
-    assert ("stays as it was" in output.remarks, "Do not evaluate" in output.remarks) == (True, False)
+    assert (numbers_in(merge([raw], out, keep, holdout=0)), numbers_in(Output(f"{out}_val"))) == (
+        [*training, new],
+        held,
+    )
 
 
 def test_openpis_names_and_an_action_from_the_next_state_move_nothing(raw, out, tmp_path):
@@ -101,14 +131,111 @@ def test_openpis_names_and_an_action_from_the_next_state_move_nothing(raw, out, 
     for number, settings in enumerate(({}, {"rename": {"actions": "action"}})):
         assert sides([openpi], tmp_path / f"named_{number}", settings) == split
     assert sides([raw], tmp_path / "next", {"action_from_next_state": True}) == split
-    output = merge([raw], out, {"features": {"action": {"from": "action[0:2]"}}}, holdout=0.4)
-    assert (numbers_in(output) != split[0], "changed sides" in output.remarks) == (True, True)
+    for settings in ({"features": {"action": {"from": "action[0:2]"}}}, {"drop": ["action"]}):
+        assert sides([raw], out, settings) == sides([raw], tmp_path / next(iter(settings)), settings) == split
 
 
-def test_a_forgotten_holdout_moves_no_episode_into_training(raw, out):
+def test_a_forgotten_holdout_is_remembered(raw, out):
     training = merge([aloha(raw, [5] * 10)], out, holdout=0.4).takes
-    with pytest.raises(RobodataError, match=r"out was merged with a holdout.*--holdout"):
-        merge([raw], out)
-    assert Output(out).takes == training
-    assert len(merge([raw], out, holdout=0).takes) == 10
+    assert (merge([raw], out).takes, len(training) < 10) == (training, True)
+    assert (len(merge([raw], out, reset=True).takes), out.with_name("out_val").exists()) == (10, False)
     assert merge([raw], out).result.status == "skipped"
+
+
+def test_bags_keep_their_sides_at_any_rate_and_in_any_destination(raw, tmp_path):
+    takes(raw, range(6))
+    (raw / "dataset.yaml").write_text("fps: 30")
+    others = {"action_from_next_state": True}, {"align": {"offsets": {"leader": 0.01}}}, {"fps": 15}
+    split = sides_of_bags(raw, tmp_path / "out")
+    assert min(map(len, split)) > 0
+    for number, settings in enumerate(others):
+        assert sides_of_bags({"path": raw} | settings, tmp_path / "out") == split
+        assert (
+            sides_of_bags(convert(raw, tmp_path / f"d{number}", settings, fps=None).root, tmp_path / f"m{number}")
+            == split
+        )
+
+
+def sides_of_bags(source, out):
+    robodata.merge([source], out, holdout=0.5, workers=0)
+    return [sorted(takes_in(root)) for root in (out, f"{out}_val")]
+
+
+def test_other_cuts_are_refused_since_frames_would_change_sides(raw, out):
+    split = sides([record(raw, range(10))], out)
+    with pytest.raises(RobodataError, match=r"would change sides.*--allow-removal"):
+        merge([raw], out, {"episode_length": 5})
+    assert sides([raw], out) == split
+
+
+def test_episodes_that_cross_both_ways_are_never_on_both_sides(raw, out, tmp_path, monkeypatch):
+    drawn = [
+        numbers_in(Output(merge([record(raw, range(12))], tmp_path / "probe", holdout=share).result.holdout.path))
+        for share in (0.3, 0.7)
+    ]
+    keep, late = {"keep_missing": True}, drawn[0][0]
+    merge([raw], out, keep)
+    (raw / f"{late}.h5").unlink()
+    merge([raw], out, keep, holdout=0.7)
+    record(raw, [late])
+    overlaps, publish = [], DiskStore.publish
+
+    def watched(*given):
+        remarks = publish(*given)
+        overlaps.append({*numbers_in(Output(out))} & {*numbers_in(Output(f"{out}_val"))})
+        return remarks
+
+    monkeypatch.setattr(DiskStore, "publish", watched)
+    training = numbers_in(merge([raw], out, keep, holdout=0.3))
+    assert (overlaps, numbers_in(Output(f"{out}_val"))) == ([set()] * 3, drawn[0])
+    assert sorted(training + drawn[0]) == list(range(12))
+
+
+def test_a_glob_skips_held_out_sides_and_a_name_takes_one(raw, out, tmp_path):
+    training, held = sides([record(raw, range(10))], tmp_path / "sets/cubes")
+    convert(tmp_path / "sets/cubes_val", tmp_path / "sets/copy")
+    assert numbers_in(merge([tmp_path / "sets/*"], out)) == training
+    assert numbers_in(merge([tmp_path / "sets/*_val"], tmp_path / "evaluation")) == held
+    named = merge([tmp_path / "sets/cubes", tmp_path / "sets/cubes_val"], tmp_path / "all")
+    assert (len(named.lengths), "cubes_val: It is the held-out side" in named.remarks) == (10, True)
+
+
+def test_a_merge_that_only_has_the_name_of_a_held_out_side_is_left_alone(raw, out, tmp_path):
+    merge([record(tmp_path / "other", [20])], tmp_path / "out_val")
+    merge([record(raw, range(3))], out)
+    assert numbers_in(Output(tmp_path / "out_val")) == [20]
+
+
+@pytest.fixture
+def declared(raw, tmp_path):
+    """Another writer's dataset, whose last episode is for testing."""
+    dataset = write_v2(tmp_path / "declared", dict(enumerate(THREE)))
+    info = json.loads((dataset / "meta/info.json").read_text())
+    (dataset / "meta/info.json").write_text(json.dumps(info | {"splits": {"train": "0:2", "test": "2:3"}}))
+    return dataset
+
+
+def test_declared_test_data_stays_apart_until_it_is_asked_for(declared, out, tmp_path):
+    for source in (declared, convert(declared, tmp_path / "copy").root):
+        training = merge([source], out := tmp_path / f"{source.name}_merged")
+        assert (training.holds(THREE[:2]), Output(f"{out}_val").holds(THREE[2:])) == (True, True)
+    assert [episode.attributes["split"] for episode in robodata.inspect(f"{out}_val").episodes] == ["test"]
+    assert merge([source], out, {"where": {"split": ["train", "test"]}}).holds(THREE)
+    assert not out.with_name(f"{out.name}_val").exists()
+
+
+def test_a_declared_split_outlasts_an_excluded_episode(declared, out, tmp_path):
+    output = convert(declared, out, {"exclude": [0]})
+    robodata.export(crop(out).root, tmp_path / "old", workers=0)
+    splits = json.loads((tmp_path / "old/meta/info.json").read_text())["splits"]
+    assert splits == output.info["splits"] == {"train": "0:1", "test": "1:2"}
+
+
+def test_the_validation_mask_of_robomimic_is_held_out(raw, out):
+    as_groups(raw, THREE)
+    write_hdf5(
+        raw / "all.hdf5",
+        {"mask/train": np.array([b"demo_0", b"demo_2"]), "mask/valid": np.array([b"demo_1"])},
+        mode="a",
+    )
+    assert (merge([raw], out).holds(THREE[::2]), Output(f"{out}_val").holds(THREE[1:2])) == (True, True)

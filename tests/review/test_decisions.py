@@ -88,7 +88,9 @@ def test_an_archived_episode_can_be_dropped_and_corrected(raw, out):
     convert(raw, settings={"keep_missing": True})
     decide(out, "episode_0.hdf5", decision="drop")
     decide(out, "episode_1.hdf5", task="Wave.")
-    output = convert(raw, settings={"keep_missing": True})
+    with pytest.raises(RobodataError, match=r"only copy of episode_0\.hdf5.*A review drops it.*--allow-removal"):
+        convert(raw)
+    output = convert(raw, allow_removal=True)
     assert (output.holds(THREE[1:]), output.tasks[0], pending(out)) == (True, "Wave.", [])
     assert (convert(raw, settings={"keep_missing": True}).result.status, len(session_of(out).rows)) == ("skipped", 3)
 
@@ -184,11 +186,14 @@ def test_a_mistake_names_its_line(text, message):
         list(parse_decisions(text, "review.yaml"))
 
 
-def test_a_name_that_fits_nothing_is_reported_and_a_number_drops_nothing(raw):
-    (aloha(raw) / "review.yaml").write_text("- {source: 1, decision: drop}\n- {source: bad.h5, decision: drop}")
+def test_a_number_is_refused_and_a_file_that_cannot_be_read_can_be_dropped(raw):
+    (aloha(raw) / "review.yaml").write_text("- {source: 1, decision: drop}")
+    with pytest.raises(RobodataError, match="line 1, names no single episode with '1'"):
+        convert(raw)
+    (raw / "review.yaml").write_text("- {source: bad.h5, decision: drop}")
     (raw / "bad.h5").write_text("broken")
     output = convert(raw)
-    assert (output.holds(THREE), output.result.rejected, "'1' names no single" in output.remarks) == (True, [], True)
+    assert (output.holds(THREE), output.result.rejected) == (True, [])
 
 
 def test_a_drop_leaves_a_merge_that_keeps_missing_episodes(raw, out, tmp_path):
@@ -203,9 +208,8 @@ def test_no_drop_passes_to_a_replay_and_none_ends_in_silence(raw, out):
     add_aloha(raw, 9, 7, action=vectors(1, 7))
     (raw / "episode_1.hdf5").unlink()
     assert convert(raw).lengths == [5, 7]
-    assert (
-        "episode_0.hdf5: Its actions have changed" in convert(raw, out.with_name("cut"), {"episode_length": 3}).remarks
-    )
+    cut = convert(raw, out.with_name("cut"), {"episode_length": 3})
+    assert {number // 1000 for number in cut.numbers()} == {2, 9}
     (raw / "review.yaml").unlink()
     assert "episode_0.hdf5: A review had dropped it" in convert(raw).remarks
     decide(out, "episode_0.hdf5", "episode_2.hdf5", "episode_9.hdf5", decision="drop")

@@ -32,7 +32,7 @@ def test_an_episode_leaves_or_is_replaced_in_a_joined_video(raw, out, encodings,
     episodes = {0: (0, 6), 1: (1, 7), 2: (2, 5), 3: (3, 9)}
     convert(write_v2(raw, episodes, **video))
     assert convert(raw, settings={"exclude": ["1"]}).holds([(0, 6), (2, 5), (3, 9)])
-    assert convert(raw).holds([*episodes.values()])
+    assert convert(raw, reset=True).holds([*episodes.values()])
     episodes[2] = (7, 8)
     table_of(raw, 2).unlink()
     output = convert(write_v2(raw, episodes, **video))

@@ -2,8 +2,10 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 from mcap.writer import Writer as McapWriter
 from PIL import Image
 from rosbags import rosbag1, rosbag2
@@ -142,3 +144,18 @@ class Bag:
             for time, topic, _, payload in self.messages:
                 writer.write(connections[topic], time, payload)
         return path
+
+
+def takes(folder, numbers):
+    """A short MCAP bag for each number. Its joints are those of a `Rig`, plus 1,000 times that number."""
+    for number in numbers:
+        rig, bag = Rig.of(number, seconds=0.5), Bag("mcap")
+        rig.values = lambda name, rig=rig, number=number: Rig.values(rig, name) + 1000 * number
+        bag.add_rig(rig).write(folder, f"take_{number}")
+    return folder
+
+
+def takes_in(dataset):
+    """The numbers of those takes, in the dataset's order."""
+    states = (pq.read_table(file)["observation.state"].to_pylist() for file in sorted(Path(dataset).glob("data/*/*")))
+    return list(dict.fromkeys(int(row[0] // 1000) for rows in states for row in rows))

@@ -12,7 +12,7 @@ from robodata_pipelines.recordings.mapping.candidates import Candidate, FeatureS
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE, KeptFeatures, names_stream
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
-from robodata_pipelines.recordings.mapping.selection import attributes_of, given_task, select
+from robodata_pipelines.recordings.mapping.selection import NAMING, attributes_of, entries_naming, given_task, select
 from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
@@ -36,6 +36,9 @@ class PlannedEpisode:
     """How many frames it would have without `every_nth` and `trim`."""
     trimmed: tuple[int, int] = (0, 0)
     """How many frames `trim` has cut from its start and from its end."""
+    identity: str = ""
+    mapped_identity: str = ""
+    """As a `ListedEpisode` has them, if it has been read."""
 
     def reading(self, reader: StreamReader) -> Reading:
         streams = {stream.key: stream for stream in self.raw.streams}
@@ -67,7 +70,9 @@ class Plan:
 
 def make_plan(survey: Survey, name: str, finder: SchemaFinder) -> Plan:
     plan, settings = Plan(), finder.settings
-    episodes, plan.excluded, remarks = select(_all_episodes(survey, plan), settings)
+    found = _all_episodes(survey, plan)
+    episodes, plan.excluded, remarks = select(found, settings)
+    plan.used |= {(key, name) for key in NAMING for raw in found for name in entries_naming(key, raw, settings)}
     candidates = finder.run(episodes)
     plan.fps, plan.schema, plan.choices = finder.fps, finder.schema if candidates else "", finder.sampler.choices
     plan.left_out, plan.kept_features = plan.left_out | finder.left_out, finder.kept_features

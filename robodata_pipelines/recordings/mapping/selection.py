@@ -1,5 +1,6 @@
 """The settings that pick episodes by name or attribute: which are left out, and which get another task."""
 
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
@@ -9,15 +10,32 @@ from robodata_pipelines.recordings.model import Attributes, RawEpisode
 from robodata_pipelines.recordings.roles import specificity
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.splits import SPLIT, TRAIN
 
+NAMING = ("exclude", "tasks")
+"""The settings whose entries name episodes."""
 _TRUTHS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
 
 
 def entries_naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set[str]:
     """The entries of `exclude` or `tasks` that name an episode."""
-    patterns, parts = settings.at(episode.recording).naming[setting], episode.recording.split("/")
-    folders = ("/".join(parts[:end]) for end in range(1, len(parts)))
-    return patterns.fitting(episode.aliases, folders) if patterns else set()
+    if not (patterns := settings.at(episode.recording).naming[setting]):
+        return set()
+    parts = episode.recording.split("/")
+    folders = ["/".join(parts[:end]) for end in range(1, len(parts))]
+    # After ./ a name is a path from the top, and no file of that name further down.
+    paths = [f"./{path}" for path in (episode.source, episode.recording, posixpath.splitext(episode.recording)[0])]
+    anchored = patterns.fitting(paths, [f"./{folder}" for folder in folders]) if episode.names is None else ()
+    return patterns.fitting(episode.aliases, folders) | {name for name in anchored if name.startswith("./")}
+
+
+def own_entries(setting: str, settings: DatasetSettings) -> set[str]:
+    """The entries of `exclude` or `tasks` that were written for these very recordings."""
+    layers = (layer for layer in (settings, *settings._folders.values()) if not layer.inherited(setting))
+    shared = (
+        name for name in getattr(settings, setting) if settings.inherited(setting) or settings.inherited(setting, name)
+    )
+    return {name for layer in layers for name in getattr(layer, setting)}.difference(shared)
 
 
 def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
@@ -44,15 +62,6 @@ def select(
 ) -> tuple[list[RawEpisode], dict[str, str], list[Remark]]:
     """The episodes to go on with; the signatures of those that the settings leave out; and what to tell the user."""
     wanted, excluded, remarks = [], {}, list(check_where(episodes, settings))
-    for setting in ("exclude", "tasks"):
-        layers = (layer for layer in (settings, *settings._folders.values()) if not layer.inherited(setting))
-        unused = {name for layer in layers for name in getattr(layer, setting)}
-        unused -= set(getattr(settings, setting) if settings.inherited(setting) else ())
-        unused -= {name for episode in episodes for name in entries_naming(setting, episode, settings)}
-        if unused:
-            example = f" An episode is named like {episodes[0].source}." if episodes else ""
-            text = f"`{setting}` names no episode with {some(sorted(unused))}.{example}"
-            remarks.append(warning("unused_entry", text))
     filtered = [episode for episode in episodes if episode.layout and settings.at(episode.recording).only_successful]
     successes = {episode.facts.success for episode in filtered}
     unknown = {episode.source for episode in filtered if episode.facts.success is None and not episode.problem}
@@ -97,7 +106,7 @@ def truth(value: object) -> bool | None:
 
 
 def _by_name(episode: RawEpisode) -> dict[str, object]:
-    return {name.casefold(): value for name, value in attributes_of(episode).items()}
+    return {SPLIT: TRAIN} | {name.casefold(): value for name, value in attributes_of(episode).items()}
 
 
 def check_where(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> Iterator[Remark]:
@@ -108,7 +117,7 @@ def check_where(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> It
         cases = [(source, where[name], noted.get(name.casefold())) for source, where, noted in asked if name in where]
         lacking = [source for source, _, value in cases if value is None]
         if len(lacking) == len(cases) and not settings.is_shared("where", name):
-            raise unknown_attribute(name, sorted({key for _, _, noted in asked for key in noted}))
+            raise unknown_attribute(name, sorted({key for _, _, noted in asked for key in noted} - {SPLIT}))
         if lacking:
             yield warning("no_attribute", f"It has no attribute '{name}', so `where` leaves it out.", lacking)
         if not settings.is_shared("where", name):

@@ -1,0 +1,152 @@
+"""Gives each episode of a merge its side, such that none is ever published on both."""
+
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
+
+from robodata_pipelines.engine.guards import ALLOW_REMOVAL
+from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes
+from robodata_pipelines.errors import RobodataError, counted, some
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.root import ManifestRoot
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.operations.recall import readable_root
+from robodata_pipelines.recordings.signals import take_of
+from robodata_pipelines.remarks import Remark, notice, warning
+from robodata_pipelines.splits import SPLIT, is_held_out
+from robodata_pipelines.steps.holdout import is_drawn, side
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.places import current_root
+
+_ENDING = "_val"
+
+
+def held_out_place(training: Location) -> Location:
+    return training.parent / f"{training.name}{_ENDING}"
+
+
+def is_held_out_side(place: Location) -> bool:
+    """Of a merge; or made from such a side. Format 2 shows that only by the same members as its training side's."""
+    root = readable_root(current_root(place)) if (entry := place.entry()) and entry.is_dir else None
+    if not root or root.is_held_out or not (root.operation == "merge" and place.name.endswith(_ENDING)):
+        return bool(root and root.is_held_out)
+    training = readable_root(current_root(place.parent / place.name.removesuffix(_ENDING)))
+    return not root.request.is_known and bool(training and _places(training) & _places(root))
+
+
+def _places(root: ManifestRoot) -> set[str]:
+    return {origin.home or origin.place for origin in root.origins}
+
+
+class NeedsHeldOutSideError(Exception):
+    """A member declares episodes as held out. The build goes again, with a place for them."""
+
+
+@dataclass
+class Holdout:
+    """`remarks` and `has_withheld` are as of the last call of `divide`."""
+
+    share: float
+    is_chosen: bool
+    """Whether the user has said what the share is to be, even if that is none."""
+    allows_removal: bool
+    training: Location
+    remarks: list[Remark] = field(default_factory=list)
+    has_withheld: bool = False
+    """Whether episodes that come to the training side have to wait for another build."""
+
+    def divide(self, listed: SourceEpisodes, published: Sequence[Snapshot | None]) -> list[SourceEpisodes]:
+        """The training side, and then the held-out one if `published` has a place for it."""
+        trained, held = ([*(snapshot.entries if snapshot else () for snapshot in published), ()])[:2]
+        declared = [episode for episode in listed.ready if _is_declared(episode, listed)]
+        # A merge of nothing else is a set for evaluation, and was asked for.
+        if len(declared) == len(listed.ready) and all(map(_was_declared, trained)):
+            declared = []
+        if published[0] and published[0].root.holdout:
+            self._require_choice()
+        if len(published) == 1:
+            if declared:
+                raise NeedsHeldOutSideError
+            return [listed]
+        drawn = (episode for episode in listed.ready if self.share and is_drawn(episode.identity, self.share))
+        takes = _takes((*drawn, *declared, *(entry for entry in held if entry.missing and _was_declared(entry))))
+        leaving = _takes(listed.ready) & _takes(held) - takes - _takes(trained)
+        coming = _takes(listed.ready) & _takes(trained) & takes - _takes(held)
+        self._check(listed, published, takes, leaving)
+        others = {episode.source for episode in listed.ready if _take(episode) in takes}
+        crossed = [episode.source for episode in listed.ready if _take(episode) in leaving or _take(episode) in coming]
+        self.remarks = list(self._remarks(declared, crossed, is_empty=bool(listed.ready) and not (others or held)))
+        # The side that gives episodes is committed first. Where both do, the training side takes its own later.
+        self.has_withheld = bool(leaving and coming)
+        withheld = {episode.source for episode in listed.ready if self.has_withheld and _take(episode) in leaving}
+        held_out = side(listed, {episode.source for episode in listed.ready} - others)
+        return [replace(side(listed, others | withheld), holdout=self.share), replace(held_out, is_held_out=True)]
+
+    def _require_choice(self) -> None:
+        if not self.is_chosen:
+            raise RobodataError(
+                f"{self.training} was merged with a holdout, and this merge has no `holdout`, so held-out episodes "
+                "would enter training. Nothing was changed. Give the same `holdout` (--holdout) again, or 0 to train "
+                "on them."
+            )
+
+    def _check(
+        self, listed: SourceEpisodes, published: Sequence[Snapshot | None], takes: Set[str], leaving: Set[str]
+    ) -> None:
+        has_archived = listed.settings.keep_missing and published[0] and _takes(published[0].entries) - takes
+        if listed.ready and _takes(listed.ready) <= takes and not has_archived:
+            raise RobodataError(
+                f"The holdout takes all {counted(len(listed.ready), 'episode')}, so the training set would be empty. "
+                "Nothing was published. Lower `holdout`, or add episodes."
+            )
+        # Format 2 did not store the share. Episodes that were only declared as held out are let in by `where`.
+        held = published[1].entries if published[1] else ()
+        if any(_take(entry) in leaving and not _was_declared(entry) for entry in held):
+            self._require_choice()
+        cut = [name for snapshot in published if snapshot for name in _cut_anew(snapshot, listed)]
+        if cut and self.share and not self.allows_removal:
+            raise RobodataError(
+                f"`split_on` or `episode_length` now cuts {some(dict.fromkeys(cut), 3)} into other episodes, so "
+                "frames would change sides between the training set and the held-out set. Nothing was changed. "
+                f"Restore the setting. To draw their sides anew, {ALLOW_REMOVAL}."
+            )
+
+    def _remarks(self, declared: Sequence[ListedEpisode], crossed: list[str], is_empty: bool) -> Iterator[Remark]:
+        if declared:
+            text = f"Its source declares it as held out, so it is in {held_out_place(self.training)}. To train on it,"
+            names = [episode.source for episode in declared]
+            yield notice("declared_split", f"{text} name its split under `where: {{{SPLIT}: [...]}}`.", names)
+        if crossed:
+            text = "It has changed sides, between the training set and the held-out set. Evaluate only policies that"
+            yield warning("changed_sides", f"{text} are trained from now on.", crossed)
+        if self.share and is_empty:
+            text = f"`holdout: {self.share:g}` takes none of the episodes that are there, so no episode is held out."
+            yield warning("no_holdout", f"{text} Raise it, or add episodes.")
+
+
+def _is_declared(episode: ListedEpisode, listed: SourceEpisodes) -> bool:
+    """Unless `where` has asked for its split."""
+    return is_held_out(episode.attributes) and SPLIT not in map(
+        str.casefold, listed.settings.at(episode.recording).where
+    )
+
+
+def _was_declared(entry: IndexEntry) -> bool:
+    return is_held_out(entry.attributes)
+
+
+def _take(episode: ListedEpisode | IndexEntry) -> str:
+    """Copies of an episode share it, and so their side."""
+    return take_of(episode.identity) or episode.source
+
+
+def _takes(episodes: Iterable[ListedEpisode | IndexEntry]) -> set[str]:
+    return set(map(_take, episodes))
+
+
+def _cut_anew(snapshot: Snapshot, listed: SourceEpisodes) -> Iterator[str]:
+    """The recordings whose published episodes give way to others."""
+    takes, recordings = _takes(listed.ready), {episode.recording for episode in listed.ready}
+    for entry in snapshot.entries:
+        if _take(entry) not in takes and entry.recording in recordings:
+            before, now = snapshot.root.made_with.at(entry.recording), listed.settings.at(entry.recording)
+            yield from [entry.recording] * (before.cuts != now.cuts)

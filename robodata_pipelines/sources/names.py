@@ -1,0 +1,102 @@
+"""Finds the names in `exclude`, `tasks` and review.yaml that name no episode, and tells slips from leftovers."""
+
+import glob
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
+from robodata_pipelines.errors import nearest
+from robodata_pipelines.recordings.mapping.selection import NAMING, entries_naming, own_entries
+from robodata_pipelines.recordings.model import RawEpisode
+from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.settings.decisions import Review
+from robodata_pipelines.settings.options import DatasetSettings
+
+
+@dataclass
+class CheckedNames:
+    """`named` is as the published schema has it, and `mistakes` as a source's episodes have them."""
+
+    named: tuple[str, ...] = ()
+    mistakes: dict[str, str] = field(default_factory=dict)
+    remarks: list[Remark] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A name as it was typed, and where."""
+
+    setting: str
+    name: str
+    where: str
+    is_used: bool
+
+    @property
+    def key(self) -> str:
+        return f"{self.setting} {self.name}"
+
+
+def check_names(
+    settings: DatasetSettings,
+    review: Review,
+    episodes: Sequence[ListedEpisode],
+    common: SourceEpisodes,
+    context: SourceContext,
+) -> CheckedNames:
+    """A glob may be meant for later episodes. A name may be that of one which is archived, deleted or not ready."""
+    present = {episode.source: episode.identity for episode in episodes}
+    entries, checked = list(_entries(settings, review, present, common)), CheckedNames()
+    named = {entry.key for entry in entries if entry.is_used or entry.key in context.schema.named}
+    if unknown := [entry for entry in entries if entry.key not in named]:
+        earlier = dict.fromkeys((*context.earlier.names(), *common.left_out), "")
+        named |= {entry.key for entry in _entries(settings, review, earlier, None) if entry.is_used}
+        # An older release did not note which had.
+        named |= {entry.key for entry in unknown if context.earlier.is_upgrade}
+    unusable = [episode for episode in (*episodes, *common.episodes) if episode.state is State.UNREADABLE]
+    is_waiting = any(episode.state is State.WAITING for episode in (*episodes, *common.episodes))
+    known = [episode.original or episode.source for episode in episodes] if unknown else []
+    for entry in (entry for entry in unknown if entry.key not in named and not is_waiting):
+        text = f"{entry.where} names no single episode with '{entry.name}'."
+        if glob.has_magic(entry.name) or any(entry.name.startswith(episode.source) for episode in unusable):
+            checked.remarks.append(warning("unused_entry", text))
+        else:
+            remedy = "Write it as `robodata inspect` lists it, or delete the entry."
+            checked.mistakes[entry.key] = f"{text} {nearest(entry.name, known)}{remedy}"
+            checked.remarks.append(warning("mistyped_name", checked.mistakes[entry.key]))
+    checked.mistakes |= _cut_anew(review, episodes, settings, context.earlier.settings)
+    checked.named = tuple(sorted(named))
+    return checked
+
+
+def _cut_anew(
+    review: Review, episodes: Sequence[ListedEpisode], settings: DatasetSettings, before: DatasetSettings | None
+) -> dict[str, str]:
+    """A drop cannot follow an episode whose frames are now spread over others."""
+    if not before or not review.decisions or before.cuts == settings.cuts:
+        return {}
+    recordings = {episode.recording for episode in episodes}
+    matches = review.matches({episode.source: episode.identity for episode in episodes})
+    lapsed = (decision for decision, names in matches if decision.decision == "drop" and not names)
+    return {
+        f"review {decision.name}": f"{decision.file}, line {decision.lines.start + 1}, drops '{decision.source}', but "
+        "`split_on` or `episode_length` now cuts its recording otherwise. Restore the setting, or delete the entry."
+        for decision in lapsed
+        if decision.name.rpartition(":")[0] in recordings
+    }
+
+
+def _entries(
+    settings: DatasetSettings, review: Review, identities: dict[str, str], planned: SourceEpisodes | None
+) -> Iterator[_Entry]:
+    """The `planned` episodes have been held against the settings already."""
+    raws = [] if planned else [RawEpisode(*name.partition(":")[::2], "", (), "") for name in identities]
+    for setting in NAMING:
+        used = {name for raw in raws for name in entries_naming(setting, raw, settings)}
+        for name in sorted(own_entries(setting, settings)):
+            yield _Entry(setting, name, f"`{setting}`", (setting, name) in planned.used if planned else name in used)
+    # The review page gives each of its entries a `content`, and a file above the source is mostly about others.
+    typed = [decision for decision in review.decisions if not decision.content]
+    for decision, names in Review(typed).matches(identities) if typed else ():
+        is_ours = decision.down is None or (decision.down and decision.source.startswith(decision.down))
+        if is_ours and (decision.decision == "drop" or decision.task):
+            yield _Entry("review", decision.name, f"{decision.file}, line {decision.lines.start + 1},", bool(names))

@@ -14,20 +14,20 @@ if TYPE_CHECKING:
     from robodata_pipelines.operations.builds import convert as convert
     from robodata_pipelines.operations.builds import crop as crop
     from robodata_pipelines.operations.builds import export as export
+    from robodata_pipelines.operations.diff import DiffResult as DiffResult
+    from robodata_pipelines.operations.diff import diff as diff
     from robodata_pipelines.operations.inspect import Inspection as Inspection
     from robodata_pipelines.operations.inspect import inspect as inspect
     from robodata_pipelines.operations.merge import merge as merge
     from robodata_pipelines.operations.preprocessor import Preprocessor as Preprocessor
+    from robodata_pipelines.operations.pull import PullResult as PullResult
+    from robodata_pipelines.operations.pull import pull as pull
     from robodata_pipelines.operations.stats import StatsResult as StatsResult
     from robodata_pipelines.operations.stats import stats as stats
     from robodata_pipelines.operations.verify import VerifyResult as VerifyResult
     from robodata_pipelines.operations.verify import verify as verify
-    from robodata_pipelines.operations.versions import DiffResult as DiffResult
     from robodata_pipelines.operations.versions import KeptVersion as KeptVersion
-    from robodata_pipelines.operations.versions import PullResult as PullResult
-    from robodata_pipelines.operations.versions import diff as diff
     from robodata_pipelines.operations.versions import pin as pin
-    from robodata_pipelines.operations.versions import pull as pull
     from robodata_pipelines.operations.versions import unpin as unpin
     from robodata_pipelines.operations.versions import versions as versions
     from robodata_pipelines.progress import Progress as Progress

@@ -55,7 +55,9 @@ PUBLIC = {
     "operations.stats": ("StatsResult", "stats"),
     "operations.verify": ("VerifyResult", "verify"),
     "recorders.recorder": ("Hdf5Recorder", "ZarrRecorder"),
-    "operations.versions": ("DiffResult", "KeptVersion", "PullResult", "diff", "pin", "pull", "unpin", "versions"),
+    "operations.versions": ("KeptVersion", "pin", "unpin", "versions"),
+    "operations.diff": ("DiffResult", "diff"),
+    "operations.pull": ("PullResult", "pull"),
     "recorders.replay_buffer": ("ReplayBuffer", "SequenceSampler"),
 }
 """The package's public names, by module. A recorder on a robot thus never loads the converter."""

@@ -79,8 +79,6 @@ class Part:
     """For a copied video: when it starts and stops in its file, in seconds."""
     margins: tuple[int, int] = (0, 0)
     """For a copied video: the episode's unused frames before and after the span. A cut takes them along."""
-    whole_digest: str = ""
-    """Of all its source's pictures, where `digest` covers only a sample."""
     summary: EpisodeSummary | None = None
     """For a table that is published."""
 

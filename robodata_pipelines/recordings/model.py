@@ -168,8 +168,6 @@ class RawEpisode:
     streams: tuple[Stream, ...]
     signature: str
     """From file statistics: it changes whenever the content may have."""
-    sampled: bool = False
-    """Whether it shares an HDF5 file, so that a change is looked for in only some of its pictures."""
     facts: Facts = Facts()
     left_out: dict[str, Omission] = field(default_factory=dict)
     problem: str = ""

@@ -212,8 +212,8 @@ class _Surveyor:
             return replace(split, left_out=split.left_out | dict.fromkeys(sorted(dropped), DROPPED))
 
     def _episode(self, cut: Cut, layout: str, videos: dict[str, str]) -> RawEpisode:
-        reader, shares_file = self._reader, bool(cut.label) and not self._format.has_row_signatures
-        episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature, shares_file)
+        reader = self._reader
+        episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature)
         try:
             if cut.problem:
                 raise BadEpisodeError(cut.problem)

@@ -138,8 +138,6 @@ class Container(ABC):
     """The first bytes of a file, by which it is known under any ending."""
     has_chunk_files = False
     """Whether it is a folder whose signature and size leave out its chunks."""
-    has_row_signatures = False
-    """Whether `span_state` tells which rows have changed."""
     is_usually_buffer = False
     may_have_episode_videos = False
     """Whether a recorder may be writing `videos/<episode>/<camera>.mp4` beside it."""

@@ -32,7 +32,7 @@ class ZarrContainer(Container):
 
     name = "zarr"
     folder_endings: ClassVar[tuple[str, ...]] = (".zarr",)
-    has_chunk_files = has_row_signatures = is_usually_buffer = may_have_episode_videos = True
+    has_chunk_files = is_usually_buffer = may_have_episode_videos = True
 
     @staticmethod
     def detect_folder(name: str, children: Collection[str]) -> bool:

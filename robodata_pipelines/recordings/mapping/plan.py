@@ -39,7 +39,7 @@ class PlannedEpisode:
 
     def reading(self, reader: StreamReader) -> Reading:
         streams = {stream.key: stream for stream in self.raw.streams}
-        return Reading(reader, streams, self.length, self.every_nth, self.raw.sampled, self.trimmed[0])
+        return Reading(reader, streams, self.length, self.every_nth, self.trimmed[0])
 
 
 @dataclass

@@ -74,7 +74,7 @@ def _summarize(rows: list[tuple[Stream, int]], reader: StreamReader) -> list[_Fr
 def _try_function(column: Column, episode: RawEpisode, reader: StreamReader) -> str:
     streams = {stream.key: stream for stream in episode.streams}
     rows = min(streams[source.key].rows for source in column.inputs)
-    values = Reading(reader, streams, rows, 1, False).changed(column, range(rows))
+    values = Reading(reader, streams, rows, 1).changed(column, range(rows))
     return json.dumps([values.shape[1:], values.dtype.name])
 
 

@@ -5,12 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from robodata_pipelines.analysis.findings import summaries
 from robodata_pipelines.analysis.findings.summaries import CLOCK, GRIPPER, ExaminedEpisode, FindingInputs, least_move
 from robodata_pipelines.dataset.features import ACTION, STATE
+from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import some
 from robodata_pipelines.manifest.index import IndexEntry
@@ -173,12 +175,37 @@ def true_manifest(dataset: Dataset) -> Snapshot | None:
     return None
 
 
+def _with_true_summaries(dataset: Dataset, snapshot: Snapshot) -> dict[int, EpisodeRecord]:
+    """By episode: its record, without the summaries of files that are not as they were written."""
+    present, files = snapshot.folder.walk(), snapshot.root.files
+
+    @cache
+    def is_as_written(path: str) -> bool:
+        if path not in files or path not in present or present[path].size != files[path].size:
+            return False
+        # A tool that rewrites a video changes its size. So the videos of a copied dataset need not be read.
+        if path.startswith("videos/") or present[path].stamp == files[path].stamp:
+            return True
+        return (snapshot.folder / path).checksum() == files[path].checksum
+
+    has_same_metadata = all(is_as_written(path) for path in files if path.startswith((INFO, EPISODES)))
+    records = dict(enumerate(snapshot.records()))
+    for index, record in records.items():
+        for name, part in record.parts.items():
+            if not (has_same_metadata and is_as_written(part.file)):
+                # Decisions hang on its identity, which therefore outlasts the summary.
+                lineage = replace(record.lineage, identity=record.identity)
+                bare = replace(part, summary=None, pictures={})
+                records[index] = replace(records[index].with_part(name, bare), lineage=lineage)
+    return records
+
+
 def examined(
     dataset: Dataset, workers: Workers, progress: OnProgress | None = None, snapshot: Snapshot | None = None
 ) -> FindingInputs:
     """Of a dataset from any writer. Its `true_manifest` need not be given."""
     if snapshot := snapshot or true_manifest(dataset):
-        records = dict(enumerate(snapshot.records()))
+        records = _with_true_summaries(dataset, snapshot)
     else:
         records, rows = {}, {TABLE: Part("", "", "", "")}
         for episode, tasks in zip(dataset.episodes, dataset.by_episode("task_index"), strict=True):
@@ -186,9 +213,11 @@ def examined(
             if episode.index not in dataset.problems:
                 records[episode.index] = EpisodeRecord(name, name, "", episode.length, ((task, episode.length),), rows)
     lacking = [index for index, record in records.items() if not record.parts[TABLE].summary]
-    for index, summary in summaries.summarize(dataset, lacking, workers, progress).items():
+    readable = [index for index in lacking if index not in dataset.problems]
+    for index, summary in summaries.summarize(dataset, readable, workers, progress).items():
         records[index] = records[index].with_part(TABLE, replace(records[index].parts[TABLE], summary=summary))
-    entries = snapshot.entries if snapshot and not lacking else [IndexEntry.of(item, "") for item in records.values()]
+    is_indexed = snapshot and all(record is snapshot.record(index) for index, record in records.items())
+    entries = snapshot.entries if snapshot and is_indexed else [IndexEntry.of(item, "") for item in records.values()]
     labels = snapshot.root.schema.labels if snapshot else ()
     return FindingInputs(dataset.info, dataset.stored_stats or {}, list(map(ExaminedEpisode, records, entries)), labels)
 
@@ -198,9 +227,9 @@ def find_in_dataset(dataset: Dataset, workers: Workers | None = None) -> list[Re
 
 
 def find_in_output(folder: Location) -> list[Remark]:
-    """From the index alone, unless another tool has changed the dataset or it is of an older format."""
+    """From the index alone, unless the dataset's files are not as they were written, or it is of an older format."""
     snapshot = Snapshot.open(folder)
-    if not snapshot or snapshot.root.format < FORMAT or examine(snapshot).edited:
+    if not snapshot or snapshot.root.format < FORMAT or (state := examine(snapshot)).edited or state.damaged:
         return find_in_dataset(Dataset(folder))
     ends = open_ends(folder, snapshot.root)
     return find(FindingInputs.of(ends.info, ends.stored_stats or {}, snapshot.entries, snapshot.root.schema.labels))

@@ -8,13 +8,14 @@ from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.diff import Comparison
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.parts import KnownParts
-from robodata_pipelines.engine.source import SourceEpisodes, State
+from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import DIGEST_START, IndexEntry
 from robodata_pipelines.manifest.integrity import Published
+from robodata_pipelines.manifest.migrations.sampled_digests import SAMPLED
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.settings.functions import digests_of
+from robodata_pipelines.settings.functions import Function, digests_of
 from robodata_pipelines.settings.options import SHAPING, STEP_SETTINGS, DatasetSettings
 from robodata_pipelines.workers.tasks import Workers
 
@@ -33,7 +34,8 @@ class RetentionPolicy:
         self._settings, self._is_intact, previous = listed.settings, is_intact, published and published.root
         features, functions = features_key(listed.info), digests_of(listed.settings)
         self._before = previous.made_with if previous and previous.features == features else None
-        self._edited = {name for name in functions if not previous or previous.functions.get(name) != functions[name]}
+        ran = previous.functions if previous else {}
+        self._edited = {name for name in functions if not Function.find(name).matches(ran.get(name, ""))}
         self._shaping = {*SHAPING, *(name for name, step in STEP_SETTINGS.items() if not step.only_in)}
         self._parts = [*listed.examples[0].recipes, *listed.examples[0].copies]
         self._recipes = defaultdict[tuple[int, str], set[str]](set)
@@ -98,12 +100,12 @@ def compare(
     archived = {index for index in absent if trusts_keys and entries[index].key == retention.key}
     parts.load(index for index in range(len(entries)) if index not in settled and index not in archived)
 
-    growing = {episode.recording for episode in changed if episode.source not in by_name}
-    growing |= {episode.source for episode in listed.episodes if episode.state is State.WAITING}
-    parts.take_digests([*opened.values()], {entries[index].length for index in archived}, growing, workers, progress)
+    parts.take_digests([*opened.values()], {entries[index].length for index in archived}, workers, progress)
     digests = (digest for episode in opened.values() for digest in parts.digests(episode).values())
     if archived and (starts := {digest[:DIGEST_START] for digest in digests}):
+        starts.add(SAMPLED)
         parts.load(index for index in sorted(archived) if not starts.isdisjoint(entries[index].digests.split()))
+    parts.renew_sampled_digests(opened.values(), workers, progress)
     videos = (copy.file for episode in opened.values() for copy in episode.copies.values())
     parts.take_checksums({*videos, *listed.extras.files.values()}, workers)
 

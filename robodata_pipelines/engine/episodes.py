@@ -1,7 +1,7 @@
 """An episode that is opened for reading: its content, and the recipe of each part that is to be made of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,6 @@ class ReadReport:
     """What reading a part found out, once it has been read to the end."""
 
     digest: str = ""
-    whole_digest: str = ""
     warnings: list[Remark] = field(default_factory=list)
 
 
@@ -38,9 +37,9 @@ class Content(ABC):
     def digest(self, part: str) -> str:
         """A fingerprint of the source data behind a part. Reading the part leaves the same one in the report."""
 
-    def whole_digest(self, part: str) -> str:
-        """For an episode that is `sampled`: a fingerprint of all the pictures behind a part."""
-        return ""
+    def old_digests(self, part: str) -> list[str]:
+        """What manifest formats 1 and 2 may have stored in place of `digest`: see `migrations.sampled_digests`."""
+        return []
 
     def cut(self, camera: str, path: Path, report: ReadReport) -> "Copy | None":
         """Writes a camera's video from the source's own packets, if that is wanted and can be done."""
@@ -51,9 +50,6 @@ class Content(ABC):
 
     @abstractmethod
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]: ...
-
-    @abstractmethod
-    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]: ...
 
 
 @dataclass(frozen=True)
@@ -68,17 +64,14 @@ class Wrapped(Content):
     def digest(self, part: str) -> str:
         return self.inner.digest(part)
 
-    def whole_digest(self, part: str) -> str:
-        return self.inner.whole_digest(part)
+    def old_digests(self, part: str) -> list[str]:
+        return self.inner.old_digests(part)
 
     def rows(self, report: ReadReport) -> Iterator[Block]:
         return self.inner.rows(report)
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
         return (self.picture(camera, picture) for picture in self.inner.frames(camera, report))
-
-    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
-        return (self.picture(camera, picture) for picture in self.inner.frames_at(camera, frames))
 
 
 @dataclass(frozen=True)
@@ -126,7 +119,6 @@ class Episode:
     """For each part that is made. No two are equal, since a part is found again by its recipe."""
     encodings: dict[str, Encoding]
     copies: dict[str, Copy] = field(default_factory=dict)
-    sampled: bool = False
     absent_chunks: tuple[str, ...] = ()
     reading: str = ""
     lineage: Lineage = field(default_factory=Lineage)

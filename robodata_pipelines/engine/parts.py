@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
-from robodata_pipelines.engine.tasks import ChecksumTask, DigestTask
+from robodata_pipelines.engine.tasks import ChecksumTask, DigestTask, OldDigestTask
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import Published
+from robodata_pipelines.manifest.migrations.sampled_digests import SAMPLED
 from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Part
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.remarks import Remark
@@ -18,7 +19,6 @@ from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _Key = tuple[str, str, str, int, str]
-_WHOLE = "whole "
 
 
 class KnownParts:
@@ -75,9 +75,8 @@ class KnownParts:
                 self._copies[part.digest or part.id] = part
                 continue
             self._by_part[record.length, part.recipe, part.digest].append(record)
-            self._digests[_key(record, part.recipe)] = part.digest
-            if part.whole_digest:
-                self._digests[_key(record, _WHOLE + part.recipe)] = part.whole_digest
+            if not _is_sampled(part):
+                self._digests[_key(record, part.recipe)] = part.digest
 
     def _digest(self, episode: Episode, recipe: str) -> str | None:
         key = _key(episode, recipe)
@@ -91,17 +90,14 @@ class KnownParts:
         self,
         episodes: Sequence[Episode],
         archived_lengths: Collection[int],
-        growing: Collection[str],
         workers: Workers,
         progress: OnProgress | None,
     ) -> None:
-        """Reads the episodes that may be something made before. The others get their digests as they are made.
-
-        New episodes explain why the `growing` files have changed. In any other shared file, every picture is compared.
-        """
+        """Reads the episodes that may be something made before. The others get their digests as they are made."""
         states = set(map(_state, episodes))
         moved = (record for record in self._known if _state(record) not in states)
         unexplained = {(record.length, part.recipe) for record in moved for part in record.parts.values()}
+        unexplained |= self._sampled_recipes()
         tasks = []
         for episode in episodes if unexplained or archived_lengths else ():
             parts = [
@@ -111,23 +107,63 @@ class KnownParts:
                 if not self._digest(episode, recipe)
             ]
             tasks += [DigestTask(episode, parts)] if parts else []
-        shared = [task for task in tasks if task.episode.sampled and task.episode.recording not in growing]
-        tasks += [replace(task, whole=True) for task in shared]
         lengths, subjects = [task.episode.length for task in tasks], [task.subject for task in tasks]
         meter = Meter(progress, "Looking for changes", lengths, 0, subjects)
         for task, digests in zip(tasks, workers.map(tasks, meter), strict=True):
             for part, digest in () if isinstance(digests, Failure) else digests.items():
-                self._digests[_key(task.episode, _WHOLE * task.whole + task.episode.recipes[part])] = digest
+                self._digests[_key(task.episode, task.episode.recipes[part])] = digest
+
+    def _sampled_recipes(self) -> set[tuple[int, str]]:
+        """With the length of their episodes."""
+        parts = ((record.length, part) for record in self.records.values() for part in record.parts.values())
+        return {(length, part.recipe) for length, part in parts if _is_sampled(part)}
+
+    def renew_sampled_digests(self, episodes: Iterable[Episode], workers: Workers, progress: OnProgress | None) -> None:
+        """Gives today's digest to each part of an older manifest format whose source is still the same."""
+        if not (sampled := self._sampled_recipes()):
+            return
+        tasks = []
+        for episode in episodes:
+            parts = [part for part in self.digests(episode) if (episode.length, episode.recipes[part]) in sampled]
+            tasks += [OldDigestTask(episode, parts)] if parts else []
+        lengths, subjects = [task.episode.length for task in tasks], [task.subject for task in tasks]
+        meter = Meter(progress, "Comparing with the older release", lengths, 0, subjects)
+        renewed: dict[int, EpisodeRecord] = {}
+        pairs = zip(tasks, workers.map(tasks, meter), strict=True)
+        matches = [match for task, old in pairs if not isinstance(old, Failure) for match in self._matches(task, old)]
+        # Where several episodes have a record's numbers and sample, the one of its name decides.
+        for _, record, parts_now in sorted(matches, key=lambda match: match[0]):
+            renewed[id(record)] = replace(record, parts=renewed.get(id(record), record).parts | parts_now)
+        self.records = {index: renewed.get(id(record), record) for index, record in self.records.items()}
+        known, self._known = self._known, []
+        for lookup in (self._by_source, self._by_part, self._by_recipes):
+            lookup.clear()
+        for record in known:
+            self._add(renewed.get(id(record), record))
+
+    def _matches(
+        self, task: OldDigestTask, old_digests: Mapping[str, list[str]]
+    ) -> Iterator[tuple[bool, EpisodeRecord, dict[str, Part]]]:
+        """Each record of the task's episode: whether it has the episode's name, and its parts that still match."""
+        episode, today = task.episode, dict[tuple[str, str], str]()
+        for name, digest in self.digests(episode).items():
+            forms = digest, *(SAMPLED + form for form in (digest, *old_digests.get(name, ())))
+            today |= {(episode.recipes[name], form): digest for form in forms}
+        named = [record for record in self._by_source.get(episode.source, ()) if record.length == episode.length]
+        tables = (key for key in today if key[0] == episode.recipes[TABLE])
+        # A few equal pictures do not make two episodes the same. Their numbers have to agree, if they can be compared.
+        records = [record for key in tables for record in self._by_part.get((episode.length, *key), ())]
+        for record in records + [record for record in named if episode.recipes[TABLE] not in _recipes(record)]:
+            same = {name: part for name, part in record.parts.items() if (part.recipe, part.digest) in today}
+            parts = {name: replace(part, digest=today[part.recipe, part.digest]) for name, part in same.items()}
+            yield record.source == episode.source, record, parts
 
     def cache_digests(self, episodes: Iterable[Episode]) -> None:
         """For a build that publishes nothing, so that files that were only touched are not read again."""
         digests: dict[str, str] = {}
         for episode in episodes:
-            for recipe in episode.recipes.values():
-                # A sample alone would keep the next build from comparing every picture.
-                kinds = (recipe, _WHOLE + recipe) if episode.sampled else (recipe,)
-                known = {fingerprint(*_key(episode, kind)): self._digest(episode, kind) for kind in kinds}
-                digests |= {key: digest or "" for key, digest in known.items() if None not in known.values()}
+            known = self.digests(episode)
+            digests |= {fingerprint(*_key(episode, episode.recipes[part])): known[part] for part in known}
         for key in (key for key in digests if key not in self._cached_digests):
             self._cached_digests.put(key, digests[key])
         self._cached_digests.save(digests)
@@ -162,9 +198,7 @@ class KnownParts:
             wanted = episode.length, frozenset((recipe, digests[recipe]) for recipe in common)
             alike = (record for record in self._by_source.get(episode.source, ()) if _recipes(record) == recipes)
             named += [record for record in alike if content(record, common) == wanted]
-            # A few equal pictures do not make two episodes the same; their numbers have to agree too.
-            if not episode.sampled or episode.recipes[TABLE] in common:
-                others.append(self._twins[recipes, common].get(wanted, []))
+            others.append(self._twins[recipes, common].get(wanted, []))
         return [named, *others]
 
     def shares_a_part(self, episode: Episode, record: EpisodeRecord) -> bool:
@@ -174,14 +208,13 @@ class KnownParts:
     def reusable(self, episode: Episode) -> EpisodeRecord:
         """The episode with the parts that need not be made, and the warnings from when they were."""
         parts, warnings = {}, dict[Remark, None]()
-        twins = self.twins(episode) if episode.sampled else None
         for name, digest in self.digests(episode).items():
-            wanted, whole = (episode.recipes[name], digest), self._digest(episode, _WHOLE + episode.recipes[name])
-            alike = itertools.islice(twins or self._alike(episode, *wanted), 1 if self.force else None)
+            wanted = episode.recipes[name], digest
+            alike = itertools.islice(self._alike(episode, *wanted), 1 if self.force else None)
             for record in itertools.chain.from_iterable(alike):
                 candidates = filter(None, (record.parts.get(name), *record.parts.values()))
                 part = next((part for part in candidates if (part.recipe, part.digest) == wanted), None)
-                if not part or record.length != episode.length or (whole and part.whole_digest not in ("", whole)):
+                if not part or record.length != episode.length:
                     continue
                 if (not self.force or (part.is_staged and _state(record) == _state(episode))) and self.is_intact(part):
                     parts[name] = part
@@ -226,6 +259,10 @@ class KnownParts:
 
 def _is_staged(record: EpisodeRecord) -> bool:
     return any(part.is_staged for part in record.parts.values())
+
+
+def _is_sampled(part: Part) -> bool:
+    return part.digest.startswith(SAMPLED)
 
 
 def _recipes(record: EpisodeRecord) -> frozenset[str]:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -44,13 +44,21 @@ class DigestTask(EpisodeTask[dict[str, str]]):
 
     parts: Sequence[str]
     afresh: bool = False
-    whole: bool = False
 
     def run(self) -> dict[str, str]:
         if self.afresh:
             close_cached_handles()
-        content = self.episode.content
-        return {part: content.whole_digest(part) if self.whole else content.digest(part) for part in self.parts}
+        return {part: self.episode.content.digest(part) for part in self.parts}
+
+
+@dataclass(frozen=True)
+class OldDigestTask(EpisodeTask[dict[str, list[str]]]):
+    """Reads the source data behind some parts, to compare it with what an older manifest format stored."""
+
+    parts: Sequence[str]
+
+    def run(self) -> dict[str, list[str]]:
+        return {part: self.episode.content.old_digests(part) for part in self.parts}
 
 
 @dataclass(frozen=True)
@@ -142,8 +150,7 @@ class PartTask(EpisodeTask[EpisodeRecord]):
                 identity, size = checksum(written), written.tell()
         summaries = {key: sample.summary() for key, sample in samples.items()}
         summaries |= {"": copy.pictures} if copy and copy.pictures else {}
-        part = Part(identity, episode.recipes[name], report.digest, file, 0, size, header, summaries)
-        return replace(part, whole_digest=report.whole_digest)
+        return Part(identity, episode.recipes[name], report.digest, file, 0, size, header, summaries)
 
     def _column(self, name: str, values: "pa.Array | list[Array]", samples: dict[str, "_Sample"]) -> pa.Array:
         if not isinstance(values, list):

@@ -182,7 +182,7 @@ def _made(column: Column, rows: Mapping[str, Array]) -> Any:
     if column.as_stored:
         return rows[column.inputs[0].key]
     streams = {key: Stream(key, "", key, 1, row.shape, row.dtype.name) for key, row in rows.items()}
-    reading = Reading(_OneRow(rows), streams, 1, 1, False)
+    reading = Reading(_OneRow(rows), streams, 1, 1)
     try:
         (made,) = reading.values(column, range(1)) if column.kind == "numeric" else reading.pictures(column, range(1))
     except BadEpisodeError as error:

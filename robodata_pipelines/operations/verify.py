@@ -3,54 +3,39 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from robodata_pipelines import pixels
 from robodata_pipelines.analysis import checks, measuring
 from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
-from robodata_pipelines.dataset import video_writer
-from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
-from robodata_pipelines.dataset.pictures import Pictures, VideoReader, sample_indices
+from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.tables import TableReader, to_numpy
 from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
-from robodata_pipelines.dataset.video_writer import Encoding
-from robodata_pipelines.engine.episodes import ReadReport
 from robodata_pipelines.engine.source import Source, SourceContext, SourceEpisodes
-from robodata_pipelines.engine.tasks import EpisodeTask
 from robodata_pipelines.errors import RobodataError, VerificationError, some, storage_faults
 from robodata_pipelines.manifest.integrity import examine
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.pixels import Array
+from robodata_pipelines.operations.verify_episode import EpisodeComparison
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.discovery import natural
-from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
 from robodata_pipelines.remarks import Remark, reasons, render, warning
 from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings, restored
 from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.merged import Member, MergeSource
-from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.workers.pools import open_workers
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _REMEDY = "`robodata stats --force` recomputes it."
-_PICTURES = 8
-_COARSE = 16
-_MEAN_ERROR, _BLOCK_ERROR = 10, 60
-"""In levels of 255, between pictures reduced to 16×16, which averages a codec's noise away."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +62,7 @@ def verify(
 ) -> VerifyResult:
     """Raises `RobodataError` with the problems, if there are any.
 
-    With `source`, it also compares all numbers and sampled pictures with the recordings, or for a crop with the
+    With `source`, it also compares all numbers and pictures with the recordings, or for a crop with the
     dataset that it was cut from. For a merge, `source` is its members, or the folder that holds them.
     `config` gives the mapping for a dataset that another tool converted.
     """
@@ -151,7 +136,7 @@ class _SourceCheck:
     def compare(
         self, sources: Sequence[Location], workers: Workers, remarks: list[Remark], progress: OnProgress | None
     ) -> list[str]:
-        """The problems in all numbers and a sample of the pictures. Warnings are added to `remarks`."""
+        """The problems in all numbers and pictures. Warnings are added to `remarks`."""
         dataset, snapshot, listed, computed = self.dataset, self.snapshot, self._list(sources, workers), self.computed
         by_name = {episode.source: episode for episode in listed.opened(listed.ready)}
         names = [entry.source for entry in snapshot.entries] if snapshot else list(by_name)
@@ -180,7 +165,9 @@ class _SourceCheck:
                 features = {key: dataset.info.features[key] for key in common}
                 pictures = {key: Pictures.of(dataset, key, episode) for key in common if features[key].is_picture}
                 table = dataset.root / episode.data_file, dataset.row_starts[episode.index]
-                tasks.append(_Comparison(by_name[name], episode.index, episode.length, table, features, pictures))
+                parts = snapshot.record(episode.index).parts if snapshot else {}
+                published = episode.index, episode.length, table, features, pictures, parts
+                tasks.append(EpisodeComparison(by_name[name], *published))
             elif snapshot and snapshot.entries[episode.index].missing:
                 text = f"Episode {episode.index} was kept without this source, and was not compared."
                 remarks.append(warning("not_compared", text, [name]))
@@ -261,83 +248,3 @@ class _SourceCheck:
         result = overridden(settings, [arguments(fps=self.dataset.info.fps * settings.every_nth)])
         result._folders = settings._folders
         return result
-
-
-@dataclass(frozen=True)
-class _Comparison(EpisodeTask[list[str]]):
-    """A task that compares one published episode with the one that its source gives now."""
-
-    index: int
-    length: int
-    table: tuple[Location, int]
-    features: dict[str, Feature]
-    pictures: dict[str, Pictures]
-
-    def run(self) -> list[str]:
-        if self.episode.length != self.length:
-            return [f"it has {self.length} frames, not {self.episode.length}"]
-        try:
-            return list(dict([*self._numbers(), *self._pictures()]).values())
-        except FourthChannelVariesError as error:
-            return [f"the fourth channel of '{error}' is no longer constant"]
-
-    def _numbers(self) -> Iterator[tuple[str, str]]:
-        stored = [name for name, feature in self.features.items() if feature.dtype != "video"] or ["frame_index"]
-        frame, reported = 0, set()
-        with closing(TableReader(self.table[0], stored)) as reader:
-            for block in self.episode.content.rows(ReadReport()):
-                count = len(block["frame_index"])
-                rows = pa.concat_tables(reader.read(self.table[1] + frame, count))
-                for name in (name for name in self.features if name in block and name not in reported):
-                    if (row := self._first_difference(name, rows[name], block[name])) is not None:
-                        reported.add(name)
-                        yield name, f"'{name}' is not the same in frame {frame + row}"
-                frame += count
-
-    def _first_difference(self, name: str, stored: pa.ChunkedArray, wanted: "pa.Array | list[Array]") -> int | None:
-        feature = self.features[name]
-        if isinstance(wanted, list):
-            pairs = zip((cell["bytes"] for cell in stored.to_pylist()), wanted, strict=True)
-            same = [_alike(pixels.decode(cell), picture, exactly=cell[:2] != b"\xff\xd8") for cell, picture in pairs]
-        elif feature.is_number:
-            ours = to_numpy(stored, feature.shape, name).reshape(len(stored), -1)
-            theirs = to_numpy(wanted, self.episode.features[name].shape, name).reshape(len(stored), -1)
-            if ours.shape != theirs.shape:
-                return 0
-            # Other converters narrow float64.
-            theirs = theirs.astype(ours.dtype) if ours.dtype.kind == "f" else theirs
-            same = ((ours == theirs) | ((ours != ours) & (theirs != theirs))).all(axis=1).tolist()
-        else:
-            same = [ours == theirs for ours, theirs in zip(stored.to_pylist(), wanted.to_pylist(), strict=True)]
-        return same.index(False) if False in same else None
-
-    def _pictures(self) -> Iterator[tuple[str, str]]:
-        frames = sample_indices(self.length, _PICTURES)
-        for name, pictures in self.pictures.items():
-            if self.episode.features[name].dtype != "video":
-                continue
-            stored = [picture.copy() for picture in pictures.at(frames)]
-            originals = self.episode.content.frames_at(name, frames)
-            for frame, picture, wanted in zip(frames, stored, originals, strict=True):
-                if not _alike(picture, wanted, picture.dtype != np.uint8, self.episode.encodings.get(name)):
-                    yield name, f"'{name}' shows another picture in frame {frame}"
-                    break
-
-
-def _alike(stored: Array, wanted: Array, exactly: bool, encoding: Encoding | None = None) -> bool:
-    """Noise and a low quality lose more than usual. Then it counts what `encoding` does to this very picture."""
-    if exactly or stored.shape != wanted.shape:
-        return stored.shape == wanted.shape and np.array_equal(stored, wanted, equal_nan=True)
-    error, usual = _error(stored, wanted), np.array([_MEAN_ERROR, _BLOCK_ERROR])
-    if (error <= usual).all() or encoding is None:
-        return bool((error <= usual).all())
-    with scratch_folder() as folder:
-        video_writer.encode(folder / "frame.mp4", [wanted], encoding)
-        with VideoReader(LocalLocation(folder / "frame.mp4"), encoding.fps) as video:
-            return bool((error <= usual + 2 * _error(next(video.frames_at([0])), wanted)).all())
-
-
-def _error(first: Array, second: Array) -> Array:
-    size = max(1, min(_COARSE, first.shape[0] // 4)), max(1, min(_COARSE, first.shape[1] // 4))
-    error = np.abs(pixels.resize_smooth(first, size).astype(np.int16) - pixels.resize_smooth(second, size))
-    return np.array([error.mean(), error.max()])

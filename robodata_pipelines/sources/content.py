@@ -11,7 +11,8 @@ from robodata_pipelines.dataset.features import PICTURE_AXES, Feature
 from robodata_pipelines.dataset.tables import BLOCK_BYTES, feature_column, frame_numbers, to_arrow
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.engine.episodes import Block, Content, Episode, ReadReport
-from robodata_pipelines.hashing import fingerprint, recipe, step
+from robodata_pipelines.hashing import Hasher, fingerprint, recipe, step
+from robodata_pipelines.manifest.migrations import sampled_digests
 from robodata_pipelines.manifest.records import TABLE, Lineage
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.candidates import absent_chunks
@@ -68,14 +69,21 @@ class MappedContent(Content):
     def digest(self, part: str) -> str:
         reading = self._reading()
         for column in self._columns(part):
-            reading.skim(column)
+            reading.skim(column, range(self.planned.length))
         return self._digest(part, reading)
 
-    def whole_digest(self, part: str) -> str:
-        reading = self._reading()
-        for column in (column for column in self._columns(part) if column.picture):
-            reading.skim(column, whole=True)
-        return reading.whole_digest()
+    def old_digests(self, part: str) -> list[str]:
+        sample, length, of_pictures = self._reading(), self.planned.length, []
+        for column in self._columns(part):
+            if not column.picture:
+                sample.skim(column, range(length))
+                continue
+            for frame in sampled_digests.sampled_frames(length):
+                sample.skim(column, range(frame, frame + 1))
+            self._reading().skim(column, range(length), hasher := Hasher())
+            of_pictures.append(hasher.hexdigest())
+        of_sample = self._digest(part, sample)
+        return [of_sample, sampled_digests.joined(of_sample, fingerprint(of_pictures))]
 
     def rows(self, report: ReadReport) -> Iterator[Block]:
         reading, length = self._reading(), self.planned.length
@@ -85,8 +93,7 @@ class MappedContent(Content):
         self._report(TABLE, reading, report)
 
     def _report(self, part: str, reading: Reading, report: ReadReport) -> None:
-        report.digest, report.whole_digest = self._digest(part, reading), reading.whole_digest()
-        report.warnings = reading.warnings
+        report.digest, report.warnings = self._digest(part, reading), reading.warnings
 
     def _block(self, reading: Reading, frames: range) -> Block:
         block: Block = {}
@@ -105,10 +112,6 @@ class MappedContent(Content):
         reading = self._reading()
         yield from reading.pictures(self._columns(camera)[0], range(self.planned.length))
         self._report(camera, reading, report)
-
-    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
-        reading = self._reading()
-        return (next(reading.pictures(self._columns(camera)[0], range(frame, frame + 1))) for frame in frames)
 
 
 def encoding_of(column: Column, fps: Fraction, codec: str, defaults: DefaultQuality) -> Encoding:
@@ -155,7 +158,6 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
         features=content.features,
         recipes=recipes,
         encodings=encodings,
-        sampled=raw.sampled,
         absent_chunks=absent_chunks(raw.streams, planned.columns),
         reading=raw.reading + str(raw.facts.success) * content.marks_success + f" from {first}" * bool(first),
         lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),

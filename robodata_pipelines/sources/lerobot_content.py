@@ -1,6 +1,6 @@
 """Reads the episodes of a LeRobot v3.0 dataset."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,6 +96,9 @@ class DatasetContent(MappedContent):
         first, whole = self.planned.trimmed[0], self._of_all_rows(part)
         return fingerprint(whole, first) if first else whole
 
+    def old_digests(self, part: str) -> list[str]:
+        return []
+
     def _of_all_rows(self, part: str) -> str:
         """By value, so that neither the place in the file nor the grouping of rows matters."""
         reader, features, digests = self.reader, self.reader.info.features, {}
@@ -140,15 +143,13 @@ class DatasetContent(MappedContent):
         return block | {name: column for name, column in made.items() if self.is_retimed or name not in BOOKKEEPING}
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
-        yield from self.frames_at(camera, range(self.planned.length))
-        report.digest = self.digest(camera)
-
-    def frames_at(self, camera: str, frames: Sequence[int]) -> Iterator[Array]:
-        column, reading = self._columns(camera)[0], self._reading()
+        column, reading, frames = self._columns(camera)[0], self._reading(), range(self.planned.length)
         if column.as_stored:
             pictures = self.reader.pictures(reading.streams[column.inputs[0].key])
-            return pictures.at([(self.planned.trimmed[0] + frame) * self.planned.every_nth for frame in frames])
-        return reading.pictures(column, frames) if isinstance(frames, range) else super().frames_at(camera, frames)
+            yield from pictures.at([(self.planned.trimmed[0] + frame) * self.planned.every_nth for frame in frames])
+        else:
+            yield from reading.pictures(column, frames)
+        report.digest = self.digest(camera)
 
 
 def _contents(column: pa.ChunkedArray, feature: Feature | None, name: str) -> Iterator[bytes]:

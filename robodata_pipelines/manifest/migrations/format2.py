@@ -12,6 +12,7 @@ from robodata_pipelines.dataset.metadata import EPISODES, INFO, is_own_column
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.migrations import sampled_digests
 from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord
 from robodata_pipelines.manifest.root import MANIFEST, V2, V3, DamagedManifestError, ManifestRoot, Packing, Shard
 from robodata_pipelines.serialization import adapter, load
@@ -87,6 +88,7 @@ def migrate_episodes(
 
 
 def _record(stored: dict[str, Any], row: dict[str, Any]) -> EpisodeRecord:
+    sampled_digests.migrate(stored)
     for name, part in stored["parts"].items():
         if traits := part.pop("traits", None):
             part["summary"] = traits | {"anomalies": traits["oddities"], "profile": traits["packed"]}

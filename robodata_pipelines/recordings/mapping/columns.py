@@ -19,7 +19,6 @@ from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
 from robodata_pipelines.remarks import Remark, warning
 
-_DIGEST_PICTURES = 8
 _POLICY_INPUT = re.compile(r"action|observation\.(state|environment_state|.*(point_?clouds?|pcd))")
 _BATCH_BYTES = 1 << 20
 
@@ -113,50 +112,32 @@ class Reading:
     streams: Mapping[str, Stream]
     length: int
     every_nth: int
-    sampled: bool
     first: int = 0
     """How many frames `trim` has cut from the start."""
     warnings: list[Remark] = field(default_factory=list)
     _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
-    _whole: dict[str, Hasher] = field(default_factory=dict)
     _episodes: dict[str, Array] = field(default_factory=dict)
     _brightest: dict[str, float] = field(default_factory=dict)
 
     def _blocks(self, column: Column, number: int, frames: range) -> Iterator[Array]:
         stream = self.streams[column.inputs[number].key]
         hasher = self._hashers.setdefault((column.name, number), Hasher(f"{stream.dtype} {stream.shape}".encode()))
-        wanted = self._digested(column)
         shift, stride = self.first + column.ahead, self.every_nth
         rows = range((shift + frames.start) * stride, (shift + frames.stop) * stride, stride)
-        position = frames.start
         for block in self.reader.blocks(stream, rows):
-            part = block if wanted is None else block[[n - position for n in wanted if 0 <= n - position < len(block)]]
-            _feed(hasher, part)
-            if wanted is not None:
-                _feed(self._whole.setdefault(column.name, Hasher()), block)
-            position += len(block)
+            _feed(hasher, block)
             yield block
 
-    def _digested(self, column: Column) -> list[int] | None:
-        if not self.sampled or column.picture is None:
-            return None
-        return sorted({(self.length - 1) * n // (_DIGEST_PICTURES - 1) for n in range(_DIGEST_PICTURES)})
-
-    def skim(self, column: Column, whole: bool = False) -> None:
-        """Reads only what the digest needs, or what the `whole` one does."""
-        wanted = None if whole else self._digested(column)
+    def skim(self, column: Column, frames: range, copy_to: Hasher | None = None) -> None:
+        """Reads for the digest alone."""
         for number in range(len(column.inputs)):
-            for frames in [range(self.length)] if wanted is None else [range(n, n + 1) for n in wanted]:
-                for _ in self._blocks(column, number, frames):
-                    pass
+            for block in self._blocks(column, number, frames):
+                if copy_to:
+                    _feed(copy_to, block)
 
     def digest(self) -> str:
         """Free of the features' names, so that renaming a camera keeps its video."""
         return fingerprint([hasher.hexdigest() for hasher in self._hashers.values()])
-
-    def whole_digest(self) -> str:
-        """Of every picture, where `digest` takes only a sample. Otherwise empty."""
-        return fingerprint([hasher.hexdigest() for hasher in self._whole.values()]) if self._whole else ""
 
     def values(self, column: Column, frames: range) -> Array:
         """A numeric or text column."""

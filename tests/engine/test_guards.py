@@ -247,14 +247,14 @@ def test_a_forgotten_keep_missing_deletes_no_archived_episode(raw, out, builds_b
     assert (1, 0) not in convert(raw, allow_removal=True).takes
 
 
-def test_an_edited_picture_is_found_after_a_build_that_left_its_file_waiting(raw):
+def test_an_edited_picture_is_found_while_its_file_is_waiting(raw):
     as_groups(raw, [(0, 40), (1, 40), (2, 40)])
     age(raw)
     convert(raw, settle_seconds=60)
     with h5py.File(raw / "all.hdf5", "a") as file:
         file["demo_0/top"][3] = paint([777])[0]
-    assert convert(raw, settle_seconds=60).result.status == "skipped"
-    assert convert(raw).numbers()[2:5] == [2, 777, 4]
+    assert convert(raw, settle_seconds=60).numbers()[2:5] == [2, 777, 4]
+    assert convert(raw).result.status == "skipped"
 
 
 def test_keep_missing_counts_from_the_build_that_sets_it(raw, out):

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.manifest.root import DamagedManifestError, ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.saved_settings import readable_root
+from robodata_pipelines.operations.recall import readable_root
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions
 from robodata_pipelines.review.table import Row
+from robodata_pipelines.sources.upstream import origins_of
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.places import current_root, locate
+from robodata_pipelines.storage.places import cache_of, current_root, locate
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,11 @@ class Build:
     @property
     def keeps_missing(self) -> bool:
         return bool(self.manifest.settings.get("keep_missing"))
+
+    @property
+    def is_kept_version(self) -> bool:
+        """Such as a pin, which no build changes."""
+        return self.place.parent.name in ("pins", "versions") and not cache_of(self.place).parent.exists()
 
 
 def manifest_at(place: Location) -> ManifestRoot | None:
@@ -46,13 +52,12 @@ class Builds:
         if is_source or place in later or not (manifest := manifest_at(place)):
             return
         inputs = {}
-        for origin in manifest.origins:
-            source = locate(place.follow(origin.place), self._options)
-            start = f"{prefix}{origin.member}/" if origin.member else prefix
+        for member, origin in origins_of(place) or ():
+            source, start = locate(origin, self._options), f"{prefix}{member}/" if member else prefix
             yield from (earlier := list(self._up_to(source, start, (*later, place))))
             # The recordings may have moved since.
             reads_recordings = not earlier and start in self._files and manifest.operation in ("convert", "merge")
-            inputs[origin.member] = self._files[start].source if reads_recordings else source
+            inputs[member] = self._files[start].source if reads_recordings else source
         yield Build(place, manifest, prefix, inputs)
 
     def of(self, file: ReviewFile) -> list[Build]:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from robodata_pipelines.errors import RobodataError, some
@@ -21,14 +22,17 @@ def how_to_build(builds: Builds, pending: Sequence[Row], lab_file: Path | None) 
     """A sentence, the commands that it leads up to, and a warning if they delete what cannot be made again."""
     if not pending:
         return {"text": "", "command": "", "warning": ""}
-    if not builds.all:
-        command = shlex.join(["robodata", "convert", str(pending[0].review_file.source), f"{builds.dataset}_reviewed"])
+    if not builds.all or builds.all[-1].is_kept_version:
+        source = builds.dataset if builds.all else pending[0].review_file.source
+        copy = f"{builds.dataset.name if builds.all else builds.dataset}_reviewed"
         text = "This dataset stays as it is. To make a copy that follows them, run:"
-        return {"text": text, "command": command, "warning": ""}
+        return {"text": text, "command": shlex.join(["robodata", "convert", str(source), copy]), "warning": ""}
     files = {row.review_file for row in pending}
-    lost = builds.only_copies([row for row in pending if row.decided.decision == "drop"])
-    stale = {build for file in files for build in builds.of(file)} | {builds.all[-1]}
-    holding = {build for file in {row.review_file for row in lost} for build in builds.of(file) if build.keeps_missing}
+    chains = {file: [*takewhile(lambda build: not build.is_kept_version, builds.of(file)[::-1])] for file in files}
+    stale = {build for chain in chains.values() for build in chain} | {builds.all[-1]}
+    archives = {file: [build for build in chain if build.keeps_missing] for file, chain in chains.items()}
+    lost = builds.only_copies([row for row in pending if row.decided.decision == "drop" and archives[row.review_file]])
+    holding = {build for row in lost for build in archives[row.review_file]}
     lab, commands, in_lab = LabConfig.load(lab_file) if lab_file else None, [], []
     for build in (build for build in builds.all if build in stale):
         if lab and build.place.parent.parent.resolved() == lab.output.resolved():
@@ -49,9 +53,12 @@ def how_to_build(builds: Builds, pending: Sequence[Row], lab_file: Path | None) 
 
 
 def _command(build: Build, removes: bool) -> str:
-    operation, places = build.manifest.operation, [*build.inputs.values(), _destination(build)]
-    flags = [_ALLOW_REMOVAL] if removes and operation in ("convert", "merge") else []
-    return shlex.join(["robodata", operation, *map(str, places), *flags])
+    manifest, places = build.manifest, [*build.inputs.values(), _destination(build)]
+    flags = [_ALLOW_REMOVAL] * removes
+    if manifest.functions and manifest.request.config:
+        # Settings that name code have to be given every time.
+        flags += ["--config", build.place.follow(manifest.request.config)]
+    return shlex.join(["robodata", manifest.operation, *map(str, places), *flags])
 
 
 def _destination(build: Build) -> Location:

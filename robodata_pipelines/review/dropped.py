@@ -1,26 +1,29 @@
 """Opens an episode that a build has dropped, from its source and with the settings of the build that read it."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.episodes import Episode
-from robodata_pipelines.engine.source import SourceContext, State
+from robodata_pipelines.engine.source import ListedEpisode, SourceContext, State
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.root import ManifestRoot, PublishedSchema
+from robodata_pipelines.pixels import Array
 from robodata_pipelines.review.builds import Build, Builds
 from robodata_pipelines.review.review_files import ReviewFile
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.settings.decisions import Decision, Review
 from robodata_pipelines.settings.layers import restored
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.content import MappedContent, open_recording
 from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.sources.lerobot_content import DatasetContent
 from robodata_pipelines.sources.mapped import MappedSource
 from robodata_pipelines.storage.places import cache_of
 from robodata_pipelines.workers.pools import open_workers
 from robodata_pipelines.workers.tasks import Workers
-
-_MOST_OPEN = 8
 
 
 class NoRecordingError(RobodataError):
@@ -33,58 +36,99 @@ class NoRecordingError(RobodataError):
         )
 
 
+@dataclass(frozen=True)
+class _ListedSource:
+    """`episodes` are all that can be read, dropped or not, by the names that the page has for them."""
+
+    source: MappedSource
+    episodes: dict[str, ListedEpisode]
+
+    def open(self, row: Row) -> Episode | None:
+        name, known = row.name.removesuffix(" (dropped)"), row.review_file.identities
+        # Under another name it counts as renamed, unless that is a duplicate which the dataset knows.
+        identities = {
+            key: episode.identity for key, episode in self.episodes.items() if key == name or key not in known
+        }
+        _, names = next(Review([Decision(name, content=row.identity)]).matches(identities))
+        if len(names) != 1:
+            return None
+        source = self.episodes[names[0]].source
+        return self.source.mapped([source]).episodes[source]
+
+
 class DroppedEpisodes:
     """For one thread at a time. It writes nothing."""
 
     def __init__(self, builds: Builds) -> None:
-        self._builds, self._opened = builds, dict[str, tuple[MappedSource, Episode]]()
+        self._builds, self._last = builds, dict[str, Episode]()
+        self._listed: dict[ReviewFile, _ListedSource] = {}
 
     def open(self, row: Row) -> Episode:
         file = row.review_file
         if not (self._builds.of(file) and file.source.exists()):
             raise NoRecordingError(file)
         with open_workers(None, None, file.source) as workers:
-            opened = self._opened.pop(row.id, None)
-            # A new take may have got its name since.
-            if not opened or opened[0].reopen() or opened[0].changed([opened[1]], workers):
-                opened = _find(row, self._builds.of(file)[0], self._builds.member(file), workers)
-        self._opened = dict([*self._opened.items()][-_MOST_OPEN:]) | {row.id: opened}
-        return opened[1]
+            listed = self._listed.pop(file, None)
+            episode = self._from(listed, row, workers) if listed else None
+            if not (listed and episode):
+                listed, self._last = _list(file, self._builds.of(file)[0], self._builds.member(file), workers), {}
+                episode = listed.open(row)
+        self._listed[file] = listed
+        if not episode:
+            raise NoRecordingError(file)
+        self._last = {row.id: episode}
+        return episode
+
+    def _from(self, listed: _ListedSource, row: Row, workers: Workers) -> Episode | None:
+        """None also if the recording has changed since the listing, since a new take may have its name."""
+        with suppress(RobodataError, OSError):
+            episode = self._last.get(row.id) or listed.open(row)
+            if episode and not (listed.source.reopen() or listed.source.changed([episode], workers)):
+                return episode
+        return None
 
 
-def _find(row: Row, build: Build, member: str, workers: Workers) -> tuple[MappedSource, Episode]:
-    file, manifest, cache = row.review_file, build.manifest, Cache(cache_of(build.place), writes=False)
-    context = SourceContext(workers, manifest.schema, cache, has_dropped=True)
+def pictures_of(episode: Episode, camera: str, frames: range) -> Iterator[Array]:
+    """Without reading those before them."""
+    content = episode.content
+    assert isinstance(content, MappedContent)
+    if isinstance(content, DatasetContent):
+        reading = content.planned.reading(content.reader)
+    else:
+        reading = content.planned.reading(open_recording(content.folder, content.session, episode.recording))
+    column = next(column for column in content.planned.columns if column.name == camera)
+    return (picture.copy() for picture in reading.pictures(column, frames))
+
+
+def _list(file: ReviewFile, build: Build, member: str, workers: Workers) -> _ListedSource:
+    manifest = build.manifest
+    context = SourceContext.of(manifest, workers, Cache(cache_of(build.place), writes=False))
+    schema, cache, earlier = context.schema, context.cache, context.earlier
     if member:
-        schema = manifest.schema.members.get(member, PublishedSchema())
-        context = replace(context, schema=schema, cache=cache.of_member(member))
+        schema = schema.members.get(member, PublishedSchema())
+        cache, earlier = cache.of_member(member), earlier.of_member(member)
     folder = FolderSource(file.source, _settings(manifest, member), operation=manifest.operation)
     if folder.contents.is_empty:
         raise NoRecordingError(file)
-    # Before the review is applied.
-    listed = [episode for episode in folder.inner.planned(context)[1].episodes if episode.state is State.READY]
-    sources = {episode.original or episode.source: episode.source for episode in listed}
-    identities = {episode.original or episode.source: episode.identity for episode in listed}
-    # Under another name it counts as renamed, unless that is a duplicate which the dataset knows.
-    others = {name: identity for name, identity in identities.items() if name not in file.identities}
-    name = row.name.removesuffix(" (dropped)")
-    candidates = others | ({name: identities[name]} if name in identities else {})
-    _, names = next(Review([Decision(name, content=row.identity)]).matches(candidates))
-    if len(names) != 1:
-        raise NoRecordingError(file)
-    return folder.inner, folder.inner.mapped([sources[names[0]]]).episodes[sources[names[0]]]
+    context = replace(context, schema=schema, cache=cache, earlier=earlier)
+    reviewed, unreviewed = folder.inner.planned(context)
+    ready = {episode.source for episode in unreviewed.episodes if episode.state is State.READY}
+    episodes = {episode.original or episode.source: episode for episode in reviewed.episodes if episode.source in ready}
+    return _ListedSource(folder.inner, episodes)
 
 
 def _settings(manifest: ManifestRoot, member: str) -> DatasetSettings:
-    """As defaults, so that an entry that no longer applies to anything is no error."""
+    """A member's count as defaults, since those for all members need not apply to each."""
     start = f"{member}/" if member else ""
-    settings = restored(_without_functions(manifest.folders.get(member, {}) if member else manifest.settings), None)
+    values, inherited = (manifest.folders.get(member, {}), None) if member else (manifest.settings, manifest.inherited)
+    settings = restored(_without_functions(values), inherited)
     settings._folders = {
         folder.removeprefix(start): restored(_without_functions(values), manifest.inherited)
         for folder, values in manifest.folders.items()
         if folder.startswith(start)
     }
-    settings._is_member = bool(member)
+    # A member's episodes always get their identities.
+    settings._is_member = True
     return settings
 
 

@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from robodata_pipelines.engine.episodes import ReadReport
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.signals import signals_among
+from robodata_pipelines.review.dropped import pictures_of
 from robodata_pipelines.review.session import ReviewSession
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.serialization import load
@@ -39,7 +41,7 @@ class ShownEpisode:
     length: int
     values: Callable[[Sequence[str]], list[Array]]
     """Of these features, each as (row, dimension)."""
-    pictures: Callable[[str, Sequence[int]], Iterator[Array]]
+    pictures: Callable[[str, range], Iterator[Array]]
 
     @property
     def cameras(self) -> list[str]:
@@ -66,7 +68,7 @@ def _published(session: ReviewSession, index: int) -> ShownEpisode:
         with closing(read_feature([run], name, dataset.info.features[name])) as blocks:
             return np.concatenate(list(blocks))
 
-    def pictures(camera: str, frames: Sequence[int]) -> Iterator[Array]:
+    def pictures(camera: str, frames: range) -> Iterator[Array]:
         return Pictures.of(dataset, camera, episode).at(frames)
 
     return ShownEpisode(session, dataset.info.features, episode.length, lambda names: [*map(column, names)], pictures)
@@ -82,7 +84,7 @@ def _dropped(session: ReviewSession, row: Row) -> ShownEpisode:
                 parts.append(to_numpy(block[name], episode.features[name].shape or (1,), name))
         return [np.concatenate(parts) for parts in columns.values()]
 
-    return ShownEpisode(session, episode.features, episode.length, values, episode.content.frames_at)
+    return ShownEpisode(session, episode.features, episode.length, values, partial(pictures_of, episode))
 
 
 def description(episode: ShownEpisode) -> dict[str, Any]:
@@ -137,10 +139,11 @@ def strip(episode: ShownEpisode, camera: str, number: int) -> bytes:
 def thumbnail(episode: ShownEpisode) -> bytes:
     if not (cameras := sorted(episode.cameras, key=lambda name: episode.features[name].is_depth)):
         raise RobodataError("The dataset has no camera.")
-    return _jpeg(episode, cameras[0], [episode.length // 2], _THUMBNAIL_SIDE)
+    middle = episode.length // 2
+    return _jpeg(episode, cameras[0], range(middle, middle + 1), _THUMBNAIL_SIDE)
 
 
-def _jpeg(episode: ShownEpisode, camera: str, frames: Sequence[int], longest: int) -> bytes:
+def _jpeg(episode: ShownEpisode, camera: str, frames: range, longest: int) -> bytes:
     shown = []
     for picture in episode.pictures(camera, frames):
         colours = _coloured(episode, camera, picture)

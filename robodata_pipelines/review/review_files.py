@@ -18,16 +18,15 @@ import yaml
 
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.root import DamagedManifestError
-from robodata_pipelines.manifest.snapshot import read_root
 from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.settings import decisions
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review, read_review, review_beside
 from robodata_pipelines.settings.layers import SETTINGS_FILES
+from robodata_pipelines.sources.upstream import first_sources, is_output
 from robodata_pipelines.storage.location import LocalLocation, Location, is_hidden, private_temp_folder
-from robodata_pipelines.storage.places import cache_of, current_root, locate
+from robodata_pipelines.storage.places import locate
 
-_LONGEST_CHAIN, _MOST_REQUESTS, _MOST_UNMATCHED = 16, 20, 5
+_MOST_REQUESTS, _MOST_UNMATCHED = 20, 5
 StorageOptions = Mapping[str, Any] | None
 _HEADER = """\
 # Decisions on episodes. `robodata review` writes this file, and every build follows it. You may edit it.
@@ -89,7 +88,7 @@ class ReviewFile:
                     return f"Its source, {self.source}, is not there. Put it back, or start again with --source."
                 if self._is_emptied():
                     return f"Its source, {self.source}, is empty. Mount its disk, or start again with --source."
-                if tries and _is_output(self.source):
+                if tries and is_output(self.source):
                     return f"robodata made {self.source} from an unknown folder. Start again, and give it as --source."
                 if tries:
                     self._target(self.name)
@@ -180,35 +179,9 @@ class ReviewFile:
         return texts
 
 
-def _is_output(place: Location) -> bool:
-    """Rather than somebody's copy of one. An output's versions and pins lie in a folder beside it."""
-    return ".robodata/" in str(place) or (cache_of(place).parent.exists() and _origins_of(place) is not None)
-
-
-def _origins_of(place: Location) -> list[tuple[str, str]] | None:
-    """Each member's name and place. None if robodata did not make it."""
-    with suppress(DamagedManifestError):
-        if (entry := place.entry()) and entry.is_dir and (root := read_root(current_root(place))):
-            return [(origin.member, place.follow(origin.place)) for origin in root.origins]
-    return None
-
-
-def _sources_of(place: Location, options: StorageOptions, depth: int = 0) -> dict[str, Location]:
-    """By what the names of its episodes start with."""
-    origins = [(member, locate(text, options)) for member, text in _origins_of(place) or ()]
-    can_follow = origins and depth <= _LONGEST_CHAIN
-    if not can_follow or not (_is_output(place) or all(origin.exists() for _, origin in origins)):
-        return {"": place}
-    return {
-        f"{member}/" * bool(member) + prefix: source
-        for member, origin in origins
-        for prefix, source in _sources_of(origin, options, depth + 1).items()
-    }
-
-
 def review_files_of(dataset: Location, source: Location | None, options: StorageOptions) -> dict[str, ReviewFile]:
     """`source` replaces the only source, or the known with its name."""
-    sources = _sources_of(dataset, options)
+    sources = {prefix: locate(place, options) for prefix, place in first_sources(dataset, options or {}).items()}
     if source:
         if not source.exists():
             raise RobodataError(f"{source} does not exist. Give the folder that the dataset was made from.")

@@ -12,8 +12,9 @@ import yaml
 from playwright.sync_api import expect
 
 import robodata_pipelines as robodata
+from tests.review.test_decisions import WHOLE
 from tests.support.dagster_dev import browser
-from tests.support.reading import Output, command, convert, crop, merge
+from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import THREE, add_aloha, aloha, buffer, ids
 from tests.support.reviewing import reviewing, shown_numbers
 
@@ -42,9 +43,13 @@ def chromium(server):
 class Tab:
     """A page that reaches only its server."""
 
-    def __init__(self, chromium, url):
+    def __init__(self, chromium, url, has_plots):
         self.context, self.faults = chromium.new_context(viewport={"width": 1366, "height": 768}), []
         self.context.route(re.compile(f"^(?!{re.escape(url.partition('/?')[0])})"), lambda route: route.abort())
+        if not has_plots:
+            # The real script takes a second to load.
+            stub = "window.Plotly = {react: async () => {}}"
+            self.context.route("**/plotly.js", lambda route: route.fulfill(body=stub, content_type="text/javascript"))
         self.open(url)
 
     def open(self, url):
@@ -102,11 +107,11 @@ class Arm:
     def build(self, **settings):
         return convert(self.raw, self.out, settings)
 
-    def open(self, **settings):
+    def open(self, has_plots=False, **settings):
         if not self.out.exists():
             self.raw.exists() or aloha(self.raw)
             self.build(**settings)
-        return self.tabs(f"{self.server.url}/?dataset=lerobot/{self.name}&sort=source")
+        return self.tabs(f"{self.server.url}/?dataset=lerobot/{self.name}&sort=source", has_plots)
 
     def saved(self):
         file = self.raw / "review.yaml"
@@ -118,7 +123,7 @@ class Arm:
 @pytest.fixture
 def tabs(chromium):
     opened = []
-    yield lambda url: opened.append(Tab(chromium, url)) or opened[-1]
+    yield lambda url, has_plots=False: opened.append(Tab(chromium, url, has_plots)) or opened[-1]
     for tab in opened:
         tab.context.close()
         assert not tab.faults
@@ -321,7 +326,7 @@ def test_long_texts_and_close_values_can_be_read_and_a_reload_keeps_the_search(a
     name, task = f"{'left_arm_' * 14}.hdf5", "Put the cube on the plate. " * 12
     action = np.c_[ids(3, 20), 100 + np.arange(20) / 1e4, np.ones((20, 2))].astype("f4")
     add_aloha(aloha(arm.raw), 3, 20, name, action=action, **{"observations/qpos": action})
-    tab = arm.open(task=task)
+    tab = arm.open(has_plots=True, task=task)
     tab.page.locator("#show").select_option("undecided")
     tab.press("/")
     tab.type("left\n")
@@ -350,16 +355,18 @@ def test_the_banner_of_a_lab_builds_the_merges_too(arm, server):
     tab["#pending"].to_be_hidden()
 
 
-def test_the_banner_of_a_chain_gives_each_command_and_warns_of_the_only_copy(tabs, raw, out, tmp_path):
-    (aloha(raw) / "dataset.yaml").write_text("{fps: 30, keep_missing: true, crop: {resize_size: [32, 32]}}")
-    small, both, old = crop(convert(raw).root).root, tmp_path / "my set_val", tmp_path / "old"
-    robodata.export(merge([small], both).root, old, workers=0)
+def test_the_banner_of_a_chain_keeps_the_flags_and_warns_of_the_only_copy(tabs, raw, out, tmp_path):
+    convert(aloha(raw), settings={"keep_missing": True}, fps=25, task="Wave.")
+    small, both, old = crop(out, **WHOLE).root, tmp_path / "my set_val", tmp_path / "old"
+    robodata.merge([small], both, {"keep_missing": True}, workers=0)
+    robodata.export(both, old, workers=0)
     with reviewing(tmp_path, old) as server:
         tab = tabs(f"{server.url}/?sort=source")
         tab.press("d", "Enter")
         chain = [f"convert {raw} {out}", f"crop {out} {small}", f"merge {small} '{both}'", f"export '{both}' {old}"]
         assert tab.paste(tmp_path) == [f"robodata {line}" for line in chain]
-        assert Output(both).holds(THREE[1:])
+        for output in (Output(out), Output(both)):
+            assert (output.holds(THREE[1:]), output.info["fps"], set(output.tasks)) == (True, 25, {"Wave."})
         tab["#pending"].to_be_hidden()
         tab.choose("cropped/episode_0.hdf5")
         tab.shows(0)
@@ -368,14 +375,3 @@ def test_the_banner_of_a_chain_gives_each_command_and_warns_of_the_only_copy(tab
         tab["#pending"].to_contain_text("This deletes the only copy of cropped/episode_1.hdf5")
         assert tab.paste(tmp_path)[0] == f"robodata {chain[0]} --allow-removal"
         assert Output(both).holds(THREE[2:])
-
-
-@pytest.mark.xfail(strict=True, reason="A dataset does not remember its flags yet.")
-def test_the_banner_keeps_the_rate_and_the_task_that_flags_gave(tabs, raw, out, tmp_path):
-    convert(aloha(raw), fps=25, task="Wave.")
-    with reviewing(tmp_path, out) as server:
-        tab = tabs(f"{server.url}/?sort=source")
-        tab.press("d", "Enter")
-        tab.paste(tmp_path)
-    output = Output(out)
-    assert (output.holds(THREE[1:]), output.info["fps"], set(output.tasks)) == (True, 25, {"Wave."})

@@ -5,8 +5,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason
 from robodata_pipelines.errors import some
+from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.storage.store import Store
@@ -24,21 +26,22 @@ class Keeping:
 
 def keep_before(
     store: Store,
-    previous: ManifestRoot | None,
+    published: Published | None,
     changes: Sequence[EpisodeChange],
     versions: int | None,
-    guards_last_copies: bool,
+    follows_its_source: bool,
+    allows_removal: bool,
 ) -> Keeping:
     """For just before a commit. A version with an episode's last copy is pinned, so that no later build prunes it."""
     if store.current() is None:
         return Keeping(versions)
-    place = shlex.quote(str(store.location))
-    # Without a manifest, or with that of another command, nothing is known of the episodes that go.
-    is_unknown = not (previous and any(change.old for change in changes))
+    place, previous = shlex.quote(str(store.location)), published.root if published else None
+    # Nothing is known of what goes with a damaged manifest, another command's output or another tool's changes.
+    is_unknown = not (published and any(change.old for change in changes)) or bool(published.edited - {STATS})
     last = [change.old.name for change in changes if change.old and change.is_last_copy]
-    if guards_last_copies and (last or is_unknown):
+    if (is_unknown or (last and not follows_its_source)) and not allows_removal:
         store.pin(name := pin_name(previous))
-        what = f"the only copy of {some(last, 3)}" if last else "episodes that this one lacks"
+        what = f"the only copy of {some(last, 3)}" if last else "data that this one lacks"
         text = f"The version before may hold {what}, so it is pinned. To get it back: {_pull(place, name)}."
         return Keeping(versions, [notice("kept_before", f"{text} To free its space: `robodata unpin {place} {name}`.")])
     losses = (change for change in changes if change.kind in (Kind.REMOVE, Kind.REPLACE))

@@ -239,11 +239,11 @@ class OutputBuild:
         plan.root, plan.is_same = replace(plan.root, inputs=inputs), is_same and not (published and published.foreign)
         must_write, root = not is_same or self._has_other_notes(plan), self.previous
         if must_write and not run.dry_run:
-            keep, guards_last_copies = listed.settings.keep_versions, self._output.remedy and not run.allow_removal
+            keep, follows = listed.settings.keep_versions, not self._output.remedy
             # A new manifest alone must not push an old version out.
             keep = keep + 1 if keep and is_same else keep
             with self._faults():
-                keeping = keep_before(self._store, self.previous, self.changes, keep, bool(guards_last_copies))
+                keeping = keep_before(self._store, published, self.changes, keep, follows, run.allow_removal)
                 root, of_commit = commit(
                     self._store, plan, listed.stats, keeping.versions, self.cache, self._workers, run.progress
                 )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from robodata_pipelines.engine.keeping import pin_name
 from robodata_pipelines.errors import (
     RobodataError,
     StorageError,
@@ -59,7 +60,8 @@ def pull(
         while True:
             root, warnings = KeptVersions(origin).find(version) if version else (current_root(origin), [])
             try:
-                return replace(_pull(origin, root, target, force, progress), warnings=warnings)
+                result = _pull(origin, root, target, force, progress)
+                return replace(result, warnings=[*warnings, *result.warnings])
             except (FileNotFoundError, RobodataError) as error:
                 # A publish may have pruned the version that was being fetched.
                 if version or isinstance(error, UnreachableError) or current_root(origin) == root:
@@ -71,8 +73,15 @@ def _pull(origin: Location, root: Location, target: Location, force: bool, progr
     refuse_foreign(store)
     with store.locked(progress):
         local, marker = open_output(store, snapshot.root.operation, force), store.cache / "pulled"
-        if local and not force and marker.read_if_present() != _pulled(origin, local.snapshot):
-            _refuse_loss(local, snapshot, origin)
+        warnings = []
+        if local and marker.read_if_present() != _pulled(origin, local.snapshot) and _would_lose(local, snapshot):
+            text = f"{local.folder} holds episodes that were not pulled from {origin}"
+            if not force:
+                raise RobodataError(
+                    f"{text}, and would be lost. Choose another destination, or replace it with `force`."
+                )
+            store.pin(name := pin_name(local.root))
+            warnings.append(f"{text}. They may be the only copy, so that version is pinned as {name}.")
         remote = examine(snapshot)
         unchanged = local is not None and _is_same(local, remote)
         fetched: list[int] = []
@@ -85,24 +94,20 @@ def _pull(origin: Location, root: Location, target: Location, force: bool, progr
             store.publish(stage, None)
         marker.write_bytes(_pulled(origin, snapshot))
     counts = len(snapshot.entries), snapshot.frames, len(fetched), sum(fetched)
-    return PullResult("skipped" if unchanged else "written", str(target), snapshot.root.version, *counts)
+    return PullResult("skipped" if unchanged else "written", str(target), snapshot.root.version, *counts, warnings)
 
 
 def _pulled(origin: Location, snapshot: Snapshot) -> bytes:
     return fingerprint(str(origin), snapshot.root.version).encode()
 
 
-def _refuse_loss(local: Published, coming: Snapshot, origin: Location) -> None:
-    """For a folder that is not known to be a copy of `origin`."""
+def _would_lose(local: Published, coming: Snapshot) -> bool:
+    """For a folder that is not known to be a copy of the dataset that is pulled."""
     held, offered = (
         {frozenset(part.id for part in record.parts.values()) for record in snapshot.records()}
         for snapshot in (local.snapshot, coming)
     )
-    if held - offered:
-        raise RobodataError(
-            f"{local.folder} holds episodes that were not pulled from {origin}, and would be lost. Choose another "
-            "destination, or replace it with `force`."
-        )
+    return bool(held - offered)
 
 
 def _is_same(local: Published, remote: Published) -> bool:

@@ -128,6 +128,15 @@ def test_no_later_build_prunes_the_last_copy(raw, out, tmp_path, slip):
     assert len(robodata.versions(out)) == 2
 
 
+def test_force_pins_what_it_knows_no_other_copy_of(raw, out, tmp_path):
+    convert(aloha(raw))
+    other = convert(aloha(tmp_path / "other_raw", [4]), tmp_path / "other").root
+    robodata.pull(other, out, force=True)
+    crop(other, out, force=True)
+    pinned = [Output(version.path).lengths for version in robodata.versions(out) if version.pins]
+    assert pinned == [[4], [6, 7, 5]]
+
+
 def test_an_append_keeps_no_version(raw, out):
     convert(aloha(raw))
     convert(add_aloha(raw, 3).parent)

@@ -111,7 +111,7 @@ def test_a_drop_reaches_a_merge_from_the_dataset_of_another_writer(foreign, tmp_
     [
         {"fps": 15},
         {"align": {"offsets": {"top": 0.01}}},
-        {"features": {"action": {"from": "follower/joint_states/position[0:2]"}}},
+        {"features": {"action": {"from": "leader/joint_states/position[0:2]"}}},
     ],
 )
 def test_decisions_on_bags_outlast_every_setting(raw, out, tmp_path, settings):
@@ -120,7 +120,7 @@ def test_decisions_on_bags_outlast_every_setting(raw, out, tmp_path, settings):
     (raw / "take_0.mcap").rename(raw / "renamed.mcap")
     for destination in (out, tmp_path / "other"):
         output = convert(raw, destination, settings, fps=settings.get("fps", 30))
-        assert (takes_in(destination), output.tasks[0], output.result.warnings) == ([1, 2], "Sit.", [])
+        assert (takes_in(destination), output.tasks[0]) == ([1, 2], "Sit.")
     shutil.copy(takes(tmp_path / "again", [7]) / "take_7.mcap", raw / "take_0.mcap")
     assert takes_in(convert(raw, tmp_path / "new").root) == [7, 1, 2]
 

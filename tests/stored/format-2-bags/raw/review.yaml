@@ -1,0 +1,1 @@
+- {source: take_0.mcap, decision: drop, content: 746f12ae8de57b95-7bc50707315770b8}

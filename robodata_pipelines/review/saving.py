@@ -81,6 +81,6 @@ def _for_all_shown(session: ReviewSession, query: Query, asked: DecisionRequest)
 def _what_was_decided(row: Row, change: DecisionEdit) -> str:
     decided = row.decided
     if change.task is not None:
-        return f"changed its task to “{decided.task}”." if decided.task else "removed its corrected task."
+        return f"changed its task to “{decided.task}”" if decided.task else "removed its corrected task."
     verdict = {"keep": "kept it", "drop": "dropped it", "": "cleared its decision"}[decided.decision]
-    return f"{verdict}: “{decided.reason}”." if decided.reason else f"{verdict}."
+    return f"{verdict}: “{decided.reason}”" if decided.reason else f"{verdict}."

@@ -5,10 +5,12 @@ import shlex
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 import robodata_pipelines as robodata
 from robodata_pipelines.review import dropped, episode_view
+from robodata_pipelines.review.session import open_sessions
 from robodata_pipelines.workers.tasks import Workers
 from tests.review.test_decisions import decide, pending, session_of
 from tests.support.reading import Output, command, convert, merge
@@ -105,3 +107,19 @@ def test_only_the_members_with_new_decisions_are_built_and_never_a_pin(raw, out,
     merging = shlex.join(["robodata", "merge", *map(str, members), str(out)])
     assert paste(held) == [f"robodata convert {raw}/monday {tmp_path}/monday", merging]
     assert (len(Output(held).lengths), pending(held)) == (before - 2, [])
+
+
+def test_a_labs_export_gets_the_labs_command_from_any_folder(tmp_path):
+    lab = {"raw": "raw", "output": "data", "settle_seconds": 0, "workers": 0}
+    lab |= {"defaults": {"fps": 30, "keep_missing": True}, "merges": {"all": {"from": ["arm"], "export": "v2.1"}}}
+    (tmp_path / "robodata.yaml").write_text(yaml.safe_dump(lab))
+    aloha(tmp_path / "raw/arm")
+    assert command("build", cwd=tmp_path).returncode == 0
+    (tmp_path / "raw/arm/episode_1.hdf5").unlink()
+    decide(tmp_path / "data/exported/all", "arm/episode_1.hdf5", decision="drop")
+    with open_sessions(str(tmp_path / "data/exported/all"), None, None, None).open("all") as session:
+        assert session.summary()["how_to_build"] == {
+            "text": f"To apply them, run this in {tmp_path}:",
+            "command": "robodata build arm all --allow-removal",
+            "warning": "This deletes the only copy of arm/episode_1.hdf5: the recording is archived.",
+        }

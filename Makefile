@@ -42,10 +42,10 @@ MINUTES ?= 60
 soak: bytecode
 	$(BIN)/python -m tests.support.soak $(MINUTES)
 
-# The quick tests, with each dependency of the package and its s3 and dask extras at the lowest version allowed.
+# The quick tests, with each dependency of the package and its s3, dask and hub extras at the lowest version allowed.
 lowest: | $(UV)
 	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv-lowest
-	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode --resolution lowest-direct --editable '.[s3,dask]'
+	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode --resolution lowest-direct --editable '.[s3,dask,hub]'
 	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode hypothesis jsonschema mcap-ros2-support playwright \
 		pytest pytest-timeout pytest-xdist
 	.venv-lowest/bin/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)

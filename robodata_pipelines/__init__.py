@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from robodata_pipelines.operations.inspect import inspect as inspect
     from robodata_pipelines.operations.merge import merge as merge
     from robodata_pipelines.operations.preprocessor import Preprocessor as Preprocessor
+    from robodata_pipelines.operations.push import PushResult as PushResult
+    from robodata_pipelines.operations.push import push as push
     from robodata_pipelines.operations.stats import StatsResult as StatsResult
     from robodata_pipelines.operations.stats import stats as stats
     from robodata_pipelines.operations.verify import VerifyResult as VerifyResult

@@ -35,6 +35,8 @@ descriptor_pb2, descriptor_pool, message_factory = (
 )
 # For buckets, for worker processes, and for a cluster. `distributed` is an extra, and may not be installed.
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
+# For sharing a dataset. `huggingface_hub` is an extra too.
+pathspec, huggingface_hub = _Deferred("pathspec"), _Deferred("huggingface_hub")
 # For the command, which shows its help and starts its workers before it loads numpy and pydantic.
 rich_console, rich_progress = _Deferred("rich.console"), _Deferred("rich.progress")
 lab_defaults, project, building, options, schemas = (
@@ -51,6 +53,7 @@ PUBLIC = {
     "operations.builds": ("convert", "crop", "export"),
     "operations.merge": ("merge",),
     "operations.preprocessor": ("Preprocessor",),
+    "operations.push": ("PushResult", "push"),
     "operations.inspect": ("Inspection", "inspect"),
     "operations.stats": ("StatsResult", "stats"),
     "operations.verify": ("VerifyResult", "verify"),

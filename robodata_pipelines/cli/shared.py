@@ -18,7 +18,7 @@ GROUPS = {
     "Turn recordings into a dataset": ("inspect", "convert"),
     "Check a dataset": ("review", "verify"),
     "Prepare for training": ("merge", "crop", "stats", "export"),
-    "Keep and fetch versions of a dataset": ("versions", "diff", "pin", "unpin", "pull"),
+    "Keep and fetch versions of a dataset": ("versions", "diff", "pin", "unpin", "pull", "push"),
     "Convert new recordings automatically": ("init", "up", "build"),
     "Edit settings": ("schema",),
 }

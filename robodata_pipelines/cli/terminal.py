@@ -185,6 +185,15 @@ def print_versions(result: dict[str, Any]) -> None:
     _table(("version", "published", "episodes", "changes", "pins"), rows)
 
 
+def print_push(result: "robodata.PushResult") -> None:
+    show(f"{result.status}: {result.repo_id} ({'private' if result.private else 'public'}, tag {result.tag})")
+    sent = f"{counted(len(result.files), 'file')}, {result.size_bytes / 1e6:,.1f} MB"
+    if result.status == "planned":
+        show("\n".join([f"  would hold {sent}:", *(f"  {path}" for path in result.files)]))
+    else:
+        show(f"  {sent} uploaded, {len(result.removed):,} removed; {result.url}")
+
+
 def print_inspection(result: "robodata.Inspection") -> None:
     rate = f"{result.fps:g} fps" if result.fps else "rate unknown"
     show(f"{result.path}\n{result.layout}: {_counts(len(result.episodes), result.frames)}, {rate}\n")

@@ -85,3 +85,24 @@ def pull(
         result = robodata.pull(url, destination, version, force=force, storage_options=storage, progress=progress)
     fetched = f"{counted(result.fetched_files, 'file')}, {result.fetched_bytes / 1e6:,.1f} MB"
     report(result, lambda _: terminal.show(f"{result.status}: {result.path} ({fetched} fetched)"), as_json)
+
+
+@command("push dataset you/cubes", "push dataset you/cubes --public --dry-run")
+def push(
+    dataset: Annotated[str, argument("DATASET", "A dataset, an export or a pin; a path or a URL.")],
+    repo_id: Annotated[str, argument("REPO_ID", "The repository on the Hub, as OWNER/NAME. It is created if needed.")],
+    public: bool = switch("--public", "Let everyone see the repository. The dataset needs a `license`."),
+    dry_run: bool = switch("--dry-run", "List the files that the Hub would get. Nothing is sent."),
+    as_json: bool = AS_JSON,
+) -> None:
+    """Upload a dataset to the Hugging Face Hub, privately.
+
+    Log in first, with `hf auth login`. Run it again to update the repository, or after an interruption: it sends
+    only the files that the Hub lacks. Paths of this machine and the episodes' attributes stay here.
+    """
+    with exit_on_error(as_json, dataset), terminal.progress_bars() as progress:
+        storage = lab_defaults.storage_options(dataset)
+        result = robodata.push(
+            dataset, repo_id, public=public, dry_run=dry_run, storage_options=storage, progress=progress
+        )
+    report(result, terminal.print_push, as_json)

@@ -20,6 +20,7 @@ from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord
 from robodata_pipelines.manifest.root import FORMAT, MANIFEST_FOLDER, FileRecord, ManifestRoot, Shard
+from robodata_pipelines.manifest.sharing import is_description
 from robodata_pipelines.manifest.snapshot import write_root
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.release import __version__
@@ -104,6 +105,7 @@ class _Stage:
         renewed = [*CONTENT_FOLDERS, MANIFEST_FOLDER]
         renewed += [PREPROCESSING] * bool(plan.preprocessing) + [STATS] * (not keeps_stats)
         others = (path for path in published.root.files.keys() - published.extras if not path.startswith((*renewed,)))
+        others = (path for path in others if not is_description(path))
         self._take_over({output.path: output.published for output in outputs} | {path: path for path in others})
         if keeps_stats:
             plan.root = replace(plan.root, stats_options=published.root.stats_options)
@@ -116,7 +118,7 @@ class _Stage:
     ) -> tuple[Statistics, list[Remark]]:
         plan, folder = self.plan, self.folder
         plan.is_same = False
-        self._place([*outputs, *(self._side_file(path, *source) for path, source in plan.side_files.items())])
+        self._place([*outputs, *(self._side_file(path, *source) for path, source in plan.side_files.copied.items())])
         for path, content in plan.json_files.items():
             write_json(folder / path, content)
         plan.writer.write_metadata(folder, plan)
@@ -184,6 +186,9 @@ class _Stage:
             self._write(PREPROCESSING, plan.preprocessing)
         written = [self._write_list(shard, episode_files.get(shard.number, "")) for shard in shards]
         index = self._write_by_checksum("index-{}.parquet", encode_index(plan.entries))
+        for path, content in plan.descriptions.items():
+            self._write(path, content)
+        # An edited card is renewed, but stays out of the manifest, so that the next build knows it as edited too.
         extras = published.extras if published else set()
         files = {}
         for path, entry in sorted(self.folder.walk().items()):
@@ -191,7 +196,7 @@ class _Stage:
                 record = self._files.get(path) or FileRecord(entry.size, "", (self.folder / path).checksum())
                 files[path] = replace(record, stamp=entry.stamp)
         if published:
-            link_or_copy(published.folder, self.folder, {path: path for path in extras})
+            link_or_copy(published.folder, self.folder, {path: path for path in extras - plan.descriptions.keys()})
         root = replace(plan.root, format=FORMAT, tool=__version__, time=time.time(), version=plan.version)
         write_root(self.folder, root := replace(root, index=index, shards=written, files=files))
         return root

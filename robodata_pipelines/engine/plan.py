@@ -8,16 +8,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import pyarrow as pa
+
 from robodata_pipelines.dataset.metadata import INFO, Info
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.splits import declared_splits, split_of
-from robodata_pipelines.engine.extras import Extras
+from robodata_pipelines.engine.extras import Extras, joined_columns
+from robodata_pipelines.engine.side_files import SideFiles
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS, Published
+from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.records import EpisodeRecord, Part
 from robodata_pipelines.manifest.root import FORMAT, FileRecord, ManifestRoot, Shard
+from robodata_pipelines.manifest.sharing import is_description
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.serialization import load
 from robodata_pipelines.storage.location import Location
@@ -68,13 +72,21 @@ class Writer(ABC):
     def read_tasks(self, folder: Location) -> list[str]:
         """Empty if their file is damaged."""
 
+    def read_own_columns(self, published: Published) -> pa.Schema:
+        """The source's own columns, for a layout in which all shards must have the same."""
+        return pa.schema([])
+
+    @abstractmethod
+    def describe(self, plan: "VersionPlan") -> dict[str, bytes]:
+        """By path: the card, and the other files that only describe the dataset."""
+
     @abstractmethod
     def lay_out(self, plan: "VersionPlan") -> tuple[list[OutputFile], list[range]]:
         """The tables and videos, and the shards. It tells the plan the place of every part that gets another."""
 
     @abstractmethod
     def write_metadata(self, stage: Location, plan: "VersionPlan") -> None:
-        """What describes the whole dataset, but for info.json and stats.json."""
+        """What trainers read of the whole dataset, but for info.json and stats.json."""
 
     @abstractmethod
     def write_shards(
@@ -185,9 +197,24 @@ class VersionPlan:
         return self.extras.json_files | {INFO: declared}
 
     @cached_property
-    def side_files(self) -> dict[str, tuple[Location, str]]:
-        """Those that are copied, by their paths: where each lies now, and its checksum."""
-        return {path: self.locate(file.alias) for path, file in self.extras.files.items() if self.locate}
+    def side_files(self) -> SideFiles:
+        return SideFiles(self.published, self.root, self.entries, self.extras, self.locate)
+
+    @cached_property
+    def descriptions(self) -> dict[str, bytes]:
+        return self.writer.describe(self)
+
+    @cached_property
+    def _published_own_schema(self) -> pa.Schema:
+        return self.writer.read_own_columns(self.published) if self.published else pa.schema([])
+
+    @cached_property
+    def own_schema(self) -> pa.Schema:
+        """The source's own columns, in types that also hold the values of the episodes that were not opened."""
+        given = self.extras.own_columns or pa.schema([])
+        old = self._published_own_schema if len(self.own_columns) < len(self.entries) else ()
+        staying = [column for column in old if self.side_files.archived or column.name in given.names]
+        return joined_columns([pa.schema(staying), given])
 
     @cached_property
     def has_same_content(self) -> bool:
@@ -195,12 +222,12 @@ class VersionPlan:
         if not self.published:
             return False
         old, folder, files = self.published.snapshot.entries, self.published.folder, self.published.root.files
-        copied = {path for path, file in files.items() if file.content and not path.startswith(CONTENT_FOLDERS)}
+        copied = self.side_files.copied
         return (
             [entry.content for entry in old] == [entry.content for entry in self.entries]
             and list(self.tasks) == self.published_tasks
-            and copied <= self.side_files.keys()
-            and all(path in files and files[path].checksum == now for path, (_, now) in self.side_files.items())
+            and self.side_files.published_paths <= copied.keys()
+            and all(path in files and files[path].checksum == now for path, (_, now) in copied.items())
             and all(
                 load((folder / path).read_if_present(), dict[str, Any]) == json.loads(json.dumps(content))
                 for path, content in self.json_files.items()
@@ -210,7 +237,14 @@ class VersionPlan:
     @cached_property
     def is_described(self) -> bool:
         """Whether the published files that only describe the dataset, such as its card, are up to date."""
-        return True
+        if not self.published:
+            return False
+        folder, root, now = self.published.folder, self.published.root, self.root.made_with
+        return (
+            (root.made_with.license, root.made_with.share_attributes) == (now.license, now.share_attributes)
+            and set(filter(is_description, root.files)) <= self.descriptions.keys()
+            and all((folder / path).read_if_present() == content for path, content in self.descriptions.items())
+        )
 
     @cached_property
     def version(self) -> str:
@@ -218,17 +252,17 @@ class VersionPlan:
         if self.published and (self.is_same or self.has_same_content):
             return self.published.root.version
         episodes = Hasher("".join(entry.content for entry in self.entries).encode()).hexdigest()
-        side_files = {path: checksum for path, (_, checksum) in self.side_files.items()}
+        side_files = {path: checksum for path, (_, checksum) in self.side_files.copied.items()}
         return fingerprint(episodes, list(self.tasks), self.json_files, side_files)[:16]
 
     def shards(self, ranges: Sequence[range]) -> list[PlannedShard]:
         snapshot = self.published.snapshot if self.published and self.published.root.format == FORMAT else None
         old = snapshot.shard_ranges if snapshot else []
-        shards = []
+        shards, has_same_columns = [], self.is_same or self.own_schema == self._published_own_schema
         for number, episodes in enumerate(ranges):
             same = snapshot.root.shards[number] if snapshot and old[number : number + 1] == [episodes] else None
             is_kept = same and all(self.keeps_numbers[index] and index not in self.records for index in episodes)
-            shards.append(PlannedShard(number, episodes, same, not is_kept))
+            shards.append(PlannedShard(number, episodes, same, not (is_kept and has_same_columns)))
         return shards
 
     def shard_record(self, shard: PlannedShard) -> Shard:

@@ -1,19 +1,24 @@
 """What a build reports when it ends, with the command that trains on its output."""
 
 import json
+import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from robodata_pipelines.dataset.features import ACTION, STATE, Feature
 from robodata_pipelines.engine.changes import Change, Move
+from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.remarks import Finding, Rejection, Remark, about, warning
 
 
 def repo_id(name: str) -> str:
-    return "local/" + (re.sub(r"[^\w-]+", "_", name, flags=re.ASCII).strip("_-") or "dataset")
+    """A name that had to be changed gets an ending, so that no two names have one id."""
+    plain = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII).strip("_-") or "dataset"
+    return f"local/{plain}" if plain == name else f"local/{plain}_{fingerprint(name)[:6]}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,11 +60,16 @@ class BuildResult:
     def pointers(self) -> list[str]:
         """For an export: how to point openpi and GR00T at it."""
         folder = shlex.quote("PULLED_FOLDER" if "://" in self.path else self.path)
+        name = self.repo_id
+        link = Path(os.environ.get("HF_LEROBOT_HOME") or "~/.cache/huggingface/lerobot", name).expanduser()
+        # An export of the same name in another folder may be linked there already.
+        if "://" not in self.path and os.path.exists(link) and link.resolve() != Path(self.path).resolve():
+            name += f"_{fingerprint(self.path)[:6]}"
         home = '"${HF_LEROBOT_HOME:-$HOME/.cache/huggingface/lerobot}"'
         return [
             "For openpi, link it to where that looks for datasets:",
-            f"  mkdir -p {home}/local && ln -sfn {folder} {home}/{self.repo_id}",
-            f'  Set repo_id="{self.repo_id}" and prompt_from_task=True in your config, and take the actions from',
+            f"  mkdir -p {home}/local && ln -sfn {folder} {home}/{name}",
+            f'  Set repo_id="{name}" and prompt_from_task=True in your config, and take the actions from',
             "  'action'. Then run its scripts/compute_norm_stats.py.",
             f"For GR00T, pass --dataset-path {folder}, with a modality config that has these groups and cameras.",
         ]
@@ -90,11 +100,18 @@ def obstacles(features: Mapping[str, Feature]) -> list[Remark]:
     return remarks
 
 
-def train_command(features: Mapping[str, Feature], repo: str, root: str) -> str | None:
-    """lerobot takes every observation as an input, and fails on depth, flags and arrays. Then the inputs are listed."""
+def train_command(
+    features: Mapping[str, Feature], repo: str, root: str, episodes: Sequence[int] | None = None
+) -> str | None:
+    """lerobot takes every observation as an input, and fails on depth, flags and arrays. Then the inputs are listed.
+
+    lerobot 0.7.1 sends a logged-in user's run to the Hub, and 0.4.4 refuses the flag against that. Both can be offline.
+    """
     if not (cameras := _cameras(features)):
         return None
-    words = ["lerobot-train", f"--dataset.repo_id={repo}", f"--dataset.root={root}"]
+    words = ["HF_HUB_OFFLINE=1", "lerobot-train", f"--dataset.repo_id={repo}", f"--dataset.root={root}"]
+    if episodes is not None:
+        words.append(f"--dataset.episodes=[{','.join(map(str, episodes))}]")
     words += ["--policy.type=act", "--policy.push_to_hub=false"]
     observed = (name for name, feature in features.items() if feature.is_picture or name.startswith("observation."))
     others = (features[name] for name in observed if name not in cameras)

@@ -1,6 +1,7 @@
 """The state of an existing output: whether it is ours, and which files are damaged or were changed by another tool."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -12,6 +13,7 @@ from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.tables import open_parquet, readable
 from robodata_pipelines.errors import PassingError, RobodataError, StorageError, some
 from robodata_pipelines.manifest.root import CARD, MANIFEST, MANIFEST_FOLDER, V2, DamagedManifestError, PublishedSchema
+from robodata_pipelines.manifest.sharing import GITIGNORE
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.storage.location import Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
@@ -28,7 +30,7 @@ class Published:
     damaged: set[str] = field(default_factory=set)
     edited: set[str] = field(default_factory=set)
     extras: set[str] = field(default_factory=set)
-    """Files that a user put beside ours, such as notes or a card of their own. Every later version keeps them."""
+    """Files that a user put beside ours, such as notes, or ours that they edited. Every later version keeps them."""
     foreign: set[str] = field(default_factory=set)
     """Files that a trainer has written into an export."""
     checked: set[str] = field(default_factory=set)
@@ -61,7 +63,7 @@ def examine(snapshot: Snapshot, thorough: bool = False) -> Published:
             published.checked.add(path)
             if entry.size == record.size and (folder / path).checksum() == record.checksum:
                 continue
-            if path == CARD:
+            if path in (CARD, GITIGNORE):
                 published.extras.add(path)
             elif not path.startswith(MANIFEST_FOLDER) and _is_well_formed(folder / path, entry.size == record.size):
                 published.edited.add(path)
@@ -131,7 +133,7 @@ def open_output(store: Store, operation: str, force: bool) -> Published | None:
 
 
 def is_trainers_file(path: str) -> bool:
-    return path.startswith("meta/") and "stats" in path and path.endswith(".json")
+    return bool(re.fullmatch(r"meta/[^/]*stats[^/]*\.json", path))
 
 
 def refuse_foreign(store: Store) -> None:

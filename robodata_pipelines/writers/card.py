@@ -1,68 +1,87 @@
-"""The dataset card."""
+"""The files that describe a version: its card, its members' cards and licences, and its .gitignore."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 
-import yaml
-
+from robodata_pipelines.dataset.card import ALL_ATTRIBUTES, ATTRIBUTES, FEATURES, LICENSES, MEMBERS, Card
+from robodata_pipelines.dataset.card import escape_markdown as escape_markdown
 from robodata_pipelines.dataset.features import plain_number
-from robodata_pipelines.dataset.metadata import Info
-from robodata_pipelines.errors import counted, printable, some
-from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.root import CARD_SIGNATURE, V3
-
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]")
-
-
-def escape_markdown(text: object) -> str:
-    """Makes users' text inert in Markdown, also inside a table."""
-    return _MARKUP.sub(lambda match: "\\" + match[0], printable(" ".join(str(text).split())))
-
-
-def _table(header: list[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([escape_markdown(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+from robodata_pipelines.dataset.metadata import INFO
+from robodata_pipelines.engine.plan import VersionPlan
+from robodata_pipelines.errors import counted, some
+from robodata_pipelines.manifest.root import CARD
+from robodata_pipelines.manifest.sharing import (
+    GITIGNORE,
+    MEMBER_LIST,
+    dump_licenses,
+    folder_of,
+    gitignore,
+    ignored_lines,
+)
 
 
-def card(layout: str, info: Info, entries: Sequence[IndexEntry], tasks: list[str]) -> str:
-    episodes, frames = len(entries), sum(entry.length for entry in entries)
-    sizes = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
-    header = {
-        "task_categories": ["robotics"],
-        "tags": ["LeRobot", "robodata-pipelines"],
-        "size_categories": [sizes[min(max(len(str(frames)) - 3, 0), len(sizes) - 1)]],
-        "configs": [{"config_name": "default", "data_files": "data/*/*.parquet"}],
-    }
+def descriptions(plan: VersionPlan) -> dict[str, bytes]:
+    credits, published = plan.side_files.credits, plan.published
+    files = {path: content for path, content in credits.cards.items() if path != CARD}
+    files[GITIGNORE] = gitignore(ignored_lines(published.folder) if published else (), credits.ignored)
+    files[CARD] = bytes(_renewed(_with_own_text(plan), plan))
+    return files | ({MEMBER_LIST: dump_licenses(credits.licenses)} if credits.licenses else {})
+
+
+def _with_own_text(plan: VersionPlan) -> Card:
+    """The card that the user has edited; else the source's. Of the setting `license` and an edit, the later wins."""
+    published, wanted = plan.published, plan.root.made_with.license or ""
+    before = (published and published.root.made_with.license) or ""
+    if published and CARD in published.extras:
+        card = Card.parse((published.folder / CARD).read_bytes())
+        is_later = card.license not in ("", before) and wanted in ("", before)
+        return card if is_later else card.with_license(wanted)
+    card = Card.parse(content) if (content := plan.side_files.credits.cards.get(CARD)) else Card.blank()
+    return card.with_license(wanted) if wanted or card.license == before else card
+
+
+def _renewed(card: Card, plan: VersionPlan) -> Card:
+    info, frames = plan.info, plan.first_frames[-1]
+    counts = f"{counted(len(plan.entries), 'episode')} and {counted(frames, 'frame')} at {plain_number(info.fps):g} fps"
+    card = card.with_summary(plan.writer.name, counts, info.robot_type or "", frames)
+    card = card.with_info(plan.json_files[INFO] if plan.locate else plan.published_info)
+    card = card.with_tasks(list(plan.tasks), [*plan.published_tasks, *plan.side_files.credits.tasks])
     features = [[name, feature.dtype, list(feature.shape)] for name, feature in info.features.items()]
-    robot = f" on a robot of type {escape_markdown(info.robot_type)}" if info.robot_type else ""
-    listed = [f"- {escape_markdown(task)}" for task in tasks[:20]]
-    listed += [f"- and {len(tasks) - 20} more"] if len(tasks) > 20 else []
-    sections = (
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-        f"# LeRobot {layout} dataset",
-        f"{counted(episodes, 'episode')} and {counted(frames, 'frame')} at {plain_number(info.fps):g} fps{robot}. "
-        f"{CARD_SIGNATURE} gives each episode's source.",
-        "## Tasks",
-        "\n".join(listed),
-        "## Features",
-        _table(["Feature", "Type", "Shape"], features),
-        *(_of_members(entries) if layout == V3 and any(entry.member for entry in entries) else ()),
-    )
-    return "\n\n".join(sections) + "\n"
+    card = card.with_table(FEATURES, features, may_add=False).without(ALL_ATTRIBUTES)
+    card = card.with_table(MEMBERS, _members(plan), may_add=card.is_ours)
+    return card.with_table(LICENSES, _licenses(plan)).with_table(ATTRIBUTES, _attributes(plan))
 
 
-def _of_members(entries: Sequence[IndexEntry]) -> list[str]:
-    """For a merge: what each member gave, and the values of the attributes."""
-    members, values = defaultdict(list), defaultdict[str, Counter[object]](Counter)
-    for entry in entries:
-        members[entry.member].append(entry.length)
+def _members(plan: VersionPlan) -> list[list[object]]:
+    lengths = defaultdict(list)
+    for entry in plan.entries if plan.side_files.members else ():
+        lengths[plan.side_files.members[entry.member]].append(entry.length)
+    return [[name, len(frames), sum(frames)] for name, frames in lengths.items()]
+
+
+def _licenses(plan: VersionPlan) -> list[list[object]]:
+    licenses, paths = plan.side_files.credits.licenses, [*plan.side_files.copied, *plan.side_files.credits.cards]
+    folders = {name: folder_of(name) for name in licenses if any(path.startswith(folder_of(name)) for path in paths)}
+    if not (folders or any(licenses.values())):
+        return []
+    return [[name, text or "not stated", folders.get(name, "")] for name, text in licenses.items()]
+
+
+def _attributes(plan: VersionPlan) -> list[list[object]]:
+    """A member may share more than the merge does, for its own episodes."""
+    settings, values = plan.root.made_with, defaultdict[str, Counter[object]](Counter)
+    shared = {
+        member: {
+            name.casefold()
+            for layer in (settings, settings._folders.get(member, settings))
+            for name in layer.share_attributes
+        }
+        for member in ("", *plan.side_files.members)
+    }
+    for entry in plan.entries if any(shared.values()) else ():
         for name, value in entry.attributes.items():
-            values[name][value] += 1
-    shares = [[name, len(lengths), sum(lengths)] for name, lengths in members.items()]
-    counts = [
+            if name.casefold() in shared.get(entry.member, shared[""]):
+                values[name][value] += 1
+    return [
         [name, counter.total(), some((f"{str(value)[:60]} ({count})" for value, count in counter.most_common()), 8)]
-        for name, counter in sorted(values.items())[:40]
+        for name, counter in sorted(values.items())
     ]
-    attributes = ["## Attributes", _table(["Attribute", "Episodes", "Values"], counts)] if counts else []
-    return ["## Members", _table(["Member", "Episodes", "Frames"], shares), *attributes]

@@ -1,27 +1,28 @@
 """LeRobot v2.1, for openpi and GR00T: a table and a video for each episode."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from robodata_pipelines.dataset.features import BOOKKEEPING
-from robodata_pipelines.dataset.metadata import FILES_PER_CHUNK, Info
+from robodata_pipelines.dataset.metadata import FILES_PER_CHUNK, Info, is_own_column
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import DATA_PATH, EPISODE_LINES, EPISODE_STATS, TASK_LINES, VIDEO_PATH, V2Dataset
 from robodata_pipelines.engine.plan import EpisodeStats, OutputFile, PlannedShard, VersionPlan, Writer
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.engine.tasks import CopyTask
 from robodata_pipelines.manifest.records import TABLE
-from robodata_pipelines.manifest.root import CARD, V2
+from robodata_pipelines.manifest.root import V2
 from robodata_pipelines.settings.options import SIZE_CAPS
 from robodata_pipelines.steps.conform import conformed
 from robodata_pipelines.steps.cut_videos import CutVideos
+from robodata_pipelines.steps.own_columns import with_own_columns
 from robodata_pipelines.steps.step import apply_step
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.writers.card import card
+from robodata_pipelines.writers.card import descriptions
 from robodata_pipelines.writers.packing import Group, Packer
 
 EPISODES_PER_SHARD = 100
@@ -35,7 +36,7 @@ class V2Writer(Writer):
 
     def prepare(self, listed: SourceEpisodes) -> SourceEpisodes:
         features = {name: feature.plain for name, feature in listed.info.features.items()} | BOOKKEEPING
-        listed = apply_step(conformed(listed, features, listed.tasks), CutVideos())
+        listed = with_own_columns(apply_step(conformed(listed, features, listed.tasks), CutVideos()))
         # Today's lerobot trains on the source, and refuses this format.
         reported = {**listed.reported, "train_command": None}
         return replace(listed, extras=replace(listed.extras, stats={}, own_columns=None), reported=reported)
@@ -54,6 +55,9 @@ class V2Writer(Writer):
             return [json.loads(line)["task"] for line in ((folder / TASK_LINES).read_if_present() or b"").splitlines()]
         return []
 
+    def describe(self, plan: VersionPlan) -> dict[str, bytes]:
+        return descriptions(plan)
+
     def lay_out(self, plan: VersionPlan) -> tuple[list[OutputFile], list[range]]:
         outputs, count, tables = [], len(plan.entries), Packer(plan, TABLE)
         for index, file in enumerate(plan.published_files(TABLE)):
@@ -67,12 +71,10 @@ class V2Writer(Writer):
     def write_metadata(self, stage: Location, plan: VersionPlan) -> None:
         _write_lines(stage / TASK_LINES, ({"task_index": number, "task": text} for text, number in plan.tasks.items()))
         episodes = (
-            {"episode_index": index, "tasks": list(dict(entry.tasks)), "length": entry.length}
-            for index, entry in enumerate(plan.entries)
+            {"episode_index": index, "tasks": list(dict(entry.tasks)), "length": entry.length} | own
+            for (index, entry), own in zip(enumerate(plan.entries), _own_columns(plan), strict=True)
         )
         _write_lines(stage / EPISODE_LINES, episodes)
-        if CARD not in plan.side_files:
-            (stage / CARD).write_bytes(card(V2, plan.info, plan.entries, list(plan.tasks)).encode())
 
     def write_shards(
         self,
@@ -100,6 +102,20 @@ class V2Writer(Writer):
 
     def open(self, folder: Location, shards: Sequence[PlannedShard] | None) -> Dataset:
         return V2Dataset(folder, only={index for shard in shards for index in shard.episodes} if shards else None)
+
+
+def _own_columns(plan: VersionPlan) -> Iterator[dict[str, Any]]:
+    """For each episode: the source's own columns, which become further keys of its line. JSON has no NaN."""
+    published = plan.published if plan.published and plan.published.is_intact(EPISODE_LINES) else None
+    lines = (published.folder / EPISODE_LINES).read_bytes().splitlines() if published else []
+    for index, old_index in enumerate(plan.old_indices):
+        is_kept = lines and index not in plan.own_columns
+        line = lines[old_index] if is_kept else json.dumps(plan.own_columns.get(index, {}), default=str)
+        yield {
+            name: value
+            for name, value in json.loads(line, parse_constant=lambda _: None).items()
+            if is_own_column(name)
+        }
 
 
 def _path(name: str, index: int) -> str:

@@ -1,5 +1,6 @@
 """LeRobot v3.0: many episodes share each data file and each video."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -11,13 +12,14 @@ import pyarrow as pa
 from robodata_pipelines.dataset import metadata
 from robodata_pipelines.dataset.metadata import EPISODES, TASKS, Info, Pointer, episodes_path, is_own_column
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.tables import read_table, to_arrow, to_numpy
+from robodata_pipelines.dataset.tables import open_parquet, read_table, readable, to_arrow, to_numpy
 from robodata_pipelines.engine.plan import EpisodeStats, OutputFile, PlannedShard, VersionPlan, Writer
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.records import TABLE
-from robodata_pipelines.manifest.root import CARD, V3
+from robodata_pipelines.manifest.root import V3
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.writers.card import card
+from robodata_pipelines.writers.card import descriptions
 from robodata_pipelines.writers.packing import pack
 
 
@@ -34,6 +36,16 @@ class V3Writer(Writer):
             return list(read_table(folder / TASKS)["task"].to_pylist())
         return []
 
+    def read_own_columns(self, published: Published) -> pa.Schema:
+        intact = (path for path in published.root.files if path.startswith(EPISODES) and published.is_intact(path))
+        if not (path := max(intact, default="")):
+            return pa.schema([])
+        with readable(published.folder / path), open_parquet(published.folder / path) as file:
+            return pa.schema({column.name: column.type for column in file.schema_arrow if is_own_column(column.name)})
+
+    def describe(self, plan: VersionPlan) -> dict[str, bytes]:
+        return descriptions(plan)
+
     def lay_out(self, plan: VersionPlan) -> tuple[list[OutputFile], list[range]]:
         videos, tables = [pair for camera in plan.info.videos for pair in pack(plan, camera)], pack(plan, TABLE)
         shards = [range(group.episodes[0], group.episodes[-1] + 1) for group, _ in tables]
@@ -41,8 +53,6 @@ class V3Writer(Writer):
 
     def write_metadata(self, stage: Location, plan: VersionPlan) -> None:
         metadata.write_tasks(stage, list(plan.tasks))
-        if CARD not in plan.side_files:
-            (stage / CARD).write_bytes(card(V3, plan.info, plan.entries, list(plan.tasks)).encode())
 
     def write_shards(
         self,
@@ -99,17 +109,22 @@ def _other_columns(
 ) -> dict[str, pa.ChunkedArray]:
     """Those of the source's writer, and the statistics that stay."""
     columns: dict[str, pa.ChunkedArray] = {}
-    if keeps_stats:
-        old = published.rows([plan.old_indices[index] for index in shard.episodes])
-        columns = {name: old[name] for name in old.column_names if name.startswith("stats/") or is_own_column(name)}
-    elif schema := plan.extras.own_columns:
+    if plan.own_schema:
         kept = [index for index in shard.episodes if index not in plan.own_columns]
         old = published.rows([plan.old_indices[index] for index in kept])
-        fitting = old.select([column.name for column in old.schema if column in schema])
-        rows = dict(zip(kept, fitting.to_pylist(), strict=False))
+        rows = dict(zip(kept, old.select(list(filter(is_own_column, old.column_names))).to_pylist(), strict=False))
         listed = [plan.own_columns.get(index) or rows.get(index, {}) for index in shard.episodes]
-        columns = dict(zip(schema.names, pa.Table.from_pylist(listed, schema).columns, strict=True))
+        columns = {column.name: _column([row.get(column.name) for row in listed], column) for column in plan.own_schema}
+    if keeps_stats:
+        old = published.rows([plan.old_indices[index] for index in shard.episodes])
+        columns |= {name: old[name] for name in old.column_names if name.startswith("stats/")}
     return columns
+
+
+def _column(values: list[Any], column: pa.Field) -> pa.ChunkedArray:
+    if column.type in (pa.string(), pa.large_string()):
+        values = [value if isinstance(value, str | None) else json.dumps(value, default=str) for value in values]
+    return pa.chunked_array([values], column.type)
 
 
 class _PublishedRows:

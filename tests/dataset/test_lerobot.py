@@ -1,8 +1,6 @@
 """lerobot is the judge: both releases read, merge, edit and train on what we write."""
 
-import fnmatch
 import re
-import shlex
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from robodata_pipelines import verify
 from tests.support.lerobots import NEW
 from tests.support.reading import Output, convert, crop
 from tests.support.recordings import TOP, WRIST, add_aloha, aloha, encoded, ids, number_in, paint, vectors, write_hdf5
-from tests.support.servers import PROJECT
 
 backends = pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
 LENGTHS = (9, 1, 14, 8, 11, 10)
@@ -207,10 +204,3 @@ def test_where_it_would_not_the_warnings_remedy_makes_it_train(lerobot, raw, tmp
     assert (output.result.train_command, f"`{remedy}`" in output.remarks) == (None, True)
     output = convert(raw, tmp_path / "mended", yaml.safe_load(remedy.replace("KEY", "observations/qpos")))
     assert re.search(r"step:2 .*loss:\d", lerobot.train(output.result.train_command, tmp_path / "run"))
-
-
-def test_the_upload_line_in_the_manual_parses(lerobot):
-    (line,) = re.findall(r"^hf upload .*", (PROJECT / "docs/deployment.md").read_text(), re.MULTILINE)
-    patterns = lerobot.upload_deletes(shlex.split(line)[1:])
-    stale = ("data/chunk-000/file-009.parquet", f"videos/{TOP}/chunk-000/file-009.mp4", "meta/robodata/episodes-a.json")
-    assert all(any(fnmatch.fnmatch(path, pattern) for pattern in patterns) for path in stale)

@@ -60,7 +60,7 @@ def test_only_recordings_are_encoded_and_every_append_goes_to_the_end(members, o
         ("old", "old/episode 0"),
     ]
     assert listed[5].attributes == {"operator": "b"}
-    assert {"| old | 3 | 15 |", "| operator | 3 | a (2), b (1) |"} <= {*(out / "README.md").read_text().splitlines()}
+    assert "| old | 3 | 15 |" in (out / "README.md").read_text().splitlines()
     day(members[0], [1], length=4)
     with pytest.raises(RobodataError, match=r"differs from monday/episode_1\.hdf5"):
         verify(out, members[0], workers=0)

@@ -95,7 +95,7 @@ def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
     output = place.pulled()
     assert output.holds([*THREE, (3, 6)])
     # One data file and two videos; the card, three files of meta/, the index, and the episode lists that changed.
-    assert (first.fetched_files, output.result.fetched_files) == (21, 9 if place.is_bucket else 12)
+    assert (first.fetched_files, output.result.fetched_files) == (22, 9 if place.is_bucket else 12)
     assert place.pulled().result.status == place.convert(SMALL_FILES).status == "skipped"
 
 

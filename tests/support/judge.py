@@ -1,6 +1,5 @@
 """Runs inside a Python that has lerobot, and answers the tests' calls. It imports nothing of ours."""
 
-import argparse
 import contextlib
 import importlib.metadata
 import io
@@ -109,16 +108,21 @@ def run_script(program, flags):
     return log.getvalue()
 
 
-def upload_deletes(words):
-    """The patterns that `hf upload` would delete, by its own parser. Nothing is sent."""
-    from huggingface_hub.cli import hf, upload
+def from_hub(repo_id, root):
+    """The first value of each frame's action, and its picture."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
-    if hasattr(upload, "UploadCommand"):
-        parser = argparse.ArgumentParser()
-        upload.UploadCommand.register_subcommand(parser.add_subparsers())
-        return parser.parse_args(words).delete
-    group = hf.app if hasattr(hf.app, "commands") else importlib.import_module("typer.main").get_command(hf.app)
-    return list(group.commands["upload"].materialize().make_context("upload", words[1:]).params["delete"])
+    dataset = LeRobotDataset(repo_id, root=root, video_backend="pyav")
+    items = [dataset[index] for index in range(len(dataset))]
+    pictures = [item["observation.images.top"].permute(1, 2, 0).numpy() * 255 for item in items]
+    return [float(item["action"][0]) for item in items], pictures
+
+
+def upload_folder(repo_id, folder):
+    import huggingface_hub
+
+    huggingface_hub.create_repo(repo_id, repo_type="dataset")
+    huggingface_hub.upload_folder(repo_id=repo_id, folder_path=folder, repo_type="dataset")
 
 
 def own_quantiles(episodes):

@@ -39,14 +39,14 @@ def _pythons():
 class Lerobot:
     """Its methods are the functions of judge.py."""
 
-    def __init__(self, release, folder):
+    def __init__(self, release, folder, variables=None):
         if release not in _pythons():
             lacking(f"lerobot {release} is not installed. `make test` installs each, given Python 3.11 and 3.12.")
         self.release, self.python = release, _pythons()[release]
         with open(folder / "log", "w") as log:
             command = [self.python, "-P", Path(__file__).with_name("judge.py")]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self._process = subprocess.Popen(command, env=environment(folder), **pipes)
+            self._process = subprocess.Popen(command, env=environment(folder) | (variables or {}), **pipes)
 
     def __getattr__(self, name):
         def call(*arguments, **options):
@@ -62,7 +62,8 @@ class Lerobot:
 
     def train(self, train_command, folder):
         """Two steps of a tiny ACT on the CPU, with the command that a build gave."""
-        program, *flags = shlex.split(train_command)
+        offline, program, *flags = shlex.split(train_command)
+        assert offline == "HF_HUB_OFFLINE=1"
         flags += ["--policy.device=cpu", "--policy.pretrained_backbone_weights=null", "--policy.dim_model=32"]
         flags += ["--policy.dim_feedforward=32", "--policy.chunk_size=4", "--policy.n_action_steps=4", "--steps=2"]
         flags += [

@@ -129,8 +129,9 @@ def snapshot(root):
 
 
 def content(root):
-    """All but the manifest, which also says where the sources lie and when they were written."""
-    return {path: digest for path, digest in snapshot(root).items() if not path.startswith("meta/robodata")}
+    """All but what only describes the dataset. The manifest also says where the sources lie."""
+    describing = ("meta/robodata", "README.md", ".gitignore")
+    return {path: digest for path, digest in snapshot(root).items() if not path.startswith(describing)}
 
 
 def command(*arguments, cwd=None, fresh=False):

@@ -1,0 +1,156 @@
+"""The files of one version as they may leave the lab."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from robodata_pipelines.dataset.card import ALL_ATTRIBUTES, Card, escape_markdown
+from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
+from robodata_pipelines.dataset.reader import list_files
+from robodata_pipelines.dataset.v2 import EPISODE_LINES, EPISODE_STATS, TASK_LINES, open_any
+from robodata_pipelines.errors import RobodataError, StorageError, some
+from robodata_pipelines.manifest.integrity import damaged_source, examine
+from robodata_pipelines.manifest.preprocessing import PREPROCESSING
+from robodata_pipelines.manifest.root import CARD, MANIFEST, ManifestRoot
+from robodata_pipelines.manifest.sharing import (
+    GITIGNORE,
+    MEMBER_LIST,
+    gitignore,
+    ignored_lines,
+    ignores,
+    is_description,
+    public_name,
+    read_licenses,
+)
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.serialization import load
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
+from robodata_pipelines.storage.places import current_root
+
+_NEEDED = ("data/", "videos/", EPISODES, INFO, STATS, TASKS, EPISODE_LINES, EPISODE_STATS, TASK_LINES)
+_NOT_OF_THE_DATASET = re.compile(r"(^|/)\.(git|cache)(/|$)|^images/")
+"""What a download leaves, and the pictures that lerobot keeps until it has encoded them."""
+
+
+def state_of(dataset: Location) -> object:
+    """Differs after every publish."""
+    root = current_root(dataset)
+    return root, (root / MANIFEST).entry(), (root / INFO).entry()
+
+
+@dataclass(frozen=True)
+class SharedFile:
+    """A file that is uploaded as it is stored, unless it has a `content`. `checksum` is the manifest's."""
+
+    location: Location
+    entry: Entry
+    checksum: str = ""
+    content: bytes | None = None
+
+    @property
+    def size(self) -> int:
+        return self.entry.size if self.content is None else len(self.content)
+
+    def copy_to(self, path: Path) -> None:
+        """A copy cannot be exchanged for the next version's file while it is sent."""
+        copy = LocalLocation(path)
+        if self.content is not None:
+            copy.write_bytes(self.content)
+            return
+        self.location.copy_to(copy)
+        if self.checksum:
+            is_same = copy.checksum() == self.checksum
+        else:
+            is_same = (now := self.location.entry()) is not None and now.link_signature == self.entry.link_signature
+        if not is_same:
+            raise StorageError(
+                f"{self.location} is damaged, or changed during the upload. Push again. If that fails too, build "
+                "the dataset again with `force`."
+            )
+
+
+@dataclass(frozen=True)
+class SharedVersion:
+    """`tag` is the one that lerobot looks for. `id` is empty for another writer's dataset."""
+
+    tag: str
+    id: str
+    license: str
+    member_licenses: dict[str, str]
+    files: dict[str, SharedFile] = field(repr=False)
+
+    @classmethod
+    def open(cls, dataset: Location) -> Self:
+        folder = current_root(dataset)
+        snapshot, checksums = Snapshot.open(folder), {}
+        published = examine(snapshot) if snapshot else None
+        if published and (damaged := published.damaged - {GITIGNORE}):
+            raise damaged_source(dataset, damaged)
+        if published and not published.edited:
+            tag, version, files = published.root.writer, published.root.version, published.root.files
+            checksums = {path: files[path].checksum for path in files.keys() - published.extras - published.foreign}
+        else:
+            tag, version = _checked_layout(folder), ""
+        present = {
+            path: SharedFile(folder / path, entry, checksums.get(path, ""))
+            for path, entry in sorted(list_files(folder).items())
+            if not (is_stray_file(path) or _NOT_OF_THE_DATASET.search(path))
+        }
+        present.setdefault(GITIGNORE, SharedFile(folder / GITIGNORE, Entry(0, 0, "")))
+        contents = _cleaned(folder, [*present], snapshot.root if snapshot else None)
+        present |= {path: replace(present[path], checksum="", content=content) for path, content in contents.items()}
+        is_ignored = ignores(contents[GITIGNORE].decode(errors="replace").splitlines())
+        ignored = {path for path in present if path != GITIGNORE and is_ignored(path)}
+        if needed := sorted(path for path in ignored if path.startswith(_NEEDED)):
+            raise RobodataError(
+                f"{folder / GITIGNORE} names files that lerobot needs ({some(needed, 3)}), so the Hub would leave them "
+                "out. Remove that line, also from the .gitignore of the dataset's source."
+            )
+        card = Card.parse(contents.get(CARD, b"") if CARD not in ignored else b"")
+        shared = {path: file for path, file in present.items() if path not in ignored}
+        return cls(tag, version, card.license, read_licenses(folder), shared)
+
+
+def _checked_layout(folder: Location) -> str:
+    """Without a manifest to compare with, the dataset's own metadata says whether it is whole."""
+    dataset = open_any(folder)
+    videos = (span.file for episode in dataset.episodes for span in episode.videos.values())
+    absent = sorted({*videos, *(episode.data_file for episode in dataset.episodes)} - dataset.files.keys())
+    if faults := [*dataset.problems.values(), *(f"{path} is missing" for path in absent)]:
+        raise RobodataError(f"{folder} is not a whole dataset: {some(faults, 3)}. `robodata verify` lists its faults.")
+    return dataset.version
+
+
+def _cleaned(folder: Location, paths: list[str], manifest: ManifestRoot | None) -> dict[str, bytes]:
+    """Older releases wrote no .gitignore. Their cards print attributes, and name members after the folders above."""
+    stored = load((folder / PREPROCESSING).read_if_present(), dict[str, Any]) or {}
+    is_older = manifest and GITIGNORE not in manifest.files and MEMBER_LIST not in manifest.files
+    renamed = _joined_names(manifest, stored.get("chains", ())) if manifest and is_older else {}
+    contents = {GITIGNORE: gitignore(ignored_lines(folder))}
+    for path in (path for path in paths if is_description(path) and path.endswith(CARD)):
+        card = Card.parse((folder / path).read_bytes()).without(ALL_ATTRIBUTES)
+        for member, name in renamed.items():
+            card = replace(
+                card, body=card.body.replace(f"| {escape_markdown(member)} |", f"| {escape_markdown(name)} |")
+            )
+        contents[path] = bytes(card)
+    if renamed and stored:
+        chains = ((key.partition("/"), stages) for key, stages in stored["chains"].items())
+        stored["chains"] = {renamed.get(head, head) + slash + rest: stages for (head, slash, rest), stages in chains}
+        contents[PREPROCESSING] = json.dumps(stored).encode()
+    return contents
+
+
+def _joined_names(manifest: ManifestRoot, chains: Iterable[str]) -> dict[str, str]:
+    """The public names that differ from the members'. A merge's copy knows only that such members end alike."""
+    folders = {origin.member: origin.place.rpartition("/")[2] for origin in manifest.origins if origin.member}
+    if not folders:
+        endings = {name: name.rpartition("_")[2] for name in (chain.partition("/")[0] for chain in chains)}
+        uses = Counter(endings.values())
+        folders = {name: ending for name, ending in endings.items() if uses[ending] > 1}
+    names = {member: public_name(member, folder) for member, folder in folders.items()}
+    return {member: name for member, name in names.items() if member != name}

@@ -10,6 +10,7 @@ from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import is_trainers_file
 from robodata_pipelines.manifest.root import CARD, MANIFEST, V2, BuildInputs
+from robodata_pipelines.manifest.sharing import GITIGNORE, read_licenses
 from robodata_pipelines.manifest.snapshot import read_root
 from robodata_pipelines.serialization import dump, load
 from robodata_pipelines.settings.options import RelativeActions
@@ -31,12 +32,14 @@ class OutputState:
     relative_actions: RelativeActions | None = None
     shards: int = 0
     is_damaged: bool = False
+    terms: str = ""
+    """A fingerprint of its licences and its shared attributes, if it has any."""
 
     @property
     def state(self) -> str:
         """Changes when what is built from it has to follow. The version alone leaves out the statistics."""
         relative = self.relative_actions
-        return fingerprint(self.version, relative.model_dump())[:16] if relative else self.version
+        return (fingerprint(self.version, relative.model_dump())[:16] if relative else self.version) + self.terms
 
 
 def read_output(location: Location, *operations: str, thorough: bool = False) -> OutputState:
@@ -72,6 +75,8 @@ def _read(root: Location, signature: str) -> OutputState:
         # Without inputs it counts as stale, and the build mends the file or says who changed it.
         return OutputState(manifest.version)
     output = OutputState(manifest.version, manifest.inputs, has_pictures, episodes, frames, manifest.time)
+    terms = [*map(manifest.settings.get, ("license", "share_attributes")), *read_licenses(root).values()]
+    output = replace(output, terms=fingerprint(terms)[:8] if any(terms) else "")
     return replace(output, relative_actions=manifest.relative_actions, shards=len(manifest.shards))
 
 
@@ -80,7 +85,9 @@ def _has_lost_files(root: Location) -> bool:
         return False
     sizes = {path: entry.size for path, entry in root.walk().items()}
     differing = (path for path, file in manifest.files.items() if sizes.get(path) != file.size)
-    return any(path != CARD and not (manifest.writer == V2 and is_trainers_file(path)) for path in differing)
+    return any(
+        path not in (CARD, GITIGNORE) and not (manifest.writer == V2 and is_trainers_file(path)) for path in differing
+    )
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from robodata_pipelines.storage.location import Location
 
 FORMAT = 3
 MANIFEST, MANIFEST_FOLDER = "meta/robodata.json", "meta/robodata/"
-CARD, CARD_SIGNATURE = "README.md", "Made with robodata-pipelines; `meta/robodata.json`"
+CARD = "README.md"
 V3, V2 = "v3.0", "v2.1"
 
 

@@ -52,7 +52,7 @@ from robodata_pipelines.sources.lerobot_survey import (
 )
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.prescan import prescan
-from robodata_pipelines.sources.side_files import extras_of
+from robodata_pipelines.sources.side_files import extras_of, with_sources_terms
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, close_cached_handles
@@ -243,7 +243,7 @@ class DatasetSource(MappedSource):
         before = read_preprocessing(dataset.root / PREPROCESSING)
         before = before or ({"": (Stage(unknown=self.location.name),)} if self.snapshot else {})
         relaid = {name for name in (ACTION, STATE) if not any(is_laid_as_stored(column, name) for column in columns)}
-        extras, numbered = extras_of(dataset, self.manifest, self._file), task_columns(listed.info.features)
+        extras, numbered = extras_of(dataset, settings, self._file), task_columns(listed.info.features)
         if MODALITY in extras.files and relaid & dataset.info.features.keys():
             del extras.files[MODALITY]
             text = f"{MODALITY} is left out, because the settings rearrange {some(sorted(relaid))}. Set `modality`."
@@ -262,7 +262,7 @@ class DatasetSource(MappedSource):
             tasks=dataset.tasks if (same_rows and not has_other_tasks) or numbered else (),
             extras=extras,
             declares_splits=any(SPLIT in episode.attributes for episode in listed.ready),
-            settings=self._with_modality(settings, relaid),
+            settings=with_sources_terms(self._with_modality(settings, relaid), extras, self.manifest),
             relative_actions=relative_in(dataset, self.manifest),
             relative_from="source",
             preprocessing=before if before and is_same else followed_by(before, listed.preprocessing[""][0]),

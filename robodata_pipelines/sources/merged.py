@@ -15,13 +15,14 @@ from robodata_pipelines.errors import RobodataError, introduced, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.manifest.root import Origin, PublishedSchema
+from robodata_pipelines.manifest.sharing import public_name
 from robodata_pipelines.recordings.mapping.selection import unknown_attribute, unused_values
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, reasons, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
 from robodata_pipelines.sources.agreement import agree
 from robodata_pipelines.sources.folder import FolderSource
-from robodata_pipelines.sources.side_files import merged_extras
+from robodata_pipelines.sources.side_files import as_member, merged_extras
 from robodata_pipelines.steps.conform import conformed, joint_orders
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
@@ -131,11 +132,12 @@ class MergeSource(Source):
         orders = {name: feature.dimensions for name, feature in numbers.items() if feature.dimensions}
         tasks = [*(choices[_TASKS] or ()), *(text for listed in ready.values() for text in listed.tasks)]
         tasks = list(dict.fromkeys(tasks)) if task_columns(features) else []
-        fitted = {name: conformed(listed, features, tasks) for name, listed in ready.items()}
+        public = {each.name: public_name(each.name, each.source.location.name) for each in self.members}
+        fitted = {name: conformed(as_member(listed, public[name]), features, tasks) for name, listed in ready.items()}
         merged, settings = self._joined(members | fitted, names, context.schema), self.settings
         robots = list(dict.fromkeys(listed.info.robot_type for listed in ready.values() if listed.info.robot_type))
         fps, robot = next(iter(ready.values())).info.fps, next(iter(robots), None)
-        extras, remarks = merged_extras(ready, features)
+        extras, remarks = merged_extras(ready, features, public)
         if len(robots) > 1:
             text = f"The members' robots differ ({some(robots)}), and '{robot}' is stored. Set `robot_type`."
             remarks.append(warning("other_robots", text))
@@ -152,7 +154,7 @@ class MergeSource(Source):
             relative_actions=None if settings.stats.chooses_actions else _choice_of_actions(ready),
             relative_from="source",
             preprocessing={
-                f"{name}/{folder}".rstrip("/"): stages
+                f"{public[name]}/{folder}".rstrip("/"): stages
                 for name, listed in fitted.items()
                 for folder, stages in listed.preprocessing.items()
             },

@@ -38,7 +38,7 @@ def is_printed(shown, printed):
 
 def run(line, folder, lerobots):
     """What one line of the page prints."""
-    program, *arguments = shlex.split(line)
+    program, *arguments = shlex.split(line.removeprefix("HF_HUB_OFFLINE=1 "))
     if (program, arguments[0]) == ("robodata", "review"):
         with reviewing(folder, *arguments[1:]) as page:
             page.decide(next(iter(page.rows())), decision="drop", reason="The elbow jumps.")

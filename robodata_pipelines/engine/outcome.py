@@ -14,10 +14,12 @@ from robodata_pipelines.engine.result import BuildResult, obstacles, repo_id, tr
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import some
+from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.remarks import Level, Remark, render, warning
 from robodata_pipelines.serialization import load
+from robodata_pipelines.splits import is_held_out
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root
 
@@ -68,7 +70,7 @@ class Outcome:
             features={name: feature.to_json() for name, feature in features.items()},
             changes=reported(self.changes),
             moved=moves(self.changes),
-            train_command=train_command(features, name, folder) if suits_act else None,
+            train_command=train_command(features, name, folder, _for_training(plan.entries)) if suits_act else None,
             _would_write=not is_same,
         )
         return render(replace(result, **listed.reported), remarks)
@@ -90,3 +92,9 @@ class Outcome:
         )
         levels = Level.SET_ASIDE, Level.WAITING
         return render(result, [remark for remark in remarks if remark.level in levels or remark.kind == "held_open"])
+
+
+def _for_training(entries: Sequence[IndexEntry]) -> list[int] | None:
+    """lerobot ignores a dataset's splits, and trains on every episode unless it is given some."""
+    indices = [index for index, entry in enumerate(entries) if not is_held_out(entry.attributes)]
+    return indices if 0 < len(indices) < len(entries) else None

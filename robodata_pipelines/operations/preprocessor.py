@@ -13,6 +13,7 @@ from robodata_pipelines import pixels
 from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, read_preprocessing
+from robodata_pipelines.manifest.sharing import find_public_name
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
@@ -54,6 +55,7 @@ class Preprocessor:
                 f"The sources of {place} were prepared differently. Pass as `member` the one that was recorded like "
                 f"this robot: {some(map(repr, preprocessing), 40)}."
             )
+        member = member and (find_public_name(member, preprocessing) or member)
         if member is not None and member not in preprocessing:
             raise RobodataError(f"{place} has no member '{member}'. {suggest(member, preprocessing)}")
         self._stages = preprocessing[next(iter(preprocessing)) if member is None else member]

@@ -16,6 +16,7 @@ from robodata_pipelines.settings.layers import with_subfolders
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.recordings import RecordingsSource
+from robodata_pipelines.sources.side_files import with_credits
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers
@@ -65,7 +66,7 @@ class FolderSource(Source):
             name = (self.listing.folder / self.listing.lerobot_roots[0]).name
             waiting = [ListedEpisode(name, State.WAITING)]
             return SourceEpisodes(settings=self.settings, episodes=waiting, remarks=[still_written([name])])
-        return self.inner.list_episodes(context)
+        return with_credits(self.inner.list_episodes(context), self.listing)
 
     def reopen(self) -> bool:
         return "inner" in vars(self) and self.inner.reopen()

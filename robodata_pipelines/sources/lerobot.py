@@ -59,8 +59,8 @@ from robodata_pipelines.sources.lerobot_survey import (
 )
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.prescan import prescan
-from robodata_pipelines.sources.upstream import pending_decisions
 from robodata_pipelines.sources.side_files import extras_of, with_sources_terms
+from robodata_pipelines.sources.upstream import pending_decisions
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, close_cached_handles

@@ -22,8 +22,8 @@ from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
 from robodata_pipelines.sources.agreement import agree
 from robodata_pipelines.sources.folder import FolderSource
-from robodata_pipelines.splits import SPLIT
 from robodata_pipelines.sources.side_files import as_member, merged_extras
+from robodata_pipelines.splits import SPLIT
 from robodata_pipelines.steps.conform import conformed, joint_orders
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers

@@ -53,7 +53,6 @@ class Conform(Step):
             episode,
             content=_Conformed(episode.content, features, listed.info.fps, self.orders, self.tasks),
             features=features,
-            own_columns={},
             summary=None if self.orders or self.tasks else episode.summary,
             recipes=episode.recipes | {TABLE: recipe(episode.recipes[TABLE], self.recipe)},
         )

@@ -229,6 +229,7 @@ def test_a_declared_split_outlasts_an_excluded_episode(declared, out, tmp_path):
     robodata.export(crop(out).root, tmp_path / "old", workers=0)
     splits = json.loads((tmp_path / "old/meta/info.json").read_text())["splits"]
     assert splits == output.info["splits"] == {"train": "0:1", "test": "1:2"}
+    assert "--dataset.episodes=[0]" in output.result.train_command
 
 
 def test_the_validation_mask_of_robomimic_is_held_out(raw, out):

@@ -1,6 +1,6 @@
 """What a manifest holds of the whole dataset. Users store it, so a change to a field needs a new FORMAT."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -228,6 +228,15 @@ class ManifestRoot:
     def made_with(self) -> DatasetSettings:
         settings = restored(self.settings, self.inherited)
         settings._folders = {folder: restored(values, self.inherited) for folder, values in self.folders.items()}
+        return settings
+
+    def settings_of(self, member: str, trusted: Callable[[dict[str, Any]], dict[str, Any]]) -> DatasetSettings:
+        """Of a merge's member, or else of the whole, as defaults: an entry that applies to nothing is no error."""
+        start, values = (f"{member}/", self.folders.get(member, {})) if member else ("", self.settings)
+        settings, below = restored(trusted(values), None), (name for name in self.folders if name.startswith(start))
+        settings._folders = {
+            name.removeprefix(start): restored(trusted(self.folders[name]), self.inherited) for name in below
+        }
         return settings
 
     def inputs_after_a_change(self) -> dict[str, BuildInputs]:

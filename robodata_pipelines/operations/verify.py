@@ -25,7 +25,7 @@ from robodata_pipelines.operations.verify_episode import EpisodeComparison
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.remarks import Remark, reasons, render, warning
-from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings, restored
+from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings
 from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
@@ -197,7 +197,7 @@ class _SourceCheck:
                     "This dataset is a crop. Give the LeRobot dataset that it was cut from as the source."
                 )
         else:
-            stored = self._stored(manifest, "") if manifest and not self.layers else None
+            stored = manifest.settings_of("", self._trusted) if manifest and not self.layers else None
             settings = self._at_the_rate(stored or resolve_settings(sources[0], None, *self.layers))
             source = FolderSource(sources[0], settings, operation=operation)
         listed = source.list_episodes(SourceContext.of(manifest, workers))
@@ -220,20 +220,10 @@ class _SourceCheck:
             places |= inside or {matching[0]: source}
         members = []
         for name, place in places.items():
-            settings = self._at_the_rate(self._stored(manifest, name))
+            settings = self._at_the_rate(manifest.settings_of(name, self._trusted))
             settings._is_member = True
             members.append(Member(name, FolderSource(place, settings)))
         return MergeSource(members, self.location.name, DatasetSettings())
-
-    def _stored(self, manifest: ManifestRoot, folder: str) -> DatasetSettings:
-        """As defaults, so that an entry that no longer applies to anything is no error."""
-        start, folders = f"{folder}/" if folder else "", {}
-        settings = restored(self._trusted(manifest.folders.get(folder, {}) if folder else manifest.settings), None)
-        for name, values in manifest.folders.items():
-            if name.startswith(start):
-                folders[name.removeprefix(start)] = restored(self._trusted(values), manifest.inherited)
-        settings._folders = folders
-        return settings
 
     def _trusted(self, values: dict[str, Any]) -> dict[str, Any]:
         """A manifest lies inside a dataset, so a `function` in it runs only if `--config` names the same."""

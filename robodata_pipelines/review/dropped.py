@@ -15,7 +15,6 @@ from robodata_pipelines.review.builds import Build, Builds
 from robodata_pipelines.review.review_files import ReviewFile
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.settings.decisions import Decision, Review
-from robodata_pipelines.settings.layers import restored
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.content import MappedContent, open_recording
 from robodata_pipelines.sources.folder import FolderSource
@@ -118,15 +117,7 @@ def _list(file: ReviewFile, build: Build, member: str, workers: Workers) -> _Lis
 
 
 def _settings(manifest: ManifestRoot, member: str) -> DatasetSettings:
-    """A member's count as defaults, since those for all members need not apply to each."""
-    start = f"{member}/" if member else ""
-    values, inherited = (manifest.folders.get(member, {}), None) if member else (manifest.settings, manifest.inherited)
-    settings = restored(_without_functions(values), inherited)
-    settings._folders = {
-        folder.removeprefix(start): restored(_without_functions(values), manifest.inherited)
-        for folder, values in manifest.folders.items()
-        if folder.startswith(start)
-    }
+    settings = manifest.settings_of(member, _without_functions)
     # A member's episodes always get their identities.
     settings._is_member = True
     return settings

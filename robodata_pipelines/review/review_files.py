@@ -18,9 +18,11 @@ import yaml
 
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.settings import decisions
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review, read_review, review_beside
+from robodata_pipelines.settings.folders_above import FileAbove, above_a_dataset, decisions_above, files_above
 from robodata_pipelines.settings.layers import SETTINGS_FILES
 from robodata_pipelines.sources.upstream import first_sources, is_output
 from robodata_pipelines.storage.location import LocalLocation, Location, is_hidden, private_temp_folder
@@ -45,6 +47,9 @@ class ReviewFile:
     """Whether a build keeps episodes whose recordings are archived."""
     paths: list[str] = field(default_factory=list)
     """The file that new decisions go to, and those that a review of a subfolder or of one recording has left."""
+    above: list[FileAbove] = field(default_factory=list)
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """As `Review.translated` takes them."""
     obstacle: str = ""
     """Why no decision can be saved."""
     _is_tried: bool = False
@@ -68,7 +73,8 @@ class ReviewFile:
         is_writable = self._is_tried and not self.obstacle
         self.obstacle, self._is_tried = self._find_obstacle(tries=not is_writable), True
         if (started := time.monotonic()) >= self._next_search:
-            self.paths = self._find_paths()
+            self.paths, above = self._find_paths(), files_above(self.source, self._is_one_recording)
+            self.above = above_a_dataset(above) if all(map(BY_INDEX.fullmatch, self.identities)) else above
             # Among thousands of folders, the search gets a tenth of the time.
             self._next_search = started + 10 * (time.monotonic() - started - 0.1)
 
@@ -109,15 +115,22 @@ class ReviewFile:
 
     def _target(self, path: str) -> Location:
         """A link stays one."""
-        if not self.folder.contains(file := self.folder / path):
+        file = self._file(path)
+        if not (file.parent if path.startswith(".") else self.folder).contains(file):
             raise RobodataError(f"{file} is a link that leads out of its folder, which no build follows. Copy it in.")
         return locate(file.resolved()) if isinstance(file, LocalLocation) else file
 
+    def _file(self, path: str) -> Location:
+        return next((above.file for above in self.above if above.path == path), self.folder / path)
+
     def review(self) -> Review:
-        return Review.read(self.folder, self.paths)
+        above = [replace(above, entry=entry) for above in self.above if (entry := above.file.entry())]
+        own = Review.read(self.folder, self.paths).decisions
+        return Review([*own, *decisions_above(above)]).translated(self.aliases)
 
     def stamp(self) -> object:
-        return [(path, (entry := (self.folder / path).entry()) and entry.signature) for path in self.paths]
+        paths = (*self.paths, *(above.path for above in self.above))
+        return [(path, (entry := self._file(path).entry()) and entry.signature) for path in paths]
 
     def unmatched(self, review: Review, left_out: Iterable[str]) -> Iterator[str]:
         """A sentence for each of the first entries whose `source` looks mistyped. One with `content` goes by that."""
@@ -125,12 +138,12 @@ class ReviewFile:
             return
         # A recording may be newer than the dataset, or on the other side of its holdout.
         known = dict.fromkeys((*left_out, *self.folder.children()), "") | self.identities
-        unmatched = (decision for decision, names in review.matches(known) if not (names or decision.content))
-        absent = (entry for entry in unmatched if not (self.folder / (entry.folder + entry.source)).exists())
+        unmatched = (decision for decision, names in review.matches(known) if decision.is_typed and not names)
+        absent = (entry for entry in unmatched if not (self.folder / entry.name).exists())
         for decision in islice(absent, _MOST_UNMATCHED):
-            nearest = difflib.get_close_matches(decision.folder + decision.source, self.identities, n=1)
+            nearest = difflib.get_close_matches(decision.name, self.identities, n=1)
             hint = f"Did you mean '{nearest[0].removeprefix(decision.folder)}'?" if nearest else "Mend or delete it."
-            place = f"{self.folder / decision.file}, line {decision.lines.start + 1}"
+            place = f"{self._file(decision.file)}, line {decision.lines.start + 1}"
             yield f"{place}: '{decision.source}' names no single episode of this dataset. {hint}"
 
     def change(self, edits: Mapping[str, Mapping[str, str]]) -> dict[str, Decision]:
@@ -158,14 +171,17 @@ class ReviewFile:
                 changes[decision] = None
                 places.setdefault(names[0], decision)
                 shared.update(names)
-            elif not names and decision.folder + decision.source in edits:
+            elif not names and decision.name in edits:
                 # It was about an earlier take.
                 changes[decision] = None
         counts, added = Counter(filter(None, self.identities.values())), []
         for name in {**edits, **dict.fromkeys(shared)}:
             identity, place = self.identities[name], places.get(name)
             entry = replace(before.get(name, Decision(name)), **edits.get(name, {}))  # type: ignore[arg-type]
-            source, reason = name.removeprefix(place.folder) if place else name, entry.decision and entry.reason
+            source, reason = (
+                (place.down or "") + name.removeprefix(place.folder) if place else name,
+                entry.decision and entry.reason,
+            )
             has_copies = counts[identity] > 1
             entry = replace(entry, source=source, content=identity, only_this_copy=has_copies, reason=reason)
             if place:
@@ -174,7 +190,7 @@ class ReviewFile:
                 added.append(entry)
         texts = {}
         for path in {old.file for old in changes} | ({self.name} if added else set()):
-            in_file, file = {old: new for old, new in changes.items() if old.file == path}, self.folder / path
+            in_file, file = {old: new for old, new in changes.items() if old.file == path}, self._file(path)
             texts[path] = _edited(read_review(file), in_file, added if path == self.name else [], str(file))
         return texts
 
@@ -194,7 +210,8 @@ def review_files_of(dataset: Location, source: Location | None, options: Storage
 
 def _edited(text: str, changes: Mapping[Decision, Decision | None], added: Sequence[Decision], origin: str) -> str:
     """Replaces the entries in `changes`, as read from this text. Other lines, and all comments, stay as they are."""
-    old = list(decisions.parse_decisions(text, origin, next(iter(changes)).file if changes else ""))
+    old = list(decisions.parse_decisions(text, origin))
+    places = {(entry.lines, entry.source): new for entry, new in changes.items()}
     text = text if text.strip() else _HEADER
     lines = _LINE_ENDS.split(text if text.endswith("\n") else f"{text}\n")
     first = lines[old[0].lines.start] if old else ""
@@ -204,7 +221,7 @@ def _edited(text: str, changes: Mapping[Decision, Decision | None], added: Seque
         new = [*_comments("".join(lines[start:stop])), *([_line(after)] if after else [])]
         lines[start:stop] = ["".join(indent + line + end for line in new), *[""] * (stop - start - 1)]
     result = "".join([*lines, *(indent + _line(entry) + end for entry in added)])
-    wanted = [*filter(None, (changes.get(entry, entry) for entry in old)), *added]
+    wanted = [*filter(None, (places.get((entry.lines, entry.source), entry) for entry in old)), *added]
     with suppress(RobodataError):
         if list(map(_bare, decisions.parse_decisions(result, origin))) == list(map(_bare, wanted)):
             return result
@@ -213,7 +230,7 @@ def _edited(text: str, changes: Mapping[Decision, Decision | None], added: Seque
 
 
 def _bare(decision: Decision) -> Decision:
-    return replace(decision, file="", lines=range(0))
+    return replace(decision, file="", lines=range(0), down=None)
 
 
 def _line(decision: Decision) -> str:

@@ -70,6 +70,8 @@ class ReviewSession:
         # Now, and not while somebody waits for the first episode.
         self.dataset.row_starts  # noqa: B018
         self.review_files = review_files_of(target.place, target.source, target.options)
+        for file in self.review_files.values():
+            file.aliases = manifest.identities | manifest.aliases if manifest else {}
         self.builds = Builds(target.place, self.review_files, target.options)
         self.dropped, archived = DroppedEpisodes(self.builds), self.builds.archived()
         with open_workers(None, None, root) as workers:

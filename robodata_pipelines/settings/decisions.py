@@ -48,6 +48,11 @@ class Decision:
             return f"{self.folder}../{self.source}"
         return self.folder + self.source.removeprefix(self.down or "")
 
+    @property
+    def is_typed(self) -> bool:
+        """Whether it goes by its name alone, and is meant for this source. The review page gives each a `content`."""
+        return not self.content and (self.down is None or bool(self.down and self.source.startswith(self.down)))
+
     def over(self, other: Self | None) -> Self:
         if other is None:
             return self

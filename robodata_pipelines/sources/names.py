@@ -94,9 +94,7 @@ def _entries(
         used = {name for raw in raws for name in entries_naming(setting, raw, settings)}
         for name in sorted(own_entries(setting, settings)):
             yield _Entry(setting, name, f"`{setting}`", (setting, name) in planned.used if planned else name in used)
-    # The review page gives each of its entries a `content`, and a file above the source is mostly about others.
-    typed = [decision for decision in review.decisions if not decision.content]
+    typed = [decision for decision in review.decisions if decision.is_typed]
     for decision, names in Review(typed).matches(identities) if typed else ():
-        is_ours = decision.down is None or (decision.down and decision.source.startswith(decision.down))
-        if is_ours and (decision.decision == "drop" or decision.task):
+        if decision.decision == "drop" or decision.task:
             yield _Entry("review", decision.name, f"{decision.file}, line {decision.lines.start + 1},", bool(names))

@@ -61,6 +61,9 @@ def up(
 @command("build", "build pick_cube")
 def build(
     names: Annotated[list[str] | None, argument("[NAME...]", "The datasets or merges to build. [default: all]")] = None,
+    allow_removal: bool = switch(
+        "--allow-removal", "Remove at once the episodes whose recordings are gone, even many or archived ones."
+    ),
     as_json: bool = AS_JSON,
 ) -> None:
     """Bring all datasets up to date once, as from cron or Slurm.
@@ -71,7 +74,7 @@ def build(
     Run it in a folder that `robodata init` has set up, or set ROBODATA_CONFIG to the path of a robodata.yaml.
     """
     with exit_on_error(as_json):
-        work, warnings = building.select_work(names or [])
+        work, warnings = building.select_work(names or [], allow_removal)
     for text in warnings:
         terminal.say(f"warning: {text}")
 

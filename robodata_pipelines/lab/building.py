@@ -41,7 +41,7 @@ class LabReport:
 Work = Callable[[OnProgress | None], LabReport]
 
 
-def select_work(names: Sequence[str]) -> tuple[list[tuple[str, Work]], list[str]]:
+def select_work(names: Sequence[str], allow_removal: bool = False) -> tuple[list[tuple[str, Work]], list[str]]:
     """The work for these names or for all, with datasets before merges; and warnings. A merge brings its members."""
     lab = LabConfig.load()
     lab.require_raw()
@@ -57,18 +57,18 @@ def select_work(names: Sequence[str]) -> tuple[list[tuple[str, Work]], list[str]
         # A mistake in the merge is reported when its turn comes.
         with suppress(RobodataError):
             wanted.update(LabMerge(lab, key).datasets if key in merges else ())
-    work: list[tuple[str, Work]] = [(key, partial(_dataset, lab, key)) for key in datasets]
-    work += [(key, partial(_merge, lab, key)) for key in merges]
+    work: list[tuple[str, Work]] = [(key, partial(_dataset, lab, key, allow_removal)) for key in datasets]
+    work += [(key, partial(_merge, lab, key, allow_removal)) for key in merges]
     warnings = lab.unused_sections() + [f"{lab.raw} holds no datasets."] * (not work)
     return [(key, action) for key, action in work if not names or key in wanted], warnings
 
 
-def _dataset(lab: LabConfig, key: str, progress: OnProgress | None) -> LabReport:
-    builder, state = DatasetBuilder(lab, key, True, progress), read_state(lab, key, thorough=True)
+def _dataset(lab: LabConfig, key: str, allow_removal: bool, progress: OnProgress | None) -> LabReport:
+    builder, state = DatasetBuilder(lab, key, True, progress), read_state(lab, key, True, allow_removal)
     staleness, built = state.staleness(), None
     if LEROBOT in staleness.stale:
         builder.check_archive()
-        built, state = builder.convert(), read_state(lab, key, thorough=True)
+        built, state = builder.convert(allow_removal=allow_removal), read_state(lab, key, thorough=True)
     later = state.stale_downstream()
     if STATS in later:
         builder.stats()
@@ -80,10 +80,10 @@ def _dataset(lab: LabConfig, key: str, progress: OnProgress | None) -> LabReport
     return replace(report, status="written") if STATS in later else report
 
 
-def _merge(lab: LabConfig, key: str, progress: OnProgress | None) -> LabReport:
+def _merge(lab: LabConfig, key: str, allow_removal: bool, progress: OnProgress | None) -> LabReport:
     merge = LabMerge(lab, key)
-    staleness = merge.read_state(thorough=True).staleness()
-    built = merge.build(True, progress)[0] if MERGED in staleness.stale else None
+    staleness = merge.read_state(thorough=True, waits=not allow_removal).staleness()
+    built = merge.build(True, progress, allow_removal=allow_removal)[0] if MERGED in staleness.stale else None
     is_due = merge.read_state(thorough=True).stale_export() if built else EXPORTED in staleness.stale
     if not is_due:
         staleness.stale.pop(EXPORTED, None)

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from robodata_pipelines.errors import PassingError, RobodataError, suggest
+from robodata_pipelines.errors import PassingError, RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.recordings.formats import ending, stem
@@ -85,8 +85,15 @@ class LabConfig:
         return [key for key in sorted(folder.children()) if SAFE_NAME.fullmatch(key) and is_published(folder / key)]
 
     def require_raw(self) -> None:
+        """A disk that is not mounted looks like an empty folder."""
+        remedy = f"Check `raw` in {self.file}, and that its disk is mounted."
         if not self.raw.exists():
-            raise PassingError(f"{self.raw} does not exist. Check `raw` in {self.file}, and that its disk is mounted.")
+            raise PassingError(f"{self.raw} does not exist. {remedy}")
+        if not self.entries and self.published:
+            raise PassingError(
+                f"{self.raw} is empty, so the recordings of {some(self.published, 3)} are gone. {remedy} If you have "
+                "archived them all, leave an empty folder in it."
+            )
 
     @cached_property
     def merges(self) -> dict[str, str]:

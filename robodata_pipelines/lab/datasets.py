@@ -12,10 +12,11 @@ from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.errors import PassingError, RobodataError
 from robodata_pipelines.lab.config import LabConfig, LabDataset
-from robodata_pipelines.lab.outputs import OutputState, read_output, record
+from robodata_pipelines.lab.outputs import OutputState, last_inputs, read_output, record
 from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, STATS, DatasetState, ListingSummary, fingerprints_of
+from robodata_pipelines.lab.watching import FolderWatch
 from robodata_pipelines.manifest.integrity import is_published
-from robodata_pipelines.manifest.root import BuildInputs, DamagedManifestError
+from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.operations.builds import build_convert, build_crop
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
 from robodata_pipelines.progress import OnProgress
@@ -36,13 +37,17 @@ Overrides = Mapping[str, Any] | None
 """Options over one section of the settings. None keeps those of the last build, and an empty mapping ends them."""
 
 
-def read_state(lab: LabConfig, key: str, thorough: bool = False) -> DatasetState:
+def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: bool = False) -> DatasetState:
     """It opens no recording. `thorough` also looks into the outputs, which costs too much for every few seconds."""
-    dataset, recordings = lab.dataset(key), None
+    dataset, recordings, settle_seconds = lab.dataset(key), None, lab.settings.settle_seconds
+    watch = FolderWatch.of(dataset.lerobot, "convert", 0 if allow_removal else settle_seconds)
     if key in lab.entries:
         _take_over_overrides(lab, dataset)
-        recordings = summarize(discover(current_root(dataset.raw)), lab.settings.settle_seconds)
+        listing = discover(current_root(dataset.raw))
+        recordings = replace(summarize(listing, settle_seconds), folders=watch.look({"": (dataset.raw, listing)}))
     else:
+        # The wait starts again when the folder is back.
+        watch.look({})
         lab.require_raw()
     return DatasetState(
         settings=dataset.settings,
@@ -109,7 +114,7 @@ class DatasetBuilder:
 
     @cached_property
     def recordings(self) -> FolderSource:
-        dataset, last = self.dataset, _last_inputs(self.dataset.lerobot, "convert")
+        dataset, last = self.dataset, last_inputs(self.dataset.lerobot, "convert")
         if last and last.entry not in ("", dataset.raw.name) and (self.lab.raw / last.entry).exists():
             raise RobodataError(
                 f"The dataset '{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} would make a "
@@ -131,6 +136,10 @@ class DatasetBuilder:
         # A fresh listing, which the build takes under its lock.
         vars(self).pop("recordings", None)
         dataset, source = self.dataset, self.recordings
+        watch = FolderWatch.of(dataset.lerobot, "convert", 0 if allow_removal else self._settle_seconds)
+        may_remove = not watch.seconds
+        if watch.has_vanished and not may_remove:
+            may_remove = watch.look({"": (dataset.raw, discover(current_root(dataset.raw)))}).may_remove
 
         def inputs(remarks: Sequence[Remark]) -> BuildInputs:
             """The listing is from before the work, so that whatever lands during it makes the dataset stale."""
@@ -138,10 +147,14 @@ class DatasetBuilder:
             listed = replace(self.listed()[0], entry=dataset.raw.name, quiet=quiet, may_grow=source.may_grow)
             return listed.with_outcome(remarks)
 
-        run = replace(self._run, force=force, allow_removal=allow_removal, inputs=inputs)
-        built = build_convert(source, dataset.lerobot, run)
+        def confirmed(remarks: Sequence[Remark]) -> BuildInputs:
+            watch.confirm({"": (dataset.raw, source.listing)}, may_remove)
+            return inputs(remarks)
+
+        run = replace(self._run, force=force, allow_removal=allow_removal, inputs=confirmed)
+        built = build_convert(source, dataset.lerobot, replace(run, waits_for_vanished=not may_remove))
         record(dataset.lerobot, "convert", inputs(built._remarks))
-        return built
+        return watch.explained(built)
 
     def stats(self, overrides: Overrides = None, force: bool = False) -> tuple[StatsResult, AppliedSettings]:
         run, place = self._run, self.dataset.lerobot
@@ -176,7 +189,7 @@ class DatasetBuilder:
 
     def _apply(self, asset: str, section: str, place: Location, overrides: Overrides) -> AppliedSettings:
         """Overrides hold for every later build, until others are given or that section of the settings changes."""
-        fingerprints, last = fingerprints_of(asset, self.dataset.settings), _last_inputs(place, section)
+        fingerprints, last = fingerprints_of(asset, self.dataset.settings), last_inputs(place, section)
         before = last.overrides if last else {}
         still_hold = last is not None and last.settings.get(section) == fingerprints.get(section)
         if overrides is None:
@@ -186,13 +199,6 @@ class DatasetBuilder:
         source = self.converted.version if asset == STATS else self.converted.state
         inputs = BuildInputs(source, fingerprints, dict(overrides))
         return AppliedSettings(overridden(self.dataset.settings, layers), inputs, {} if overrides else before)
-
-
-def _last_inputs(place: Location, operation: str) -> BuildInputs | None:
-    # The build reports a damaged manifest itself, unless `force` lets it go on.
-    with suppress(DamagedManifestError):
-        return read_output(place, operation).inputs.get(operation)
-    return None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.datasets import summarize
 from robodata_pipelines.lab.outputs import read_output, record
 from robodata_pipelines.lab.staleness import LEROBOT, MERGED, ListingSummary, MergeState, fingerprints_of
+from robodata_pipelines.lab.watching import FolderWatch
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.operations import merge
@@ -78,8 +79,14 @@ class LabMerge:
             )
         return merge.MemberPlace(crop if self.entry.settings.cropped else home, (spec.layer,), home)
 
-    def read_state(self, thorough: bool = False) -> MergeState:
-        listings, settings = {}, {}
+    def _watch(self, waits: bool) -> FolderWatch:
+        """The lab's own datasets are published whole, and have waited for their folders already."""
+        has_folders = any(not place.home for place in self._places)
+        return FolderWatch.of(self.place, "merge", self.lab.settings.settle_seconds if waits and has_folders else 0)
+
+    def read_state(self, thorough: bool = False, waits: bool = True) -> MergeState:
+        """Unless it `waits`, files that are missing count as gone for good."""
+        listings, settings, folders = {}, {}, {}
         for name, member in merge.by_name(self._places).items():
             root = current_root(member.location)
             settings[name] = fingerprints_of(LEROBOT, self.entry.for_member(name, root, member.layers))
@@ -87,12 +94,14 @@ class LabMerge:
                 output = read_output(member.location)
                 listings[name] = ListingSummary(signature=output.state, quiet=output.state, modified=output.time)
             else:
-                listings[name] = summarize(discover(root), self.lab.settings.settle_seconds)
+                folders[name] = root, (listing := discover(root))
+                listings[name] = summarize(listing, self.lab.settings.settle_seconds)
         members = ListingSummary(
             signature=fingerprint({name: (listings[name].signature, settings[name]) for name in listings}),
             quiet=fingerprint({name: (listings[name].quiet, settings[name]) for name in listings}),
             is_busy=any(listing.is_busy for listing in listings.values()),
             modified=max(listing.modified for listing in listings.values()),
+            folders=self._watch(waits).look(folders),
         )
         values = self.entry.settings.model_dump(
             mode="json", exclude_defaults=True, exclude={"keep_versions", "export"}, by_alias=True
@@ -109,7 +118,10 @@ class LabMerge:
     def build(
         self, settles: bool, progress: OnProgress | None, force: bool = False, allow_removal: bool = False
     ) -> tuple[BuildResult, BuildInputs]:
-        lab, before = self.lab.settings, self.read_state()
+        lab, waits = self.lab.settings, settles and not allow_removal
+        watch, before = self._watch(waits), self.read_state(waits=waits)
+        before.members.folders.require_whole()
+        may_remove = before.members.folders.may_remove and (watch.has_vanished or not watch.seconds)
         source = merge.open_members(self._places, self.entry, self.key, lab.settle_seconds if settles else 0)
 
         def inputs(remarks: Sequence[Remark]) -> BuildInputs:
@@ -119,10 +131,16 @@ class LabMerge:
             listed = BuildInputs(before.members.signature, before.settings, quiet=before.members.quiet)
             return replace(listed, may_grow=may_grow, has_holdout=has_side).with_outcome(remarks)
 
-        run = RunOptions(force, lab.workers, lab.scheduler, progress, allow_removal, inputs=inputs)
+        def confirmed(remarks: Sequence[Remark]) -> BuildInputs:
+            folders = {member.name: member.source for member in source.members if not member.home}
+            watch.confirm({name: (folder.location, folder.listing) for name, folder in folders.items()}, may_remove)
+            return inputs(remarks)
+
+        run = RunOptions(force, lab.workers, lab.scheduler, progress, allow_removal, inputs=confirmed)
+        run = replace(run, waits_for_vanished=not may_remove)
         built = merge.build_merge(source, self.entry.settings, self.place, run)
         record(self.place, "merge", recorded := inputs(built._remarks))
-        return render(built, [*self._remarks, *built._remarks]), recorded
+        return watch.explained(render(built, [*self._remarks, *built._remarks])), recorded
 
     def export(self, progress: OnProgress | None, force: bool = False) -> BuildResult:
         lab, state = self.lab.settings, self.read_state()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -9,7 +10,7 @@ from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import is_trainers_file
-from robodata_pipelines.manifest.root import CARD, MANIFEST, V2, BuildInputs
+from robodata_pipelines.manifest.root import CARD, MANIFEST, V2, BuildInputs, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import read_root
 from robodata_pipelines.serialization import dump, load
 from robodata_pipelines.settings.options import RelativeActions
@@ -47,11 +48,25 @@ def read_output(location: Location, *operations: str, thorough: bool = False) ->
     return replace(output, inputs=inputs, is_damaged=is_damaged)
 
 
+def last_inputs(place: Location, operation: str) -> BuildInputs | None:
+    # The build reports a damaged manifest itself, unless `force` lets it go on.
+    with suppress(DamagedManifestError):
+        return read_output(place, operation).inputs.get(operation)
+    return None
+
+
 def record(location: Location, operation: str, inputs: BuildInputs) -> None:
     """Makes `inputs` the latest, whether or not the operation has published."""
     stored = _stored(location).inputs.get(operation)
     if inputs != _latest_inputs(location, operation, stored):
-        _marker_file(location, operation).write_bytes(dump(_UpToDateMarker(_marker_key(stored), inputs)))
+        write_unlocked(_marker_file(location, operation), dump(_UpToDateMarker(_marker_key(stored), inputs)))
+
+
+def write_unlocked(file: Location, content: bytes) -> None:
+    """For a file in an output's cache. A build that starts meanwhile clears the temporary file away."""
+    with suppress(FileNotFoundError):
+        return file.write_bytes(content)
+    return file.write_bytes(content)
 
 
 def _stored(location: Location) -> OutputState:

@@ -54,9 +54,10 @@ def serve(host: str, port: int, review_port: int | None) -> NoReturn:
     """Becomes `dg dev`, so that signals reach it. The review page's server ends with it."""
     lab = LabConfig.load()
     folder = lab.file.parent
-    # A missing raw folder elsewhere may be a lost mount, which must not be papered over.
-    if isinstance(lab.raw, LocalLocation) and lab.raw.path == folder / "data" / "raw":
-        lab.raw.path.mkdir(parents=True, exist_ok=True)
+    home, data = folder / ".dagster", folder / "data"
+    # A new clone has no raw folder yet. In a lab that has run, a missing one was moved away or is not mounted.
+    if lab.raw == LocalLocation(data / "raw") and not (home.exists() or (data / "lerobot").exists()):
+        (data / "raw").mkdir(parents=True, exist_ok=True)
     for name in _FILES:
         if name != CONFIG_FILE and not (folder / name).exists():
             (folder / name).write_text(_template(name), "utf-8")
@@ -66,7 +67,6 @@ def serve(host: str, port: int, review_port: int | None) -> NoReturn:
     with listen(host, port, "--port"), listen(host, review_port, "--review-port", usual=port + 1) as second:
         review_port = second.getsockname()[1]
     # Dagster reads its settings only from its home, and leaves other files there.
-    home = folder / ".dagster"
     home.mkdir(exist_ok=True)
     (home / "dagster.yaml").write_text(_with_retention(folder / "dagster.yaml"), "utf-8")
     page = {REVIEW_VARIABLE: os.environ.get(REVIEW_VARIABLE) or address(host, review_port)}

@@ -6,6 +6,7 @@ from typing import Any
 from robodata_pipelines.errors import some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.outputs import OutputState
+from robodata_pipelines.lab.watching import FolderState
 from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.remarks import INTERRUPTED, Remark, still_written
 from robodata_pipelines.settings.functions import Function
@@ -18,9 +19,12 @@ _ORDERED = ("cameras", "kinds", "rename")
 """Of two globs that are equally specific, the later one wins."""
 SKIPPED = "skipped"
 """The data version of a crop or an export that is not wanted."""
+ARCHIVED = "archived"
+"""The data version of `raw_recordings` while there are none."""
 _UNBUILT = "It is not built yet."
 _LOST_FILES = "Some of its files are lost or have another size."
 _WAITING = "Its newest recordings are still being written."
+_VANISHED = "Some of its recordings have vanished. Their episodes stay until the folder is quiet."
 
 
 def settings_of(asset: str, settings: DatasetSettings) -> dict[str, Any]:
@@ -52,6 +56,7 @@ class ListingSummary:
     is_empty: bool = False
     has_other_files: bool = False
     modified: float = 0
+    folders: FolderState = field(default_factory=FolderState)
 
     def has_nothing_to_convert(self, settings: DatasetSettings, is_built: bool) -> bool:
         """An empty folder in place of published episodes is more likely a lost mount, unless they were archived."""
@@ -67,6 +72,8 @@ class Staleness:
     note: str = ""
     """Why its recordings are not converted now, if that is not because the output is current."""
     is_waiting: bool = False
+    is_held: bool = False
+    """Whether a run would be refused for now, since the folder may be half copied."""
     is_repeat: bool = False
     """Whether nothing has changed, and only episodes whose worker was lost get another try."""
     versions: dict[str, str] = field(default_factory=dict)
@@ -104,22 +111,23 @@ class DatasetState:
         result.has_shards = max(converted.shards, cropped.shards) > 1
         if reason := result.stale.get(LEROBOT):
             result.stale = dict.fromkeys(ASSETS, f"It follows {LEROBOT}.") | {RAW: reason, LEROBOT: reason}
-        elif version and self.recordings is None:
-            result.versions = dict.fromkeys(ASSETS, "")
-        elif version:
+        elif self.recordings is None:
+            result.versions = dict.fromkeys(ASSETS if version else (), "") | {RAW: ARCHIVED}
+        elif version and not self.recordings.folders.lacking:
+            is_archived = self.recordings.has_nothing_to_convert(self.settings, True)
             result.stale = self.stale_downstream()
             result.versions = {
                 LEROBOT: _data_version(inputs, version),
                 STATS: _data_version(converted.inputs.get("stats")),
                 CROPPED: _data_version(cropped.inputs.get("crop"), cropped.version) if self._has_crop() else SKIPPED,
-                RAW: "" if result.note else _data_version(inputs),
+                RAW: ARCHIVED if is_archived else "" if result.note else _data_version(inputs),
             }
         return result
 
     def stale_downstream(self) -> dict[str, str]:
         """The statistics and the crop. Those of an archived dataset stay, since its settings may have gone with it."""
         converted, changed = self.converted, "The dataset has changed."
-        if not converted.version or self.recordings is None:
+        if not converted.version or self.recordings is None or self.recordings.folders.lacking:
             return {}
         stats, crop = (fingerprints_of(asset, self.settings) for asset in (STATS, CROPPED))
         reasons = {STATS: _why_stale(converted.inputs.get("stats"), converted.version, stats, changed)}
@@ -142,7 +150,7 @@ class DatasetState:
             return "None of its files is a recording.", ""
         settings = fingerprints_of(LEROBOT, self.settings)
         reason, note = _due(listing, output, settings, inputs, "The recordings have changed.")
-        if self.lacked_chunks and not reason:
+        if self.lacked_chunks and not (reason or listing.folders.lacking):
             return "Zarr chunks that were missing at the last build may be there now.", ""
         return reason, note
 
@@ -197,6 +205,7 @@ def _staleness(asset: str, reason: str, note: str, inputs: BuildInputs | None, l
         stale={asset: reason} if reason else {},
         note=note,
         is_waiting=note == _WAITING,
+        is_held=bool(listing.folders.lacking),
         is_repeat=is_repeat,
         input=fingerprint(listing.signature, listing.is_empty and listing.has_other_files),
         quiet=listing.quiet,
@@ -211,6 +220,8 @@ def _due(
     """The same for anything that is built from files that may still be growing."""
     if not output.version and not (inputs and inputs.waiting):
         return _UNBUILT, ""
+    if listing.folders.lacking:
+        return "", listing.folders.why_held
     if output.is_damaged:
         return _LOST_FILES, ""
     reason = _why_stale(inputs, listing.signature, settings, changed)
@@ -222,7 +233,9 @@ def _due(
         return (reason, "") if has_settled or inputs.may_grow else ("", _WAITING)
     if inputs.is_settling and has_settled:
         return "Episodes that were still being written may be finished now.", ""
-    return "", _WAITING if inputs.waiting else ""
+    if inputs.vanished and listing.folders.may_remove:
+        return "The folder is quiet, so the episodes whose recordings have vanished can go.", ""
+    return "", _WAITING if inputs.waiting else _VANISHED if inputs.vanished else ""
 
 
 def _stale_copy(copy: OutputState, operation: str, source: OutputState, settings: dict[str, str], changed: str) -> str:

@@ -21,6 +21,8 @@ FORMAT = 3
 MANIFEST, MANIFEST_FOLDER = "meta/robodata.json", "meta/robodata/"
 CARD, CARD_SIGNATURE = "README.md", "Made with robodata-pipelines; `meta/robodata.json`"
 V3, V2 = "v3.0", "v2.1"
+VANISHED = "vanished"
+"""The kind of the remark on episodes that `waits_for_vanished` has kept."""
 
 
 class DamagedManifestError(PassingError):
@@ -144,6 +146,8 @@ class BuildInputs:
     waiting: tuple[str, ...] = ()
     is_settling: bool = False
     """Whether time alone can make one of the `waiting` episodes ready."""
+    vanished: tuple[str, ...] = ()
+    """The episodes that stay without their recordings until the folder is quiet."""
     set_aside: tuple[Remark, ...] = ()
     has_holdout: bool = False
     is_handed_on: bool = False
@@ -154,11 +158,13 @@ class BuildInputs:
         return fingerprint(self.source, self.settings, self.overrides)[:16]
 
     def with_outcome(self, remarks: Sequence[Remark]) -> Self:
-        waiting = concerned(remarks, Level.WAITING)
+        waiting = concerned((remark for remark in remarks if remark.kind != VANISHED), Level.WAITING)
+        vanished = tuple(source for remark in remarks if remark.kind == VANISHED for source in remark.episodes)
         # Closing a file changes it, which a listing shows. Until then, another build would find the same.
         held = {source for remark in remarks if remark.kind == "held_open" for source in remark.episodes}
         set_aside = tuple(remark for remark in remarks if remark.level == Level.SET_ASIDE)
-        return replace(self, waiting=tuple(waiting), is_settling=bool({*waiting} - held), set_aside=set_aside)
+        is_settling = bool({*waiting} - held)
+        return replace(self, waiting=tuple(waiting), is_settling=is_settling, vanished=vanished, set_aside=set_aside)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,6 @@
 """The assets, and their options in the Launchpad. Each has the lab do the work, and describes the result."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import dagster as dg
 from pydantic import Field
@@ -12,13 +11,13 @@ from robodata_pipelines.engine.source import SourceContext
 from robodata_pipelines.lab.datasets import DatasetBuilder, Overrides
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
-from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, SKIPPED, STATS, merge_version
+from robodata_pipelines.lab.staleness import ARCHIVED, CROPPED, LEROBOT, SKIPPED, STATS, merge_version
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.snapshot import open_ends
 from robodata_pipelines.operations.inspect import describe
 from robodata_pipelines.operations.saved_settings import readable_root
-from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.resources import LEROBOT_OF_RUN, Lab, builder_of, log, plain_failures
+from robodata_pipelines.orchestration import launchpad, metadata
+from robodata_pipelines.orchestration.resources import Lab, builder_of, log, plain_failures, start_lerobot
 from robodata_pipelines.orchestration.runs import DATASETS, MERGES, datasets, is_automatic, merges, prune
 from robodata_pipelines.progress import throttled
 from robodata_pipelines.remarks import render, warning
@@ -34,7 +33,9 @@ class BuildConfig(dg.Config):
     """Options for one conversion. They hold for this run alone."""
 
     force: bool = Field(default=False, description="Encode every episode again, and replace another tool's changes.")
-    allow_removal: bool = Field(default=False, description="Remove vanished episodes even if there are many.")
+    allow_removal: bool = Field(
+        default=False, description="Remove episodes whose recordings are gone, even many or archived ones."
+    )
 
 
 class ExportConfig(dg.Config):
@@ -88,8 +89,8 @@ def skipped(context: dg.AssetExecutionContext, version: str, reason: str) -> Res
 
 def _archived(builder: DatasetBuilder) -> str:
     return (
-        f"{builder.dataset.raw} is gone or holds no recordings, so whatever is published stays as it is. To retire the "
-        "dataset, delete its partition."
+        f"Its recordings are gone from {builder.dataset.raw}, so whatever is published stays as it is. Put them back; "
+        "or, to retire the dataset, delete its partition."
     )
 
 
@@ -100,7 +101,7 @@ def raw_recordings(context: dg.AssetExecutionContext, lab: Lab) -> Result:
         dataset = builder.dataset
         prune(context.instance, DATASETS, dataset.key, builder.lab.settings.keep_runs_days)
         if builder.is_archived:
-            return skipped(context, "archived", _archived(builder))
+            return skipped(context, ARCHIVED, _archived(builder))
         inputs, warnings = builder.listed()
         warnings += [warning("unused_section", text) for text in builder.lab.unused_sections()]
         previous, cache = readable_root(current_root(dataset.lerobot)), Cache(cache_of(dataset.lerobot))
@@ -122,9 +123,7 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
             built = builder.convert(config.force, config.allow_removal)
             log(context, built)
             if built.version:
-                # It imports lerobot while the other assets are built. The check reports it if it cannot start.
-                with suppress(OSError):
-                    LEROBOT_OF_RUN[context.run.run_id].start()
+                start_lerobot(context)
                 shown = metadata.of_build(built, open_ends(current_root(dataset.lerobot)))
                 result = _materialized(built.version, shown | metadata.of_settings(LEROBOT, dataset.settings))
     if result:
@@ -138,11 +137,12 @@ def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: L
     """Statistics of every feature, recomputed from the published files, with true quantiles."""
     with builder_of(context, lab) as builder:
         if builder.is_gone and not config.overrides():
-            return skipped(context, "archived", _archived(builder))
+            return skipped(context, ARCHIVED, _archived(builder))
         result, applied = builder.stats(config.overrides(), config.force)
         log(context, result)
         shown = metadata.of_stats(result, open_ends(current_root(builder.dataset.lerobot)))
         shown |= metadata.of_applied(STATS, "stats", builder.dataset, applied)
+        shown = launchpad.not_applied(context) | shown
     return _materialized(applied.inputs.fingerprint, shown)
 
 
@@ -161,6 +161,7 @@ def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: 
         converted, cropped = (open_ends(current_root(place)) for place in (dataset.lerobot, dataset.cropped))
         shown = {"before_and_after": metadata.picture(previews.before_and_after(converted, cropped, built.boxes))}
         shown |= metadata.of_build(built, cropped) | metadata.of_applied(CROPPED, "crop", dataset, applied)
+        shown = launchpad.not_applied(context) | shown
     return _materialized(built.version, shown | {"repo_id": built.repo_id})
 
 

@@ -40,11 +40,12 @@ class _Result:
     shown: metadata.Metadata = field(default_factory=dict)
     only_warns: bool = False
 
-    @property
-    def fields(self) -> dict[str, Any]:
+    def fields(self, key: str | None) -> dict[str, Any]:
+        """The Checks tab lists the results of all partitions together, and names none."""
         severity = dg.AssetCheckSeverity.WARN if self.only_warns else dg.AssetCheckSeverity.ERROR
-        text = escape_markdown(self.text)
-        return {"passed": self.passed, "severity": severity, "description": text, "metadata": self.shown}
+        text = escape_markdown(f"{key}: {self.text}" if key else self.text)
+        shown = ({"partition": dg.MetadataValue.text(key)} if key else {}) | self.shown
+        return {"passed": self.passed, "severity": severity, "description": text, "metadata": shown}
 
 
 _Check = Callable[[Location, dg.DagsterRun | None], _Result]
@@ -53,18 +54,20 @@ _NOTHING = _Result(True, "Nothing is published that could be checked.")
 
 
 def episodes_complete(place: Location, run: dg.DagsterRun | None) -> _Result:
-    """No episode was set aside."""
+    """Fails if an episode was set aside."""
     inputs = next(iter(read_output(place, "convert", "merge").inputs.values()), None)
     bad, shown = inputs.set_aside if inputs else (), {}
     if bad:
         shown["set_aside"] = metadata.table(["Source", "Reason"], [(remark.episodes[0], remark.text) for remark in bad])
     if inputs and inputs.waiting:
         shown["waiting"] = metadata.bullets(inputs.waiting)
+    if inputs and inputs.vanished:
+        shown["vanished"] = metadata.bullets(inputs.vanished)
     return _Result(not bad, f"{len(bad)} set aside. {reasons(bad)}" if bad else "Every finished episode is in.", shown)
 
 
 def loads_in_lerobot(place: Location, run: dg.DagsterRun | None) -> _Result:
-    """The real LeRobotDataset opens it and reads frames, offline and in another process."""
+    """Fails if the real LeRobotDataset cannot open it and read frames, offline and in another process."""
     whole = not run or WHOLE.items() <= run.tags.items()
     loaded = load_in_lerobot(current_root(place), whole, LEROBOT_OF_RUN[run.run_id] if run else None)
     shown = {"result": dg.MetadataValue.text(loaded.message)}
@@ -115,14 +118,14 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
             place = _place(config, asset, context.partition_key) if context.has_partition_key else None
             outcome = examine(place, context.run) if place else _NOTHING
         if context.has_partition_key:
-            yield dg.AssetCheckResult(**outcome.fields)
+            yield dg.AssetCheckResult(**outcome.fields(context.partition_key))
             return
         outcomes = _of_each(config, asset, context.instance.get_dynamic_partitions(pipeline.name), examine)
         # The Checks tab launches a run without a partition. It is about all of them.
         for key, outcome in (*outcomes.items(), (None, _summary(outcomes))):
             target = _latest(context.instance, spec.asset_key, key)
             yield dg.AssetCheckEvaluation(
-                spec.asset_key, spec.name, target_materialization_data=target, partition=key, **outcome.fields
+                spec.asset_key, spec.name, target_materialization_data=target, partition=key, **outcome.fields(key)
             )
 
     return check

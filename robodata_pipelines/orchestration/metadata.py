@@ -31,6 +31,8 @@ from robodata_pipelines.writers.card import escape_markdown
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100
+_MARKUP = re.compile(r"[^\w .,;!?'()/+=%-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
+"""All but harmless signs. An underscore is one within a word."""
 
 
 def table(header: list[str], rows: Sequence[Sequence[object]]) -> dg.MetadataValue[Any]:
@@ -183,15 +185,34 @@ def of_applied(asset: str, section: str, dataset: LabDataset, applied: AppliedSe
         f"The Launchpad ({some(overrides)}), over the settings files. Every later run keeps these options, until "
         f"`{section}` changes in the files or a run has `reset: true`."
     )
-    values: dict[str, Any] = {section: dict(overrides)}
+    values = {section: dict(overrides)}
     # The folder's own file outranks robodata.yaml.
     is_in_folder = any(section in layer.values for layer in folder_layers(dataset.raw))
     file = "the dataset.yaml in its raw folder" if is_in_folder else "robodata.yaml"
-    text = _yaml(values if is_in_folder else {"datasets": {dataset.key: values}})
+    # An entry that is added at the end of robodata.yaml later is still a merge.
+    lines = (
+        [f"{section}: {_inert(overrides)}"]
+        if is_in_folder
+        else [f"datasets: {_inert({dataset.key: values})}", "merges:"]
+    )
+    # The dialog's Copy button takes the Markdown as it is, so all of it is YAML. The file's last line may have no end.
+    text = "\n" + "\n\n".join([f"#### To keep these options, paste this at the end of {file}", *lines]) + "\n"
     return shown | {
         "settings_from": dg.MetadataValue.text(origin),
-        "make_permanent": dg.MetadataValue.md(f"To keep these options, paste this at the end of {file}:\n\n{text}"),
+        "make_permanent": dg.MetadataValue.md(text),
     }
+
+
+def _inert(value: object) -> str:
+    """YAML on one line, in which Markdown finds nothing to format."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_inert(key)}: {_inert(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_inert, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    text = _MARKUP.sub(lambda sign: f"\\U{code:08x}" if (code := ord(sign[0])) > 0xFFFF else f"\\u{code:04x}", value)
+    return text if re.fullmatch(r"\w[\w.-]*", text) and yaml.safe_load(text) == text else f'"{text}"'
 
 
 def _yaml(values: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +16,7 @@ from robodata_pipelines.errors import PassingError, RobodataError, printable, st
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.datasets import DatasetBuilder
 from robodata_pipelines.lab.retries import LONGEST_PAUSE, Outcome
+from robodata_pipelines.orchestration import launchpad
 from robodata_pipelines.orchestration.runs import FAULT_TAG, heartbeat, is_automatic
 from robodata_pipelines.progress import throttled
 from robodata_pipelines.remarks import Level, lines
@@ -64,7 +65,8 @@ def plain_failures(context: dg.AssetExecutionContext | dg.AssetCheckExecutionCon
         # If one step failed for a passing fault, the run has to be repeated, whatever failed in another.
         if run and (run.parent_run_id or run.tags.get(FAULT_TAG) != Outcome.PASSING):
             context.instance.add_run_tags(run.run_id, {FAULT_TAG: fault.value})
-        message += f"\n{_NEXT[fault]}"
+        refusal = launchpad.refusal(context) if isinstance(context, dg.AssetExecutionContext) else ""
+        message += f"\n{refusal or _NEXT[fault]}"
     raise dg.Failure(message, allow_retries=False) from None
 
 
@@ -75,6 +77,15 @@ def builder_of(context: dg.AssetExecutionContext, lab: Lab) -> Iterator[DatasetB
         are_local = config.settings.workers != 0 and not config.settings.scheduler
         with prestarted(config.settings.workers) if are_local else nullcontext(), fewer_collections():
             yield DatasetBuilder(config, context.partition_key, is_automatic(context.run), progress)
+
+
+def start_lerobot(context: dg.AssetExecutionContext) -> None:
+    """If a check of this run needs it, lerobot is imported while the other assets are built."""
+    steps = context.run.step_keys_to_execute or context.job_def.graph.node_names()
+    if any(step.endswith("_loads_in_lerobot") for step in steps):
+        # The check reports it if it cannot start.
+        with suppress(OSError):
+            LEROBOT_OF_RUN[context.run.run_id].start()
 
 
 def log(context: dg.AssetExecutionContext, result: object) -> None:

@@ -15,7 +15,7 @@ import psutil
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 
 from robodata_pipelines.lab.retries import Attempt, InputState, Outcome
-from robodata_pipelines.lab.staleness import ASSETS, CROPPED, EXPORTED, LEROBOT, MERGED
+from robodata_pipelines.lab.staleness import ARCHIVED, ASSETS, CROPPED, EXPORTED, LEROBOT, MERGED, RAW
 
 datasets, merges = (dg.DynamicPartitionsDefinition(name=name) for name in ("datasets", "merges"))
 PARTITION_TAG = "dagster/partition"
@@ -132,6 +132,8 @@ class History:
         for asset, version in versions.items():
             if (shown := self._shown[asset].get(key)) is None:
                 reasons[asset] = "Its last run failed, or it has had none."
+            elif asset == RAW and (version == ARCHIVED) != (shown == ARCHIVED):
+                reasons[asset] = "Its recordings are gone." if version == ARCHIVED else "Its recordings are back."
             elif version not in ("", shown):
                 reasons[asset] = "It was built outside Dagster, or for another input."
         return reasons

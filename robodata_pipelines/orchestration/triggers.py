@@ -191,12 +191,11 @@ class Planner:
         reasons = history.behind(key, staleness.versions) | staleness.stale
         if first := next((asset for asset in (LEROBOT, RAW, MERGED) if asset in reasons), None):
             reasons = dict.fromkeys(pipeline.assets, f"It follows {first}.") | reasons
+        if not reasons and staleness.note:
+            self._held[staleness.note].append(key)
         if not reasons and key not in history.ended_badly:
-            if thorough and staleness.has_shards and history.checked_whole(key) < staleness.published:
-                return NeededRun(pipeline, key, {}, InputState("whole"), all_checks=True)
-            if staleness.note:
-                self._held[staleness.note].append(key)
-            return None
+            is_due = thorough and staleness.has_shards and history.checked_whole(key) < staleness.published
+            return NeededRun(pipeline, key, {}, InputState("whole"), all_checks=True) if is_due else None
         where = lab.settings.model_dump(include={"workers", "scheduler", "storage_options", "raw", "output"})
         # What a command has mended is no longer stale, and so no longer parked.
         quiet = staleness.quiet[:8] + "+" * (not staleness.stale)
@@ -212,6 +211,8 @@ class Planner:
         last = attempts[0] if attempts else None
         ended_badly = last is not None and last.outcome != Outcome.SUCCESS
         if (last and last.ended > looked) or not (need.reasons or ended_badly):
+            return None
+        if not need.reasons and staleness and staleness.is_held:
             return None
         if not need.reasons and staleness and not staleness.versions:
             # Nothing is built that could be checked. One more run ends the red.

@@ -4,9 +4,15 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 
+import filelock
 import pytest
 
+from robodata_pipelines.storage.disk_store import DiskStore
+from robodata_pipelines.storage.location import clear_partial_files
+from robodata_pipelines.storage.places import locate
 from tests.support.lab import ALL, check, shown
 from tests.support.reading import ROBODATA, command
 from tests.support.recordings import THREE, TOP, add_aloha, age, aloha
@@ -63,9 +69,29 @@ def test_it_waits_for_a_growing_file_and_notices_a_touch_only_once(lab):
     assert list(build()[1]["arm"]["reasons"]) == ["cropped_dataset"]
     assert len(lab.output("arm", "cropped")[TOP]) == 24
     shutil.rmtree(lab.raw / "arm")
+    (lab.raw / "next").mkdir()
     assert build()[0] == 0
     (lab.folder / f"data/lerobot/arm/videos/{TOP}/chunk-000/file-000.mp4").unlink()
     assert "has lost files, and its recordings are gone" in build()[1]["arm"]["error"]
+
+
+def test_a_build_that_starts_while_dagster_writes_to_the_cache_fails_no_run(lab, monkeypatch):
+    aloha(lab.raw / "arm")
+    lab.configure(defaults={"fps": 30, "crop": False})
+    store, replace, cleared = DiskStore(locate(lab.folder / "data/lerobot/arm")), Path.replace, set()
+
+    def after_a_build_began(partial, file):
+        if Path(file).parent == store.cache.path and Path(file).name not in cleared:
+            with suppress(filelock.Timeout), filelock.FileLock(store.cache.path.with_name("lock"), timeout=0):
+                cleared.add(Path(file).name)
+                clear_partial_files(store.cache)
+        return replace(partial, file)
+
+    monkeypatch.setattr(Path, "replace", after_a_build_began)
+    assert lab.catch_up()["arm"].success
+    os.utime(lab.raw / "arm/episode_0.hdf5")
+    assert (lab.catch_up()["arm"].success, lab.wanted(), lab.output("arm").holds(THREE)) == (True, {}, True)
+    assert {"surveys.table", "folders.json", "convert-receipt.json"} <= cleared
 
 
 def test_beside_dagster_whose_ui_catches_up_without_encoding(lab, encodings):

@@ -1,7 +1,6 @@
 """What the sensor does when something is slow, down, cancelled, archived or mistyped."""
 
 import errno
-import shutil
 import threading
 import time
 
@@ -140,7 +139,7 @@ def test_the_checks_run_after_a_run_was_cancelled_past_its_last_asset(lab):
     assert lab.wanted() == {}
 
 
-def test_an_invalid_robodata_yaml_and_a_lost_mount_show_on_every_partition(lab):
+def test_an_invalid_robodata_yaml_and_a_lost_mount_show_on_every_partition(lab, later):
     for name in "ab":
         add_aloha(lab.raw / name, 0)
     lab.configure(max_failures=1, defaults={"fps": 30, "crop": False})
@@ -152,6 +151,12 @@ def test_an_invalid_robodata_yaml_and_a_lost_mount_show_on_every_partition(lab):
     (lab.folder / "robodata.yaml").write_text(good)
     lab.raw.rename(lab.folder / "away")
     assert ["mounted.\nThe sensor tries again" in failure(run) for run in lab.catch_up().values()] == [True, True]
+    lab.raw.mkdir()
+    later(600)
+    assert ["empty, so the recordings of a, b are gone" in failure(run) for run in lab.catch_up().values()] == [
+        True
+    ] * 2
+    assert (red(lab), command("build").returncode) == (["a", "b"], 1)
     (lab.folder / "away").rename(lab.raw)
     lab.catch_up()
     assert (red(lab), lab.wanted()) == ([], {})
@@ -159,11 +164,18 @@ def test_an_invalid_robodata_yaml_and_a_lost_mount_show_on_every_partition(lab):
 
 def test_an_archived_dataset_is_skipped_and_can_be_retired(lab):
     (aloha(lab.raw / "arm") / "dataset.yaml").write_text("crop: {resize_size: [32, 32]}")
+    (lab.raw / "next").mkdir()
     lab.catch_up()
-    shutil.rmtree(lab.raw / "arm")
-    assert lab.wanted() == {}
-    result = lab.run("arm")
+    for is_back in (False, True, False):
+        places = lab.raw / "arm", lab.folder / "away"
+        places[is_back].rename(places[not is_back])
+        result = lab.catch_up()["arm"]
+        assert ["recordings are gone" in shown(result, asset).get("reason", "") for asset in ALL] == [not is_back] * 4
     assert "delete its partition" in shown(result, "lerobot_dataset")["reason"]
+    lab.terminated({"dagster/partition": "arm"})
+    assert (lab.wanted(), "arm: Its recordings are gone" in lab.skipped) == ({}, True)
+    result = lab.run("arm")
+    assert (lab.wanted(), "arm: Its recordings are gone" in lab.skipped) == ({}, True)
     assert (result.success, lab.output("arm").holds(THREE), lab.wanted()) == (True, True, {})
     assert lab.output("arm", "cropped")[TOP].shape == (18, 32, 32, 3)
     assert lab.run("never_built").success
@@ -191,7 +203,7 @@ def test_a_finding_names_its_episode_as_exclude_takes_it(lab):
         add_aloha(lab.raw / "arm", number)
     add_aloha(lab.raw / "arm", 7, action=spoiled)
     found = check(lab.catch_up()["arm"], "data_quality")
-    assert found.description.startswith("episode_7.hdf5: 'action' has NaN")
+    assert found.description.startswith("arm: episode_7.hdf5: 'action' has NaN")
     lab.configure(datasets={"arm": yaml.safe_load(found.metadata["to_leave_them_out"].value)})
     assert check(lab.catch_up()["arm"], "data_quality").passed
     assert lab.output("arm").holds([(1, 6), (3, 6), (5, 6)])

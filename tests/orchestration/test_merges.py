@@ -43,6 +43,7 @@ def test_an_episode_reaches_the_merge_once_though_several_members_changed(lab):
         "all",
         1,
     )
+    assert list(lab.catch_up()) == ["pick_a"]
     found = shown(lab.catch_up()["all"], "merged_dataset")
     assert (found["episodes"], found["episodes_encoded"], lab.wanted()) == (6, 0, {})
 

@@ -1,7 +1,5 @@
 """Options from the Launchpad: one rule for every trigger, shown on each materialization."""
 
-import textwrap
-
 import pytest
 import yaml
 
@@ -23,10 +21,11 @@ def test_they_hold_for_every_trigger_until_reset_or_a_change_of_their_section(la
     assert f"'{WRIST}' has no box" in shown(result, "cropped_dataset")["notices"].replace("\\", "")
     assert any("has no box" in entry.user_message for entry in lab.instance.all_logs(result.run_id))
     assert (size(lab), lab.wanted()) == (16, {})
-    assert "outside" in failure(
-        lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}})
-    )
+    refused = failure(lab.run("arm", ["cropped_dataset"], cropped_dataset={"crop_params": {TOP: [0, 0, 99, 9]}}))
+    assert ("outside" in refused, "were not applied" in refused, "Once you" in refused) == (True, True, False)
     retry, backfill = lab.catch_up()["arm"], lab.run("arm")
+    assert "[0, 0, 99, 9]" in shown(retry, "cropped_dataset")["not_applied"]
+    assert "not_applied" not in shown(backfill, "cropped_dataset")
     add_aloha(lab.raw / "arm", 3)
     landed = lab.catch_up()["arm"]
     for result in (retry, backfill, landed):
@@ -50,15 +49,18 @@ def test_the_offered_yaml_works_as_pasted(lab, file):
     lab.configure(datasets={"arm": {"task": "Stay.", "crop": {"roi_mode": "center_square", "resize_size": [8, 8]}}})
     if file != "robodata.yaml":
         (lab.folder / file).write_text("crop: {resize_size: [64, 64]}\n")
-    offered = shown(lab.run("arm", cropped_dataset=BOX | {"task": "```\nGo: on"}), "cropped_dataset")["make_permanent"]
-    lead, _, opening, *lines, closing = offered.split("\n")
-    assert (file.rpartition("/")[2] in lead, opening, closing) == (True, "````yaml", "````")
-    assert yaml.safe_load(textwrap.dedent("\n".join(lines)))
+    else:
+        (lab.folder / file).write_text((lab.folder / file).read_text() + "merges:\n  # cubes: {from: [arm]}")
+    task = '```\n_Go_: "on" <b>*www.x.org*</b> [a](b) \\ 抓 🦾'
+    offered = shown(lab.run("arm", cropped_dataset=BOX | {"task": task}), "cropped_dataset")["make_permanent"]
+    assert (file.rpartition("/")[2] in offered, "crop" in str(yaml.safe_load(offered))) == (True, True)
+    assert not any(markup in offered for markup in ("`", "<", "*", "_Go", "](", "www."))
     with (lab.folder / file).open("a") as settings:
-        settings.write("\n".join(lines))
+        settings.write(offered + "  later: {from: [arm]}\n" * (file == "robodata.yaml"))
     found = shown(lab.catch_up()["arm"], "cropped_dataset")
     assert (found["status"], "make_permanent" in found, size(lab)) == ("skipped", False, 16)
     assert lab.output("arm").tasks[0] == "Stay."
+    assert (lab.output("arm", "cropped").tasks[0], list(lab.wanted())) == (task, ["later"] * (file == "robodata.yaml"))
 
 
 def test_every_field_has_a_description():

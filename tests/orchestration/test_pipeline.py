@@ -9,6 +9,7 @@ import time
 import dagster as dg
 import pytest
 
+from robodata_pipelines.analysis.lerobot_check import LerobotProcess
 from robodata_pipelines.definitions import defs
 from robodata_pipelines.lab.config import partition_key
 from robodata_pipelines.orchestration import runs
@@ -41,7 +42,7 @@ def test_what_a_run_shows(lab):
     assert r"\<img src=x\> \[a\](b)" in (lab.folder / "data/lerobot/arm/README.md").read_text()
     complete = check(result, "episodes_complete")
     assert (result.success, complete.passed, complete.partition) == (True, False, "arm")
-    assert r"!\[x\](y).hdf5" in complete.description
+    assert complete.description.startswith(r"arm: 1 set aside. !\[x\](y).hdf5")
     assert "lerobot is not installed" in check(result, "loads_in_lerobot", "cropped_dataset").description
     assert lab.output("arm", "cropped")[TOP].shape == (18, 128, 128, 3)
     assert lab.wanted() == {}
@@ -53,6 +54,15 @@ def test_the_lerobot_check_passes(lab, lerobot, monkeypatch):
     loaded = check(lab.run("arm", ["lerobot_dataset"]), "loads_in_lerobot")
     assert loaded.passed
     assert "3 episodes and 18 frames" in loaded.description
+
+
+def test_lerobot_is_started_only_for_a_check_that_needs_it(lab, monkeypatch):
+    add_aloha(lab.raw / "arm", 0)
+    started, start = [], LerobotProcess.start
+    monkeypatch.setattr(LerobotProcess, "start", lambda process: started.append(process) or start(process))
+    for names, count in (([], 0), (["data_quality"], 0), (["loads_in_lerobot"], 2)):
+        checks = [dg.AssetCheckKey(dg.AssetKey("lerobot_dataset"), name) for name in names]
+        assert (lab.run("arm", ["lerobot_dataset"], checks=checks).success, len(started)) == (True, count)
 
 
 def test_the_planner_requests_only_what_is_stale(lab):
@@ -112,7 +122,7 @@ def test_a_key_given_twice_a_foreign_name_and_a_vanished_folder_stop_no_other_da
     assert "'fps' is given twice" in failure(twice)
     assert "not valid UTF-8" in failure(foreign)
     shutil.rmtree(lab.raw / "good")
-    assert lab.wanted() == {}
+    assert (lab.catch_up()["good"].success, lab.wanted()) == (True, {})
     assert "good: Its recordings are gone" in lab.skipped
 
 

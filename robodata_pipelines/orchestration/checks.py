@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dagster as dg
@@ -40,12 +40,11 @@ class _Result:
     shown: metadata.Metadata = field(default_factory=dict)
     only_warns: bool = False
 
-    def fields(self, key: str | None) -> dict[str, Any]:
-        """The Checks tab lists the results of all partitions together, and names none."""
+    @property
+    def fields(self) -> dict[str, Any]:
         severity = dg.AssetCheckSeverity.WARN if self.only_warns else dg.AssetCheckSeverity.ERROR
-        text = escape_markdown(f"{key}: {self.text}" if key else self.text)
-        shown = ({"partition": dg.MetadataValue.text(key)} if key else {}) | self.shown
-        return {"passed": self.passed, "severity": severity, "description": text, "metadata": shown}
+        text = escape_markdown(self.text)
+        return {"passed": self.passed, "severity": severity, "description": text, "metadata": self.shown}
 
 
 _Check = Callable[[Location, dg.DagsterRun | None], _Result]
@@ -118,17 +117,27 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
             place = _place(config, asset, context.partition_key) if context.has_partition_key else None
             outcome = examine(place, context.run) if place else _NOTHING
         if context.has_partition_key:
-            yield dg.AssetCheckResult(**outcome.fields(context.partition_key))
+            others = _failing(context.instance, spec.key, pipeline, context.partition_key)
+            # The Checks tab shows the worst status of all partitions beside the latest result of any.
+            text = f" That is for {context.partition_key}. The check still fails for {some(others)}." * bool(others)
+            yield dg.AssetCheckResult(**replace(outcome, text=outcome.text + text).fields)
             return
         outcomes = _of_each(config, asset, context.instance.get_dynamic_partitions(pipeline.name), examine)
         # The Checks tab launches a run without a partition. It is about all of them.
         for key, outcome in (*outcomes.items(), (None, _summary(outcomes))):
             target = _latest(context.instance, spec.asset_key, key)
             yield dg.AssetCheckEvaluation(
-                spec.asset_key, spec.name, target_materialization_data=target, partition=key, **outcome.fields(key)
+                spec.asset_key, spec.name, target_materialization_data=target, partition=key, **outcome.fields
             )
 
     return check
+
+
+def _failing(instance: dg.DagsterInstance, check: dg.AssetCheckKey, pipeline: Pipeline, but_for: str) -> list[str]:
+    """The other partitions whose last result of this check is a failure."""
+    results = instance.event_log_storage.get_asset_check_partition_info([check])
+    failed = {result.partition_key for result in results if result.latest_execution_status.value == "FAILED"}
+    return sorted(key for key in instance.get_dynamic_partitions(pipeline.name) if key in failed and key != but_for)
 
 
 def _summary(outcomes: dict[str, _Result]) -> _Result:

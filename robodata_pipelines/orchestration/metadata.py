@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -153,7 +154,7 @@ def of_export(result: BuildResult) -> Metadata:
         **of_changes(result),
         **of_remarks(result),
         "path": dg.MetadataValue.path(result.path),
-        "how_to_train": dg.MetadataValue.md(_fenced("\n".join(result.pointers) + "\n", "text")),
+        "how_to_train": dg.MetadataValue.md(_code("\n".join(result.pointers))),
     }
 
 
@@ -185,18 +186,14 @@ def of_applied(asset: str, section: str, dataset: LabDataset, applied: AppliedSe
         f"The Launchpad ({some(overrides)}), over the settings files. Every later run keeps these options, until "
         f"`{section}` changes in the files or a run has `reset: true`."
     )
-    values = {section: dict(overrides)}
     # The folder's own file outranks robodata.yaml.
     is_in_folder = any(section in layer.values for layer in folder_layers(dataset.raw))
     file = "the dataset.yaml in its raw folder" if is_in_folder else "robodata.yaml"
-    # An entry that is added at the end of robodata.yaml later is still a merge.
-    lines = (
-        [f"{section}: {_inert(overrides)}"]
-        if is_in_folder
-        else [f"datasets: {_inert({dataset.key: values})}", "merges:"]
-    )
-    # The dialog's Copy button takes the Markdown as it is, so all of it is YAML. The file's last line may have no end.
-    text = "\n" + "\n\n".join([f"#### To keep these options, paste this at the end of {file}", *lines]) + "\n"
+    # With `merges:`, an entry that is added at the end of robodata.yaml later is still a merge.
+    in_lab = [f"datasets: {_inert({dataset.key: {section: overrides}})}", "merges:"]
+    lines = [f"{section}: {_inert(overrides)}"] if is_in_folder else in_lab
+    # It is YAML both as the page shows it, and as the Copy button takes it. The file's last line may have no end.
+    text = "\n" + "\n\n".join([f"#### # To keep these options, paste this at the end of {file}", *lines]) + "\n"
     return shown | {
         "settings_from": dg.MetadataValue.text(origin),
         "make_permanent": dg.MetadataValue.md(text),
@@ -219,10 +216,9 @@ def _yaml(values: Mapping[str, Any]) -> str:
     text = yaml.safe_dump(values, default_flow_style=None, allow_unicode=True, sort_keys=False)
     if text.startswith("{"):
         text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
-    return _fenced(text, "yaml")
+    return _code(text)
 
 
-def _fenced(text: str, language: str) -> str:
-    """In a fence that no text inside can close."""
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"{fence}{language}\n{text}{fence}"
+def _code(text: str) -> str:
+    """Indented, since the Copy button would take a fence along."""
+    return textwrap.indent(text, "    ")

@@ -5,6 +5,7 @@ import re
 import filelock
 import pytest
 
+from robodata_pipelines.lab.config import LabConfig
 from tests.support.dagster_dev import DagsterDev, browser
 from tests.support.reading import Output
 from tests.support.recordings import TOP, add_aloha, aloha
@@ -44,9 +45,15 @@ def test_a_landing_episode_a_reboot_a_terminate_and_a_backfill(dev):
     count = len(dev.runs())
     wait_for(lambda: any(run["stepStats"] for run in dev.runs()[count:]), "a run to start")
     dev.stop()
+    away = dev.raw.rename(dev.folder / "data/raw.away")
     dev.start(**QUICK)
+    wait_for(lambda: [run["status"] for run in dev.runs()[count:]].count("FAILURE") > 1, "the missing folder to show")
+    assert not dev.raw.exists()
+    away.rename(dev.raw)
     wait_for(lambda: reached(5), "the build after the reboot")
-    assert [run["status"] for run in dev.runs()] == ["SUCCESS"] * count + ["FAILURE", "SUCCESS"]
+    statuses = [run["status"] for run in dev.runs()]
+    assert (statuses[: count + 2], statuses[-1]) == (["SUCCESS"] * count + ["FAILURE"] * 2, "SUCCESS")
+    count = len(statuses) - 2
     assert Output(dev.folder / "data/cropped/arm")["action"][-1, 0] == 4005
 
     # Terminate, while the build waits for a lock. Only the backfill of the next step builds that episode.
@@ -140,6 +147,10 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         assert f"]({review}/?dataset=lerobot%2Faloha_pick_place&source=episode_2.hdf5)" in findings
         assert next(iter(Reviewer(review).rows())) == "episode_2.hdf5"
         page.goto(f"{dev.url}/assets/lerobot_dataset?view=checks")
+        expect(page.get_by_text("That is for move_block. The check still fails for aloha_pick_place.")).to_be_visible(
+            timeout=90_000
+        )
+        expect(page.locator("body")).not_to_contain_text("No episode was set aside")
         with page.expect_response(lambda response: "op=LaunchPipelineExecution" in response.url):
             page.locator("button", has_text="Execute all").click()
         run = dev.finished(before + 2)[-1]
@@ -149,3 +160,18 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         shown = re.compile(r"data_quality\s*Failed.*episodes_complete\s*Succeeded", re.DOTALL)
         expect(page.locator("body")).to_contain_text(shown, timeout=90_000)
         assert "Passed for aloha_pick_place, move_block." in (dev.folder / "log").read_text()
+
+        dev.launch("cropped_dataset", "move_block", resize_size=[32, 32], task="Move *it*: now")
+        page.goto(f"{dev.url}/runs/{dev.finished(before + 3)[-1]['id']}")
+        page.locator("tr", has_text="make_permanent").get_by_text("Show Markdown").last.dispatch_event("click")
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.get_by_role("dialog").get_by_role("button", name="Copy").click()
+        page.screenshot(path=tmp_path / "make-permanent.png")
+        copied = wait_for(lambda: page.evaluate("navigator.clipboard.readText()"), "the clipboard")
+        pasted = tmp_path / "robodata.yaml"
+        pasted.write_text((dev.folder / "robodata.yaml").read_text() + copied + "  later: {from: [move_block]}\n")
+        lab = LabConfig.load(pasted)
+        assert (lab.dataset("move_block").settings.crop.task, [*lab.merges]) == (
+            "Move *it*: now",
+            ["pick_all", "later"],
+        )

@@ -203,7 +203,7 @@ def test_a_finding_names_its_episode_as_exclude_takes_it(lab):
         add_aloha(lab.raw / "arm", number)
     add_aloha(lab.raw / "arm", 7, action=spoiled)
     found = check(lab.catch_up()["arm"], "data_quality")
-    assert found.description.startswith("arm: episode_7.hdf5: 'action' has NaN")
+    assert found.description.startswith("episode_7.hdf5: 'action' has NaN")
     lab.configure(datasets={"arm": yaml.safe_load(found.metadata["to_leave_them_out"].value)})
     assert check(lab.catch_up()["arm"], "data_quality").passed
     assert lab.output("arm").holds([(1, 6), (3, 6), (5, 6)])

@@ -33,7 +33,7 @@ def test_they_hold_for_every_trigger_until_reset_or_a_change_of_their_section(la
         assert "[0, 0, 16, 16]" in shown(result, "cropped_dataset")["settings"]
     assert (size(lab), shown(landed, "cropped_dataset")["episodes_encoded"]) == (16, 1)
     assert "quantiles: lerobot" in shown(landed, "dataset_stats")["settings"]
-    assert "fps" in shown(landed, "lerobot_dataset")["settings"]
+    assert "fps" in yaml.safe_load(shown(landed, "lerobot_dataset")["settings"])
 
     lab.configure(datasets={"arm": {"crop": {"resize_size": [24, 24]}}})
     assert "options have ended" in shown(lab.catch_up()["arm"], "cropped_dataset")["settings_from"]

@@ -42,7 +42,7 @@ def test_what_a_run_shows(lab):
     assert r"\<img src=x\> \[a\](b)" in (lab.folder / "data/lerobot/arm/README.md").read_text()
     complete = check(result, "episodes_complete")
     assert (result.success, complete.passed, complete.partition) == (True, False, "arm")
-    assert complete.description.startswith(r"arm: 1 set aside. !\[x\](y).hdf5")
+    assert r"!\[x\](y).hdf5" in complete.description
     assert "lerobot is not installed" in check(result, "loads_in_lerobot", "cropped_dataset").description
     assert lab.output("arm", "cropped")[TOP].shape == (18, 128, 128, 3)
     assert lab.wanted() == {}

@@ -99,6 +99,16 @@ class DagsterDev:
         wanted = {"partitionNames": keys, "assetSelection": [{"path": [name]} for name in names]}
         self.change("launchPartitionBackfill", "backfillParams", "LaunchBackfillParams!", wanted)
 
+    def launch(self, asset, key, **config):
+        """As the Launchpad does, without the checks."""
+        selector = LOCATION | {"jobName": "build_dataset", "assetSelection": [{"path": [asset]}]}
+        wanted = {
+            "selector": selector | {"assetCheckSelection": []},
+            "runConfigData": {"ops": {asset: {"config": config}}},
+            "executionMetadata": {"tags": [{"key": "dagster/partition", "value": key}]},
+        }
+        self.change("launchRun", "executionParams", "ExecutionParams!", wanted)
+
     def use_postgres(self, url):
         """As docs/deployment.md says."""
         file = self.folder / "dagster.yaml"

@@ -29,10 +29,10 @@ from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import open_output
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, dump_preprocessing
 from robodata_pipelines.manifest.records import EpisodeRecord
-from robodata_pipelines.manifest.root import FORMAT, FileRecord, ManifestRoot, Origin
+from robodata_pipelines.manifest.root import FORMAT, VANISHED, FileRecord, ManifestRoot, Origin
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.progress import Progress
-from robodata_pipelines.remarks import Level, concerned, notice, still_written, warning
+from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
@@ -122,8 +122,12 @@ class OutputBuild:
         old_place = self._other_place()
         entries, before = (snapshot.entries, snapshot.root.made_with) if snapshot else ([], listed.settings)
         self.changes = self._limited(diff(entries, before, listed, self._comparison, bool(old_place)))
-        if run.waits_for_vanished and (vanished := with_vanished_kept(self.changes, self._comparison)):
-            self._remarks.append(still_written(vanished))
+        if (
+            run.waits_for_vanished
+            and not old_place
+            and (vanished := with_vanished_kept(self.changes, self._comparison))
+        ):
+            self._remarks.append(Remark(Level.WAITING, VANISHED, "", tuple(vanished)))
         self._vanished = self.previous.vanished if self.previous else []
         self._records = dict(self._comparison.opened)
         self._remarks += [*self._parts.corrections, *settings, *reporting.lost_chunks(self.changes)]

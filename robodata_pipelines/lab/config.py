@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from robodata_pipelines.errors import PassingError, RobodataError, suggest
+from robodata_pipelines.errors import PassingError, RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.lab.outputs import last_request
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.settings.functions import look_in
@@ -47,6 +48,7 @@ class LabDataset:
     lerobot: Location
     cropped: Location
     settings: DatasetSettings
+    in_folder: tuple[Layer, ...]
 
 
 class LabConfig:
@@ -85,8 +87,15 @@ class LabConfig:
         return [key for key in sorted(folder.children()) if SAFE_NAME.fullmatch(key) and is_published(folder / key)]
 
     def require_raw(self) -> None:
+        """A disk that is not mounted looks like an empty folder."""
+        remedy = f"Check `raw` in {self.file}, and that its disk is mounted."
         if not self.raw.exists():
-            raise PassingError(f"{self.raw} does not exist. Check `raw` in {self.file}, and that its disk is mounted.")
+            raise PassingError(f"{self.raw} does not exist. {remedy}")
+        if not self.entries and self.published:
+            raise PassingError(
+                f"{self.raw} is empty, so the recordings of {some(self.published, 3)} are gone. {remedy} If you have "
+                "archived them all, leave an empty folder in it."
+            )
 
     @cached_property
     def merges(self) -> dict[str, str]:
@@ -118,9 +127,12 @@ class LabConfig:
         aliases = [alias for alias in dict.fromkeys((stem(name), name, key)) if alias in self.settings.datasets]
         return [_KEPT, defaults, *(self._layer.section("datasets", alias) for alias in aliases)]
 
-    def dataset(self, key: str) -> LabDataset:
+    def dataset(self, key: str, reset: bool = False) -> LabDataset:
         """A dataset whose raw folder is gone still has outputs, and so is not an error here."""
         check_name(key, "a dataset's partition key")
         raw = self.raw / self.entries.get(key, key)
-        settings = dataset_settings([*self.layers(raw.name, key), *folder_layers(raw)])
-        return LabDataset(key, raw, self.output / "lerobot" / key, self.output / "cropped" / key, settings)
+        converted, folder = self.output / "lerobot" / key, folder_layers(raw)
+        if not (folder or reset) and (archived := last_request(converted).in_folder):
+            folder = [Layer(f"The dataset.yaml that {converted} remembers", archived)]
+        settings = dataset_settings([*self.layers(raw.name, key), *folder])
+        return LabDataset(key, raw, converted, self.output / "cropped" / key, settings, tuple(folder))

@@ -2,9 +2,8 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 from robodata_pipelines.engine.cache import Cache
@@ -12,44 +11,57 @@ from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.errors import PassingError, RobodataError
 from robodata_pipelines.lab.config import LabConfig, LabDataset
-from robodata_pipelines.lab.outputs import OutputState, read_output, record
+from robodata_pipelines.lab.flags import SECTIONS, asked_for
+from robodata_pipelines.lab.outputs import OutputState, last_inputs, read_output, record
 from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, STATS, DatasetState, ListingSummary, fingerprints_of
+from robodata_pipelines.lab.watching import FolderWatch
 from robodata_pipelines.manifest.integrity import is_published
-from robodata_pipelines.manifest.root import BuildInputs, DamagedManifestError
+from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.operations.builds import build_convert, build_crop
-from robodata_pipelines.operations.recall import Asked, recall
+from robodata_pipelines.operations.recall import Recalled, recall
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import Listing, discover
 from robodata_pipelines.recordings.settling import INCOMPLETE, is_quiet, quiet_part
 from robodata_pipelines.remarks import Remark, warning
-from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.decisions import REVIEW
-from robodata_pipelines.settings.layers import SETTINGS_FILES, Layer, overridden
+from robodata_pipelines.settings.layers import SETTINGS_FILES
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.request import Request
 from robodata_pipelines.sources.folder import FolderSource
-from robodata_pipelines.storage.location import LocalLocation, Location
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import cache_of, current_root
 
 SLOW_SECONDS = 10
 """The sensor waits no longer for a listing."""
-Overrides = Mapping[str, Any] | None
-"""Options over one section of the settings. None keeps those of the last build, and an empty mapping ends them."""
+Flags = Mapping[str, Any] | None
 
 
-def read_state(lab: LabConfig, key: str, thorough: bool = False) -> DatasetState:
+def _as_converted(lab: LabConfig, dataset: LabDataset, reset: bool = False) -> tuple[LabDataset, Recalled]:
+    """With what its conversion remembers. The flags of its statistics make nothing stale, and are left out."""
+    asked = asked_for(lab, dataset, STATS)
+    recalled = recall(dataset.lerobot, "convert", replace(asked, request=Request()) if reset else asked)
+    return replace(dataset, settings=recalled.settings.model_copy(update={"stats": dataset.settings.stats})), recalled
+
+
+def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: bool = False) -> DatasetState:
     """It opens no recording. `thorough` also looks into the outputs, which costs too much for every few seconds."""
-    dataset, recordings = lab.dataset(key), None
+    dataset, recordings, settle_seconds = _as_converted(lab, lab.dataset(key))[0], None, lab.settings.settle_seconds
+    watch, chunks = FolderWatch.of(dataset.lerobot, "convert", 0 if allow_removal else settle_seconds), ""
     if key in lab.entries:
-        _take_over_overrides(lab, dataset)
-        recordings = summarize(discover(current_root(dataset.raw)), lab.settings.settle_seconds)
+        listing = discover(current_root(dataset.raw))
+        recordings = replace(summarize(listing, settle_seconds), folders=watch.look({"": (dataset.raw, listing)}))
+        chunks = listing.chunk_signature() if thorough else ""
     else:
+        # The wait starts again when the folder is back.
+        watch.look({})
         lab.require_raw()
     return DatasetState(
         settings=dataset.settings,
         recordings=recordings,
         converted=read_output(dataset.lerobot, "convert", "stats", thorough=thorough),
         cropped=read_output(dataset.cropped, "crop", thorough=thorough) if dataset.settings.crop else OutputState(),
+        chunks=chunks,
         lacked_chunks=thorough and any(Cache(cache_of(dataset.lerobot)).table(INCOMPLETE, float)),
     )
 
@@ -77,17 +89,20 @@ class AppliedSettings:
     settings: DatasetSettings
     inputs: BuildInputs
     ended: Mapping[str, Any]
-    """The overrides that held until this build."""
+    """The flags that held until this build."""
 
 
 class DatasetBuilder:
     """Builds one dataset's assets. With `settles`, episodes that may still be growing are left for later."""
 
-    def __init__(self, lab: LabConfig, key: str, settles: bool, progress: OnProgress | None) -> None:
-        self.lab, self.dataset, self.is_gone = lab, lab.dataset(key), key not in lab.entries
+    def __init__(
+        self, lab: LabConfig, key: str, settles: bool, progress: OnProgress | None, reset: bool = False
+    ) -> None:
+        """`reset` forgets what the conversion remembers."""
+        self.lab, self._in_files, self.is_gone = lab, lab.dataset(key, reset), key not in lab.entries
+        self.dataset, self._recalled = _as_converted(lab, self._in_files, reset)
         self._run = RunOptions(workers=lab.settings.workers, scheduler=lab.settings.scheduler, progress=progress)
         self._settle_seconds = lab.settings.settle_seconds if settles else 0
-        _take_over_overrides(lab, self.dataset)
 
     @cached_property
     def is_archived(self) -> bool:
@@ -110,13 +125,13 @@ class DatasetBuilder:
 
     @cached_property
     def recordings(self) -> FolderSource:
-        dataset, last = self.dataset, _last_inputs(self.dataset.lerobot, "convert")
+        dataset, last = self.dataset, last_inputs(self.dataset.lerobot, "convert")
         if last and last.entry not in ("", dataset.raw.name) and (self.lab.raw / last.entry).exists():
             raise RobodataError(
                 f"The dataset '{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} would make a "
                 "dataset of the same name. Rename one of the two."
             )
-        return FolderSource(dataset.raw, dataset.settings, self._settle_seconds)
+        return FolderSource(dataset.raw, self._recalled.settings, self._settle_seconds)
 
     def listed(self) -> tuple[BuildInputs, list[Remark]]:
         """What a conversion would be based on now, and a warning if finding that out is slow."""
@@ -132,41 +147,55 @@ class DatasetBuilder:
         # A fresh listing, which the build takes under its lock.
         vars(self).pop("recordings", None)
         dataset, source = self.dataset, self.recordings
+        watch = FolderWatch.of(dataset.lerobot, "convert", 0 if allow_removal else self._settle_seconds)
+        may_remove, chunk_signature = not watch.seconds, cache(lambda: source.listing.chunk_signature())
+        if watch.has_vanished and not may_remove:
+            may_remove = watch.look({"": (dataset.raw, discover(current_root(dataset.raw)))}).may_remove
 
         def inputs(remarks: Sequence[Remark]) -> BuildInputs:
             """The listing is from before the work, so that whatever lands during it makes the dataset stale."""
             quiet = quiet_part(source.listing, self.lab.settings.settle_seconds)[0]
             listed = replace(self.listed()[0], entry=dataset.raw.name, quiet=quiet, may_grow=source.may_grow)
-            return listed.with_outcome(remarks)
+            return replace(listed, chunks=chunk_signature()).with_outcome(remarks)
 
-        run = replace(self._run, force=force, allow_removal=allow_removal, inputs=inputs)
-        built = build_convert(
-            source, dataset.lerobot, recall(dataset.lerobot, "convert", Asked(dataset.settings, reset=True)), run
-        )
+        def confirmed(remarks: Sequence[Remark]) -> BuildInputs:
+            watch.confirm({"": (dataset.raw, source.listing)}, may_remove)
+            return inputs(remarks)
+
+        run = replace(self._run, force=force, allow_removal=allow_removal, inputs=confirmed)
+        built = build_convert(source, dataset.lerobot, self._recalled, replace(run, waits_for_vanished=not may_remove))
         record(dataset.lerobot, "convert", inputs(built._remarks))
-        return built
+        return watch.explained(built)
 
-    def stats(self, overrides: Overrides = None, force: bool = False) -> tuple[StatsResult, AppliedSettings]:
+    def stats(
+        self, flags: Flags = None, reset: bool = False, force: bool = False
+    ) -> tuple[StatsResult, AppliedSettings]:
         run, place = self._run, self.dataset.lerobot
-        applied = self._apply(STATS, "stats", place, overrides)
+        asked = asked_for(self.lab, self._in_files, STATS, flags, reset)
+        recalled = recall(place, "convert", asked)
+        applied = self._applied(STATS, place, recalled)
+        remember = partial(Request.with_flags_of, other=recalled.request)
         job = StatsJob(place, applied.settings.stats, run.workers, run.scheduler, run.progress, inputs=applied.inputs)
-        result = job.refresh(force, applied.settings.keep_versions)
+        result = replace(job, remember=remember).refresh(force, applied.settings.keep_versions)
         record(place, "stats", applied.inputs)
         return result, applied
 
-    def why_no_crop(self, overrides: Overrides = None) -> str:
+    def why_no_crop(self, flags: Flags = None) -> str:
         if not self.converted.has_pictures:
             return "The dataset has no camera."
-        if overrides and not self.dataset.settings.crop:
+        if flags and not self.dataset.settings.crop:
             raise RobodataError(
                 "The settings say `crop: false`, so no later run would keep this crop. Remove that setting first."
             )
         return "" if self.dataset.settings.crop else "The settings say `crop: false`."
 
-    def crop(self, overrides: Overrides = None, force: bool = False) -> tuple[BuildResult, AppliedSettings]:
-        dataset, applied = self.dataset, self._apply(CROPPED, "crop", self.dataset.cropped, overrides)
+    def crop(
+        self, flags: Flags = None, reset: bool = False, force: bool = False
+    ) -> tuple[BuildResult, AppliedSettings]:
+        dataset, asked = self.dataset, asked_for(self.lab, self.dataset, CROPPED, flags, reset)
+        applied = self._applied(CROPPED, dataset.cropped, recall(dataset.cropped, "crop", asked))
         run = replace(self._run, force=force, inputs=lambda _: applied.inputs)
-        built = build_crop(dataset.lerobot, dataset.cropped, Asked(applied.settings, reset=True), run)
+        built = build_crop(dataset.lerobot, dataset.cropped, asked, run)
         record(dataset.cropped, "crop", applied.inputs)
         return built, applied
 
@@ -177,46 +206,10 @@ class DatasetBuilder:
             raise RobodataError(f"{self.dataset.lerobot} is not built yet. Materialize {LEROBOT} first.")
         return output
 
-    def _apply(self, asset: str, section: str, place: Location, overrides: Overrides) -> AppliedSettings:
-        """Overrides hold for every later build, until others are given or that section of the settings changes."""
-        fingerprints, last = fingerprints_of(asset, self.dataset.settings), _last_inputs(place, section)
-        before = last.overrides if last else {}
-        still_hold = last is not None and last.settings.get(section) == fingerprints.get(section)
-        if overrides is None:
-            overrides = before if still_hold else {}
-        layers = [Layer("The Launchpad", {section: dict(overrides)})] if overrides else []
+    def _applied(self, asset: str, place: Location, recalled: Recalled) -> AppliedSettings:
+        section, last = SECTIONS[asset], last_inputs(place, SECTIONS[asset])
+        flags = recalled.request.flags.get(section, {})
         # The version is read before the work, so that a later one makes the asset stale.
         source = self.converted.version if asset == STATS else self.converted.state
-        inputs = BuildInputs(source, fingerprints, dict(overrides))
-        return AppliedSettings(overridden(self.dataset.settings, layers), inputs, {} if overrides else before)
-
-
-def _last_inputs(place: Location, operation: str) -> BuildInputs | None:
-    # The build reports a damaged manifest itself, unless `force` lets it go on.
-    with suppress(DamagedManifestError):
-        return read_output(place, operation).inputs.get(operation)
-    return None
-
-
-@dataclass(frozen=True)
-class _Format1File:
-    """What `<output>/.robodata/seen` held of one dataset."""
-
-    overrides: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-
-def _take_over_overrides(lab: LabConfig, dataset: LabDataset) -> None:
-    """Format 1 kept the Launchpad's overrides in a file, by asset. The assets stay stale, so one run migrates them."""
-    file = lab.output / ".robodata" / "seen" / f"{dataset.key}.json"
-    if (seen := load(file.read_if_present(), _Format1File)) is None:
-        return
-    for asset, operation, place in ((STATS, "stats", dataset.lerobot), (CROPPED, "crop", dataset.cropped)):
-        output = read_output(place, operation)
-        if output.version and not output.inputs and (overrides := seen.overrides.get(asset)):
-            inputs = BuildInputs("", fingerprints_of(asset, dataset.settings), overrides, is_handed_on=True)
-            record(place, operation, inputs)
-    file.remove()
-    if isinstance(file, LocalLocation):
-        with suppress(OSError):
-            file.path.parent.rmdir()
-            file.path.parent.parent.rmdir()
+        inputs = BuildInputs(source, fingerprints_of(asset, self.dataset.settings), flags)
+        return AppliedSettings(recalled.settings, inputs, last.overrides if last and not flags else {})

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -9,11 +10,12 @@ from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import is_trainers_file
-from robodata_pipelines.manifest.root import CARD, MANIFEST, V2, BuildInputs
+from robodata_pipelines.manifest.root import CARD, MANIFEST, V2, BuildInputs, DamagedManifestError
 from robodata_pipelines.manifest.sharing import GITIGNORE, read_licenses
 from robodata_pipelines.manifest.snapshot import read_root
 from robodata_pipelines.serialization import dump, load
 from robodata_pipelines.settings.options import RelativeActions
+from robodata_pipelines.settings.request import Request
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import cache_of, current_root
 
@@ -32,6 +34,7 @@ class OutputState:
     relative_actions: RelativeActions | None = None
     shards: int = 0
     is_damaged: bool = False
+    request: Request = field(default_factory=Request)
     terms: str = ""
     """A fingerprint of its licences and its shared attributes, if it has any."""
 
@@ -50,11 +53,31 @@ def read_output(location: Location, *operations: str, thorough: bool = False) ->
     return replace(output, inputs=inputs, is_damaged=is_damaged)
 
 
+def last_inputs(place: Location, operation: str) -> BuildInputs | None:
+    # The build reports a damaged manifest itself, unless `force` lets it go on.
+    with suppress(DamagedManifestError):
+        return read_output(place, operation).inputs.get(operation)
+    return None
+
+
+def last_request(place: Location) -> Request:
+    with suppress(DamagedManifestError):
+        return read_output(place).request
+    return Request()
+
+
 def record(location: Location, operation: str, inputs: BuildInputs) -> None:
     """Makes `inputs` the latest, whether or not the operation has published."""
     stored = _stored(location).inputs.get(operation)
     if inputs != _latest_inputs(location, operation, stored):
-        _marker_file(location, operation).write_bytes(dump(_UpToDateMarker(_marker_key(stored), inputs)))
+        write_unlocked(_marker_file(location, operation), dump(_UpToDateMarker(_marker_key(stored), inputs)))
+
+
+def write_unlocked(file: Location, content: bytes) -> None:
+    """For a file in an output's cache. A build that starts meanwhile clears the temporary file away."""
+    with suppress(FileNotFoundError):
+        return file.write_bytes(content)
+    return file.write_bytes(content)
 
 
 def _stored(location: Location) -> OutputState:
@@ -73,11 +96,13 @@ def _read(root: Location, signature: str) -> OutputState:
         episodes, frames = info["total_episodes"], info["total_frames"]
     except (ValueError, KeyError, TypeError):
         # Without inputs it counts as stale, and the build mends the file or says who changed it.
-        return OutputState(manifest.version)
+        return OutputState(manifest.version, request=manifest.request)
     output = OutputState(manifest.version, manifest.inputs, has_pictures, episodes, frames, manifest.time)
     terms = [*map(manifest.settings.get, ("license", "share_attributes")), *read_licenses(root).values()]
     output = replace(output, terms=fingerprint(terms)[:8] if any(terms) else "")
-    return replace(output, relative_actions=manifest.relative_actions, shards=len(manifest.shards))
+    return replace(
+        output, request=manifest.request, relative_actions=manifest.relative_actions, shards=len(manifest.shards)
+    )
 
 
 def _has_lost_files(root: Location) -> bool:
@@ -95,7 +120,7 @@ class _UpToDateMarker:
     """Left in the cache by a build that found nothing to change, as after a file was only touched.
 
     Versions never change, so the manifest cannot take the new inputs. Losing a marker costs one such build again.
-    Its file and its fields keep their stored names, since it can hold the Launchpad's overrides.
+    Its file and its fields keep their stored names, since format 2 kept the Launchpad's options there.
     """
 
     replaces: str

@@ -22,6 +22,8 @@ FORMAT = 3
 MANIFEST, MANIFEST_FOLDER = "meta/robodata.json", "meta/robodata/"
 CARD = "README.md"
 V3, V2 = "v3.0", "v2.1"
+VANISHED = "vanished"
+"""The kind of the remark on episodes that `waits_for_vanished` has kept."""
 
 
 class DamagedManifestError(PassingError):
@@ -149,16 +151,20 @@ class BuildInputs:
     settings: dict[str, str]
     """A fingerprint of each setting in the settings files that the step depends on."""
     overrides: dict[str, Any] = field(default_factory=dict)
-    """The Launchpad's options, which lay over those."""
+    """The remembered flags that lay over those."""
     entry: str = ""
     """The name in the raw root."""
     quiet: str = ""
     """A fingerprint of the files that had settled."""
+    chunks: str = ""
+    """A fingerprint of the recordings' chunk files, which the listing leaves out."""
     may_grow: bool = False
     """Whether a recording holds several episodes, and so has finished ones while it is written."""
     waiting: tuple[str, ...] = ()
     is_settling: bool = False
     """Whether time alone can make one of the `waiting` episodes ready."""
+    vanished: tuple[str, ...] = ()
+    """The episodes that stay without their recordings until the folder is quiet."""
     set_aside: tuple[Remark, ...] = ()
     has_holdout: bool = False
     is_handed_on: bool = False
@@ -169,11 +175,13 @@ class BuildInputs:
         return fingerprint(self.source, self.settings, self.overrides)[:16]
 
     def with_outcome(self, remarks: Sequence[Remark]) -> Self:
-        waiting = concerned(remarks, Level.WAITING)
+        waiting = concerned((remark for remark in remarks if remark.kind != VANISHED), Level.WAITING)
+        vanished = tuple(source for remark in remarks if remark.kind == VANISHED for source in remark.episodes)
         # Closing a file changes it, which a listing shows. Until then, another build would find the same.
         held = {source for remark in remarks if remark.kind == "held_open" for source in remark.episodes}
         set_aside = tuple(remark for remark in remarks if remark.level == Level.SET_ASIDE)
-        return replace(self, waiting=tuple(waiting), is_settling=bool({*waiting} - held), set_aside=set_aside)
+        is_settling = bool({*waiting} - held)
+        return replace(self, waiting=tuple(waiting), is_settling=is_settling, vanished=vanished, set_aside=set_aside)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,7 +248,7 @@ class ManifestRoot:
         return settings
 
     def inputs_after_a_change(self) -> dict[str, BuildInputs]:
-        """For the next version, if its content differs. Its statistics are its build's, but the overrides hold."""
+        """For the next version, if its content differs. Its statistics are its build's."""
         return {
             step: replace(inputs, source="") if step == "stats" else replace(inputs, is_handed_on=True)
             for step, inputs in self.inputs.items()

@@ -59,8 +59,9 @@ def convert(
     with storage_faults():
         origin, target = locate(source, storage_options), locate(destination, storage_options)
         flags = {"fps": fps, "task": task, "codec": codec, "strict": strict}
-        files = [] if isinstance(settings, DatasetSettings) else folder_layers(origin)
-        recalled = recall(target, "convert", Asked(settings, config, flags, reset, files, storage_options))
+        recalled = recall(
+            target, "convert", Asked(settings, config, flags, reset, folder_layers(origin), storage_options)
+        )
         run = RunOptions(force, workers, scheduler, progress, allow_removal, dry_run, limit)
         return build_convert(FolderSource(origin, recalled.settings, settle_seconds), target, recalled, run)
 

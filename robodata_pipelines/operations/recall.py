@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +14,7 @@ from robodata_pipelines.recordings.mapping.selection import truth
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.settings.layers import (
     GivenSettings,
+    KeyPath,
     Layer,
     config_layers,
     dataset_settings,
@@ -48,6 +49,8 @@ class Asked:
     reset: bool = False
     files: Sequence[Layer] = ()
     storage_options: Mapping[str, Any] | None = None
+    request: Request | None = None
+    """What the destination remembers, if the caller has read that."""
 
 
 @dataclass(frozen=True)
@@ -68,26 +71,32 @@ class Recalled:
 
 
 def recall(target: Location, operation: str, asked: Asked) -> Recalled:
+    if asked.request:
+        return _recall(asked.request, target, asked)
     root = None if asked.reset else readable_root(current_root(target))
-    return recall_from(root if root and root.operation == operation else None, target, asked)
+    if not root or root.operation != operation:
+        return _recall(Request(), target, asked)
+    return _recall(_request_of(root, asked), target, asked, root.inherited)
 
 
-def recall_from(root: ManifestRoot | None, target: Location, asked: Asked) -> Recalled:
-    """`root` is that of the dataset at `target`, if what it remembers is to apply."""
+def _recall(request: Request, target: Location, asked: Asked, inherited: Iterable[KeyPath] | None = ()) -> Recalled:
+    """`request` and `inherited` are as the manifest at `target` has them."""
     base = asked.settings if isinstance(asked.settings, DatasetSettings) else None
-    request, origin = _request_of(root, asked) if root else Request(), f"What {target} remembers (--reset forgets it)"
-    files, given, taken = [] if base else [*asked.files], Layer(origin, request.given), list[str]()
-    if not files and request.in_folder and not base:
+    origin, taken = f"What {target} remembers (--reset forgets it)", list[str]()
+    files, given = [*asked.files], Layer(origin, request.given)
+    if not files and request.in_folder:
         files, taken = [Layer(origin, request.in_folder)], ["the dataset.yaml that is gone"]
     is_archiving = any(truth(layer.values.get("keep_missing")) for layer in files)
     request = replace(request, in_folder=storable(files[-1].values) if is_archiving else {})
+    # Finished settings hold those already.
+    files = [] if base else files
     if asked.settings is not None:
         given = layer_of(asked.settings)
         request = replace(request, given=storable(given.values), is_complete=bool(base))
         request = request if request.config else replace(request, in_config={})
-    elif root and request.given:
+    elif request.given:
         taken.append("the `settings` of an earlier build")
-        base = restored(request.given, root.inherited) if request.is_complete else None
+        base = restored(request.given, inherited) if request.is_complete else None
     if asked.config:
         config = config_layers(asked.config, asked.storage_options)
         place = locate(asked.config, asked.storage_options).seen_from(target)

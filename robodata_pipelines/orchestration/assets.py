@@ -1,7 +1,6 @@
 """The assets, and their options in the Launchpad. Each has the lab do the work, and describes the result."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import dagster as dg
 from pydantic import Field
@@ -9,16 +8,16 @@ from pydantic import Field
 from robodata_pipelines.analysis import previews
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.source import SourceContext
-from robodata_pipelines.lab.datasets import DatasetBuilder, Overrides
+from robodata_pipelines.lab.datasets import DatasetBuilder, Flags
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
-from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, SKIPPED, STATS, merge_version
+from robodata_pipelines.lab.staleness import ARCHIVED, CROPPED, LEROBOT, SKIPPED, STATS, merge_version
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.snapshot import open_ends
 from robodata_pipelines.operations.inspect import describe
 from robodata_pipelines.operations.recall import readable_root
-from robodata_pipelines.orchestration import metadata
-from robodata_pipelines.orchestration.resources import LEROBOT_OF_RUN, Lab, builder_of, log, plain_failures
+from robodata_pipelines.orchestration import launchpad, metadata
+from robodata_pipelines.orchestration.resources import Lab, builder_of, log, plain_failures, start_lerobot
 from robodata_pipelines.orchestration.runs import DATASETS, MERGES, datasets, is_automatic, merges, prune
 from robodata_pipelines.progress import throttled
 from robodata_pipelines.remarks import render, warning
@@ -31,10 +30,20 @@ Result = dg.MaterializeResult[None]
 
 
 class BuildConfig(dg.Config):
-    """Options for one conversion. They hold for this run alone."""
+    """Options for one build. They hold for this run alone."""
 
     force: bool = Field(default=False, description="Encode every episode again, and replace another tool's changes.")
-    allow_removal: bool = Field(default=False, description="Remove vanished episodes even if there are many.")
+    allow_removal: bool = Field(
+        default=False, description="Remove episodes whose recordings are gone, even many or archived ones."
+    )
+
+
+class ConvertConfig(BuildConfig):
+    """Options for one conversion. They hold for this run alone."""
+
+    reset: bool = Field(
+        default=False, description="Forget the flags of earlier commands, and follow the settings files."
+    )
 
 
 class ExportConfig(dg.Config):
@@ -48,10 +57,10 @@ class _Overriding(dg.Config):
 
     reset: bool = Field(default=False, description="Forget an earlier run's options, and follow the settings files.")
 
-    def overrides(self) -> Overrides:
+    def flags(self) -> Flags:
         values = self.model_dump(exclude={"force", "reset"}, exclude_none=True)
         values |= {"resize_size": None} if values.get("resize_size") == [] else {}
-        return values if values or self.reset else None
+        return values
 
 
 class StatsConfig(_Overriding):
@@ -88,8 +97,8 @@ def skipped(context: dg.AssetExecutionContext, version: str, reason: str) -> Res
 
 def _archived(builder: DatasetBuilder) -> str:
     return (
-        f"{builder.dataset.raw} is gone or holds no recordings, so whatever is published stays as it is. To retire the "
-        "dataset, delete its partition."
+        f"Its recordings are gone from {builder.dataset.raw}, so whatever is published stays as it is. Put them back; "
+        "or, to retire the dataset, delete its partition."
     )
 
 
@@ -100,7 +109,7 @@ def raw_recordings(context: dg.AssetExecutionContext, lab: Lab) -> Result:
         dataset = builder.dataset
         prune(context.instance, DATASETS, dataset.key, builder.lab.settings.keep_runs_days)
         if builder.is_archived:
-            return skipped(context, "archived", _archived(builder))
+            return skipped(context, ARCHIVED, _archived(builder))
         inputs, warnings = builder.listed()
         warnings += [warning("unused_section", text) for text in builder.lab.unused_sections()]
         previous, cache = readable_root(current_root(dataset.lerobot)), Cache(cache_of(dataset.lerobot))
@@ -110,9 +119,9 @@ def raw_recordings(context: dg.AssetExecutionContext, lab: Lab) -> Result:
 
 
 @dg.asset(partitions_def=datasets, deps=[raw_recordings], group_name=GROUP, kinds=_KINDS, output_required=False)
-def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab: Lab) -> Iterator[Result]:
+def lerobot_dataset(context: dg.AssetExecutionContext, config: ConvertConfig, lab: Lab) -> Iterator[Result]:
     """The recordings as a LeRobot v3.0 dataset. Only new or changed episodes are encoded."""
-    with builder_of(context, lab) as builder:
+    with builder_of(context, lab, config.reset) as builder:
         dataset, result = builder.dataset, None
         if builder.is_archived:
             builder.check_archive()
@@ -122,9 +131,7 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
             built = builder.convert(config.force, config.allow_removal)
             log(context, built)
             if built.version:
-                # It imports lerobot while the other assets are built. The check reports it if it cannot start.
-                with suppress(OSError):
-                    LEROBOT_OF_RUN[context.run.run_id].start()
+                start_lerobot(context)
                 shown = metadata.of_build(built, open_ends(current_root(dataset.lerobot)))
                 result = _materialized(built.version, shown | metadata.of_settings(LEROBOT, dataset.settings))
     if result:
@@ -137,12 +144,13 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: BuildConfig, lab:
 def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: Lab) -> Result:
     """Statistics of every feature, recomputed from the published files, with true quantiles."""
     with builder_of(context, lab) as builder:
-        if builder.is_gone and not config.overrides():
-            return skipped(context, "archived", _archived(builder))
-        result, applied = builder.stats(config.overrides(), config.force)
+        if builder.is_gone and not config.flags():
+            return skipped(context, ARCHIVED, _archived(builder))
+        result, applied = builder.stats(config.flags(), config.reset, config.force)
         log(context, result)
         shown = metadata.of_stats(result, open_ends(current_root(builder.dataset.lerobot)))
         shown |= metadata.of_applied(STATS, "stats", builder.dataset, applied)
+        shown = launchpad.not_applied(context) | shown
     return _materialized(applied.inputs.fingerprint, shown)
 
 
@@ -151,16 +159,17 @@ def cropped_dataset(context: dg.AssetExecutionContext, config: CropConfig, lab: 
     """A copy with each camera cropped and resized: by default the centre square, at 128×128."""
     with builder_of(context, lab) as builder:
         dataset = builder.dataset
-        if builder.is_gone and not config.overrides():
+        if builder.is_gone and not config.flags():
             return skipped(context, read_output(dataset.cropped).version or SKIPPED, _archived(builder))
-        if reason := builder.why_no_crop(config.overrides()):
+        if reason := builder.why_no_crop(config.flags()):
             outdated = f" The older crop at {dataset.cropped} no longer follows the dataset: delete it."
             return skipped(context, SKIPPED, reason + outdated * is_published(dataset.cropped))
-        built, applied = builder.crop(config.overrides(), config.force)
+        built, applied = builder.crop(config.flags(), config.reset, config.force)
         log(context, built)
         converted, cropped = (open_ends(current_root(place)) for place in (dataset.lerobot, dataset.cropped))
         shown = {"before_and_after": metadata.picture(previews.before_and_after(converted, cropped, built.boxes))}
         shown |= metadata.of_build(built, cropped) | metadata.of_applied(CROPPED, "crop", dataset, applied)
+        shown = launchpad.not_applied(context) | shown
     return _materialized(built.version, shown | {"repo_id": built.repo_id})
 
 

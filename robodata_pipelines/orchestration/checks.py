@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dagster as dg
@@ -53,18 +53,20 @@ _NOTHING = _Result(True, "Nothing is published that could be checked.")
 
 
 def episodes_complete(place: Location, run: dg.DagsterRun | None) -> _Result:
-    """No episode was set aside."""
+    """Fails if an episode was set aside."""
     inputs = next(iter(read_output(place, "convert", "merge").inputs.values()), None)
     bad, shown = inputs.set_aside if inputs else (), {}
     if bad:
         shown["set_aside"] = metadata.table(["Source", "Reason"], [(remark.episodes[0], remark.text) for remark in bad])
     if inputs and inputs.waiting:
         shown["waiting"] = metadata.bullets(inputs.waiting)
+    if inputs and inputs.vanished:
+        shown["vanished"] = metadata.bullets(inputs.vanished)
     return _Result(not bad, f"{len(bad)} set aside. {reasons(bad)}" if bad else "Every finished episode is in.", shown)
 
 
 def loads_in_lerobot(place: Location, run: dg.DagsterRun | None) -> _Result:
-    """The real LeRobotDataset opens it and reads frames, offline and in another process."""
+    """Fails if the real LeRobotDataset cannot open it and read frames, offline and in another process."""
     whole = not run or WHOLE.items() <= run.tags.items()
     loaded = load_in_lerobot(current_root(place), whole, LEROBOT_OF_RUN[run.run_id] if run else None)
     shown = {"result": dg.MetadataValue.text(loaded.message)}
@@ -115,7 +117,10 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
             place = _place(config, asset, context.partition_key) if context.has_partition_key else None
             outcome = examine(place, context.run) if place else _NOTHING
         if context.has_partition_key:
-            yield dg.AssetCheckResult(**outcome.fields)
+            others = _failing(context.instance, spec.key, pipeline, context.partition_key)
+            # The Checks tab shows the worst status of all partitions beside the latest result of any.
+            text = f" That is for {context.partition_key}. The check still fails for {some(others)}." * bool(others)
+            yield dg.AssetCheckResult(**replace(outcome, text=outcome.text + text).fields)
             return
         outcomes = _of_each(config, asset, context.instance.get_dynamic_partitions(pipeline.name), examine)
         # The Checks tab launches a run without a partition. It is about all of them.
@@ -126,6 +131,13 @@ def _define(pipeline: Pipeline, asset: str, examine: _Check) -> dg.AssetChecksDe
             )
 
     return check
+
+
+def _failing(instance: dg.DagsterInstance, check: dg.AssetCheckKey, pipeline: Pipeline, but_for: str) -> list[str]:
+    """The other partitions whose last result of this check is a failure."""
+    results = instance.event_log_storage.get_asset_check_partition_info([check])
+    failed = {result.partition_key for result in results if result.latest_execution_status.value == "FAILED"}
+    return sorted(key for key in instance.get_dynamic_partitions(pipeline.name) if key in failed and key != but_for)
 
 
 def _summary(outcomes: dict[str, _Result]) -> _Result:

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,6 +32,8 @@ from robodata_pipelines.writers.card import escape_markdown
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100
+_MARKUP = re.compile(r"[^\w .,;!?'()/+=%-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
+"""All but harmless signs. An underscore is one within a word."""
 
 
 def table(header: list[str], rows: Sequence[Sequence[object]]) -> dg.MetadataValue[Any]:
@@ -151,7 +154,7 @@ def of_export(result: BuildResult) -> Metadata:
         **of_changes(result),
         **of_remarks(result),
         "path": dg.MetadataValue.path(result.path),
-        "how_to_train": dg.MetadataValue.md(_fenced("\n".join(result.pointers) + "\n", "text")),
+        "how_to_train": dg.MetadataValue.md(_code("\n".join(result.pointers))),
     }
 
 
@@ -183,25 +186,39 @@ def of_applied(asset: str, section: str, dataset: LabDataset, applied: AppliedSe
         f"The Launchpad ({some(overrides)}), over the settings files. Every later run keeps these options, until "
         f"`{section}` changes in the files or a run has `reset: true`."
     )
-    values: dict[str, Any] = {section: dict(overrides)}
     # The folder's own file outranks robodata.yaml.
     is_in_folder = any(section in layer.values for layer in folder_layers(dataset.raw))
     file = "the dataset.yaml in its raw folder" if is_in_folder else "robodata.yaml"
-    text = _yaml(values if is_in_folder else {"datasets": {dataset.key: values}})
+    # With `merges:`, an entry that is added at the end of robodata.yaml later is still a merge.
+    in_lab = [f"datasets: {_inert({dataset.key: {section: overrides}})}", "merges:"]
+    lines = [f"{section}: {_inert(overrides)}"] if is_in_folder else in_lab
+    # It is YAML both as the page shows it, and as the Copy button takes it. The file's last line may have no end.
+    text = "\n" + "\n\n".join([f"#### # To keep these options, paste this at the end of {file}", *lines]) + "\n"
     return shown | {
         "settings_from": dg.MetadataValue.text(origin),
-        "make_permanent": dg.MetadataValue.md(f"To keep these options, paste this at the end of {file}:\n\n{text}"),
+        "make_permanent": dg.MetadataValue.md(text),
     }
+
+
+def _inert(value: object) -> str:
+    """YAML on one line, in which Markdown finds nothing to format."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_inert(key)}: {_inert(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_inert, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    text = _MARKUP.sub(lambda sign: f"\\U{code:08x}" if (code := ord(sign[0])) > 0xFFFF else f"\\u{code:04x}", value)
+    return text if re.fullmatch(r"\w[\w.-]*", text) and yaml.safe_load(text) == text else f'"{text}"'
 
 
 def _yaml(values: Mapping[str, Any]) -> str:
     text = yaml.safe_dump(values, default_flow_style=None, allow_unicode=True, sort_keys=False)
     if text.startswith("{"):
         text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
-    return _fenced(text, "yaml")
+    return _code(text)
 
 
-def _fenced(text: str, language: str) -> str:
-    """In a fence that no text inside can close."""
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"{fence}{language}\n{text}{fence}"
+def _code(text: str) -> str:
+    """Indented, since the Copy button would take a fence along."""
+    return textwrap.indent(text, "    ")

@@ -148,6 +148,12 @@ class Listing:
         side_files |= {above.path: above.entry.signature for above in self.above}
         return fingerprint(recordings, side_files, self.refused)
 
+    def chunk_signature(self) -> str:
+        """Of the chunk files, which takes a look at each. Empty if no recording has any."""
+        paths = [recording.path for recording in self.recordings if recording.format.has_chunk_files]
+        files = {path: {name: file.signature for name, file in (self.folder / path).walk().items()} for path in paths}
+        return fingerprint(files) if files else ""
+
     @property
     def times(self) -> dict[str, float]:
         """When each recording and side file was last written, by its path and signature."""

@@ -24,7 +24,9 @@ def is_quiet(modified: float, seconds: float, now: float) -> bool:
 def quiet_part(listing: Listing, seconds: float) -> tuple[str, bool]:
     """A fingerprint of the files that are quiet, and whether any other is still busy."""
     now, times = listing.taken, listing.times
-    quiet = sorted(name for name, modified in times.items() if is_quiet(modified, seconds, now))
+    # A review is saved whole, and whoever has just decided wants to build now.
+    reviews = tuple(f"{path} " for path in listing.reviews)
+    quiet = sorted(name for name in times if name.startswith(reviews) or is_quiet(times[name], seconds, now))
     return fingerprint(quiet), len(quiet) < len(times)
 
 

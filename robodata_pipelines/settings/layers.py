@@ -29,7 +29,7 @@ MAX_VALUES = 1_000_000
 MAX_DEPTH = 20
 # Here an explicit null means something; elsewhere it is a key that was left blank.
 _NULL_MATTERS = ("resize_size", "storage_options")
-_MAY_REPEAT = ("datasets", "crop", "stats")
+_MAY_REPEAT = ("datasets", "merges", "crop", "stats")
 """A run in Dagster offers these sections for pasting at the end of a file. There they lie over the earlier ones."""
 _UNION_BRANCH = re.compile(r"(tuple|dict)\[|(str|bool|int|float)$")
 _SHAPES = {"crop_params": "A box is [top, left, height, width], with offsets from 0 and sizes from 1."}

@@ -47,6 +47,9 @@ class Request:
         seen = {key: said for key, said in self.below_flags.items() if key not in flags} | now
         return replace(self, flags=merged, below_flags={key: seen[key] for key in merged if key in seen})
 
+    def with_flags_of(self, other: "Request") -> Self:
+        return replace(self, flags=other.flags, below_flags=other.below_flags)
+
     def without_flag(self, key: str) -> Self:
         flags, below = (
             {name: values[name] for name in values if name != key} for values in (self.flags, self.below_flags)

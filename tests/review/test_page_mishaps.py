@@ -15,7 +15,7 @@ import robodata_pipelines as robodata
 from tests.review.test_decisions import WHOLE
 from tests.support.dagster_dev import browser
 from tests.support.reading import Output, command, convert, crop
-from tests.support.recordings import THREE, add_aloha, aloha, buffer, ids
+from tests.support.recordings import THREE, add_aloha, age, aloha, buffer, ids
 from tests.support.reviewing import reviewing, shown_numbers
 
 pytestmark = pytest.mark.slow
@@ -344,8 +344,10 @@ def test_long_texts_and_close_values_can_be_read_and_a_reload_keeps_the_search(a
 
 def test_the_banner_of_a_lab_builds_the_merges_too(arm, server):
     merges = {"both": {"from": [arm.name, "first"]}, "by_path": {"from": [f"raw/{arm.name}"], "fps": 30}}
-    (server.folder / "robodata.yaml").write_text(yaml.safe_dump(LAB | {"merges": merges | {"x": {"from": ["first"]}}}))
+    settings = {"settle_seconds": 600, "merges": merges | {"other": {"from": ["first"]}}}
+    (server.folder / "robodata.yaml").write_text(yaml.safe_dump(LAB | settings))
     aloha(arm.raw)
+    age(server.folder / "raw")
     assert command("build", *merges, cwd=server.folder).returncode == 0
     tab = arm.open()
     tab.press("d", "Enter")

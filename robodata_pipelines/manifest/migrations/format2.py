@@ -44,7 +44,12 @@ def migrate_root(stored: dict[str, Any], folder: Location) -> dict[str, Any]:
     }
     steps = {"crop": ["crop"], "export": ["modality"]}.get(operation, [])
     writer = V2 if operation == "export" else V3
-    return stored | {"schema": schema, "inputs": stored.get("bases", {}), "steps": steps, "writer": writer}
+    inputs = stored.get("bases", {})
+    request = {
+        "flags": {step: last["overrides"] for step, last in inputs.items() if last.get("overrides")},
+        "is_known": False,
+    }
+    return stored | {"schema": schema, "inputs": inputs, "request": request, "steps": steps, "writer": writer}
 
 
 def _schema(key: str, choices: dict[str, str]) -> dict[str, Any]:

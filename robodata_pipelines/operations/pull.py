@@ -9,6 +9,7 @@ from robodata_pipelines.errors import (
     RobodataError,
     StorageError,
     UnreachableError,
+    some,
     storage_faults,
 )
 from robodata_pipelines.hashing import fingerprint
@@ -91,10 +92,18 @@ def _pull(origin: Location, root: Location, target: Location, force: bool, progr
             link_or_copy(target, stage, {path: path for path in (local.extras - remote.extras if local else ())})
             for path in (*remote.extras, MANIFEST):
                 (root / path).copy_to(stage / path)
-            store.publish(stage, None)
+            notes = sorted(path for path in (local.extras if local else ()) if _differs(target / path, stage / path))
+            store.publish(stage, max(2, store.count_versions()) if notes else None)
+            if notes:
+                text = f"{some(notes)} in {target} had other content. The version before is kept"
+                warnings.append(f"{text}, and `robodata versions` gives its path.")
         marker.write_bytes(_pulled(origin, snapshot))
     counts = len(snapshot.entries), snapshot.frames, len(fetched), sum(fetched)
     return PullResult("skipped" if unchanged else "written", str(target), snapshot.root.version, *counts, warnings)
+
+
+def _differs(file: Location, other: Location) -> bool:
+    return not other.exists() or file.checksum() != other.checksum()
 
 
 def _pulled(origin: Location, snapshot: Snapshot) -> bytes:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import time
+from pathlib import Path
 
 import h5py
 import pytest
@@ -135,6 +136,15 @@ def test_force_pins_what_it_knows_no_other_copy_of(raw, out, tmp_path):
     crop(other, out, force=True)
     pinned = [Output(version.path).lengths for version in robodata.versions(out) if version.pins]
     assert pinned == [[4], [6, 7, 5]]
+
+
+def test_a_pull_keeps_the_local_note_that_it_replaces(raw, out, tmp_path):
+    robodata.pull(convert(aloha(raw)).root, copy := tmp_path / "copy")
+    for folder, text in ((out, "Theirs."), (copy, "Mine.")):
+        (folder / "notes.txt").write_text(text)
+    convert(add_aloha(raw, 3).parent)
+    assert "notes.txt" in robodata.pull(out, copy).warnings[0]
+    assert [Path(version.path, "notes.txt").read_text() for version in robodata.versions(copy)] == ["Theirs.", "Mine."]
 
 
 def test_an_append_keeps_no_version(raw, out):

@@ -2,13 +2,16 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, why_replaced
+from robodata_pipelines.engine.cuts import Recut
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import EpisodeRecord
+from robodata_pipelines.manifest.root import PublishedSchema
 from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded, truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode
 from robodata_pipelines.recordings.signals import take_of
@@ -77,15 +80,21 @@ def match(
 
     rest = pair_by(same_content, pair_by(unchanged, listed.ready))
     if listed.settings.keep_missing and rest:
-        # After archiving, a recorder starts its numbers again. So a name counts only for the same take, or inside a
-        # file that is still there.
-        takes = {episode.source: take_of(episode.identity) for episode in rest if episode.identity}
-        known = {pair.listed.recording for pair in pairs if pair.listed and not is_other_source}
-        by_name = {
-            old.source: index
-            for index, old in enumerate(published)
-            if not old.missing and (old.recording in known or takes.get(old.source) == take_of(old.identity))
-        }
+        # After archiving, a recorder starts its numbers again. So a name counts only for the same take, or for the
+        # last episode of a file that has only grown.
+        free, takes = {episode.source: episode for episode in rest}, {}
+        lasts = {old.recording: index for index, old in enumerate(published) if not old.missing}
+        stayed = Counter(
+            pair.old.recording for pair in pairs if pair.old and pair.listed and pair.source == pair.old.source
+        )
+        counts = Counter(old.recording for old in published if not old.missing)
+        for index, old in enumerate(published):
+            if not old.missing and (new := free.get(old.source)):
+                is_last = lasts[old.recording] == index and 0 < stayed[old.recording] == counts[old.recording] - 1
+                has_grown = is_last and new.length > old.length and not is_other_source
+                if has_grown or (new.identity and take_of(new.identity) == take_of(old.identity)):
+                    takes[old.source] = index
+        by_name = takes
     return pairs + [EpisodeChange(episode) for episode in pair_by(same_recording, rest)]
 
 
@@ -95,17 +104,19 @@ def diff(
     listed: SourceEpisodes,
     comparison: Comparison,
     is_other_source: bool = False,
+    schema: PublishedSchema | None = None,
 ) -> list[EpisodeChange]:
     """In the next version's order: published episodes keep their places, and new ones follow.
 
-    `before` are the settings of the last build. `is_other_source` says that it read another folder.
+    `before` and `schema` are those of the last build. `is_other_source` says that it read another folder.
     """
     ready, settings = listed.ready, listed.settings
     changes = match(listed, published, comparison, is_other_source)
     others_changed = not all(change.listed and change.old and not change.is_retake for change in changes)
     absent = [(change, change.old) for change in changes if change.old and not change.listed]
     if absent:
-        _AbsentEpisodes(changes, before, listed, is_other_source).decide(absent, comparison)
+        recut = Recut(before, schema or listed.schema, listed)
+        _AbsentEpisodes(changes, before, listed, is_other_source, recut).decide(absent, comparison)
     for change in changes:
         if change.listed and not change.old:
             change.kind, change.reason = Kind.ADD, Reason.NEW
@@ -171,13 +182,18 @@ class _AbsentEpisodes:
     """Decides what becomes of the published episodes whose source is not ready."""
 
     def __init__(
-        self, changes: list[EpisodeChange], before: DatasetSettings, listed: SourceEpisodes, is_other_source: bool
+        self,
+        changes: list[EpisodeChange],
+        before: DatasetSettings,
+        listed: SourceEpisodes,
+        is_other_source: bool,
+        recut: Recut,
     ) -> None:
+        self._recut = recut
         self._before, self._listed, self._keeps = before, listed, listed.settings.keep_missing
         self._is_other_source = is_other_source and self._keeps
         ready, others = listed.ready, [episode for episode in listed.episodes if episode.state is not State.READY]
         self._identities = {episode.source: episode.identity for episode in ready}
-        self._is_split = {episode.recording: episode.source != episode.recording for episode in ready}
         self._has_moved = any(change.source != change.old.source for change in changes if change.old)
         self._unusable = {episode.source for episode in others if episode.state in (State.WAITING, State.UNREADABLE)}
         left_out = (episode for episode in others if episode.state in (State.EXCLUDED, State.OTHER_SIDE))
@@ -233,16 +249,16 @@ class _AbsentEpisodes:
 
     def _is_cut_anew(self, old: IndexEntry) -> bool:
         """Whether its recording is there, and now holds other episodes."""
-        if old.missing or self._is_other_source or not self._is_gone(old) or old.recording not in self._is_split:
-            return False
-        before, now = self._before.at(old.recording), self._listed.settings.at(old.recording)
-        return before.cuts != now.cuts or self._is_split[old.recording] != (old.source != old.recording)
+        return not (old.missing or self._is_other_source) and self._is_gone(old) and self._recut.applies(old)
 
     def _is_left_out(self, old: IndexEntry) -> bool:
         """Where recordings are archived, an excluded one with the same name need not be the same take."""
         signature = self._excluded.get(old.source)
         if signature is None or not self._keeps or signature == old.signature:
             return signature is not None
+        # Without a signature, a build before has left it out.
+        if not signature:
+            return not (old.missing or self._was_archived)
         return self._listed.is_numbered and not (old.missing or self._has_moved or self._is_other_source)
 
     def _outcome(self, old: IndexEntry, index: int) -> IndexEntry | Reason:

@@ -121,7 +121,8 @@ class OutputBuild:
         )
         old_place = self._other_place()
         entries, before = (snapshot.entries, snapshot.root.made_with) if snapshot else ([], listed.settings)
-        self.changes = self._limited(diff(entries, before, listed, self._comparison, bool(old_place)))
+        schema = snapshot.root.schema if snapshot else None
+        self.changes = self._limited(diff(entries, before, listed, self._comparison, bool(old_place), schema))
         if (
             run.waits_for_vanished
             and not old_place
@@ -292,6 +293,7 @@ class OutputBuild:
             vanished=self._vanished,
             holdout=listed.holdout,
             is_held_out=listed.is_held_out,
+            is_side=listed.is_side,
             identities=dict(listed.identities),
             aliases=dict(listed.aliases),
             reviewed=reporting.reviewed(self.changes, self.previous, listed),

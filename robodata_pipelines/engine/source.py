@@ -84,7 +84,8 @@ class SourceEpisodes:
     """Whether an episode's name is its place in the source, and so passes to another when one is removed."""
     holdout: float = 0
     is_held_out: bool = False
-    """Both as the manifest has them."""
+    is_side: bool = False
+    """These three as the manifest has them."""
     declares_splits: bool = False
     """Whether info.json is to declare the episodes' attribute `split`."""
     tasks: Sequence[str] = ()

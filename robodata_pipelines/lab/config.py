@@ -15,9 +15,10 @@ from robodata_pipelines.lab.outputs import last_request
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.settings.functions import look_in
-from robodata_pipelines.settings.layers import Layer, dataset_settings, folder_layers, parse, validate
+from robodata_pipelines.settings.layers import Layer, dataset_settings, folder_layers, parse, validate, without_code
 from robodata_pipelines.settings.merges import MergeEntry
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings
+from robodata_pipelines.sources.upstream import HELD_OUT_ENDING
 from robodata_pipelines.storage.location import Location, is_hidden
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.storage.store import SAFE_NAME, check_name
@@ -106,7 +107,7 @@ class LabConfig:
         if key not in self.merges:
             raise RobodataError(f"{self.file} has no merge '{key}'. {suggest(key, self.merges)}")
         section = self._layer.section("merges", self.merges[key])
-        if key.endswith("_val") and key.removesuffix("_val") in self.merges:
+        if key.endswith(HELD_OUT_ENDING) and key.removesuffix(HELD_OUT_ENDING) in self.merges:
             raise RobodataError(
                 f"{section.where(())}: the merge '{key.removesuffix('_val')}' needs the name '{key}' "
                 "for its held-out episodes. Rename this merge."
@@ -133,6 +134,6 @@ class LabConfig:
         raw = self.raw / self.entries.get(key, key)
         converted, folder = self.output / "lerobot" / key, folder_layers(raw)
         if not (folder or reset) and (archived := last_request(converted).in_folder):
-            folder = [Layer(f"The dataset.yaml that {converted} remembers", archived)]
+            folder = [without_code(Layer(f"The dataset.yaml that {converted} remembers", archived))]
         settings = dataset_settings([*self.layers(raw.name, key), *folder])
         return LabDataset(key, raw, converted, self.output / "cropped" / key, settings, tuple(folder))

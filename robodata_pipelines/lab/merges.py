@@ -18,13 +18,13 @@ from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.root import BuildInputs
 from robodata_pipelines.operations import merge
 from robodata_pipelines.operations.builds import build_export
-from robodata_pipelines.operations.holdout import held_out_place
 from robodata_pipelines.operations.recall import Asked
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import discover, natural
 from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.merges import MemberSpec
+from robodata_pipelines.sources.upstream import held_out_place
 from robodata_pipelines.storage.places import current_root
 
 

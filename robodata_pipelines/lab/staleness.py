@@ -14,7 +14,7 @@ from robodata_pipelines.settings.options import DatasetSettings
 
 RAW, LEROBOT, STATS, CROPPED = ASSETS = ("raw_recordings", "lerobot_dataset", "dataset_stats", "cropped_dataset")
 MERGED, EXPORTED = "merged_dataset", "exported_dataset"
-_LATER = {STATS: ("stats",), CROPPED: ("crop", "codec", "quality")}
+_LATER = {STATS: ("stats",), CROPPED: ("crop", "codec", "quality", "stats")}
 _ORDERED = ("cameras", "kinds", "rename")
 """Of two globs that are equally specific, the later one wins."""
 SKIPPED = "skipped"

@@ -37,6 +37,8 @@ class IndexEntry(NamedTuple):
     missing: bool
     is_detached: bool
     identity: str
+    of_rows: str
+    """The identity that its rows here would give, if that is another."""
     original: str
     member: str
     attributes: Attributes
@@ -64,6 +66,7 @@ class IndexEntry(NamedTuple):
             record.missing,
             record.is_detached,
             record.identity,
+            summary.identity if summary.identity != record.identity else "",
             record.lineage.original,
             record.lineage.member,
             record.attributes,

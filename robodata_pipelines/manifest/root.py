@@ -128,6 +128,8 @@ class PublishedSchema:
     """By the subfolder of their dataset.yaml; under '' for a source that is a LeRobot dataset."""
     unread: tuple[str, ...] = ()
     """The formats of recording, or "video" for videos beside recordings, that the dataset does without."""
+    cuts: str = ""
+    """A fingerprint of the settings that cut recordings into episodes, here and in the builds before, if any do."""
     named: tuple[str, ...] = ()
     """The entries of `exclude`, `tasks` and reviews that have named an episode, and so are no typing mistakes."""
     has_old_recipes: bool = False
@@ -222,6 +224,8 @@ class ManifestRoot:
     """For the training side of a merge: the share that is held out."""
     is_held_out: bool = False
     """Whether it is the held-out side of a merge, or is made from one."""
+    is_side: bool = False
+    """Whether it is that side itself."""
     identities: dict[str, str] = field(default_factory=dict)
     """By an episode's identity as recorded: the one that an older release gave it, and that it keeps here."""
     aliases: dict[str, str] = field(default_factory=dict)

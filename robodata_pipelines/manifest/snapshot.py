@@ -25,6 +25,13 @@ def read_root(folder: Location) -> ManifestRoot | None:
     return _read(folder)[0]
 
 
+def readable_root(folder: Location) -> ManifestRoot | None:
+    """None also if the manifest is damaged, which whatever writes the dataset reports itself."""
+    with suppress(DamagedManifestError):
+        return read_root(folder)
+    return None
+
+
 def _read(folder: Location) -> tuple[ManifestRoot | None, dict[str, Any]]:
     content = (folder / MANIFEST).read_if_present()
     if content is None:

@@ -60,7 +60,7 @@ def convert(
         origin, target = locate(source, storage_options), locate(destination, storage_options)
         flags = {"fps": fps, "task": task, "codec": codec, "strict": strict}
         recalled = recall(
-            target, "convert", Asked(settings, config, flags, reset, folder_layers(origin), storage_options)
+            target, "convert", Asked(settings, config, flags, reset, folder_layers(origin), storage_options, origin)
         )
         run = RunOptions(force, workers, scheduler, progress, allow_removal, dry_run, limit)
         return build_convert(FolderSource(origin, recalled.settings, settle_seconds), target, recalled, run)

@@ -3,38 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 
+from robodata_pipelines.engine.cuts import Recut
 from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes
 from robodata_pipelines.errors import RobodataError, counted, some
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.recall import readable_root
 from robodata_pipelines.recordings.signals import take_of
-from robodata_pipelines.remarks import Remark, notice, warning
+from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
+from robodata_pipelines.sources.upstream import held_out_place
 from robodata_pipelines.splits import SPLIT, is_held_out
 from robodata_pipelines.steps.holdout import is_drawn, side
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.storage.places import current_root
-
-_ENDING = "_val"
-
-
-def held_out_place(training: Location) -> Location:
-    return training.parent / f"{training.name}{_ENDING}"
-
-
-def is_held_out_side(place: Location) -> bool:
-    """Of a merge; or made from such a side. Format 2 shows that only by the same members as its training side's."""
-    root = readable_root(current_root(place)) if (entry := place.entry()) and entry.is_dir else None
-    if not root or root.is_held_out or not (root.operation == "merge" and place.name.endswith(_ENDING)):
-        return bool(root and root.is_held_out)
-    training = readable_root(current_root(place.parent / place.name.removesuffix(_ENDING)))
-    return not root.request.is_known and bool(training and _places(training) & _places(root))
-
-
-def _places(root: ManifestRoot) -> set[str]:
-    return {origin.home or origin.place for origin in root.origins}
 
 
 class NeedsHeldOutSideError(Exception):
@@ -43,7 +23,7 @@ class NeedsHeldOutSideError(Exception):
 
 @dataclass
 class Holdout:
-    """`remarks` and `has_withheld` are as of the last call of `divide`."""
+    """The fields after `training` are as of the last call of `divide`."""
 
     share: float
     is_chosen: bool
@@ -51,6 +31,7 @@ class Holdout:
     allows_removal: bool
     training: Location
     remarks: list[Remark] = field(default_factory=list)
+    trained_members: set[str] = field(default_factory=set)
     has_withheld: bool = False
     """Whether episodes that come to the training side have to wait for another build."""
 
@@ -59,10 +40,13 @@ class Holdout:
         trained, held = ([*(snapshot.entries if snapshot else () for snapshot in published), ()])[:2]
         declared = [episode for episode in listed.ready if _is_declared(episode, listed)]
         # A merge of nothing else is a set for evaluation, and was asked for.
-        if len(declared) == len(listed.ready) and all(map(_was_declared, trained)):
+        is_waiting = bool(concerned(listed.remarks, Level.WAITING))
+        if len(declared) == len(listed.ready) and all(map(_was_declared, trained)) and (trained or not is_waiting):
             declared = []
         if published[0] and published[0].root.holdout:
             self._require_choice()
+        free = {episode.source for episode in listed.ready} - {episode.source for episode in declared}
+        self.trained_members = {source.partition("/")[0] for source in free}
         if len(published) == 1:
             if declared:
                 raise NeedsHeldOutSideError
@@ -79,7 +63,10 @@ class Holdout:
         self.has_withheld = bool(leaving and coming)
         withheld = {episode.source for episode in listed.ready if self.has_withheld and _take(episode) in leaving}
         held_out = side(listed, {episode.source for episode in listed.ready} - others)
-        return [replace(side(listed, others | withheld), holdout=self.share), replace(held_out, is_held_out=True)]
+        return [
+            replace(side(listed, others | withheld), holdout=self.share),
+            replace(held_out, is_held_out=True, is_side=True),
+        ]
 
     def _require_choice(self) -> None:
         if not self.is_chosen:
@@ -93,7 +80,8 @@ class Holdout:
         self, listed: SourceEpisodes, published: Sequence[Snapshot | None], takes: Set[str], leaving: Set[str]
     ) -> None:
         has_archived = listed.settings.keep_missing and published[0] and _takes(published[0].entries) - takes
-        if listed.ready and _takes(listed.ready) <= takes and not has_archived:
+        is_empty = listed.ready and _takes(listed.ready) <= takes and not has_archived
+        if is_empty and (published[0] or not concerned(listed.remarks, Level.WAITING)):
             raise RobodataError(
                 f"The holdout takes all {counted(len(listed.ready), 'episode')}, so the training set would be empty. "
                 "Nothing was published. Lower `holdout`, or add episodes."
@@ -105,7 +93,7 @@ class Holdout:
         cut = [name for snapshot in published if snapshot for name in _cut_anew(snapshot, listed)]
         if cut and self.share and not self.allows_removal:
             raise RobodataError(
-                f"`split_on` or `episode_length` now cuts {some(dict.fromkeys(cut), 3)} into other episodes, so "
+                f"`split_on` or `episode_length` now cuts {some(cut, 3)} into other episodes, so "
                 "frames would change sides between the training set and the held-out set. Nothing was changed. "
                 f"Restore the setting. To draw their sides anew, {ALLOW_REMOVAL}."
             )
@@ -144,9 +132,6 @@ def _takes(episodes: Iterable[ListedEpisode | IndexEntry]) -> set[str]:
 
 
 def _cut_anew(snapshot: Snapshot, listed: SourceEpisodes) -> Iterator[str]:
-    """The recordings whose published episodes give way to others."""
-    takes, recordings = _takes(listed.ready), {episode.recording for episode in listed.ready}
-    for entry in snapshot.entries:
-        if _take(entry) not in takes and entry.recording in recordings:
-            before, now = snapshot.root.made_with.at(entry.recording), listed.settings.at(entry.recording)
-            yield from [entry.recording] * (before.cuts != now.cuts)
+    """The published episodes that give way to others of their recordings."""
+    takes, recut = _takes(listed.ready), Recut(snapshot.root.made_with, snapshot.root.schema, listed)
+    return (entry.source for entry in snapshot.entries if _take(entry) not in takes and recut.by_settings(entry))

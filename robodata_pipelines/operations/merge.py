@@ -17,17 +17,19 @@ from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.errors import RobodataError, introduced, storage_faults
 from robodata_pipelines.manifest.root import V3
-from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.holdout import Holdout, NeedsHeldOutSideError, held_out_place, is_held_out_side
-from robodata_pipelines.operations.recall import Asked, recall
+from robodata_pipelines.manifest.snapshot import Snapshot, readable_root
+from robodata_pipelines.operations.holdout import Holdout, NeedsHeldOutSideError
+from robodata_pipelines.operations.recall import Asked, recall, refuse_function
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.remarks import Level, about, render, warning
 from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.merges import MemberSpec, MergeEntry
 from robodata_pipelines.settings.options import MergeSettings
+from robodata_pipelines.settings.request import Request, storable
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.merged import Member, MergeSource
+from robodata_pipelines.sources.upstream import HELD_OUT_ENDING, held_out_place, holds_held_out, is_held_out_side
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.writers import WRITERS
@@ -46,7 +48,7 @@ class MemberPlace:
 
 
 def find_paths(spec: MemberSpec, options: Mapping[str, Any] | None, base: Path | None) -> list[MemberPlace]:
-    """A path on a disk may be a glob. That skips held-out sides, unless it finds nothing else."""
+    """A path on a disk may be a glob. That skips what is held out, unless it finds nothing else."""
     place = locate(spec.text, options, base)
     if not isinstance(place, LocalLocation) or place.exists() or not glob.has_magic(spec.text):
         return [MemberPlace(place, (spec.layer,))]
@@ -54,7 +56,7 @@ def find_paths(spec: MemberSpec, options: Mapping[str, Any] | None, base: Path |
         where = spec.layer.where(())
         raise RobodataError(f"{where}: nothing matches {place}. Check the path, and that its disk is mounted.")
     places = [locate(path, None, base) for path in paths]
-    return [MemberPlace(place, (spec.layer,)) for place in [*filterfalse(is_held_out_side, places)] or places]
+    return [MemberPlace(place, (spec.layer,)) for place in [*filterfalse(holds_held_out, places)] or places]
 
 
 def by_name(places: Sequence[MemberPlace]) -> dict[str, MemberPlace]:
@@ -80,10 +82,18 @@ def open_members(places: Sequence[MemberPlace], entry: MergeEntry, name: str, se
     entry.check_names(list(named))
     for member, place in named.items():
         with introduced(f"In the member {member}"):
+            if entry.settings.keep_missing and not place.location.exists():
+                raise RobodataError(
+                    f"{place.location} does not exist. If you have archived it, leave it out: `keep_missing` keeps its "
+                    "episodes. Otherwise check the path, and that its disk is mounted."
+                )
             settings = entry.for_member(member, current_root(place.location), place.layers)
             source = FolderSource(place.location, settings, 0 if place.home else settle_seconds)
             members.append(Member(member, source, place.home))
-    return MergeSource(members, name, entry.shared)
+    # It holds only for a whole merge, but whoever wrote it beside the recordings may archive them.
+    is_archiving = any(member.source.settings.keep_missing for member in members)
+    below = [Layer("A member's dataset.yaml", {"keep_missing": True})] * is_archiving
+    return MergeSource(members, name, replace(entry, layers=(*below, *entry.layers)).shared)
 
 
 def merge(
@@ -117,7 +127,15 @@ def merge(
         specs = MergeEntry.of(Layer("Arguments", {"from": listed})).members
         file = os.fspath(config or (request.config and target.follow(request.config)))
         base = Path(file).absolute().parent if "from" in request.in_config and "://" not in file else None
-        places = [place for spec in specs for place in find_paths(spec, storage_options, None)]
+        places, remembered = list[MemberPlace](), dict[str, dict[str, Any]]()
+        for item, spec in zip(listed, specs, strict=True):
+            for place in find_paths(spec, storage_options, None):
+                layer, key = spec.layer, place.location.seen_from(target)
+                if not isinstance(item, Mapping) and (values := request.members.get(key)):
+                    refuse_function(layer := Layer(f"What {target} remembers of {key}", values), Request(), target)
+                remembered |= {key: storable(layer.values)} if layer.values else {}
+                places.append(replace(place, layers=(layer,)))
+        request = replace(request, members=remembered)
         places += [place for spec in entry.members for place in find_paths(spec, storage_options, base)]
         run = RunOptions(force, workers, scheduler, progress, allow_removal, dry_run, request=request)
         members = open_members(places, entry, target.name, settle_seconds)
@@ -137,7 +155,13 @@ def build_merge(
     remedy = f"List that member again, or set `keep_missing: true`. To remove its episodes, {ALLOW_REMOVAL}."
     training = Output(target, members.name, "merge", WRITERS[V3], remedy)
     other = replace(training, location=held_out_place(target), name=f"{members.name}_val", role="For the held-out side")
-    has_side = settings.holdout or is_held_out_side(other.location)
+    if is_held_out_side(target) and (target.parent / target.name.removesuffix(HELD_OUT_ENDING)).exists():
+        raise RobodataError(
+            f"{target} is the held-out side of a merge, which builds it. Merge into the name without "
+            f"{HELD_OUT_ENDING}, or choose another destination."
+        )
+    before = readable_root(current_root(target))
+    has_side = settings.holdout or (before and before.holdout) or is_held_out_side(other.location)
     try:
         result, *held_out = build(members, [training, other] if has_side else [training], run, holdout.divide)
     except NeedsHeldOutSideError:
@@ -146,9 +170,9 @@ def build_merge(
     if holdout.has_withheld and result.status == "written":
         rest = build(members, [training, other], run, holdout.divide)[0]
         result = replace(rest, changes=result.changes + rest.changes, moved=result.moved)
-    held = [member.name for member in members.members if is_held_out_side(member.source.location)]
-    if 0 < len(held) < len(members.members):
-        text = "It is the held-out side of a merge, and you have named it as a member, so it is now training data."
+    held = [member.name for member in members.members if holds_held_out(member.source.location)]
+    if len(held) < len(members.members) and (held := [name for name in held if name in holdout.trained_members]):
+        text = "It is the held-out side of a merge, or is made from one. You have named it, so it is now training data."
         remarks.append(warning("held_out_member", text, held))
     if result.status == "written":
         remarks += unlike_units(Snapshot.require(current_root(target)))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.engine.keeping import pin_name
 from robodata_pipelines.errors import (
     RobodataError,
@@ -83,6 +84,9 @@ def _pull(origin: Location, root: Location, target: Location, force: bool, progr
                 )
             store.pin(name := pin_name(local.root))
             warnings.append(f"{text}. They may be the only copy, so that version is pinned as {name}.")
+        elif store.current() and (not local or local.edited - {STATS}):
+            store.pin(name := pin_name(local.root if local else None))
+            warnings.append(f"{target} had a damaged manifest or another tool's changes, so it is pinned as {name}.")
         remote = examine(snapshot)
         unchanged = local is not None and _is_same(local, remote)
         fetched: list[int] = []

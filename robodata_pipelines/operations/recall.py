@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from robodata_pipelines.errors import RobodataError, some
-from robodata_pipelines.manifest.root import DamagedManifestError, ManifestRoot
-from robodata_pipelines.manifest.snapshot import read_root
-from robodata_pipelines.recordings.mapping.selection import truth
+from robodata_pipelines.manifest.root import ManifestRoot
+from robodata_pipelines.manifest.snapshot import readable_root
+from robodata_pipelines.recordings.mapping.selection import NAMING, truth
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.settings.layers import (
     GivenSettings,
@@ -24,19 +24,13 @@ from robodata_pipelines.settings.layers import (
     parse,
     restored,
 )
+from robodata_pipelines.settings.merges import FOR_THE_WHOLE
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.settings.request import Request, storable
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root, locate
 
 _FLAGS = {"convert": ("fps", "task", "codec", "strict"), "crop": ("crop", "codec")}
-
-
-def readable_root(folder: Location) -> ManifestRoot | None:
-    """None also if the manifest is damaged, which whatever writes the dataset reports itself."""
-    with suppress(DamagedManifestError):
-        return read_root(folder)
-    return None
 
 
 @dataclass(frozen=True)
@@ -49,6 +43,7 @@ class Asked:
     reset: bool = False
     files: Sequence[Layer] = ()
     storage_options: Mapping[str, Any] | None = None
+    source: Location | None = None
     request: Request | None = None
     """What the destination remembers, if the caller has read that."""
 
@@ -76,7 +71,13 @@ def recall(target: Location, operation: str, asked: Asked) -> Recalled:
     root = None if asked.reset else readable_root(current_root(target))
     if not root or root.operation != operation:
         return _recall(Request(), target, asked)
-    return _recall(_request_of(root, asked), target, asked, root.inherited)
+    request = _request_of(root, target, asked)
+    if asked.source and asked.source.seen_from(target) not in (origin.place for origin in root.origins):
+        # Those name the episodes of the folder that the file lay in.
+        request = replace(
+            request, in_folder={key: value for key, value in request.in_folder.items() if key not in NAMING}
+        )
+    return _recall(request, target, asked, root.inherited)
 
 
 def _recall(request: Request, target: Location, asked: Asked, inherited: Iterable[KeyPath] | None = ()) -> Recalled:
@@ -85,11 +86,9 @@ def _recall(request: Request, target: Location, asked: Asked, inherited: Iterabl
     origin, taken = f"What {target} remembers (--reset forgets it)", list[str]()
     files, given = [*asked.files], Layer(origin, request.given)
     if not files and request.in_folder:
-        files, taken = [Layer(origin, request.in_folder)], ["the dataset.yaml that is gone"]
+        files, taken = [Layer(origin, request.in_folder)], ["the dataset.yaml of an earlier build"]
     is_archiving = any(truth(layer.values.get("keep_missing")) for layer in files)
     request = replace(request, in_folder=storable(files[-1].values) if is_archiving else {})
-    # Finished settings hold those already.
-    files = [] if base else files
     if asked.settings is not None:
         given = layer_of(asked.settings)
         request = replace(request, given=storable(given.values), is_complete=bool(base))
@@ -105,8 +104,15 @@ def _recall(request: Request, target: Location, asked: Asked, inherited: Iterabl
         config, words = _remembered_config(request, target, origin, asked.storage_options)
         taken += words
     request = replace(request, in_config=storable(config[0].values) if config else {})
-    for layer in (*[given] * (asked.settings is None), *config * (not asked.config), *files):
-        _refuse_function(layer, request, target)
+    for layer in (
+        *[given] * (asked.settings is None),
+        *config * (not asked.config),
+        *files,
+        Layer(origin, request.flags),
+    ):
+        refuse_function(layer, request, target)
+    # Finished settings hold those already.
+    files = [] if base else files
     below = [*files, *[given] * (not base), *config]
     flags, before = {key: value for key, value in (asked.flags or {}).items() if value is not None}, request.flags
     request = request.with_flags(flags, [*[given] * bool(base), *below])
@@ -118,15 +124,38 @@ def _recall(request: Request, target: Location, asked: Asked, inherited: Iterabl
     return Recalled(request, base, [*below, Layer(origin, kept), Layer("Arguments", flags)], len(files), remarks)
 
 
-def _request_of(root: ManifestRoot, asked: Asked) -> Request:
+def _request_of(root: ManifestRoot, target: Location, asked: Asked) -> Request:
     if root.request.is_known:
         return root.request
     if isinstance(asked.settings, DatasetSettings) or root.inherited:
         return replace(root.request, given=root.settings, is_complete=True, is_known=True)
     stored = root.made_with.model_dump(mode="json", exclude_defaults=True, by_alias=True)
-    explained = {key for layer in asked.files for key in layer.values}
-    flags = _FLAGS.get(root.operation, ())
-    return root.request.completed({key: value for key, value in stored.items() if key not in explained}, flags)
+    in_files = {key for layer in asked.files for key in layer.values}
+    unexplained = _unexplained(stored, asked.files, root.time, asked.storage_options)
+    request = root.request.completed(unexplained, _FLAGS.get(root.operation, ()), in_files)
+    for origin in root.origins if root.operation == "merge" and not (asked.config or asked.settings) else ():
+        place, values = target.follow(origin.place), root.folders.get(origin.member, {})
+        own = {
+            key: value for key, value in values.items() if key not in FOR_THE_WHOLE and value != root.settings.get(key)
+        }
+        files = [] if "://" in place else folder_layers(locate(place))
+        request.members[origin.place] = _unexplained(own, files, root.time, None)
+    return request
+
+
+def _unexplained(
+    stored: Mapping[str, Any], files: Sequence[Layer], built: float, options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The settings that no file gives, and those that something has outranked a file with which is as it was then."""
+    explained: set[str] = set()
+    for layer in files:
+        entry = locate(layer.origin, options).entry() if "/" in layer.origin else None
+        said = (
+            dataset_settings([layer]).model_dump(mode="json", by_alias=True) if entry and entry.modified < built else {}
+        )
+        full = restored(stored, ()).model_dump(mode="json", by_alias=True) if said else {}
+        explained.update(key for key in layer.values if key not in said or said[key] == full[key])
+    return {key: value for key, value in stored.items() if key not in explained}
 
 
 def _remembered_config(
@@ -141,12 +170,12 @@ def _remembered_config(
     return [parse(content, str(file))], [f"--config {file}"]
 
 
-def _refuse_function(layer: Layer, request: Request, target: Location) -> None:
+def refuse_function(layer: Layer, request: Request, target: Location) -> None:
     for name in _functions(layer.values):
         remedy = f"--config {target.follow(request.config)}" if request.config else "the settings that name it"
         raise RobodataError(
             f"{target} was built with the function {name}. That is code, and is never run on a dataset's word. Give "
-            f"{remedy} again, or build without it with --reset."
+            f"{remedy} again, or other settings without it."
         )
 
 

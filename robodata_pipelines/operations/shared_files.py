@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,13 +16,13 @@ from robodata_pipelines.manifest.preprocessing import PREPROCESSING
 from robodata_pipelines.manifest.root import CARD, MANIFEST, ManifestRoot
 from robodata_pipelines.manifest.sharing import (
     GITIGNORE,
-    MEMBER_LIST,
     gitignore,
     ignored_lines,
     ignores,
     is_description,
-    public_name,
+    older_names,
     read_licenses,
+    with_names,
 )
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.serialization import load
@@ -128,8 +126,7 @@ def _checked_layout(folder: Location) -> str:
 def _cleaned(folder: Location, paths: list[str], manifest: ManifestRoot | None) -> dict[str, bytes]:
     """Older releases wrote no .gitignore. Their cards print attributes, and name members after the folders above."""
     stored = load((folder / PREPROCESSING).read_if_present(), dict[str, Any]) or {}
-    is_older = manifest and GITIGNORE not in manifest.files and MEMBER_LIST not in manifest.files
-    renamed = _joined_names(manifest, stored.get("chains", ())) if manifest and is_older else {}
+    renamed = older_names(manifest, stored.get("chains", ()))
     contents = {GITIGNORE: gitignore(ignored_lines(folder))}
     for path in (path for path in paths if is_description(path) and path.endswith(CARD)):
         card = Card.parse((folder / path).read_bytes()).without(ALL_ATTRIBUTES)
@@ -139,18 +136,6 @@ def _cleaned(folder: Location, paths: list[str], manifest: ManifestRoot | None) 
             )
         contents[path] = bytes(card)
     if renamed and stored:
-        chains = ((key.partition("/"), stages) for key, stages in stored["chains"].items())
-        stored["chains"] = {renamed.get(head, head) + slash + rest: stages for (head, slash, rest), stages in chains}
+        stored["chains"] = with_names(stored["chains"], renamed)
         contents[PREPROCESSING] = json.dumps(stored).encode()
     return contents
-
-
-def _joined_names(manifest: ManifestRoot, chains: Iterable[str]) -> dict[str, str]:
-    """The public names that differ from the members'. A merge's copy knows only that such members end alike."""
-    folders = {origin.member: origin.place.rpartition("/")[2] for origin in manifest.origins if origin.member}
-    if not folders:
-        endings = {name: name.rpartition("_")[2] for name in (chain.partition("/")[0] for chain in chains)}
-        uses = Counter(endings.values())
-        folders = {name: ending for name, ending in endings.items() if uses[ending] > 1}
-    names = {member: public_name(member, folder) for member, folder in folders.items()}
-    return {member: name for member, name in names.items() if member != name}

@@ -26,8 +26,8 @@ from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.manifest.integrity import Published, damaged_source, examine
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.manifest.root import FORMAT, MANIFEST, BuildInputs, ManifestRoot
-from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.recall import readable_root, saved_section
+from robodata_pipelines.manifest.snapshot import Snapshot, readable_root
+from robodata_pipelines.operations.recall import saved_section
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments, resolve_settings

@@ -13,9 +13,8 @@ from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.lab.outputs import read_output
 from robodata_pipelines.lab.staleness import ARCHIVED, CROPPED, LEROBOT, SKIPPED, STATS, merge_version
 from robodata_pipelines.manifest.integrity import is_published
-from robodata_pipelines.manifest.snapshot import open_ends
+from robodata_pipelines.manifest.snapshot import open_ends, readable_root
 from robodata_pipelines.operations.inspect import describe
-from robodata_pipelines.operations.recall import readable_root
 from robodata_pipelines.orchestration import launchpad, metadata
 from robodata_pipelines.orchestration.resources import Lab, builder_of, log, plain_failures, start_lerobot
 from robodata_pipelines.orchestration.runs import DATASETS, MERGES, datasets, is_automatic, merges, prune

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.manifest.root import DamagedManifestError, ManifestRoot
-from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.operations.recall import readable_root
+from robodata_pipelines.manifest.snapshot import Snapshot, readable_root
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.sources.upstream import origins_of

@@ -13,6 +13,7 @@ from robodata_pipelines.operations.merge import find_paths
 from robodata_pipelines.review.builds import Build, Builds, manifest_at
 from robodata_pipelines.review.review_files import review_files_of
 from robodata_pipelines.review.table import Row
+from robodata_pipelines.sources.upstream import HELD_OUT_ENDING
 from robodata_pipelines.storage.location import Location
 
 _ALLOW_REMOVAL = "--allow-removal"
@@ -63,8 +64,8 @@ def _command(build: Build, removes: bool) -> str:
 
 def _destination(build: Build) -> Location:
     """A held-out side is built with its training side."""
-    if build.manifest.operation == "merge" and build.place.name.endswith("_val"):
-        training = build.place.parent / build.place.name.removesuffix("_val")
+    if build.manifest.operation == "merge" and build.place.name.endswith(HELD_OUT_ENDING):
+        training = build.place.parent / build.place.name.removesuffix(HELD_OUT_ENDING)
         places = [origin.place for origin in build.manifest.origins]
         if (manifest := manifest_at(training)) and [origin.place for origin in manifest.origins] == places:
             return training

@@ -53,6 +53,10 @@ class Decision:
         """Whether it goes by its name alone, and is meant for this source. The review page gives each a `content`."""
         return not self.content and (self.down is None or bool(self.down and self.source.startswith(self.down)))
 
+    @property
+    def is_change(self) -> bool:
+        return self.decision == "drop" or bool(self.task)
+
     def over(self, other: Self | None) -> Self:
         if other is None:
             return self

@@ -1,5 +1,6 @@
 """The review.yaml and dataset.yaml in the folders above a source. What they leave out stays out of it too."""
 
+import glob
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,11 +24,18 @@ class FileAbove:
     file: Location
     down: str
     entry: Entry
+    recording: str = ""
+    """The source's name, if it is a single recording."""
 
     @property
     def path(self) -> str:
         """From the source."""
         return ("../" * self.down.count("/") or "./") + self.file.name
+
+    def is_of_a_neighbour(self, name: str) -> bool:
+        """For a path from where the source's names start."""
+        own = self.recording, posixpath.splitext(self.recording)[0]
+        return bool(self.recording) and name.partition(":")[0] not in own
 
 
 def files_above(source: Location, is_recording: bool) -> list[FileAbove]:
@@ -37,7 +45,7 @@ def files_above(source: Location, is_recording: bool) -> list[FileAbove]:
         for folder, down in _folders_above(start, is_recording):
             for file in (folder / name for name in (REVIEW, *SETTINGS_FILES)):
                 if (entry := _entry(file)) and not entry.is_dir:
-                    files.setdefault(file.resolved(), FileAbove(file, down, entry))
+                    files.setdefault(file.resolved(), FileAbove(file, down, entry, start.name * is_recording))
     return list(files.values())
 
 
@@ -77,6 +85,13 @@ def decisions_above(files: Sequence[FileAbove]) -> Iterator[Decision]:
             # It may be about a recording up there, and not about one of the same name or content down here.
             is_elsewhere = above.down and not decision.source.startswith(above.down)
             is_doubtful = is_elsewhere and (decision.only_this_copy or not decision.content)
+            if (
+                above.down
+                and not is_elsewhere
+                and not decision.content
+                and above.is_of_a_neighbour(decision.source.removeprefix(above.down))
+            ):
+                continue
             if not (is_doubtful and (above.file.parent / decision.source.partition(":")[0]).exists()):
                 yield replace(decision, down=above.down)
 
@@ -101,17 +116,22 @@ def review_of_dataset(folders: Sequence[Location], above: Sequence[FileAbove]) -
 
 
 def with_exclusions_above(settings: DatasetSettings, files: Sequence[FileAbove]) -> DatasetSettings:
-    """They count as inherited, since most of them are about other recordings."""
+    """Those that are no path into the source count as inherited, since they may be about other recordings."""
     names = list[str]()
     for above in (above for above in files if above.file.name != REVIEW and _holds(above, b"exclude")):
         layer = parse(above.file.read_bytes(), str(above.file))
         written = validate(DatasetSettings, [replace(layer, values={"exclude": layer.values.get("exclude", ())})])
-        names += filter(None, (_from_below(name, above.down) for name in written.exclude))
+        below = filter(None, (_from_below(name, above.down) for name in written.exclude))
+        names += (
+            name
+            for name in below
+            if not (name.startswith("./") and above.is_of_a_neighbour(name[2:]) and not glob.has_magic(name))
+        )
     if not (names := [name for name in dict.fromkeys(names) if name not in settings.exclude]):
         return settings
     result = overridden(settings, [Layer("The folders above", {"exclude": [*settings.exclude, *names]})])
     result._above, result._folders = settings._above, settings._folders
-    result._inherited = settings._inherited | {("exclude", name) for name in names}
+    result._inherited = settings._inherited | {("exclude", name) for name in names if not name.startswith("./")}
     return result
 
 

@@ -262,15 +262,19 @@ def folder_layers(source: Location) -> list[Layer]:
     if len(files) > 1:
         raise RobodataError(f"{source} has both {' and '.join(SETTINGS_FILES)}. Keep one.")
     layers = [parse(content, str(file)) for file, content in files]
-    for layer in layers:
-        features = layer.values.get("features")
-        for name, feature in features.items() if isinstance(features, Mapping) else ():
-            if isinstance(feature, Mapping) and "function" in feature:
-                raise RobodataError(
-                    f"{layer.where(('features', name, 'function'))}: `function` runs code, so it is never taken from "
-                    "a file among recordings or inside a dataset. It belongs in robodata.yaml or in --config."
-                )
-    return layers
+    return [without_code(layer) for layer in layers]
+
+
+def without_code(layer: Layer) -> Layer:
+    """For settings that may come from anybody."""
+    features = layer.values.get("features")
+    for name, feature in features.items() if isinstance(features, Mapping) else ():
+        if isinstance(feature, Mapping) and "function" in feature:
+            raise RobodataError(
+                f"{layer.where(('features', name, 'function'))}: `function` runs code, so it is never taken from "
+                "a file among recordings or inside a dataset. It belongs in robodata.yaml or in --config."
+            )
+    return layer
 
 
 def config_layers(path: str | os.PathLike[str] | None, options: Mapping[str, Any] | None) -> list[Layer]:

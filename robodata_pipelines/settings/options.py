@@ -474,7 +474,7 @@ class DatasetSettings(Options):
         return self._is_member
 
     @property
-    def cuts(self) -> object:
+    def cuts(self) -> tuple[object, ...]:
         """Equal for settings that cut a recording into the same episodes."""
         return self.split_on, self.episode_length
 

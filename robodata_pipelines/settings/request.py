@@ -1,6 +1,6 @@
 """How a dataset was asked for. Its manifest stores this, so that leaving an option out changes nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -28,10 +28,17 @@ class Request:
     in_config: Values = field(default_factory=dict)
     flags: Values = field(default_factory=dict)
     """The other arguments, and the Launchpad's options."""
+    members: dict[str, Values] = field(default_factory=dict)
+    """The settings that were given with members among the arguments, by their paths from the dataset."""
     below_flags: dict[str, str] = field(default_factory=dict)
     """For each flag: a fingerprint of what the others said of its setting at the last build."""
     is_known: bool = True
     """Formats 1 and 2 stored only the resulting settings."""
+
+    @property
+    def replaces_exclude(self) -> bool:
+        """Whether the `exclude` in the source's dataset.yaml has no effect."""
+        return "exclude" in self.in_config or ("exclude" in self.given and not self.is_complete)
 
     def with_flags(self, flags: Mapping[str, Any], below: Sequence[Layer] | None) -> Self:
         """A flag replaces its own setting. An earlier one ends when a layer `below` gives its setting a new value.
@@ -56,13 +63,13 @@ class Request:
         )
         return replace(self, flags=flags, below_flags=below)
 
-    def completed(self, stored: Mapping[str, Any], flags: Sequence[str]) -> Self:
+    def completed(self, stored: Mapping[str, Any], flags: Sequence[str], in_files: Container[str]) -> Self:
         """For a request that is not known. `stored` are the settings that no file explains."""
         as_flags = {key: value for key, value in stored.items() if key in flags}
         return type(self)(
             in_config={key: value for key, value in stored.items() if key not in flags},
             flags=laid_over(as_flags, self.flags),
-            below_flags=dict.fromkeys(as_flags, _UNSET),
+            below_flags={key: _UNSET for key in as_flags if key not in in_files},
         )
 
 

@@ -22,6 +22,7 @@ from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS, damaged_sourc
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, followed_by, read_preprocessing
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Reviewed
 from robodata_pipelines.manifest.root import MANIFEST_FOLDER, DamagedManifestError
+from robodata_pipelines.manifest.sharing import older_names, read_episode_notes, with_names
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
@@ -31,7 +32,7 @@ from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.signals import is_small, signals_among
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Remark, about, notice, warning
-from robodata_pipelines.settings.decisions import Decision, Review
+from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.folders_above import (
     above_a_dataset,
     files_above,
@@ -58,9 +59,10 @@ from robodata_pipelines.sources.lerobot_survey import (
     unknown_names,
 )
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
+from robodata_pipelines.sources.pending import Pending, by_numbers, pending_for
 from robodata_pipelines.sources.prescan import prescan
 from robodata_pipelines.sources.side_files import extras_of, with_sources_terms
-from robodata_pipelines.sources.upstream import pending_decisions
+from robodata_pipelines.sources.upstream import holds_held_out
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, close_cached_handles
@@ -152,14 +154,18 @@ class DatasetSource(MappedSource):
             self._applied = settings.only(*settings.model_fields_set - names)
             text = f"The dataset was published without applying {some(sorted(given), 20)}, and stays so, since policies"
             self._remarks.append(warning("unapplied_settings", f"{text} may be trained on it. `force` applies them."))
-        above, pending = files_above(self.location, is_recording=False), list[Decision]()
+        above, self._pending = files_above(self.location, is_recording=False), Pending()
         if self.operation != "crop":
             self._applied = with_exclusions_above(self._applied, above_a_dataset(above))
-        if self.snapshot and (self._is_indexed or self.records):
-            pending, remarks = pending_decisions(self.location / self.inside, self.snapshot.root, self.snapshot.entries)
-            self._remarks += remarks
         folders = dict.fromkeys((dataset.root, self.location if self.inside else dataset.root))
-        review = Review([*pending, *review_of_dataset([*folders], above).decisions])
+        review = review_of_dataset([*folders], above)
+        if self.snapshot and (self._is_indexed or self.records):
+            self._pending = pending_for(self.location / self.inside, self.snapshot, context.earlier)
+            review = Review([*self._pending.decisions, *by_numbers(review, self.snapshot.entries).decisions])
+            self._remarks += self._pending.remarks
+            self._known_identities = self.snapshot.root.identities
+        else:
+            self._known_identities = read_episode_notes(dataset.root).identities
         if self.snapshot and self._is_indexed:
             info = fingerprint(repr(dataset.info), self._labels)
             entries = self.snapshot.entries
@@ -201,7 +207,11 @@ class DatasetSource(MappedSource):
         root, state = self.manifest, fingerprint(self._identities)
         common = common_of(plan, settings, replace(context.schema, ignored=self._ignored), state)
         common = replace(common, reviewed=root.reviewed if root else Reviewed(), left_out=root.left_out if root else ())
-        common = replace(common, identities=root.identities, aliases=root.aliases) if root else common
+        common = replace(common, aliases=root.aliases if root else {}, mistakes=self._pending.mistakes)
+        if root and root.schema.cuts:
+            common = replace(
+                common, schema=replace(common.schema, cuts=fingerprint(common.schema.cuts, root.schema.cuts))
+            )
         common, episodes = self._episodes(plan, common, {episode.source: rows for episode, rows in surveyed})
         return MappedRecordings(survey, plan, reader, common, episodes)
 
@@ -263,6 +273,7 @@ class DatasetSource(MappedSource):
         stored = {(stream.key, True) for stream in mapped.plan.episodes[0].raw.streams}
         is_same = same_rows and {(column.name, column.as_stored) for column in columns} == stored
         before = read_preprocessing(dataset.root / PREPROCESSING)
+        before = with_names(before, older_names(self.manifest, before))
         before = before or ({"": (Stage(unknown=self.location.name),)} if self.snapshot else {})
         relaid = {name for name in (ACTION, STATE) if not any(is_laid_as_stored(column, name) for column in columns)}
         extras, numbered = extras_of(dataset, settings, self._file), task_columns(listed.info.features)
@@ -284,7 +295,7 @@ class DatasetSource(MappedSource):
             tasks=dataset.tasks if (same_rows and not has_other_tasks) or numbered else (),
             extras=extras,
             declares_splits=bool(splits_of(dataset)),
-            is_held_out=bool(self.manifest and self.manifest.is_held_out),
+            is_held_out=holds_held_out(self.location / self.inside),
             settings=with_sources_terms(self._with_modality(settings, relaid), extras, self.manifest),
             relative_actions=relative_in(dataset, self.manifest),
             relative_from="source",

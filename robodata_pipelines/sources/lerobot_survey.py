@@ -17,6 +17,7 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import BY_INDEX, EpisodeRecord
+from robodata_pipelines.manifest.sharing import EpisodeNotes, read_episode_notes
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.facts import scalars
@@ -71,7 +72,10 @@ def survey_dataset(
     reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
     layout = f"LeRobot {dataset.version} dataset"
     added = own_columns(dataset).to_pylist()
-    splits = splits_of(dataset)
+    notes = EpisodeNotes() if records else read_episode_notes(dataset.root)
+    splits = dict.fromkeys(notes.held_out if notes.episodes == len(dataset.episodes) else (), "test") | splits_of(
+        dataset
+    )
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
         values = {key: next(column).ravel() for key, column in read.items()}
         record, name = records[episode.index] if records else None, dataset.name_of(episode.index)

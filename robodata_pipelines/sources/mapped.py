@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class MappedSource(Source):
     """`operation` says which steps apply, beside those that the settings ask for."""
 
     operation: str
+    _known_identities: Mapping[str, str] = field(default_factory=dict, init=False)
+    """Those that the source itself gives for others, once it has begun."""
 
     @abstractmethod
     def _begin(self, context: SourceContext) -> tuple[DatasetSettings, Review, Mapping[str, str]]:
@@ -50,8 +52,10 @@ class MappedSource(Source):
         """As far as `inspect` needs them. The plan is kept for `mapped`."""
         settings, review, keys = self._begin(context)
         earlier = context.earlier
-        is_known_again = earlier.has_dropped or earlier.identities or earlier.unconfirmed or settings.keep_missing
-        self._needs_identity = needs_identity = bool(settings.is_member or review.decisions or is_known_again)
+        is_known_again = earlier.has_dropped or earlier.identities or earlier.unconfirmed or self._known_identities
+        self._needs_identity = needs_identity = bool(
+            settings.is_member or settings.keep_missing or review.decisions or is_known_again
+        )
         # The order of globs matters, so these are taken as text.
         layers = settings, *settings._folders.values()
         given = [layer.model_dump_json(exclude=_NOT_MAPPED) for layer in layers]
@@ -63,7 +67,7 @@ class MappedSource(Source):
         mapped, remarks = whole.mapped, [*whole.remarks, *_on_selection(whole, settings)]
         self._context = replace(context, schema=mapped.common.schema)
         kept = kept_identities(whole.episodes, earlier, has_other_mapping(earlier, settings))
-        kept = {**mapped.common.identities, **kept}
+        kept = {**self._known_identities, **kept}
         episodes = [
             episode._replace(identity=kept[episode.identity]) if episode.identity in kept else episode
             for episode in whole.episodes
@@ -86,7 +90,7 @@ class MappedSource(Source):
             examples=[*examples.values()][::-1],
             remarks=[*remarks, *checked.remarks],
             schema=replace(mapped.common.schema, named=checked.named),
-            mistakes=checked.mistakes,
+            mistakes={**mapped.common.mistakes, **checked.mistakes},
             identities=kept,
             aliases=aliases,
             left_out=[*mapped.common.left_out, *left_out],
@@ -149,6 +153,7 @@ def common_of(plan: Plan, settings: DatasetSettings, schema: PublishedSchema, st
     folders = {id(below): folder for folder, below in settings._folders.items()}
     # Within a folder, the newest episode is the most like the robot as it is now.
     latest = {folders.get(id(settings.at(episode.raw.recording)), ""): episode for episode in plan.episodes}
+    cuts = {folder: each.cuts for folder, each in ({"": settings} | settings._folders).items() if any(each.cuts)}
     pictures = (column for column in columns if column.kind not in ("numeric", "text"))
     return SourceEpisodes(
         settings=settings,
@@ -160,6 +165,7 @@ def common_of(plan: Plan, settings: DatasetSettings, schema: PublishedSchema, st
             kept_features=plan.kept_features,
             labels=tuple(column.name for column in columns if column.kind == "labels"),
             sources={column.name: [source.key for source in column.inputs] for column in columns},
+            cuts=fingerprint(cuts)[:16] if cuts else "",
             has_old_recipes=False,
         ),
         remarks=plan.remarks,

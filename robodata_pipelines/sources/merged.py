@@ -216,6 +216,7 @@ class MergeSource(Source):
             identities={key: stored for listed in members.values() for key, stored in listed.identities.items()},
             aliases={key: identity for listed in members.values() for key, identity in listed.aliases.items()},
             mistakes=mistakes,
+            is_held_out=any(listed.is_held_out for listed in members.values()),
             reviewed=sum((listed.reviewed.below(name) for name, listed in members.items()), Reviewed()),
             keys={key for listed in members.values() for key in listed.keys},
         )

@@ -4,6 +4,7 @@ import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from robodata_pipelines.engine.earlier import EarlierBuilds
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import nearest
 from robodata_pipelines.recordings.mapping.selection import NAMING, entries_naming, own_entries
@@ -63,25 +64,31 @@ def check_names(
             remedy = "Write it as `robodata inspect` lists it, or delete the entry."
             checked.mistakes[entry.key] = f"{text} {nearest(entry.name, known)}{remedy}"
             checked.remarks.append(warning("mistyped_name", checked.mistakes[entry.key]))
-    checked.mistakes |= _cut_anew(review, episodes, settings, context.earlier.settings)
+    checked.mistakes |= _cut_anew(review, episodes, settings, context.earlier)
     checked.named = tuple(sorted(named))
     return checked
 
 
 def _cut_anew(
-    review: Review, episodes: Sequence[ListedEpisode], settings: DatasetSettings, before: DatasetSettings | None
+    review: Review, episodes: Sequence[ListedEpisode], settings: DatasetSettings, earlier: EarlierBuilds
 ) -> dict[str, str]:
     """A drop cannot follow an episode whose frames are now spread over others."""
-    if not before or not review.decisions or before.cuts == settings.cuts:
+    if not review.decisions:
         return {}
-    recordings = {episode.recording for episode in episodes}
+    before = earlier.roots[0].made_with if earlier.roots else None
+    is_whole = {episode.recording: episode.source == episode.recording for episode in episodes}
+
+    def is_cut_anew(recording: str) -> bool:
+        has_other_cuts = before and before.at(earlier.prefix + recording).cuts != settings.at(recording).cuts
+        return recording in is_whole and (is_whole[recording] or bool(has_other_cuts))
+
     matches = review.matches({episode.source: episode.identity for episode in episodes})
     lapsed = (decision for decision, names in matches if decision.decision == "drop" and not names)
     return {
         f"review {decision.name}": f"{decision.file}, line {decision.lines.start + 1}, drops '{decision.source}', but "
-        "`split_on` or `episode_length` now cuts its recording otherwise. Restore the setting, or delete the entry."
+        "this build cuts its recording otherwise. Give the same `split_on` or `episode_length`, or delete the entry."
         for decision in lapsed
-        if decision.name.rpartition(":")[0] in recordings
+        if is_cut_anew(decision.name.rpartition(":")[0])
     }
 
 
@@ -96,5 +103,5 @@ def _entries(
             yield _Entry(setting, name, f"`{setting}`", (setting, name) in planned.used if planned else name in used)
     typed = [decision for decision in review.decisions if decision.is_typed]
     for decision, names in Review(typed).matches(identities) if typed else ():
-        if decision.decision == "drop" or decision.task:
+        if decision.is_change:
             yield _Entry("review", decision.name, f"{decision.file}, line {decision.lines.start + 1},", bool(names))

@@ -179,10 +179,11 @@ class RecordingsSource(MappedSource):
         return changed
 
     def no_rate(self) -> str:
+        in_a_lab = f"under `datasets.{self.name}` in robodata.yaml, or pass --fps"
+        elsewhere = "to the merge's settings" if self.settings.is_member else in_a_lab
         return (
             f"The frame rate of {self.location.name} is not stored in its recordings, and is never guessed. Add "
-            f"`fps: 30`, with the real rate, to dataset.yaml in its folder or under `datasets.{self.name}` in "
-            "robodata.yaml, or pass --fps."
+            f"`fps: 30`, with the real rate, to dataset.yaml in its folder or {elsewhere}."
         )
 
 

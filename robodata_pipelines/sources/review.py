@@ -39,7 +39,7 @@ def apply_review(
 
 def _lapsed(review: Review, identities: dict[str, str], decided: Mapping[str, Decision]) -> Iterator[Remark]:
     for decision, matched in review.matches(identities):
-        name, is_change = decision.name, decision.decision == "drop" or decision.task
-        if decision.content and is_change and identities.get(name) and not matched and name not in decided:
+        name = decision.name
+        if decision.content and decision.is_change and identities.get(name) and not matched and name not in decided:
             text = f"Its actions have changed since the decision in {decision.file}, so that is not applied."
             yield warning("decision_lapsed", f"{text} If you recorded it again, delete the entry.", [name])

@@ -1,34 +1,36 @@
-"""From a built dataset back to where its episodes first came from, and to the decisions that are stored there."""
+"""From a built dataset back to where its episodes first came from."""
 
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from robodata_pipelines.errors import introduced
-from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.records import BY_INDEX
-from robodata_pipelines.manifest.root import DamagedManifestError, ManifestRoot
-from robodata_pipelines.manifest.snapshot import read_root
-from robodata_pipelines.recordings.discovery import discover
-from robodata_pipelines.remarks import Remark, notice, warning
-from robodata_pipelines.settings.decisions import REVIEW, Decision
+from robodata_pipelines.manifest.root import ManifestRoot
+from robodata_pipelines.manifest.sharing import read_episode_notes
+from robodata_pipelines.manifest.snapshot import readable_root
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import cache_of, current_root, locate
 from robodata_pipelines.storage.remote import RemoteLocation
 
+HELD_OUT_ENDING = "_val"
 _LONGEST_CHAIN = 16
 _KEPT_VERSION = re.compile(r"(.*/)\.([^/]+)\.robodata/(?:pins|versions)/[^/]+")
+Options = Mapping[str, Any] | None
+
+
+def _root_at(place: Location) -> ManifestRoot | None:
+    return readable_root(current_root(place)) if (entry := place.entry()) and entry.is_dir else None
 
 
 def origins_of(place: Location) -> list[tuple[str, str]] | None:
     """Each member's name and place. None if robodata did not make it."""
-    with suppress(DamagedManifestError):
-        if (entry := place.entry()) and entry.is_dir and (root := read_root(current_root(place))):
-            kept = _KEPT_VERSION.fullmatch(place.resolved())
-            home = locate(kept[1] + kept[2]) if kept else place
-            return [(origin.member, home.follow(origin.place)) for origin in root.origins]
-    return None
+    return _origins(place, root) if (root := _root_at(place)) else None
+
+
+def _origins(place: Location, root: ManifestRoot) -> list[tuple[str, str]]:
+    kept = _KEPT_VERSION.fullmatch(place.resolved())
+    home = locate(kept[1] + kept[2]) if kept else place
+    return [(origin.member, home.follow(origin.place)) for origin in root.origins]
 
 
 def is_output(place: Location) -> bool:
@@ -36,49 +38,67 @@ def is_output(place: Location) -> bool:
     return ".robodata/" in str(place) or (cache_of(place).parent.exists() and origins_of(place) is not None)
 
 
-def first_sources(place: Location, options: Mapping[str, Any] | None, depth: int = 0) -> dict[str, Location | str]:
-    """By what the names of its episodes start with. Without `options`, a URL is not followed, and stays a text."""
-    listed = origins_of(place) or ()
-    origins = [(name, text if options is None and "://" in text else locate(text, options)) for name, text in listed]
-    is_there = (not isinstance(origin, str) and origin.exists() for _, origin in origins)
-    if not origins or depth > _LONGEST_CHAIN or not (is_output(place) or all(is_there)):
-        return {"": place}
-    sources: dict[str, Location | str] = {}
-    for member, origin in origins:
-        above = {"": origin} if isinstance(origin, str) else first_sources(origin, options, depth + 1)
-        sources |= {f"{member}/" * bool(member) + prefix: source for prefix, source in above.items()}
-    return sources
+@dataclass(frozen=True)
+class Link:
+    """A place that a dataset was made from, however many builds ago. `prefix` starts the names of its episodes."""
+
+    prefix: str
+    place: Location | str
+    """A text if it is a URL that was not followed."""
+    root: ManifestRoot | None
+    made: ManifestRoot | None
+    """The manifests of the place itself, and of the dataset that was made straight from it."""
+    is_first: bool
 
 
-def pending_decisions(
-    dataset: Location, root: ManifestRoot, entries: Sequence[IndexEntry]
-) -> tuple[list[Decision], list[Remark]]:
-    """Those that a built dataset does not follow yet, each naming its episode as that dataset does."""
-    decisions, remarks = list[Decision](), list[Remark]()
-    # A manifest's word alone makes no request, but to the server that it lies on.
-    options = dataset.storage_options if isinstance(dataset, RemoteLocation) else None
-    # Where an episode has only a number, that is of the build before. Further up it means another.
-    names = [f"#{entry.name}" if entry.original and BY_INDEX.fullmatch(entry.name) else entry.name for entry in entries]
-    for prefix, source in first_sources(dataset, options).items():
-        if isinstance(source, str):
-            text = f"The review of {source} is not looked at. If you have changed it, first build {dataset} again."
-            remarks.append(notice("unchecked_review", text))
-        elif source != dataset and source.exists():
-            with introduced(f"{dataset} is made from {source}"):
-                review = discover(current_root(source)).review().translated(root.identities | root.aliases)
-            dropped = {old.source: old.identity for old in root.reviewed.dropped if old.source.startswith(prefix)}
-            named = {index: name for index, name in enumerate(names) if name.startswith(prefix)}
-            identities = dropped | {name: entries[index].identity for index, name in named.items()}
-            decided = (review.below(prefix[:-1]) if prefix else review).by_episode(identities)
-            decisions += (
-                _for(index, decided[name], entries[index]) for index, name in named.items() if name in decided
-            )
-            if back := [name for name in dropped if name not in decided or decided[name].decision != "drop"]:
-                text = f"No review drops it now, but {dataset} does not have it yet. First build that again."
-                remarks.append(warning("undropped", text, back))
-    return [decision for decision in decisions if decision.decision == "drop" or decision.task], remarks
+def options_for(dataset: Location) -> Options:
+    """A manifest's word alone makes no request, but to the server that it lies on."""
+    return dataset.storage_options if isinstance(dataset, RemoteLocation) else None
 
 
-def _for(index: int, decision: Decision, entry: IndexEntry) -> Decision:
-    task = "" if entry.tasks == ((decision.task, entry.length),) else decision.task
-    return Decision(f"episode {index}", decision.decision, decision.reason, task, entry.identity, file=REVIEW)
+def chain(place: Location, options: Options, enough: Callable[[Iterable[bool]], bool] = any) -> Iterator[Link]:
+    """The place itself, and then all above it. Without `options`, no URL is followed.
+
+    A plain copy of a dataset is followed only if `enough` of its origins are there.
+    """
+
+    def links(prefix: str, at: Location | str, made: ManifestRoot | None, depth: int) -> Iterator[Link]:
+        if isinstance(at, str) or not (root := _root_at(at)):
+            yield Link(prefix, at, None, made, True)
+            return
+        texts = _origins(at, root)
+        origins = [(name, text if options is None and "://" in text else locate(text, options)) for name, text in texts]
+        are_there = (not isinstance(origin, str) and origin.exists() for _, origin in origins)
+        goes_on = bool(origins) and depth <= _LONGEST_CHAIN and (is_output(at) or enough(are_there))
+        yield Link(prefix, at, root, made, not goes_on)
+        for member, origin in origins if goes_on else ():
+            yield from links(prefix + f"{member}/" * bool(member), origin, root, depth + 1)
+
+    return links("", place, None, 0)
+
+
+def first_sources(place: Location, options: Options) -> dict[str, Location | str]:
+    """By what the names of its episodes start with."""
+    return {link.prefix: link.place for link in chain(place, options, all) if link.is_first}
+
+
+def held_out_place(training: Location) -> Location:
+    return training.parent / f"{training.name}{HELD_OUT_ENDING}"
+
+
+def is_held_out_side(place: Location) -> bool:
+    """Format 2 shows that only by its name, and by the same members as its training side's."""
+    if not (root := _root_at(place)) or root.request.is_known:
+        return bool(root and root.is_side)
+    is_named_so = root.operation == "merge" and place.name.endswith(HELD_OUT_ENDING)
+    training = _root_at(place.parent / place.name.removesuffix(HELD_OUT_ENDING)) if is_named_so else None
+    members = {origin.home or origin.place for origin in root.origins}
+    return bool(training and any((origin.home or origin.place) in members for origin in training.origins))
+
+
+def holds_held_out(place: Location) -> bool:
+    """Whether it is the held-out side of a merge, or is made from one. Format 2 did not hand that on."""
+    if not (root := _root_at(place)) or root.request.is_known:
+        return root.is_held_out if root else read_episode_notes(place).is_held_out
+    links = ((link.root, link.place) for link in chain(place, options_for(place)))
+    return any(root and (root.is_held_out or (not isinstance(at, str) and is_held_out_side(at))) for root, at in links)

@@ -10,13 +10,17 @@ from robodata_pipelines.engine.plan import VersionPlan
 from robodata_pipelines.errors import counted, some
 from robodata_pipelines.manifest.root import CARD
 from robodata_pipelines.manifest.sharing import (
+    EPISODE_NOTES,
     GITIGNORE,
     MEMBER_LIST,
+    EpisodeNotes,
     dump_licenses,
     folder_of,
     gitignore,
     ignored_lines,
 )
+from robodata_pipelines.serialization import dump
+from robodata_pipelines.splits import is_held_out
 
 
 def descriptions(plan: VersionPlan) -> dict[str, bytes]:
@@ -24,6 +28,10 @@ def descriptions(plan: VersionPlan) -> dict[str, bytes]:
     files = {path: content for path, content in credits.cards.items() if path != CARD}
     files[GITIGNORE] = gitignore(ignored_lines(published.folder) if published else (), credits.ignored)
     files[CARD] = bytes(_renewed(_with_own_text(plan), plan))
+    held_out = tuple(index for index, entry in enumerate(plan.entries) if is_held_out(entry.attributes))
+    identities = {entry.of_rows: entry.identity for entry in plan.entries if entry.of_rows}
+    if identities or held_out or plan.root.is_held_out:
+        files[EPISODE_NOTES] = dump(EpisodeNotes(identities, len(plan.entries), held_out, plan.root.is_held_out))
     return files | ({MEMBER_LIST: dump_licenses(credits.licenses)} if credits.licenses else {})
 
 

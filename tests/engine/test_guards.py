@@ -276,7 +276,7 @@ def test_archived_rows_never_get_another_order_of_joints(raw, out):
     convert(raw, settings=KEEP)
     (raw / "monday.hdf5").unlink()
     write_hdf5(raw / "tuesday.hdf5", aloha_arrays(1, 6), {"action": {"names": [*"dcba"]}})
-    with pytest.raises(RobodataError, match=r"monday\.hdf5 .* does not fit"):
+    with pytest.raises(RobodataError, match=r"monday\.hdf5, .* does not fit"):
         convert(raw, settings=KEEP)
     assert Output(out).features["action"]["names"] == [*"abcd"]
 
@@ -292,7 +292,7 @@ def test_a_setting_that_moves_to_the_folder_of_an_archived_episode(raw):
     convert(raw, settings=KEEP)
     for folder, text in zip("ba", settings, strict=True):
         (raw / folder / "dataset.yaml").write_text(text)
-    with pytest.raises(RobodataError, match=r"episode_2\.hdf5 .* does not fit"):
+    with pytest.raises(RobodataError, match=r"episode_2\.hdf5, .* does not fit"):
         convert(raw, settings=KEEP)
 
 

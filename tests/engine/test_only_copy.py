@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.engine import places
+from tests.support.layouts import as_buffer, as_groups
 from tests.support.reading import Output, command, convert, crop, merge
 from tests.support.recordings import THREE, WRIST, add_aloha, aloha, aloha_arrays, paint, write_hdf5
 
@@ -171,3 +173,38 @@ def test_episodes_that_return_soon_take_their_old_places(raw, tmp_path, monkeypa
     later = time.time() + places.RETURN_SECONDS
     monkeypatch.setattr("robodata_pipelines.engine.output.time.time", lambda: later)
     assert move([0], tmp_path, raw).holds([*episodes[1:], episodes[0]])
+
+
+@pytest.mark.parametrize("layout", [as_groups, as_buffer])
+def test_a_file_that_is_filled_anew_replaces_no_archived_episode(raw, layout):
+    for numbers in ((0, 1, 2), (2, 3, 4)):
+        shutil.rmtree(raw, ignore_errors=True)
+        layout(raw, [(number, 5 + number) for number in numbers])
+        output = convert(raw, settings=KEEP)
+    assert output.holds([(number, 5 + number) for number in range(5)])
+
+
+def test_the_last_episode_of_a_file_may_grow(raw):
+    for length in (3, 8):
+        as_groups(raw, [(0, 6), (1, length)])
+        output = convert(raw, settings=KEEP)
+    assert output.holds([(0, 6), (1, 8)])
+
+
+def test_a_merge_follows_keep_missing_beside_a_members_recordings(raw, out):
+    (aloha(raw) / "dataset.yaml").write_text("keep_missing: true")
+    merge([raw], out)
+    (raw / "episode_0.hdf5").unlink()
+    assert merge([raw], out).holds(THREE)
+
+
+def test_a_merge_that_keeps_missing_episodes_follows_a_members_exclude(raw, out, tmp_path):
+    merge([convert(aloha(raw)).root], tmp_path / "merged", KEEP)
+    assert merge([convert(raw, settings={"exclude": [1]}).root], tmp_path / "merged", KEEP).holds(THREE[::2])
+
+
+def test_a_forced_pull_pins_a_dataset_whose_manifest_is_damaged(raw, out, tmp_path):
+    (convert(aloha(raw)).root / "meta/robodata.json").write_text("{")
+    other = convert(aloha(tmp_path / "other_raw", [4]), tmp_path / "other").root
+    assert "is pinned" in robodata.pull(other, out, force=True).warnings[0]
+    assert Output(next(tmp_path.glob(".out.robodata/pins/*"))).holds(THREE)

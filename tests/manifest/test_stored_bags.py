@@ -1,5 +1,7 @@
 """The sides, decisions and options that format 2 stored stand, though identities now come from the recordings."""
 
+import json
+import os
 import shutil
 
 import pytest
@@ -69,4 +71,19 @@ def test_the_settings_of_the_last_build_are_remembered(old):
 def test_the_share_has_to_be_given_once_more(old):
     with pytest.raises(RobodataError, match="Give the same `holdout`"):
         robodata.merge([old / "raw"], old / "direct", workers=0)
+    assert robodata.merge([old / "merged*"], old / "all", workers=0).episodes == len(SIDES[0])
+
+
+@pytest.mark.parametrize(("is_older", "task"), [(True, "Pick."), (False, "Place.")])
+def test_a_flag_that_outranked_a_file_still_does_unless_that_is_newer(old, is_older, task):
+    (file := old / "raw/dataset.yaml").write_text("task: Place.")
+    built = json.loads((old / "arm/meta/robodata.json").read_text())["time"]
+    os.utime(file, (built + (-60 if is_older else 60),) * 2)
+    for _ in range(2):
+        convert(old)
+        assert set(Output(old / "arm").tasks) == {task}
+
+
+def test_a_glob_skips_what_is_made_from_an_older_held_out_side(old):
+    robodata.convert(old / "merged_val", old / "merged_copy", workers=0)
     assert robodata.merge([old / "merged*"], old / "all", workers=0).episodes == len(SIDES[0])

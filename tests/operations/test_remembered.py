@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
+from robodata_pipelines.manifest.snapshot import read_root, write_root
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.storage.places import locate
 from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import THREE, TOP, WRIST, add_aloha, aloha, vectors
 
@@ -175,3 +178,25 @@ def test_a_changed_setting_is_shown_where_it_differs(raw, out):
     crop(convert(aloha(raw)).root, crop_params=boxes)
     said = crop(out, crop_params=boxes | {WRIST: (0, 8, 32, 32)}).remarks
     assert f"`crop.crop_params.{WRIST}` was [0, 0, 32, 48] in the last build, and is now [0, 8, 32, 32]." in said
+
+
+def test_a_merge_remembers_the_settings_that_were_given_with_a_member(raw, out):
+    robodata.merge([{"path": aloha(raw), "exclude": [2], "fps": 30}], out, workers=0)
+    run("merge", raw, out)
+    assert Output(out).holds(THREE[:2])
+    assert robodata.merge([{"path": raw, "fps": 30}], out, workers=0).episodes == 3
+
+
+def test_another_folder_gets_no_names_from_the_dataset_yaml_of_the_first(raw, out, tmp_path):
+    (aloha(raw) / "dataset.yaml").write_text("keep_missing: true\nexclude: [episode_2]")
+    convert(raw)
+    assert convert(add_aloha(tmp_path / "tuesday", 9, name="episode_2.hdf5").parent, out).holds([*THREE[:2], (9, 6)])
+
+
+@pytest.mark.parametrize("place", ["flags", "in_folder", "given", "in_config"])
+def test_a_function_in_an_edited_manifest_is_refused(raw, out, place):
+    root = read_root(locate(convert(aloha(raw)).root))
+    request = replace(root.request, **{place: {"fps": 30, "features": {"action": {"function": "numpy:negative"}}}})
+    write_root(locate(out), replace(root, request=request))
+    with pytest.raises(RobodataError, match="never run on a dataset's word"):
+        convert(raw)

@@ -136,6 +136,8 @@ def test_other_cuts_bring_no_dropped_frames_back(raw, out):
     decide(convert(raw, settings={"episode_length": 4}).root, "long.h5:1", decision="drop")
     with pytest.raises(RobodataError, match=r"drops 'long\.h5:1', but .* cuts its recording otherwise"):
         convert(raw, settings={"episode_length": 6})
+    with pytest.raises(RobodataError, match="cuts its recording otherwise"):
+        merge([raw], out.with_name("uncut"))
 
 
 @pytest.mark.parametrize(
@@ -161,3 +163,53 @@ def test_a_glob_may_name_nothing_yet_and_a_name_for_all_members_has_to_be_in_one
     assert len(merge(members, out, {"exclude": ["*/episode_9", "*_test*"]}).lengths) == 6
     with pytest.raises(RobodataError, match="episode_8"):
         merge(members, out, {"exclude": ["*/episode_8"]})
+
+
+def test_a_decision_stands_when_its_review_cannot_be_reached(raw, out, tmp_path):
+    decide(convert(aloha(raw)).root, "episode_1.hdf5", decision="drop")
+    decide(out, "episode_2.hdf5", task="Wave.")
+    merge([out], tmp_path / "merged")
+    raw.rename(tmp_path / "attic")
+    output = merge([out], tmp_path / "merged")
+    assert (output.holds(THREE[::2]), output.tasks[-1], "cannot be looked at" in output.remarks) == (
+        True,
+        "Wave.",
+        True,
+    )
+
+
+def test_a_drop_reaches_an_episode_that_only_a_merge_has(raw, out, tmp_path):
+    merged = merge([convert(aloha(raw)).root], tmp_path / "merged", {"keep_missing": True}).root
+    (raw / "episode_0.hdf5").unlink()
+    merge([convert(raw).root], merged, {"keep_missing": True})
+    decide(merged, "out/episode_0.hdf5", decision="drop")
+    assert merge([out], merged, {"keep_missing": True}, allow_removal=True).holds(THREE[1:])
+
+
+@pytest.mark.parametrize("name", ["episode 1", "episode_1.hdf5"])
+def test_a_review_inside_a_built_dataset_reaches_what_is_made_from_its_crop(raw, out, tmp_path, name):
+    small = crop(convert(aloha(raw)).root, **WHOLE).root
+    (out / "review.yaml").write_text(DROP.format(name))
+    assert merge([small], tmp_path / "merged").holds(THREE[::2])
+    assert crop(out, **WHOLE).holds(THREE[::2])
+    assert merge([small], tmp_path / "merged").result.warnings == []
+
+
+def test_a_later_exclude_or_typing_mistake_reaches_a_merge_of_the_dataset(raw, out, tmp_path):
+    convert(aloha(raw))
+    (raw / "dataset.yaml").write_text("exclude: [episode_1]")
+    assert merge([out], tmp_path / "merged").holds(THREE[::2])
+    convert(raw, settings={"exclude": [2]})
+    assert merge([out], tmp_path / "merged").holds(THREE[:2])
+    (raw / "review.yaml").write_text(DROP.format("epsiode_0.hdf5"))
+    with pytest.raises(RobodataError, match="names no recording with 'epsiode_0"):
+        merge([out], tmp_path / "merged")
+
+
+@pytest.mark.parametrize(("file", "text"), [("review.yaml", DROP), ("dataset.yaml", "exclude: [{}]")])
+def test_a_mistyped_path_from_above_is_refused_but_a_neighbours_is_none(week, out, tmp_path, file, text):
+    (week / file).write_text(text.format("monday/episode_2.hdf5"))
+    assert convert(week / "monday/episode_0.hdf5", tmp_path / "one").holds(THREE[:1])
+    (week / file).write_text(text.format("monday/epsiode_2.hdf5"))
+    with pytest.raises(RobodataError, match="Did you mean"):
+        convert(week / "monday", out)

@@ -1,0 +1,143 @@
+"""The decisions and exclusions that were made where a built dataset came from, and that it does not follow yet."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from robodata_pipelines.engine.earlier import EarlierBuilds
+from robodata_pipelines.errors import introduced, some
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.records import BY_INDEX
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.recordings.discovery import Listing, discover
+from robodata_pipelines.recordings.mapping.selection import entries_naming
+from robodata_pipelines.recordings.model import RawEpisode
+from robodata_pipelines.remarks import Remark, notice, warning
+from robodata_pipelines.settings.decisions import REVIEW, Decision, Review
+from robodata_pipelines.settings.folders_above import with_exclusions_above
+from robodata_pipelines.settings.layers import dataset_settings, folder_layers, with_subfolders
+from robodata_pipelines.sources.upstream import Link, chain, options_for
+from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.places import current_root
+
+
+@dataclass
+class Pending:
+    """The `decisions` name episodes as the dataset does. `mistakes` are as a source's episodes have them."""
+
+    decisions: list[Decision] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
+    mistakes: dict[str, str] = field(default_factory=dict)
+
+
+def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -> Pending:
+    root, entries, pending = snapshot.root, snapshot.entries, Pending()
+    # Where an episode has only a number, that is of the build before. Further up it means another.
+    names = [f"#{entry.name}" if entry.original and BY_INDEX.fullmatch(entry.name) else entry.name for entry in entries]
+    dropped = {old.source: old.identity for old in root.reviewed.dropped}
+    identities = dropped | {name: entry.identity for name, entry in zip(names, entries, strict=True)}
+    own, *links = chain(dataset, options_for(dataset))
+    found, unseen = list[Decision](), [origin.place for origin in root.origins] if own.is_first else []
+    for link in reversed(links):
+        if isinstance(link.place, str) or not link.place.exists():
+            unseen.append(str(link.place))
+            continue
+        with introduced(f"{dataset} is made from {link.place}"):
+            review = _review_at(link, link.place, identities, pending)
+        found += (review.below(link.prefix[:-1]) if link.prefix else review).decisions
+    review = Review(found).translated(root.identities | root.aliases)
+    decided = review.by_episode(identities) if found else {}
+    if unseen:
+        text = f"{dataset} is made from {some(unseen, 3)}, which cannot be looked at from here. If you have reviewed"
+        pending.remarks.append(notice("unchecked_review", f"{text} that since, first build the dataset again."))
+        decided = _as_before(names, entries, earlier) | decided
+    elif back := [name for name in dropped if name not in decided or decided[name].decision != "drop"]:
+        text = f"No review drops it now, but {dataset} does not have it yet. First build that again."
+        pending.remarks.append(warning("undropped", text, back))
+    for index, name in enumerate(names) if decided else ():
+        entry, decision = entries[index], decided.get(name, Decision(name))
+        task = "" if entry.tasks == ((decision.task, entry.length),) else decision.task
+        if task or decision.decision == "drop":
+            pending.decisions.append(
+                Decision(f"episode {index}", decision.decision, "", task, entry.identity, file=REVIEW)
+            )
+    # These may be about episodes that only the output has by now.
+    unmatched = (decision for decision, matched in review.matches(identities) if not matched) if found else ()
+    others = (decision for decision in unmatched if decision.content and not decision.only_this_copy)
+    pending.decisions += (replace(decision, source=f"#{decision.name}", file=REVIEW, down=None) for decision in others)
+    return pending
+
+
+def _review_at(link: Link, place: Location, identities: Mapping[str, str], pending: Pending) -> Review:
+    if link.root:
+        return _by_recorded_names(place)
+    listing = discover(current_root(place))
+    review = listing.review()
+    pending.mistakes |= _mistyped(link, listing, review)
+    own = {name.removeprefix(link.prefix): known for name, known in identities.items() if name.startswith(link.prefix)}
+    return Review([*review.decisions, *_excluded(link, listing, own)])
+
+
+def _by_recorded_names(dataset: Location) -> Review:
+    """The review.yaml inside one of our datasets."""
+    review = Review.read(folder := current_root(dataset), [REVIEW])
+    entries = Snapshot.require(folder).entries if review.decisions else ()
+    numbered = {f"episode {index}": entry for index, entry in enumerate(entries)}
+    pairs = ((decision, numbered.get(decision.source)) for decision in review.decisions)
+    return Review([replace(each, source=old.name, content=old.identity) if old else each for each, old in pairs])
+
+
+def by_numbers(review: Review, entries: Sequence[IndexEntry]) -> Review:
+    """For a review that may name the episodes of one of our datasets by their recordings."""
+    numbers = {entry.name: index for index, entry in enumerate(entries) if review.decisions and entry.recording}
+    named = ((each, None if BY_INDEX.fullmatch(each.source) else numbers.get(each.source)) for each in review.decisions)
+    return Review([each if index is None else replace(each, source=f"episode {index}") for each, index in named])
+
+
+def _mistyped(link: Link, listing: Listing, review: Review) -> dict[str, str]:
+    """Entries that the last build has not seen, and that name no recording."""
+    typed = [decision for decision in review.decisions if decision.is_typed and decision.is_change]
+    if not typed or not link.made or link.made.schema.has_old_recipes or listing.lerobot_roots:
+        return {}
+    schema = link.made.schema
+    named = {entry for each in (schema, *schema.members.values()) for entry in each.named}
+    files = [replace(decision, source=decision.source.partition(":")[0]) for decision in typed]
+    matches = Review(files).matches({recording.path: "" for recording in listing.recordings})
+    return {
+        f"review {link.prefix}{decision.name}": f"{listing.folder / decision.file}, line {decision.lines.start + 1}, "
+        f"names no recording with '{decision.source}'. Correct it, or first build again what is made from that folder."
+        for decision, (_, names) in zip(typed, matches, strict=True)
+        if not names and f"review {decision.name}" not in named
+    }
+
+
+def _excluded(link: Link, listing: Listing, identities: Mapping[str, str]) -> Iterator[Decision]:
+    """What the dataset.yaml files leave out now, and did not at the last build."""
+    if not link.made or listing.lerobot_roots or link.made.schema.ignored or link.made.request.replaces_exclude:
+        return
+    settings = with_exclusions_above(dataset_settings(folder_layers(listing.folder)), listing.above)
+    paths = [recording.path for recording in listing.recordings]
+    settings = with_subfolders(settings, listing.folder, listing.files, paths)[0]
+    if any(layer.exclude for layer in (settings, *settings._folders.values())):
+        present = set(paths)
+        for name, identity in identities.items():
+            recording, _, label = (name, "", "") if name in present else name.rpartition(":")
+            if recording in present and entries_naming("exclude", RawEpisode(recording, label, "", (), ""), settings):
+                yield Decision(name, "drop", content=identity, only_this_copy=True, file=REVIEW)
+
+
+def _as_before(names: Sequence[str], entries: Sequence[IndexEntry], earlier: EarlierBuilds) -> dict[str, Decision]:
+    """What the output has followed stands while the review cannot be read."""
+    reviews = [root.reviewed for root in earlier.roots]
+    dropped = {old.identity for reviewed in reviews for old in reviewed.dropped}
+    corrected = {name for reviewed in reviews for name in reviewed.corrected}
+    if not (dropped or corrected):
+        return {}
+    tasks = {old.identity: old.tasks[0][0] for old in earlier.entries if old.name in corrected}
+    # A copy of a dropped episode may have been kept.
+    published = {(old.name, old.identity) for old in earlier.entries if old.identity in dropped}
+    decided = {}
+    for name, entry in zip(names, entries, strict=True):
+        is_dropped = entry.identity in dropped and (earlier.prefix + entry.name, entry.identity) not in published
+        if entry.identity and (is_dropped or entry.identity in tasks):
+            decided[name] = Decision(name, "drop" * is_dropped, task=tasks.get(entry.identity, ""))
+    return decided

@@ -33,7 +33,7 @@ def keep_before(
     allows_removal: bool,
 ) -> Keeping:
     """For just before a commit. A version with an episode's last copy is pinned, so that no later build prunes it."""
-    if store.current() is None:
+    if not published and (store.current() is None or store.is_overtaken()):
         return Keeping(versions)
     place, previous = shlex.quote(str(store.location)), published.root if published else None
     # Nothing is known of what goes with a damaged manifest, another command's output or another tool's changes.

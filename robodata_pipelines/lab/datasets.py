@@ -25,7 +25,7 @@ from robodata_pipelines.recordings.discovery import Listing, discover
 from robodata_pipelines.recordings.settling import INCOMPLETE, is_quiet, quiet_part
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.decisions import REVIEW
-from robodata_pipelines.settings.layers import SETTINGS_FILES
+from robodata_pipelines.settings.layers import SETTINGS_FILES, overridden
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.settings.request import Request
 from robodata_pipelines.sources.folder import FolderSource
@@ -38,10 +38,10 @@ Flags = Mapping[str, Any] | None
 
 
 def _as_converted(lab: LabConfig, dataset: LabDataset, reset: bool = False) -> tuple[LabDataset, Recalled]:
-    """With what its conversion remembers. The flags of its statistics make nothing stale, and are left out."""
+    """With the `--config` that its conversion remembers. Its flags are applied already, so they make nothing stale."""
     asked = asked_for(lab, dataset, STATS)
     recalled = recall(dataset.lerobot, "convert", replace(asked, request=Request()) if reset else asked)
-    return replace(dataset, settings=recalled.settings.model_copy(update={"stats": dataset.settings.stats})), recalled
+    return replace(dataset, settings=overridden(dataset.settings, recalled.layers[: recalled.flags])), recalled
 
 
 def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: bool = False) -> DatasetState:
@@ -51,7 +51,7 @@ def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: 
     if key in lab.entries:
         listing = discover(current_root(dataset.raw))
         recordings = replace(summarize(listing, settle_seconds), folders=watch.look({"": (dataset.raw, listing)}))
-        chunks = listing.chunk_signature() if thorough else ""
+        chunks = listing.chunk_signature() if thorough and is_published(dataset.lerobot) else ""
     else:
         # The wait starts again when the folder is back.
         watch.look({})
@@ -100,7 +100,7 @@ class DatasetBuilder:
     ) -> None:
         """`reset` forgets what the conversion remembers."""
         self.lab, self._in_files, self.is_gone = lab, lab.dataset(key, reset), key not in lab.entries
-        self.dataset, self._recalled = _as_converted(lab, self._in_files, reset)
+        self.dataset, self.recalled = _as_converted(lab, self._in_files, reset)
         self._run = RunOptions(workers=lab.settings.workers, scheduler=lab.settings.scheduler, progress=progress)
         self._settle_seconds = lab.settings.settle_seconds if settles else 0
 
@@ -131,7 +131,7 @@ class DatasetBuilder:
                 f"The dataset '{dataset.key}' was built from {last.entry}, and now {dataset.raw.name} would make a "
                 "dataset of the same name. Rename one of the two."
             )
-        return FolderSource(dataset.raw, self._recalled.settings, self._settle_seconds)
+        return FolderSource(dataset.raw, self.recalled.settings, self._settle_seconds)
 
     def listed(self) -> tuple[BuildInputs, list[Remark]]:
         """What a conversion would be based on now, and a warning if finding that out is slow."""
@@ -163,7 +163,7 @@ class DatasetBuilder:
             return inputs(remarks)
 
         run = replace(self._run, force=force, allow_removal=allow_removal, inputs=confirmed)
-        built = build_convert(source, dataset.lerobot, self._recalled, replace(run, waits_for_vanished=not may_remove))
+        built = build_convert(source, dataset.lerobot, self.recalled, replace(run, waits_for_vanished=not may_remove))
         record(dataset.lerobot, "convert", inputs(built._remarks))
         return watch.explained(built)
 

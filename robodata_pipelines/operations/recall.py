@@ -56,6 +56,8 @@ class Recalled:
     base: DatasetSettings | None
     layers: list[Layer]
     above: int
+    flags: int
+    """Where those of the flags start."""
     remarks: list[Remark]
 
     @property
@@ -121,7 +123,9 @@ def _recall(request: Request, target: Location, asked: Asked, inherited: Iterabl
     remarks = [notice("remembered", f"Remembered: {some(taken, 10)}. `--reset` forgets that.")] if taken else []
     for key in before.keys() - request.flags.keys():
         remarks.append(notice("flag_ended", f"The settings now give another `{key}`, so the remembered one ends."))
-    return Recalled(request, base, [*below, Layer(origin, kept), Layer("Arguments", flags)], len(files), remarks)
+    return Recalled(
+        request, base, [*below, Layer(origin, kept), Layer("Arguments", flags)], len(files), len(below), remarks
+    )
 
 
 def _request_of(root: ManifestRoot, target: Location, asked: Asked) -> Request:

@@ -132,7 +132,7 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: ConvertConfig, la
             if built.version:
                 start_lerobot(context)
                 shown = metadata.of_build(built, open_ends(current_root(dataset.lerobot)))
-                result = _materialized(built.version, shown | metadata.of_settings(LEROBOT, dataset.settings))
+                result = _materialized(built.version, shown | metadata.of_settings(LEROBOT, builder.recalled.settings))
     if result:
         yield result
     else:

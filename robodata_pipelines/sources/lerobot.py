@@ -295,7 +295,7 @@ class DatasetSource(MappedSource):
             tasks=dataset.tasks if (same_rows and not has_other_tasks) or numbered else (),
             extras=extras,
             declares_splits=bool(splits_of(dataset)),
-            is_held_out=holds_held_out(self.location / self.inside),
+            is_held_out=holds_held_out(self.location / self.inside, self.manifest),
             settings=with_sources_terms(self._with_modality(settings, relaid), extras, self.manifest),
             relative_actions=relative_in(dataset, self.manifest),
             relative_from="source",

@@ -35,7 +35,7 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
     names = [f"#{entry.name}" if entry.original and BY_INDEX.fullmatch(entry.name) else entry.name for entry in entries]
     dropped = {old.source: old.identity for old in root.reviewed.dropped}
     identities = dropped | {name: entry.identity for name, entry in zip(names, entries, strict=True)}
-    own, *links = chain(dataset, options_for(dataset))
+    own, *links = chain(dataset, root, options_for(dataset))
     found, unseen = list[Decision](), [origin.place for origin in root.origins] if own.is_first else []
     for link in reversed(links):
         if isinstance(link.place, str) or not link.place.exists():

@@ -35,7 +35,11 @@ def _origins(place: Location, root: ManifestRoot) -> list[tuple[str, str]]:
 
 def is_output(place: Location) -> bool:
     """Rather than somebody's copy of one. An output's versions and pins lie in a folder beside it."""
-    return ".robodata/" in str(place) or (cache_of(place).parent.exists() and origins_of(place) is not None)
+    return _has_a_store(place) and _root_at(place) is not None
+
+
+def _has_a_store(place: Location) -> bool:
+    return ".robodata/" in str(place) or cache_of(place).parent.exists()
 
 
 @dataclass(frozen=True)
@@ -56,30 +60,33 @@ def options_for(dataset: Location) -> Options:
     return dataset.storage_options if isinstance(dataset, RemoteLocation) else None
 
 
-def chain(place: Location, options: Options, enough: Callable[[Iterable[bool]], bool] = any) -> Iterator[Link]:
-    """The place itself, and then all above it. Without `options`, no URL is followed.
+def chain(
+    place: Location, root: ManifestRoot | None, options: Options, enough: Callable[[Iterable[bool]], bool] = any
+) -> Iterator[Link]:
+    """The place with this `root`, and then all above it. Without `options`, no URL is followed.
 
     A plain copy of a dataset is followed only if `enough` of its origins are there.
     """
 
     def links(prefix: str, at: Location | str, made: ManifestRoot | None, depth: int) -> Iterator[Link]:
-        if isinstance(at, str) or not (root := _root_at(at)):
+        own = None if isinstance(at, str) else _root_at(at) if depth else root
+        if isinstance(at, str) or not own:
             yield Link(prefix, at, None, made, True)
             return
-        texts = _origins(at, root)
+        texts = _origins(at, own)
         origins = [(name, text if options is None and "://" in text else locate(text, options)) for name, text in texts]
         are_there = (not isinstance(origin, str) and origin.exists() for _, origin in origins)
-        goes_on = bool(origins) and depth <= _LONGEST_CHAIN and (is_output(at) or enough(are_there))
-        yield Link(prefix, at, root, made, not goes_on)
+        goes_on = bool(origins) and depth <= _LONGEST_CHAIN and (_has_a_store(at) or enough(are_there))
+        yield Link(prefix, at, own, made, not goes_on)
         for member, origin in origins if goes_on else ():
-            yield from links(prefix + f"{member}/" * bool(member), origin, root, depth + 1)
+            yield from links(prefix + f"{member}/" * bool(member), origin, own, depth + 1)
 
     return links("", place, None, 0)
 
 
 def first_sources(place: Location, options: Options) -> dict[str, Location | str]:
     """By what the names of its episodes start with."""
-    return {link.prefix: link.place for link in chain(place, options, all) if link.is_first}
+    return {link.prefix: link.place for link in chain(place, _root_at(place), options, all) if link.is_first}
 
 
 def held_out_place(training: Location) -> Location:
@@ -96,9 +103,9 @@ def is_held_out_side(place: Location) -> bool:
     return bool(training and any((origin.home or origin.place) in members for origin in training.origins))
 
 
-def holds_held_out(place: Location) -> bool:
+def holds_held_out(place: Location, root: ManifestRoot | None = None) -> bool:
     """Whether it is the held-out side of a merge, or is made from one. Format 2 did not hand that on."""
-    if not (root := _root_at(place)) or root.request.is_known:
+    if not (root := root or _root_at(place)) or root.request.is_known:
         return root.is_held_out if root else read_episode_notes(place).is_held_out
-    links = ((link.root, link.place) for link in chain(place, options_for(place)))
-    return any(root and (root.is_held_out or (not isinstance(at, str) and is_held_out_side(at))) for root, at in links)
+    links = ((link.root, link.place) for link in chain(place, root, options_for(place)))
+    return any(own and (own.is_held_out or (not isinstance(at, str) and is_held_out_side(at))) for own, at in links)

@@ -173,7 +173,7 @@ def test_a_recorder_that_starts_its_numbers_again_overwrites_no_archived_episode
         record(episode, episode)
     convert(raw, settings=keep)
     record(7, 1)
-    assert convert(raw, settings=keep).holds([(0, 3), (7, 3), (2, 3)])
+    assert convert(raw, settings=keep).holds([(0, 3), (1, 3), (2, 3), (7, 3)])
     shutil.rmtree(raw)
     record(5, 5)
     age(raw)
@@ -181,7 +181,7 @@ def test_a_recorder_that_starts_its_numbers_again_overwrites_no_archived_episode
     if between != "nothing":
         convert(raw, settings=keep, settle_seconds=600 * (between == "a waiting build"))
     record(9, 0)
-    assert sorted(set(convert(raw, settings=keep)["action"][:, 0] // 1000)) == [0, 2, 5, 7, 9]
+    assert sorted(set(convert(raw, settings=keep)["action"][:, 0] // 1000)) == [0, 1, 2, 5, 7, 9]
 
 
 def test_a_lost_chunk_does_not_replace_what_is_published(raw):
@@ -236,7 +236,7 @@ def test_work_grows_in_step_with_like_episodes_and_long_lists(tmp_path):
     def calls(count):
         raw, arrays = tmp_path / f"{count}/raw", {"action": np.ones((2 * count, 2), np.float32)}
         path = write_zarr(raw / "a.zarr", arrays, np.arange(1, count + 1) * 2, rows=10_000)
-        settings = {"tasks": {f"*:{n}": "a" for n in range(count)}, "exclude": [f"gone_{n}" for n in range(count)]}
+        settings = {"tasks": {f"*:{n}": "a" for n in range(count)}, "exclude": [f"gone_{n}*" for n in range(count)]}
         convert(raw, settings=settings)
         path.rename(raw / "b.zarr")
         with cProfile.Profile() as profile:

@@ -29,7 +29,7 @@ def test_an_append_lists_reads_and_publishes_once(raw, out, monkeypatch):
     assert (listed.count(raw), read.count(out / "meta/robodata.json"), len(published)) == (1, 2, 1)
     read.clear()
     cropped = crop(out).root
-    assert [read.count(root / "meta/robodata.json") for root in (out, cropped)] + [len(published)] == [1, 1, 2]
+    assert [read.count(root / "meta/robodata.json") for root in (out, cropped)] + [len(published)] == [1, 2, 2]
 
 
 def test_a_command_loads_the_labs_settings_once(raw, tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ from robodata_pipelines.lab.config import LabConfig
 from tests.support.dagster_dev import DagsterDev, browser
 from tests.support.reading import Output
 from tests.support.recordings import TOP, add_aloha, aloha
-from tests.support.reviewing import Reviewer
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -145,7 +144,8 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         findings = dev.metadata("lerobot_dataset", "aloha_pick_place")["findings"]
         review = printed.split("The review page is at ")[1].split()[0]
         assert f"]({review}/?dataset=lerobot%2Faloha_pick_place&source=episode_2.hdf5)" in findings
-        assert next(iter(Reviewer(review).rows())) == "episode_2.hdf5"
+        listed = page.request.get(f"{review}/api/episodes?dataset=lerobot/aloha_pick_place").json()
+        assert listed["rows"][0]["source"] == "episode_2.hdf5"
         page.goto(f"{dev.url}/assets/lerobot_dataset?view=checks")
         expect(page.get_by_text("That is for move_block. The check still fails for aloha_pick_place.")).to_be_visible(
             timeout=90_000

@@ -72,7 +72,7 @@ def test_the_planner_requests_only_what_is_stale(lab):
     assert shown(lab.catch_up()["arm"], "lerobot_dataset")["status"] == "skipped"
     assert lab.wanted() == {}
     lab.configure(datasets={"arm": {"stats": {"quantiles": "lerobot"}}})
-    assert lab.wanted() == {"arm": ["dataset_stats"]}
+    assert lab.wanted() == {"arm": ["cropped_dataset", "dataset_stats"]}
     lab.catch_up()
     shutil.rmtree(lab.folder / "data/cropped/arm")
     assert lab.wanted() == {"arm": ["cropped_dataset"]}

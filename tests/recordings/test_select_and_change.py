@@ -152,7 +152,7 @@ def test_a_function_sees_whole_episodes_and_an_edit_rebuilds_only_tables(raw, ou
     if not is_dataset:
         (raw / "0.h5").rename(tmp_path / "0.h5")
         module.write_text("def summed(rows):\n    return 9 * rows[:, 0]\n")
-        with pytest.raises(RobodataError, match="cannot stay as published"):
+        with pytest.raises(RobodataError, match="It does not fit the features or settings"):
             convert(place, out, {"keep_missing": True}, config=config)
         (tmp_path / "0.h5").rename(raw / "0.h5")
     module.write_text("open(__file__ + '.ran', 'w').close()\ndef summed(rows):\n    return rows[1:]\n")

@@ -109,7 +109,7 @@ def test_archived_episodes_outlast_a_digest_without_imports_but_not_an_edit(raw,
     (change,) = filter(None, (column["change"] for column in stored["chains"][""][0]["columns"]))
     assert (sorted(change["function"]), bool(Preprocessor(out))) == (["digest", "folders", "name"], True)
     set_factor(package, 3)
-    with pytest.raises(RobodataError, match="cannot stay as published"):
+    with pytest.raises(RobodataError, match="It does not fit the features or settings"):
         convert(raw, settings=settings)
 
 

@@ -119,4 +119,5 @@ def test_a_delete_that_the_bucket_refuses(bucket, raw, monkeypatch):
         result = robodata.convert(raw, bucket, fps=30, task="b", workers=0)
     assert (result.status, "could not be tidied" in result.warnings[0]) == ("written", True)
     robodata.convert(raw, bucket, fps=30, task="c", workers=0)
-    assert len(fsspec.filesystem("s3").glob(f"{bucket}/versions/*/meta/info.json")) == 1
+    # Its episodes were replaced, so the version before stays.
+    assert len(fsspec.filesystem("s3").glob(f"{bucket}/versions/*/meta/info.json")) == 2

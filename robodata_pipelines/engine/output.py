@@ -123,12 +123,9 @@ class OutputBuild:
         entries, before = (snapshot.entries, snapshot.root.made_with) if snapshot else ([], listed.settings)
         schema = snapshot.root.schema if snapshot else None
         self.changes = self._limited(diff(entries, before, listed, self._comparison, bool(old_place), schema))
-        if (
-            run.waits_for_vanished
-            and not old_place
-            and (vanished := with_vanished_kept(self.changes, self._comparison))
-        ):
-            self._remarks.append(Remark(Level.WAITING, VANISHED, "", tuple(vanished)))
+        if run.waits_for_vanished and not old_place:
+            vanished = with_vanished_kept(self.changes, self._comparison)
+            self._remarks += [Remark(Level.WAITING, VANISHED, "", tuple(vanished))] if vanished else []
         self._vanished = self.previous.vanished if self.previous else []
         self._records = dict(self._comparison.opened)
         self._remarks += [*self._parts.corrections, *settings, *reporting.lost_chunks(self.changes)]
@@ -137,23 +134,27 @@ class OutputBuild:
                 warning("other_operation", f"`force` replaces an output of {published.root.operation}.")
             )
         with self._faults(are_refusals=True):
-            guards.refuse_mistakes(listed)
-            if published and not run.allow_removal:
-                guards.refuse_other_operation(published.root, self._output.operation)
-            guards.refuse_if_strict(listed.settings, self._remarks)
-            if published and not self._may_remove:
-                guards.refuse_lost_features(published, listed, run.force)
-            if old_place is not None and not (self._allows_removal or listed.settings.keep_missing):
-                remedy = self._output.remedy or "Choose another destination, or replace it with `force`."
-                guards.refuse_other_source(self.changes, listed, old_place, str(self._source), remedy)
-            if not run.allow_removal:
-                guards.refuse_losing_archived(self.changes, listed.settings)
-            if not self._may_remove:
-                guards.refuse_many_vanished(self.changes)
-            if listed.relative_actions:
-                staying = (change.listed or change.kept for change in self.changes)
-                check_relative(listed.info, listed.relative_actions, [episode.length for episode in staying if episode])
+            self._guard(old_place)
             return self._check_staying()
+
+    def _guard(self, old_place: str | None) -> None:
+        listed, published, run = self._listed, self._published, self._run
+        guards.refuse_mistakes(listed)
+        if published and not run.allow_removal:
+            guards.refuse_other_operation(published.root, self._output.operation)
+        guards.refuse_if_strict(listed.settings, self._remarks)
+        if published and not self._may_remove:
+            guards.refuse_lost_features(published, listed, run.force)
+        if old_place is not None and not (self._allows_removal or listed.settings.keep_missing):
+            remedy = self._output.remedy or "Choose another destination, or replace it with `force`."
+            guards.refuse_other_source(self.changes, listed, old_place, str(self._source), remedy)
+        if not run.allow_removal:
+            guards.refuse_losing_archived(self.changes, listed.settings)
+        if not self._may_remove:
+            guards.refuse_many_vanished(self.changes)
+        if listed.relative_actions:
+            staying = (change.listed or change.kept for change in self.changes)
+            check_relative(listed.info, listed.relative_actions, [episode.length for episode in staying if episode])
 
     def _check_staying(self) -> bool:
         waiting = {episode.source for episode in self._listed.episodes if episode.state is State.WAITING}

@@ -41,7 +41,7 @@ def _as_converted(lab: LabConfig, dataset: LabDataset, reset: bool = False) -> t
     """With the `--config` that its conversion remembers. Its flags are applied already, so they make nothing stale."""
     asked = asked_for(lab, dataset, STATS)
     recalled = recall(dataset.lerobot, "convert", replace(asked, request=Request()) if reset else asked)
-    return replace(dataset, settings=overridden(dataset.settings, recalled.layers[: recalled.flags])), recalled
+    return replace(dataset, settings=overridden(dataset.settings, recalled.given)), recalled
 
 
 def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: bool = False) -> DatasetState:

@@ -14,7 +14,8 @@ from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import Source
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.manifest.root import V2, V3
-from robodata_pipelines.operations.recall import Asked, Recalled, recall, saved_section
+from robodata_pipelines.operations.recall import Asked, Recalled, recall
+from robodata_pipelines.operations.saved_settings import saved_section
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import notice, render
 from robodata_pipelines.settings.layers import GivenSettings, arguments, folder_layers

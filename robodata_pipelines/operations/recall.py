@@ -1,13 +1,13 @@
-"""Joins what a command is given with what its destination remembers, and finds the settings that a source hands on."""
+"""Joins what a command is given with what its destination remembers."""
 
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.manifest.migrations import request as older
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import readable_root
 from robodata_pipelines.recordings.mapping.selection import NAMING, truth
@@ -18,19 +18,15 @@ from robodata_pipelines.settings.layers import (
     Layer,
     config_layers,
     dataset_settings,
-    folder_layers,
     layer_of,
     overridden,
     parse,
     restored,
 )
-from robodata_pipelines.settings.merges import FOR_THE_WHOLE
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.settings.request import Request, storable
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root, locate
-
-_FLAGS = {"convert": ("fps", "task", "codec", "strict"), "crop": ("crop", "codec")}
 
 
 @dataclass(frozen=True)
@@ -50,20 +46,26 @@ class Asked:
 
 @dataclass(frozen=True)
 class Recalled:
-    """`layers` lie over `base`. Those from `above` on also outrank the dataset.yaml of every subfolder."""
+    """The settings of a build, each group of layers over those before it."""
 
     request: Request
+    """For the manifest."""
     base: DatasetSettings | None
-    layers: list[Layer]
-    above: int
-    flags: int
-    """Where those of the flags start."""
-    remarks: list[Remark]
+    """Finished settings, which hold the source's `files` already."""
+    files: Sequence[Layer]
+    given: Sequence[Layer]
+    """`settings`, and then `--config`."""
+    flags: Sequence[Layer]
+    remarks: Sequence[Remark]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [*self.files, *self.given, *self.flags]
 
     @property
     def settings(self) -> DatasetSettings:
         settings = overridden(self.base, self.layers) if self.base else dataset_settings(self.layers)
-        settings._above = (*self.layers[self.above :],)
+        settings._above = (*self.given, *self.flags)
         return settings
 
 
@@ -73,93 +75,63 @@ def recall(target: Location, operation: str, asked: Asked) -> Recalled:
     root = None if asked.reset else readable_root(current_root(target))
     if not root or root.operation != operation:
         return _recall(Request(), target, asked)
-    request = _request_of(root, target, asked)
+    request = root.request if root.request.is_known else _older_request(root, target, asked)
     if asked.source and asked.source.seen_from(target) not in (origin.place for origin in root.origins):
         # Those name the episodes of the folder that the file lay in.
-        request = replace(
-            request, in_folder={key: value for key, value in request.in_folder.items() if key not in NAMING}
-        )
+        others = {key: value for key, value in request.in_folder.items() if key not in NAMING}
+        request = replace(request, in_folder=others)
     return _recall(request, target, asked, root.inherited)
 
 
-def _recall(request: Request, target: Location, asked: Asked, inherited: Iterable[KeyPath] | None = ()) -> Recalled:
-    """`request` and `inherited` are as the manifest at `target` has them."""
-    base = asked.settings if isinstance(asked.settings, DatasetSettings) else None
-    origin, taken = f"What {target} remembers (--reset forgets it)", list[str]()
-    files, given = [*asked.files], Layer(origin, request.given)
-    if not files and request.in_folder:
-        files, taken = [Layer(origin, request.in_folder)], ["the dataset.yaml of an earlier build"]
+def _older_request(root: ManifestRoot, target: Location, asked: Asked) -> Request:
+    if isinstance(asked.settings, DatasetSettings) or root.inherited:
+        return older.of_a_lab(root)
+    request = older.of_a_command(root, asked.files, asked.storage_options)
+    return request if asked.config or asked.settings else replace(request, members=older.of_members(root, target))
+
+
+def _recall(before: Request, target: Location, asked: Asked, inherited: Iterable[KeyPath] | None = ()) -> Recalled:
+    """`before` and `inherited` are as the manifest at `target` has them."""
+    origin, options = f"What {target} remembers (--reset forgets it)", asked.storage_options
+    request, remembered, taken = before, [Layer(origin, before.flags)], list[str]()
+
+    files = list(asked.files)
+    if not files and before.in_folder:
+        remembered += (files := [Layer(origin, before.in_folder)])
+        taken.append("the dataset.yaml of an earlier build")
     is_archiving = any(truth(layer.values.get("keep_missing")) for layer in files)
     request = replace(request, in_folder=storable(files[-1].values) if is_archiving else {})
+
+    base = asked.settings if isinstance(asked.settings, DatasetSettings) else None
     if asked.settings is not None:
         given = layer_of(asked.settings)
-        request = replace(request, given=storable(given.values), is_complete=bool(base))
-        request = request if request.config else replace(request, in_config={})
-    elif request.given:
-        taken.append("the `settings` of an earlier build")
-        base = restored(request.given, inherited) if request.is_complete else None
-    if asked.config:
-        config = config_layers(asked.config, asked.storage_options)
-        place = locate(asked.config, asked.storage_options).seen_from(target)
-        request = replace(request, config=place)
+        in_config = before.in_config if before.config else {}
+        request = replace(request, given=storable(given.values), is_complete=bool(base), in_config=in_config)
     else:
-        config, words = _remembered_config(request, target, origin, asked.storage_options)
-        taken += words
+        remembered.append(given := Layer(origin, before.given))
+        taken += ["the `settings` of an earlier build"] if before.given else []
+        base = restored(before.given, inherited) if before.is_complete else None
+
+    if asked.config:
+        config = config_layers(asked.config, options)
+        request = replace(request, config=locate(asked.config, options).seen_from(target))
+    else:
+        config, words = _remembered_config(request, target, origin, options)
+        remembered, taken = remembered + config, taken + words
     request = replace(request, in_config=storable(config[0].values) if config else {})
-    for layer in (
-        *[given] * (asked.settings is None),
-        *config * (not asked.config),
-        *files,
-        Layer(origin, request.flags),
-    ):
+    for layer in remembered:
         refuse_function(layer, request, target)
-    # Finished settings hold those already.
+
     files = [] if base else files
-    below = [*files, *[given] * (not base), *config]
-    flags, before = {key: value for key, value in (asked.flags or {}).items() if value is not None}, request.flags
-    request = request.with_flags(flags, [*[given] * bool(base), *below])
+    flags = {key: value for key, value in (asked.flags or {}).items() if value is not None}
+    request = request.with_flags(flags, [*files, given, *config])
     kept = {key: value for key, value in request.flags.items() if value != storable(flags).get(key)}
     taken += [f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in kept.items()]
     remarks = [notice("remembered", f"Remembered: {some(taken, 10)}. `--reset` forgets that.")] if taken else []
-    for key in before.keys() - request.flags.keys():
+    for key in before.flags.keys() - request.flags.keys():
         remarks.append(notice("flag_ended", f"The settings now give another `{key}`, so the remembered one ends."))
-    return Recalled(
-        request, base, [*below, Layer(origin, kept), Layer("Arguments", flags)], len(files), len(below), remarks
-    )
-
-
-def _request_of(root: ManifestRoot, target: Location, asked: Asked) -> Request:
-    if root.request.is_known:
-        return root.request
-    if isinstance(asked.settings, DatasetSettings) or root.inherited:
-        return replace(root.request, given=root.settings, is_complete=True, is_known=True)
-    stored = root.made_with.model_dump(mode="json", exclude_defaults=True, by_alias=True)
-    in_files = {key for layer in asked.files for key in layer.values}
-    unexplained = _unexplained(stored, asked.files, root.time, asked.storage_options)
-    request = root.request.completed(unexplained, _FLAGS.get(root.operation, ()), in_files)
-    for origin in root.origins if root.operation == "merge" and not (asked.config or asked.settings) else ():
-        place, values = target.follow(origin.place), root.folders.get(origin.member, {})
-        own = {
-            key: value for key, value in values.items() if key not in FOR_THE_WHOLE and value != root.settings.get(key)
-        }
-        files = [] if "://" in place else folder_layers(locate(place))
-        request.members[origin.place] = _unexplained(own, files, root.time, None)
-    return request
-
-
-def _unexplained(
-    stored: Mapping[str, Any], files: Sequence[Layer], built: float, options: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """The settings that no file gives, and those that something has outranked a file with which is as it was then."""
-    explained: set[str] = set()
-    for layer in files:
-        entry = locate(layer.origin, options).entry() if "/" in layer.origin else None
-        said = (
-            dataset_settings([layer]).model_dump(mode="json", by_alias=True) if entry and entry.modified < built else {}
-        )
-        full = restored(stored, ()).model_dump(mode="json", by_alias=True) if said else {}
-        explained.update(key for key in layer.values if key not in said or said[key] == full[key])
-    return {key: value for key, value in stored.items() if key not in explained}
+    on_top = Layer(origin, kept), Layer("Arguments", flags)
+    return Recalled(request, base, files, config if base else [given, *config], on_top, remarks)
 
 
 def _remembered_config(
@@ -191,20 +163,3 @@ def _functions(values: Mapping[str, Any]) -> Iterator[str]:
             yield str(feature["function"])
     for member in members if isinstance(members, list) else [members]:
         yield from _functions(member) if isinstance(member, Mapping) else ()
-
-
-def saved_section(section: str, dataset: Location, manifest: ManifestRoot | None) -> Layer:
-    """From the dataset's own dataset.yaml, else that of its recordings, else the settings that built it."""
-    layers = folder_layers(current_root(dataset))
-    if manifest and manifest.operation == "convert":
-        for place in (dataset.follow(origin.place) for origin in manifest.origins):
-            # Recordings may have been archived, or lie behind credentials that this machine lacks.
-            with suppress(OSError):
-                layers += [] if "://" in place else folder_layers(locate(place))
-        layers.append(Layer("the settings of its conversion", manifest.settings))
-    elif manifest and manifest.operation == "merge":
-        layers.append(Layer("the settings of its merge", manifest.settings))
-    for layer in layers:
-        if isinstance(layer.values.get(section), Mapping):
-            return replace(layer, values={section: layer.values[section]})
-    return Layer("", {})

@@ -27,7 +27,7 @@ from robodata_pipelines.manifest.integrity import Published, damaged_source, exa
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.manifest.root import FORMAT, MANIFEST, BuildInputs, ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot, readable_root
-from robodata_pipelines.operations.recall import saved_section
+from robodata_pipelines.operations.saved_settings import saved_section
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments, resolve_settings

@@ -5,10 +5,8 @@ The docstring under a field is what an editor shows for it. A validator that tak
 
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -18,6 +16,7 @@ from pydantic.functional_validators import BeforeValidator, PlainValidator, fiel
 from pydantic_core import PydanticCustomError
 
 from robodata_pipelines.errors import suggest
+from robodata_pipelines.settings.patterns import Patterns
 
 MAX_PICTURE_SIDE = 16_384
 MAX_RATE = 10_000
@@ -340,30 +339,6 @@ class AppliedBy:
 
 def _keywords_in_any_case(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(word.lower() if word.lower() in ("none", "names") else word for word in words)
-
-
-class Patterns:
-    """Names and globs. Only globs with the right text at both ends are tried, so a look-up does not grow with them."""
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._plain = set(patterns)
-        self._globs: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for pattern in self._plain:
-            if len(parts := re.split(r"[*?[\]]", pattern)) > 1:
-                self._globs[parts[0], parts[-1]].append(pattern)
-        self._sizes = {(len(start), len(end)) for start, end in self._globs}
-
-    def __bool__(self) -> bool:
-        return bool(self._plain)
-
-    def fitting(self, names: Iterable[str], folders: Iterable[str] = ()) -> set[str]:
-        """A folder is named only in full, with or without a slash after it."""
-        matches = {form for folder in folders for form in (folder, f"{folder}/") if form in self._plain}
-        for name in names:
-            ends = ((name[:start], name[len(name) - end :]) for start, end in self._sizes)
-            matches |= {glob for key in ends for glob in self._globs.get(key, ()) if fnmatchcase(name, glob)}
-            matches |= {name} & self._plain
-        return matches
 
 
 class DatasetSettings(Options):

@@ -1,6 +1,6 @@
 """The decisions and exclusions that were made where a built dataset came from, and that it does not follow yet."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from robodata_pipelines.engine.earlier import EarlierBuilds
@@ -42,7 +42,7 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
             unseen.append(str(link.place))
             continue
         with introduced(f"{dataset} is made from {link.place}"):
-            review = _review_at(link, link.place, identities, pending)
+            review = _review_at(link, link.place, identities, earlier, pending)
         found += (review.below(link.prefix[:-1]) if link.prefix else review).decisions
     review = Review(found).translated(root.identities | root.aliases)
     decided = review.by_episode(identities) if found else {}
@@ -62,17 +62,23 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
             )
     # These may be about episodes that only the output has by now.
     unmatched = (decision for decision, matched in review.matches(identities) if not matched) if found else ()
-    others = (decision for decision in unmatched if decision.content and not decision.only_this_copy)
-    pending.decisions += (replace(decision, source=f"#{decision.name}", file=REVIEW, down=None) for decision in others)
+    for decision in unmatched:
+        if not decision.only_this_copy and (decision.content or not BY_INDEX.fullmatch(decision.source)):
+            name = f"#{decision.name}" if decision.content else decision.name
+            pending.decisions.append(replace(decision, source=name, file=REVIEW, down=""))
     return pending
 
 
-def _review_at(link: Link, place: Location, identities: Mapping[str, str], pending: Pending) -> Review:
+def _review_at(
+    link: Link, place: Location, identities: Mapping[str, str], earlier: EarlierBuilds, pending: Pending
+) -> Review:
     if link.root:
         return _by_recorded_names(place)
     listing = discover(current_root(place))
     review = listing.review()
-    pending.mistakes |= _mistyped(link, listing, review)
+    if typed := [decision for decision in review.decisions if decision.is_typed and decision.is_change]:
+        names = (name.removeprefix(link.prefix) for name in (*identities, *earlier.names()))
+        pending.mistakes |= _mistyped(link, listing, typed, names)
     own = {name.removeprefix(link.prefix): known for name, known in identities.items() if name.startswith(link.prefix)}
     return Review([*review.decisions, *_excluded(link, listing, own)])
 
@@ -93,15 +99,15 @@ def by_numbers(review: Review, entries: Sequence[IndexEntry]) -> Review:
     return Review([each if index is None else replace(each, source=f"episode {index}") for each, index in named])
 
 
-def _mistyped(link: Link, listing: Listing, review: Review) -> dict[str, str]:
-    """Entries that the last build has not seen, and that name no recording."""
-    typed = [decision for decision in review.decisions if decision.is_typed and decision.is_change]
-    if not typed or not link.made or link.made.schema.has_old_recipes or listing.lerobot_roots:
+def _mistyped(link: Link, listing: Listing, typed: Sequence[Decision], episodes: Iterable[str]) -> dict[str, str]:
+    """Entries that the last build has not seen, and that name neither a recording nor one of these `episodes`."""
+    if not link.made or link.made.schema.has_old_recipes or listing.lerobot_roots:
         return {}
     schema = link.made.schema
     named = {entry for each in (schema, *schema.members.values()) for entry in each.named}
     files = [replace(decision, source=decision.source.partition(":")[0]) for decision in typed]
-    matches = Review(files).matches({recording.path: "" for recording in listing.recordings})
+    paths = (*(recording.path for recording in listing.recordings), *(name.partition(":")[0] for name in episodes))
+    matches = Review(files).matches(dict.fromkeys(paths, ""))
     return {
         f"review {link.prefix}{decision.name}": f"{listing.folder / decision.file}, line {decision.lines.start + 1}, "
         f"names no recording with '{decision.source}'. Correct it, or first build again what is made from that folder."

@@ -178,11 +178,14 @@ def test_a_decision_stands_when_its_review_cannot_be_reached(raw, out, tmp_path)
     )
 
 
-def test_a_drop_reaches_an_episode_that_only_a_merge_has(raw, out, tmp_path):
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_a_drop_reaches_an_episode_that_only_a_merge_has(raw, out, tmp_path, is_typed):
     merged = merge([convert(aloha(raw)).root], tmp_path / "merged", {"keep_missing": True}).root
     (raw / "episode_0.hdf5").unlink()
     merge([convert(raw).root], merged, {"keep_missing": True})
     decide(merged, "out/episode_0.hdf5", decision="drop")
+    if is_typed:
+        (raw / "review.yaml").write_text(DROP.format("episode_0.hdf5"))
     assert merge([out], merged, {"keep_missing": True}, allow_removal=True).holds(THREE[1:])
 
 

@@ -51,6 +51,8 @@ class EarlierBuilds:
         return any(root.reviewed.dropped for root in self.roots)
 
     def names(self) -> Iterator[str]:
-        """Of all episodes that are published, archived ones too, or that were left out."""
-        names = (*(entry.name for entry in self.entries), *(name for root in self.roots for name in root.left_out))
+        """Of all episodes that are published, archived ones too, that were left out, or that have lately vanished."""
+        names = [entry.name for entry in self.entries]
+        for root in self.roots:
+            names += [*root.left_out, *(episode.source for episode in root.vanished)]
         return (name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix))

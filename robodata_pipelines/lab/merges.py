@@ -11,7 +11,7 @@ from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.datasets import summarize
-from robodata_pipelines.lab.outputs import read_output, record
+from robodata_pipelines.lab.outputs import last_inputs, last_request, read_output, record
 from robodata_pipelines.lab.staleness import LEROBOT, MERGED, ListingSummary, MergeState, fingerprints_of
 from robodata_pipelines.lab.watching import FolderWatch
 from robodata_pipelines.manifest.integrity import is_published
@@ -23,8 +23,14 @@ from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import discover, natural
 from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.remarks import Remark, render, warning
+from robodata_pipelines.settings.decisions import REVIEW
+from robodata_pipelines.settings.folders_above import files_above
+from robodata_pipelines.settings.layers import Layer, validate
 from robodata_pipelines.settings.merges import MemberSpec
-from robodata_pipelines.sources.upstream import held_out_place
+from robodata_pipelines.settings.options import MergeSettings
+from robodata_pipelines.settings.request import Request
+from robodata_pipelines.sources.upstream import held_out_place, is_held_out_side
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
 
 
@@ -94,7 +100,8 @@ class LabMerge:
             settings[name] = fingerprints_of(LEROBOT, self.entry.for_member(name, root, member.layers))
             if member.home:
                 output = read_output(member.location)
-                listings[name] = ListingSummary(signature=output.state, quiet=output.state, modified=output.time)
+                state = output.state + self._unapplied_reviews(member.home)
+                listings[name] = ListingSummary(signature=state, quiet=state, modified=output.time)
             else:
                 folders[name] = root, (listing := discover(root))
                 listings[name] = summarize(listing, self.lab.settings.settle_seconds)
@@ -108,6 +115,7 @@ class LabMerge:
         values = self.entry.settings.model_dump(
             mode="json", exclude_defaults=True, exclude={"keep_versions", "export"}, by_alias=True
         )
+        values |= {"holdout": self.entry.settings.holdout} if "holdout" in self.entry.settings.model_fields_set else {}
         values |= {"relative_actions": True} if self.entry.settings.stats.chooses_actions else {}
         return MergeState(
             settings={key: fingerprint(value)[:16] for key, value in values.items()},
@@ -116,6 +124,14 @@ class LabMerge:
             held_out=read_output(self.held_out, thorough=thorough),
             exported=read_output(self.exported, "export", thorough=thorough) if self.entry.settings.export else None,
         )
+
+    def _unapplied_reviews(self, dataset: Location) -> str:
+        """A fingerprint of those that may concern the merge, though they give that dataset no new version."""
+        raw, files = self.lab.raw / self.lab.entries.get(dataset.name, dataset.name), [current_root(dataset) / REVIEW]
+        if self.entry.settings.keep_missing or dataset.name not in self.lab.entries:
+            files += [raw / REVIEW, *(above.file for above in files_above(raw, is_recording=False))]
+        signatures = [entry.signature for file in files if (entry := file.entry())]
+        return fingerprint(signatures)[:8] if signatures else ""
 
     def build(
         self, settles: bool, progress: OnProgress | None, force: bool = False, allow_removal: bool = False
@@ -128,7 +144,7 @@ class LabMerge:
 
         def inputs(remarks: Sequence[Remark]) -> BuildInputs:
             """From before the work, so that whatever changes during it makes the merge stale."""
-            has_side = bool(self.entry.settings.holdout) and is_published(self.held_out)
+            has_side = is_held_out_side(self.held_out)
             may_grow = any(member.source.may_grow for member in source.members)
             listed = BuildInputs(before.members.signature, before.settings, quiet=before.members.quiet)
             return replace(listed, may_grow=may_grow, has_holdout=has_side).with_outcome(remarks)
@@ -139,8 +155,13 @@ class LabMerge:
             return inputs(remarks)
 
         run = RunOptions(force, lab.workers, lab.scheduler, progress, allow_removal, inputs=confirmed)
-        run = replace(run, waits_for_vanished=not may_remove)
-        built = merge.build_merge(source, self.entry.settings, self.place, run)
+        # A command's --holdout holds until robodata.yaml gives another.
+        last, share = last_inputs(self.place, "merge"), last_request(self.place).flags.get("holdout")
+        holds = share is not None and last and last.settings.get("holdout") == before.settings.get("holdout")
+        flags = Layer(f"What {self.place} remembers", {"holdout": share} if holds else {})
+        settings = validate(MergeSettings, [flags]) if holds else self.entry.settings
+        run = replace(run, waits_for_vanished=not may_remove, request=Request(flags=dict(flags.values)))
+        built = merge.build_merge(source, settings, self.place, run)
         record(self.place, "merge", recorded := inputs(built._remarks))
         return watch.explained(render(built, [*self._remarks, *built._remarks])), recorded
 

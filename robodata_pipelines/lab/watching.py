@@ -119,7 +119,7 @@ class FolderWatch:
 
 def _side(listing: Listing) -> list[str]:
     names = (path for path in listing.files if path.endswith(".json") or posixpath.basename(path) in SETTINGS_FILES)
-    return [*names, *listing.reviews]
+    return [*names, *listing.reviews, *(above.path for above in listing.above)]
 
 
 def _needed(absent: Sequence[str], listings: Listings) -> tuple[str, ...]:
@@ -130,7 +130,8 @@ def _needed(absent: Sequence[str], listings: Listings) -> tuple[str, ...]:
         for path in (*(recording.path for recording in listing.recordings), *datasets):
             above = (str(folder / file) for folder in PurePosixPath(path).parents for file in _FOR_A_FOLDER)
             needed.update(posixpath.join(name, file) for file in (*above, *sidecar_paths(path), review_beside(path)))
-    return tuple(path for path in absent if path in needed)
+    # Those of the folders above apply to all.
+    return tuple(path for path in absent if path in needed or (needed and "./" in path))
 
 
 def _write_times(place: Location, listing: Listing) -> Iterator[float]:

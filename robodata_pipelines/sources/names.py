@@ -100,7 +100,8 @@ def _entries(
     for setting in NAMING:
         used = {name for raw in raws for name in entries_naming(setting, raw, settings)}
         for name in sorted(own_entries(setting, settings)):
-            yield _Entry(setting, name, f"`{setting}`", (setting, name) in planned.used if planned else name in used)
+            where = f"`{setting}`" + " in a folder above" * name.startswith("./")
+            yield _Entry(setting, name, where, (setting, name) in planned.used if planned else name in used)
     typed = [decision for decision in review.decisions if decision.is_typed]
     for decision, names in Review(typed).matches(identities) if typed else ():
         if decision.is_change:

@@ -9,11 +9,12 @@ from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.discovery import Listing, discover
+from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.recordings.mapping.selection import entries_naming
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review
-from robodata_pipelines.settings.folders_above import with_exclusions_above
+from robodata_pipelines.settings.folders_above import decisions_above, files_above, with_exclusions_above
 from robodata_pipelines.settings.layers import dataset_settings, folder_layers, with_subfolders
 from robodata_pipelines.sources.upstream import Link, chain, options_for
 from robodata_pipelines.storage.location import Location
@@ -38,11 +39,14 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
     own, *links = chain(dataset, root, options_for(dataset))
     found, unseen = list[Decision](), [origin.place for origin in root.origins] if own.is_first else []
     for link in reversed(links):
-        if isinstance(link.place, str) or not link.place.exists():
-            unseen.append(str(link.place))
-            continue
         with introduced(f"{dataset} is made from {link.place}"):
-            review = _review_at(link, link.place, identities, earlier, pending)
+            if isinstance(link.place, str):
+                review, unseen = Review(), [*unseen, link.place]
+            elif not link.place.exists():
+                above = files_above(link.place, is_recording=bool(ending(link.place.name)))
+                review, unseen = Review([*decisions_above(above)]), [*unseen, str(link.place)]
+            else:
+                review = _review_at(link, link.place, identities, earlier, pending)
         found += (review.below(link.prefix[:-1]) if link.prefix else review).decisions
     review = Review(found).translated(root.identities | root.aliases)
     decided = review.by_episode(identities) if found else {}

@@ -16,6 +16,8 @@ from robodata_pipelines.storage.store import Store
 POINTER, CACHE = "current.json", "cache"
 FORMAT = 1
 _NUMBERED = {"versions": re.compile(r"(\d{6,})-[0-9a-f]{12}"), "pieces": re.compile(r"(\d{6,})")}
+_WITHDRAWN = "-" + "0" * 12
+"""Ends the name of a version that does not exist. A pointer to it makes readers find nothing."""
 _OURS = (*_NUMBERED, CACHE, "pins")
 
 
@@ -62,6 +64,7 @@ class BucketStore(Store):
         self._tag = entry.stamp if entry else None
         self._history = read_history((self.location / POINTER).read_bytes(), self.location) if entry else []
         self._next = _number(self._history[0]) + 1 if self._history else 1
+        self._history = [name for name in self._history if not name.endswith(_WITHDRAWN)]
         self.staged_parts = self.location / "pieces" / f"{self._next:06d}"
 
     def _lock_path(self) -> Path:
@@ -75,6 +78,8 @@ class BucketStore(Store):
     def current(self) -> Location | None:
         if self._history:
             return self.location / "versions" / self._history[0]
+        if self._tag:
+            return None
         if not (names := set(self.location.children())):
             entry = self.location.entry()
             return self.location if entry and not entry.is_dir and entry.size else None
@@ -90,11 +95,7 @@ class BucketStore(Store):
         return len(self._history)
 
     def withdraw(self) -> None:
-        (self.location / POINTER).remove()
-        pinned = {root.name for root in self.pins().values()}
-        for name in (name for name in self._history if name not in pinned):
-            (self.location / "versions" / name).remove()
-        self._begin()
+        self.publish(self.location / "versions" / f"{self._next:06d}{_WITHDRAWN}", 1)
 
     def stage(self) -> Location:
         probe = self.location / CACHE / "conditional-put"

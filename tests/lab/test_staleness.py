@@ -41,7 +41,7 @@ def staleness(**changes):
         ({"settings": DatasetSettings(fps=30, every_nth=1, keep_versions=9)}, (), ""),
         ({"recordings": MORE}, ASSETS, "recordings have changed"),
         ({"settings": DatasetSettings(fps=15, task="Go.")}, ASSETS, "settings have changed: fps, task."),
-        ({"settings": DatasetSettings(fps=30, stats={"quantiles": "lerobot"})}, (STATS,), "changed: stats."),
+        ({"settings": DatasetSettings(fps=30, stats={"quantiles": "lerobot"})}, (STATS, CROPPED), "changed: stats."),
         ({"settings": DatasetSettings(fps=30, crop={"resize_size": (64, 64)})}, (CROPPED,), "changed: crop."),
         ({"settings": DatasetSettings(fps=30, crop=False), "cropped": OutputState()}, (), ""),
         ({"converted": built("v2")}, (STATS, CROPPED), "dataset has changed"),

@@ -121,3 +121,19 @@ def test_a_delete_that_the_bucket_refuses(bucket, raw, monkeypatch):
     robodata.convert(raw, bucket, fps=30, task="c", workers=0)
     # Its episodes were replaced, so the version before stays.
     assert len(fsspec.filesystem("s3").glob(f"{bucket}/versions/*/meta/info.json")) == 2
+
+
+def test_a_withdrawn_side_cannot_be_read_and_can_come_back(bucket, raw):
+    def merge(share):
+        return robodata.merge([raw], f"{bucket}/set", {"fps": 30}, holdout=share, workers=0)
+
+    aloha(raw, [3] * 6)
+    held = merge(0.5).holdout.episodes
+    assert (merge(0).episodes, merge(0).status) == (6, "skipped")
+    with pytest.raises(RobodataError, match="does not exist"):
+        robodata.inspect(f"{bucket}/set_val")
+    assert merge(0.5).holdout.episodes == held
+    listed = [
+        (version.episodes, len(version.pins), version.damaged) for version in robodata.versions(f"{bucket}/set_val")
+    ]
+    assert listed == [(held, 0, False), (held, 1, False)]

@@ -84,7 +84,8 @@ def is_named_camera(key: str) -> bool:
 
 def is_required(stream: Stream) -> bool:
     """Pictures, actions and states: a policy learns from these."""
-    return apparent_kind(stream) in ("camera", "depth") or roles.is_signal(stream.key)
+    is_signal = roles.is_signal(stream.key) and not roles.is_clock_or_counter(stream.key, stream.dtype)
+    return is_signal or apparent_kind(stream) in ("camera", "depth")
 
 
 def may_be_required(path: str, simulated: bool) -> bool:

@@ -118,6 +118,10 @@ class Stream:
     """For a camera in a bag: its topic without the words that all such topics have."""
     is_by_name: bool = False
     """Whether its messages name their joints, so that the order of its values is ours and not the robot's."""
+    is_bgr: bool = False
+    """Whether blue comes first, unless `color_order` says otherwise."""
+    twin_of: str = ""
+    """The key of a stream that shows the same camera, and is preferred."""
     timing: Timing | None = None
     row_map: RowMap | None = None
     quaternions: tuple[int, ...] = ()

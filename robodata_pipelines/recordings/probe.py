@@ -39,6 +39,7 @@ def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[st
     chunk_bytes, shape = stored.chunks[0] * stored.row_bytes if stored.chunks else 0, stored.shape[1:]
     base = Stream(key, stored.file, path, stored.rows, shape, "", chunk_bytes=chunk_bytes, unwritten=stored.unwritten)
     base = replace(base, names=next(filter(None, names), ()), unit=unit, is_by_name=path in tree.by_name)
+    base = replace(base, is_bgr=path in tree.bgr, twin_of=tree.twins.get(path, ""))
     if role := tree.roles.get(path):
         base = replace(base, role=role, alias=roles.short_key(key) if role == "camera" else "")
     members = {replace(base, key=f"{key}/{name}", member=name): stored.dtype[name] for name in stored.dtype.names or ()}

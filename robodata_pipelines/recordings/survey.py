@@ -27,7 +27,7 @@ from robodata_pipelines.recordings.probe import VideoStreams, holds_video, probe
 from robodata_pipelines.recordings.signals import read_identity, recorded_signals
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.episode import EpisodeTiming, named_keys
-from robodata_pipelines.remarks import INTERRUPTED, Remark, notice, warning
+from robodata_pipelines.remarks import INTERRUPTED, notice, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Entry, Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
@@ -154,7 +154,7 @@ class _Surveyor:
     def __init__(self, task: _SurveyTask, reader: StreamReader) -> None:
         self._task, self._recording, self._settings, self._reader = task, task.recording, task.settings, reader
         self._tree, self._format = reader.container(task.recording.path).tree(), task.recording.format
-        self._notices: list[Remark] = []
+        self._notices = list(self._tree.remarks)
         self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
         self._facts = FactFinder(task.recording.path, self._tree, self._read, list(self._sidecars()))
         self._linked = sorted({stored.file for stored in self._tree.arrays.values()} - {task.recording.path})

@@ -212,6 +212,8 @@ class FeatureSettings(Options):
     """The type that the values are cast to."""
     names: Texts | None = None
     """A name for each value, such as the names of the joints."""
+    unit: Text | None = None
+    """The unit of the values in the dataset, such as rad. Values in a stated unit are not compared with others."""
     scale: Numbers = ()
     """Multiplies the values by one number, or each by its own: 0.0174533 turns degrees into radians."""
     offset: Numbers = ()
@@ -346,6 +348,8 @@ class DatasetSettings(Options):
 
     fps: Rate | None = None
     """The frame rate of the recordings, such as 30, 29.97 or 30000/1001, needed if they store none."""
+    relabel_fps: bool = False
+    """Uses `fps` although the recordings show another rate, so that they play faster or slower."""
     task: Text | None = None
     """What the robot does in every episode, in words."""
     tasks: dict[str, Text] = {}

@@ -22,7 +22,7 @@ from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.remarks import about, warning
 from robodata_pipelines.settings.options import CameraSettings
-from robodata_pipelines.sources.content import feature_of
+from robodata_pipelines.sources.content import feature_of, unit_of
 
 
 class DeclaredMapper(Mapper):
@@ -106,7 +106,7 @@ def features_of(
         if encoding and feature.is_depth_video:
             feature = feature.remade(column.shape, encoding.info)
         elif encoding or not column.as_stored:
-            feature = replace(feature_of(column, encoding), other=_unit_of(column, declared))
+            feature = replace(feature_of(column, encoding), other=_declared_unit(column, declared))
         elif column.names != feature.dimensions and feature.is_number:
             feature = replace(feature, names=list(column.names))
         elif feature.is_picture and not (feature.names and declares(feature, column.shape[:2])):
@@ -115,7 +115,9 @@ def features_of(
             feature = replace(feature, shape=column.shape, names=PICTURE_AXES, info=info)
             text = "had no axis names or a wrong size in info.json, which crashes training. That is mended."
             plan.remarks.append(about(name, warning("mended", text, features=[name])))
-        features[name] = replace(feature, info=feature.info | {"depth_unit": column.unit}) if column.unit else feature
+        if column.unit and column.kind == "depth":
+            feature = replace(feature, info=feature.info | {"depth_unit": column.unit})
+        features[name] = replace(feature, other=feature.other | unit_of(column))
         order.setdefault(name, order[key])
     renewed = ("timestamp", "frame_index") if is_retimed else ()
     features |= {name: BOOKKEEPING[name] if name in renewed else declared[name] for name in BOOKKEEPING}
@@ -135,7 +137,7 @@ def has_same_numbers(columns: Sequence[Column], declared: Mapping[str, Feature])
     return made == [(name, name, True) for name in numbers]
 
 
-def _unit_of(column: Column, declared: Mapping[str, Feature]) -> dict[str, object]:
+def _declared_unit(column: Column, declared: Mapping[str, Feature]) -> dict[str, object]:
     """The unit that its sources declare, as long as no setting changes the values. A merge compares it."""
     units: list[object] = []
     for source in column.inputs if column.kind == "numeric" and not column.change else ():

@@ -14,6 +14,7 @@ from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import TopicRole
+from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.layers import SCHEMA_FILES
 from robodata_pipelines.storage.location import Entry, Location, is_hidden
 
@@ -23,6 +24,8 @@ MAX_KEYS = 2_000
 MAX_ROWS = 1_000_000_000
 MAX_ROW_BYTES = 1 << 30
 _LIMITS = {"rows": MAX_ROWS, "bytes in a row": MAX_ROW_BYTES, "bytes in a chunk": 16 << 30}
+NO_MESSAGES = "it has no messages"
+"""Why a topic is skipped."""
 BLOCK_BYTES = 4 << 20
 _BAND_BYTES = 128 << 20
 _ABOUT_THE_FILE = (None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EISDIR, errno.ELOOP)
@@ -95,7 +98,12 @@ class Tree:
     """For an archive of several recordings: the group of each."""
     roles: dict[str, TopicRole] = field(default_factory=dict)
     by_name: set[str] = field(default_factory=set)
-    """For a bag: what each array is, and those whose values are matched by the names of joints."""
+    """For a bag: what each array or `broken` topic is, and the arrays that are matched by the names of joints."""
+    bgr: set[str] = field(default_factory=set)
+    """The pictures whose type names no colours, and by convention has blue first."""
+    twins: dict[str, str] = field(default_factory=dict)
+    """For pictures that another array shows too: that one, which is to be preferred."""
+    remarks: list[Remark] = field(default_factory=list)
 
     def add(self, path: str, describe: Callable[[], Stored]) -> None:
         try:

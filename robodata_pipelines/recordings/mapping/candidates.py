@@ -20,7 +20,7 @@ from robodata_pipelines.recordings.model import DROPPED, Omission, RawEpisode, S
 from robodata_pipelines.remarks import Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
-_MAPPED_FIELDS = attrgetter("key", "shape", "dtype", "form", "names", "unit")
+_MAPPED_FIELDS = attrgetter("key", "shape", "dtype", "form", "names", "unit", "is_bgr", "twin_of")
 _RATE = "rate"
 """A choice: the published rate, which no number of later episodes outvotes."""
 LEFT_OUT = "left out "
@@ -48,7 +48,9 @@ class FeatureSet:
         descriptions = {}
         for name, column in columns.items():
             words = f"{column.dtype} {column.shape}" + ("" if column.kind == "numeric" else f" {column.kind}")
-            words += f" in {column.unit}" * bool(column.unit) + " with one row more" * (column.inputs[0].key in longer)
+            words += f" in {column.unit}" * bool(column.unit and column.picture) + " with one row more" * (
+                column.inputs[0].key in longer
+            )
             descriptions[name] = words + f" of {', '.join(column.names)}" * (column.inputs[0].key in mapped.by_name)
         schema = fingerprint({_label(columns[name]): words for name, words in descriptions.items()})
         unfit = [name for name, column in columns.items() if column.inputs[0].key in misfits]

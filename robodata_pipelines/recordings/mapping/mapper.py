@@ -357,7 +357,12 @@ class Mapper:
             text = "Some recorders store JPEGs with red and blue exchanged, which the bytes do not show."
             remedy = "Look at the contact sheet of `robodata inspect`, and set `color_order` for the cameras."
             self._mapped.remarks.append(notice("color_order", f"{text} {remedy}", features=[name]))
-        how = replace(how, bgr=options.color_order == "bgr" and kind == "camera")
+        is_bgr = options.color_order == "bgr"
+        if kind == "camera" and stream.is_bgr and "color_order" not in options.model_fields_set:
+            text = "names no colours, and is read as BGR, as OpenCV stores it. If it is RGB, set `color_order: rgb`."
+            self._notice_on(key, "color_order", text, name)
+            is_bgr = True
+        how = replace(how, bgr=is_bgr and kind == "camera")
         is_video = kind == "camera" and options.storage == "video"
         quality = (options.quality or self._settings.quality) if is_video else None
         self._add(Column(name, kind, inputs, (*size, 3), "uint8", how, is_video=is_video, quality=quality))
@@ -400,7 +405,7 @@ class Mapper:
             raise BadEpisodeError(f"{cause}. Correct them")
         dtype, names = feature.dtype or column.dtype, feature.names or column.names
         as_stored = column.as_stored and dtype == column.dtype
-        self._columns[name] = replace(column, dtype=dtype, names=names, as_stored=as_stored)
+        self._columns[name] = replace(column, dtype=dtype, names=names, unit=feature.unit or "", as_stored=as_stored)
 
     def _changed(self, column: Column, change: ValueChange) -> Column:
         if column.picture or column.change:

@@ -13,7 +13,15 @@ from robodata_pipelines.recordings.formats.bags import content
 from robodata_pipelines.recordings.formats.bags.content import Series
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
 from robodata_pipelines.recordings.formats.bags.files import BagFiles, Channel, Message, is_bag_folder
-from robodata_pipelines.recordings.formats.container import MAX_KEYS, Container, Stored, Times, Tree, reading
+from robodata_pipelines.recordings.formats.container import (
+    MAX_KEYS,
+    NO_MESSAGES,
+    Container,
+    Stored,
+    Times,
+    Tree,
+    reading,
+)
 
 _Fields = dict[str, Series]
 _Camera = tuple[Series, dict[str, Any]]
@@ -103,7 +111,7 @@ class BagContainer(Container):
             tree.attrs[topic] = {"unit": content.unit_of(first)}
             tree.roles[topic] = "camera"
         elif not by_field:
-            tree.skipped[topic] = "it has no messages" if by_field is None else "its messages hold no numbers"
+            tree.skipped[topic] = NO_MESSAGES if by_field is None else "its messages hold no numbers"
         for field, series in (by_field or {}).items():
             path = f"{topic}/{field}"
             if path in self._faults:

@@ -9,7 +9,8 @@ import pytest
 from robodata_pipelines.dataset.video_writer import DefaultQuality
 from robodata_pipelines.hashing import recipe, step
 from robodata_pipelines.recordings.kinds import Geometry
-from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
+from robodata_pipelines.recordings.mapping.columns import Column, Picture
+from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.sources.content import encoding_of, recipes_of
 from robodata_pipelines.steps.crop import CameraCrop, Crop
 from tests.support.reading import convert

@@ -6,8 +6,9 @@ from enum import StrEnum
 
 from robodata_pipelines.engine.source import ListedEpisode
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.records import COPIED, EpisodeRecord, Part
+from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Part
 from robodata_pipelines.settings.decisions import Decision
+from robodata_pipelines.settings.options import SHAPING, STEP_SETTINGS, DatasetSettings
 
 
 class Kind(StrEnum):
@@ -39,6 +40,7 @@ class Reason(StrEnum):
     DROPPED = "A review drops it."
     OTHER_SIDE = "It is on the other side of the holdout now."
     CUT_ANEW = "Its recording is now cut into other episodes."
+    UNSOUND = "Its recording shows that the published copy is wrong, and gives no right one."
     CANNOT_STAY = "Its source cannot be read, and the published copy is damaged or does not fit the settings."
 
 
@@ -147,7 +149,14 @@ def moves(changes: Iterable[EpisodeChange]) -> list[Move]:
     return sorted((Move(change.source, change.old_index, index) for change, index in moved), key=lambda move: move.old)
 
 
-def why_replaced(old: EpisodeRecord, new: EpisodeRecord, others_changed: bool) -> Reason | None:
+def shape_alike(first: DatasetSettings, second: DatasetSettings) -> bool:
+    names = {*SHAPING, *STEP_SETTINGS, "trim", "length_tolerance"}
+    return first.model_dump(include=names) == second.model_dump(include=names)
+
+
+def why_replaced(
+    old: EpisodeRecord, new: EpisodeRecord, others_changed: bool, has_same_settings: bool
+) -> Reason | None:
     """None if trainers read the same of both.
 
     Another writer's video is known only by its file. If `others_changed`, that explains why the file has.
@@ -161,15 +170,22 @@ def why_replaced(old: EpisodeRecord, new: EpisodeRecord, others_changed: bool) -
         return before.id == part.id or (before.recipe, before.digest) == (part.recipe, part.digest)
 
     differing = [part for name, part in new.parts.items() if not is_same(old.parts.get(name), part)]
+    is_untouched = old.signature == new.signature
+    # The same file gives something else. So either the settings have changed, or the way in which it is read.
+    if not is_untouched or (has_same_settings and not old.may_be_misread):
+        cause = Reason.SOURCE_CHANGED
+    else:
+        cause = Reason.CORRECTED if has_same_settings else Reason.SETTINGS
     if not differing and old.parts.keys() == new.parts.keys():
         if old.own_columns != new.own_columns:
-            return Reason.SOURCE_CHANGED
+            return cause
         return Reason.TASK if old.tasks != new.tasks else None
-    is_untouched = old.signature == new.signature
+    if cause is Reason.CORRECTED and any(part is not new.parts[TABLE] for part in differing):
+        return cause
     recipes = {part.recipe for part in old.parts.values()}
     made = {(part.recipe, part.digest or part.id) for part in old.parts.values()}
     if (is_untouched and old.lineage.trimmed != new.lineage.trimmed) or all(
         part.recipe not in recipes or (part.recipe, part.digest or part.id) in made for part in differing
     ):
         return Reason.SETTINGS
-    return Reason.CORRECTED if is_untouched and old.may_be_misread else Reason.SOURCE_CHANGED
+    return cause

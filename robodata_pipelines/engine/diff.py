@@ -5,8 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cache
 
-from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, why_replaced
+from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, shape_alike, why_replaced
 from robodata_pipelines.engine.cuts import Recut
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.manifest.index import IndexEntry
@@ -117,11 +118,15 @@ def diff(
     if absent:
         recut = Recut(before, schema or listed.schema, listed)
         _AbsentEpisodes(changes, before, listed, is_other_source, recut).decide(absent, comparison)
+    layers = {id(each): each for top in (before, settings) for each in (top, *top._folders.values())}
+    has_same_settings = cache(lambda old, new: shape_alike(layers[old], layers[new]))
     for change in changes:
         if change.listed and not change.old:
             change.kind, change.reason = Kind.ADD, Reason.NEW
         elif change.listed and change.source in comparison.opened:
-            _compare(change, comparison, others_changed, settings.missing_chunks == "zeros")
+            recording = change.listed.recording
+            is_same = has_same_settings(id(before.at(recording)), id(settings.at(recording)))
+            _compare(change, comparison, others_changed, is_same, settings.missing_chunks == "zeros")
             change.is_archived = change.is_retake and before.keep_missing and not settings.keep_missing
     if listed.is_ordered and all(change.listed or change.kind is Kind.REMOVE for change in changes):
         places = {episode.source: place for place, episode in enumerate(ready)}
@@ -146,7 +151,9 @@ def with_vanished_kept(changes: Iterable[EpisodeChange], comparison: Comparison)
     return [old.source for _, old in vanished]
 
 
-def _compare(change: EpisodeChange, comparison: Comparison, others_changed: bool, accepts_zeros: bool) -> None:
+def _compare(
+    change: EpisodeChange, comparison: Comparison, others_changed: bool, has_same_settings: bool, accepts_zeros: bool
+) -> None:
     """For a published episode whose source is ready."""
     assert change.old
     old, new = comparison.records[change.old_index], comparison.opened[change.source]
@@ -156,7 +163,7 @@ def _compare(change: EpisodeChange, comparison: Comparison, others_changed: bool
         change.lost_chunks = lost
         _keep(change, change.old, comparison)
         return
-    reason = why_replaced(old, new, others_changed)
+    reason = why_replaced(old, new, others_changed, has_same_settings)
     if comparison.force and not change.is_retake:
         reason = Reason.FORCED
     elif change.old_index in comparison.damaged and not change.is_retake:
@@ -198,6 +205,7 @@ class _AbsentEpisodes:
         self._unusable = {episode.source for episode in others if episode.state in (State.WAITING, State.UNREADABLE)}
         left_out = (episode for episode in others if episode.state in (State.EXCLUDED, State.OTHER_SIDE))
         self._excluded = {episode.source: episode.signature for episode in left_out}
+        self._unsound = {(episode.source, episode.signature) for episode in others if episode.state is State.UNREADABLE}
         self._other_side = {take_of(episode.identity) for episode in others if episode.state is State.OTHER_SIDE}
         self._dropped = {(episode.source, episode.identity) for episode in listed.reviewed.dropped}
         self._lost_folders = tuple(f"{folder}/" for folder in before._folders.keys() - listed.settings._folders.keys())
@@ -231,7 +239,7 @@ class _AbsentEpisodes:
     def _whereabouts(self, old: IndexEntry, outcome: IndexEntry | Reason) -> tuple[bool, bool]:
         """Whether its recording may be gone, and whether it is."""
         signature = self._excluded.get(old.source)
-        if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED):
+        if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED, Reason.UNSOUND):
             return False, False
         if outcome is Reason.CUT_ANEW:
             return self._keeps, False
@@ -268,6 +276,8 @@ class _AbsentEpisodes:
             return Reason.DROPPED
         if self._other_side and take_of(old.identity) in self._other_side:
             return Reason.OTHER_SIDE
+        if old.signature and (old.source, old.signature) in self._unsound:
+            return Reason.UNSOUND
         if self._is_cut_anew(old):
             return Reason.CUT_ANEW
         is_gone = old.missing or self._is_other_source or self._was_archived or self._is_gone(old)

@@ -40,6 +40,7 @@ class ListedEpisode(NamedTuple):
     state: State
     recording: str = ""
     signature: str = ""
+    """An unreadable one has it only if the fault lies in what was recorded."""
     key: str = ""
     """A fingerprint of all that opening it would give, but for its tasks."""
     length: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from robodata_pipelines.engine.changes import Change, EpisodeChange, Kind, Reason, reported, why_replaced
+from robodata_pipelines.engine.changes import Change, EpisodeChange, Kind, Reason, reported, shape_alike, why_replaced
 from robodata_pipelines.engine.reporting import differing_settings
 from robodata_pipelines.errors import (
     RobodataError,
@@ -95,10 +95,11 @@ def changes_between(old: Snapshot, new: Snapshot) -> list[Change]:
                 change.old_index = indices.pop()
                 change.old = free.pop(change.old_index)
     others_changed = bool(free) or not all(change.old for change in changes)
+    is_alike = shape_alike(old.root.made_with, new.root.made_with)
     for index, (change, entry) in enumerate(zip(changes, new.entries, strict=True)):
         if before := change.old:
             records = () if before.content == entry.content else (old.record(change.old_index), new.record(index))
-            change.classify(why_replaced(*records, others_changed) if records else None)
+            change.classify(why_replaced(*records, others_changed, is_alike) if records else None)
     dropped, left_out = {episode.source for episode in new.root.reviewed.dropped}, set(new.root.left_out)
     for index, entry in free.items():
         reason = Reason.DROPPED if entry.name in dropped else Reason.EXCLUDED if entry.name in left_out else Reason.GONE

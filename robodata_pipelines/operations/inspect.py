@@ -21,7 +21,7 @@ from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Attributes, Omission, Timing
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.timing.pairing import timings
+from robodata_pipelines.recordings.timing.report import timings
 from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.layers import SCHEMA_FILES, GivenSettings, arguments, config_layers, resolve_settings
 from robodata_pipelines.sources.folder import FolderSource
@@ -117,7 +117,7 @@ def inspect(
         inspection, remarks, sheet = describe(folder, bool(contact_sheet), SourceContext(pool))
         if isinstance(folder.inner, DatasetSource):
             remarks += find_in_dataset(folder.inner.dataset, pool)
-    if not inspection.episodes:
+    if not inspection.episodes and (write_config or not any(key.timing for key in inspection.keys)):
         why = reasons(remarks) or " ".join(sentences(remarks, Level.WARNING)) or "Its recordings hold no episodes yet."
         raise RobodataError(f"{origin} has no usable episode. {why}")
     if write_config:
@@ -168,7 +168,7 @@ def _keys(mapped: MappedRecordings) -> dict[str, KeyAccount]:
     plan = mapped.plan
     planned = {id(episode.columns): (episode.raw, episode.columns) for episode in reversed(plan.episodes)}
     episodes = [*reversed(planned.values())] or [(raw, ()) for raw in mapped.survey.episodes if raw.streams][:1]
-    keys, ticks = dict[str, KeyAccount](), timings([episode.raw for episode in plan.episodes])
+    keys, ticks = dict[str, KeyAccount](), timings(mapped.survey.episodes)
     for raw, all_columns in episodes:
         for stream in (stream for stream in raw.streams if stream.key not in keys):
             columns = [column for column in all_columns if any(source.key == stream.key for source in column.inputs)]

@@ -15,7 +15,7 @@ from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, stor
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, read_preprocessing
 from robodata_pipelines.manifest.sharing import find_public_name
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
+from robodata_pipelines.recordings.mapping.columns import Column, DarkPictureError, Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.settings.functions import Function
@@ -82,7 +82,7 @@ class Preprocessor:
         if column.ahead:
             raise RobodataError(f"'{column.name}' is taken from the next step, which a robot cannot know. `drop` it.")
         if column.picture:
-            column = replace(column, picture=replace(column.picture, fourth_value=None))
+            column = replace(column, picture=replace(column.picture, fourth_value=None, may_be_dark=False))
         if not (column.change and (function := column.change.function)):
             return column
         if not (call := self._functions.get(function.name) or self._functions.get(column.name)):
@@ -184,14 +184,15 @@ def _made(column: Column, rows: Mapping[str, Array]) -> Any:
     if column.as_stored:
         return rows[column.inputs[0].key]
     streams = {key: Stream(key, "", key, 1, row.shape, row.dtype.name) for key, row in rows.items()}
-    reading = Reading(_OneRow(rows), streams, 1, 1)
+    reading = Reading(_OneRow(rows), streams, range(1))
     try:
         (made,) = reading.values(column, range(1)) if column.kind == "numeric" else reading.pictures(column, range(1))
+    except DarkPictureError:
+        key = column.inputs[0].key
+        raise RobodataError(f"'{key}' was recorded in 0..255, but this picture is in 0..1. Scale it.") from None
     except BadEpisodeError as error:
         # What follows the cause is advice for a recording.
         raise RobodataError(f"'{column.name}' cannot be made: {str(error).partition('. ')[0]}.") from None
-    if reading.warnings:
-        raise RobodataError(f"'{column.inputs[0].key}' was recorded in 0..255, but this picture is in 0..1. Scale it.")
     return made
 
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.kinds import apparent_kind, holds_pictures
-from robodata_pipelines.recordings.model import NOT_PER_STEP, Omission, Stream, Streams
+from robodata_pipelines.recordings.kinds import apparent_kind, holds_pictures, is_required
+from robodata_pipelines.recordings.model import NOT_PER_STEP, Omission, Stream, Streams, UnsoundError
 from robodata_pipelines.recordings.streams import StreamReader, row_bytes
 from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.settings.options import DatasetSettings
 
 _FEW_ROWS = 5
 _SHORTEST = 3
@@ -35,7 +36,8 @@ class Aligned:
 
 
 def _steps(streams: Streams) -> int:
-    return _steps_among(tuple((stream.key, stream.rows, apparent_kind(stream)) for stream in streams))
+    counted = [stream for stream in streams if not roles.is_clock_or_counter(stream.key, stream.dtype)] or streams
+    return _steps_among(tuple((stream.key, stream.rows, apparent_kind(stream)) for stream in counted))
 
 
 @lru_cache(4096)
@@ -108,11 +110,13 @@ def align(streams: Streams, static: Collection[str], tolerance: int, required: C
     return Aligned(shortest, tuple(streams), tuple(longer), longest > shortest, tuple(misfits))
 
 
-def check_padding(reader: StreamReader, streams: Sequence[Stream], source: str) -> Iterator[Remark]:
-    """Raises if the pictures confirm that an episode's last rows were never written, and warns if there are none."""
+def check_padding(
+    reader: StreamReader, streams: Sequence[Stream], source: str, settings: DatasetSettings
+) -> Iterator[Remark]:
+    """Raises if the pictures or a jump show that an episode's last rows were never written. Else it warns of zeros."""
     vectors = [stream for stream in streams if stream.form == "array" and len(stream.shape) < 2 and stream.rows]
     stored = [stream for stream in vectors if not stream.lacks_chunks and not stream.unwritten]
-    signals = [stream for stream in stored if roles.is_signal(stream.key)]
+    signals = [stream for stream in stored if is_required(stream)]
     if not signals or not all(_is_blank(reader, stream, stream.rows - 1) for stream in signals):
         return
     written, rows = 0, min(stream.rows for stream in signals)
@@ -125,9 +129,23 @@ def check_padding(reader: StreamReader, streams: Sequence[Stream], source: str) 
     if 0 < written < rows and any(not _is_blank(reader, stream, 0) for stream in blank):
         raise BadEpisodeError(f"its numbers and pictures are {text}. Cut the arrays to {written} rows, or `exclude` it")
     if rows - written >= _SHORTEST and len(signals) > 1 and len(blank) == len(cameras):
+        if settings.missing_chunks != "zeros" and all(_jumps_to_zero(reader, stream, written) for stream in signals):
+            remedy = (
+                f"Cut the arrays to {written} rows, `exclude` it, or set `missing_chunks: zeros` if zeros are meant"
+            )
+            raise UnsoundError(f"its action and state are {text}. {remedy}")
         text = "The action and the state end in zeros, as when a recorder stops early in arrays of a fixed size."
         remark = warning("zero_tail", f"{text} If so, cut the arrays or `exclude` the episode.", [source])
         yield replace(remark, detail=f"from row {written} of {rows}")
+
+
+def _jumps_to_zero(reader: StreamReader, stream: Stream, written: int) -> bool:
+    """A robot that comes to rest at zero gets there in steps like its others."""
+    if written < 2:
+        return False
+    values = reader.values(stream, range(written)).reshape(written, -1).astype(np.float64)
+    is_command = roles.role(stream.key) == "action"
+    return is_command or bool((np.abs(values[-1]) > 3 * np.abs(np.diff(values, axis=0)).max(axis=0)).any())
 
 
 def _is_blank(reader: StreamReader, stream: Stream, row: int) -> bool:

@@ -1,18 +1,16 @@
 """What a survey of recordings finds, in terms that do not depend on the container or the layout."""
 
-import base64
 import math
 import posixpath
-import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.row_map import RowMap
 from robodata_pipelines.remarks import Remark
 
 Streams = Sequence["Stream"]
@@ -21,37 +19,6 @@ TopicRole = Literal["", "camera", "joint state", "joint command", "sensor", "com
 """What a stream of a bag is, by its message's type and its topic's name. The last two are of unusual types."""
 Attributes = dict[str, bool | int | float | str]
 """What is noted of an episode as a whole, such as who recorded it."""
-
-
-@dataclass(frozen=True, slots=True)
-class RowMap:
-    """Which stored row goes with each row of a paired episode. Packed, since a survey keeps one for every stream."""
-
-    steps: str
-    shares: str = ""
-
-    @classmethod
-    def of(cls, rows: Array, shares: Array | None = None) -> Self:
-        """`rows` never fall. A share says how far to go towards the next row; without any, rows stay as they are."""
-        steps = _packed(np.diff(rows, prepend=0).astype("<i4"))
-        return cls(steps, "" if shares is None else _packed(shares.astype("<f8")))
-
-    @property
-    def rows(self) -> Array:
-        return np.cumsum(np.frombuffer(_unpacked(self.steps), "<i4"), dtype=np.int64)
-
-    @property
-    def weights(self) -> Array:
-        return np.frombuffer(_unpacked(self.shares), "<f8")
-
-
-def _packed(values: Array) -> str:
-    return base64.b64encode(zlib.compress(values.tobytes())).decode()
-
-
-@lru_cache(16)
-def _unpacked(text: str) -> bytes:
-    return zlib.decompress(base64.b64decode(text))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,11 +42,20 @@ class Timing:
     jitter_ms: float
     longest_gap_ms: float
     offset_ms: float
-    mean_age_ms: float
-    max_age_ms: float
-    repeated: int
-    skipped: int
+    mean_age_ms: float = 0
+    max_age_ms: float = 0
+    repeated: int = 0
+    skipped: int = 0
     """Both count pictures, and are 0 for any other stream."""
+
+
+@dataclass(frozen=True, slots=True)
+class Initial:
+    """What a stream holds before its first sample: these `values`, or those at some `places` of a paired stream."""
+
+    values: tuple[float | str, ...] = ()
+    stream: "Stream | None" = None
+    places: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +93,7 @@ class Stream:
     alias: str = ""
     """For a camera in a bag: its topic without the words that all such topics have."""
     is_by_name: bool = False
-    """Whether its messages name their joints, so that the order of its values is ours and not the robot's."""
+    """Whether its messages name their joints, so that the order of its values may change with each."""
     is_bgr: bool = False
     """Whether blue comes first, unless `color_order` says otherwise."""
     twin_of: str = ""
@@ -125,11 +101,26 @@ class Stream:
     timing: Timing | None = None
     row_map: RowMap | None = None
     quaternions: tuple[int, ...] = ()
-    """These three are set once it is paired by time. `rows` then counts the episode's."""
+    initial: Initial | None = None
+    samples: int = 0
+    """These five are set once it is paired by time. `rows` then counts the episode's, and `samples` its own."""
+    fault: str = ""
+    """Why no feature can be made of it. That costs its episode only if one is to be."""
+    order: tuple[int, ...] = ()
+    """If its `names` were put in the dataset's order: the stored place of each."""
 
     @property
     def short_key(self) -> str:
         return self.alias or self.key
+
+    @property
+    def as_recorded(self) -> "Stream":
+        """With its own rows, if it is paired."""
+        return replace(self, rows=self.samples, row_map=None, initial=None) if self.row_map else self
+
+    def taken(self, steps: range) -> Array:
+        """The recorded rows at these steps of its episode."""
+        return self.row_map.rows[steps.start : steps.stop : steps.step] if self.row_map else np.array(steps, np.int64)
 
     @property
     def row_bytes(self) -> int:
@@ -175,6 +166,8 @@ class RawEpisode:
     facts: Facts = Facts()
     left_out: dict[str, Omission] = field(default_factory=dict)
     problem: str = ""
+    is_unsound: bool = False
+    """Whether the `problem` lies in what was recorded, and not in reading it."""
     names: tuple[str, ...] | None = None
     """What settings may call it beside its source, if that does not follow from its file and label."""
     reading: str = ""
@@ -219,6 +212,10 @@ class Contents:
 
 class NotARecordingError(BadEpisodeError):
     """A file whose ending does not promise a recording, such as any .zip, holds none."""
+
+
+class UnsoundError(BadEpisodeError):
+    """An episode can be read, but its data shows that it would come out wrong."""
 
 
 class HeldOpenError(BadEpisodeError):

@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Literal
 
 from robodata_pipelines.recordings.discovery import natural
-from robodata_pipelines.recordings.model import Stream
 
 Role = Literal["action", "observation", "outcome", "next", "extra"]
 
@@ -42,6 +41,10 @@ _PICTURE_LEAF = _words(r"rgb|colou?rs?|images?|img|depths?|frames|data")
 _COUNTER = _words(
     r"(^|[/._])(index|indices|idx|ids?|count|counter|seq|sequence|steps?|frames?|ticks?|n?secs?|nanosecs?)$"
 )
+_STEP_COUNTER = _words(
+    r"(^|[/._])((frame|step|sample|row|msg|message)_?(index|idx|id|count|counter|num|number|no)|(time_?)?steps?|frame|seq)$"
+    r"|(^|/)(index|idx|counter)$"
+)
 _PAST = _words(r"\b(prev|previous|last|past)\b")
 _MEASURED = _words(r"\b(actual|measured|feedback)\b")
 _ROBOT = r"(joints?|q|dq|qpos|qvel|ee|eef|tcp|gripper|cartesian|arm|pose|vel|velocity|velocities|torques?|state)"
@@ -60,11 +63,6 @@ _TRUE_ROLES: dict[Role, re.Pattern[str]] = {
 }
 """By role: the words in a key that say that the robot did not know its values at that step."""
 EPISODE_WORD = _words(r".*(demo|demonstration|traj|trajectory|episode|rollout|trial)|ep|run|take|seq|sequence|try")
-_SIDE = _words(r"left|right")
-_WANTED = {
-    "observation.state": ("joint state", _words(r"follower|puppet|slave")),
-    "action": ("joint command", _words(r"leader|master|gello")),
-}
 _GENERIC_WORD = _words(
     r"compressed\w*|image_\w+|image|images|raw|data|h26[45]|ffmpeg|video|foxglove|jpe?g|png|colou?r|rgb"
 )
@@ -153,6 +151,12 @@ def clock_owner(key: str) -> str | None:
 def is_clock_or_counter(key: str, dtype: str) -> bool:
     """Whether an array is a clock or a counter. One of floats that is called `index` is a finger."""
     return is_clock(key) or (bool(_COUNTER.search(key)) and not dtype.startswith("float"))
+
+
+def is_bookkeeping(key: str, dtype: str) -> bool:
+    """Whether a single number is plainly a clock or counts the rows. A policy that saw it would learn by the clock."""
+    counts = _STEP_COUNTER.search(key) and not (dtype.startswith("float") and key.lower().endswith("index"))
+    return dtype != "bool" and (is_clock(key) or clock_owner(key) is not None or bool(counts))
 
 
 def joint_names(key: str, widths: Mapping[str, int]) -> tuple[str, ...]:
@@ -273,14 +277,6 @@ def is_episode_name(name: str) -> bool:
 def specificity(pattern: str) -> tuple[bool, int]:
     """Sorts the entries of a setting that apply to one thing, so that the last is the one that wins."""
     return "*" not in pattern, len(pattern)
-
-
-def evident_topics(feature: str, streams: Sequence[Stream]) -> list[str]:
-    """The follower's or the leader's; else the only one, or the only pair of a left and a right one. Else none."""
-    role, words = _WANTED[feature]
-    keys = sorted(stream.key for stream in streams if stream.role == role)
-    keys = [key for key in keys if words.search(key)] or keys
-    return keys if len({_SIDE.sub("", key) for key in keys}) == 1 else []
 
 
 def short_key(key: str) -> str:

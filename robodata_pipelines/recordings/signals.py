@@ -7,7 +7,7 @@ import numpy as np
 
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings import arms, roles
 from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
@@ -51,7 +51,7 @@ def recorded_signals(streams: Sequence[Stream], simulated: bool) -> list[list[St
     small = {stream.key: stream for stream in streams if stream.rows and is_small(stream)}
     counted = [key for key, stream in small.items() if not roles.is_clock_or_counter(key, stream.dtype)]
     if topics := [stream for stream in small.values() if stream.role]:
-        groups = [roles.evident_topics(names[0], topics) for names in _CORE]
+        groups = [[arm.key for arm in arms.arm_topics(names[0], topics)] for names in _CORE]
         counted = [key for key in counted if small[key].role.startswith("joint")] or counted
     else:
         simulated = simulated or roles.has_observation_group([stream.key for stream in streams])
@@ -106,6 +106,10 @@ def last_still_row(signals: list[Array], rate: float) -> int | None:
     """The row before the first with motion, or None. Signals are (row, joint). For its end, pass them backwards."""
     rows = [_leaves_rest(joint, noise, rate) for signal in signals for joint, noise in _moving(signal, rate)]
     return min((row for row in rows if row is not None), default=None)
+
+
+def moving_joints(signal: Array, rate: float) -> list[Array]:
+    return [joint for joint, _ in _moving(signal, rate)]
 
 
 def _moving(signal: Array, rate: float) -> list[tuple[Array, float]]:

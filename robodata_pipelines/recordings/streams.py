@@ -1,6 +1,7 @@
 """Reads the rows of streams, keeping the files in use open."""
 
 import io
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -92,9 +93,15 @@ class StreamReader:
             stamps = [stream.frame_stamps[row] for row in rows]
             yield from (frame[None] for frame in read_frames(self.video(stream), stamps))
             return
+        if stream.order:
+            yield from (block[:, stream.order] for block in self.blocks(replace(stream, order=()), rows))
+            return
         if row_map := stream.row_map:
-            taken = row_map.rows[rows.start : rows.stop : rows.step]
-            if row_map.shares:
+            taken = stream.taken(rows)
+            if early := int(np.searchsorted(taken, 0)):
+                yield self._initial(stream, rows[:early])
+                yield from self.blocks(stream, rows[early:])
+            elif row_map.shares:
                 shares = row_map.weights[rows.start : rows.stop : rows.step]
                 before, after = (np.concatenate(list(self._taken(stream, at))) for at in (taken, taken + (shares > 0)))
                 yield _blended(before, after, shares, stream.quaternions)
@@ -115,9 +122,18 @@ class StreamReader:
             return VideoFile(f"{file.parent.name}/{file.name}", file.open)
         return VideoFile(f"'{stream.key}'", lambda: io.BytesIO(self.container(stream.file).content(stream.path)))
 
+    def _initial(self, stream: Stream, rows: range) -> Array:
+        initial = stream.initial
+        assert initial
+        if initial.stream:
+            values = self.values(initial.stream, rows).reshape(len(rows), -1)[:, initial.places]
+        else:
+            values = np.broadcast_to(np.array(initial.values, object), (len(rows), math.prod(stream.shape)))
+        return values.astype(stream.dtype).reshape(len(rows), *stream.shape)
+
     def _taken(self, stream: Stream, wanted: Array) -> Iterator[Array]:
         """The stored rows with these numbers, which never fall but may repeat."""
-        position, stored = int(wanted[0]), replace(stream, row_map=None)
+        position, stored = int(wanted[0]), stream.as_recorded
         for block in self.blocks(stored, range(position, int(wanted[-1]) + 1)):
             first, last = np.searchsorted(wanted, (position, position + len(block)))
             size = max(len(block), BLOCK_BYTES * len(block) // block.nbytes)

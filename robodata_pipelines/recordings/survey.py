@@ -15,7 +15,7 @@ from typing import Any
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint, text_digest
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings import layouts, model
+from robodata_pipelines.recordings import arms, layouts, model
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, Video, sidecar_paths
 from robodata_pipelines.recordings.facts import FactFinder, Note, single_value, with_rows
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, reading
@@ -34,7 +34,7 @@ from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra
 
 _FILE_BYTES = 10_000
 """What looking at one more file counts as, for the time limit."""
-_SURVEYED = ("split_on", "episode_length", "length_tolerance", "drop", "fps", "align")
+_SURVEYED = ("split_on", "episode_length", "length_tolerance", "drop", "fps", "align", "missing_chunks")
 _MAX_SIDECAR_BYTES = 256 << 20
 
 
@@ -74,7 +74,7 @@ class SurveyPlan:
             silent = {name: value for name, value in defaults.items() if getattr(local, name) is None}
             narrowed = local.only(*_SURVEYED, "rename", "features").model_copy(update=silent)
             values = narrowed.model_dump(mode="json", include={*_SURVEYED})
-            key = fingerprint(local.given("fps"), named_keys(narrowed), values, videos)
+            key = fingerprint(local.given("fps"), named_keys(narrowed), narrowed.rename, values, videos)
             self._narrowed[id(local)] = narrowed, key
         chunked = (recording.path for recording in listing.recordings if recording.format.has_chunk_files)
         self._chunks = {path: (listing.folder / path).walk() for path in chunked}
@@ -198,9 +198,22 @@ class _Surveyor:
     def _leave_out_or_refuse(self, path: str, problem: str) -> Omission:
         """For an array that cannot be opened. It costs an episode only if a policy may need it."""
         simulated = any(re.search(r"(^|/)obs(ervations?)?/", other) for other in self._tree.arrays)
-        if (self._format.is_timed or may_be_required(path, simulated)) and not self._is_dropped(path):
+        is_needed = self._is_needed_topic(path) if self._format.is_timed else may_be_required(path, simulated)
+        if is_needed and not self._is_dropped(path):
             raise BadEpisodeError(problem)
         return Omission(problem)
+
+    def _is_needed_topic(self, topic: str) -> bool:
+        """Of the topics with joints, only one that the settings name or that the rules may take."""
+        tree, role = self._tree, self._tree.roles.get(topic)
+        if role not in ("joint state", "joint command") or any(topic in key for key in named_keys(self._settings)):
+            return True
+        feature, key = "action" if role == "joint command" else "observation.state", f"{topic}/position"
+        if feature in named_keys(self._settings).values():
+            return False
+        others = [Stream(path, "", path, 1, (2,), "float64", role=tree.roles[path]) for path in tree.arrays]
+        with_it = arms.evident_topics(feature, [*others, Stream(key, "", key, 1, (1,), "float64", role=role)])
+        return not with_it or any(stream.key == key for stream in with_it)
 
     def _split(self) -> Split:
         recording = OpenRecording(self._tree, self._read, self._settings, self._recording.path, self._format)
@@ -214,7 +227,7 @@ class _Surveyor:
             return replace(split, left_out=split.left_out | dict.fromkeys(sorted(dropped), DROPPED))
 
     def _episode(self, cut: Cut, layout: str, videos: dict[str, str]) -> RawEpisode:
-        reader = self._reader
+        reader, timing = self._reader, None
         episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature)
         try:
             if cut.problem:
@@ -247,9 +260,10 @@ class _Surveyor:
                 facts = replace(with_rows(facts, streams, reader), clock=None)
             else:
                 timing.remarks += timing.remarks_if_by_row()
-            remarks = (*facts.remarks, *timing.remarks, *check_padding(reader, streams, episode.source))
+            remarks = (*facts.remarks, *timing.remarks, *check_padding(reader, streams, episode.source, self._settings))
         except BadEpisodeError as error:
-            return replace(episode, problem=str(error))
+            measured, is_unsound = tuple(timing.measured if timing else ()), isinstance(error, model.UnsoundError)
+            return replace(episode, streams=measured, problem=str(error), is_unsound=is_unsound)
         paths = [*videos.values(), *(path for video in beside for path in video.files)]
         files = [self._task.files[path].signature for path in paths]
         chunks = {key: state.signature for key, state in states.items()}
@@ -257,7 +271,11 @@ class _Surveyor:
         how = [state.decoding for state in states.values()]
         how += [str(stream.frame_stamps) for stream in streams if stream.frame_stamps]
         how += [f"{stream.key} {stream.row_map}" for stream in streams if stream.row_map]
+        how += [f"{stream.key} {stream.initial}" for stream in streams if stream.initial]
+        how += [f"revision {self._format.revision}"] * (self._format.revision > 1)
         left_out |= video_streams.left_out | timing.left_out
+        if self._format.is_timed:
+            left_out |= {topic: Omission(why) for topic, why in (self._tree.skipped | self._tree.broken).items()}
         episode = replace(episode, signature=signature, reading=fingerprint(how) if how else "")
         return replace(episode, streams=tuple(streams), facts=replace(facts, remarks=remarks), left_out=left_out)
 

@@ -213,7 +213,7 @@ class FeatureSettings(Options):
     names: Texts | None = None
     """A name for each value, such as the names of the joints."""
     unit: Text | None = None
-    """The unit of the values in the dataset, such as rad. Values in a stated unit are not compared with others."""
+    """The unit of the values in the dataset, such as rad, which robodata then does not doubt."""
     scale: Numbers = ()
     """Multiplies the values by one number, or each by its own: 0.0174533 turns degrees into radians."""
     offset: Numbers = ()
@@ -241,6 +241,17 @@ class TrimSettings(Options):
     """How many idle seconds stay, next to the motion."""
 
 
+@_accepts(lambda schema: schema)
+def _typed_value(value: object) -> object:
+    """Any other text is a key."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    return float(text.replace(",", ".")) if re.fullmatch(rf"{NUMBER}|-?\d+,\d+", text) else SWITCHES.get(text, value)
+
+
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+InitialValue = Annotated[bool | Finite | tuple[Finite, ...] | Text, BeforeValidator(_typed_value)]
+
+
 class AlignSettings(Options):
     """`align`: how streams are paired by time. Each option is one value for all streams, or one by key."""
 
@@ -254,6 +265,8 @@ class AlignSettings(Options):
     """Whether a frame takes a stream's `previous` sample, its `nearest` one, or a `linear` blend of two."""
     max_age: Annotated[dict[str, Annotated[Seconds, Field(gt=0)]], ForAll] = {}
     """How many seconds a sensor may be silent before its episode is left out as bad."""
+    initial: dict[str, InitialValue] = {}
+    """What a command or an on/off value is before its first message: a value, or a key such as `qpos[gripper]`."""
     offsets: dict[str, Seconds] = {}
     """Seconds to add to a stream's times, by key, such as {top: -0.04} for a camera that lags."""
 

@@ -52,6 +52,11 @@ class MappedContent(Content):
         """Whether it is an episode of a LeRobot dataset in which no setting changes anything."""
         return False
 
+    @property
+    def moves(self) -> str:
+        """What it moves to other rows or times, in any form that changes with that. Empty if it only samples."""
+        return " folded" * self.planned.folds
+
     def _reader(self) -> StreamReader:
         return open_recording(self.folder, self.session, self.planned.raw.recording)
 
@@ -87,13 +92,11 @@ class MappedContent(Content):
 
     def rows(self, report: ReadReport) -> Iterator[Block]:
         reading, length = self._reading(), self.planned.length
+        self.planned.expected.check(self._reading(), {column.name: column for column in self.planned.columns})
         size = max(1, BLOCK_BYTES // (16 + sum(4 * math.prod(column.shape) for column in self._columns(TABLE))))
         for start in range(0, length, size):
             yield self._block(reading, range(start, min(start + size, length)))
-        self._report(TABLE, reading, report)
-
-    def _report(self, part: str, reading: Reading, report: ReadReport) -> None:
-        report.digest, report.warnings = self._digest(part, reading), reading.warnings
+        report.digest = self._digest(TABLE, reading)
 
     def _block(self, reading: Reading, frames: range) -> Block:
         block: Block = {}
@@ -111,7 +114,7 @@ class MappedContent(Content):
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
         reading = self._reading()
         yield from reading.pictures(self._columns(camera)[0], range(self.planned.length))
-        self._report(camera, reading, report)
+        report.digest = self._digest(camera, reading)
 
 
 def encoding_of(column: Column, fps: Fraction, codec: str, defaults: DefaultQuality) -> Encoding:
@@ -152,6 +155,7 @@ def seconds_for(raw: RawEpisode, folder: Location) -> float:
 
 def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[str, Encoding]) -> Episode:
     planned, raw, first = content.planned, content.planned.raw, content.planned.trimmed[0]
+    success = str(raw.facts.success) * content.marks_success
     return Episode(
         source=raw.source,
         recording=raw.recording,
@@ -164,7 +168,7 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
         recipes=recipes,
         encodings=encodings,
         absent_chunks=absent_chunks(raw.streams, planned.columns),
-        reading=raw.reading + str(raw.facts.success) * content.marks_success + f" from {first}" * bool(first),
+        reading=raw.reading + success + f" from {first}" * bool(first) + content.moves,
         lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),
         seconds=seconds_for(raw, content.folder),
     )

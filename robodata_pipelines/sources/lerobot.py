@@ -58,6 +58,7 @@ from robodata_pipelines.sources.lerobot_survey import (
     survey_dataset,
     unknown_names,
 )
+from robodata_pipelines.sources.lerobot_times import shifted_spans
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.pending import Pending, by_numbers, pending_for
 from robodata_pipelines.sources.prescan import prescan
@@ -242,14 +243,15 @@ class DatasetSource(MappedSource):
             signatures = {stream.file: self._signatures[stream.file] for stream in (rows, *raw.streams)}
             reader = DatasetReader(dataset.root, declared, signatures)
             table = self.records[stored.index].parts[TABLE] if keeps_numbers else None
+            read, own = content(planned, reader, rows, is_retimed, is_v2), added[stored.index] if added else {}
             episodes[raw.source] = replace(
-                episode_of(content(planned, reader, rows, is_retimed, is_v2), recipes, encodings),
+                episode_of(read, recipes, encodings),
                 copies={
                     name: self._copy(file(stored.videos[key].file), key, stored, planned, rows)
                     for name, key in copied.items()
                 },
                 summary=table.summary if table and table.file in self._intact else None,
-                own_columns=added[stored.index] if added else {},
+                own_columns=shifted_spans(own, read.shift) if own and read.shift else own,
             )
         if copied and self.operation == "convert":
             text = f"This is a LeRobot {dataset.version} dataset. Its video is copied without encoding: {some(copied)}."

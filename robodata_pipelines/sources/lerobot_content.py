@@ -1,7 +1,7 @@
 """Reads the episodes of a LeRobot v3.0 dataset."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +16,12 @@ from robodata_pipelines.errors import BadEpisodeError, RobodataError, StorageErr
 from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.mapping.columns import Reading, exact_cast
+from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.row_map import Follow, followed
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.sources.content import MappedContent
+from robodata_pipelines.sources.lerobot_times import TimeShift, has_times, moved_events, shifted_notes, with_cameras
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import cached_handle, close_cached_handles
 
@@ -81,10 +83,43 @@ class DatasetContent(MappedContent):
     is_by_row: bool = False
     """Whether row n goes with frame n, whatever its timestamp."""
 
+    _moved_columns: dict[str, pa.Array] = field(default_factory=dict, compare=False)
+    """While its rows are read."""
+
+    def rows(self, report: ReadReport) -> Iterator[Block]:
+        try:
+            yield from super().rows(report)
+        finally:
+            self._moved_columns.clear()
+
     @property
     def is_as_stored(self) -> bool:
         columns = {(column.name, column.as_stored) for column in self.planned.columns}
         return not self.is_retimed and columns == {(stream.key, True) for stream in self.planned.raw.streams}
+
+    @property
+    def shift(self) -> TimeShift | None:
+        """None if each row stays at its time."""
+        before, kept = self.reader.info.fps, self.planned.kept
+        first = round(self.table.seconds * before)
+        is_same = len(kept) == self.table.rows and before == self.fps and not self.planned.raw.label
+        return None if is_same else TimeShift(range(first + kept.start, first + kept.stop, kept.step), before, self.fps)
+
+    @property
+    def _languages(self) -> list[Column]:
+        features = self.reader.info.features
+        return [column for column in self._columns(TABLE) if features[column.inputs[0].key].dtype == "language"]
+
+    @property
+    def _cameras(self) -> dict[str, str | None]:
+        """Those that get another name, or are left out."""
+        names = {column.inputs[0].key: column.name for column in reversed(self.planned.columns) if column.picture}
+        return {key: names.get(key) for key in self.reader.info.pictures if names.get(key) != key}
+
+    @property
+    def moves(self) -> str:
+        language = self._languages and (self.shift or self._cameras)
+        return super().moves + (f" {self.shift} {self._cameras}" if language else "")
 
     def _reader(self) -> StreamReader:
         return self.reader
@@ -94,6 +129,7 @@ class DatasetContent(MappedContent):
 
     def digest(self, part: str) -> str:
         first, whole = self.planned.trimmed[0], self._of_all_rows(part)
+        whole = fingerprint(whole, self.moves) if part == TABLE and self.moves else whole
         return fingerprint(whole, first) if first else whole
 
     def old_digests(self, part: str) -> list[str]:
@@ -120,8 +156,7 @@ class DatasetContent(MappedContent):
         return fingerprint(digests | {name: hasher.hexdigest() for name, hasher in hashers.items()})
 
     def _block(self, reading: Reading, frames: range) -> Block:
-        step, first = self.planned.every_nth, self.planned.trimmed[0]
-        rows = range((first + frames.start) * step, (first + frames.stop) * step, step)
+        rows = self.planned.kept[frames.start : frames.stop]
         stored, info = pa.concat_tables(self.reader.tables("rows", self.table, rows)), self.reader.info
         is_timed = info.videos and not self.is_by_row
         times = to_numpy(stored["timestamp"], (), "timestamp") - self.table.seconds if is_timed else None
@@ -140,16 +175,50 @@ class DatasetContent(MappedContent):
             names = {key: name for key, name in names.items() if key in info.features and key not in BOOKKEEPING}
         made = super()._block(reading, frames)
         block = {names[key]: stored[key] for key in stored.column_names if key in names}
-        return block | {name: column for name, column in made.items() if self.is_retimed or name not in BOOKKEEPING}
+        block |= {name: column for name, column in made.items() if self.is_retimed or name not in BOOKKEEPING}
+        return block | {name: column[frames.start : frames.stop] for name, column in self._moved(reading).items()}
+
+    def _moved(self, reading: Reading) -> dict[str, pa.Array]:
+        """All frames of the columns that no setting changes, and that have more to do than to give up rows."""
+        columns, kept, languages = self._moved_columns, self.planned.kept, self._languages if self.moves else ()
+        for column in (column for column in self._columns(TABLE) if column.as_stored and column.name not in columns):
+            stream = reading.streams[column.inputs[0].key]
+            follow = column.follow(stream, kept)
+            if follow is Follow.SAMPLE and column not in languages:
+                continue
+            tables = self.reader.tables(f"column {stream.key}", stream, range(stream.rows), [stream.key])
+            stored = pa.concat_tables(tables)[stream.key].combine_chunks()
+            if column not in languages:
+                columns[column.name] = _followed(stored, self.reader.info.features[stream.key], kept, follow, stream)
+            elif has_times(stored):
+                notes = stored.take(np.array(kept))
+                columns[column.name] = with_cameras(
+                    shifted_notes(notes, self.shift) if self.shift else notes, self._cameras
+                )
+            else:
+                columns[column.name] = with_cameras(moved_events(stored, kept), self._cameras)
+        return columns
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
         column, reading, frames = self._columns(camera)[0], self._reading(), range(self.planned.length)
         if column.as_stored:
             pictures = self.reader.pictures(reading.streams[column.inputs[0].key])
-            yield from pictures.at([(self.planned.trimmed[0] + frame) * self.planned.every_nth for frame in frames])
+            yield from pictures.at(self.planned.kept)
         else:
             yield from reading.pictures(column, frames)
         report.digest = self.digest(camera)
+
+
+def _followed(column: pa.Array, feature: Feature, kept: range, follow: Follow, stream: Stream) -> pa.Array:
+    """In its writer's own type."""
+    taken = np.array(kept)
+    if not (feature.is_number or feature.dtype == "string"):
+        return column.take(taken)
+    values = to_numpy(column, stream.shape, stream.key) if feature.is_number else np.array(column.to_pylist(), object)
+    if (rows := followed(values, taken, values[taken], follow)) is None:
+        return column.take(taken)
+    rows = exact_cast(rows, values.dtype.name, stream.key)
+    return to_arrow(rows if pa.types.is_nested(column.type) else rows.ravel()).cast(column.type)
 
 
 def _contents(column: pa.ChunkedArray, feature: Feature | None, name: str) -> Iterator[bytes]:

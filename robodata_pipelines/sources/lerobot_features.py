@@ -15,11 +15,12 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, is_named_camera
-from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
-from robodata_pipelines.recordings.mapping.mapper import ACTION, Mapper
+from robodata_pipelines.recordings.mapping.columns import ACTION, Column, Picture
+from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan
 from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.remarks import about, warning
 from robodata_pipelines.settings.options import CameraSettings
 from robodata_pipelines.sources.content import feature_of, unit_of

@@ -77,9 +77,13 @@ class MappedSource(Source):
         review = review.translated(aliases)
         episodes, remarks, reviewed = apply_review(episodes, remarks, review)
         originals = {raw.source: raw.original for raw in mapped.survey.episodes}
+        unsound = mapped.plan.unsound
         for state, level in ((State.UNREADABLE, Level.SET_ASIDE), (State.WAITING, Level.WAITING)):
             names = concerned(remarks, level)
-            episodes += [ListedEpisode(name, state, original=originals.get(name, "")) for name in names]
+            episodes += [
+                ListedEpisode(name, state, signature=unsound.get(name, ""), original=originals.get(name, ""))
+                for name in names
+            ]
         checked = check_names(settings, review, episodes, mapped.common, context)
         left_out = [episode.original or episode.source for episode in episodes if episode.state is State.EXCLUDED]
         examples = {tuple(episode.recipes.values()): episode for episode in reversed([*mapped.episodes.values()])}

@@ -16,6 +16,7 @@ from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.sources.content import MappedContent
 
 _COLUMN = ("name", "kind", "inputs", "shape", "dtype", "picture", "ahead", "is_video", "quality")
+_PICTURE = ("geometry", "fourth", "fourth_value", "pixel_range", "bgr", "flip", "size")
 
 
 def old_recipes(listed: SourceEpisodes) -> dict[str, str | Remark]:
@@ -50,6 +51,7 @@ def _of_mapping(episode: Episode) -> dict[str, str]:
 
 def _dumped(column: Column) -> dict[str, Any]:
     values = {key: value for key, value in asdict(column).items() if key in _COLUMN[column.is_video :]}
+    values["picture"] = values["picture"] and {key: values["picture"][key] for key in _PICTURE}
     values["inputs"] = [{"key": source.key, "part": source.part} for source in column.inputs]
     # What that release could not do must not pass for anything that it made.
     return values | ({"new": column.step} if column.change or any(source.picks for source in column.inputs) else {})

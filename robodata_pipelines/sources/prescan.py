@@ -8,14 +8,12 @@ from dataclasses import dataclass, replace
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.mapping.columns import Column
-from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE
+from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, read_identity, signals_among
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.remarks import set_aside, warning
+from robodata_pipelines.remarks import set_aside
 from robodata_pipelines.settings.options import DatasetSettings, TrimSettings
 from robodata_pipelines.sources.content import seconds_for
 from robodata_pipelines.storage.location import Location
@@ -153,10 +151,6 @@ def _apply(
         else:
             episodes.append(episode)
     plan.episodes = episodes
-    outcomes = [column.name for column in plan.columns if roles.outcome(column.inputs[0].key)]
-    if outcomes and (cut := [episode.raw.source for episode in episodes if episode.trimmed[1]]):
-        text = f"`trim` cuts the last steps, and with them what {', '.join(outcomes)} hold there."
-        plan.remarks.append(warning("outcomes_dropped", text, cut, outcomes))
 
 
 def _trimmed(episode: PlannedEpisode, moves: tuple[int, int], trim: TrimSettings, rate: float) -> PlannedEpisode:

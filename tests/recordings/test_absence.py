@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import zarr
 
+from robodata_pipelines import RobodataError
 from tests.support.reading import Output, command, convert
 from tests.support.recordings import (
     THREE,
@@ -39,8 +40,13 @@ def test_a_recorder_that_stopped_early_in_arrays_of_a_fixed_size(raw, out):
     assert "episode_1.hdf5: its numbers and pictures are all zero from row 8 of 20" in done.stderr
 
 
-def test_without_a_camera_to_confirm_that_it_is_a_warning(raw):
-    assert "a.h5 (from row 8 of 20)" in convert(write_hdf5(raw / "a.h5", preallocated(1, "action|qpos"))).remarks
+def test_without_a_camera_a_jump_to_zero_confirms_that(raw):
+    file = write_hdf5(raw / "a.h5", preallocated(1, "action|qpos"))
+    with pytest.raises(RobodataError, match=r"all zero from row 8 of 20.*missing_chunks"):
+        convert(file)
+    assert "a.h5 (from row 8 of 20)" in convert(file, settings={"missing_chunks": "zeros"}).remarks
+    homing = np.linspace(1, -1, 20).clip(0)[:, None] * [1, 2]
+    assert convert(write_hdf5(raw / "b.h5", {"action": homing, "qpos": homing}), raw / "../b").lengths == [20]
 
 
 def test_an_action_at_rest_is_no_fault(raw):

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
-from robodata_pipelines.recordings.mapping.mapper import Mapper, parse_slice
+from robodata_pipelines.recordings.mapping.mapper import Mapper
+from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Facts, Stream
+from robodata_pipelines.recordings.slices import parse_slice
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.workers.tasks import Workers
 from tests.support.recordings import TOP
 
 RGB = (32, 48, 3), "uint8"
@@ -15,7 +18,7 @@ def mapped(keys, **settings):
     """`keys` gives each one's width, or its shape and type. The answer gives each feature's keys."""
     described = {key: ((spec,), "float32") if isinstance(spec, int) else spec for key, spec in keys.items()}
     streams = [Stream(key, "a.h5", key, 9, *spec) for key, spec in described.items()]
-    columns = Mapper(streams, Facts(), DatasetSettings(**settings), None, {}).run().columns
+    columns = Mapper(streams, Facts(), DatasetSettings(**settings), Sampler(None, {}, Workers()), {}).run().columns
     return {column.name: " ".join(source.key for source in column.inputs) for column in columns}
 
 

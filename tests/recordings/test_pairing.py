@@ -131,13 +131,13 @@ def test_nearest_linear_offsets_and_commands_that_hold(raw, out):
         convert(raw, out.with_name("other"), {"align": {"method": {"count": "linear"}}, "rename": {"count": "extra.n"}})
 
 
-def test_equal_lengths_stay_paired_by_row_unless_align_is_set(raw, out):
+def test_equal_lengths_are_paired_by_their_clocks_unless_align_is_false(raw, out):
     times = np.arange(12) / 30
     write_hdf5(
         raw / "a.h5", {"action": vectors(0, 12), "top": paint(ids(0, 12)), "action_t": times, "top_t": times - 0.1}
     )
-    assert convert(raw).holds([(0, 12)])
-    output = convert(raw, out.with_name("timed"), {"align": True})
+    assert convert(raw, settings={"align": False}).holds([(0, 12)])
+    output = convert(raw, out.with_name("timed"))
     assert (output["action"][:, 0].tolist(), output.numbers()) == (list(range(9)), list(range(3, 12)))
 
 
@@ -304,14 +304,14 @@ def test_a_length_that_is_one_off_does_not_hide_a_late_camera(raw):
     assert output["observation.state"][:, 0] == pytest.approx(0.5 + np.array(output.numbers()) / 30)
 
 
-@pytest.mark.parametrize("start", [0.01, 0.5])
-def test_equal_lengths_stay_by_row_with_a_warning_if_the_clocks_disagree(raw, start):
+@pytest.mark.parametrize("start", [0.01, 500])
+def test_equal_lengths_stay_by_row_if_the_clocks_agree_or_count_from_other_starts(raw, start):
     faster = {"wrench": np.ones((200, 6)), "wrench_timestamps": steady(200, 100)}
     write_hdf5(
         raw / "a.h5", as_rows(steady(60), top=paint(range(60)), top_timestamps=steady(60, start=start), **faster)
     )
     output = convert(raw)
-    assert (output.numbers(), "clocks disagree" in output.remarks) == ([*range(60)], start > 0.1)
+    assert (output.numbers(), "share no moment" in output.remarks) == ([*range(60)], start > 0.1)
     assert "'wrench' has a clock of its own" in output.remarks
 
 
@@ -323,10 +323,9 @@ def test_a_stream_does_not_take_anothers_clock(raw, key, clock):
     assert output["action"] == pytest.approx(output["observation.state"], abs=1e-6)
 
 
-def test_a_borrowed_clock_and_sampled_flags_are_named(raw):
-    write_hdf5(raw / "a.h5", as_rows(steady(100, 50), done=np.arange(100) == 99))
-    remarks = convert(raw, settings={"align": True}).remarks
-    assert ("so it follows 'qpos_timestamps'" in remarks, "'done' is sampled" in remarks) == (True, True)
+def test_a_borrowed_clock_is_named(raw):
+    write_hdf5(raw / "a.h5", as_rows(steady(100, 50)))
+    assert "so it follows 'qpos_timestamps'" in convert(raw, settings={"align": True}).remarks
 
 
 def test_a_lost_quaternion_is_held_and_the_others_are_turned(raw):

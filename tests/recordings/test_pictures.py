@@ -48,13 +48,21 @@ def test_a_mask_that_the_sample_missed_is_kept(raw):
     assert np.array_equal(convert(one_camera(raw, pictures))[f"{TOP}_mask"][..., 0], pictures[..., 3])
 
 
+def test_an_episode_in_another_range_is_set_aside_unless_the_range_is_given(raw):
+    for episode, scale in enumerate((1, 255, 1)):
+        one_camera(raw, paint(ids(episode, 4)).astype(np.float32) / scale, episode=episode)
+    output = convert(raw)
+    assert (output.lengths, "never exceeds 1" in output.result.rejected[0].reason) == ([4, 4], True)
+    assert convert(raw, settings={"cameras": {"top": {"pixel_range": 255}}})[TOP][8:].max() <= 3
+
+
 def test_the_range_is_decided_across_the_dataset_and_then_kept(raw):
     one_camera(raw, np.full((4, 32, 48, 3), 0.9, np.float32))
     one_camera(raw, paint(ids(1, 4)).astype(np.float32), episode=1)
     output = convert(raw)
     assert output[TOP][:4].max() <= 3
     assert output.numbers()[4:] == [1000, 1001, 1002, 1003]
-    assert "never exceeds 1" in output.remarks
+    assert "is black in every" in output.remarks
     (raw / "episode_1.hdf5").unlink()
     assert convert(raw)[TOP].max() <= 3
     assert convert(raw, settings={"cameras": {"top": {"pixel_range": "0..1"}}})[TOP].mean() == pytest.approx(

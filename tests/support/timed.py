@@ -101,7 +101,7 @@ class Bag:
         rng = np.random.default_rng(seed)
         for name, topic in (("state", state), ("action", action)):
             for time, values in zip(getattr(rig, name), rig.values(name), strict=True) if topic else ():
-                order = rng.permutation(3)
+                order = rng.permutation(3) if time > getattr(rig, name)[0] else np.arange(3)
                 self.add_joints(topic, time, np.array(JOINTS)[order].tolist(), values[order])
         for time, picture in zip(rig.camera, paint(range(len(rig.camera))), strict=True) if camera else ():
             self.add(

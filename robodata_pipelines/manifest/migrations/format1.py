@@ -22,7 +22,7 @@ def migrate(stored: dict[str, Any], folder: Location) -> None:
         del settings["stats"]["quantiles"]
     ends: dict[str, int] = {}
     for record in stored["episodes"]:
-        record["recording"], record["may_be_misread"] = record["recording"] or record["source"], True
+        record["recording"] = record["recording"] or record["source"]
         record["warnings"] = [{"level": "warning", "kind": "black_camera", "text": text} for text in record["warnings"]]
         subfolders = PurePosixPath(record["recording"]).parents[:-1]
         choices |= {f"{format2.IGNORED_IN}{subfolder}": format2.ANY for subfolder in subfolders}

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.migrations import sampled_digests
+from robodata_pipelines.manifest.preprocessing import PREPROCESSING
 from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord
 from robodata_pipelines.manifest.root import MANIFEST, V2, V3, DamagedManifestError, ManifestRoot, Packing, Shard
 from robodata_pipelines.serialization import adapter, load
@@ -33,13 +35,23 @@ def migrate_root(stored: dict[str, Any], folder: Location) -> dict[str, Any]:
     for question in [question for question in choices if operation == "merge" and "/" in question]:
         member, _, own_question = question.partition("/")
         members[member][own_question] = choices.pop(question)
-    keeps_features = choices.get(RULES) == "1" and operation == "convert" and UNAPPLIED not in choices
+    is_of_format1 = choices.get(RULES) == "1" and operation == "convert" and UNAPPLIED not in choices
+    chains = (load((folder / PREPROCESSING).read_if_present(), dict[str, Any]) or {}).get("chains", {})
+    if is_of_format1:
+        kept = _published_features(stored["settings"], folder)
+    else:
+        kept = _mapped_features(stored["settings"], chains.values()) if operation == "convert" else {}
+    schemas = {}
+    for member in (origin["member"] for origin in stored["origins"] if origin.get("member")):
+        own = (stages for name, stages in chains.items() if f"{name}/".startswith(f"{member}/"))
+        schemas[member] = _schema(members[member].pop("schema", ""), members[member])
+        schemas[member]["kept_features"] = _mapped_features(stored["folders"].get(member, {}), own)
     schema = _schema(stored["schema"], choices) | {
         "default_quality": stored["default_quality"],
         "labels": stored["labels"],
         "sources": stored.get("sources", {}),
-        "members": {name: _schema(answers.pop("schema", ""), answers) for name, answers in members.items()},
-        "kept_features": _published_features(stored["settings"], folder) if keeps_features else {},
+        "members": schemas,
+        "kept_features": kept,
         "has_old_recipes": True,
     }
     steps = {"crop": ["crop"], "export": ["modality"]}.get(operation, [])
@@ -71,6 +83,19 @@ def _published_features(settings: dict[str, Any], folder: Location) -> dict[str,
     }
 
 
+def _mapped_features(settings: dict[str, Any], chains: Iterable[list[dict[str, Any]]]) -> dict[str, Any]:
+    """From the first stage of each chain that the `Preprocessor` follows."""
+    features: dict[str, Any] = {}
+    for stage in (stages[0] for stages in chains):
+        for column in stage["columns"]:
+            sources = settings.get("features", {}).get(column["name"], {}).get("from") or ()
+            empty = {"sources": sources, "names": column["names"], "keys": [], "joints": []}
+            kept, keys = features.setdefault(column["name"], empty), [source["key"] for source in column["inputs"]]
+            kept["keys"].append(keys)
+            kept["joints"] += [joints for key, joints in stage.get("joints", {}).items() if key in keys]
+    return features
+
+
 def migrate_episodes(
     root: ManifestRoot, stored: dict[str, Any], folder: Location
 ) -> tuple[ManifestRoot, list[list[EpisodeRecord]]]:
@@ -94,6 +119,7 @@ def migrate_episodes(
 
 def _record(stored: dict[str, Any], row: dict[str, Any]) -> EpisodeRecord:
     sampled_digests.migrate(stored)
+    stored["may_be_misread"] = True
     for name, part in stored["parts"].items():
         if traits := part.pop("traits", None):
             part["summary"] = traits | {"anomalies": traits["oddities"], "profile": traits["packed"]}

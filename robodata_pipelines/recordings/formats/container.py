@@ -146,6 +146,8 @@ class Container(ABC):
     """The first bytes of a file, by which it is known under any ending."""
     has_chunk_files = False
     """Whether it is a folder whose signature and size leave out its chunks."""
+    revision = 1
+    """Raise it when the same file is now read otherwise. Published episodes are then compared with it again."""
     is_usually_buffer = False
     may_have_episode_videos = False
     """Whether a recorder may be writing `videos/<episode>/<camera>.mp4` beside it."""

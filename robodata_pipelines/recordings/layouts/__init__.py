@@ -18,6 +18,7 @@ _OUTSIDE = Omission("it lies outside the episodes")
 def split(recording: OpenRecording) -> Split:
     """Every array that the layout does not give to an episode is accounted for as left out."""
     if recording.format.is_one_episode:
+        _refuse_cutting(recording, f"a {recording.format.name}")
         return Split(f"one {recording.format.name} an episode", [Cut("", "", recording.tree.arrays)])
     roots = recording.tree.roots or end_to_end.roots_of(recording.tree)
     whole = _split_each(recording, roots) if len(roots) > 1 else _split_one(recording)
@@ -38,9 +39,19 @@ def _split_one(recording: OpenRecording) -> Split:
             reasons = "".join(f"; '{path}': {reason}" for path, reason in list(recording.tree.skipped.items())[:3])
             raise BadEpisodeError(f"it holds no arrays with rows{reasons}. Record it again, or remove it")
         whole = Split("one file an episode", [Cut("", group, arrays)])
+    if whole.layout in ("replay buffer", "numbered arrays"):
+        _refuse_cutting(recording, whole.layout.replace("replay", "a replay"))
     if len(whole.cuts) == 1 and not whole.cuts[0].span and not recording.is_one_episode:
         end_to_end.refuse_without_ends(recording, whole.cuts[0].group)
     return whole
+
+
+def _refuse_cutting(recording: OpenRecording, what: str) -> None:
+    """A setting for all of a lab's datasets need not be meant for this one."""
+    settings = recording.settings
+    for name, value in (("episode_length", settings.episode_length), ("split_on", recording.split_columns)):
+        if value and value != ("none",) and not settings.inherited(name):
+            raise BadEpisodeError(f"`{name}` cuts only flat arrays, and this is {what}. Remove that setting")
 
 
 def _split_each(recording: OpenRecording, roots: Sequence[str]) -> Split:

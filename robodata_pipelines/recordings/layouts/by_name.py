@@ -80,7 +80,8 @@ def _episodes_in(recording: OpenRecording, parent: str, arrays: Arrays) -> dict[
     episodes: dict[str, Arrays] = {}
     for name, inner in list(groups.items()):
         is_episode = roles.EPISODE_WORD.fullmatch(without_number(name) or "")
-        if not is_episode and (deeper := _episodes_in(recording, posixpath.join(parent, name), inner)):
+        deeper = {} if is_episode else _episodes_in(recording, posixpath.join(parent, name), inner)
+        if deeper and not _are_parts_of(recording, deeper, arrays):
             episodes |= deeper
             del groups[name]
     named = [name for name in groups if is_episode_name(name)]
@@ -88,6 +89,19 @@ def _episodes_in(recording: OpenRecording, parent: str, arrays: Arrays) -> dict[
     chosen = [name for name in groups if frozenset(groups[name]) in key_sets]
     chosen = chosen or _unnamed_episodes(recording, groups, arrays)
     return episodes | {posixpath.join(parent, name): groups[name] for name in chosen}
+
+
+def _are_parts_of(recording: OpenRecording, groups: Mapping[str, Arrays], arrays: Arrays) -> bool:
+    """Whether the steps lie above these groups, which then hold such things as bodies or agents."""
+    steps = {array.rows for path, array in arrays.items() if roles.is_core(path) and array.rows > 1}
+    if (
+        not steps
+        or recording.settings.split_on == BY_NAMES
+        or any(is_episode_name(posixpath.basename(path)) for path in groups)
+    ):
+        return False
+    actions = [array.rows for inner in groups.values() for key, array in inner.items() if roles.role(key) == "action"]
+    return steps.issuperset(actions)
 
 
 def _unnamed_episodes(recording: OpenRecording, groups: dict[str, Arrays], arrays: Arrays) -> list[str]:

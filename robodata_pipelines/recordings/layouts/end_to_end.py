@@ -109,7 +109,7 @@ def _out_of_step(arrays: dict[str, Stored], ends: list[int]) -> list[str]:
         is_picture = len(array.shape) == 4
         faster = array.rows > total and array.rows % total == 0 and (is_picture or len(ends) > 1)
         one_more_each = len(ends) > 1 and array.rows == total + len(ends) and (is_picture or only_results_fit)
-        if exact and (faster or one_more_each) and not (is_picture or roles.is_signal(key)):
+        if exact and (faster or one_more_each) and not (is_picture or _is_signal(key, array)):
             optional.append(key)
         elif exact and (faster or one_more_each):
             cause = f"'{key}' has {array.rows} rows and '{exact[0]}' has {total}, so they cannot be paired step by step"
@@ -128,7 +128,8 @@ def split_arrays(recording: OpenRecording, group: str, stored: Arrays) -> Split 
     arrays = {key: array for key, array in stored.items() if array.rows}
     if not arrays:
         return None
-    total = roles.step_count({key: array.rows for key, array in arrays.items()})
+    rows = {key: array.rows for key, array in arrays.items() if not roles.is_clock_or_counter(key, array.dtype.name)}
+    total = roles.step_count(rows or {key: array.rows for key, array in arrays.items()})
     notices: list[str] = []
     if settings.episode_length:
         ends, how = set(range(settings.episode_length, total, settings.episode_length)), "at a set length"
@@ -141,7 +142,7 @@ def split_arrays(recording: OpenRecording, group: str, stored: Arrays) -> Split 
         has_last_observation = array.rows == total + 1 and roles.role(key) in ("observation", "extra")
         if array.rows == total or has_last_observation or abs(array.rows - total) <= settings.length_tolerance:
             per_step[key] = array
-        elif roles.is_signal(key) or (len(array.shape) == 4 and array.rows > 1):
+        elif _is_signal(key, array) or (len(array.shape) == 4 and array.rows > 1):
             cause = f"'{key}' has {array.rows} rows where the others have {total}, so its episodes cannot be told apart"
             raise BadEpisodeError(f"{cause}. Record it again, or `drop` it")
     if longer := [key for key, array in per_step.items() if array.rows > total]:
@@ -193,6 +194,10 @@ def _marked_ends(recording: OpenRecording, arrays: Arrays, total: int, notices: 
     return set().union(*(_flagged(key, flag) for key, flag in flags.items())), f"on {', '.join(flags)}"
 
 
+def _is_signal(key: str, array: Stored) -> bool:
+    return roles.is_signal(key) and not roles.is_clock_or_counter(key, array.dtype.name)
+
+
 def _restart(clock: Array) -> int:
     """The first row at which a rising clock or counter is back at its start, and rises again; or 0."""
     rises = clock[1:] > clock[:-1]
@@ -215,7 +220,16 @@ def _is_flag(values: Array) -> bool:
 
 
 def _flagged(key: str, flag: Array) -> set[int]:
-    return set((np.flatnonzero(flag) + (0 if _STARTS.fullmatch(key) else 1)).tolist())
+    is_start, edges = _STARTS.fullmatch(key), np.diff(flag != 0, prepend=False, append=False).nonzero()[0]
+    if np.count_nonzero(flag) <= len(edges):
+        return set((np.flatnonzero(flag) + (0 if is_start else 1)).tolist())
+    # It mostly stays set for several rows. A `done` then still ends one episode, but a pedal marks a whole one.
+    if is_start or _ENDS.fullmatch(key) or roles.outcome(key):
+        return set(edges[0 if is_start else 1 :: 2].tolist())
+    cause = f"'{key}' stays set like a pedal, and `split_on` would end an episode at each such row"
+    raise BadEpisodeError(
+        f"{cause}. To take each time that it is held as an episode, set `episodes: {{while: {key}}}` in its place"
+    )
 
 
 def _changes(index: Array) -> set[int]:

@@ -13,10 +13,12 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import is_required
 from robodata_pipelines.recordings.lengths import Aligned, align, not_per_step
-from robodata_pipelines.recordings.mapping.columns import Column
-from robodata_pipelines.recordings.mapping.mapper import STATE, KeptFeatures, Mapped, Mapper, names_stream, parse_slice
+from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column
+from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, Mapped, Mapper, names_stream
 from robodata_pipelines.recordings.mapping.sampling import Sampler
+from robodata_pipelines.recordings.mapping.topics import in_one_order, with_silent_topics
 from robodata_pipelines.recordings.model import DROPPED, Omission, RawEpisode, Stream
+from robodata_pipelines.recordings.slices import parse_slice
 from robodata_pipelines.remarks import Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -25,6 +27,9 @@ _RATE = "rate"
 """A choice: the published rate, which no number of later episodes outvotes."""
 LEFT_OUT = "left out "
 """In front of a feature's name, a choice: no policy needs it, and some episodes could not give it."""
+_FEWEST_TICKS = 20
+_OTHER_RATE = 1.3
+"""A recorder's loop that cannot keep up is slower than it is meant to be, but by less than this factor."""
 _UNITS = (1, 1e3, 1e6, 1e9)
 """A recorded clock may count seconds, ms, µs or ns."""
 
@@ -109,9 +114,13 @@ class SchemaFinder:
     """Each key starts with the `id` of the settings."""
     schema: str = ""
     fps: Fraction | None = None
+    _alike: dict[tuple[object, ...], list[RawEpisode]] = field(default_factory=dict)
+    """By the same keys: the episodes that share a mapping."""
 
     def run(self, episodes: Sequence[RawEpisode]) -> list[Candidate]:
-        self.sampler.episodes, choices = episodes, self.sampler.choices
+        choices, orders = self.sampler.choices, [order for kept in self.kept_features.values() for order in kept.joints]
+        episodes = self._recorded = with_silent_topics(episodes, self.settings)
+        episodes = self.sampler.episodes = [in_one_order(episode, choices, orders) for episode in episodes]
         kept = [self._undropped(episode) for episode in episodes]
         self.left_out |= (static := not_per_step(kept, self.settings.length_tolerance))
         per_step = [[stream for stream in streams if stream.key not in static] for streams in kept]
@@ -134,7 +143,7 @@ class SchemaFinder:
                     "`rename`. If all episodes have it by now, build with `force`"
                 )
         if fitting and self.kept_features:
-            self._compare_rules(fitting[0])
+            self._compare_rules({candidate.features: candidate for candidate in fitting}.values())
         return fitting
 
     def _undropped(self, episode: RawEpisode) -> list[Stream]:
@@ -147,20 +156,33 @@ class SchemaFinder:
         self.left_out |= dict.fromkeys(sorted(dropped), DROPPED)
         return [stream for stream in episode.streams if stream.key not in dropped]
 
+    def _mapping_key(self, episode: RawEpisode, streams: Sequence[Stream]) -> tuple[object, ...]:
+        settings, facts = self.settings.at(episode.recording), episode.facts
+        return id(settings), tuple(map(_MAPPED_FIELDS, streams)), tuple(facts.names.items()), facts.depth_unit
+
+    def _mapped(self, streams: Sequence[Stream], alike: Sequence[RawEpisode], kept: KeptFeatures) -> Mapped:
+        settings = self.settings.at(alike[0].recording)
+        self.sampler.alike = alike
+        self.sampler.folder = next((name for name, below in self.settings._folders.items() if below is settings), "")
+        return self.mapper(streams, alike[0].facts, settings, self.sampler, kept).run()
+
     def _candidates(
         self, episodes: Sequence[RawEpisode], per_step: list[list[Stream]], omitted: Collection[str]
     ) -> tuple[list[Candidate], list[Remark]]:
         candidates, remarks, feature_sets = [], [], dict[object, FeatureSet]()
-        for episode, streams in zip(episodes, per_step, strict=True):
-            settings, facts = self.settings.at(episode.recording), episode.facts
-            key = (id(settings), tuple(map(_MAPPED_FIELDS, streams)), tuple(facts.names.items()), facts.depth_unit)
+        keys = [self._mapping_key(*pair) for pair in zip(episodes, per_step, strict=True)]
+        for episode, streams, key in zip(episodes, per_step, keys, strict=True):
+            settings = self.settings.at(episode.recording)
             try:
                 if not any(stream.rows for stream in streams):
                     align(streams, (), 0)
                 if key not in self.mappings:
-                    mapper = self.mapper(streams, facts, settings, self.sampler, self.kept_features)
-                    self.mappings[key] = mapper.run()
+                    if key not in self._alike:
+                        self._alike[key] = [other for other, its in zip(episodes, keys, strict=True) if its == key]
+                    self.mappings[key] = self._mapped(streams, self._alike[key], self.kept_features)
                 mapped = self.mappings[key]
+                for stream in (stream for stream in streams if stream.fault and stream.key in mapped.required_keys):
+                    raise BadEpisodeError(stream.fault)
                 aligned = align(streams, (), settings.length_tolerance, mapped.required_keys)
             except BadEpisodeError as error:
                 remarks.append(set_aside("unmappable", episode.source, str(error)))
@@ -204,29 +226,49 @@ class SchemaFinder:
                 remarks.append(set_aside("unlike", candidate.raw.source, f"it is unlike the other episodes: {reason}"))
         return uneven
 
-    def _compare_rules(self, first: Candidate) -> None:
+    def _compare_rules(self, candidates: Iterable[Candidate]) -> None:
         """Says what the rules alone would make of a dataset that keeps its features. If the same, they take over."""
-        mapper = self.mapper(first.aligned.streams, first.raw.facts, first.settings, self.sampler, {})
-        try:
-            old, new = first.features.mapped.columns, {column.name: column for column in mapper.run().columns}
-        except BadEpisodeError:
-            return
-        names = {column.inputs: column.name for column in new.values()}
-        changes = []
-        for column in old:
-            if column.name not in new:
-                fate = f"be '{names[column.inputs]}'" if column.inputs in names else "go"
-                changes.append(f"'{column.name}' would {fate}")
-            elif (inputs := new[column.name].inputs) != column.inputs:
-                changes.append(f"'{column.name}' would be made from {some(source.key for source in inputs)}")
+        changes, named = dict[str, None](), dict[str, None]()
+        recorded = {episode.source: episode for episode in self._recorded}
+        for candidate in candidates:
+            alike = self._alike[self._mapping_key(candidate.raw, candidate.aligned.streams)]
+            alike = [in_one_order(recorded[episode.source], self.sampler.choices, ()) for episode in alike]
+            keys = {stream.key for stream in candidate.aligned.streams}
+            try:
+                mapped = self._mapped([stream for stream in alike[0].streams if stream.key in keys], alike, {})
+            except BadEpisodeError:
+                return
+            changes |= dict.fromkeys(_changes(candidate.features.mapped, mapped))
+            names = {column.name: column.names for column in mapped.columns}
+            old = candidate.features.mapped.columns
+            named |= {f"'{column.name}'": None for column in old if names.get(column.name) != column.names}
         lead = "The dataset keeps its features, since policies may be trained on it. With `force`,"
         if changes:
             self.remarks.append(warning("older_mapping", f"{lead} {some(changes, 8)}."))
-        elif named := [f"'{column.name}'" for column in old if new[column.name].names != column.names]:
+        elif named:
             text = f"{lead} the values of {some(named)} would get their joints' names."
             self.remarks.append(notice("older_mapping", text))
         else:
             self.kept_features = {}
+
+
+def _changes(old: Mapped, new: Mapped) -> Iterator[str]:
+    columns, names = (
+        {column.name: column for column in new.columns},
+        {column.inputs: column.name for column in new.columns},
+    )
+    for column in old.columns:
+        keys = [source.key for source in column.inputs]
+        if column.name not in columns:
+            yield f"'{column.name}' would " + (f"be '{names[column.inputs]}'" if column.inputs in names else "go")
+        elif {*keys} != {*(now := dict.fromkeys(source.key for source in columns[column.name].inputs))}:
+            yield f"'{column.name}' would be made from {some(now)}"
+        elif columns[column.name].inputs != column.inputs or any(
+            old.by_name.get(key) != new.by_name.get(key) for key in keys
+        ):
+            yield f"'{column.name}' would have its joints in another order"
+    known = {form for column in old.columns for form in (column.name, column.inputs)}
+    yield from (f"'{column.name}' would be added" for column in new.columns if not {column.name, column.inputs} & known)
 
 
 def absent_chunks(streams: Iterable[Stream], columns: Iterable[Column]) -> tuple[str, ...]:
@@ -241,7 +283,9 @@ def _check_stored(candidates: list[Candidate]) -> Iterator[Remark]:
     for candidate in candidates:
         if not (holes := [stream for stream in candidate.aligned.streams if stream.unwritten or stream.lacks_chunks]):
             continue
-        columns = sorted(candidate.features.columns.values(), key=lambda column: column.is_required)
+        columns = sorted(
+            candidate.features.columns.values(), key=lambda column: (column.is_required, column.name in (STATE, ACTION))
+        )
         used = {part.key: column for column in columns for part in column.inputs}
         source, holes = candidate.raw.source, [hole for hole in holes if hole.key in used]
         blank = [hole.key for hole in holes if hole.unwritten and hole.key in written and used[hole.key].is_required]
@@ -262,9 +306,10 @@ def _check_stored(candidates: list[Candidate]) -> Iterator[Remark]:
 
 
 def _is_lost(stream: Stream, column: Column) -> bool:
-    """Zarr stores no chunk that is all zero. An action can be so for long, a state for a step, and a camera hardly."""
-    is_state = column.name == STATE and stream.chunk_bytes > stream.row_bytes and stream.shape == column.shape
-    return stream.lacks_chunks and not stream.has_no_chunk and (is_state or column.kind in ("camera", "depth"))
+    """Zarr stores no chunk that is all zero. A gripper can be so for long, an arm for a step, and a camera hardly."""
+    is_arm = column.name in (STATE, ACTION) and (stream.shape == column.shape or math.prod(stream.shape) > 2)
+    is_lost = (is_arm and stream.chunk_bytes > stream.row_bytes) or column.kind in ("camera", "depth")
+    return stream.lacks_chunks and not stream.has_no_chunk and is_lost
 
 
 def _at_one_rate(candidates: list[Candidate], published: str | None, remarks: list[Remark]) -> Fraction | None:
@@ -292,12 +337,26 @@ def _at_one_rate(candidates: list[Candidate], published: str | None, remarks: li
             reason = f"{odd}, and the others at {float(usual):g}. Move it to a dataset of its own, or set `fps` for all"
             remarks.append(set_aside("other_rate", raw.source, reason))
         elif raw.facts.clock and rate:
-            (key, step), used = raw.facts.clock, float(rate * candidate.settings.every_nth)
-            _, ticked = min((abs(math.log(unit / step / used)), unit / step) for unit in _UNITS)
-            # A step of exactly 1 is more likely a counter.
-            if step != 1 and not 0.9 < ticked / used < 1.1:
-                text = f"The clock '{key}' ticks at another rate than the {used:g} fps that is used."
-                remedy = "Check `fps`, or set `align: true` to take rows by time."
-                warned = warning("clock_rate", f"{text} {remedy}", [raw.source])
-                remarks.append(replace(warned, detail=f"{ticked:.4g} Hz"))
+            remarks += _against_the_clock(candidate, float(rate * candidate.settings.every_nth))
     return usual
+
+
+def _against_the_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
+    raw, settings = candidate.raw, candidate.settings
+    assert raw.facts.clock
+    key, step = raw.facts.clock
+    factor, ticked = min((abs(math.log(unit / step / used)), unit / step) for unit in _UNITS)
+    # A step of exactly 1 is more likely a counter.
+    if step == 1 or 0.9 < ticked / used < 1.1 or settings.relabel_fps:
+        return
+    # A simulator need not run in real time, and its clock may count steps of the physics.
+    is_doubtful = raw.facts.simulated or (step.is_integer() and step < 10) or candidate.aligned.steps < _FEWEST_TICKS
+    if is_doubtful or not math.log(_OTHER_RATE) < factor < math.log(20):
+        text = f"The clock '{key}' ticks at another rate than the {used:g} fps that is used."
+        remedy = "Check `fps`, or set `align: true` to take rows by time."
+        yield replace(warning("clock_rate", f"{text} {remedy}", [raw.source]), detail=f"{ticked:.4g} Hz")
+    else:
+        cause = f"its clock '{key}' ticks at {ticked:.4g} Hz, so at {used:g} fps it would play at another speed"
+        remedy = f"Set `fps: {ticked:.3g}`, or `align: true` to take rows by time"
+        overruling = "If the clock is wrong, set `relabel_fps: true`"
+        yield set_aside("clock_rate", raw.source, f"{cause}. {remedy}. {overruling}")

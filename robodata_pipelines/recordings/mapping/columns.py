@@ -16,26 +16,13 @@ from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
 from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.row_map import Follow, follow_of, followed
+from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
-from robodata_pipelines.remarks import Remark, warning
 
+STATE, ACTION = "observation.state", "action"
 _POLICY_INPUT = re.compile(r"action|observation\.(state|environment_state|.*(point_?clouds?|pcd))")
 _BATCH_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class KeySlice:
-    """A source key, or some of its values."""
-
-    key: str
-    part: tuple[int | None, int | None, int | None] | None = None
-    """A slice of the last axis."""
-    picks: tuple[int, ...] = ()
-    """Or places on it, which were given as the names of joints."""
-
-    @property
-    def index(self) -> slice | list[int] | None:
-        return list(self.picks) or (self.part and slice(*self.part))
 
 
 @dataclass(frozen=True)
@@ -48,6 +35,8 @@ class Picture:
     fourth_value: float | None = None
     """What the fourth channel holds throughout, if it is left out for that reason."""
     pixel_range: int = 255
+    may_be_dark: bool = False
+    """Whether the settings give the range, so that pictures which use little of it are believed."""
     bgr: bool = False
     flip: str = "none"
     size: tuple[int, int] | None = None
@@ -85,10 +74,18 @@ class Column:
     def unchanged(self) -> "Column":
         return replace(self, change=None, shape=self.change.source, dtype="float64") if self.change else self
 
+    def follow(self, stream: Stream, kept: range) -> Follow:
+        """How one of its inputs follows the row map. Where the frames are just the recorded rows, nothing has to."""
+        if self.picture or self.ahead or not (stream.row_map or len(kept) < stream.rows):
+            return Follow.SAMPLE
+        return follow_of(self.name, stream.key, stream.dtype, stream.shape)
+
     @cached_property
     def is_required(self) -> bool:
         """Whether a policy may learn from it. An episode that lacks any other column is still of use."""
-        is_command = roles.role(self.inputs[0].key) == "action" and roles.is_signal(self.inputs[0].key)
+        key = self.inputs[0].key
+        is_command = roles.role(key) == "action" and roles.is_signal(key)
+        is_command = is_command and not roles.is_clock_or_counter(key, self.dtype)
         is_input = self.kind in ("camera", "depth") or bool(_POLICY_INPUT.fullmatch(self.name))
         return self.is_named or is_command or is_input
 
@@ -104,27 +101,48 @@ class FourthChannelVariesError(Exception):
     """A fourth channel that was constant in the sample is not. The build goes again, and keeps it."""
 
 
+class DarkPictureError(BadEpisodeError):
+    """Pictures in 0..1 came where the others are in 0..255."""
+
+
 @dataclass
 class Reading:
     """Reads one episode's columns, and takes a digest of what it reads."""
 
     reader: StreamReader
     streams: Mapping[str, Stream]
-    length: int
-    every_nth: int
-    first: int = 0
-    """How many frames `trim` has cut from the start."""
-    warnings: list[Remark] = field(default_factory=list)
+    kept: range
+    """The steps that become frames."""
     _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
     _episodes: dict[str, Array] = field(default_factory=dict)
+    _folds: dict[tuple[str, int], Array | None] = field(default_factory=dict)
     _brightest: dict[str, float] = field(default_factory=dict)
+    _dim_scenes: set[str] = field(default_factory=set)
+    """The cameras in 0..255 that have shown a whole scene within 0..1. Darkness is even, or noise."""
+
+    @property
+    def length(self) -> int:
+        return len(self.kept)
+
+    def _steps(self, frames: range, ahead: int = 0) -> range:
+        first, stride = self.kept.start + ahead * self.kept.step, self.kept.step
+        return range(first + frames.start * stride, first + frames.stop * stride, stride)
+
+    def _folded(self, column: Column, number: int) -> Array | None:
+        """All frames of one input, if rows that no frame takes bring something to them."""
+        if (column.name, number) not in self._folds:
+            stream, folded = self.streams[column.inputs[number].key], None
+            if (follow := column.follow(stream, self.kept)) is not Follow.SAMPLE:
+                stored = self.reader.values(recorded := stream.as_recorded, range(recorded.rows))
+                folded = followed(stored, stream.taken(self.kept), self.reader.values(stream, self.kept), follow)
+            self._folds[column.name, number] = folded
+        return self._folds[column.name, number]
 
     def _blocks(self, column: Column, number: int, frames: range) -> Iterator[Array]:
-        stream = self.streams[column.inputs[number].key]
+        stream, folded = self.streams[column.inputs[number].key], self._folded(column, number)
         hasher = self._hashers.setdefault((column.name, number), Hasher(f"{stream.dtype} {stream.shape}".encode()))
-        shift, stride = self.first + column.ahead, self.every_nth
-        rows = range((shift + frames.start) * stride, (shift + frames.stop) * stride, stride)
-        for block in self.reader.blocks(stream, rows):
+        sampled = self.reader.blocks(stream, self._steps(frames, column.ahead))
+        for block in sampled if folded is None else [folded[frames.start : frames.stop]]:
             _feed(hasher, block)
             yield block
 
@@ -168,7 +186,9 @@ class Reading:
         for number, source in enumerate(column.inputs):
             stream = self.streams[source.key]
             try:
-                values = np.concatenate([decoded(stream, block) for block in self._blocks(column, number, frames)])
+                blocks, is_folded = self._blocks(column, number, frames), self._folded(column, number) is not None
+                # A sum may need a wider type than the stream's.
+                values = np.concatenate([block if is_folded else decoded(stream, block) for block in blocks])
             except BadEpisodeError as error:
                 error.key = source.key
                 raise
@@ -186,10 +206,10 @@ class Reading:
             for start in range(0, len(block), size):
                 yield from self._batch(column, stream, block[start : start + size], first + start)
             first += len(block)
-        if frames.stop == self.length and 0 < self._brightest.get(column.name, 0) <= 1:
-            text = f"'{stream.key}' is read as 0..255 but never exceeds 1, so it is black."
-            remedy = "If this episode was recorded in 0..1, scale it like the others or `exclude` it."
-            self.warnings.append(warning("black_camera", f"{text} {remedy}", features=[column.name]))
+        if frames.stop == self.length and column.name in self._dim_scenes and self._brightest[column.name] <= 1:
+            cause = f"'{stream.key}' is read as 0..255 but never exceeds 1, so it would be black"
+            remedy = f"Scale it like the others or `exclude` it. If it is so dark, set `cameras: {{{stream.key}: "
+            raise DarkPictureError(f"{cause}. {remedy}{{pixel_range: 255}}}}`")
 
     def _batch(self, column: Column, stream: Stream, rows: Array, first: int) -> list[Array]:
         try:
@@ -198,7 +218,7 @@ class Reading:
             return self._converted(column, decoded(stream, rows))
         except BadEpisodeError as error:
             if len(rows) == 1:
-                raise BadEpisodeError(f"'{stream.key}', row {(self.first + first) * self.every_nth}: {error}") from None
+                raise BadEpisodeError(f"'{stream.key}', row {self.kept[first]}: {error}") from None
         return [self._batch(column, stream, rows[row : row + 1], first + row)[0] for row in range(len(rows))]
 
     def _converted(self, column: Column, rows: Array) -> list[Array]:
@@ -209,7 +229,7 @@ class Reading:
             raise FourthChannelVariesError(column.inputs[0].key)
         batch = batch[..., 3:] if how.fourth else batch[..., :3]
         if column.kind == "camera":
-            batch = self._as_bytes(column, batch, how.pixel_range)
+            batch = self._as_bytes(column, batch, how)
         else:
             batch = exact_cast(batch, column.dtype, column.inputs[0].key)
         down, across = (-1 if how.flip in (axis, "both") else 1 for axis in ("vertical", "horizontal"))
@@ -223,17 +243,19 @@ class Reading:
             pictures = [np.repeat(picture, 3, axis=2) for picture in pictures]
         return pictures
 
-    def _as_bytes(self, column: Column, picture: Array, top: int) -> Array:
+    def _as_bytes(self, column: Column, picture: Array, how: Picture) -> Array:
         if picture.dtype == np.uint8:
             return picture
-        low, high = float(picture.min()), float(picture.max())
+        low, high, top = float(picture.min()), float(picture.max()), how.pixel_range
         if not -RANGE_MARGIN * top <= low <= high <= (1 + RANGE_MARGIN) * top:
             key, other = column.inputs[0].key, 255 if top == 1 else 1
             cause = f"it has values from {low:.4g} to {high:.4g}, but this camera's pictures are in 0..{top}"
             remedy = f"Correct the episode; or, if all are like it, set `cameras: {{{key}: {{pixel_range: {other}}}}}`"
             raise BadEpisodeError(f"{cause}. {remedy}, or `kinds: {{{key}: numeric}}` if they are no pixels")
-        if top == 255 and picture.dtype.kind == "f":
+        if top == 255 and picture.dtype.kind == "f" and not how.may_be_dark:
             self._brightest[column.name] = max(high, self._brightest.get(column.name, 0))
+            if high <= 1 and high - low > 0.3 and np.abs(np.diff(picture, axis=2)).mean() < 0.15 * (high - low):
+                self._dim_scenes.add(column.name)
         values = np.ascontiguousarray(np.maximum(picture, 0) if low < 0 else picture, dtype=np.float32)
         return cv2.convertScaleAbs(values.reshape(len(values), -1), alpha=255 / top).reshape(picture.shape)
 

@@ -1,5 +1,6 @@
 """Gives every stream its feature, or a reason why it has none, from its name, its kind and the settings."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from robodata_pipelines.errors import BadEpisodeError, some, suggest
-from robodata_pipelines.pixels import check_size
-from robodata_pipelines.recordings import roles
+from robodata_pipelines.errors import BadEpisodeError, some
+from robodata_pipelines.pixels import Array, check_size
+from robodata_pipelines.recordings import arms, roles
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, apparent_kind, geometry, holds_pictures
-from robodata_pipelines.recordings.mapping.columns import Column, KeySlice, Picture
+from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column, Picture
+from robodata_pipelines.recordings.mapping.evidence import MOST_JOINTS, Expected
+from robodata_pipelines.recordings.mapping.joints import Freedom, Joint, match, names_of
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import DROPPED, Facts, Omission, Stream
+from robodata_pipelines.recordings.slices import KeySlice, parse_slice, with_picks
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
 
-STATE, ACTION = "observation.state", "action"
-_SLICED = re.compile(r"(.+?)\s*\[\s*(?:(?::|\.\.\.)\s*,\s*)?(-?\d+|-?\d*\s*:\s*-?\d*(?::-?[1-9]\d*)?)\s*\]")
-_NAMED = re.compile(r"(.+?)\s*\[([^][]+)\]")
 _JOINTS = re.compile(r"qpos|qvel|joint|effort|state|action", re.IGNORECASE)
 _LACKING = {
     STATE: "No array is evidently the robot's state, and most policies need one. Set "
@@ -43,8 +44,9 @@ class Mapped:
     remarks: list[Remark] = field(default_factory=list)
     used: set[tuple[str, str]] = field(default_factory=set)
     """The entries of the settings that applied to something."""
-    by_name: set[str] = field(default_factory=set)
-    """The keys whose joints are matched by name. Episodes must then have the same ones."""
+    by_name: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The keys whose joints are matched by name, with those. Episodes must then have the same ones."""
+    expected: Expected = field(default_factory=Expected)
 
     @cached_property
     def required_keys(self) -> set[str]:
@@ -58,27 +60,25 @@ def names_stream(pattern: str, stream: Stream, *other_names: str) -> bool:
     return any(name == pattern or name.startswith(f"{pattern}/") or fnmatchcase(name, pattern) for name in names)
 
 
-def parse_slice(text: str) -> KeySlice:
-    """`qpos`, `qpos[3]` or `qpos[0:6]`. Of `qpos[waist,elbow]` it gives just the key."""
-    sliced = _SLICED.fullmatch(text)
-    if not sliced:
-        return KeySlice(named[1] if (named := _NAMED.fullmatch(text)) else text)
-    numbers = [int(part) if part.strip() else None for part in sliced[2].split(":")]
-    if len(numbers) == 1:
-        numbers.append((numbers[0] or 0) + 1 or None)
-    return KeySlice(sliced[1], (numbers[0], numbers[1], numbers[2] if len(numbers) > 2 else None))
-
-
 @dataclass(frozen=True)
 class KeptFeature:
     """A published feature: its `from` setting then, and the names of its values."""
 
     sources: tuple[str, ...]
     names: tuple[str, ...]
+    keys: tuple[tuple[str, ...], ...] = ()
+    """What it was made from, in each folder with settings of its own. Empty if that is not known."""
+    joints: tuple[tuple[str, ...], ...] = ()
+    """The order of each of those keys whose joints are matched by name."""
 
 
 KeptFeatures = dict[str, KeptFeature]
 """If there are any, no rule gives an array a feature that is not among them, as long as a plainer rule applies."""
+
+
+def _places(source: KeySlice, stream: Stream) -> Array:
+    shape = stream.shape or (1,)
+    return np.arange(math.prod(shape)).reshape(shape)[..., source.index or slice(None)]
 
 
 class Mapper:
@@ -93,7 +93,7 @@ class Mapper:
         self._streams = {stream.key: stream for stream in streams}
         self._facts, self._settings, self._sampler, self._kept = facts, settings, sampler, kept
         self._simulated = facts.simulated or roles.has_observation_group(list(self._streams))
-        self._mapped = Mapped(by_name={stream.key for stream in streams if stream.is_by_name})
+        self._mapped = Mapped(by_name={stream.key: stream.names for stream in streams if stream.is_by_name})
         self._columns: dict[str, Column] = {}
         self._commands, self._consumed = set[str](), set[str]()
 
@@ -106,9 +106,11 @@ class Mapper:
             if self._entries("drop", settings.drop, stream):
                 mapped.left_out[key] = DROPPED
         rest = [stream for key, stream in self._streams.items() if key not in {*mapped.left_out, *self._consumed}]
-        kinds = {stream.key: self._kind(stream) for stream in rest}
         entries = {stream.key: self._entries("rename", settings.rename, stream) for stream in rest}
         renamed = {key: settings.rename[patterns[-1]] for key, patterns in entries.items() if patterns}
+        mapped.left_out |= self._superfluous([stream for stream in rest if stream.key not in renamed])
+        rest = [stream for stream in rest if stream.key not in mapped.left_out]
+        kinds = {stream.key: self._kind(stream) for stream in rest}
         vectors = [key for key, kind in kinds.items() if kind == "numeric" and len(self._streams[key].shape) < 2]
         counters = {key for key in vectors if roles.is_clock_or_counter(key, self._streams[key].dtype)}
         vectors = [key for key in vectors if key not in counters or self._would_be_new(key, self._role(key))]
@@ -117,18 +119,49 @@ class Mapper:
             if name in (*self._columns, *renamed.values()) or (name == ACTION and settings.action_from_next_state):
                 continue
             if topics:
-                self._join(name, roles.evident_topics(name, [topic for topic in topics if topic.key not in renamed]))
+                self._join(name, self._topics_of(name, [topic for topic in topics if topic.key not in renamed]))
             else:
                 keys = [key for key in vectors if self._role(key) == roles.role(key, self._simulated) == role]
                 self._join(name, roles.pick(role, [key for key in keys if key not in renamed]))
         for stream in sorted(rest, key=lambda stream: stream.key not in renamed):
-            if stream.key not in self._consumed:
+            if stream.key not in self._consumed and (stream.key in renamed or not stream.fault):
                 self._carry(stream, kinds[stream.key], renamed.get(stream.key))
         self._finish()
         for name, column in sorted(self._columns.items(), key=lambda item: (item[0] not in (ACTION, STATE), item[0])):
             is_named = name in settings.features or column.inputs[0].key in renamed
             mapped.columns.append(replace(column, is_named=is_named))
         return mapped
+
+    def _superfluous(self, streams: Sequence[Stream]) -> dict[str, Omission]:
+        """A camera's second topic; and the topics that a dataset which keeps its features was published without."""
+        published = {key for feature in self._kept.values() for keys in feature.keys for key in keys}
+        left_out = {}
+        for stream in (stream for stream in streams if stream.role and stream.key not in published):
+            if stream.twin_of in self._streams.keys() - self._mapped.left_out.keys():
+                left_out[stream.key] = Omission(f"'{stream.twin_of}' is the same camera. `rename` takes in both")
+            elif published:
+                left_out[stream.key] = Omission("the dataset was published without it", is_expected=True)
+        return left_out
+
+    def _topics_of(self, name: str, topics: Sequence[Stream]) -> list[str]:
+        keys = {topic.key for topic in topics}
+        if name not in self._kept and any(feature.keys for feature in self._kept.values()):
+            return []
+        if self._is_kept(name) and (published := next(filter(keys.issuperset, self._kept[name].keys), ())):
+            return list(published)
+        for arm in arms.arm_topics(name, topics):
+            grippers = [gripper.key for gripper in arms.grippers_for(name, arm, topics)]
+            if len(grippers) > len({arms.side_of(key) for key in grippers}):
+                cause = f"{some(map(repr, grippers))} may each be the gripper of '{arm.key}'"
+                raise BadEpisodeError(
+                    f"{cause}. `drop` the others, or list the keys in `features: {{{name}: {{from: ...}}}}`"
+                )
+        return [topic.key for topic in arms.evident_topics(name, topics)]
+
+    def _is_kept(self, name: str) -> bool:
+        """Whether a feature stays as it is published, since its `from` does."""
+        defined = self._settings.features.get(name)
+        return name in self._kept and self._kept[name].sources == (defined.sources if defined else ())
 
     def _notice_on(self, key: str, kind: str, text: str, *features: str) -> None:
         self._mapped.remarks.append(about(key, notice(kind, text, features=features)))
@@ -137,7 +170,16 @@ class Mapper:
         if of_topic := self._streams[key].role:
             return "action" if of_topic.endswith("command") or key in self._commands else "observation"
         role = roles.role(key, self._simulated)
-        if role != "observation" or roles.number_name(key, role) in self._settings.features:
+        if role not in ("observation", "action") or roles.number_name(key, role) in self._settings.features:
+            return role
+        stream = self._streams[key]
+        if (
+            math.prod(stream.shape) == 1
+            and roles.is_bookkeeping(key, stream.dtype)
+            and not self._would_be_new(key, "extra")
+        ):
+            return "extra"
+        if role == "action":
             return role
         truth = "action" if key in self._commands else roles.true_role(key)
         # What a camera shows is an observation, even if it is called `leader_cam`.
@@ -159,12 +201,12 @@ class Mapper:
             is_depth = apparent_kind(stream) == "depth"
             names += [roles.depth_name(stream.short_key)] if is_depth else [camera, f"observation.images.{camera}"]
             names = [name for name in names if not (is_depth and name == camera and setting != "cameras")]
-            if setting == "cameras":
-                # What `rename` calls it, unless another camera is called so in the recordings.
-                taken = {roles.camera_name(item.short_key) for item in self._streams.values() if geometry(item.shape)}
-                new_names = (new for old, new in self._settings.rename.items() if names_stream(old, stream, *names))
-                short = {new.removeprefix("observation.images.") for new in new_names} - taken
-                names += [*short, *(f"observation.images.{new}" for new in short)]
+        if setting in ("cameras", "kinds"):
+            # What `rename` calls it, unless another array is called so in the recordings.
+            taken = {roles.camera_name(item.short_key) for item in self._streams.values() if geometry(item.shape)}
+            new_names = (new for old, new in self._settings.rename.items() if names_stream(old, stream, *names))
+            short = {new.removeprefix("observation.images.") for new in new_names} - taken - self._streams.keys()
+            names += [*short, *(f"observation.images.{new}" for new in short)]
         entries = [pattern for pattern in patterns if names_stream(pattern, stream, *names)]
         self._mapped.used |= {(setting, pattern) for pattern in entries}
         return sorted(entries, key=roles.specificity)
@@ -208,30 +250,32 @@ class Mapper:
             raise BadEpisodeError(f"lerobot expects a picture in '{name}'. Choose a name without the word 'image'")
         self._columns[name] = column
 
+    def _joints(self, inputs: Sequence[KeySlice]) -> list[Joint]:
+        joints = []
+        for source in inputs:
+            stream = self._streams[source.key]
+            names = self._names(stream)
+            joints += [Joint(stream, place, names[place] if names else "") for place in _places(source, stream).flat]
+        return joints
+
     def _numbers(self, name: str, inputs: Sequence[KeySlice]) -> Column:
-        streams = [self._streams[source.key] for source in inputs]
-        shapes, names = [], list[str]()
+        streams, shapes = [self._streams[source.key] for source in inputs], []
         for source, stream in zip(inputs, streams, strict=True):
-            shape, stored = stream.shape or (1,), self._names(stream)
-            places = np.arange(math.prod(shape)).reshape(shape)[..., source.index or slice(None)]
-            if source.part and (not places.size or any(abs(end or 0) > shape[-1] for end in source.part[:2])):
-                raise BadEpisodeError(f"'{name}' slices '{source.key}' outside its {shape[-1]} values. Correct it")
+            places, width = _places(source, stream), (stream.shape or (1,))[-1]
+            if source.part and (not places.size or any(abs(end or 0) > width for end in source.part[:2])):
+                raise BadEpisodeError(f"'{name}' slices '{source.key}' outside its {width} values. Correct it")
             shapes.append(places.shape)
-            numbered = [f"{source.key.rsplit('/', 1)[-1]}_{index}" for index in places.flat] if len(inputs) > 1 else []
-            names += [stored[place] for place in places.tolist()] if stored else numbered
-        # Two arms may call their joints alike.
-        are_whole_topics = all(stream.role for stream in streams) and not any(source.index for source in inputs)
-        if len(set(names)) < len(names) and are_whole_topics:
-            names = [f"{stream.key.rpartition('/')[0]}/{name}" for stream in streams for name in stream.names] or names
-        published, defined = self._kept.get(name), self._settings.features.get(name)
-        is_named = self._facts.names or any(stream.names for stream in streams)
-        if published and published.sources == (defined.sources if defined else ()) and not is_named:
-            # They would only be guessed or counted.
-            names = list(published.names) if len(published.names) in (0, len(names)) else names
+        joints = self._joints(inputs) if len(inputs) > 1 or self._names(streams[0]) else []
+        names = names_of(joints, len(inputs) > 1)
+        if self._is_kept(name) and len(published := self._kept[name].names) in (0, len(names)):
+            # Only the names that the recordings themselves give may have changed.
+            is_stored = self._facts.names or any(stream.names for stream in streams)
+            stay = published and all(old.endswith(joint.name) for old, joint in zip(published, joints, strict=True))
+            names = published if stay or not is_stored else names
         shape = shapes[0] if len(inputs) == 1 else (sum(map(math.prod, shapes)),)
         dtype = np.result_type(*(stream.dtype for stream in streams)).name
         dtype = "float32" if dtype == "float16" else dtype
-        return Column(name, "numeric", tuple(inputs), shape, dtype, names=tuple(names))
+        return Column(name, "numeric", tuple(inputs), shape, dtype, names=names)
 
     def _names(self, stream: Stream) -> tuple[str, ...]:
         stored = self._facts.names
@@ -248,30 +292,24 @@ class Mapper:
         for text in feature.sources:
             source = KeySlice(text) if text in self._streams else parse_slice(text)
             key = next((key for key in self._streams if source.key.strip("/") in (key, self._streams[key].path)), None)
+            key = key or self._key_of(source.key)
             if key is None or self._streams[key].form == "text":
                 valid = f"its numeric keys with a row for each step ({some(self._streams, 30)})"
                 cause = f"'{name}' is made from '{source.key}', which is none of {valid}"
                 raise BadEpisodeError(f"{cause}. Correct `features`")
-            is_named = source.key != text and not source.part
-            inputs.append(replace(source, key=key, picks=self._picks(text, key) if is_named else ()))
+            stream, has_picks = self._streams[key], source.key != text and not source.part
+            source, width = replace(source, key=key), (stream.shape or (1,))[-1]
+            inputs.append(with_picks(text, source, self._names(stream), width) if has_picks else source)
         self._add(self._numbers(name, inputs))
         self._commands |= {source.key for source in inputs if name == ACTION}
         if len(inputs) == 1 and not inputs[0].index and self._is_used_up(inputs[0].key, name):
             self._consumed.add(inputs[0].key)
 
-    def _picks(self, text: str, key: str) -> tuple[int, ...]:
-        """The places of the joints that `qpos[waist,elbow]` names. Numbers may stand among them."""
-        names, width = self._names(self._streams[key]), (self._streams[key].shape or (1,))[-1]
-        picks = []
-        for word in (word.strip().strip("'\"") for word in text[text.rindex("[") + 1 : -1].split(",")):
-            if names.count(word) == 1:
-                picks.append(names.index(word))
-            elif word.isdecimal() and int(word) < width:
-                picks.append(int(word))
-            else:
-                known = suggest(word, names) if names else "Its values have no names: give their numbers."
-                raise BadEpisodeError(f"'{key}' has no single value named '{word}'. {known.rstrip('.')}")
-        return tuple(picks)
+    def _key_of(self, feature: str) -> str | None:
+        """The key that becomes a feature of this name, by `rename` or by the rules."""
+        renamed = (key for key, name in self._settings.rename.items() if name == feature and key in self._streams)
+        named = (key for key in self._streams if roles.number_name(key, self._role(key)) == feature)
+        return next(itertools.chain(renamed, named), None)
 
     def _is_used_up(self, key: str, name: str) -> bool:
         """Whether a key that is all of the feature `name` becomes no feature of its own."""
@@ -351,7 +389,7 @@ class Mapper:
             if top is None:
                 raise BadEpisodeError(f"'{key}' is not in 0..1 or 0..255. Set its `pixel_range`, or make it numeric")
             self._notice_on(key, "range", f"holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).", name)
-            how = replace(how, pixel_range=top)
+            how = replace(how, pixel_range=top, may_be_dark=bool(options.pixel_range))
         has_unknown_order = stream.form == "encoded" and not stream.role
         if kind == "camera" and has_unknown_order and "color_order" not in options.model_fields_set:
             text = "Some recorders store JPEGs with red and blue exchanged, which the bytes do not show."
@@ -379,6 +417,8 @@ class Mapper:
 
     def _finish(self) -> None:
         columns, settings = self._columns, self._settings
+        self._drop_by_name()
+        pairs = self._match_joints() if self.SIGNALS else {}
         self._adjust(STATE)
         if settings.action_from_next_state:
             if STATE not in columns:
@@ -388,8 +428,53 @@ class Mapper:
             self._adjust(name)
         if not columns:
             raise BadEpisodeError("nothing is left of it to convert. Check `drop`")
+        self._mapped.expected = self._expected(pairs) if self.SIGNALS else Expected()
         lacking = [name for name in self.SIGNALS if name not in columns]
         self._mapped.remarks += [warning("no_signal", _LACKING[name], features=[name]) for name in lacking]
+
+    def _drop_by_name(self) -> None:
+        """An entry that names no key may name a feature that `rename`, `features` or a rule has made."""
+        unused = [pattern for pattern in self._settings.drop if ("drop", pattern) not in self._mapped.used]
+        for name, column in list(self._columns.items()):
+            forms = name, name.removeprefix("observation.images.")
+            if patterns := [pattern for pattern in unused if pattern in forms or fnmatchcase(name, pattern)]:
+                self._mapped.used |= {("features", name), *(("drop", pattern) for pattern in patterns)}
+                self._mapped.left_out |= {source.key: DROPPED for source in column.inputs}
+                del self._columns[name]
+
+    def _vector(self, name: str) -> Column | None:
+        """A feature whose values can be compared as joints."""
+        column, feature = self._columns.get(name), self._settings.features.get(name) or FeatureSettings()
+        is_vector = column and column.kind == "numeric" and len(column.shape) == 1 and column.shape[0] <= MOST_JOINTS
+        return column if is_vector and not (feature.function or feature.rotation) else None
+
+    def _match_joints(self) -> dict[int, int]:
+        """Gives the action the state's order, and returns the place in the state of each of its values."""
+        action, state = self._vector(ACTION), self._vector(STATE)
+        feature = self._settings.features.get(ACTION) or FeatureSettings()
+        if not action or not state or feature.names or self._is_kept(ACTION) or action.shape == (1,):
+            return {}
+        freedom = Freedom.WITHIN_KEYS if feature.sources else Freedom.ALL
+        freedom = Freedom.NONE if feature.by_place or any(source.index for source in action.inputs) else freedom
+        # Its `names` do not move a value, but may say what it is.
+        given = (self._settings.features.get(STATE) or FeatureSettings()).names
+        named = replace(state, names=given) if given and len(given) == state.shape[0] else state
+        found, commands, states = (
+            self._sampler.followers(action, state),
+            *map(self._joints, (action.inputs, state.inputs)),
+        )
+        matched = match(action, commands, named, states, found, freedom)
+        self._columns[ACTION] = matched.action
+        if matched.is_moved:
+            text = "had its joints in another order than the state, and now has the state's."
+            remedy = 'To keep its own, give it a `from` with a slice, such as "KEY[:]".'
+            self._notice_on(ACTION, "reordered", f"{text} {remedy}", ACTION)
+        return matched.pairs
+
+    def _expected(self, pairs: dict[int, int]) -> Expected:
+        vectors = (column for column in map(self._vector, (STATE, ACTION)) if column and not column.ahead)
+        usual = {column.name: self._sampler.extent(column) for column in vectors if not column.unit}
+        return Expected(pairs, {name: extent for name, extent in usual.items() if extent})
 
     def _adjust(self, name: str) -> None:
         feature, column = self._settings.features.get(name), self._columns.get(name)
@@ -403,6 +488,10 @@ class Mapper:
         if feature.names and len(feature.names) != column.shape[-1]:
             cause = f"`features` gives '{name}' {len(feature.names)} names for {column.shape[-1]} values"
             raise BadEpisodeError(f"{cause}. Correct them")
+        is_by_name = any(source.key in self._mapped.by_name for source in column.inputs) and not self._is_kept(name)
+        if is_by_name and feature.names and feature.names != column.names and {*feature.names} == {*column.names}:
+            cause = f"`names` has the joints of '{name}' in another order than the recordings, and moves no value"
+            raise BadEpisodeError(f'{cause}. Order them with `from: "{column.inputs[0].key}[first,second]"`')
         dtype, names = feature.dtype or column.dtype, feature.names or column.names
         as_stored = column.as_stored and dtype == column.dtype
         self._columns[name] = replace(column, dtype=dtype, names=names, unit=feature.unit or "", as_stored=as_stored)

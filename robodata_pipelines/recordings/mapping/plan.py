@@ -1,22 +1,22 @@
 """From a survey and the settings to one schema, one rate, and the episodes that fit them."""
 
 import posixpath
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from robodata_pipelines.errors import RobodataError, some, suggest
-from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats import ending
-from robodata_pipelines.recordings.mapping.candidates import Candidate, FeatureSet, SchemaFinder
-from robodata_pipelines.recordings.mapping.columns import Column, Reading
-from robodata_pipelines.recordings.mapping.mapper import ACTION, STATE, KeptFeatures, names_stream
+from robodata_pipelines.recordings.mapping.candidates import Candidate, SchemaFinder
+from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column, Reading
+from robodata_pipelines.recordings.mapping.evidence import Expected
+from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, names_stream
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.mapping.selection import NAMING, attributes_of, entries_naming, given_task, select
 from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
+from robodata_pipelines.recordings.row_map import Follow
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
-from robodata_pipelines.recordings.timing.pairing import remarks_on
+from robodata_pipelines.recordings.timing.report import remarks_on
 from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -34,15 +34,29 @@ class PlannedEpisode:
     task_from: str
     steps: int
     """How many frames it would have without `every_nth` and `trim`."""
+    expected: Expected
     trimmed: tuple[int, int] = (0, 0)
     """How many frames `trim` has cut from its start and from its end."""
     identity: str = ""
     mapped_identity: str = ""
     """As a `ListedEpisode` has them, if it has been read."""
 
+    @property
+    def kept(self) -> range:
+        """The steps that become its frames."""
+        first = self.trimmed[0] * self.every_nth
+        return range(first, first + self.length * self.every_nth, self.every_nth)
+
+    @property
+    def folds(self) -> bool:
+        """Whether any column takes in rows that no frame shows."""
+        streams, kept = {stream.key: stream for stream in self.raw.streams}, self.kept
+        inputs = ((column, streams[source.key]) for column in self.columns for source in column.inputs)
+        return any(column.follow(stream, kept) is not Follow.SAMPLE for column, stream in inputs)
+
     def reading(self, reader: StreamReader) -> Reading:
         streams = {stream.key: stream for stream in self.raw.streams}
-        return Reading(reader, streams, self.length, self.every_nth, self.trimmed[0])
+        return Reading(reader, streams, self.kept)
 
 
 @dataclass
@@ -52,6 +66,8 @@ class Plan:
     episodes: list[PlannedEpisode] = field(default_factory=list)
     excluded: dict[str, str] = field(default_factory=dict)
     """The sources that the settings leave out, with their signatures."""
+    unsound: dict[str, str] = field(default_factory=dict)
+    """The same for those that are set aside because their own data shows that they would be wrong."""
     fps: Fraction | None = None
     """After `every_nth`."""
     robot_type: str | None = None
@@ -83,6 +99,8 @@ def make_plan(survey: Survey, name: str, finder: SchemaFinder) -> Plan:
         is_interrupted = remark.kind == "unreadable" and remark.episodes in interrupted
         plan.remarks.append(replace(remark, kind=INTERRUPTED) if is_interrupted else remark)
     plan.remarks += finder.remarks
+    spoiled = {remark.episodes[0] for remark in finder.remarks if remark.kind == "lost_chunks"}
+    plan.unsound = {raw.source: raw.signature for raw in found if raw.is_unsound or raw.source in spoiled}
     asked = {name.casefold() for name in settings.where}
     for key, value in ((key.casefold(), value) for raw in survey.episodes for key, value in attributes_of(raw).items()):
         plan.used |= {("attribute", key), *[(f"where {key}", str(value))] * (key in asked)}
@@ -124,31 +142,10 @@ def _report(candidates: list[Candidate], settings: DatasetSettings, plan: Plan) 
     if trimmed := [candidate.raw.source for candidate in candidates if candidate.aligned.trimmed]:
         remarks.append(notice("shortened", "`length_tolerance` cut the arrays to the shortest.", trimmed))
     columns = first.features.columns.values()
-    outcomes = [column.name for column in columns if roles.outcome(column.inputs[0].key)]
-    in_use = (candidate.settings for candidate in candidates)
-    if outcomes and any(local.every_nth > 1 or local.action_from_next_state for local in in_use):
-        cause = "`every_nth` and `action_from_next_state` drop steps, often an episode's last."
-        text = f"{cause} What {some(outcomes)} hold for those steps is dropped with them."
-        remarks.append(warning("outcomes_dropped", text, features=outcomes))
     pictures = {source.key for column in columns if column.is_required and column.picture for source in column.inputs}
     remarks += remarks_on([candidate.raw for candidate in candidates], first.features.mapped.required_keys, pictures)
-    remarks += _doubtful_order(first.features)
     stored = first.raw.facts.robot_type
     plan.robot_type = (stored if stored and settings.inherited("robot_type") else settings.robot_type or stored) or None
-
-
-def _doubtful_order(features: FeatureSet) -> Iterator[Remark]:
-    """A bag's joints are sorted by name. That keeps the state in step with the action only if both have those names."""
-    state, action, by_name = features.columns.get(STATE), features.columns.get(ACTION), features.mapped.by_name
-    if not state or not action or state.shape != action.shape:
-        return
-    keys = [source.key for source in (*state.inputs, *action.inputs) if source.key in by_name and not source.picks]
-    ends = [[name.rpartition("_")[2] for name in column.names] for column in (state, action)]
-    if keys and ends[0] != ends[1] and state.shape > (1,):
-        orders = [some(column.names, 16) or "values without names" for column in (state, action)]
-        text = f"Joints are sorted by name. The state has {orders[0]}, and the action has {orders[1]}."
-        remedy = f'If those orders differ, list the joints under `features`, as in `from: "{keys[0]}[first,second]"`.'
-        yield warning("joint_order", f"{text} {remedy}", features=[STATE, ACTION])
 
 
 def _add_episodes(candidates: list[Candidate], settings: DatasetSettings, name: str, plan: Plan) -> None:
@@ -170,7 +167,8 @@ def _add_episodes(candidates: list[Candidate], settings: DatasetSettings, name: 
         spans = zip(starts, bounds, bounds[1:], strict=False)
         tasks = tuple((text, stop - start) for (text, _), start, stop in spans if stop > start)
         origin = "the settings" if task else raw.facts.task_from if raw.facts.tasks else "the dataset's name"
-        plan.episodes.append(PlannedEpisode(raw, shared[candidate.features], length, tasks, step, origin, steps))
+        columns, expected = shared[candidate.features], candidate.features.mapped.expected
+        plan.episodes.append(PlannedEpisode(raw, columns, length, tasks, step, origin, steps, expected))
     if untitled:
         text = f"No task is stored or set, so it is the dataset's name, '{name}'. Set `task`."
         plan.remarks.append(notice("no_task", text, untitled if len(untitled) < len(plan.episodes) else ()))

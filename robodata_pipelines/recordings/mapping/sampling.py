@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,15 +17,17 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, geometry, is_named_camera
+from robodata_pipelines.recordings.mapping import evidence
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.model import RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.units import Extent
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 MappingChoices = dict[str, str]
 """What earlier builds have settled, by question. The manifest keeps it, so later episodes are read in the same way."""
 _SAMPLE_BYTES = 256 << 20
-MOST_LABELS, _MOST_TRIALS = 32, 20
+MOST_LABELS, _MOST_TRIALS, _SIGNAL_EPISODES = 32, 20, 5
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,16 @@ def _summarize(rows: list[tuple[Stream, int]], reader: StreamReader) -> list[_Fr
 def _try_function(column: Column, episode: RawEpisode, reader: StreamReader) -> str:
     streams = {stream.key: stream for stream in episode.streams}
     rows = min(streams[source.key].rows for source in column.inputs)
-    values = Reading(reader, streams, rows, 1).changed(column, range(rows))
+    values = Reading(reader, streams, range(rows)).changed(column, range(rows))
     return json.dumps([values.shape[1:], values.dtype.name])
+
+
+def _judge_signals(
+    judge: Callable[..., Any], columns: Sequence[Column], episode: RawEpisode, reader: StreamReader
+) -> Any:
+    streams = {stream.key: stream for stream in episode.streams}
+    rows = min(streams[source.key].rows for column in columns for source in column.inputs)
+    return judge(*(evidence.signal(Reading(reader, streams, range(rows)), column) for column in columns))
 
 
 class Sampler:
@@ -84,6 +94,9 @@ class Sampler:
     def __init__(self, reader: StreamReader, known: MappingChoices, workers: Workers) -> None:
         self._reader, self.choices, self._workers = reader, dict(known), workers
         self.episodes: Sequence[RawEpisode] = ()
+        self.alike: Sequence[RawEpisode] = ()
+        self.folder = ""
+        """The episodes that the mapping under way is for, and the folder whose settings they have."""
 
     def _decide(self, question: str, stream: Stream, judge: Callable[[list[_FrameSummary]], str]) -> str:
         key = f"{question} of {stream.key}" + ("" if stream.dtype.startswith("float") else f" as {stream.dtype}")
@@ -122,6 +135,38 @@ class Sampler:
             raise BadEpisodeError(failures[0] if failures else f"'{column.name}' has no rows. Record it again")
         shape, dtype = json.loads(self.choices[question])
         return tuple(shape), dtype
+
+    def _of_episodes(self, judge: Callable[..., Any], columns: Sequence[Column]) -> list[Any]:
+        """What `judge` makes of these columns' values, in a few episodes from across those that are mapped alike."""
+        keys = {source.key for column in columns for source in column.inputs}
+        episodes = [
+            episode for episode in self.alike if all(stream.rows for stream in episode.streams if stream.key in keys)
+        ]
+        tasks = []
+        for place in np.unique(np.linspace(0, len(episodes) - 1, _SIGNAL_EPISODES).astype(int)) if episodes else ():
+            episode = episodes[place]
+            size = sum(stream.rows * stream.row_bytes + stream.chunk_bytes for stream in episode.streams)
+            work = partial(_judge_signals, judge, columns, episode)
+            tasks.append(_ReadTask(work, self._reader, episode.source, extra_seconds(size, self._reader.folder)))
+        return [verdict for verdict in self._workers.map(tasks) if not isinstance(verdict, Failure)]
+
+    def followers(self, action: Column, state: Column) -> dict[int, int]:
+        """By place in the action: the place in the state that follows it, in most episodes that show any."""
+        question = f"followers {fingerprint(self.folder, action.step, state.step, state.names)[:16]}"
+        if question not in self.choices:
+            shown = self._of_episodes(evidence.followers, (action, state))
+            pairs: dict[int, int] = {}
+            for (place, own), _ in Counter(pair for found in shown for pair in found.items()).most_common():
+                pairs |= {} if place in pairs or own in pairs.values() else {place: own}
+            self.choices[question] = json.dumps(sorted(pairs.items()))
+        return dict(json.loads(self.choices[question]))
+
+    def extent(self, column: Column) -> Extent | None:
+        question = f"extent {fingerprint(column.step)[:16]}"
+        if question not in self.choices:
+            usual = Extent.usual(self._of_episodes(Extent.of, [column]))
+            self.choices[question] = json.dumps(usual and [usual.size, usual.travel])
+        return Extent(*numbers) if (numbers := json.loads(self.choices[question])) else None
 
     def pixel_range(self, stream: Stream) -> int | None:
         """1 or 255; None if the values are no pixels."""

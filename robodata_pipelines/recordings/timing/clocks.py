@@ -6,7 +6,8 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal, InvalidOperation
@@ -26,7 +27,7 @@ from robodata_pipelines.recordings.formats.container import reading
 from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Stream, Streams
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.timing.pairing import SECOND, period_of
+from robodata_pipelines.recordings.timing.tracks import SECOND, period_of
 from robodata_pipelines.settings.options import AlignSettings
 from robodata_pipelines.storage.location import Location
 
@@ -58,7 +59,7 @@ class Clock:
     values: Array
 
 
-def entry_for(stream: Stream, entries: Mapping[str, object]) -> str | None:
+def entry_for(stream: Stream, entries: Iterable[str]) -> str | None:
     """The most specific entry that names a stream: by its key, a group above it, a glob, or as a camera."""
     names = (stream.key, roles.camera_name(stream.short_key)) if len(stream.shape) > 1 else (stream.key,)
     fitting = []
@@ -84,8 +85,10 @@ class ClockFinder:
         self.keys |= by_key.keys() & settings.clocks.values()
         self._read = cache(lambda key: Clock(key, reader.values(by_key[key], range(by_key[key].rows)).ravel()))
 
-    def of(self, stream: Stream) -> Clock:
-        """Raises if there is none, or several."""
+    def of(self, stream: Stream, likely_owners: Streams = ()) -> Clock:
+        """Raises if there is none; or several, and none of the `likely_owners` has one."""
+        if stream.key in self.keys:
+            return self._read(stream.key)
         files, entry = self._files.get(stream.key, ()), entry_for(stream, self._settings.clocks)
         lacking = f"'{stream.key}' has no clock with its {stream.rows} rows"
         if entry is not None:
@@ -102,6 +105,9 @@ class ClockFinder:
         if not clocks:
             raise BadEpisodeError(f"{lacking}. Name one with {remedy}, or `drop` it")
         if any(not np.array_equal(clock.values, clocks[0].values) for clock in clocks):
+            for owner in likely_owners:
+                with suppress(BadEpisodeError):
+                    return self.of(owner)
             names = some(clock.name for clock in clocks)
             raise BadEpisodeError(f"'{stream.key}' may follow {names}. Choose one, as in {remedy}")
         if len(clocks[0].values) != stream.rows:

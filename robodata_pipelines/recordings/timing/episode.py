@@ -1,10 +1,11 @@
 """Decides whether an episode is paired by time, and gathers what that takes from its streams and the settings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -12,27 +13,34 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings import arms, roles
 from robodata_pipelines.recordings.kinds import apparent_kind, holds_pictures, is_required
 from robodata_pipelines.recordings.lengths import align, not_per_step
-from robodata_pipelines.recordings.model import DROPPED, Omission, Stream
+from robodata_pipelines.recordings.model import DROPPED, Initial, Omission, Stream
+from robodata_pipelines.recordings.row_map import Follow, follow_of
+from robodata_pipelines.recordings.signals import is_small
+from robodata_pipelines.recordings.slices import parse_slice
 from robodata_pipelines.recordings.streams import UNIT_SLACK, StreamReader
+from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import ClockFinder, TimeFiles, entry_for, in_nanoseconds, is_clock
-from robodata_pipelines.recordings.timing.pairing import SECOND, Track, in_order, pair, period_of
+from robodata_pipelines.recordings.timing.pairing import pair, ticking
+from robodata_pipelines.recordings.timing.tracks import SECOND, Kind, Track, in_order, period_of
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
 
 _A_CLOCK = Omission("it is a clock, by which the streams are paired", is_expected=True)
 _UNASKED = Omission("it is a field of an unusual message. `rename` or `features` takes it in", is_expected=True)
+_LABEL = re.compile(r"task|stage|phase|label|mode(?!l)|skill", re.IGNORECASE)
 _SAMPLED_ROWS = 200
+_STATE, _ACTION = "observation.state", "action"
 
 
-def named_keys(settings: DatasetSettings) -> dict[str, bool]:
-    """The keys that the settings make features of, each with whether that feature is the action."""
-    named = {key: name == "action" for key, name in settings.rename.items()}
+def named_keys(settings: DatasetSettings) -> dict[str, str]:
+    """The keys that the settings make features of, each with that feature. The action counts before any other."""
+    named = {key: name for key, name in settings.rename.items() if name not in settings.drop}
     for name, feature in settings.features.items():
-        for key in (form for text in feature.sources for form in (text, text.rpartition("[")[0].strip()) if form):
-            named[key] = named.get(key, False) or name == "action"
+        for key in (form for text in feature.sources for form in (text, parse_slice(text).key)):
+            named[key] = name if name == _ACTION else named.get(key, name)
     return named
 
 
@@ -49,38 +57,83 @@ class EpisodeTiming:
     fps: Fraction | None
     left_out: dict[str, Omission] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
+    measured: list[Stream] = field(default_factory=list)
+    """With their timing, also if they cannot be paired."""
 
     @cached_property
-    def _named(self) -> dict[str, bool]:
+    def _named(self) -> dict[str, str]:
         entries = named_keys(self.settings)
         matches = {stream.key: entry_for(stream, entries) for stream in self.streams}
         return {key: entries[entry] for key, entry in matches.items() if entry is not None}
 
     @cached_property
+    def _initials(self) -> dict[str, Initial]:
+        values = getattr(self.settings.align, "initial", {})
+        return {entry: initial.given(value, self.streams) for entry, value in values.items() if self._is_meant(entry)}
+
+    def _is_meant(self, entry: str) -> bool:
+        """An entry for many datasets may be about a robot that this one is not."""
+        is_there = any(self._entry(stream, [entry]) for stream in self.streams)
+        return is_there or not self.settings.inherited("align", "initial", entry)
+
+    @cached_property
+    def _sources(self) -> set[str]:
+        """The keys that `align.initial` takes values from."""
+        return {given.stream.key for given in self._initials.values() if given.stream}
+
+    @cached_property
     def _wanted(self) -> list[Stream]:
-        dropped = dict.fromkeys(self.settings.drop)
-        return [stream for stream in self.streams if stream.key in self._named or entry_for(stream, dropped) is None]
+        dropped, named = dict.fromkeys(self.settings.drop), self._named.keys() | self._sources
+        return [stream for stream in self.streams if stream.key in named or self._entry(stream, dropped) is None]
+
+    @cached_property
+    def _evident(self) -> dict[str, list[Stream]]:
+        """By feature: the topics that the rules make it of."""
+        return {name: arms.evident_topics(name, self._wanted) for name in (_STATE, _ACTION)}
+
+    @cached_property
+    def _grippers(self) -> set[str]:
+        """The commands that only the rules add to an arm's."""
+        added = {stream.key for stream in self._evident[_ACTION]} - self._named.keys()
+        return added - {stream.key for stream in arms.arm_topics(_ACTION, self._wanted)}
 
     @cached_property
     def _required(self) -> set[str]:
         """What a policy may learn from. The episode lasts while all of these run."""
-        evident = (key for name in ("observation.state", "action") for key in roles.evident_topics(name, self._wanted))
-        keys = {*self._named, *evident, *(stream.key for stream in self._wanted if stream.role == "camera")}
+        keys, wanted = {*self._named, *self._sources}, {stream.key for stream in self._wanted}
+        keys |= {stream.key for streams in self._evident.values() for stream in streams} - self._grippers
+        keys |= {stream.key for stream in self._wanted if stream.role == "camera" and stream.twin_of not in wanted}
         arrays = (stream for stream in self._wanted if not stream.role and stream.rows > 1)
         return keys | {stream.key for stream in arrays if is_required(stream) and not is_clock(stream)}
 
-    @property
-    def applies(self) -> bool:
-        """Unless the settings say, arrays are paired by time only where they have clocks and do not fit by row."""
-        if self.is_timed or self.settings.align is not None or not self._has_clocks:
-            return self.is_timed or bool(self.settings.align)
+    @cached_property
+    def _fits_by_row(self) -> bool:
+        """Whether only the clocks can speak for pairing by time."""
+        if self.is_timed or self.settings.align is not None:
+            return False
         try:
             tolerance = self.settings.length_tolerance
             static = not_per_step([self._wanted], tolerance).keys()
             align(self._wanted, static - self._named.keys(), tolerance, self._required)
         except BadEpisodeError:
+            return False
+        return True
+
+    @property
+    def applies(self) -> bool:
+        """Unless the settings say, arrays are paired by time where their lengths or their clocks disagree."""
+        if self.is_timed or self.settings.align is not None or not self._has_clocks:
+            return self.is_timed or bool(self.settings.align)
+        if not self._fits_by_row:
             return True
-        return len({stream.rows for stream in self._by_clock if stream.key in self._required}) > 1 and self._drift > 0
+        clocks = {stream: times for stream, times in self._by_clock.items() if stream.key in self._required}
+        lengths = {stream.rows for stream in clocks}
+        events = (stream for stream in self._by_clock if self._kind(stream) is Kind.EVENT)
+        if lengths and any(not min(lengths) - 1 <= stream.rows <= max(lengths) + 1 for stream in events):
+            return True
+        # Clocks that share no moment count from other starts, and say nothing of how equally many rows pair up.
+        overlap = clocks and max(times[0] for times in clocks.values()) <= min(times[-1] for times in clocks.values())
+        return self._drift > 0 and (bool(overlap) or len(lengths) > 1)
 
     @property
     def _has_clocks(self) -> bool:
@@ -96,10 +149,10 @@ class EpisodeTiming:
 
     @cached_property
     def _drift(self) -> float:
-        """The seconds by which the clocks usually differ in one row, if that is more than a step and a half."""
+        """The seconds by which the clocks differ in a tenth of the rows, if that is more than a step and a half."""
         clocks = [times for stream, times in self._by_clock.items() if stream.key in self._required]
         rows = min(map(len, clocks), default=0)
-        apart = float(np.median(np.ptp([times[:rows] for times in clocks], axis=0))) if rows else 0
+        apart = float(np.quantile(np.ptp([times[:rows] for times in clocks], axis=0), 0.9)) if rows else 0
         return apart / SECOND if rows and apart > 1.5 * max(map(period_of, clocks)) else 0
 
     def remarks_if_by_row(self) -> Iterator[Remark]:
@@ -107,7 +160,7 @@ class EpisodeTiming:
         if self.settings.align is not None or not self._has_clocks:
             return
         if self._drift:
-            text = "Its arrays are equally long, so it is paired by row, but its clocks disagree. Set `align: true`."
+            text = "Its clocks share no moment, so it is paired by row. To pair it by time, set `align.offsets`."
             yield replace(warning("clocks_disagree", text, [self.source]), detail=f"by {self._drift:.2f} s")
         steps = [stream.rows for stream in self._by_clock if stream.key in self._required]
         for stream in (stream for stream in self._by_clock if steps and stream.rows > max(steps) + 1):
@@ -116,37 +169,57 @@ class EpisodeTiming:
     def paired(self) -> list[Stream]:
         self._check_entries()
         self.left_out |= {stream.key: DROPPED for stream in self.streams if stream not in self._wanted}
-        tracks = [*self._of_topics(), *self._of_arrays()]
+        tracks = self._with_own_states([*self._of_topics(), *self._of_arrays()])
         if not tracks:
             known = [key for key, why in self.left_out.items() if why is _UNASKED]
             choice = f"Choose among its fields with `features`. {suggest('', known).rstrip('.')}"
             remedy = choice if known else "Check the recording"
             raise BadEpisodeError(f"it holds no joints, pictures or other streams with times. {remedy}")
-        keys = {track.stream.key for track in tracks}
-        streams, left_out, remarks = pair(tracks, keys & self._required or keys, self.fps, self.source)
+        keys, origin = {track.stream.key for track in tracks}, min(track.start for track in tracks)
+        self.measured = [replace(track.stream, timing=ticking(track, origin)) for track in tracks]
+        required = keys & self._required or keys
+        streams, left_out, remarks = pair(tracks, required, self._grippers - required, self.fps, self.source)
         self.left_out |= left_out
         self.remarks += remarks
         return streams
 
+    def _with_own_states(self, tracks: list[Track]) -> list[Track]:
+        """Until a gripper gets its first command, it stays where it is."""
+        states = {track.stream.key: track for track in tracks if track.is_signal and track.kind is Kind.SENSOR}
+        for place, track in enumerate(tracks):
+            if track.kind is Kind.COMMAND and track.is_signal and not track.initial and arms.is_gripper(track.stream):
+                own = initial.own_state(track.stream, [state.stream for state in states.values()])
+                if own and own.stream and initial.measures_alike(track, states[own.stream.key], own.places):
+                    tracks[place] = replace(track, initial=own)
+        return tracks
+
     def _check_entries(self) -> None:
-        """An offset under a mistyped key would be lost without a word."""
+        """An offset under a mistyped key would be lost without a word. A topic with an `initial` may be silent."""
         timed = [stream for stream in self.streams if stream.role or not is_clock(stream) or stream.key in self._named]
-        for setting in AlignSettings.model_fields:
+        for setting in (setting for setting in AlignSettings.model_fields if setting != "initial"):
             for pattern in getattr(self.settings.align, setting, {}):
-                is_used = any(entry_for(stream, {pattern: None}) is not None for stream in timed)
+                is_used = any(self._entry(stream, [pattern]) is not None for stream in timed)
                 if not is_used and pattern != "*" and not self.settings.inherited("align", setting, pattern):
                     hint = suggest(pattern, [stream.key for stream in timed]).rstrip(".")
                     is_there = any(stream.key == pattern for stream in self.streams)
                     why = "is a clock, not a stream" if is_there else "it lacks"
                     raise BadEpisodeError(f"`align.{setting}` names '{pattern}', which {why}. {hint}")
 
+    def _entry(self, stream: Stream, entries: Iterable[str]) -> str | None:
+        """By its key, or else by the name that `rename` gives it."""
+        if (entry := entry_for(stream, entries)) is not None and "*" not in entry:
+            return entry
+        name = self.settings.rename.get(entry_for(stream, self.settings.rename) or "", "")
+        is_anothers = any(entry_for(other, [name]) for other in self.streams)
+        return name if name in entries and not is_anothers else entry
+
     def _option(self, setting: str, stream: Stream, default: Any = None) -> Any:
         entries = getattr(self.settings.align, setting, {})
-        return default if (entry := entry_for(stream, entries)) is None else entries[entry]
+        return default if (entry := self._entry(stream, entries)) is None else entries[entry]
 
     def _of_topics(self) -> Iterator[Track]:
         for stream in (stream for stream in self._wanted if stream.role):
-            if stream.role.startswith("other") and stream.key not in self._named:
+            if stream.role.startswith("other") and stream.key not in {*self._required, *self._grippers}:
                 self.left_out[stream.key] = _UNASKED
                 continue
             topic_times = self.reader.container(stream.file).times(stream.path)
@@ -156,7 +229,8 @@ class EpisodeTiming:
                 self.remarks.append(about(stream.key, notice("log_time", text)))
             clock = attrgetter("stamped" if is_stamped and topic_times.stamped.all() else "logged")
             by_joint = {joint: clock(times) for joint, times in topic_times.by_joint.items()}
-            yield from self._track(stream, clock(topic_times), by_joint)
+            stamps = topic_times.stamped if topic_times.stamped.all() and not is_stamped else None
+            yield from (replace(track, stamps=stamps) for track in self._track(stream, clock(topic_times), by_joint))
         unasked = {key.rpartition("/")[0] for key, why in self.left_out.items() if why is _UNASKED}
         unasked -= {stream.key.rpartition("/")[0] for stream in self._wanted if stream.key not in self.left_out}
         text = "has fields that become features only if `rename` or `features` names them."
@@ -168,13 +242,14 @@ class EpisodeTiming:
         options = self.settings.align or AlignSettings()
         finder, clocks = ClockFinder(self.streams, self.reader, options, self.time_files), {}
         for stream in (stream for stream in self._wanted if not stream.role):
-            if stream.key in finder.keys and stream.key not in self._named:
+            # An episode that fits by row has the features of those that are paired so.
+            if stream.key in finder.keys and stream.key not in self._named and not (insists and self._fits_by_row):
                 self.left_out[stream.key] = _A_CLOCK
                 continue
             try:
                 if not stream.rows:
                     raise BadEpisodeError(f"'{stream.key}' has no rows. Record it again, or `drop` it")
-                clocks[stream] = clock = finder.of(stream)
+                clocks[stream] = clock = finder.of(stream, self._likely_owners(stream))
                 if stream.key in self._required and finder.borrowed(stream, clock):
                     remedy = "If that is wrong, set `align.clocks`."
                     text = f"has no clock of its own, so it follows '{clock.name}'. {remedy}"
@@ -188,6 +263,34 @@ class EpisodeTiming:
         for stream, times in in_nanoseconds(clocks, leading, options, self.fps).items():
             yield from self._track(stream, times, {})
 
+    def _likely_owners(self, stream: Stream) -> list[Stream]:
+        """For numbers that fit several clocks: the signals that they were recorded with, the likeliest first."""
+        is_lost_otherwise = stream.key not in self._required and self._kind(stream) is not Kind.SENSOR
+        if holds_pictures(stream) or not (self._fits_by_row or is_lost_otherwise):
+            return []
+        signals = [other for other in self._wanted if other.key in self._required and not holds_pictures(other)]
+        signals = [other for other in signals if other.rows == stream.rows and other is not stream]
+        is_observed = roles.role(stream.key) == "observation"
+        return sorted(signals, key=lambda other: (self._kind(other) is Kind.COMMAND) == is_observed)
+
+    def _kind(self, stream: Stream) -> Kind:
+        feature = self._named.get(stream.key, "")
+        is_action = "action" in (roles.role(stream.key), roles.true_role(stream.key))
+        is_command = stream.role.endswith("command") if stream.role else is_action
+        if feature == _ACTION or (is_command and apparent_kind(stream) == "numeric" and not is_clock(stream)):
+            return Kind.COMMAND
+        follow = Follow.SAMPLE if holds_pictures(stream) else follow_of(feature, stream.key, stream.dtype, stream.shape)
+        if follow in (Follow.SUM, Follow.FLAG):
+            return Kind.EVENT
+        is_numbered_label = _LABEL.search(f"{feature} {stream.key}") and stream.dtype.startswith(("int", "uint"))
+        is_held = follow is not Follow.SAMPLE or is_numbered_label or self._entry(stream, self._initials)
+        return Kind.HELD if is_held and not holds_pictures(stream) else Kind.SENSOR
+
+    def _initial(self, stream: Stream, kind: Kind) -> Initial | None:
+        if kind is not Kind.SENSOR and (entry := self._entry(stream, self._initials)):
+            return initial.fitted(self._initials[entry], stream)
+        return Initial(("",)) if stream.form == "text" else Initial((0,)) if kind is Kind.EVENT else None
+
     def _track(self, stream: Stream, times: Array, by_joint: Mapping[str, Array]) -> Iterator[Track]:
         offset = round(self._option("offsets", stream, 0) * SECOND)
         try:
@@ -198,12 +301,18 @@ class EpisodeTiming:
                 raise
             self.left_out[stream.key] = Omission("its clock steps back")
             return
-        is_action = "action" in (roles.role(stream.key), roles.true_role(stream.key))
-        is_command = stream.role.endswith("command") if stream.role else is_action
-        is_command = (is_command and apparent_kind(stream) == "numeric") or self._named.get(stream.key, False)
-        method, max_age = self._option("method", stream, "previous"), self._option("max_age", stream)
+        kind, max_age = self._kind(stream), self._option("max_age", stream)
+        method = self._option("method", stream, "previous") if kind in (Kind.SENSOR, Kind.COMMAND) else "previous"
         quaternions = self._quaternions(stream) if method == "linear" and not holds_pictures(stream) else ()
-        yield Track(stream, times, is_command, method, max_age, by_joint, quaternions)
+        read = partial(self.reader.values, stream, range(stream.rows))
+        track = Track(stream, times, read, kind, method, max_age, by_joint, quaternions)
+        yield replace(track, initial=self._initial(stream, kind), is_signal=self._is_signal(stream))
+
+    def _is_signal(self, stream: Stream) -> bool:
+        if not is_small(stream) or stream.key not in {*self._required, *self._grippers}:
+            return False
+        is_evident = any(stream in streams for streams in self._evident.values()) or roles.is_signal(stream.key)
+        return is_evident or self._named.get(stream.key) in (_STATE, _ACTION)
 
     def _quaternions(self, stream: Stream) -> tuple[int, ...]:
         """Where four values in a row mostly have the length 1, whatever they are called."""

@@ -33,6 +33,7 @@ class BagContainer(Container):
 
     name, file_endings, known_as = "bag", (".mcap", ".bag", ".bag.active", ".db3"), ".mcap, .bag, rosbag2"
     is_one_episode = is_timed = is_sequential = True
+    revision = 2
     detect_folder = staticmethod(is_bag_folder)
 
     def _open_file(self) -> None:

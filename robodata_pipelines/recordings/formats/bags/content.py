@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from natsort import natsorted
 
 from robodata_pipelines import pixels
 from robodata_pipelines.deferred import av, cv2
@@ -76,11 +75,11 @@ class Series:
         self.stamped.append(stamped)
 
     def table(self) -> tuple[Array, tuple[str, ...], Times]:
-        """A row for each message, and the names of the columns. Joints are sorted, so every episode has one order.
+        """A row for each message, and the names of the columns. Joints are in the order in which they first come.
 
         Where a message holds only some joints, the others keep their last values. Rows start when all have one.
         """
-        names = tuple(natsorted({name for joints in self.groups for name in joints}))
+        names = tuple(dict.fromkeys(name for joints in self.groups for name in joints))
         assert self.first
         parts, dtype = {}, np.asarray(self.first.content).dtype.newbyteorder("=")
         for joints, (indices, content) in self.groups.items():

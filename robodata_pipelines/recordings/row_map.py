@@ -1,0 +1,162 @@
+"""Every change of time is one row map, and each column's kind says how it follows the map.
+
+Pairing, `every_nth`, `trim`, a split and `action_from_next_state` all come down to this: row i of the dataset takes the
+stored row `taken[i]`. The stored rows that no row takes belong to the last row before them, or else to the first.
+"""
+
+import base64
+import math
+import re
+import zlib
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from robodata_pipelines.pixels import Array
+
+_WIDEST = 64
+_SPARSE = 0.2
+"""The largest share of the rows in which single pulses are set."""
+_REWARD = re.compile(r"\b(rewards?|rews?)\b")
+_NO_STEPS_OWN = re.compile(
+    r"\b(prev|previous|past|cum\w*|accum\w*|total|sum|returns?|to go|running|mean|avg|average|pred\w*|model|value"
+    r"|prob\w*|rate|weights?|scale|count|time\w*|stamps?|t|ts)\b|(?<!is )\blast \w|\bepisode rew"
+)
+_OUTCOME = re.compile(
+    r"\b(dones?|terminals?|terminated|terminations?|truncated|truncations?|timeouts?|success(es|ful)?|succeeded"
+    r"|failed|failures?|is first|is last|episode (starts?|ends?)|end of episode)\b|^(extra )?first$"
+)
+_EVENT = re.compile(r"\b(events?|collisions?|flags?|resets?|key ?frames?|markers?|clicks?)\b")
+_ON_OFF = re.compile(r"\b(interventions?|pedal|buttons?)\b")
+
+
+@dataclass(frozen=True, slots=True)
+class RowMap:
+    """A stream's `taken` rows after pairing. Packed, since a survey keeps one for every stream."""
+
+    steps: str
+    shares: str = ""
+
+    @classmethod
+    def of(cls, rows: Array, shares: Array | None = None) -> Self:
+        """`rows` never fall, and are -1 before the first sample. A share says how far to go towards the next row."""
+        steps = _packed(np.diff(rows, prepend=0).astype("<i4"))
+        return cls(steps, "" if shares is None else _packed(shares.astype("<f8")))
+
+    @property
+    def rows(self) -> Array:
+        return np.cumsum(np.frombuffer(_unpacked(self.steps), "<i4"), dtype=np.int64)
+
+    @property
+    def weights(self) -> Array:
+        return np.frombuffer(_unpacked(self.shares), "<f8")
+
+
+def _packed(values: Array) -> str:
+    return base64.b64encode(zlib.compress(values.tobytes())).decode()
+
+
+@lru_cache(16)
+def _unpacked(text: str) -> bytes:
+    return zlib.decompress(base64.b64decode(text))
+
+
+class Follow(StrEnum):
+    """What a column does with the stored rows that no row takes."""
+
+    SAMPLE = "sample"
+    """Nothing. Sensors and commands."""
+    SUM = "sum"
+    """Rewards are added up."""
+    FLAG = "flag"
+    """A flag or an event is set in the row that takes its place."""
+    LEAST = "least"
+    """A discount of 0 stays 0."""
+    LABEL = "label"
+    """Texts and on/off values are held. One that would fall between two rows gets a row."""
+    PULSE = "pulse"
+    """The same for a policy's on/off input, but only for rare single pulses, and never a row early."""
+
+
+@lru_cache(4096)
+def follow_of(feature: str, key: str, dtype: str, shape: tuple[int, ...]) -> Follow:
+    """From the name of a feature, or else of its source key."""
+    if feature in ("action", "observation.state") or math.prod(shape) > _WIDEST:
+        return Follow.SAMPLE
+    is_input, is_whole = feature.startswith(("observation.", "action.")), not dtype.startswith("float")
+    for name in (feature, key):
+        words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().lower()
+        if _NO_STEPS_OWN.search(words.replace("timeout", "done")):
+            break
+        if _REWARD.search(words) and dtype != "object":
+            return Follow.FLAG if dtype == "bool" else Follow.SUM
+        if _OUTCOME.search(words):
+            return Follow.FLAG
+        if re.search(r"\bdiscounts?$", words):
+            return Follow.LEAST
+        if _EVENT.search(words) and (is_whole or math.prod(shape) == 1):
+            return Follow.PULSE if is_input else Follow.FLAG
+        if _ON_OFF.search(words):
+            return Follow.PULSE if is_input else Follow.LABEL
+    if dtype in ("bool", "object"):
+        return Follow.PULSE if is_input else Follow.LABEL
+    return Follow.SAMPLE
+
+
+def owners(taken: Array, stored: int) -> Array:
+    """For each stored row: the row that takes it first, or that takes its place."""
+    rows = np.arange(stored)
+    first = np.searchsorted(taken, rows)
+    is_taken = taken[np.minimum(first, len(taken) - 1)] == rows
+    return np.asarray(np.where(is_taken, first, np.maximum(first - 1, 0)))
+
+
+def followed(stored: Array, taken: Array, sampled: Array, follow: Follow) -> Array | None:
+    """A column's rows, from all its `stored` ones and the `sampled` ones. None if they are just the sampled ones."""
+    if follow is Follow.SAMPLE or not len(stored):
+        return None
+    values, rows = stored.reshape(len(stored), -1), sampled.reshape(len(taken), -1).copy()
+    places = owners(taken, len(values))
+    if follow in (Follow.LABEL, Follow.PULSE):
+        for column, target in zip(values.T, rows.T, strict=True):
+            _keep_missed(column, target, taken, places, follow)
+    else:
+        starts = np.flatnonzero(np.diff(places, prepend=-1))
+        folded = _folded(values, starts, follow)
+        if follow is not Follow.LEAST:
+            rows = np.full(rows.shape, "" if folded.dtype == object else 0, folded.dtype)
+        rows[places[starts]] = folded
+    made = rows.reshape(sampled.shape)
+    return None if np.array_equal(made, sampled, equal_nan=made.dtype.kind == "f") else made
+
+
+def _folded(values: Array, starts: Array, follow: Follow) -> Array:
+    if values.dtype == object:
+        groups = (dict.fromkeys(filter(None, texts)) for texts in np.split(values[:, 0], starts[1:]))
+        return np.array([["; ".join(texts)] for texts in groups], object)
+    if follow is Follow.SUM:
+        is_float = values.dtype.kind == "f"
+        sums = np.add.reduceat(values, starts, dtype=np.float64 if is_float else np.int64)
+        return sums.astype(values.dtype) if is_float else sums
+    low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    return low if follow is Follow.LEAST else np.where(high == 0, low, high)
+
+
+def _keep_missed(values: Array, rows: Array, taken: Array, places: Array, follow: Follow) -> None:
+    """Sets each run of a value that no row takes in one of the `rows`, if that is empty."""
+    is_set = values.astype(bool)
+    starts = np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
+    stops = np.r_[starts[1:], len(values)]
+    starts, stops = starts[is_set[starts]], stops[is_set[starts]]
+    following = np.searchsorted(taken, starts)
+    is_missed = following == np.searchsorted(taken, stops)
+    if len(starts) < is_set.sum() or len(starts) > max(1, _SPARSE * len(values)):
+        # What was on for a while in a part that is cut away says nothing of the rows that stay.
+        end = taken[-1] + np.diff(taken).max(initial=1)
+        is_missed &= (follow is Follow.LABEL) & (starts > taken[0]) & (starts < end)
+    targets = np.minimum(following, len(rows) - 1) if follow is Follow.PULSE else places[starts]
+    for start, row in zip(starts[is_missed], targets[is_missed], strict=True):
+        rows[row] = rows[row] or values[start]

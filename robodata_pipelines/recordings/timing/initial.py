@@ -1,0 +1,68 @@
+"""What a command or an on/off value is before its first message: `align.initial`, or the gripper's own state."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError, suggest
+from robodata_pipelines.recordings import arms
+from robodata_pipelines.recordings.model import Initial, Stream
+from robodata_pipelines.recordings.slices import parse_slice, with_picks
+from robodata_pipelines.recordings.timing.tracks import Track
+from robodata_pipelines.settings.options import InitialValue
+
+_REACH = 4
+"""A gripper that holds something stops short of its command, but by less than this many times its own values."""
+
+
+def given(value: InitialValue, streams: Sequence[Stream]) -> Initial:
+    """From an entry of `align.initial`."""
+    if not isinstance(value, str):
+        return Initial(tuple(map(float, value if isinstance(value, tuple) else (value,))))
+    source = parse_slice(value)
+    key = source.key.strip("/")
+    if not (stream := next((stream for stream in streams if stream.key == key and stream.form == "array"), None)):
+        hint = suggest(key, [stream.key for stream in streams]).rstrip(".")
+        raise BadEpisodeError(f"`align.initial` takes values from '{key}', which it lacks. {hint}")
+    width = math.prod(stream.shape)
+    source = source if source.part or source.key == value else with_picks(value, source, stream.names, width)
+    return Initial(stream=stream, places=tuple(source.places(width)))
+
+
+def fitted(initial: Initial, stream: Stream) -> Initial:
+    count, width = len(initial.places or initial.values), math.prod(stream.shape)
+    if count != width and (initial.stream or count != 1):
+        raise BadEpisodeError(f"`align.initial` gives '{stream.key}' {count} values, but it has {width}. Correct it")
+    return initial
+
+
+def own_state(command: Stream, states: Sequence[Stream]) -> Initial | None:
+    found = arms.own_state(command, states) if command.dtype.startswith("float") else None
+    return Initial(stream=found[0], places=found[1]) if found else None
+
+
+def measures_alike(command: Track, state: Track, places: Sequence[int]) -> bool:
+    """False if the state goes elsewhere than it is told to, as it does in another unit or direction."""
+    told, measured = command.values, state.values[:, places]
+    before = state.at(command.times)[:, places]
+    settled = state.at(np.append(command.times[1:], state.times[-1]))[:, places]
+    with np.errstate(invalid="ignore"):
+        size, errors = np.abs(measured).max(axis=0), np.abs(settled - told)
+        is_far = errors.max(axis=0) > _REACH * size
+        is_far |= (np.ptp(told, axis=0) > 0) & (np.ptp(measured, axis=0) > _REACH * np.ptp(told, axis=0))
+        goes_away = (errors - np.abs(before - told)).sum(axis=0) > 0.5 * np.ptp(measured, axis=0)
+    return not ((np.ptp(measured, axis=0) > 0.05 * size) & (is_far | goes_away)).any()
+
+
+def lacking(key: str, cause: str) -> str:
+    return f"{cause}. Say what it is until then, with `align: {{initial: {{{key}: VALUE}}}}` or a key in place of VALUE"
+
+
+def with_paired_source(stream: Stream, paired: Sequence[Stream]) -> Stream:
+    """Its initial values come from the rows of that stream, not from its samples."""
+    if not (stream.initial and (source := stream.initial.stream)):
+        return stream
+    rows = next(other for other in paired if other.key == source.key)
+    return replace(stream, initial=replace(stream.initial, stream=replace(rows, timing=None)))

@@ -52,6 +52,8 @@ class ListedEpisode(NamedTuple):
     attributes: Attributes = {}  # noqa: RUF012 (nothing changes it)
     mapped_identity: str = ""
     """What its identity would be, were that taken from its mapped rows. Empty where it comes from a manifest."""
+    paired_since: float | None = None
+    """If it is paired by time: when its recording was last written. 0 if rows were filled with initial values."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -246,6 +246,10 @@ class _Surveyor:
                 streams += video_streams.of_a_buffer(videos, cut.span[1] - cut.span[0])
             beside = [] if cut.label else video_streams.cameras_among(self._task.videos or [])
             streams += video_streams.of_an_episode(beside, inside)
+            paths = [*videos.values(), *(path for video in beside for path in video.files)]
+            files = [self._task.files[path].signature for path in paths]
+            chunks = {key: state.signature for key, state in states.items()}
+            episode = replace(episode, signature=fingerprint(chunks or self._signature, cut.span, files))
             time_files, is_timed = {video.key: video.time_files for video in beside}, self._format.is_timed
             timing = EpisodeTiming(streams, self._reader, self._settings, episode.source, time_files, is_timed, fps)
             if timing.applies:
@@ -264,10 +268,6 @@ class _Surveyor:
         except BadEpisodeError as error:
             measured, is_unsound = tuple(timing.measured if timing else ()), isinstance(error, model.UnsoundError)
             return replace(episode, streams=measured, problem=str(error), is_unsound=is_unsound)
-        paths = [*videos.values(), *(path for video in beside for path in video.files)]
-        files = [self._task.files[path].signature for path in paths]
-        chunks = {key: state.signature for key, state in states.items()}
-        signature = fingerprint(chunks or self._signature, cut.span, files)
         how = [state.decoding for state in states.values()]
         how += [str(stream.frame_stamps) for stream in streams if stream.frame_stamps]
         how += [f"{stream.key} {stream.row_map}" for stream in streams if stream.row_map]
@@ -276,7 +276,7 @@ class _Surveyor:
         left_out |= video_streams.left_out | timing.left_out
         if self._format.is_timed:
             left_out |= {topic: Omission(why) for topic, why in (self._tree.skipped | self._tree.broken).items()}
-        episode = replace(episode, signature=signature, reading=fingerprint(how) if how else "")
+        episode = replace(episode, reading=fingerprint(how) if how else "")
         return replace(episode, streams=tuple(streams), facts=replace(facts, remarks=remarks), left_out=left_out)
 
     def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, Omission], dict[str, SpanState]]:

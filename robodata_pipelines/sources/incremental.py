@@ -114,11 +114,12 @@ def _by_recording(mapped: MappedRecordings) -> tuple[dict[str, PlannedRecording]
         else:
             general.append(remark)
     planned = {episode.raw.source: episode for episode in plan.episodes}
+    written = {recording.path: recording.modified for recording in mapped.survey.listing.recordings}
     episodes, kinds = defaultdict[str, list[ListedEpisode]](list), defaultdict[str, set[str]](set)
     for source, raw in raws.items():
         episode = mapped.episodes.get(source)
         if source in planned or source in plan.excluded:
-            episodes[raw.recording].append(_listed(raw, planned.get(source), episode))
+            episodes[raw.recording].append(_listed(raw, planned.get(source), episode, written.get(raw.recording, 0)))
             kinds[raw.recording].add(_kind(raw, planned.get(source), episode, settings))
         if not (raw.layout and (episode or source in plan.excluded)):
             unsettled.add(raw.recording)
@@ -131,14 +132,17 @@ def _by_recording(mapped: MappedRecordings) -> tuple[dict[str, PlannedRecording]
     return recordings, general
 
 
-def _listed(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | None) -> ListedEpisode:
+def _listed(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | None, written: float) -> ListedEpisode:
     if planned is None:
         return ListedEpisode(raw.source, State.EXCLUDED, raw.recording, raw.signature, original=raw.original)
     named = raw.source, State.READY, raw.recording, raw.signature, episode.key if episode else ""
     lineage = planned.identity or planned.raw.identity, raw.original, planned.trimmed
-    return ListedEpisode(
-        *named, planned.length, planned.tasks, planned.task_from, *lineage, attributes_of(raw), planned.mapped_identity
+    streams = planned.raw.streams
+    since = (
+        written * (not any(stream.initial for stream in streams)) if any(stream.row_map for stream in streams) else None
     )
+    facts = planned.length, planned.tasks, planned.task_from
+    return ListedEpisode(*named, *facts, *lineage, attributes_of(raw), planned.mapped_identity, since)
 
 
 def _kind(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | None, settings: DatasetSettings) -> str:

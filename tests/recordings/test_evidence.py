@@ -28,7 +28,7 @@ def test_equally_many_rows_with_clocks_apart_are_paired_by_time(raw):
 def test_a_stream_that_dies_costs_its_episode_until_that_is_allowed(raw, key, start, stop):
     whole = dict.fromkeys(("top", "qpos", "action"), ticks(30, 5))
     write_hdf5(raw / "a.h5", clocked(**whole | {key: ticks(30, stop, start)}))
-    with pytest.raises(RobodataError, match=rf"'{key}' (stops|begins) after .* max_age: \{{{key}"):
+    with pytest.raises(RobodataError, match=rf"'{key}' (stops|begins) after .*max_age: \{{{key}"):
         convert(raw)
     assert convert(raw, settings={"align": {"max_age": {key: 5}}}).lengths == [30 * (stop - start)]
 
@@ -107,7 +107,7 @@ def test_numbered_groups_beside_the_steps_are_parts_of_the_episode(raw, group):
 def test_a_held_pedal_does_not_split_but_a_done_that_stays_set_does(raw):
     held = np.tile(np.repeat([False, True], [10, 30]), 3)
     write_hdf5(raw / "a.h5", {"action": vectors(0, 120), "pedal": held})
-    with pytest.raises(RobodataError, match="episodes: {while: pedal}"):
+    with pytest.raises(RobodataError, match=r"episodes: \{while: pedal"):
         convert(raw, settings={"split_on": "pedal"})
     write_hdf5(raw / "a.h5", {"action": vectors(0, 120), "done": np.tile(np.arange(40) >= 35, 3)})
     assert convert(raw).lengths == [40] * 3

@@ -93,7 +93,7 @@ def make_plan(survey: Survey, name: str, finder: SchemaFinder) -> Plan:
     plan.fps, plan.schema, plan.choices = finder.fps, finder.schema if candidates else "", finder.sampler.choices
     plan.left_out, plan.kept_features = plan.left_out | finder.left_out, finder.kept_features
     for folder in ("", *settings._folders):
-        _check_entries(folder, finder, episodes, plan)
+        _check_entries(folder, finder, episodes, plan, [raw for raw in found if raw.problem])
     interrupted = {(path,) for path, contents in survey.contents.items() if contents.was_interrupted}
     for remark in remarks:
         is_interrupted = remark.kind == "unreadable" and remark.episodes in interrupted
@@ -174,7 +174,9 @@ def _add_episodes(candidates: list[Candidate], settings: DatasetSettings, name: 
         plan.remarks.append(notice("no_task", text, untitled if len(untitled) < len(plan.episodes) else ()))
 
 
-def _check_entries(folder: str, finder: SchemaFinder, episodes: list[RawEpisode], plan: Plan) -> None:
+def _check_entries(
+    folder: str, finder: SchemaFinder, episodes: list[RawEpisode], plan: Plan, unusable: list[RawEpisode]
+) -> None:
     """An entry that applies to nothing is a typing mistake, unless it is a default meant for other datasets."""
     root = finder.settings
     settings, above = (root._folders[folder], root.at(posixpath.dirname(folder))) if folder else (root, None)
@@ -189,6 +191,7 @@ def _check_entries(folder: str, finder: SchemaFinder, episodes: list[RawEpisode]
     plan.used |= used
     streams = {stream.key: stream for episode in episodes for stream in episode.streams}
     absent = [Stream(key, "", key.rsplit("/", 1)[-1], 0, (), "") for key in {*plan.left_out, *episodes[0].left_out}]
+    absent += [stream for episode in unusable for stream in episode.streams]
     columns = [column for mapped in mappings for column in mapped.columns]
     cameras = [column.inputs[0].key for column in columns if column.picture]
     choices = {"features": [column.name for column in columns], "cameras": cameras}

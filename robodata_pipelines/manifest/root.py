@@ -11,7 +11,7 @@ from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures
-from robodata_pipelines.recordings.mapping.sampling import MappingChoices
+from robodata_pipelines.recordings.mapping.sampling import SIGNALS, MappingChoices
 from robodata_pipelines.remarks import Level, Remark, concerned
 from robodata_pipelines.settings.layers import restored
 from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
@@ -137,7 +137,11 @@ class PublishedSchema:
 
     def for_force(self) -> "PublishedSchema":
         """`force` keeps only what was learnt from the data itself."""
-        choices = {question: answer for question, answer in self.choices.items() if not question.startswith(LEFT_OUT)}
+        choices = {
+            question: answer
+            for question, answer in self.choices.items()
+            if not question.startswith((LEFT_OUT, SIGNALS))
+        }
         members = {name: member.for_force() for name, member in self.members.items()}
         return PublishedSchema(
             self.key, choices, members=members, named=self.named, has_old_recipes=self.has_old_recipes

@@ -27,7 +27,7 @@ def kept_identities(episodes: Sequence[ListedEpisode], earlier: EarlierBuilds, b
     for episode in episodes if stored else ():
         if not episode.mapped_identity or episode.identity in stored:
             continue
-        # Today's pairing may give a take other rows than it had. A take that was recorded again is newer than the build.
+        # Today's pairing may give a take other rows than it had. One that was recorded again is newer than the build.
         is_same_take = episode.paired_since is not None and episode.paired_since < earlier.roots[0].time
         if episode.mapped_identity in stored:
             kept.setdefault(episode.identity, episode.mapped_identity)

@@ -190,7 +190,7 @@ def test_a_lost_chunk_does_not_replace_what_is_published(raw):
     (raw / "a.zarr/data/action/1.0").unlink()
     output = convert(raw)
     assert output.holds(episodes)
-    assert "chunks of 'action' are gone" in output.result.rejected[0].reason
+    assert "chunks of 'action' are missing" in output.result.rejected[0].reason
     assert not convert(raw, force=True)["action"][4:8].any()
 
 

@@ -88,7 +88,7 @@ class Expected:
         names = {*self.extents, *((ACTION, STATE) if self.pairs else ())}
         rows = {name: signal(reading, columns[name]) for name in names}
         for name, usual in self.extents.items():
-            if (extent := Extent.of(rows[name])) and _are_other_units(extent, usual):
+            if (extent := Extent.of(rows[name])) and are_other_units(extent, usual):
                 cause = f"its '{name}' reaches about {extent.size:.3g}, but that of other episodes {usual.size:.3g}"
                 remedy = f"Move it to a subfolder with settings of its own, where {TO_RADIANS}"
                 raise BadEpisodeError(
@@ -113,7 +113,7 @@ class Expected:
             raise BadEpisodeError(f"its '{name}' is in degrees, and its '{other}' in radians. {remedy}")
 
 
-def _are_other_units(first: Extent, second: Extent) -> bool:
+def are_other_units(first: Extent, second: Extent) -> bool:
     """Where the larger one could be radians or metres too, the smaller one may just have moved little."""
     return any(
         large.dwarfs(small) and large.size > _LARGEST_ANGLE for large, small in ((first, second), (second, first))

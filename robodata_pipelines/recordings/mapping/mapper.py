@@ -397,7 +397,9 @@ class Mapper:
             self._mapped.remarks.append(notice("color_order", f"{text} {remedy}", features=[name]))
         is_bgr = options.color_order == "bgr"
         if kind == "camera" and stream.is_bgr and "color_order" not in options.model_fields_set:
-            text = "names no colours, and is read as BGR, as OpenCV stores it. If it is RGB, set `color_order: rgb`."
+            text = (
+                "is read with blue first, as OpenCV stores such pictures. If red comes first, set `color_order: rgb`."
+            )
             self._notice_on(key, "color_order", text, name)
             is_bgr = True
         how = replace(how, bgr=is_bgr and kind == "camera")

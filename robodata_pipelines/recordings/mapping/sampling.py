@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -26,6 +26,8 @@ from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra
 
 MappingChoices = dict[str, str]
 """What earlier builds have settled, by question. The manifest keeps it, so later episodes are read in the same way."""
+SIGNALS = "signals: "
+"""In front of a question on the action and the state. `force` asks those again."""
 _SAMPLE_BYTES = 256 << 20
 MOST_LABELS, _MOST_TRIALS, _SIGNAL_EPISODES = 32, 20, 5
 
@@ -86,6 +88,10 @@ def _judge_signals(
     streams = {stream.key: stream for stream in episode.streams}
     rows = min(streams[source.key].rows for column in columns for source in column.inputs)
     return judge(*(evidence.signal(Reading(reader, streams, range(rows)), column) for column in columns))
+
+
+def _state(episode: RawEpisode) -> str:
+    return fingerprint(episode.signature, episode.reading)[:16]
 
 
 class Sampler:
@@ -150,23 +156,42 @@ class Sampler:
             tasks.append(_ReadTask(work, self._reader, episode.source, extra_seconds(size, self._reader.folder)))
         return [verdict for verdict in self._workers.map(tasks) if not isinstance(verdict, Failure)]
 
+    def _settled(self, question: str, answer: Callable[[], Any], differ: Callable[[Any, Any], bool]) -> Any:
+        """The stored answer. If the first episode behind it has been edited since, the recordings are asked again."""
+        question = SIGNALS + question
+        stored, source, state = json.loads(self.choices.get(question, '[null, "", ""]'))
+        witness = next((episode for episode in self.alike if episode.source == source), None)
+        if self.alike and (question not in self.choices or (witness and _state(witness) != state)):
+            now = json.loads(json.dumps(answer()))
+            if question not in self.choices or differ(stored, now):
+                stored, self.choices[question] = now, json.dumps([now, self.alike[0].source, _state(self.alike[0])])
+        return stored
+
     def followers(self, action: Column, state: Column) -> dict[int, int]:
         """By place in the action: the place in the state that follows it, in most episodes that show any."""
-        question = f"followers {fingerprint(self.folder, action.step, state.step, state.names)[:16]}"
-        if question not in self.choices:
-            shown = self._of_episodes(evidence.followers, (action, state))
-            pairs: dict[int, int] = {}
+
+        def answer() -> list[tuple[int, int]]:
+            shown, pairs = self._of_episodes(evidence.followers, (action, state)), dict[int, int]()
             for (place, own), _ in Counter(pair for found in shown for pair in found.items()).most_common():
                 pairs |= {} if place in pairs or own in pairs.values() else {place: own}
-            self.choices[question] = json.dumps(sorted(pairs.items()))
-        return dict(json.loads(self.choices[question]))
+            return sorted(pairs.items())
+
+        def differ(old: Any, new: Any) -> bool:
+            return any(dict(old).get(place, own) != own for place, own in new)
+
+        question = f"followers {fingerprint(self.folder, action.step, state.step, state.names)[:16]}"
+        return dict(self._settled(question, answer, differ) or ())
 
     def extent(self, column: Column) -> Extent | None:
-        question = f"extent {fingerprint(column.step)[:16]}"
-        if question not in self.choices:
+        def answer() -> tuple[float, ...] | None:
             usual = Extent.usual(self._of_episodes(Extent.of, [column]))
-            self.choices[question] = json.dumps(usual and [usual.size, usual.travel])
-        return Extent(*numbers) if (numbers := json.loads(self.choices[question])) else None
+            return astuple(usual) if usual else None
+
+        def differ(old: Any, new: Any) -> bool:
+            return bool(old and new) and evidence.are_other_units(Extent(*old), Extent(*new))
+
+        numbers = self._settled(f"extent {fingerprint(column.step)[:16]}", answer, differ)
+        return Extent(*numbers) if numbers else None
 
     def pixel_range(self, stream: Stream) -> int | None:
         """1 or 255; None if the values are no pixels."""

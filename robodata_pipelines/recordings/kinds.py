@@ -7,6 +7,7 @@ from typing import Literal
 
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.topics import names_depth
 
 Kind = Literal["camera", "depth", "labels", "numeric", "text"]
 RANGE_MARGIN = 0.25
@@ -51,13 +52,16 @@ def _kind(key: str, shape: tuple[int, ...], dtype: str, form: str, role: str) ->
     if form == "text":
         return "text"
     picture = geometry(shape)
-    if picture and role == "camera" and picture.channels == 1 and dtype != "uint8":
-        return "depth"
     leaf = key.rsplit("/", 1)[-1]
+    if picture and role == "camera" and picture.channels == 1 and not LABEL_WORDS.search(leaf):
+        if names_depth(key):
+            return "depth"
+        if not LABEL_WORDS.search(key):
+            return "camera"
     if picture is None or (_NUMBERS.search(leaf) and form == "array" and dtype != "uint8"):
         return "numeric"
     side, is_bytes = min(picture.height, picture.width), dtype == "uint8"
-    if _DEPTH.search(key) and picture.channels == 1 and side > 1 and not LABEL_WORDS.search(leaf):
+    if _DEPTH.search(key) and role != "camera" and picture.channels == 1 and side > 1 and not LABEL_WORDS.search(leaf):
         return "depth"
     has_channels = len(shape) == 3
     if _PICTURE.search(key) or role == "camera":

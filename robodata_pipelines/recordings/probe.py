@@ -30,18 +30,21 @@ _ROUNDING_SECONDS = 0.0011
 
 def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[str, Stream | Omission]:
     """A stream for the array, or for each field of its records; or the reason why it is left out."""
-    path = stored.path
+    # A bag describes an array under its key, and may add to its stored path how it has to be read.
+    path = key if key in tree.roles else stored.path
     if not stored.shape:
         return {key: single_value(key)}
     attrs = tree.attrs.get(posixpath.dirname(path), {}) | tree.attrs.get(path, {})
     names = (name_list(tree.attrs.get(path, {}).get(name)) for name in ("names", "columns", "labels", "joint_names"))
     unit = unit_of(attrs.get("unit") or attrs.get("units") or attrs.get("depth_unit"))
     chunk_bytes, shape = stored.chunks[0] * stored.row_bytes if stored.chunks else 0, stored.shape[1:]
-    base = Stream(key, stored.file, path, stored.rows, shape, "", chunk_bytes=chunk_bytes, unwritten=stored.unwritten)
+    base = Stream(
+        key, stored.file, stored.path, stored.rows, shape, "", chunk_bytes=chunk_bytes, unwritten=stored.unwritten
+    )
     base = replace(base, names=next(filter(None, names), ()), unit=unit, is_by_name=path in tree.by_name)
     base = replace(base, is_bgr=path in tree.bgr, twin_of=tree.twins.get(path, ""))
     if role := tree.roles.get(path):
-        base = replace(base, role=role, alias=roles.short_key(key) if role == "camera" else "")
+        base = replace(base, role=role, alias=roles.short_key(key.removesuffix("/zstd")) if role == "camera" else "")
     members = {replace(base, key=f"{key}/{name}", member=name): stored.dtype[name] for name in stored.dtype.names or ()}
     dtypes = members or {base: stored.dtype}
     typed = {stream.key: _typed(stream, dtype, stored, reader) for stream, dtype in dtypes.items()}

@@ -13,7 +13,7 @@ from mcap.writer import Writer
 from PIL import Image
 from rosbags.typesys import get_types_from_msg
 
-from robodata_pipelines.recordings.formats.bags.content import picture_of
+from robodata_pipelines.recordings.formats.bags.pictures import picture_of
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
 from robodata_pipelines.recordings.formats.bags.files import Channel
 from tests.support.reading import convert

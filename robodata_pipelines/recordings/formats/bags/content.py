@@ -1,47 +1,28 @@
-"""What a topic's messages hold: numbers, by the paths of their fields; and raw, compressed or video pictures."""
+"""The numbers in a topic's messages, by the paths of their fields."""
 
-import base64
 import re
-import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from natsort import natsorted
 
 from robodata_pipelines import pixels
-from robodata_pipelines.deferred import av, cv2
-from robodata_pipelines.pixels import Array, Display
-from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError
+from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats.bags.files import Channel
+from robodata_pipelines.recordings.formats.bags.order import log_order
 from robodata_pipelines.recordings.formats.container import Times
 from robodata_pipelines.recordings.model import TopicRole
 
 JOINT_TYPES = ("JointState", "JointStates", "JointTrajectory")
 _USUAL = re.compile(r"(Pose|Twist|Wrench)(Stamped|InFrame)?|(Float|U?Int)\d+MultiArray")
-UNWANTED = {
-    "Log": "it holds logs",
-    **dict.fromkeys(("TFMessage", "tfMessage", "FrameTransform", "FrameTransforms"), "it holds tf's frames"),
-    **dict.fromkeys(("PointCloud", "PointCloud2"), "it holds point clouds, whose sizes vary"),
-}
-"""By type: why a topic is left out whatever it holds."""
 _COMMAND = re.compile(
     r"leader|master|cmd|command|gello|(?<![a-z])action|desired|setpoint|(target|goal)(?![_/]?(obj|marker|tag|cube))",
     re.IGNORECASE,
 )
 _BOOKKEEPING = ("header", "layout", "timestamp", "stamp")
 _WIDEST, _LONGEST_LIST, _DEEPEST = 4096, 16, 8
-VIDEO_TYPES = ("CompressedVideo", "FFMPEGPacket")
-PICTURE_TYPES = ("Image", "RawImage", "CompressedImage", *VIDEO_TYPES)
-_RAW = {"rgb8": ("u1", 3), "rgba8": ("u1", 4), "bgr8": ("u1", 3), "bgra8": ("u1", 4), "8uc3": ("u1", 3)}
-_RAW |= {"mono8": ("u1", 1), "8uc1": ("u1", 1), "mono16": ("u2", 1), "16uc1": ("u2", 1), "32fc1": ("f4", 1)}
-_CONVERTED = {"yuv422": "YUV2RGB_UYVY", "uyvy": "YUV2RGB_UYVY", "yuv422_yuy2": "YUV2RGB_YUY2", "yuyv": "YUV2RGB_YUY2"}
-# OpenCV names a pattern by its second row, from the second column on.
-_BAYER = {"rggb": "BG", "bggr": "RG", "gbrg": "GR", "grbg": "GB"}
-_CONVERTED |= {f"bayer_{ros}8": f"Bayer{opencv}2RGB" for ros, opencv in _BAYER.items()}
-_CODECS = {"h264|x264|avc": "h264", "h265|x265|hevc": "hevc", "vp9": "vp9", "av1": "libdav1d"}
-_DEPTH_HEADER = 12
 
 
 class Value(NamedTuple):
@@ -74,6 +55,19 @@ class Series:
             content += value.content.astype(like.dtype.newbyteorder("="), casting="same_kind", copy=False).tobytes()
         self.logged.append(logged)
         self.stamped.append(stamped)
+
+    def sort(self) -> bool:
+        """Puts the messages in log order, and says whether they were stored in another."""
+        logged, stamped = np.array(self.logged), np.array(self.stamped)
+        if (order := log_order(logged, stamped)) is None:
+            return False
+        self.logged, self.stamped = array("q", logged[order].tobytes()), array("q", stamped[order].tobytes())
+        places, groups = np.argsort(order), {}
+        for joints, (rows, content) in self.groups.items():
+            moved, numbers = places[np.array(rows)], np.frombuffer(content, np.uint8).reshape(len(rows), -1)
+            groups[joints] = array("q", np.sort(moved).tobytes()), bytearray(numbers[np.argsort(moved)].tobytes())
+        self.groups = dict(sorted(groups.items(), key=lambda group: group[1][0][0]))
+        return True
 
     def table(self) -> tuple[Array, tuple[str, ...], Times]:
         """A row for each message, and the names of the columns. Joints are sorted, so every episode has one order.
@@ -130,6 +124,11 @@ def stamp_of(message: dict[str, Any]) -> int:
     return int(seconds) * 10**9 + int(nanoseconds)
 
 
+def is_plan(channel: Channel, message: dict[str, Any]) -> bool:
+    """Whether it is a planner's whole move, rather than the command of one moment."""
+    return channel.short_type == "JointTrajectory" and len(message["points"]) > 1
+
+
 def values_of(channel: Channel, message: dict[str, Any]) -> dict[str, Value]:
     kind = channel.short_type
     if kind == "JointStates":
@@ -140,9 +139,7 @@ def values_of(channel: Channel, message: dict[str, Any]) -> dict[str, Value]:
                 values[field] = Value(np.array([joint[field] for joint in joints], float), names)
         return values
     if kind == "JointTrajectory":
-        if len(message["points"]) > 1:
-            raise UndecodableError("it holds a planner's trajectories, of several points each")
-        point = message["points"][0] if message["points"] else {}
+        point = message["points"][0] if len(message["points"]) == 1 else {}
         return _by_joint(point, ("positions", "velocities", "effort"), message["joint_names"])
     if kind == "JointState":
         return _by_joint(message, ("position", "velocity", "effort"), message.get("name", ()))
@@ -166,99 +163,11 @@ def _flat(node: Any, path: str) -> Iterator[tuple[str, Value]]:
         yield path, Value(np.array([node[axis] for axis in axes], float), axes=axes)
     elif isinstance(node, bytes) or (isinstance(node, np.ndarray) and node.dtype == np.uint8 and len(node) > 60):
         yield from [(path, Value(bytes(node)))] if pixels.is_encoded(bytes(node[:12])) else ()
+    elif isinstance(node, np.ndarray) and node.dtype == np.int8 and pixels.is_encoded(bytes(node[:12])):
+        yield path, Value(bytes(node))
     elif isinstance(node[0] if isinstance(node, list) and node else node, int | float) or isinstance(node, np.ndarray):
         if 0 < (numbers := np.array(node, ndmin=1)).size <= _WIDEST and numbers.dtype.kind in "biuf":
             yield path, Value(numbers)
     elif isinstance(node, dict | list) and path.count("/") < _DEEPEST:
         for key, inner in node.items() if isinstance(node, dict) else enumerate(node[:_LONGEST_LIST]):
             yield from () if key == "header" else _flat(inner, f"{path}/{key}".lstrip("/"))
-
-
-def content_of(value: Any) -> bytes:
-    """JSON holds bytes as base64, or as a list."""
-    return base64.b64decode(value) if isinstance(value, str) else bytes(value)
-
-
-def is_picture(kind: str, message: dict[str, Any]) -> bool:
-    """Home-made types reuse these names with other fields."""
-    needed = {"height", "width", "encoding"} if kind in ("Image", "RawImage") else set()
-    return kind in PICTURE_TYPES and {"data", *needed} <= message.keys()
-
-
-def picture_of(message: dict[str, Any]) -> Array | bytes:
-    """Pixels, or the bytes of a JPEG or PNG."""
-    content, words = content_of(message["data"]), str(message.get("format", "")).lower()
-    if "height" in message and "encoding" in message:
-        return _raw(message, content)
-    if "compresseddepth" not in words:
-        if not pixels.is_encoded(content):
-            raise ValueError(f"its format, '{words}', is no JPEG, PNG, TIFF or WebP")
-        return content
-    if "rvl" in words:
-        raise ValueError("its depth is packed with RVL. Record it as PNG")
-    values = pixels.decode(content if pixels.is_encoded(content) else content[_DEPTH_HEADER:])
-    if "32fc1" not in words:
-        return values.astype(np.uint16)
-    _, scale, shift = struct.unpack_from("<iff", content)
-    metres = np.zeros(values.shape, np.float32)
-    np.divide(scale, values - np.float32(shift), metres, where=values > 0)
-    return metres
-
-
-def unit_of(message: dict[str, Any]) -> str:
-    """ROS fixes it for these two encodings."""
-    words = f"{message.get('encoding')} {message.get('format')}".lower()
-    return "m" if "32fc1" in words else "mm" if "16uc1" in words else ""
-
-
-def _raw(message: dict[str, Any], content: bytes) -> Array:
-    encoding, height, width = str(message["encoding"]).lower(), int(message["height"]), int(message["width"])
-    if encoding not in _RAW and encoding not in _CONVERTED:
-        raise ValueError(f"its encoding, '{encoding}', is not read")
-    pixels.check_size(height, width)
-    code, channels = _RAW.get(encoding) or ("u1", 1 if encoding.startswith("bayer") else 2)
-    dtype = np.dtype((">" if message.get("is_bigendian") else "<") + code)
-    used = width * channels * dtype.itemsize
-    step = int(message.get("step") or used)
-    if step < used or len(content) < step * height:
-        raise ValueError(f"it has {len(content):,} bytes, too few for {height}×{width} pixels of {encoding}")
-    rows = np.frombuffer(content, np.uint8, step * height).reshape(height, step)[:, :used]
-    picture = np.ascontiguousarray(rows).view(dtype).reshape(height, width, channels).astype(code, copy=False)
-    if conversion := _CONVERTED.get(encoding) or {"bgr8": "BGR2RGB", "bgra8": "BGRA2RGBA"}.get(encoding):
-        return np.asarray(cv2.cvtColor(picture, getattr(cv2, f"COLOR_{conversion}")))
-    return picture
-
-
-def video_frames(messages: Iterable[dict[str, Any]]) -> Iterator[tuple[int, Array]]:
-    """Each with its message's number, from the first key frame on. What comes before that cannot be shown."""
-    expected, display = None, None
-    for frame in _decoded(messages):
-        if expected is None and not frame.key_frame:
-            continue
-        if expected not in (None, frame.pts) or frame.is_corrupt:
-            raise ValueError(f"its video loses or reorders frames at message {expected}")
-        display, expected = display or Display(frame), frame.pts + 1
-        yield frame.pts, display(frame)
-
-
-def _decoded(messages: Iterable[dict[str, Any]]) -> Iterator[Any]:
-    codec: Any = None
-    has_begun = False
-    for number, message in enumerate(messages):
-        if codec is None:
-            words = str(message.get("format") or message.get("encoding")).lower()
-            if not (name := next((decoder for known, decoder in _CODECS.items() if re.search(known, words)), "")):
-                raise ValueError(f"its codec, '{words}', is not read")
-            codec = av.CodecContext.create(name, "r")
-            codec.thread_count = 1
-        packet = av.Packet(content_of(message["data"]))
-        packet.pts = number
-        try:
-            frames = codec.decode(packet)
-        except av.FFmpegError:
-            if has_begun:
-                raise ValueError(f"its video is damaged at message {number}") from None
-            continue
-        has_begun = has_begun or bool(frames)
-        yield from frames
-    yield from codec.decode(None) if codec else ()

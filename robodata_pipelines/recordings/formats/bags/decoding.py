@@ -24,6 +24,12 @@ _BASE, _NAME, _ARRAY = 1, 2, 3
 _CODES = {"bool": "?", "byte": "B", "octet": "B", "char": "B", "float32": "f", "float64": "d"}
 _CODES |= {f"int{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)}
 _CODES |= {f"uint{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)}
+_ROS1_CODES = _CODES | {"byte": "b"}
+_ROS1_TIMES: Definitions = {
+    f"builtin_interfaces/msg/{name}": ([], [(field, (_BASE, (kind, 0))) for field in ("sec", "nanosec")])
+    for name, kind in (("Time", "uint32"), ("Duration", "int32"))
+}
+"""rosbags gives `time` and `duration` the types of ROS 2, whose signs differ."""
 _CDR_HEADER = 4
 _LONGEST_DEFINITION = 1 << 20
 
@@ -66,7 +72,7 @@ def _ros(channel: Channel) -> Decoder:
     definitions = {**_standard(), **defined}
     if channel.encoding == "ros1":
         # Extra bytes at the end are ignored, as ROS does.
-        read = _Wire(definitions, "<", False).message(name)
+        read = _Wire({**definitions, **_ROS1_TIMES}, "<", False).message(name)
         return lambda payload: read(payload, 0)[0]
     by_header = {bytes([0, flag]): _Wire(definitions, order, True).message(name) for flag, order in enumerate("><")}
     return lambda payload: by_header[payload[:2]](payload, _CDR_HEADER)[0]
@@ -109,11 +115,12 @@ class _Wire:
 
     def __init__(self, definitions: Definitions, order: str, is_cdr: bool) -> None:
         self._definitions, self._order, self._is_cdr = definitions, order, is_cdr
+        self._codes = _CODES if is_cdr else _ROS1_CODES
         self._messages: dict[str, _Read] = {}
         self._count = self._number("uint32")
 
     def _number(self, kind: str) -> _Read:
-        form = struct.Struct(self._order + _CODES[kind])
+        form = struct.Struct(self._order + self._codes[kind])
         unpack, size, mask = form.unpack_from, form.size, form.size - 1 if self._is_cdr else 0
 
         def read(data: bytes, at: int) -> tuple[Any, int]:
@@ -130,7 +137,10 @@ class _Wire:
 
     def _list(self, item: Any, fixed: int | None, depth: int) -> _Read:
         is_numbers = item[0] == _BASE and item[1][0] != "string"
-        dtype, read_item = np.dtype(self._order + _CODES[item[1][0]] if is_numbers else "B"), self._field(item, depth)
+        dtype, read_item = (
+            np.dtype(self._order + self._codes[item[1][0]] if is_numbers else "B"),
+            self._field(item, depth),
+        )
         mask, counter = dtype.itemsize - 1 if self._is_cdr else 0, self._count
 
         def read(data: bytes, at: int) -> tuple[Any, int]:

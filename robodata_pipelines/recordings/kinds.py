@@ -54,7 +54,8 @@ def _kind(key: str, shape: tuple[int, ...], dtype: str, form: str, role: str) ->
     picture = geometry(shape)
     leaf = key.rsplit("/", 1)[-1]
     if picture and role == "camera" and picture.channels == 1 and not LABEL_WORDS.search(leaf):
-        if names_depth(key):
+        # A JPEG of depth is only a preview.
+        if names_depth(key) and (dtype != "uint8" or form == "array"):
             return "depth"
         if not LABEL_WORDS.search(key):
             return "camera"

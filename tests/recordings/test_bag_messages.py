@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import struct
+from operator import itemgetter
 
 import av
 import numpy as np
@@ -13,9 +14,12 @@ from mcap.writer import Writer
 from PIL import Image
 from rosbags.typesys import get_types_from_msg
 
-from robodata_pipelines.recordings.formats.bags.pictures import picture_of
+from robodata_pipelines import RobodataError
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
 from robodata_pipelines.recordings.formats.bags.files import Channel
+from robodata_pipelines.recordings.formats.bags.pictures import picture_of
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.storage.places import locate
 from tests.support.reading import convert
 from tests.support.recordings import TOP, paint
 from tests.support.timed import EPOCH, JOINTS, Bag, Rig, jpeg
@@ -198,3 +202,81 @@ def test_a_definition_runs_nothing(tmp_path, encoding):
         with pytest.raises(UndecodableError):
             decoder_for(Channel("a", kind, encoding, text.encode()))
     assert not (tmp_path / "ran").exists()
+
+
+DISORDERS = {
+    "shuffled": lambda messages: [messages[row] for row in np.random.default_rng(0).permutation(len(messages))],
+    "a block late": lambda messages: messages[:100] + messages[200:300] + messages[100:200] + messages[300:],
+    "halves exchanged": lambda messages: messages[170:] + messages[:170],
+    "dealt out": lambda messages: (by_topic := sorted(messages, key=itemgetter(1)))[::2] + by_topic[1::2],
+}
+
+
+@pytest.mark.parametrize(("kind", "disorder"), [*zip(["sqlite", "ros1", "mcap", "mcap"], DISORDERS, strict=True)])
+def test_messages_are_read_in_log_order(raw, kind, disorder):
+    bag = Bag(kind).add_rig(rig := Rig.of())
+    bag.messages = DISORDERS[disorder](bag.messages)
+    bag.write(raw)
+    assert rig.check(convert(raw))
+
+
+@pytest.mark.parametrize("seconds", [0.1, 0.6, 1, 3600])
+def test_a_clock_that_was_set_back_with_its_stamps_is_a_fault(raw, seconds):
+    rig = Rig.of()
+    rig.state -= (rig.state > 1e9) * int(seconds * 1e9)
+    bag = Bag("mcap")
+    for time, values in zip(rig.state, rig.values("state"), strict=True):
+        bag.add_joints("/joint_states", time, JOINTS, values)
+    bag.write(raw)
+    with pytest.raises(RobodataError, match="steps back"):
+        convert(raw)
+
+
+def test_a_planned_move_among_single_commands_is_skipped(raw):
+    bag, none = Bag("mcap").add_rig(rig := Rig.of(), action=None), np.empty(0)
+    single = [(time, [values]) for time, values in zip(rig.action, rig.values("action"), strict=True)]
+    for time, rows in [(0, np.ones((2, 3))), *single, (10**9, np.ones((5, 3)))]:
+        start = bag.new("builtin_interfaces/Duration", 0, 0)
+        points = [bag.new("trajectory_msgs/JointTrajectoryPoint", row, none, none, none, start) for row in rows]
+        bag.add("/arm", time, bag.new("trajectory_msgs/JointTrajectory", bag.header(None), list(JOINTS), points))
+    bag.messages.sort()
+    bag.write(raw)
+    output = convert(raw)
+    assert (rig.check(output), "planned moves" in output.remarks) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["dynamixel_msgs/JointState", "lab/JointStates", "lab/JointTrajectory", "turtlesim/Pose", "lab/Log", "lab/Image"],
+)
+def test_a_type_that_only_shares_a_standard_name_is_like_any_other(raw, out, kind):
+    bag = Bag("ros1").add_rig(rig := Rig.of())
+    bag.store.register(get_types_from_msg("string name\nfloat64 velocity\nbyte load", kind.replace("/", "/msg/")))
+    for time in rig.state:
+        bag.add("/motor", time, bag.new(kind, "pan", 2.5, -1))
+    bag.messages.sort()
+    bag.write(raw)
+    output = convert(raw)
+    assert (rig.check(output), [name for name in output.features if "motor" in name]) == (True, [])
+    output = convert(
+        raw, out.with_name("named"), {"rename": {"motor/velocity": "extra.speed", "motor/load": "extra.load"}}
+    )
+    assert ({*output["extra.speed"].flat}, {*output["extra.load"].flat}) == ({2.5}, {-1})
+
+
+def test_the_signs_of_ros1_and_ros2():
+    ros1 = decoder_for(Channel("a", "lab/Signs", "ros1", b"byte a\nchar b\nbyte[1] c\ntime d\nduration e"))(
+        b"\xff" * 19
+    )
+    times = [[2**32 - 1] * 2, [-1, -1]]
+    assert [ros1["a"], ros1["b"], ros1["c"][0], *([*ros1[key].values()] for key in "de")] == [-1, 255, -1, *times]
+    assert decoder_for(Channel("a", "lab/Signs", "cdr", b"byte a\nchar b"))(b"\0\1\0\0\xff\xff") == {"a": 255, "b": 255}
+
+
+@pytest.mark.parametrize(("topic", "role"), [("joint_states", "joint state"), ("joint_cmd", "joint command")])
+def test_joints_that_cannot_be_read_keep_their_role(raw, topic, role):
+    bag = Bag("mcap")
+    bag.add_joints(topic, 0, JOINTS, [1.0])
+    with StreamReader(locate(raw)) as reader:
+        tree = reader.container(bag.write(raw).name).tree()
+    assert ([*tree.broken], tree.roles) == ([topic], {topic: role})

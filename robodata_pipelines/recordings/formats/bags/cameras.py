@@ -58,7 +58,7 @@ def settle_twins(tree: Tree, topics: Mapping[str, PictureTopic], times: Mapping[
         by_camera[camera_topic(topic)].append(topic)
     preferred = {}
     for camera, twins in by_camera.items():
-        moments = {topic: times[topic].logged for topic in twins}
+        moments = {topic: times[tree.arrays[topic].path].logged for topic in twins}
         complete = [topic for topic in twins if _is_complete(moments[topic], [*moments.values()])]
         preferred[camera] = best = min(complete or twins, key=lambda topic: topics[topic].packing.loss)
         tree.twins |= {topic: best for topic in twins if topic != best}

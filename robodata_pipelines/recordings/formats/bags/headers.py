@@ -303,4 +303,20 @@ class Av1(HeaderReader):
         return Header(True, 0 if is_key else None, False, number, 1 << self._hint_bits)
 
 
-READERS: dict[str, type[HeaderReader]] = {"h264": H264, "hevc": H265, "vp9": Vp9, "av1": Av1}
+class Theora(HeaderReader):
+    """Three packets of settings come first. An empty packet repeats the picture before it."""
+
+    @staticmethod
+    def heads(content: bytes) -> tuple[bytes, ...]:
+        return (content[: 0xFFFF if content[:1] >= b"\x80" else 1],)
+
+    def _unit(self, head: bytes) -> Header | None:
+        if head >= b"\x80":
+            self.settings[head[0], 0] = len(head).to_bytes(2) + head
+            return None
+        if len(self.settings) != 3:
+            raise DamagedError
+        return Header(recovery=0 if head and not head[0] & 64 else None)
+
+
+READERS: dict[str, type[HeaderReader]] = {"h264": H264, "hevc": H265, "vp9": Vp9, "av1": Av1, "theora": Theora}

@@ -8,7 +8,7 @@ import numpy as np
 
 from robodata_pipelines.recordings.formats.bags.files import Channel
 
-PICTURE_TYPES = ("Image", "RawImage", "CompressedImage", "CompressedVideo", "FFMPEGPacket")
+PICTURE_TYPES = ("Image", "RawImage", "CompressedImage", "CompressedVideo", "FFMPEGPacket", "Packet")
 _STANDARD = re.compile(r"((std|sensor|geometry|trajectory|rosgraph|tf2|foxglove)_msgs|tf|rcl_interfaces|foxglove)[/.:]")
 _UNWANTED = {
     "Log": "it holds logs",
@@ -25,8 +25,6 @@ _FIELDS = {
 
 def why_unwanted(channel: Channel) -> str:
     """Why a topic is left out whatever it holds. Empty for most."""
-    if channel.type.endswith("Packet") and channel.type.startswith("theora_image_transport"):
-        return "it holds Theora video, which is not read. Record the camera's raw or `compressed` topic"
     return _UNWANTED[channel.short_type] if channel.short_type in _UNWANTED and _STANDARD.match(channel.type) else ""
 
 
@@ -43,6 +41,7 @@ def _fits(kind: str, message: dict[str, Any], is_standard: bool) -> bool:
     """JSON and protobuf leave fields out, so a standard package vouches for those that are absent."""
     if kind in PICTURE_TYPES:
         needed = {"height", "width", "encoding"} if kind in ("Image", "RawImage") else set()
+        needed |= {"granulepos", "packetno"} if kind == "Packet" else set()
         data = message.get("data")
         is_bytes = data.itemsize == 1 if isinstance(data, np.ndarray) else isinstance(data, bytes | str | list)
         return is_bytes and needed <= message.keys()

@@ -16,7 +16,8 @@ from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError
 from robodata_pipelines.recordings.formats.container import MAX_ROW_BYTES
 from robodata_pipelines.recordings.topics import names_depth
 
-_CODECS = {"h264|h\\.264|x264|avc": "h264", "h265|h\\.265|x265|hevc": "hevc", "vp9": "vp9", "av1": "av1"}
+_CODECS = {"[hx][.]?264|avc": "h264", "[hx][.]?265|hevc": "hevc", "vp9": "vp9", "av1": "av1", "theora": "theora"}
+_UNITS = {"32fc1": "m", "16uc1": "mm"}
 _DEPTH_HEADER = struct.Struct("<iff")
 _ZSTD_HEADER = struct.Struct("<II?II")
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -37,7 +38,7 @@ class Packing(NamedTuple):
     @classmethod
     def of(cls, message: dict[str, Any]) -> Self:
         content = content_of(message["data"])
-        words = str(message.get("format") or message.get("encoding") or "").lower()
+        words = str(message.get("format") or message.get("encoding") or "theora" * ("packetno" in message)).lower()
         codec = (
             "" if pixels.is_encoded(content) else next((_CODECS[key] for key in _CODECS if re.search(key, words)), "")
         )
@@ -50,8 +51,10 @@ class Packing(NamedTuple):
         if "zstd" in words and not pixels.is_encoded(content):
             return cls(_zstd_header(content)[0], "zstd")
         encoding, _, rest = (part.strip() for part in words.partition(";"))
+        # Home-made formats put the type anywhere.
+        encoding = next((word for word in _UNITS if word in words), encoding)
         if "compresseddepth" in words:
-            return cls(encoding, "compresseddepth", "rvl" if "rvl" in rest else "png")
+            return cls(encoding, "compresseddepth", "rvl" if "rvl" in words else "png")
         transport = {b"\xff": "jpeg", b"\x89": "png", b"I": "tiff", b"M": "tiff"}.get(content[:1], rest.split(" ")[0])
         return cls(encoding, transport, rest.partition("compressed")[2].strip())
 
@@ -75,7 +78,7 @@ class Packing(NamedTuple):
     @property
     def unit(self) -> str:
         """ROS fixes it for depth in these two encodings."""
-        return {"32fc1": "m", "16uc1": "mm"}.get(self.encoding, "")
+        return _UNITS.get(self.encoding, "")
 
     @property
     def loss(self) -> int:

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +17,12 @@ from robodata_pipelines.recordings.formats.bags.headers import READERS, DamagedE
 from robodata_pipelines.recordings.formats.bags.pictures import Packing, content_of
 
 _REORDERS = "its video has B-frames, which come out of order. Set the encoder's `max_b_frames` to 0"
+_DAMAGED = "its video is damaged at message {}"
+_B_FRAME, _FULL_RANGE = 3, 2
+"""FFmpeg's numbers."""
+_DECODERS = {"av1": "libdav1d", "vp9": "libvpx-vp9"}
+"""FFmpeg's own needs a GPU for AV1, and overlooks a VP9 packet that is cut short."""
+_TICK = Fraction(1)
 
 
 class Packet(NamedTuple):
@@ -28,7 +35,7 @@ class Packet(NamedTuple):
 
     @classmethod
     def of(cls, message: dict[str, Any], codec: str, keeps_content: bool = False) -> Self:
-        content, count = content_of(message["data"]), message.get("pts")
+        content, count = content_of(message["data"]), message.get("pts", message.get("packetno"))
         return cls(READERS[codec].heads(content), count if isinstance(count, int) else None, content * keeps_content)
 
 
@@ -61,7 +68,8 @@ def frames_of(packets: Iterable[Packet], codec: str) -> Iterator[Frame]:
         except DamagedError:
             has_lost = True
             continue
-        waiting.append(packet.content)
+        # Theora's settings are no part of its stream.
+        waiting += [packet.content] if headers or codec != "theora" else []
         if not headers:
             continue
         header = headers[0]
@@ -114,12 +122,13 @@ def pictures_of(messages: Iterable[dict[str, Any]], packing: Packing, gaps: Coll
     for picture in _decoded(shown_of(frames_of(packets, codec), gaps), codec, rows):
         if picture.pts not in rows:
             continue
-        if picture.pts != rows[0] and picture.pict_type != av.video.frame.PictureType.I:
-            raise ValueError(f"{_REORDERS}, or else it is damaged at message {rows[0]}")
         if picture.pts != rows[0] or picture.is_corrupt:
-            raise ValueError(f"its video is damaged at message {rows[0]}")
+            raise ValueError(_REORDERS if picture.pict_type == _B_FRAME else _DAMAGED.format(rows[0]))
         rows.popleft()
         pixels.check_size(picture.height, picture.width)
+        if codec == "theora":
+            # ROS's plugin uses the whole range, which Theora cannot declare.
+            picture.color_range = _FULL_RANGE
         display = display or Display(picture)
         yield _demosaiced(picture, packing.target) if packing.target.startswith("bayer") else display(picture)
 
@@ -133,17 +142,33 @@ def _demosaiced(picture: Any, encoding: str) -> Array:
 def _decoded(frames: Iterable[Shown], codec: str, rows: deque[int]) -> Iterator[Any]:
     """Each picture has its message's number as `pts`. Those that are rows are noted in `rows` on their way in."""
     decoder: Any = None
+    latest: list[Any] = []
     for frame, is_start, is_row in frames:
         if is_start:
             yield from decoder.decode(None) if decoder else ()
-            decoder = av.CodecContext.create("libdav1d" if codec == "av1" else codec, "r")
-            decoder.thread_count, decoder.options = 1, {"max_pixels": str(pixels.MAX_PICTURE_PIXELS)}
-        packet = av.Packet(b"".join([frame.settings * is_start, *frame.contents]))
-        packet.pts = frame.message
+            decoder = _decoder(codec, frame.settings)
+        content = b"".join([frame.settings * (is_start and codec != "theora"), *frame.contents])
         rows.extend([frame.message] * is_row)
+        if not content:
+            latest[-1].pts = frame.message
+            yield latest[-1]
+            continue
+        packet = av.Packet(content)
+        packet.pts, packet.time_base = frame.message, _TICK
         try:
-            yield from decoder.decode(packet)
+            yield from (latest := decoder.decode(packet))
         except av.FFmpegError:
             if is_row:
-                raise ValueError(f"its video is damaged at message {frame.message}") from None
+                raise ValueError(_DAMAGED.format(frame.message)) from None
     yield from decoder.decode(None) if decoder else ()
+
+
+def _decoder(codec: str, settings: bytes) -> Any:
+    decoder: Any = av.CodecContext.create(_DECODERS.get(codec, codec), "r")
+    decoder.thread_count, decoder.options = 1, {"max_pixels": str(pixels.MAX_PICTURE_PIXELS)}
+    if codec == "hevc":
+        # It would hide a damaged slice, and not mark the picture.
+        decoder.options |= {"err_detect": "explode"}
+    if codec == "theora":
+        decoder.extradata = settings
+    return decoder

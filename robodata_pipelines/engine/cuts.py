@@ -1,13 +1,71 @@
 """Tells when a recording is still there, but is cut into other episodes than those that are published."""
 
+import posixpath
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 
-from robodata_pipelines.engine.source import SourceEpisodes, State
+from robodata_pipelines.engine.changes import EpisodeChange, Reason
+from robodata_pipelines.engine.guards import ALLOW_REMOVAL
+from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
+from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.root import PublishedSchema
+from robodata_pipelines.recordings.formats.bags.parts import LAST_PART, Ros1Part, is_among_parts, ros2_parts
 from robodata_pipelines.settings.options import DatasetSettings
 
 _NUMBERED = re.compile(r":\d+$")
+
+
+class JoinedBags:
+    """The parts of a split bag were episodes in an older release, and are while its later parts have yet to land."""
+
+    def __init__(self, present: Sequence[ListedEpisode]) -> None:
+        self._names = {episode.original or episode.source for episode in present}
+        self._last_parts = defaultdict[str, dict[str, str]](dict)
+        for episode in (episode for episode in present if LAST_PART in episode.attributes):
+            if part := Ros1Part.of(name := episode.original or episode.source):
+                self._last_parts[part.prefix][name] = str(episode.attributes[LAST_PART])
+
+    def whole_of(self, old: IndexEntry) -> str:
+        folder, file = posixpath.split(old.name)
+        if folder in self._names and ros2_parts([file]):
+            return folder
+        part, old_last = Ros1Part.of(old.name), str(old.attributes.get(LAST_PART, file))
+        for first, last in self._last_parts[part.prefix].items() if part else ():
+            is_inside = all(is_among_parts(path, first, last) for path in (old.name, posixpath.join(folder, old_last)))
+            if is_inside and (old.name, old_last) != (first, last):
+                return first
+        return ""
+
+
+def refuse_doubtful_parts(changes: Sequence[EpisodeChange], listed: SourceEpisodes) -> None:
+    """After archiving, a recorder uses a name without a date again. A part of that name may then be the only copy."""
+    cut = [change.old for change in changes if change.old and change.reason is Reason.CUT_ANEW]
+    undated = [old for old in cut if (part := Ros1Part.of(old.name)) and not part.date]
+    joined = JoinedBags(_present(listed) if undated and listed.settings.keep_missing else [])
+    if names := [old.name for old in undated if joined.whole_of(old)]:
+        raise RobodataError(
+            f"The published {some(names, 3)} would give way to one episode that joins the parts of a split bag. "
+            f"Nothing was changed. If those are the same files, {ALLOW_REMOVAL}. If the published ones were "
+            "archived, give the new files another name before their numbers."
+        )
+
+
+def refuse_leftover_parts(changes: Sequence[EpisodeChange]) -> None:
+    """A split bag that is half archived would have some of its frames in the dataset twice."""
+    added = [change.name for change in changes if change.listed and not change.old and Ros1Part.of(change.name)]
+    archived = (change.old for change in changes if added and change.old and change.kept and change.kept.missing)
+    for old in (old for old in archived if LAST_PART in old.attributes):
+        first = old.name.partition(" (index ")[0]
+        is_dated = bool((part := Ros1Part.of(first)) and part.date)
+        # Without a date, the names may be those of a new recording.
+        if is_dated or not (old.missing or first in added):
+            for name in (name for name in added if is_among_parts(name, first, str(old.attributes[LAST_PART]))):
+                raise RobodataError(
+                    f"{name} is a part of the published episode {first}, of which other parts are gone. Nothing was "
+                    "changed. Archive all parts, or bring them all back."
+                )
 
 
 class Recut:
@@ -15,7 +73,8 @@ class Recut:
 
     def __init__(self, before: DatasetSettings, schema: PublishedSchema, listed: SourceEpisodes) -> None:
         self._before, self._now = before, listed.settings
-        present = (episode for episode in listed.episodes if episode.state in (State.READY, State.OTHER_SIDE))
+        present = _present(listed)
+        self._joined = JoinedBags(present)
         files = ((_file(episode.source, episode.recording), episode.source) for episode in present)
         self._is_split = {file: source != file for file, source in files}
         members = () if schema.has_old_recipes else listed.schema.members.items()
@@ -26,9 +85,17 @@ class Recut:
         has_other_cuts = self._before.at(old.recording).cuts != self._now.at(old.recording).cuts
         return _file(old.source, old.recording) in self._is_split and (has_other_cuts or old.member in self._members)
 
+    def whole_of(self, old: IndexEntry) -> str:
+        """The episode that it is now only a part of, if any."""
+        return "" if old.missing else self._joined.whole_of(old)
+
     def applies(self, old: IndexEntry) -> bool:
         was_split = old.source != (file := _file(old.source, old.recording))
-        return self.by_settings(old) or self._is_split.get(file, was_split) != was_split
+        return self.by_settings(old) or bool(self.whole_of(old)) or self._is_split.get(file, was_split) != was_split
+
+
+def _present(listed: SourceEpisodes) -> list[ListedEpisode]:
+    return [episode for episode in listed.episodes if episode.state in (State.READY, State.OTHER_SIDE)]
 
 
 def _file(source: str, recording: str) -> str:

@@ -4,10 +4,10 @@ import posixpath
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from natsort import natsort_keygen, ns
 
@@ -15,6 +15,7 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import formats
 from robodata_pipelines.recordings.formats import Format, ending, stem
+from robodata_pipelines.recordings.formats.bags.parts import joined_name
 from robodata_pipelines.recordings.formats.container import MAX_NESTING, is_ignored
 from robodata_pipelines.settings.decisions import Review, is_review, review_beside
 from robodata_pipelines.settings.folders_above import FileAbove, decisions_above, files_above, review_of_dataset
@@ -59,6 +60,22 @@ class Recording:
     modified: float
     size: int = 0
     """In bytes; 0 where the format has chunk files, which are not listed."""
+    parts: tuple[str, ...] = ()
+    """The paths of the files that a split bag consists of."""
+
+    @classmethod
+    def of_parts(cls, files: Sequence[Self]) -> Self:
+        """Files beside each other, as one recording under the path of the first."""
+        if len(files) == 1:
+            return files[0]
+        paths, size = tuple(file.path for file in files), sum(file.size for file in files)
+        signature = fingerprint(paths[1:], [file.signature for file in files])
+        return cls(paths[0], files[0].format, signature, max(file.modified for file in files), size, paths)
+
+    @property
+    def file(self) -> str:
+        """What a reader opens."""
+        return joined_name(self.path, len(self.parts) - 1) if self.path in self.parts else self.path
 
 
 @dataclass(frozen=True)
@@ -199,17 +216,21 @@ def discover(source: Location) -> Listing:
 
 def _recording(path: str, format: Format, location: Location, entry: Entry, children: dict[str, Entry]) -> Recording:
     if entry.is_dir:
-        return Recording(path, format, *format.folder_state(location, children))
+        parts = tuple(f"{path}/{name}" for name in format.parts_in(location.name, children))
+        return Recording(path, format, *format.folder_state(location, children), parts)
     return Recording(path, format, entry.signature, entry.modified, entry.size)
 
 
 def look_again(listing: Listing, paths: Collection[str]) -> Listing:
     """Some of a listing's recordings and their side files as they are now, without listing the folder again."""
     folder, recordings = listing.folder, []
-    for old in listing.recordings:
-        if old.path in paths and (entry := (location := folder / old.path).entry()):
-            children = location.children() if entry.is_dir else {}
-            recordings.append(_recording(old.path, old.format, location, entry, children))
+    for old in (old for old in listing.recordings if old.path in paths):
+        files_now = []
+        for path in old.parts if old.path in old.parts else [old.path]:
+            if entry := (location := folder / path).entry():
+                children = location.children() if entry.is_dir else {}
+                files_now.append(_recording(path, old.format, location, entry, children))
+        recordings += [Recording.of_parts(files_now)] if files_now else []
     sidecars = {sidecar for path in paths for sidecar in (*sidecar_paths(path), *listing.video_files(path))}
     files = {path: (folder / path).entry() for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)}
     again = Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})

@@ -166,6 +166,11 @@ class Container(ABC):
         return False
 
     @staticmethod
+    def parts_in(name: str, children: Collection[str]) -> list[str]:
+        """The files in its folder that would be recordings of their own, were they anywhere else."""
+        return []
+
+    @staticmethod
     def folder_state(location: Location, children: dict[str, Entry]) -> tuple[str, float, int]:
         """Its signature, which must change whenever the content may have; when it was last written; and its size."""
         files = {name: entry for name, entry in children.items() if not entry.is_dir and not is_ignored(name)}

@@ -1,19 +1,20 @@
 """A bag as a tree of arrays: one for each picture topic, and one for each numeric field of the other topics."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.formats.bags import content, video
+from robodata_pipelines.recordings.formats.bags import content, parts, video
 from robodata_pipelines.recordings.formats.bags.cameras import PictureTopic, settle_twins
 from robodata_pipelines.recordings.formats.bags.content import Series
 from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError, decoder_for
-from robodata_pipelines.recordings.formats.bags.files import BagFiles, Channel, Message, is_bag_folder
+from robodata_pipelines.recordings.formats.bags.files import BagFiles, Channel, Message
 from robodata_pipelines.recordings.formats.bags.message_types import PICTURE_TYPES, as_read, why_unwanted
 from robodata_pipelines.recordings.formats.bags.order import SortedMessages
 from robodata_pipelines.recordings.formats.bags.pictures import Packing, picture_of
@@ -26,7 +27,7 @@ from robodata_pipelines.recordings.formats.container import (
     Tree,
     reading,
 )
-from robodata_pipelines.remarks import about, notice
+from robodata_pipelines.remarks import Remark, about, notice
 from robodata_pipelines.storage.location import scratch_folder
 
 _Fields = dict[str, Series]
@@ -39,7 +40,11 @@ class BagContainer(Container):
 
     name, file_endings, known_as = "bag", (".mcap", ".bag", ".bag.active", ".db3"), ".mcap, .bag, rosbag2"
     is_one_episode = is_timed = is_sequential = True
-    detect_folder = staticmethod(is_bag_folder)
+    detect_folder = staticmethod(parts.is_bag_folder)
+
+    @staticmethod
+    def parts_in(name: str, children: Collection[str]) -> list[str]:
+        return parts.ros1_parts(name, children) or parts.ros2_parts(children)
 
     def _open_file(self) -> None:
         with reading("the bag"):
@@ -88,14 +93,25 @@ class BagContainer(Container):
                         else:
                             self._describe_fields(tree, self._as_read.get(channel, channel), numbers.get(topic))
         settle_twins(tree, shown, self._times)
-        for topic in (topic for topic in shown if shown[topic].lost and topic in tree.arrays.keys() - tree.twins):
-            text = "has lost video packets, so it has no pictures from each loss to the next key frame."
-            tree.remarks.append(about(topic, notice("lost_packets", text, [self._recording])))
+        tree.remarks += self._remarks(tree, shown)
         return tree
 
-    @property
-    def _recording(self) -> str:
-        return self.file
+    def _remarks(self, tree: Tree, shown: dict[str, PictureTopic]) -> Iterator[Remark]:
+        recording, later_parts = parts.split_name(self.file)
+        if later_parts:
+            text = (
+                "It is split into files that follow without a pause, and is one episode. If it is several, rename them."
+            )
+            yield replace(notice("joined_parts", text, [recording]), detail=f"{later_parts + 1} files")
+        if unlisted := self._files.unlisted:
+            text = f"Its folder has files that {parts.METADATA} does not list, so they are not read."
+            yield replace(notice("unlisted_parts", text, [recording]), detail=some(unlisted, 3))
+        for topic in (topic for topic in shown if shown[topic].lost and topic in tree.arrays.keys() - tree.twins):
+            text = "has lost video packets, so it has no pictures from each loss to the next key frame."
+            yield about(topic, notice("lost_packets", text, [recording]))
+        for topic in (topic for topic in self._plans if topic not in tree.skipped):
+            text = "has planned moves of several points among its single commands. Those moves are skipped."
+            yield about(topic, notice("planned_moves", text, [recording]))
 
     @contextmanager
     def _noting(self, tree: Tree, channel: Channel) -> Iterator[None]:
@@ -109,7 +125,7 @@ class BagContainer(Container):
         except Exception as error:  # On damaged bytes, the decoders raise errors of any type.
             channel, topic = self._as_read.get(channel, channel), channel.topic
             reason = f"'{topic}' cannot be read ({error or type(error).__name__}). Record it again, or `drop` it"
-            if channel.short_type in PICTURE_TYPES:
+            if channel.short_type in PICTURE_TYPES and (channel.short_type != "Packet" or "theora" in channel.type):
                 tree.broken[topic], tree.roles[topic] = reason, "camera"
             elif channel.short_type in content.JOINT_TYPES:
                 tree.broken[topic], tree.roles[topic] = reason, content.role_of(channel, "position")
@@ -153,12 +169,9 @@ class BagContainer(Container):
 
     def _describe_fields(self, tree: Tree, channel: Channel, by_field: _Fields | None) -> None:
         topic = channel.topic
-        if plans := self._plans[topic]:
-            # A planner, too, sends a single point where the arm is at its goal already.
-            if plans >= max((len(series.logged) for series in (by_field or {}).values()), default=0):
-                raise UndecodableError("it holds a planner's trajectories, of several points each")
-            text = "has planned moves of several points among its single commands. Those moves are skipped."
-            tree.remarks.append(about(topic, notice("planned_moves", text, [self._recording])))
+        # A planner, too, sends a single point where the arm is at its goal already.
+        if self._plans[topic] >= max((len(series.logged) for series in (by_field or {}).values()), default=1):
+            raise UndecodableError("it holds a planner's trajectories, of several points each")
         if not by_field:
             tree.skipped[topic] = NO_MESSAGES if by_field is None else "its messages hold no numbers"
         for field, series in (by_field or {}).items():

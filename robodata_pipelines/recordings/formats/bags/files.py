@@ -3,29 +3,27 @@
 import bz2
 import io
 import posixpath
-import re
 import shutil
 import sqlite3
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import yaml
-from natsort import natsorted
 
 from robodata_pipelines.deferred import lz4_frame, mcap_records, mcap_stream, zstandard
 from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.recordings.formats.bags import parts
+from robodata_pipelines.recordings.formats.bags.parts import METADATA
 from robodata_pipelines.recordings.formats.container import MAX_ROW_BYTES
 from robodata_pipelines.recordings.model import NotARecordingError, UnfinishedError
-from robodata_pipelines.storage.location import LocalLocation, Location, is_hidden, scratch_folder
+from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
 
 _MCAP_MAGIC, _ROS1_MAGIC = b"\x89MCAP0\r\n", b"#ROSBAG V2.0\n"
-_MESSAGE, _CHUNK, _CONNECTION = b"\2", b"\5", b"\7"
-METADATA = "metadata.yaml"
-_PART = re.compile(r"(.*?)(_\d+)?\.(db3|mcap)(\.zstd)?")
+_MESSAGE, _CHUNK, _CHUNK_INFO, _CONNECTION = b"\2", b"\5", b"\6", b"\7"
 
 
 @dataclass(frozen=True)
@@ -105,13 +103,23 @@ def _read_sqlite(path: Path) -> Iterator[Record]:
 
 
 def _check_ros1(file: Location, size: int) -> None:
-    """A recorder notes where the index starts only when it closes the bag."""
     with file.open() as content:
-        if not _ROS1_MAGIC.startswith(content.read(len(_ROS1_MAGIC))):
-            raise NotARecordingError("it is no ROS bag of version 2.0")
-        index = int.from_bytes(_fields(_sized(content))[b"index_pos"], "little") if size > 100 else 0
-    if not 0 < index <= size or file.name.endswith(".active"):
-        raise UnfinishedError(f"{file.name} was cut off before it was closed. `rosbag reindex` saves what it holds")
+        if not _index_start(content, size) or file.name.endswith(".active"):
+            remedy = "`rosbag reindex` saves what it holds"
+            raise UnfinishedError(f"{file.name} was cut off before it was closed. {remedy}")
+
+
+def _index_start(file: IO[bytes], size: int) -> int:
+    """0 if it has none. A recorder notes it only when it closes the bag."""
+    if not _ROS1_MAGIC.startswith(file.read(len(_ROS1_MAGIC))):
+        raise NotARecordingError("it is no ROS bag of version 2.0")
+    start = int.from_bytes(_fields(_sized(file))[b"index_pos"], "little") if size > 100 else 0
+    return start if start <= size else 0
+
+
+def _nanoseconds(time: bytes) -> int:
+    seconds, nanoseconds = struct.unpack("<II", time)
+    return int(seconds * 10**9 + nanoseconds)
 
 
 def _sized(file: IO[bytes], head: bytes = b"") -> bytes:
@@ -148,8 +156,7 @@ def _read_ros1(file: IO[bytes]) -> Iterator[Record]:
     file.read(len(_ROS1_MAGIC))
     for header, content in _walk(file):
         if header[b"op"] == _MESSAGE:
-            seconds, nanoseconds = struct.unpack("<II", header[b"time"])
-            yield Message(channels[header[b"conn"]], seconds * 10**9 + nanoseconds, content)
+            yield Message(channels[header[b"conn"]], _nanoseconds(header[b"time"]), content)
         elif header[b"op"] == _CONNECTION and header[b"conn"] not in channels:
             about, topic = _fields(content), header[b"topic"].decode().strip("/")
             kind, definition = about[b"type"].decode(), about[b"message_definition"]
@@ -157,22 +164,28 @@ def _read_ros1(file: IO[bytes]) -> Iterator[Record]:
             yield channels[header[b"conn"]]
 
 
-def is_bag_folder(name: str, children: Collection[str]) -> bool:
-    """A rosbag2, or the parts of a split ROS 1 bag in a folder that ends in `.bag`.
+@dataclass(frozen=True)
+class Extent:
+    """The first and the last log time in a bag, and how many messages it has."""
 
-    Until its recorder stops, a rosbag2 has no metadata.yaml. Its parts are then known by bearing its name.
-    """
-    if _ros1_parts(name, children):
-        return True
-    parts = [match for child in children if not is_hidden(child) and (match := _PART.fullmatch(child))]
-    is_one_series = len({match[1] for match in parts}) == 1
-    bears_its_name = any(part[1] == name and part[2] == "_0" for part in parts)
-    return is_one_series and (METADATA in children or bears_its_name)
+    start: int = 0
+    end: int = 0
+    messages: int = 0
 
 
-def _ros1_parts(folder: str, children: Collection[str]) -> list[str]:
-    parts = (name for name in children if name.endswith((".bag", ".bag.active")) and not is_hidden(name))
-    return natsorted(parts) if folder.endswith(".bag") else []
+def ros1_extent(file: Location) -> Extent:
+    """From its index. A bag that is not closed has none, and gives only its first message."""
+    entry = file.entry()
+    with file.open() as content:
+        if not (index := _index_start(content, entry.size if entry else 0)):
+            content.seek(0)
+            first = next((record for record in _read_ros1(content) if isinstance(record, Message)), None)
+            return Extent(first.time, first.time, 1) if first else Extent()
+        content.seek(index)
+        chunks = [(header, counts) for header, counts in _walk(content) if header[b"op"] == _CHUNK_INFO and counts]
+    times = [_nanoseconds(header[field]) for header, _ in chunks for field in (b"start_time", b"end_time")]
+    messages = sum(count for _, counts in chunks for _, count in struct.iter_unpack("<II", counts))
+    return Extent(min(times, default=0), max(times, default=0), messages)
 
 
 def _suffix(file: Location) -> str:
@@ -184,15 +197,29 @@ def _opened(file: Location) -> IO[bytes]:
     return zstandard.open(file.open(), closefd=True) if file.name.endswith(".zstd") else file.open()
 
 
+def _unpacked(payload: bytes) -> bytes:
+    unpacked = bytearray()
+    for piece in zstandard.ZstdDecompressor().read_to_iter(payload):
+        unpacked += piece
+        if len(unpacked) > MAX_ROW_BYTES:
+            raise ValueError(f"a message unpacks to more than the limit of {MAX_ROW_BYTES:,} bytes")
+    return bytes(unpacked)
+
+
 class BagFiles:
-    """It raises at once if the bag is not whole. `notes` are the custom data of a rosbag2."""
+    """It raises at once if the bag is not whole. `notes` are its attributes, such as the custom data of a rosbag2."""
 
     def __init__(self, location: Location) -> None:
         self.notes: dict[str, str] = {}
         self._files, self._packs_messages = [location], False
         self._copies: dict[Location, Path] = {}
         self._scratch = ExitStack()
-        if (entry := location.entry()) and entry.is_dir:
+        self.unlisted: list[str] = []
+        """The files in a rosbag2's folder that its metadata.yaml does not name."""
+        first, later_parts = parts.split_name(location.name)
+        if later_parts:
+            self._files = [location.parent / name for name in self._series(location.parent, first, later_parts)]
+        elif (entry := location.entry()) and entry.is_dir:
             self._files = [location / name for name in self._listed(location)]
         for file in self._files:
             if not (entry := file.entry()):
@@ -200,14 +227,23 @@ class BagFiles:
             if not file.name.endswith(".zstd"):
                 {".mcap": _check_mcap, ".db3": _check_sqlite}.get(_suffix(file), _check_ros1)(file, entry.size)
 
+    def _series(self, folder: Location, first: str, later_parts: int) -> list[str]:
+        names, following = [first], dict(parts.successive(folder.children()))
+        for _ in range(later_parts):
+            if names[-1] not in following:
+                raise UnfinishedError(f"its part after {names[-1]} is missing. Copy it again")
+            names.append(following[names[-1]])
+        self.notes = {parts.LAST_PART: names[-1]}
+        return names
+
     def _listed(self, folder: Location) -> list[str]:
-        if parts := _ros1_parts(folder.name, children := folder.children()):
-            return parts
-        present = natsorted(name for name in children if not is_hidden(name) and _PART.fullmatch(name))
+        if of_ros1 := parts.ros1_parts(folder.name, children := folder.children()):
+            return of_ros1
+        present = parts.ros2_parts(children)
         if (content := (folder / METADATA).read_if_present()) is None:
             if len(present) == 1 and present[0].endswith(".mcap"):
                 return present
-            advice = "`ros2 bag reindex` writes one. If each file in it is an episode of its own, rename the folder"
+            advice = "`ros2 bag reindex` writes one. If each file in it is an episode of its own, rename the files"
             raise UnfinishedError(f"it has no {METADATA}, so its recorder did not finish. {advice}")
         about = yaml.safe_load(content)
         if not isinstance(about := isinstance(about, dict) and about.get("rosbag2_bagfile_information"), dict):
@@ -217,14 +253,14 @@ class BagFiles:
         self.notes = {str(key): str(value) for key, value in (about.get("custom_data") or {}).items()}
         # Early versions put the folder's name in front.
         listed = [posixpath.basename(name) for name in about["relative_file_paths"]]
+        self.unlisted = [name for name in present if not {name, name.removesuffix(".zstd"), f"{name}.zstd"} & {*listed}]
         return [f"{name}.zstd" if name not in present and f"{name}.zstd" in present else name for name in listed]
 
     def records(self) -> Iterator[Record]:
         for file in self._files:
             for record in self._records_in(file):
                 if self._packs_messages and isinstance(record, Message):
-                    unpacker = zstandard.ZstdDecompressor().decompressobj()
-                    record = record._replace(payload=unpacker.decompress(record.payload))
+                    record = record._replace(payload=_unpacked(record.payload))
                 yield record
 
     def _records_in(self, file: Location) -> Iterator[Record]:

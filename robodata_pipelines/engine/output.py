@@ -13,6 +13,7 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, reported
 from robodata_pipelines.engine.commit import commit
 from robodata_pipelines.engine.comparing import RetentionPolicy, compare, features_key
+from robodata_pipelines.engine.cuts import refuse_doubtful_parts, refuse_leftover_parts
 from robodata_pipelines.engine.diff import diff, with_vanished_kept, without
 from robodata_pipelines.engine.keeping import keep_before, pin_name
 from robodata_pipelines.engine.making import make
@@ -140,6 +141,7 @@ class OutputBuild:
     def _guard(self, old_place: str | None) -> None:
         listed, published, run = self._listed, self._published, self._run
         guards.refuse_mistakes(listed)
+        refuse_leftover_parts(self.changes)
         if published and not run.allow_removal:
             guards.refuse_other_operation(published.root, self._output.operation)
         guards.refuse_if_strict(listed.settings, self._remarks)
@@ -150,6 +152,7 @@ class OutputBuild:
             guards.refuse_other_source(self.changes, listed, old_place, str(self._source), remedy)
         if not run.allow_removal:
             guards.refuse_losing_archived(self.changes, listed.settings)
+            refuse_doubtful_parts(self.changes, listed)
         if not self._may_remove:
             guards.refuse_many_vanished(self.changes)
         if listed.relative_actions:

@@ -90,8 +90,14 @@ class Holdout:
         held = published[1].entries if published[1] else ()
         if any(_take(entry) in leaving and not _was_declared(entry) for entry in held):
             self._require_choice()
-        cut = [name for snapshot in published if snapshot for name in _cut_anew(snapshot, listed)]
+        cut = dict(item for snapshot in published if snapshot for item in _cut_anew(snapshot, listed))
         if cut and self.share and not self.allows_removal:
+            if parts := [name for name, is_part in cut.items() if is_part]:
+                raise RobodataError(
+                    f"The parts of a split bag are now one episode, so frames of {some(parts, 3)} could change sides "
+                    "between the training set and the held-out set. Nothing was changed. To draw that episode's side "
+                    f"anew, {ALLOW_REMOVAL}, and evaluate only policies that are trained from then on."
+                )
             raise RobodataError(
                 f"`split_on` or `episode_length` now cuts {some(cut, 3)} into other episodes, so "
                 "frames would change sides between the training set and the held-out set. Nothing was changed. "
@@ -131,7 +137,9 @@ def _takes(episodes: Iterable[ListedEpisode | IndexEntry]) -> set[str]:
     return set(map(_take, episodes))
 
 
-def _cut_anew(snapshot: Snapshot, listed: SourceEpisodes) -> Iterator[str]:
-    """The published episodes that give way to others of their recordings."""
+def _cut_anew(snapshot: Snapshot, listed: SourceEpisodes) -> Iterator[tuple[str, bool]]:
+    """The published episodes that give way to others of their recordings, and whether each is a part of a split bag."""
     takes, recut = _takes(listed.ready), Recut(snapshot.root.made_with, snapshot.root.schema, listed)
-    return (entry.source for entry in snapshot.entries if _take(entry) not in takes and recut.by_settings(entry))
+    for entry in (entry for entry in snapshot.entries if _take(entry) not in takes):
+        if (is_part := bool(recut.whole_of(entry))) or recut.by_settings(entry):
+            yield entry.source, is_part

@@ -153,11 +153,11 @@ class _Surveyor:
 
     def __init__(self, task: _SurveyTask, reader: StreamReader) -> None:
         self._task, self._recording, self._settings, self._reader = task, task.recording, task.settings, reader
-        self._tree, self._format = reader.container(task.recording.path).tree(), task.recording.format
+        self._tree, self._format = reader.container(task.recording.file).tree(), task.recording.format
         self._notices = list(self._tree.remarks)
         self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
         self._facts = FactFinder(task.recording.path, self._tree, self._read, list(self._sidecars()))
-        self._linked = sorted({stored.file for stored in self._tree.arrays.values()} - {task.recording.path})
+        self._linked = sorted({stored.file for stored in self._tree.arrays.values()} - {task.recording.file})
         self._signature = fingerprint(task.recording.signature, [(task.folder / file).entry() for file in self._linked])
 
     def _read(self, stored: Stored) -> Array:

@@ -16,6 +16,8 @@ from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
 from robodata_pipelines.recordings.discovery import Listing, look_again
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS
+from robodata_pipelines.recordings.formats.bags.files import Extent
+from robodata_pipelines.recordings.joining import Joining
 from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
 from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
@@ -40,6 +42,7 @@ from robodata_pipelines.sources.content import (
     recipes_of,
 )
 from robodata_pipelines.sources.incremental import MappedRecordings
+from robodata_pipelines.sources.joined_parts import named_parts
 from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.prescan import prescan
 from robodata_pipelines.workers.tasks import Workers
@@ -74,8 +77,10 @@ class RecordingsSource(MappedSource):
         self.settings = with_exclusions_above(self.settings, listing.above)
         self.settings, remarks = with_subfolders(self.settings, listing.folder, self.listing.files, paths, is_ignored)
         self._remarks += remarks
+        planned, joining = {recording.path for recording in listing.recordings}, Joining(listing)
+        listing = joining.joined(context.cache.run("extents", Extent, joining.tasks, context.workers.local.map))
         self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
-        unplanned = [path for path in paths if path not in self._plan.keys]
+        unplanned = [path for path in paths if path not in planned]
         if unread := sorted(self.listing.files.keys() - listing.files) + unplanned:
             text = f"The dataset was published without reading {some(unread, 3)}, and stays so. `force` reads them."
             self._remarks.append(notice("older_mapping", text))
@@ -164,7 +169,8 @@ class RecordingsSource(MappedSource):
         if mapped.plan.fps is None:
             raise RobodataError(self.no_rate())
         choose_features(listed.info, self.settings.stats.features)
-        return listed
+        parts = dict(named_parts(self._plan.listing, listed, self._context.earlier))
+        return replace(listed, mistakes={**parts, **listed.mistakes})
 
     def changed(self, episodes: Collection[Episode], workers: Workers) -> dict[str, bool]:
         listing = look_again(self._plan.listing, {episode.recording for episode in episodes})

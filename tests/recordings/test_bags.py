@@ -198,14 +198,12 @@ def test_the_sensor_takes_a_bag_that_lands(lab):
         assert (rig.check(lab.output("arm"), number), lab.wanted()) == (True, {})
 
 
-def test_the_parts_of_a_ros1_bag_are_joined_in_a_folder_of_their_own(raw, tmp_path):
+def test_the_parts_of_a_ros1_bag_are_joined_in_a_folder_of_their_own(raw):
     bag = Bag("ros1").add_rig(rig := Rig.of())
     halves = bag.messages[:170], bag.messages[170:]
     for number, bag.messages in enumerate(halves):
-        for folder in (raw / "demo.bag", tmp_path / "loose"):
-            bag.write(folder, f"demo_2025-01-01-10-00-0{number}_{number}")
+        bag.write(raw / "demo.bag", f"demo_2025-01-01-10-00-0{number}_{number}")
     assert rig.check(convert(raw))
-    assert "later part of a split bag" in convert(tmp_path / "loose", tmp_path / "apart").remarks
 
 
 def test_a_joint_that_was_heard_long_before_the_start_is_silent(raw):

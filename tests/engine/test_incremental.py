@@ -191,7 +191,7 @@ def test_a_lost_chunk_does_not_replace_what_is_published(raw):
     output = convert(raw)
     assert output.holds(episodes)
     assert "chunks of 'action' are missing" in output.result.rejected[0].reason
-    assert not convert(raw, force=True)["action"][4:8].any()
+    assert not convert(raw, settings={"missing_chunks": "zeros"})["action"][4:8].any()
 
 
 def test_a_lost_mount_never_shrinks_the_dataset(raw, out):

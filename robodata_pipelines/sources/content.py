@@ -15,8 +15,8 @@ from robodata_pipelines.hashing import Hasher, fingerprint, recipe, step
 from robodata_pipelines.manifest.migrations import sampled_digests
 from robodata_pipelines.manifest.records import TABLE, Lineage
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.mapping.candidates import absent_chunks
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
+from robodata_pipelines.recordings.mapping.holes import absent_chunks
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.mapping.selection import attributes_of
 from robodata_pipelines.recordings.model import RawEpisode

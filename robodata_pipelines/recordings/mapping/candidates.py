@@ -1,25 +1,23 @@
 """Maps each episode on its own, and then finds those that fit together: fully stored, at one rate, and alike."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from operator import attrgetter
-from typing import Self
 
 from robodata_pipelines.errors import BadEpisodeError, some
-from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.kinds import is_required
-from robodata_pipelines.recordings.lengths import Aligned, align, not_per_step
-from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column
+from robodata_pipelines.recordings.lengths import align, not_per_step
+from robodata_pipelines.recordings.mapping import feature_set
+from robodata_pipelines.recordings.mapping.feature_set import Candidate, FeatureSet
+from robodata_pipelines.recordings.mapping.holes import check_stored
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, Mapped, Mapper, names_stream
+from robodata_pipelines.recordings.mapping.rates import at_one_rate
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.mapping.topics import in_one_order, with_silent_topics
 from robodata_pipelines.recordings.model import DROPPED, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.slices import parse_slice
-from robodata_pipelines.remarks import Level, Remark, about, notice, set_aside, warning
+from robodata_pipelines.remarks import Level, Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
 _MAPPED_FIELDS = attrgetter("key", "shape", "dtype", "form", "names", "unit", "is_bgr", "twin_of")
@@ -27,70 +25,6 @@ _RATE = "rate"
 """A choice: the published rate, which no number of later episodes outvotes."""
 LEFT_OUT = "left out "
 """In front of a feature's name, a choice: no policy needs it, and some episodes could not give it."""
-_FEWEST_TICKS = 20
-_OTHER_RATE = 1.3
-"""A recorder's loop that cannot keep up is slower than it is meant to be, but by less than this factor."""
-_UNITS = (1, 1e3, 1e6, 1e9)
-"""A recorded clock may count seconds, ms, µs or ns."""
-
-
-@dataclass(frozen=True, eq=False)
-class FeatureSet:
-    """The features that some episodes have, and for each of them in words what has to be the same in all."""
-
-    mapped: Mapped
-    columns: dict[str, Column]
-    descriptions: dict[str, str]
-    required: frozenset[tuple[str, str]]
-    """The descriptions of the required features."""
-    misfits: Collection[str]
-    schema: str
-    """The manifest keeps that of the published episodes."""
-
-    @classmethod
-    def of(cls, mapped: Mapped, omitted: Collection[str], longer: Collection[str], misfits: Collection[str]) -> Self:
-        columns = {column.name: column for column in mapped.columns if column.is_required or column.name not in omitted}
-        descriptions = {}
-        for name, column in columns.items():
-            words = f"{column.dtype} {column.shape}" + ("" if column.kind == "numeric" else f" {column.kind}")
-            words += f" in {column.unit}" * bool(column.unit and column.picture) + " with one row more" * (
-                column.inputs[0].key in longer
-            )
-            descriptions[name] = words + f" of {', '.join(column.names)}" * (column.inputs[0].key in mapped.by_name)
-        schema = fingerprint({_label(columns[name]): words for name, words in descriptions.items()})
-        unfit = [name for name, column in columns.items() if column.inputs[0].key in misfits]
-        required = frozenset((name, words) for name, words in descriptions.items() if columns[name].is_required)
-        return cls(mapped, columns, descriptions, required, unfit, schema + "?" * bool(unfit))
-
-    def differences(self, usual: "FeatureSet") -> Iterator[tuple[Column, str]]:
-        for name, wanted in usual.columns.items():
-            if (column := self.columns.get(name)) is None:
-                yield wanted, f"it lacks {_label(wanted)}"
-            elif name in self.misfits:
-                yield column, f"{_label(column)} has no row for each step"
-            elif self.descriptions[name] != usual.descriptions[name]:
-                yield column, f"{_label(column)} is {self.descriptions[name]}, not {usual.descriptions[name]}"
-            elif _label(column) != _label(wanted) and not (column.is_named or wanted.is_named):
-                yield column, f"it has {_label(column)} in place of {_label(wanted)}"
-            elif column.names != wanted.names and sorted(column.names) == sorted(wanted.names):
-                yield column, f"the values of {name} are in another order"
-        for name, column in self.columns.items():
-            if name not in usual.columns:
-                yield column, f"it has {_label(column)}, which they lack"
-
-
-def _label(column: Column) -> str:
-    return f"{' + '.join(repr(source.key) for source in column.inputs)} ({column.name})"
-
-
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    """An episode that can be mapped, with the settings of its folder."""
-
-    raw: RawEpisode
-    settings: DatasetSettings
-    aligned: Aligned
-    features: FeatureSet
 
 
 def _remaining(candidates: list[Candidate], remarks: list[Remark]) -> list[Candidate]:
@@ -128,8 +62,8 @@ class SchemaFinder:
             omitted = {name.removeprefix(LEFT_OUT): why for name, why in choices.items() if name.startswith(LEFT_OUT)}
             candidates, remarks = self._candidates(episodes, per_step, omitted)
             # These go first, so that an episode that they set aside costs the others no feature.
-            remarks += _check_stored(candidates)
-            self.fps = _at_one_rate(_remaining(candidates, remarks), choices.get(_RATE), remarks)
+            remarks += check_stored(candidates)
+            self.fps = at_one_rate(_remaining(candidates, remarks), choices.get(_RATE), remarks)
             if not (uneven := self._compare(_remaining(candidates, remarks), remarks)):
                 break
             choices |= {LEFT_OUT + name: "it is not alike in all episodes, with a row for each step" for name in uneven}
@@ -238,7 +172,7 @@ class SchemaFinder:
                 mapped = self._mapped([stream for stream in alike[0].streams if stream.key in keys], alike, {})
             except BadEpisodeError:
                 return
-            changes |= dict.fromkeys(_changes(candidate.features.mapped, mapped))
+            changes |= dict.fromkeys(feature_set.changes(candidate.features.mapped, mapped))
             names = {column.name: column.names for column in mapped.columns}
             old = candidate.features.mapped.columns
             named |= {f"'{column.name}'": None for column in old if names.get(column.name) != column.names}
@@ -250,113 +184,3 @@ class SchemaFinder:
             self.remarks.append(notice("older_mapping", text))
         else:
             self.kept_features = {}
-
-
-def _changes(old: Mapped, new: Mapped) -> Iterator[str]:
-    columns, names = (
-        {column.name: column for column in new.columns},
-        {column.inputs: column.name for column in new.columns},
-    )
-    for column in old.columns:
-        keys = [source.key for source in column.inputs]
-        if column.name not in columns:
-            yield f"'{column.name}' would " + (f"be '{names[column.inputs]}'" if column.inputs in names else "go")
-        elif {*keys} != {*(now := dict.fromkeys(source.key for source in columns[column.name].inputs))}:
-            yield f"'{column.name}' would be made from {some(now)}"
-        elif columns[column.name].inputs != column.inputs or any(
-            old.by_name.get(key) != new.by_name.get(key) for key in keys
-        ):
-            yield f"'{column.name}' would have its joints in another order"
-    known = {form for column in old.columns for form in (column.name, column.inputs)}
-    yield from (f"'{column.name}' would be added" for column in new.columns if not {column.name, column.inputs} & known)
-
-
-def absent_chunks(streams: Iterable[Stream], columns: Iterable[Column]) -> tuple[str, ...]:
-    """The pictures, actions and states that lack zarr chunks."""
-    used = {source.key for column in columns for source in column.inputs}
-    return tuple(stream.key for stream in streams if stream.lacks_chunks and stream.key in used and is_required(stream))
-
-
-def _check_stored(candidates: list[Candidate]) -> Iterator[Remark]:
-    """HDF5 and zarr read what was never stored as zeros. Sets an episode aside where they cannot be meant, or warns."""
-    written = {stream.key for candidate in candidates for stream in candidate.aligned.streams if not stream.unwritten}
-    for candidate in candidates:
-        if not (holes := [stream for stream in candidate.aligned.streams if stream.unwritten or stream.lacks_chunks]):
-            continue
-        columns = sorted(
-            candidate.features.columns.values(), key=lambda column: (column.is_required, column.name in (STATE, ACTION))
-        )
-        used = {part.key: column for column in columns for part in column.inputs}
-        source, holes = candidate.raw.source, [hole for hole in holes if hole.key in used]
-        blank = [hole.key for hole in holes if hole.unwritten and hole.key in written and used[hole.key].is_required]
-        lost = [hole.key for hole in holes if _is_lost(hole, used[hole.key])]
-        if blank:
-            reason = f"part of '{some(blank)}' was never written, as after an interrupted save. Record it again"
-            yield set_aside("unwritten", source, reason)
-        elif lost and candidate.settings.missing_chunks != "zeros":
-            remedy = "Copy them again, or set `missing_chunks: zeros` if zeros are meant"
-            yield set_aside("lost_chunks", source, f"chunks of '{some(lost)}' are missing. {remedy}")
-        else:
-            for hole in holes:
-                # Rewards and flags are zero in most chunks.
-                if hole.has_no_chunk or not (roles.outcome(hole.key) or hole.dtype == "bool"):
-                    text = f"{'has no chunk' if hole.has_no_chunk else 'is in part not'} stored, and reads as zeros."
-                    remedy = "If zeros are not meant, copy the recording again."
-                    yield about(hole.key, warning("absent_chunks", f"{text} {remedy}", [source]))
-
-
-def _is_lost(stream: Stream, column: Column) -> bool:
-    """Zarr stores no chunk that is all zero. A gripper can be so for long, an arm for a step, and a camera hardly."""
-    is_arm = column.name in (STATE, ACTION) and (stream.shape == column.shape or math.prod(stream.shape) > 2)
-    is_lost = (is_arm and stream.chunk_bytes > stream.row_bytes) or column.kind in ("camera", "depth")
-    return stream.lacks_chunks and not stream.has_no_chunk and is_lost
-
-
-def _at_one_rate(candidates: list[Candidate], published: str | None, remarks: list[Remark]) -> Fraction | None:
-    """The usual rate, after `every_nth`. Episodes at any other are set aside in `remarks`."""
-    kinds = [(id(candidate.settings), candidate.raw.facts.fps) for candidate in candidates]
-    examples = dict(zip(kinds, candidates, strict=True))
-    rates = {}
-    for kind, example in examples.items():
-        settings, stored = example.settings, example.raw.facts.fps
-        rate = Fraction(stored) if stored and not (settings.fps and settings.given("fps")) else settings.fps
-        rates[kind] = rate and rate / settings.every_nth
-    certain = {kind for kind, example in examples.items() if example.raw.facts.fps or example.settings.given("fps")}
-    votes = Counter(rates[kind] for kind in kinds if kind in certain or not certain)
-    usual = next((rate for rate, _ in votes.most_common(1)), None)
-    usual = next((rate for rate in votes if certain and str(rate) == published), usual)
-    for kind, example in examples.items():
-        rate, stored, settings = rates[kind], example.raw.facts.fps, example.settings
-        if rate and (not usual or rate == usual) and stored and Fraction(stored) != rate * settings.every_nth:
-            text = f"The recordings store {float(Fraction(stored)):g} fps, but the {settings.fps} given is used."
-            remarks.append(warning("rate_overridden", text))
-    for kind, candidate in zip(kinds, candidates, strict=True):
-        raw, rate = candidate.raw, rates[kind]
-        if usual and rate != usual:
-            odd = f"it runs at {float(rate):g} fps" if rate else "it stores no frame rate"
-            reason = f"{odd}, and the others at {float(usual):g}. Move it to a dataset of its own, or set `fps` for all"
-            remarks.append(set_aside("other_rate", raw.source, reason))
-        elif raw.facts.clock and rate:
-            remarks += _against_the_clock(candidate, float(rate * candidate.settings.every_nth))
-    return usual
-
-
-def _against_the_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
-    raw, settings = candidate.raw, candidate.settings
-    assert raw.facts.clock
-    key, step = raw.facts.clock
-    factor, ticked = min((abs(math.log(unit / step / used)), unit / step) for unit in _UNITS)
-    # A step of exactly 1 is more likely a counter.
-    if step == 1 or 0.9 < ticked / used < 1.1 or settings.relabel_fps:
-        return
-    # A simulator need not run in real time, and its clock may count steps of the physics.
-    is_doubtful = raw.facts.simulated or (step.is_integer() and step < 10) or candidate.aligned.steps < _FEWEST_TICKS
-    if is_doubtful or not math.log(_OTHER_RATE) < factor < math.log(20):
-        text = f"The clock '{key}' ticks at another rate than the {used:g} fps that is used."
-        remedy = "Check `fps`, or set `align: true` to take rows by time."
-        yield replace(warning("clock_rate", f"{text} {remedy}", [raw.source]), detail=f"{ticked:.4g} Hz")
-    else:
-        cause = f"its clock '{key}' ticks at {ticked:.4g} Hz, so at {used:g} fps it would play at another speed"
-        remedy = f"Set `fps: {ticked:.3g}`, or `align: true` to take rows by time"
-        overruling = "If the clock is wrong, set `relabel_fps: true`"
-        yield set_aside("clock_rate", raw.source, f"{cause}. {remedy}. {overruling}")

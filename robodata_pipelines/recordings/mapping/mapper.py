@@ -16,9 +16,10 @@ from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.pixels import Array, check_size
 from robodata_pipelines.recordings import arms, roles
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, apparent_kind, geometry, holds_pictures
+from robodata_pipelines.recordings.mapping.agreement import Agreement
 from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column, Picture
-from robodata_pipelines.recordings.mapping.evidence import MOST_JOINTS, Expected
-from robodata_pipelines.recordings.mapping.joints import Freedom, Joint, match, names_of
+from robodata_pipelines.recordings.mapping.evidence import Expected
+from robodata_pipelines.recordings.mapping.joints import Joint, names_of
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import DROPPED, Facts, Omission, Stream
@@ -397,9 +398,7 @@ class Mapper:
             self._mapped.remarks.append(notice("color_order", f"{text} {remedy}", features=[name]))
         is_bgr = options.color_order == "bgr"
         if kind == "camera" and stream.is_bgr and "color_order" not in options.model_fields_set:
-            text = (
-                "is read with blue first, as OpenCV stores such pictures. If red comes first, set `color_order: rgb`."
-            )
+            text = "is read as BGR, as OpenCV stores such pictures. If it is RGB, set `color_order: rgb`."
             self._notice_on(key, "color_order", text, name)
             is_bgr = True
         how = replace(how, bgr=is_bgr and kind == "camera")
@@ -420,7 +419,8 @@ class Mapper:
     def _finish(self) -> None:
         columns, settings = self._columns, self._settings
         self._drop_by_name()
-        pairs = self._match_joints() if self.SIGNALS else {}
+        agreement = Agreement(columns, self._mapped.remarks, settings.features, self._sampler, self._joints)
+        pairs = agreement.match_joints(self._is_kept(ACTION)) if self.SIGNALS else {}
         self._adjust(STATE)
         if settings.action_from_next_state:
             if STATE not in columns:
@@ -430,7 +430,7 @@ class Mapper:
             self._adjust(name)
         if not columns:
             raise BadEpisodeError("nothing is left of it to convert. Check `drop`")
-        self._mapped.expected = self._expected(pairs) if self.SIGNALS else Expected()
+        self._mapped.expected = agreement.expected(pairs) if self.SIGNALS else Expected()
         lacking = [name for name in self.SIGNALS if name not in columns]
         self._mapped.remarks += [warning("no_signal", _LACKING[name], features=[name]) for name in lacking]
 
@@ -443,40 +443,6 @@ class Mapper:
                 self._mapped.used |= {("features", name), *(("drop", pattern) for pattern in patterns)}
                 self._mapped.left_out |= {source.key: DROPPED for source in column.inputs}
                 del self._columns[name]
-
-    def _vector(self, name: str) -> Column | None:
-        """A feature whose values can be compared as joints."""
-        column, feature = self._columns.get(name), self._settings.features.get(name) or FeatureSettings()
-        is_vector = column and column.kind == "numeric" and len(column.shape) == 1 and column.shape[0] <= MOST_JOINTS
-        return column if is_vector and not (feature.function or feature.rotation) else None
-
-    def _match_joints(self) -> dict[int, int]:
-        """Gives the action the state's order, and returns the place in the state of each of its values."""
-        action, state = self._vector(ACTION), self._vector(STATE)
-        feature = self._settings.features.get(ACTION) or FeatureSettings()
-        if not action or not state or feature.names or self._is_kept(ACTION) or action.shape == (1,):
-            return {}
-        freedom = Freedom.WITHIN_KEYS if feature.sources else Freedom.ALL
-        freedom = Freedom.NONE if feature.by_place or any(source.index for source in action.inputs) else freedom
-        # Its `names` do not move a value, but may say what it is.
-        given = (self._settings.features.get(STATE) or FeatureSettings()).names
-        named = replace(state, names=given) if given and len(given) == state.shape[0] else state
-        found, commands, states = (
-            self._sampler.followers(action, state),
-            *map(self._joints, (action.inputs, state.inputs)),
-        )
-        matched = match(action, commands, named, states, found, freedom)
-        self._columns[ACTION] = matched.action
-        if matched.is_moved:
-            text = "had its joints in another order than the state, and now has the state's."
-            remedy = 'To keep its own, give it a `from` with a slice, such as "KEY[:]".'
-            self._notice_on(ACTION, "reordered", f"{text} {remedy}", ACTION)
-        return matched.pairs
-
-    def _expected(self, pairs: dict[int, int]) -> Expected:
-        vectors = (column for column in map(self._vector, (STATE, ACTION)) if column and not column.ahead)
-        usual = {column.name: self._sampler.extent(column) for column in vectors if not column.unit}
-        return Expected(pairs, {name: extent for name, extent in usual.items() if extent})
 
     def _adjust(self, name: str) -> None:
         feature, column = self._settings.features.get(name), self._columns.get(name)

@@ -6,9 +6,10 @@ from fractions import Fraction
 
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.recordings.formats import ending
-from robodata_pipelines.recordings.mapping.candidates import Candidate, SchemaFinder
+from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
 from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column, Reading
 from robodata_pipelines.recordings.mapping.evidence import Expected
+from robodata_pipelines.recordings.mapping.feature_set import Candidate
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, names_stream
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.mapping.selection import NAMING, attributes_of, entries_naming, given_task, select

@@ -13,6 +13,7 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, Stat
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import EpisodeRecord
 from robodata_pipelines.manifest.root import PublishedSchema
+from robodata_pipelines.recordings.mapping.rewording import Rewording
 from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded, truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode
 from robodata_pipelines.recordings.signals import take_of
@@ -300,6 +301,10 @@ class _AbsentEpisodes:
             return Reason.EXCLUDED
         task = given_task(raw, settings, by_name_only=is_detached)
         tasks = ((task, old.length),) if task else old.tasks
+        if (entries := settings.at(raw.recording).reword) and (
+            task or entries != self._before.at(raw.recording).reword
+        ):
+            tasks = Rewording(entries)(tasks, old.identity)
         if (name, tasks, is_gone, is_detached) == (old.source, old.tasks, old.missing, old.is_detached):
             return old
         return old._replace(source=name, tasks=tasks, missing=is_gone, is_detached=is_detached)

@@ -81,6 +81,7 @@ class Inspection:
     findings: list[Finding] = field(default_factory=list)
     """Only of a dataset."""
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
+    _hints: tuple[str, ...] = field(default=(), repr=False, compare=False)
     _most_shown: int | None = field(default=20, repr=False, compare=False)
     """Of the episodes, on a terminal. A dataset shows all, since people look an index up there."""
 
@@ -117,7 +118,7 @@ def inspect(
         inspection, remarks, sheet = describe(folder, bool(contact_sheet), SourceContext(pool))
         if isinstance(folder.inner, DatasetSource):
             remarks += find_in_dataset(folder.inner.dataset, pool)
-    if not inspection.episodes and (write_config or not any(key.timing for key in inspection.keys)):
+    if not (inspection.episodes or inspection._hints or any(key.timing for key in inspection.keys)):
         why = reasons(remarks) or " ".join(sentences(remarks, Level.WARNING)) or "Its recordings hold no episodes yet."
         raise RobodataError(f"{origin} has no usable episode. {why}")
     if write_config:
@@ -160,6 +161,8 @@ def describe(
     layout = "; ".join(dict.fromkeys(episode.layout for episode in whole.mapped.survey.episodes))
     fps = float(plan.fps) if plan.fps else None
     inspection = Inspection(path=str(folder.location), layout=layout, fps=fps, episodes=rows, keys=list(keys.values()))
+    hints = {line.partition(":")[0]: line for found in whole.mapped.survey.contents.values() for line in found.hints}
+    inspection = replace(inspection, _hints=tuple(hints.values()))
     inspection = replace(inspection, _most_shown=None) if isinstance(source, DatasetSource) else inspection
     return inspection, remarks, _sheet(source, episodes, context.workers, remarks) if with_sheet else None
 
@@ -229,11 +232,16 @@ def _sheet(
 
 
 def _starter_config(inspection: Inspection) -> str:
-    """A dataset.yaml that changes nothing until a line is uncommented."""
+    """A dataset.yaml that changes nothing until a line is uncommented, but for what the recordings' events suggest."""
     quoted = partial(json.dumps, ensure_ascii=False)
     fps = f"{inspection.fps:.10g}" if inspection.fps else "30  # Needed: the recordings store no rate."
     lines = ["# Settings for this dataset. Put the file in its folder as dataset.yaml, or pass it with --config.", ""]
-    lines += [f"# fps: {fps}", f"# task: {quoted(inspection.episodes[0].task)}", "# robot_type: my_robot", ""]
+    task = inspection.episodes[0].task if inspection.episodes else "Pick up the cube."
+    has_task = any(line.startswith("task:") for line in inspection._hints)
+    lines += [f"# fps: {fps}", *[f"# task: {quoted(task)}"] * (not has_task), "# robot_type: my_robot", ""]
+    if inspection._hints:
+        lines += ["# These keys seem to mark the takes, and to say what each is for and how it ends. Check them."]
+        lines += [*inspection._hints, ""]
     keys = [key for key in inspection.keys if not {*key.features} & {*BOOKKEEPING}]
     carried = [key for key in keys if key.features]
     lines += ["# Uncomment a key under `drop` to leave it out, or under `rename` to choose its feature's name."]

@@ -237,14 +237,15 @@ def unit_of(value: Any) -> str:
     return next((unit for unit, words in _UNITS.items() if re.fullmatch(words, str(value).lower())), "")
 
 
-def with_rows(facts: Facts, streams: list[Stream], reader: StreamReader) -> Facts:
+def with_rows(facts: Facts, streams: Sequence[Stream], reader: StreamReader) -> Facts:
     """Success, the task and the time may be stored with every step."""
     for stream in streams:
         name = posixpath.basename(stream.key).lower()
         is_flag = stream.form == "array" and stream.shape in ((), (1,))
-        if name in SUCCESS_KEYS and is_flag and facts.success is None:
-            facts = replace(facts, success=bool(np.any(reader.values(stream, range(stream.rows)) > 0)))
-        elif name in TASK_KEYS and stream.form == "text" and stream.rows:
+        if name in SUCCESS_KEYS and is_flag and facts.success is None and not (stream.role and not stream.row_map):
+            recorded = stream.as_recorded
+            facts = replace(facts, success=bool(np.any(reader.values(recorded, range(recorded.rows)) > 0)))
+        elif name in TASK_KEYS and stream.form == "text" and stream.rows and not stream.role:
             texts = [str(text).strip() for text in reader.values(stream, range(stream.rows))]
             if stream.rows not in {other.rows for other in streams if other.form != "text"}:
                 texts = texts[:1]

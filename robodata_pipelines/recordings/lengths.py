@@ -35,7 +35,7 @@ class Aligned:
     """Keys that no policy needs, and that lack a row for each step."""
 
 
-def _steps(streams: Streams) -> int:
+def step_count(streams: Streams) -> int:
     counted = [stream for stream in streams if not roles.is_clock_or_counter(stream.key, stream.dtype)] or streams
     return _steps_among(tuple((stream.key, stream.rows, apparent_kind(stream)) for stream in counted))
 
@@ -53,7 +53,7 @@ def not_per_step(episodes: Sequence[Streams], tolerance: int) -> dict[str, Omiss
     """The keys to leave out, with reasons. One episode cannot tell a calibration from a cut-off array; all can."""
     seen: dict[str, list[tuple[Stream, int]]] = defaultdict(list)
     for streams in filter(None, episodes):
-        steps = _steps(streams)
+        steps = step_count(streams)
         for stream in streams:
             seen[stream.key].append((stream, steps))
     reasons = {}
@@ -83,12 +83,12 @@ def align(streams: Streams, static: Collection[str], tolerance: int, required: C
     streams = [stream for stream in streams if stream.key not in static]
     if not streams:
         raise BadEpisodeError("it has no arrays with a row for each step. Record it again, or `exclude` it")
-    steps = _steps(streams)
+    steps = step_count(streams)
     if steps and all(stream.rows == steps for stream in streams):
         return Aligned(steps, tuple(streams), (), False)
     needed = [stream for stream in streams if stream.key in required]
     if needed and not any(-tolerance <= stream.rows - steps <= max(tolerance, 1) for stream in needed):
-        steps = _steps(needed)
+        steps = step_count(needed)
     longer = [stream.key for stream in streams if stream.rows == steps + 1]
     longer = [key for key in longer if roles.role(key) in ("observation", "extra")]
     rows = {stream.key: stream.rows - (stream.key in longer) for stream in streams}

@@ -202,6 +202,8 @@ class Contents:
     notices: tuple[Remark, ...] = ()
     problem: str = ""
     linked_files: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+    """Settings that would use its likely pedal, instruction or result, as lines of YAML."""
     is_held_open: bool = False
     """Whether its recorder has marked it as open for writing."""
     is_unfinished: bool = False

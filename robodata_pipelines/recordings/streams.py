@@ -42,9 +42,15 @@ def open_video(file: VideoFile) -> Iterator[Any]:
 def read_frames(file: VideoFile, stamps: Sequence[int]) -> Iterator[Array]:
     """The frames with these rising presentation times, in the file's own ticks."""
     with open_video(file) as container:
+        if stamps and stamps[0] > (container.streams.video[0].start_time or 0):
+            container.seek(stamps[0], stream=container.streams.video[0])
         frames = container.decode(video=0)
         if (frame := next(frames, None)) is None:
             raise ValueError("it has no frame")
+        if stamps and frame.pts > stamps[0]:
+            # With B-frames, a seek can land after the frame that it is asked for.
+            container.seek(0)
+            frame = next(frames := container.decode(video=0))
         display = Display(frame)
         for stamp in stamps:
             while frame is not None and frame.pts < stamp:
@@ -115,6 +121,15 @@ class StreamReader:
             position += len(block)
             if len(wanted):
                 yield wanted[stream.member] if stream.member else wanted
+
+    def part(self, stream: Stream, rows: range, beside: Sequence[tuple[Stream, range]] = ()) -> Stream:
+        """A stream of just these rows. Those `beside` it will be read with it."""
+        if stream.form == "video":
+            return replace(stream, rows=len(rows), frame_stamps=stream.frame_stamps[rows.start : rows.stop])
+        container, stored = self.container(stream.file), range(stream.start + rows.start, stream.start + rows.stop)
+        path, start = container.part(stream.path, stored, [(other.path, its) for other, its in beside if other.role])
+        state = container.span_state(stream.path, stored.start, stored.stop)
+        return replace(stream, path=path, start=start, rows=len(rows), lacks_chunks=bool(state and state.lacks_chunks))
 
     def video(self, stream: Stream) -> VideoFile:
         file = self.folder / stream.file

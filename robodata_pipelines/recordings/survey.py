@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -17,24 +16,34 @@ from robodata_pipelines.hashing import fingerprint, text_digest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import arms, layouts, model
 from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, Video, sidecar_paths
-from robodata_pipelines.recordings.facts import FactFinder, Note, single_value, with_rows
+from robodata_pipelines.recordings.episodes import EpisodeMaker
+from robodata_pipelines.recordings.events.hints import Hints, as_yaml
+from robodata_pipelines.recordings.facts import FactFinder, Note, single_value
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, reading
 from robodata_pipelines.recordings.kinds import is_required, may_be_required
 from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split
-from robodata_pipelines.recordings.lengths import check_padding
 from robodata_pipelines.recordings.model import DROPPED, Contents, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.probe import VideoStreams, holds_video, probe
-from robodata_pipelines.recordings.signals import read_identity, recorded_signals
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.timing.episode import EpisodeTiming, named_keys
-from robodata_pipelines.remarks import INTERRUPTED, notice, warning
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.recordings.timing.episode import named_keys
+from robodata_pipelines.remarks import INTERRUPTED, Remark, notice, warning
+from robodata_pipelines.settings.options import DatasetSettings, KeySettings
 from robodata_pipelines.storage.location import Entry, Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 _FILE_BYTES = 10_000
 """What looking at one more file counts as, for the time limit."""
-_SURVEYED = ("split_on", "episode_length", "length_tolerance", "drop", "fps", "align", "missing_chunks")
+_SURVEYED = (
+    "split_on",
+    "episode_length",
+    "length_tolerance",
+    "drop",
+    "fps",
+    "align",
+    "missing_chunks",
+    "episodes",
+    "success",
+)
 _MAX_SIDECAR_BYTES = 256 << 20
 
 
@@ -52,7 +61,7 @@ class Survey:
 
 def is_lasting(contents: Contents) -> bool:
     """Whether another survey under the same key is sure to find the same."""
-    has_problem = contents.problem or any(episode.problem for episode in contents.episodes)
+    has_problem = contents.problem or any(episode.problem and not episode.is_unsound for episode in contents.episodes)
     return not (has_problem or contents.is_held_open or contents.linked_files)
 
 
@@ -72,8 +81,11 @@ class SurveyPlan:
         self._narrowed: dict[int, tuple[DatasetSettings, str]] = {}
         for local in (settings, *settings._folders.values()):
             silent = {name: value for name, value in defaults.items() if getattr(local, name) is None}
-            narrowed = local.only(*_SURVEYED, "rename", "features").model_copy(update=silent)
-            values = narrowed.model_dump(mode="json", include={*_SURVEYED})
+            # Of these, only the keys matter. So another task or value opens no recording again.
+            task = {"task": local.task if isinstance(local.task, KeySettings) else local.task and "given"}
+            names = {"where": dict.fromkeys(local.where, ("",)), "share_attributes": local.share_attributes}
+            narrowed = local.only(*_SURVEYED, "rename", "features").model_copy(update=silent | task | names)
+            values = narrowed.model_dump(mode="json", include={*_SURVEYED, *task, *names})
             key = fingerprint(local.given("fps"), named_keys(narrowed), narrowed.rename, values, videos)
             self._narrowed[id(local)] = narrowed, key
         chunked = (recording.path for recording in listing.recordings if recording.format.has_chunk_files)
@@ -155,6 +167,7 @@ class _Surveyor:
         self._task, self._recording, self._settings, self._reader = task, task.recording, task.settings, reader
         self._tree, self._format = reader.container(task.recording.file).tree(), task.recording.format
         self._notices = list(self._tree.remarks)
+        self._hints: Hints = {}
         self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
         self._facts = FactFinder(task.recording.path, self._tree, self._read, list(self._sidecars()))
         self._linked = sorted({stored.file for stored in self._tree.arrays.values()} - {task.recording.file})
@@ -184,12 +197,25 @@ class _Surveyor:
         for path in sorted(self._task.files) if split.has_side_videos else ():
             if video := SIDE_VIDEO.search(path):
                 videos[str(int(video[1]))][video[2]] = path
-        episodes = tuple(self._episode(cut, split.layout, videos.get(cut.label, {})) for cut in split.cuts)
+        episodes = tuple(
+            each for cut in split.cuts for each in self._episodes(cut, split.layout, videos.get(cut.label, {}))
+        )
+        self._notices += self._pointing_out()
         notices = (*self._notices, *(notice("layout", text, [self._recording.path]) for text in split.notices))
         singles = {path for path, stored in tree.arrays.items() if math.prod(stored.shape) == 1}
         left_out = {path: single_value(path) if path in singles else why for path, why in split.left_out.items()}
         left_out |= {path: Omission(reason) for path, reason in (tree.skipped | tree.broken).items()}
-        return Contents(episodes, left_out, notices, linked_files=tuple(self._linked))
+        return Contents(
+            episodes, left_out, notices, linked_files=tuple(self._linked), hints=tuple(as_yaml(self._hints))
+        )
+
+    def _pointing_out(self) -> Iterator[Remark]:
+        lines, path = "; ".join(f"`{line}`" for line in as_yaml(self._hints)), [self._recording.path]
+        if "episodes" in self._hints:
+            text = f"It seems to hold several takes, but is one episode. To cut it, set {lines}"
+            yield warning("takes", f"{text}. If it is one, set `episodes: false`.", path)
+        elif lines:
+            yield notice("takes", f"It seems to record its task or result. To use that, set {lines}.", path)
 
     def _is_dropped(self, path: str) -> bool:
         forms = ("{}", "*/{}", "{}/*", "*/{}/*")
@@ -226,58 +252,47 @@ class _Surveyor:
             split = layouts.split(replace(recording, tree=replace(self._tree, arrays=kept)))
             return replace(split, left_out=split.left_out | dict.fromkeys(sorted(dropped), DROPPED))
 
-    def _episode(self, cut: Cut, layout: str, videos: dict[str, str]) -> RawEpisode:
-        reader, timing = self._reader, None
-        episode = RawEpisode(self._recording.path, cut.label, layout, (), self._signature)
+    def _episodes(self, cut: Cut, layout: str, videos: dict[str, str]) -> Iterator[RawEpisode]:
         try:
-            if cut.problem:
-                raise BadEpisodeError(cut.problem)
-            if len(cut.arrays) > MAX_KEYS:
-                raise BadEpisodeError(f"it has {len(cut.arrays):,} keys, beyond the limit of {MAX_KEYS:,}. Stack them")
-            may_hold_videos = self._task.videos is not None and not cut.span and not self._format.is_timed
-            inside = {key: array for key, array in cut.arrays.items() if may_hold_videos and holds_video(array, reader)}
-            arrays = {key: stored for key, stored in cut.arrays.items() if key not in inside}
-            streams, left_out, states = self._streams(replace(cut, arrays=arrays))
-            facts = with_rows(self._facts.of(cut), streams, self._reader)
-            is_set = self._settings.fps and (self._settings.given("fps") or not facts.fps)
-            fps = self._settings.fps if is_set else Fraction(facts.fps) if facts.fps else None
-            video_streams = VideoStreams(self._reader, streams, fps, self._is_dropped)
-            if videos and cut.span:
-                streams += video_streams.of_a_buffer(videos, cut.span[1] - cut.span[0])
-            beside = [] if cut.label else video_streams.cameras_among(self._task.videos or [])
-            streams += video_streams.of_an_episode(beside, inside)
-            paths = [*videos.values(), *(path for video in beside for path in video.files)]
-            files = [self._task.files[path].signature for path in paths]
-            chunks = {key: state.signature for key, state in states.items()}
-            episode = replace(episode, signature=fingerprint(chunks or self._signature, cut.span, files))
-            time_files, is_timed = {video.key: video.time_files for video in beside}, self._format.is_timed
-            timing = EpisodeTiming(streams, self._reader, self._settings, episode.source, time_files, is_timed, fps)
-            if timing.applies:
-                # A setting may yet leave out what cannot be read.
-                with suppress(BadEpisodeError):
-                    identity = read_identity(recorded_signals(streams, facts.simulated), reader)
-                    episode = replace(episode, identity=identity)
-                size = self._recording.size if self._format.is_sequential else 0
-                streams = [replace(stream, chunk_bytes=max(stream.chunk_bytes, size)) for stream in timing.paired()]
-                # Where tasks change within the episode, their rows are others now.
-                facts = replace(facts, tasks=tuple((text, 0) for text, _ in facts.tasks[:1]))
-                facts = replace(with_rows(facts, streams, reader), clock=None)
-            else:
-                timing.remarks += timing.remarks_if_by_row()
-            remarks = (*facts.remarks, *timing.remarks, *check_padding(reader, streams, episode.source, self._settings))
+            maker = self._maker(cut, layout, videos)
         except BadEpisodeError as error:
-            measured, is_unsound = tuple(timing.measured if timing else ()), isinstance(error, model.UnsoundError)
-            return replace(episode, streams=measured, problem=str(error), is_unsound=is_unsound)
-        how = [state.decoding for state in states.values()]
-        how += [str(stream.frame_stamps) for stream in streams if stream.frame_stamps]
-        how += [f"{stream.key} {stream.row_map}" for stream in streams if stream.row_map]
-        how += [f"{stream.key} {stream.initial}" for stream in streams if stream.initial]
-        how += [f"revision {self._format.revision}"] * (self._format.revision > 1)
-        left_out |= video_streams.left_out | timing.left_out
+            yield RawEpisode(self._recording.path, cut.label, layout, (), self._signature, problem=str(error))
+            return
+        self._hints |= {} if cut.label else maker.hints()
+        yield from maker.episodes()
+        self._notices += maker.notices
+
+    def _maker(self, cut: Cut, layout: str, videos: dict[str, str]) -> EpisodeMaker:
+        if cut.problem:
+            raise BadEpisodeError(cut.problem)
+        if len(cut.arrays) > MAX_KEYS:
+            raise BadEpisodeError(f"it has {len(cut.arrays):,} keys, beyond the limit of {MAX_KEYS:,}. Stack them")
+        reader, settings, tree, facts = self._reader, self._settings, self._tree, self._facts.of(cut)
+        may_hold_videos = self._task.videos is not None and not cut.span and not self._format.is_timed
+        inside = {key: array for key, array in cut.arrays.items() if may_hold_videos and holds_video(array, reader)}
+        arrays = {key: stored for key, stored in cut.arrays.items() if key not in inside}
+        streams, left_out, states = self._streams(replace(cut, arrays=arrays))
+        is_set = settings.fps and (settings.given("fps") or not facts.fps)
+        fps = settings.fps if is_set else Fraction(facts.fps) if facts.fps else None
+        video_streams = VideoStreams(reader, streams, fps, self._is_dropped)
+        if videos and cut.span:
+            streams += video_streams.of_a_buffer(videos, cut.span[1] - cut.span[0])
+        beside = [] if cut.label else video_streams.cameras_among(self._task.videos or [])
+        streams += video_streams.of_an_episode(beside, inside)
+        left_out |= video_streams.left_out
         if self._format.is_timed:
-            left_out |= {topic: Omission(why) for topic, why in (self._tree.skipped | self._tree.broken).items()}
-        episode = replace(episode, reading=fingerprint(how) if how else "")
-        return replace(episode, streams=tuple(streams), facts=replace(facts, remarks=remarks), left_out=left_out)
+            left_out |= {topic: Omission(why) for topic, why in (tree.skipped | tree.broken).items()}
+        paths = [*videos.values(), *(path for video in beside for path in video.files)]
+        files = [self._task.files[path].signature for path in paths]
+        chunks = {key: state.signature for key, state in states.items()}
+        signature = fingerprint(chunks or self._signature, cut.span, files)
+        whole = RawEpisode(self._recording.path, cut.label, layout, tuple(streams), signature, facts, left_out)
+        time_files, size = (
+            {video.key: video.time_files for video in beside},
+            self._recording.size * self._format.is_sequential,
+        )
+        decodings = [state.decoding for state in states.values()]
+        return EpisodeMaker(whole, reader, settings, self._format, fps, time_files, size, decodings)
 
     def _streams(self, cut: Cut) -> tuple[list[Stream], dict[str, Omission], dict[str, SpanState]]:
         streams, left_out, states = [], {}, {}

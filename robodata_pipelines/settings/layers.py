@@ -108,7 +108,8 @@ def laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, A
         if above.get("roi_mode") != "manual" or "crop_params" in above:
             merged.pop("crop_params", None)
     for key, value in above.items():
-        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        # The ways to cut episodes exclude each other.
+        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key != "episodes"
         merged[key] = laid_over(merged[key], value) if nested else value
     return merged
 

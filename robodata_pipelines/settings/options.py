@@ -271,6 +271,54 @@ class AlignSettings(Options):
     """Seconds to add to a stream's times, by key, such as {top: -0.04} for a camera that lags."""
 
 
+class EpisodeSettings(Options):
+    """`episodes`: what marks the takes of a long recording. Give one of these ways."""
+
+    held: Text | None = Field(default=None, alias="while")
+    """A key that is on during each take, such as a pedal."""
+    start: Text | None = None
+    """A key whose events each start a take, which the next event of `stop` ends."""
+    stop: Text | None = None
+    """A key whose events each end a take."""
+    toggle: Text | None = None
+    """A key whose events start and end takes in turn."""
+    on_change: Text | None = None
+    """A key that has another value in each take, such as a counter."""
+    gap_seconds: Annotated[Seconds, Field(gt=0)] | None = None
+    """Takes lie between the times in which the robot's streams are silent for longer than this."""
+    debounce_seconds: Annotated[Seconds, Field(ge=0)] | None = None
+    """A press, a release or a value that lasts less than this is a bounce, and is passed over."""
+    unfinished: Annotated[Literal["refuse", "keep"], Lowered] = "refuse"
+    """Whether a take that has no end of its own is set aside (`refuse`), or becomes an episode (`keep`)."""
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """By option."""
+        keys = {"while": self.held, "start": self.start, "stop": self.stop, "toggle": self.toggle}
+        return {option: key for option, key in (keys | {"on_change": self.on_change}).items() if key}
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        given = [*self.keys, *["gap_seconds"] * bool(self.gap_seconds)]
+        if given != ["start", "stop"] and (len(given) != 1 or {"start", "stop"} & {*given}):
+            raise ValueError("give one of `while`, `toggle`, `on_change` and `gap_seconds`, or both `start` and `stop`")
+        return self
+
+
+class KeySettings(Options):
+    """A value that is read from the recordings."""
+
+    source: Text = Field(alias="from")
+    """The topic, array or attribute that holds it."""
+
+
+class SuccessSettings(KeySettings):
+    """`success`: where the result of each episode is recorded."""
+
+    equals: Wanted | None = None
+    """The value that means success, or a list of them."""
+
+
 class RelativeActions(Options):
     """`stats.relative_actions`: how long a policy's chunks are, and the words in the names of its absolute joints."""
 
@@ -363,13 +411,19 @@ class DatasetSettings(Options):
     """The frame rate of the recordings, such as 30, 29.97 or 30000/1001, needed if they store none."""
     relabel_fps: bool = False
     """Uses `fps` although the recordings show another rate, so that they play faster or slower."""
-    task: Text | None = None
-    """What the robot does in every episode, in words."""
+    task: Text | KeySettings | None = None
+    """What the robot does in every episode, in words; or {from: KEY} for the text that holds at each row."""
+    reword: dict[str, Annotated[Texts, Field(min_length=1)]] = {}
+    """For a task's text: the text that replaces it, or several that its episodes share among them."""
+    success: SuccessSettings | None = None
+    """Where each episode's result is recorded, such as {from: result/data, equals: success}."""
     tasks: dict[str, Text] = {}
     """The tasks of single episodes, such as {episode_2: Put it down.}."""
     robot_type: Text | None = None
     """The kind of robot, which is written into the dataset's info.json."""
 
+    episodes: EpisodeSettings | Literal[False] | None = None
+    """Cuts long recordings into episodes by their events, such as {while: pedal/data}; `false` never does."""
     split_on: Annotated[Texts, AfterValidator(_keywords_in_any_case)] | None = None
     """The columns that split arrays into episodes; `none` makes each file one episode, and `names` each group."""
     episode_length: int | None = Field(default=None, gt=0)
@@ -456,6 +510,20 @@ class DatasetSettings(Options):
         switched = cls._switch(value)
         return switched if value is None else False if switched is None else AlignSettings.model_validate(switched)
 
+    @field_validator("episodes", mode="before")
+    @classmethod
+    @_accepts(lambda schema: either(_OFF, schema))
+    def _events_or_off(cls, value: object) -> object:
+        if value is None or not SWITCHES.get(str(value).lower(), value != 0):
+            return None if value is None else False
+        return EpisodeSettings.model_validate(value)
+
+    @property
+    def read_keys(self) -> list[str]:
+        """Those that are read to tell episodes apart, or to describe them."""
+        sources = [each.source for each in (self.task, self.success) if isinstance(each, KeySettings)]
+        return [*(self.episodes.keys.values() if self.episodes else ()), *sources]
+
     def inherited(self, *path: str) -> bool:
         """Whether a value comes from `defaults`, which is written for many datasets and so binds less."""
         return path in self._inherited
@@ -468,7 +536,7 @@ class DatasetSettings(Options):
     @property
     def cuts(self) -> tuple[object, ...]:
         """Equal for settings that cut a recording into the same episodes."""
-        return self.split_on, self.episode_length
+        return (self.split_on, self.episode_length, *([self.episodes] if self.episodes else []))
 
     def is_shared(self, *path: str) -> bool:
         """Whether a value was written for all members of a merge, and so need not apply to this one."""

@@ -8,14 +8,15 @@ import numpy as np
 
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
-from robodata_pipelines.errors import PassingError, counted, some
+from robodata_pipelines.errors import PassingError, counted, nearest, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.preprocessing import mapping_stage
 from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import Plan
+from robodata_pipelines.recordings.mapping.rewording import Rewording, plain_text
 from robodata_pipelines.recordings.model import RawEpisode
-from robodata_pipelines.remarks import Level, Remark, concerned, notice
+from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.options import DatasetSettings
@@ -26,7 +27,7 @@ from robodata_pipelines.sources.old_recipes import old_recipes
 from robodata_pipelines.sources.review import apply_review
 from robodata_pipelines.steps import with_steps
 
-_NOT_MAPPED = {"stats", "crop", "keep_versions", "license", "share_attributes"}
+_NOT_MAPPED = {"reword", "stats", "crop", "keep_versions", "license"}
 
 
 @dataclass
@@ -54,7 +55,11 @@ class MappedSource(Source):
         earlier = context.earlier
         is_known_again = earlier.has_dropped or earlier.identities or earlier.unconfirmed or self._known_identities
         self._needs_identity = needs_identity = bool(
-            settings.is_member or settings.keep_missing or review.decisions or is_known_again
+            settings.is_member
+            or settings.keep_missing
+            or any(each.reword for each in (settings, *settings._folders.values()))
+            or review.decisions
+            or is_known_again
         )
         # The order of globs matters, so these are taken as text.
         layers = settings, *settings._folders.values()
@@ -76,6 +81,7 @@ class MappedSource(Source):
         aliases = {**mapped.common.aliases, **aliases_for(review, episodes, earlier, kept)}
         review = review.translated(aliases)
         episodes, remarks, reviewed = apply_review(episodes, remarks, review)
+        episodes, remarks = reworded(episodes, remarks, settings)
         originals = {raw.source: raw.original for raw in mapped.survey.episodes}
         unsound = mapped.plan.unsound
         for state, level in ((State.UNREADABLE, Level.SET_ASIDE), (State.WAITING, Level.WAITING)):
@@ -123,6 +129,30 @@ class MappedSource(Source):
     def _open(self, sources: Sequence[str]) -> list[Episode]:
         episodes = self.mapped(sources).episodes
         return [_with_identity(episodes[source], self._kept_identities.get(source)) for source in sources]
+
+
+def reworded(
+    episodes: list[ListedEpisode], remarks: list[Remark], settings: DatasetSettings
+) -> tuple[list[ListedEpisode], list[Remark]]:
+    layers = {id(each): Rewording(each.reword) for each in (settings, *settings._folders.values()) if each.reword}
+    if not layers:
+        return episodes, remarks
+    texts = {text for episode in episodes for text, _ in episode.tasks}
+    known = set(map(plain_text, texts))
+    for old in (
+        old for old in settings.reword if plain_text(old) not in known and not settings.inherited("reword", old)
+    ):
+        remarks = [
+            *remarks,
+            warning(
+                "unused_entry", f"`reword` names '{old}', which is no episode's task. {nearest(old, texts)}".strip()
+            ),
+        ]
+    rewordings = (layers.get(id(settings.at(episode.recording))) for episode in episodes)
+    pairs = zip(episodes, rewordings, strict=True)
+    return [
+        each._replace(tasks=reword(each.tasks, each.identity)) if reword else each for each, reword in pairs
+    ], remarks
 
 
 def _with_identity(episode: Episode, identity: str | None) -> Episode:

@@ -199,6 +199,10 @@ def _marks_success(plan: Plan, settings: DatasetSettings) -> bool:
     keys = {source.key.rsplit("/", 1)[-1] for column in plan.columns for source in column.inputs}
     if keys & {*SUCCESS_KEYS} or any(column.name == SUCCESS for column in plan.columns):
         return False
+    if any(settings.at(episode.raw.recording).success for episode in plan.episodes):
+        if unknown := [episode.raw.source for episode in plan.episodes if episode.raw.facts.success is None]:
+            plan.remarks.append(warning("success_unknown", f"It has no result, so its '{SUCCESS}' is false.", unknown))
+        known = {True}
     if len(known) > 1:
         text = f"Only some episodes say whether they succeeded, so there is no '{SUCCESS}'."
         plan.remarks.append(notice("success_unknown", text))

@@ -3,7 +3,7 @@
 import errno
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -198,6 +198,13 @@ class Container(ABC):
     def times(self, path: str) -> Times:
         """Only where `is_timed`, and after `tree`."""
         raise NotImplementedError
+
+    def part(self, path: str, rows: range, beside: Sequence[tuple[str, range]]) -> tuple[str, int]:
+        """A path under which these rows are quick to reach, and the first one's number there.
+
+        `beside` are the rows of other arrays that will be read with them.
+        """
+        return path, rows.start
 
     def span_state(self, path: str, start: int, stop: int) -> SpanState | None:
         """For formats in which rows have files of their own."""

@@ -51,7 +51,7 @@ def _refuse_cutting(recording: OpenRecording, what: str) -> None:
     settings = recording.settings
     for name, value in (("episode_length", settings.episode_length), ("split_on", recording.split_columns)):
         if value and value != ("none",) and not settings.inherited(name):
-            raise BadEpisodeError(f"`{name}` cuts only flat arrays, and this is {what}. Remove that setting")
+            raise BadEpisodeError(f"`{name}` cuts only flat arrays, and this is {what}. Cut it with `episodes`")
 
 
 def _split_each(recording: OpenRecording, roots: Sequence[str]) -> Split:

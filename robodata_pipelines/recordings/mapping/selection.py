@@ -2,19 +2,18 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.model import Attributes, RawEpisode
 from robodata_pipelines.recordings.roles import specificity
+from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.splits import SPLIT, TRAIN
 
 NAMING = ("exclude", "tasks")
 """The settings whose entries name episodes."""
-_TRUTHS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
 
 
 def entries_naming(setting: str, episode: RawEpisode, settings: DatasetSettings) -> set[str]:
@@ -43,8 +42,8 @@ def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
     has_failed = local.only_successful and episode.facts.success is False
     # An episode that cannot be read has no attributes, and is not left out for that.
     where = {} if episode.problem else local.where
-    values = {name: _plain(value) for name, value in _by_name(episode).items()} if where else {}
-    matches = all(values.get(name.casefold()) in map(_plain, wanted) for name, wanted in where.items())
+    values = {name: comparable(value) for name, value in _by_name(episode).items()} if where else {}
+    matches = all(values.get(name.casefold()) in map(comparable, wanted) for name, wanted in where.items())
     return has_failed or not matches or bool(entries_naming("exclude", episode, settings))
 
 
@@ -54,7 +53,8 @@ def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: boo
     if patterns := entries_naming("tasks", episode, settings):
         tied = [pattern for pattern in patterns if specificity(pattern) == max(map(specificity, patterns))]
         return local.tasks[tied[0] if len(tied) == 1 else min(tied, key=list(local.tasks).index)]
-    return None if by_name_only or (episode.facts.tasks and local.inherited("task")) else local.task
+    is_outranked = by_name_only or (episode.facts.tasks and local.inherited("task"))
+    return local.task if isinstance(local.task, str) and not is_outranked else None
 
 
 def select(
@@ -90,19 +90,9 @@ def attributes_of(episode: RawEpisode) -> Attributes:
     return episode.facts.attributes | ({} if episode.facts.success is None else {"success": episode.facts.success})
 
 
-def _plain(value: object) -> object:
-    """So that 3, 3.0 and "3" are equal, and so are true, "Yes" and 1. A float32 is not exact beyond seven digits."""
-    text = str(value).strip().casefold()
-    with suppress(ValueError):
-        return int(text)
-    with suppress(ValueError):
-        return number if (number := float(text)).is_integer() else float(f"{number:.7g}")
-    return _TRUTHS.get(text, text)
-
-
 def truth(value: object) -> bool | None:
     """None for a value that says neither yes nor no."""
-    return bool(plain) if value is not None and (plain := _plain(value)) in (0, 1) else None
+    return bool(plain) if value is not None and (plain := comparable(value)) in (0, 1) else None
 
 
 def _by_name(episode: RawEpisode) -> dict[str, object]:
@@ -126,8 +116,8 @@ def check_where(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> It
 
 
 def unused_values(name: str, wanted: Iterable[object], present: Iterable[object]) -> Iterator[Remark]:
-    values = {_plain(value): value for value in present}
-    if values and (unused := {str(value) for value in wanted if _plain(value) not in values}):
+    values = {comparable(value): value for value in present}
+    if values and (unused := {str(value) for value in wanted if comparable(value) not in values}):
         text = f"No episode has {some(sorted(unused))} as its '{name}'. They have: {some(values.values(), 20)}."
         yield warning("unused_entry", text)
 

@@ -6,15 +6,12 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import arms
 from robodata_pipelines.recordings.formats.container import NO_MESSAGES
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.model import Initial, RawEpisode, Stream, TopicRole
-from robodata_pipelines.recordings.row_map import RowMap
 from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import entry_for
 from robodata_pipelines.recordings.timing.episode import named_keys
@@ -107,5 +104,4 @@ def _silent_topics(episode: RawEpisode, examples: Mapping[str, Stream], settings
         else:
             continue
         if given:
-            silent = replace(stream, rows=rows, samples=0, row_map=RowMap.of(np.full(rows, -1)), timing=None, fault="")
-            yield replace(silent, file=episode.recording, initial=given)
+            yield replace(initial.throughout(stream, rows, given), file=episode.recording)

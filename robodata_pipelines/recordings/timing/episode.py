@@ -1,5 +1,6 @@
 """Decides whether an episode is paired by time, and gathers what that takes from its streams and the settings."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,9 +15,11 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import arms, roles
+from robodata_pipelines.recordings.events.samples import stream_for
+from robodata_pipelines.recordings.events.takes import Take
 from robodata_pipelines.recordings.kinds import apparent_kind, holds_pictures, is_required
 from robodata_pipelines.recordings.lengths import align, not_per_step
-from robodata_pipelines.recordings.model import DROPPED, Initial, Omission, Stream
+from robodata_pipelines.recordings.model import DROPPED, Initial, Omission, Stream, UnsoundError
 from robodata_pipelines.recordings.row_map import Follow, follow_of
 from robodata_pipelines.recordings.signals import is_small
 from robodata_pipelines.recordings.slices import parse_slice
@@ -24,6 +27,7 @@ from robodata_pipelines.recordings.streams import UNIT_SLACK, StreamReader
 from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import ClockFinder, TimeFiles, entry_for, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.pairing import pair, ticking
+from robodata_pipelines.recordings.timing.takes import TakeTracks, recorded_part
 from robodata_pipelines.recordings.timing.tracks import SECOND, Kind, Track, in_order, period_of
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
@@ -44,14 +48,22 @@ def named_keys(settings: DatasetSettings) -> dict[str, str]:
     return named
 
 
+@dataclass(frozen=True)
+class Paired:
+    """An episode's streams, now of one length."""
+
+    streams: list[Stream]
+    left_out: dict[str, Omission]
+    remarks: list[Remark]
+
+
 @dataclass
 class EpisodeTiming:
-    """Pairing fills `left_out` and `remarks`."""
+    """For one recording. `left_out` and `remarks` are what holds for all its episodes."""
 
     streams: Sequence[Stream]
     reader: StreamReader
     settings: DatasetSettings
-    source: str
     time_files: TimeFiles
     is_timed: bool
     fps: Fraction | None
@@ -82,8 +94,20 @@ class EpisodeTiming:
         return {given.stream.key for given in self._initials.values() if given.stream}
 
     @cached_property
+    def _read(self) -> set[str]:
+        """Those that `episodes`, `task` and `success` read."""
+        streams = (stream_for(text, self.streams, self.settings.rename) for text in self.settings.read_keys)
+        return {stream.key for stream in streams if stream}
+
+    @cached_property
+    def only_read(self) -> set[str]:
+        """Those of them that become no feature."""
+        streams = [stream for stream in self.streams if stream.key in self._read and stream.key not in self._required]
+        return {stream.key for stream in streams if stream.role.startswith("other") or math.prod(stream.shape) == 1}
+
+    @cached_property
     def _wanted(self) -> list[Stream]:
-        dropped, named = dict.fromkeys(self.settings.drop), self._named.keys() | self._sources
+        dropped, named = dict.fromkeys(self.settings.drop), self._named.keys() | self._sources | self._read
         return [stream for stream in self.streams if stream.key in named or self._entry(stream, dropped) is None]
 
     @cached_property
@@ -119,7 +143,7 @@ class EpisodeTiming:
             return False
         return True
 
-    @property
+    @cached_property
     def applies(self) -> bool:
         """Unless the settings say, arrays are paired by time where their lengths or their clocks disagree."""
         if self.is_timed or self.settings.align is not None or not self._has_clocks:
@@ -128,7 +152,7 @@ class EpisodeTiming:
             return True
         clocks = {stream: times for stream, times in self._by_clock.items() if stream.key in self._required}
         lengths = {stream.rows for stream in clocks}
-        events = (stream for stream in self._by_clock if self._kind(stream) is Kind.EVENT)
+        events = (stream for stream in self._by_clock if self._kind(stream) is Kind.EVENT or stream.key in self._read)
         if lengths and any(not min(lengths) - 1 <= stream.rows <= max(lengths) + 1 for stream in events):
             return True
         # Clocks that share no moment count from other starts, and say nothing of how equally many rows pair up.
@@ -155,33 +179,97 @@ class EpisodeTiming:
         apart = float(np.quantile(np.ptp([times[:rows] for times in clocks], axis=0), 0.9)) if rows else 0
         return apart / SECOND if rows and apart > 1.5 * max(map(period_of, clocks)) else 0
 
-    def remarks_if_by_row(self) -> Iterator[Remark]:
+    def remarks_if_by_row(self, source: str) -> Iterator[Remark]:
         """For an episode that is paired by row although it has clocks."""
         if self.settings.align is not None or not self._has_clocks:
             return
         if self._drift:
             text = "Its clocks share no moment, so it is paired by row. To pair it by time, set `align.offsets`."
-            yield replace(warning("clocks_disagree", text, [self.source]), detail=f"by {self._drift:.2f} s")
+            yield replace(warning("clocks_disagree", text, [source]), detail=f"by {self._drift:.2f} s")
         steps = [stream.rows for stream in self._by_clock if stream.key in self._required]
         for stream in (stream for stream in self._by_clock if steps and stream.rows > max(steps) + 1):
             yield about(stream.key, notice("own_clock", "has a clock of its own. `align: true` pairs it by time."))
 
-    def paired(self) -> list[Stream]:
+    @cached_property
+    def _tracks(self) -> list[Track]:
         self._check_entries()
         self.left_out |= {stream.key: DROPPED for stream in self.streams if stream not in self._wanted}
         tracks = self._with_own_states([*self._of_topics(), *self._of_arrays()])
-        if not tracks:
+        if all(track.stream.key in self.only_read for track in tracks):
             known = [key for key, why in self.left_out.items() if why is _UNASKED]
             choice = f"Choose among its fields with `features`. {suggest('', known).rstrip('.')}"
             remedy = choice if known else "Check the recording"
             raise BadEpisodeError(f"it holds no joints, pictures or other streams with times. {remedy}")
-        keys, origin = {track.stream.key for track in tracks}, min(track.start for track in tracks)
+        origin = min(track.start for track in tracks)
         self.measured = [replace(track.stream, timing=ticking(track, origin)) for track in tracks]
-        required = keys & self._required or keys
-        streams, left_out, remarks = pair(tracks, required, self._grippers - required, self.fps, self.source)
-        self.left_out |= left_out
-        self.remarks += remarks
-        return streams
+        return tracks
+
+    @cached_property
+    def _needed(self) -> list[Track]:
+        tracks = [track for track in self._tracks if track.stream.key not in self.only_read]
+        return [track for track in tracks if track.stream.key in self._required] or tracks
+
+    @cached_property
+    def extent(self) -> tuple[int, int]:
+        return min(track.start for track in self._tracks), max(int(track.times[-1]) for track in self._needed) + 1
+
+    def times_of(self, stream: Stream) -> Array:
+        """As they were logged, and moved by the stream's own offset."""
+        if stream.role:
+            logged = self.reader.container(stream.file).times(stream.path).logged
+            return np.asarray(in_order(stream.key, logged) + round(self._option("offsets", stream, 0) * SECOND))
+        if track := next((track for track in self._tracks if track.stream.key == stream.key), None):
+            return track.times
+        if stream.rows == 1:
+            return np.array(self.extent[:1])
+        raise BadEpisodeError(f"'{stream.key}' has no clock with its {stream.rows} rows. Name one with `align.clocks`")
+
+    def running(self) -> list[Array]:
+        """Either arm may rest while the other is commanded."""
+        steady = [track for track in self._needed if track.is_frequent and not track.initial]
+        commands = [track.times for track in steady if track.kind is Kind.COMMAND]
+        sensors = [track.times for track in steady if track.kind is Kind.SENSOR]
+        return [*sensors, *([np.sort(np.concatenate(commands))] if commands else [])]
+
+    def recorded(self, stream: Stream, take: Take | None) -> Stream:
+        """Its samples within a take, which no offset moves."""
+        if not take:
+            return stream
+        shifts = [round(self._option("offsets", each, 0) * SECOND) for each in (stream, *self._cutting)]
+        moved = shifts[0] - sum(shifts[1:2])
+        return recorded_part(stream, self.times_of(stream), take.start + moved, take.stop + moved)
+
+    @cached_property
+    def _cutting(self) -> list[Stream]:
+        keys = self.settings.episodes.keys.values() if self.settings.episodes else ()
+        return [stream for key in keys if (stream := stream_for(key, self.streams, self.settings.rename))]
+
+    def paired(self, source: str, take: Take | None) -> Paired:
+        tracks = [
+            track for track in self._tracks if track.stream.key not in self.only_read or track.stream.form == "text"
+        ]
+        required, silent = {track.stream.key for track in self._needed}, list[Track]()
+        if take:
+            part = TakeTracks(self.reader, take.start, take.stop, take.following)
+            part.cut(tracks)
+            tracks, silent = part.tracks, part.silent
+        for track in (track for track in silent if track.stream.key in required and not track.initial):
+            raise UnsoundError(f"'{track.stream.key}' is silent throughout. Record it again, or `exclude` it")
+        if not any(track.stream.key in required for track in tracks):
+            raise UnsoundError("nothing was recorded in it. `exclude` it")
+        bounds = (take.start, take.stop) if take else None
+        streams, left_out, remarks = pair(tracks, required, self._grippers - required, self.fps, source, bounds)
+        for track in silent:
+            key = track.stream.key
+            if track.initial or key in self._grippers:
+                stream = initial.throughout(track.stream, streams[0].rows, track.initial or Initial((0,)))
+                fault = "" if track.initial else initial.lacking(key, f"'{key}' has no message until the take ends")
+                streams.append(replace(initial.with_paired_source(stream, streams), fault=fault))
+            else:
+                left_out[key] = Omission("it is silent throughout some episodes")
+        order = {stream.key: place for place, stream in enumerate(self.streams)}
+        streams.sort(key=lambda stream: order[stream.key])
+        return Paired(streams, self.left_out | left_out, self.remarks + remarks)
 
     def _with_own_states(self, tracks: list[Track]) -> list[Track]:
         """Until a gripper gets its first command, it stays where it is."""
@@ -219,7 +307,7 @@ class EpisodeTiming:
 
     def _of_topics(self) -> Iterator[Track]:
         for stream in (stream for stream in self._wanted if stream.role):
-            if stream.role.startswith("other") and stream.key not in {*self._required, *self._grippers}:
+            if stream.role.startswith("other") and stream.key not in {*self._required, *self._grippers, *self._read}:
                 self.left_out[stream.key] = _UNASKED
                 continue
             topic_times = self.reader.container(stream.file).times(stream.path)

@@ -9,6 +9,7 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.recordings import arms
 from robodata_pipelines.recordings.model import Initial, Stream
+from robodata_pipelines.recordings.row_map import RowMap
 from robodata_pipelines.recordings.slices import parse_slice, with_picks
 from robodata_pipelines.recordings.timing.tracks import Track
 from robodata_pipelines.settings.options import InitialValue
@@ -58,6 +59,12 @@ def measures_alike(command: Track, state: Track, places: Sequence[int]) -> bool:
 
 def lacking(key: str, cause: str) -> str:
     return f"{cause}. Say what it is until then, with `align: {{initial: {{{key}: VALUE}}}}` or a key in place of VALUE"
+
+
+def throughout(stream: Stream, rows: int, initial: Initial) -> Stream:
+    """For a stream that has no sample in an episode."""
+    row_map = RowMap.of(np.full(rows, -1))
+    return replace(stream, rows=rows, samples=0, row_map=row_map, timing=None, fault="", initial=initial)
 
 
 def with_paired_source(stream: Stream, paired: Sequence[Stream]) -> Stream:

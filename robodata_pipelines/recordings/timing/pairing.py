@@ -28,19 +28,24 @@ _PHASES = 16
 
 
 def pair(
-    tracks: Sequence[Track], required: Collection[str], grippers: Collection[str], fps: Fraction | None, source: str
+    tracks: Sequence[Track],
+    required: Collection[str],
+    grippers: Collection[str],
+    fps: Fraction | None,
+    source: str,
+    bounds: tuple[int, int] | None,
 ) -> tuple[list[Stream], dict[str, Omission], list[Remark]]:
     """The streams, now of one length; those that a fault leaves out; and remarks.
 
     A `required` one's fault raises. The `grippers` never shorten the episode, and carry their fault with them.
     """
     needed = [track for track in tracks if track.stream.key in required]
-    span, left_out = Span(needed, source), dict[str, Omission]()
+    span, left_out = Span(needed, source, bounds), dict[str, Omission]()
     room = min(max(SECOND / 2, (span.end - span.start) / 10), (span.end - span.start) / 3)
     first, last = span.start, span.end
     for track in tracks:
         key = track.stream.key
-        if track.kind is Kind.EVENT:
+        if track.kind is Kind.EVENT and not bounds:
             _check_events(track, span, key in required, left_out)
         if key in required or key in grippers or key in left_out:
             continue

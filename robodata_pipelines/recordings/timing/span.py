@@ -16,6 +16,8 @@ from robodata_pipelines.remarks import Remark, about, warning
 
 _MOTION, _ASTRAY = 0.1, 0.25
 """Shares of a joint's range: how far it has to go to count as moving, and as having left its command."""
+_JUST = 1000
+"""More than the slack with which a row takes a sample."""
 _SETTLING = 3 * SECOND // 10
 
 
@@ -25,6 +27,8 @@ class Span:
 
     needed: Sequence[Track]
     source: str
+    bounds: tuple[int, int] | None = None
+    """For a take of a long recording: its start, and the first time after it."""
     start: int = 0
     end: int = 0
     initials: dict[str, Initial] = field(default_factory=dict)
@@ -35,11 +39,14 @@ class Span:
         self._timed = [track for track in self.needed if track.kind is not Kind.EVENT] or list(self.needed)
         self._states = [track for track in self._timed if track.is_signal and track.kind is Kind.SENSOR]
         firm = self._without_late_commands([track for track in self._timed if not track.initial] or self._timed)
-        begun = max(track.start for track in firm)
+        begun = max(*(track.start for track in firm), self.bounds[0] if self.bounds else -(2**62))
         soon = [track for track in self._timed if track.is_frequent and track.start - begun <= LEAST_MAX_AGE]
         late, ends = max([*firm, *soon], key=lambda track: track.start), self._ends()
         early, self._latest = min(ends, key=ends.__getitem__), max(int(track.times[-1]) for track in self._timed)
-        self.start, self.end = late.start, int(min(ends[early], self._latest))
+        self._earliest = min(track.start for track in self._timed)
+        if self.bounds:
+            self._earliest, self._latest = self.bounds[0], self.bounds[1] - _JUST
+        self.start, self.end = max(late.start, self._earliest), int(min(ends[early], self._latest))
         if self.end < self.start:
             gap = f"'{late.stream.key}' begins {(self.start - self.end) / SECOND:,.4g} s after '{early.stream.key}'"
             remedy = "If their clocks differ, set `align.offsets` or `align.time`; else `drop` one"
@@ -70,7 +77,7 @@ class Span:
 
     def _without_late_commands(self, tracks: list[Track]) -> list[Track]:
         """The episode may start with the first steady command. No other may cut off what the robot does before it."""
-        sensors = [track.start for track in tracks if track.kind is Kind.SENSOR]
+        sensors = [track.start for track in tracks if track.kind is Kind.SENSOR] + [*(self.bounds or ())[:1]]
         steady = [track for track in tracks if track.kind is Kind.COMMAND and track.is_frequent]
         first = min((track.start for track in steady if not arms.is_gripper(track.stream)), default=None)
         begun, firm = max([*sensors, *([] if first is None else [first])], default=None), []
@@ -122,8 +129,9 @@ class Span:
     def _check_ends(self, late: Track, early: Track) -> None:
         """A camera that dies halfway would otherwise cut the episode in silence."""
         longest = max(int(track.times[-1] - track.times[0]) for track in self._timed)
+        longest = self._latest - self._earliest if self.bounds else longest
         usual, kept = max(SECOND, longest / 10), self.end - self.start
-        signals, earliest = [track for track in self._timed if track.is_signal], min(t.start for t in self._timed)
+        signals, earliest = [track for track in self._timed if track.is_signal], self._earliest
         lost, moments = self._latest - self.end, f"{(self._latest - earliest) / SECOND:,.1f} s"
         most = longest / 4 if early.kind is Kind.COMMAND else min(usual, 5 * SECOND, longest / 3)
         # One that lasts as long as the others has not died, but lies apart from them.

@@ -12,6 +12,7 @@ from robodata_pipelines.recordings.formats.bags import video
 from robodata_pipelines.recordings.formats.bags.content import Series, stamp_of
 from robodata_pipelines.recordings.formats.bags.order import log_order
 from robodata_pipelines.recordings.formats.bags.pictures import Packing
+from robodata_pipelines.recordings.formats.bags.windows import Window
 from robodata_pipelines.recordings.formats.container import Times, Tree
 from robodata_pipelines.recordings.topics import camera_topic
 
@@ -31,6 +32,7 @@ class PictureTopic:
     """Whether a reader has to see all its messages, before it can tell which is the next row."""
     lost: int = 0
     """How many frames of a video cannot be shown, after the first that can. `rows` sets these two."""
+    _shown: list[video.Shown] = field(default_factory=list)
 
     def add(self, logged: int, message: dict[str, Any]) -> None:
         self.series.add(logged, stamp_of(message))
@@ -44,11 +46,27 @@ class PictureTopic:
         if self.packing.is_video:
             frames = list(video.frames_of((self.packets[number] for number in taken), self.packing.transport))
             gaps = video.gaps_in(frames)
-            if not (rows := [shown.frame.message for shown in video.shown_of(frames, gaps) if shown.is_row]):
+            self._shown = list(video.shown_of(frames, gaps))
+            if not (rows := [shown.frame.message for shown in self._shown if shown.is_row]):
                 raise ValueError("its video has no key frame")
             self.is_irregular, taken = self.is_irregular or bool(gaps), taken[rows]
             self.lost = sum(frame.message >= rows[0] for frame in frames) - len(rows)
         return Times(times.logged[taken], times.stamped[taken], {})
+
+    def window_for(self, rows: range) -> tuple[Window, int] | None:
+        """For a regular video: from the key frame before these rows to the last, and the first one's number there."""
+        logged, codec = self.series.times().logged, self.packing.transport
+        messages = [shown.frame.message for shown in self._shown if shown.is_row][rows.start : rows.stop]
+        before = [shown for shown in self._shown if shown.frame.message <= messages[0]]
+        key = max(place for place, shown in enumerate(before) if shown.is_start or shown.frame.header.recovery == 0)
+        first = before[key - 1].frame.message + 1 if key else 0
+        window = Window(int(logged[first : messages[-1] + 1].min()), int(logged[first : messages[-1] + 1].max()))
+        inside = np.flatnonzero((logged >= window.first) & (logged <= window.last))
+        # It cannot start there if its settings were sent only once.
+        frames = video.frames_of((self.packets[number] for number in inside), codec)
+        found = [int(inside[shown.frame.message]) for shown in video.shown_of(frames, ()) if shown.is_row]
+        start = found.index(messages[0]) if messages[0] in found else 0
+        return (window, start) if found[start : start + len(messages)] == messages else None
 
 
 def settle_twins(tree: Tree, topics: Mapping[str, PictureTopic], times: Mapping[str, Times]) -> None:

@@ -20,14 +20,16 @@ _COMMAND = re.compile(
     r"leader|master|cmd|command|gello|(?<![a-z])action|desired|setpoint|(target|goal)(?![_/]?(obj|marker|tag|cube))",
     re.IGNORECASE,
 )
+_NO_FIELDS = {"structure_needs_at_least_one_member", "seq", "frame_id", "child_frame_id"}
 _BOOKKEEPING = ("header", "layout", "timestamp", "stamp")
+_MOST_TEXTS, _LONGEST_TEXT = 10_000, 2_000
 _WIDEST, _LONGEST_LIST, _DEEPEST = 4096, 16, 8
 
 
 class Value(NamedTuple):
-    """A field's numbers, or an encoded picture. `joints` name the numbers, and may differ in the next message."""
+    """A field's numbers or text, or an encoded picture. `joints` name the numbers in this one message."""
 
-    content: Array | bytes
+    content: Array | bytes | str
     joints: tuple[str, ...] = ()
     axes: tuple[str, ...] = ()
 
@@ -40,9 +42,15 @@ class Series:
         self.first: Value | None = None
         self.groups: dict[tuple[str, ...], tuple[array[int], bytearray]] = {}
         """By the joints that a message names: the rows that have them, and their numbers."""
+        self.texts: dict[str, int] = {}
+        """A field of text holds a number for each of these."""
 
     def add(self, logged: int, stamped: int, value: Value | None = None) -> None:
         """Without a `value`, only the times are noted."""
+        if value is not None and isinstance(value.content, str):
+            if len(self.texts) > _MOST_TEXTS or len(value.content) > _LONGEST_TEXT:
+                raise ValueError(f"it has more than {_MOST_TEXTS:,} texts, or one of over {_LONGEST_TEXT:,} characters")
+            value = Value(np.array([self.texts.setdefault(value.content, len(self.texts))]))
         if value is not None and isinstance(value.content, np.ndarray):
             self.first = self.first or value
             like = np.asarray(self.first.content)
@@ -78,6 +86,8 @@ class Series:
         parts, dtype = {}, np.asarray(self.first.content).dtype.newbyteorder("=")
         for joints, (indices, content) in self.groups.items():
             parts[joints] = np.array(indices), np.frombuffer(content, dtype).reshape(len(indices), -1)
+        if self.texts:
+            return np.array([*self.texts], object)[parts[()][1][:, 0]], (), self.times()
         if not names:
             return parts[()][1], self.first.axes, self.times()
         values, is_given = np.zeros((len(self.logged), len(names))), np.zeros((len(self.logged), len(names)), bool)
@@ -142,7 +152,11 @@ def values_of(channel: Channel, message: dict[str, Any]) -> dict[str, Value]:
         return _by_joint(point, ("positions", "velocities", "effort"), message["joint_names"])
     if kind == "JointState":
         return _by_joint(message, ("position", "velocity", "effort"), message.get("name", ()))
-    return dict(_flat({key: value for key, value in message.items() if key not in _BOOKKEEPING}, ""))
+    fields = {key: value for key, value in message.items() if key not in _BOOKKEEPING}
+    if not fields.keys() - _NO_FIELDS:
+        return {"": Value(np.ones(1, bool))}
+    texts = {key: Value(value) for key, value in fields.items() if isinstance(value, str) and key not in _NO_FIELDS}
+    return dict(_flat(fields, "")) | ({} if is_usual(channel) else texts)
 
 
 def _by_joint(message: dict[str, Any], fields: tuple[str, ...], names: Any) -> dict[str, Value]:

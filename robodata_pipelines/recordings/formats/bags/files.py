@@ -1,4 +1,4 @@
-"""Reads the records in a bag's files: MCAP, SQLite or ROS 1. Each is read from front to back, so it needs no index."""
+"""Reads the records in a bag's files: MCAP, SQLite or ROS 1. A whole file is read without its index."""
 
 import bz2
 import io
@@ -6,23 +6,26 @@ import posixpath
 import shutil
 import sqlite3
 import struct
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import yaml
 
-from robodata_pipelines.deferred import lz4_frame, mcap_records, mcap_stream, zstandard
+from robodata_pipelines.deferred import lz4_frame, mcap_data, mcap_reader, mcap_records, mcap_stream, zstandard
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.formats.bags import parts
 from robodata_pipelines.recordings.formats.bags.parts import METADATA
+from robodata_pipelines.recordings.formats.bags.windows import Chunk, Window, chunks_in
 from robodata_pipelines.recordings.formats.container import MAX_ROW_BYTES
 from robodata_pipelines.recordings.model import NotARecordingError, UnfinishedError
 from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
 
 _MCAP_MAGIC, _ROS1_MAGIC = b"\x89MCAP0\r\n", b"#ROSBAG V2.0\n"
+_MCAP_RECORD_HEAD = 9
 _MESSAGE, _CHUNK, _CHUNK_INFO, _CONNECTION = b"\2", b"\5", b"\6", b"\7"
 
 
@@ -69,13 +72,49 @@ def _read_mcap(file: IO[bytes]) -> Iterator[Record]:
         if isinstance(record, message):
             yield Message(channels[record.channel_id], record.log_time, record.data)
         elif isinstance(record, mcap_records.Schema):
-            schemas[record.id] = record.name, record.data, record.encoding
+            schemas[record.id] = record
         elif isinstance(record, mcap_records.Channel) and record.id not in channels:
-            kind, definition, language = schemas.get(record.schema_id, ("", b"", ""))
-            channels[record.id] = Channel(record.topic.strip("/"), kind, record.message_encoding, definition, language)
+            channels[record.id] = _mcap_channel(record, schemas.get(record.schema_id))
             yield channels[record.id]
         elif isinstance(record, mcap_records.Metadata) and record.name != "rosbag2":
             yield dict(record.metadata)
+
+
+class _Index(NamedTuple):
+    """A file's channels by their numbers, and its chunks. Without chunks, the file has to be read whole."""
+
+    channels: dict[Any, Channel]
+    chunks: list[Chunk]
+
+
+def _mcap_channel(record: Any, schema: Any) -> Channel:
+    kind, definition, language = (schema.name, schema.data, schema.encoding) if schema else ("", b"", "")
+    return Channel(record.topic.strip("/"), kind, record.message_encoding, definition, language)
+
+
+def _mcap_index(file: IO[bytes]) -> _Index:
+    if not (summary := mcap_reader.SeekingReader(file).get_summary()):
+        return _Index({}, [])
+    channels = {key: _mcap_channel(each, summary.schemas.get(each.schema_id)) for key, each in summary.channels.items()}
+    chunks = [
+        Chunk(
+            start := each.chunk_start_offset, start + each.chunk_length, each.message_start_time, each.message_end_time
+        )
+        for each in summary.chunk_indexes
+    ]
+    is_whole = channels and all(
+        not each.schema_id or each.schema_id in summary.schemas for each in summary.channels.values()
+    )
+    return _Index(channels, chunks if is_whole else [])
+
+
+def _in_mcap_chunk(content: IO[bytes], channels: Mapping[Any, Channel]) -> Iterator[Message]:
+    content.seek(_MCAP_RECORD_HEAD, io.SEEK_CUR)
+    for record in mcap_stream.breakup_chunk(
+        mcap_records.Chunk.read(mcap_data.ReadDataStream(content)), validate_crc=True
+    ):
+        if isinstance(record, mcap_records.Message):
+            yield Message(channels[record.channel_id], record.log_time, record.data)
 
 
 def _check_sqlite(file: Location, size: int) -> None:
@@ -85,7 +124,7 @@ def _check_sqlite(file: Location, size: int) -> None:
         raise UnfinishedError(f"{file.name} was not closed, and its last messages are in a journal beside it. {remedy}")
 
 
-def _read_sqlite(path: Path) -> Iterator[Record]:
+def _read_sqlite(path: Path, window: Window | None) -> Iterator[Record]:
     """The file is opened as unchanging, so no lock is taken and nothing is written beside it."""
     with closing(sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)) as database:
         database.execute("PRAGMA trusted_schema = OFF")
@@ -98,7 +137,9 @@ def _read_sqlite(path: Path) -> Iterator[Record]:
         for number, topic, kind, encoding in database.execute(query):
             channels[number] = Channel(topic.strip("/"), kind, encoding, *definitions.get(kind, ()))
         yield from channels.values()
-        for number, time, payload in database.execute("SELECT topic_id, timestamp, data FROM messages ORDER BY id"):
+        within = "WHERE id IN (SELECT id FROM messages WHERE timestamp BETWEEN ? AND ?)" if window else ""
+        query = f"SELECT topic_id, timestamp, data FROM messages {within} ORDER BY id"
+        for number, time, payload in database.execute(query, window or ()):
             yield Message(channels[number], time, payload)
 
 
@@ -150,6 +191,34 @@ def _walk(file: IO[bytes], is_chunk: bool = False) -> Iterator[tuple[dict[bytes,
             yield header, content
 
 
+def _ros1_channel(header: Mapping[bytes, bytes], content: bytes) -> Channel:
+    about, topic = _fields(content), header[b"topic"].decode().strip("/")
+    return Channel(topic, about[b"type"].decode(), "ros1", about[b"message_definition"], "ros1msg")
+
+
+def _ros1_index(file: IO[bytes], size: int) -> _Index:
+    """Real files get it wrong, so it counts only if its first chunk follows the header."""
+    end = _index_start(file, size)
+    _sized(file)
+    position, channels, starts = file.tell(), {}, {}
+    file.seek(end)
+    for header, content in _walk(file):
+        if header[b"op"] == _CONNECTION:
+            channels[header[b"conn"]] = _ros1_channel(header, content)
+        elif header[b"op"] == _CHUNK_INFO:
+            times = _nanoseconds(header[b"start_time"]), _nanoseconds(header[b"end_time"])
+            starts[int.from_bytes(header[b"chunk_pos"], "little")] = times
+    bounds = [*sorted(starts), end]
+    chunks = [Chunk(start, stop, *starts[start]) for start, stop in pairwise(bounds)]
+    return _Index(channels, chunks if bounds[0] == position else [])
+
+
+def _in_ros1_chunk(content: IO[bytes], channels: Mapping[Any, Channel]) -> Iterator[Message]:
+    for header, payload in _walk(content):
+        if header[b"op"] == _MESSAGE:
+            yield Message(channels[header[b"conn"]], _nanoseconds(header[b"time"]), payload)
+
+
 def _read_ros1(file: IO[bytes]) -> Iterator[Record]:
     """The libraries trust the index and the hashes, which real files get wrong."""
     channels: dict[bytes, Channel] = {}
@@ -158,9 +227,7 @@ def _read_ros1(file: IO[bytes]) -> Iterator[Record]:
         if header[b"op"] == _MESSAGE:
             yield Message(channels[header[b"conn"]], _nanoseconds(header[b"time"]), content)
         elif header[b"op"] == _CONNECTION and header[b"conn"] not in channels:
-            about, topic = _fields(content), header[b"topic"].decode().strip("/")
-            kind, definition = about[b"type"].decode(), about[b"message_definition"]
-            channels[header[b"conn"]] = Channel(topic, kind, "ros1", definition, "ros1msg")
+            channels[header[b"conn"]] = _ros1_channel(header, content)
             yield channels[header[b"conn"]]
 
 
@@ -212,6 +279,7 @@ class BagFiles:
     def __init__(self, location: Location) -> None:
         self.notes: dict[str, str] = {}
         self._files, self._packs_messages = [location], False
+        self._indices: dict[Location, _Index] = {}
         self._copies: dict[Location, Path] = {}
         self._scratch = ExitStack()
         self.unlisted: list[str] = []
@@ -256,19 +324,34 @@ class BagFiles:
         self.unlisted = [name for name in present if not {name, name.removesuffix(".zstd"), f"{name}.zstd"} & {*listed}]
         return [f"{name}.zstd" if name not in present and f"{name}.zstd" in present else name for name in listed]
 
-    def records(self) -> Iterator[Record]:
+    def records(self, window: Window | None = None) -> Iterator[Record]:
+        """With a `window`, only the messages in it."""
         for file in self._files:
-            for record in self._records_in(file):
-                if self._packs_messages and isinstance(record, Message):
-                    record = record._replace(payload=_unpacked(record.payload))
-                yield record
+            for record in self._records_in(file, window):
+                if not isinstance(record, Message):
+                    yield record
+                elif not window or window.holds(record.time):
+                    yield record._replace(payload=_unpacked(record.payload)) if self._packs_messages else record
 
-    def _records_in(self, file: Location) -> Iterator[Record]:
+    def _records_in(self, file: Location, window: Window | None) -> Iterator[Record]:
+        is_mcap = _suffix(file) == ".mcap"
         if _suffix(file) == ".db3":
-            yield from _read_sqlite(self._on_disk(file))
-            return
-        with _opened(file) as content:
-            yield from _read_mcap(content) if _suffix(file) == ".mcap" else _read_ros1(content)
+            yield from _read_sqlite(self._on_disk(file), window)
+        elif window and (index := self._index(file)).chunks:
+            for chunk in chunks_in(file, index.chunks, window):
+                yield from (_in_mcap_chunk if is_mcap else _in_ros1_chunk)(chunk, index.channels)
+        else:
+            with _opened(file) as content:
+                yield from _read_mcap(content) if is_mcap else _read_ros1(content)
+
+    def _index(self, file: Location) -> _Index:
+        if file not in self._indices:
+            self._indices[file], entry = _Index({}, []), file.entry()
+            if entry and not file.name.endswith(".zstd"):
+                with file.open() as content, suppress(ValueError, KeyError, struct.error):
+                    is_mcap = _suffix(file) == ".mcap"
+                    self._indices[file] = _mcap_index(content) if is_mcap else _ros1_index(content, entry.size)
+        return self._indices[file]
 
     def _on_disk(self, file: Location) -> Path:
         """SQLite reads only plain files."""

@@ -1,0 +1,63 @@
+"""The times of streams that have a row for each step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.events.takes import Take
+from robodata_pipelines.recordings.lengths import step_count
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.timing.clocks import Clock, in_nanoseconds, is_clock
+from robodata_pipelines.recordings.timing.tracks import SECOND, in_order
+from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
+
+
+@dataclass
+class ByRow:
+    """Rows lie 1/fps apart. Only gaps need a recorded clock."""
+
+    streams: Sequence[Stream]
+    reader: StreamReader
+    settings: DatasetSettings
+    fps: Fraction | None
+
+    @cached_property
+    def steps(self) -> int:
+        return step_count(self.streams)
+
+    @cached_property
+    def _times(self) -> Array:
+        if not (self.settings.episodes and self.settings.episodes.gap_seconds):
+            # Only `inspect` gets by without a rate.
+            return np.asarray(np.rint(np.arange(self.steps) * float(SECOND / (self.fps or 30))), np.int64)
+        if not (clocks := [stream for stream in self.streams if is_clock(stream) and stream.rows >= self.steps]):
+            raise BadEpisodeError("`episodes.gap_seconds` needs a clock, such as an array `timestamp`. Cut it by a key")
+        clock = Clock(clocks[0].key, self.reader.values(clocks[0], range(self.steps)).ravel())
+        options = self.settings.align or AlignSettings()
+        return in_order(clock.name, in_nanoseconds({clocks[0]: clock}, clocks[:1], options, self.fps)[clocks[0]])
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        return (int(self._times[0]), int(self._times[-1]) + 1) if self.steps else (0, 0)
+
+    def times_of(self, stream: Stream) -> Array:
+        if stream.rows == 1:
+            return self._times[:1]
+        if abs(stream.rows - self.steps) > max(1, self.settings.length_tolerance):
+            cause = f"'{stream.key}' has {stream.rows} rows and no clock, where the recording has {self.steps} steps"
+            raise BadEpisodeError(f"{cause}. Give it a row for each step, or a clock")
+        return self._times[: stream.rows]
+
+    def running(self) -> list[Array]:
+        return [self._times]
+
+    def rows_of(self, take: Take) -> tuple[range, int]:
+        """Its own, and the first of the next take."""
+        start, stop, following = np.searchsorted(self._times, (take.start, take.stop, int(min(take.following, 2**62))))
+        return range(start, stop), int(following)

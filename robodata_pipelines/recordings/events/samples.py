@@ -1,0 +1,77 @@
+"""The values of one key over time, whether they come as messages or as a column with a row for each step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError, suggest
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.slices import parse_slice, with_picks
+from robodata_pipelines.recordings.timing.tracks import LEAST_MAX_AGE
+
+_OFF = {"", "0", "0.0", "false", "no", "off", "none", "null", "idle", "stop", "stopped", "released", "up", "inactive"}
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """One value for each of the `times`, which are nanoseconds and never fall."""
+
+    key: str
+    times: Array
+    values: Array
+
+    @cached_property
+    def is_steady(self) -> bool:
+        """Whether it repeats its value all the time, so that only a change is news."""
+        steps = np.diff(self.times)
+        return len(steps) > 5 and np.quantile(steps, 0.9) <= 4 * LEAST_MAX_AGE and self.changes.mean() < 0.6
+
+    @cached_property
+    def changes(self) -> Array:
+        """For each sample: whether it differs from the one before."""
+        return np.append(True, self.values[1:] != self.values[:-1])[: len(self.values)]
+
+    @cached_property
+    def is_on(self) -> Array:
+        if self.values.dtype == object:
+            return np.array([str(text).strip().lower() not in _OFF for text in self.values], bool)
+        values = np.abs(np.nan_to_num(self.values.astype(np.float64)))
+        # An analog pedal rests near zero.
+        return np.asarray(values > (values.max(initial=0) / 2 if self.values.dtype.kind == "f" else 0))
+
+    @cached_property
+    def events(self) -> Array:
+        """The times at which it is switched on. Of a topic that is sent only for an event, those of all messages."""
+        if self.is_steady:
+            return np.asarray(self.times[self.is_on & np.r_[True, ~self.is_on[:-1]]])
+        is_switch = self.values.dtype == bool or len(set(self.values.tolist())) == 2
+        return np.asarray(self.times[self.is_on] if is_switch and self.is_on.any() else self.times)
+
+
+def stream_for(text: str, streams: Sequence[Stream], renamed: Mapping[str, str]) -> Stream | None:
+    """By its key or its feature's name. A topic is enough if it has just one field."""
+    key = parse_slice(text).key.strip("/")
+    keys = [key, *(old for old, new in renamed.items() if new == key)]
+    named = [stream for stream in streams if stream.key in keys or roles.outcome(stream.key) == key]
+    fields = [stream for stream in streams if stream.role and stream.key.rpartition("/")[0] == key]
+    return named[0] if named else fields[0] if len(fields) == 1 else None
+
+
+def missing(setting: str, text: str, streams: Sequence[Stream]) -> BadEpisodeError:
+    keys = [stream.key for stream in streams if len(stream.shape) < 2]
+    return BadEpisodeError(f"`{setting}` names '{text}', which it lacks. {suggest(text, keys).rstrip('.')}")
+
+
+def one_value(setting: str, text: str, stream: Stream, rows: Array) -> Array:
+    """Of each row: the value that `text` picks, such as `joy/buttons[2]`."""
+    width, source = math.prod(stream.shape), parse_slice(text)
+    source = source if source.part or "[" not in text else with_picks(text, source, stream.names, width)
+    if len(places := source.places(width)) != 1:
+        remedy = f'Choose one, as in "{stream.key}[0]"'
+        raise BadEpisodeError(f"`{setting}` needs one value, but '{text}' has {len(places)}. {remedy}")
+    return np.asarray(rows.reshape(len(rows), width)[:, places[0]])

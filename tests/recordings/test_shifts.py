@@ -1,0 +1,315 @@
+"""A long recording is cut into episodes by its events."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import robodata_pipelines as robodata
+from robodata_pipelines import RobodataError, inspect
+from robodata_pipelines.storage.location import LocalLocation
+from tests.support.arms import motion, opening, ticks
+from tests.support.reading import Output, command, convert, merge
+from tests.support.recordings import paint, write_hdf5, write_zarr
+from tests.support.shifts import GRASPS, SETTINGS, TAKES, TASKS, Shift, during, spans_in
+from tests.support.v2 import write_video
+
+
+def cut(raw, episodes, out=None, **more):
+    return convert(raw, out, {"episodes": episodes} | more, fps=25)
+
+
+def per_episode(output, values):
+    return [list(part) for part in np.split(np.asarray(values), np.cumsum(output.lengths)[:-1])]
+
+
+@pytest.mark.parametrize("kind", ["mcap", "sqlite", "ros1"])
+def test_a_shift_becomes_its_takes(raw, out, kind):
+    name = Shift(kind=kind).add_pedal().add_words().write(raw, "shift").name
+    output = convert(raw, settings=SETTINGS, fps=25)
+    assert (spans_in(output), output.result.warnings) == (TAKES, [])
+    assert [change.source for change in output.result.changes] == [f"{name}:{number}" for number in range(3)]
+    assert [set(tasks) for tasks in per_episode(output, output.tasks)] == [{task} for task in TASKS]
+    assert np.flatnonzero(output["next.success"]).tolist() == [49, sum(output.lengths) - 1]
+    times = output["observation.state"][:, 0]
+    assert np.array_equal(output["action"][:, [3, 7]], np.c_[opening(times, GRASPS), opening(times, GRASPS[1:])])
+    assert not [name for name in output.features if any(word in name for word in ("pedal", "result", "instruction"))]
+    assert (robodata.verify(out, raw, workers=0).warnings, convert(raw, fps=25).result.status) == ([], "skipped")
+    assert spans_in(convert(raw, settings=SETTINGS | {"only_successful": True}, fps=25)) == TAKES[::2]
+
+
+def test_a_bounce_a_tap_and_a_bag_that_ends_in_a_take(raw):
+    bounces = [(1.01, False), (1.03, True), (5.5, False), (5.56, True), (3.5, True), (3.55, False), (10.4, True)]
+    Shift([*TAKES, (10.4, 12)]).add_values(
+        "/pedal",
+        [*bounces, *((time, bool(on)) for take in TAKES for time, on in zip(take, (1, 0), strict=True))],
+        "Bool",
+    ).write(raw)
+    output = cut(raw, {"while": "pedal"})
+    assert (spans_in(output), [(each.source, "unfinished" in each.reason) for each in output.result.rejected]) == (
+        TAKES,
+        [("take.mcap:3", True)],
+    )
+    assert ("bounces, which ends no take, at 1.0 s, 5.5 s" in output.remarks, "tapped" in output.remarks) == (
+        True,
+        True,
+    )
+    kept = cut(raw, {"while": "pedal", "unfinished": "keep"})
+    assert (spans_in(kept), kept.result.converted) == ([*TAKES, (10.4, 11)], 1)
+
+
+def empty(shift, topic, times):
+    for time in times:
+        message = shift.new("std_msgs/Empty", 0)
+        shift.add(topic, round(time * 1e9), message)
+    return shift
+
+
+def test_start_and_stop_events(raw):
+    shift = empty(Shift(), "/start", [1, 1.02, 3.5, 4.5, 8])
+    empty(shift, "/stop", [0.2, 3, 7, 10]).write(raw)
+    output = cut(raw, {"start": "start", "stop": "/stop"})
+    assert (spans_in(output), "comes without a start" in output.remarks) == (TAKES, True)
+    assert [(each.source, "comes again before any" in each.reason) for each in output.result.rejected] == [
+        ("take.mcap:1", True)
+    ]
+
+
+def test_a_toggle_a_changing_value_and_gaps(raw, out):
+    shift = Shift().add_values(
+        "/button", [(time + 0.1 * up, not up) for take in TAKES for time in take for up in (0, 1)], "Bool"
+    )
+    shift.add_values(
+        "/number", [pair for number, (a, b) in enumerate(TAKES) for pair in ((a, number), (b, -1))], "Int32"
+    ).write(raw)
+    for number, episodes in enumerate(({"toggle": "button/data"}, {"on_change": "number/data"}, {"gap_seconds": 0.5})):
+        assert spans_in(cut(raw, episodes, out.with_name(str(number)))) == TAKES
+
+
+def test_a_camera_that_fails_in_one_take_costs_only_that(raw):
+    shift = Shift().add_pedal()
+    first = min(time for time, *_ in shift.messages)
+    shift.messages = [each for each in shift.messages if "top" not in each[1] or not 5e9 < each[0] - first < 7.5e9]
+    shift.write(raw)
+    output = cut(raw, {"while": "pedal/data"})
+    assert (spans_in(output), [each.source for each in output.result.rejected]) == (TAKES[::2], ["take.mcap:1"])
+
+
+def test_named_texts_and_switches_are_columns_and_attributes(raw):
+    shift = Shift().add_pedal().add_values("/operator", [(0, "ann"), (4, "bo")], "String")
+    shift.add_values("/human", [(5, True), (6, False)], "Bool").add_values("/score", [(3.2, 2.0), (9, 1.0)]).write(raw)
+    rename = {"operator/data": "extra.operator", "human/data": "extra.intervention", "score/data": "next.reward"}
+    output = cut(raw, SETTINGS["episodes"], rename=rename, align={"initial": {"human/data": False}})
+    times = output["observation.state"][:, 0]
+    assert output["extra.operator"].tolist() == np.where(times < 4, "ann", "bo").tolist()
+    assert np.array_equal(output["extra.intervention"], (times >= 5) & (times < 6))
+    assert [sum(rewards) for rewards in per_episode(output, output["next.reward"])] == [2, 0, 1]
+    chosen = cut(raw, SETTINGS["episodes"], raw / "../bo", where={"operator": "Bo"})
+    assert (spans_in(chosen), "extra.operator" in chosen.features) == (TAKES[1:], False)
+
+
+def as_arrays():
+    times = ticks(25, 11)
+    joints = np.c_[times, motion(times, 3), times, motion(times, 3, 1)]
+    arrays = {
+        "action": joints,
+        "qpos": joints,
+        "top": paint(np.rint(times * 100).astype(int)),
+        "pedal": np.isin(times, during(times, TAKES)),
+    }
+    arrays |= {
+        "words": np.where(times < 7.5, TASKS[0], TASKS[2]).astype("S"),
+        "reward": np.isin(np.arange(275), [80, 120]) * 1.0,
+    }
+    return arrays | {"result": np.isin(np.arange(275), [80, 260])}
+
+
+ARRAYS = {"episodes": {"while": "pedal"}, "task": {"from": "words"}, "success": {"from": "result"}}
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "video", "clocks", "buffer", "dataset"])
+def test_any_input_is_cut_alike(raw, out, kind):
+    arrays, settings, source = as_arrays(), ARRAYS, raw
+    if kind == "video":
+        write_video(raw / "shift_top.mp4", np.arange(275) * 4, fps=25)
+        del arrays["top"]
+    if kind == "clocks":
+        arrays = {key: arrays[key] for key in ("action", "qpos", "top")} | {"timestamp": ticks(25, 11)}
+        arrays |= {
+            "pedal": np.arange(6) % 2 == 0,
+            "pedal_time": np.ravel(TAKES),
+            "result": np.array([True, False, True]),
+            "result_time": np.array([3.2, 7.1, 10.4]),
+        }
+        arrays |= {
+            "words": np.array(TASKS[1:], "S"),
+            "words_time": np.array([0.5, 7.5]),
+            "reward": np.ones(2),
+            "reward_time": np.array([3.2, 4.8]),
+        }
+    if kind == "buffer":
+        write_zarr(raw / "shift.zarr", arrays | {"words": arrays["words"].astype("U")}, [275], rows=275)
+    else:
+        write_hdf5(raw / "shift.h5", arrays)
+    if kind == "dataset":
+        source = convert(raw, out.with_name("whole"), {"episodes": False}, fps=25).root
+        settings = {
+            "episodes": {"while": "observation.pedal"},
+            "task": {"from": "extra.words"},
+            "success": {"from": "observation.result"},
+        }
+    output = convert(source, out, settings, fps=25)
+    assert np.allclose(spans_in(output), TAKES, atol=0.05)
+    assert [set(tasks) for tasks in per_episode(output, output.tasks)] == [{task} for task in TASKS]
+    assert [any(flags) for flags in per_episode(output, output["next.success"])] == [True, False, True]
+    assert [sum(rewards) for rewards in per_episode(output, output["next.reward"])] == [1, 1, 0]
+    assert robodata.verify(out, source, workers=0).warnings == []
+
+
+def test_a_gap_in_the_clock_of_arrays(raw):
+    arrays = as_arrays()
+    write_hdf5(
+        raw / "a.h5",
+        {key: arrays[key][arrays["pedal"]] for key in ("action", "qpos", "top")}
+        | {"timestamp": during(ticks(25, 11), TAKES)},
+    )
+    assert np.allclose(spans_in(cut(raw, {"gap_seconds": 0.5})), TAKES, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"episodes": {"while": "pedl/data"}}, "Did you mean 'pedal/data'"),
+        ({"episodes": {"while": "left/joint_states/position"}}, "needs one value"),
+        ({"episodes": {"start": "pedal/data"}}, "both `start` and `stop`"),
+        ({"task": {"from": "pedal/data"}}, "holds numbers"),
+        ({"task": {"from": "instructions/data"}}, "Did you mean 'instruction/data'"),
+        ({"success": {"from": "results/data"}}, "Did you mean 'result/data'"),
+        ({"success": {"from": "instruction/data"}}, "neither yes nor no"),
+    ],
+)
+def test_a_mistake_is_named(raw, settings, words):
+    Shift(camera=False).add_pedal().add_words().write(raw)
+    with pytest.raises(RobodataError, match=words):
+        convert(raw, settings=SETTINGS | settings | {"strict": True})
+
+
+@pytest.mark.parametrize("camera", [False, True])
+def test_inspect_points_the_events_out_and_writes_their_settings(raw, camera):
+    Shift(camera=camera).add_pedal().add_words().write(raw)
+    done = command("inspect", raw, "--fps", 25, "--write-config", raw / "dataset.yaml")
+    assert all(
+        key in done.stdout + done.stderr for key in ("several takes", "pedal/data", "instruction/data", "result/data")
+    )
+    output = convert(raw, fps=25)
+    assert (spans_in(output), output.tasks[-1], output["next.success"].sum()) == (TAKES, TASKS[2], 2)
+    assert [episode.attributes["success"] for episode in inspect(raw, fps=25, workers=0).episodes] == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_each_take_is_reviewed_held_out_and_reused_by_itself(raw, out, encodings):
+    Shift().add_pedal().write(raw, "shift")
+    settings = {"episodes": SETTINGS["episodes"], "fps": 25}
+
+    def sides(name, **more):
+        merged = merge([raw], out.with_name(name), settings | more, holdout=0.5)
+        return spans_in(merged), spans_in(Output(merged.result.holdout.path))
+
+    before = sides("merged")
+    assert sides("other", align={"offsets": {"top": 0.001}}, fps=50, drop=["top"]) == before
+    cut(raw, settings["episodes"])
+    (raw / "review.yaml").write_text("- {source: 'shift.mcap:1', decision: drop}")
+    Shift([*TAKES, (11, 13)], 14).add_pedal().write(raw, "shift")
+    encodings.clear()
+    assert (spans_in(cut(raw, settings["episodes"])), len(encodings)) == ([*TAKES[::2], (11, 13)], 1)
+
+
+@pytest.mark.parametrize("kind", ["mcap", "ros1"])
+def test_an_episode_reads_only_its_own_part(raw, out, monkeypatch, kind):
+    monkeypatch.setattr("rosbags.rosbag1.writer.Writer.open", _with_small_chunks())
+    takes = [(1 + 3 * number, 3 + 3 * number) for number in range(8)]
+    file = Shift(takes, 25, kind).add_pedal().write(raw)
+    settings = {"episodes": SETTINGS["episodes"], "exclude": ["[0-6]"]}
+    convert(raw, settings=settings, fps=25)
+    fetched, opened, read_bytes, open_file = [], [], LocalLocation.read_bytes, LocalLocation.open
+    monkeypatch.setattr(
+        LocalLocation, "read_bytes", lambda place, *span: _noted(place, read_bytes(place, *span), fetched, file)
+    )
+    monkeypatch.setattr(
+        LocalLocation,
+        "open",
+        lambda place: _Counting(open_file(place), opened) if place.path == file else open_file(place),
+    )
+    assert spans_in(convert(raw, settings=settings | {"exclude": ["[0-5]"]}, fps=25)) == takes[7:5:-1]
+    assert 0 < sum(fetched) + sum(opened) < 0.6 * file.stat().st_size
+
+
+def _with_small_chunks():
+    from rosbags.rosbag1.writer import Writer
+
+    def open_bag(writer, open_bag=Writer.open):
+        writer.chunk_threshold = 20_000
+        open_bag(writer)
+
+    return open_bag
+
+
+def _noted(place, content, sizes, file):
+    sizes += [len(content)] * (place.path == file)
+    return content
+
+
+class _Counting:
+    def __init__(self, file, sizes):
+        self._file, self._sizes = file, sizes
+
+    def __getattr__(self, name):
+        return getattr(self._file, name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._file.close()
+
+    def read(self, *size):
+        self._sizes.append(len(content := self._file.read(*size)))
+        return content
+
+
+def test_from_a_bucket(raw, out, bucket, s3_server):
+    Shift().add_pedal().add_words().write(raw)
+    s3_server.fs.put(str(raw), f"{bucket}/raw", recursive=True)
+    robodata.convert(f"{bucket}/raw", out, SETTINGS, fps=25, workers=0)
+    assert spans_in(Output(out)) == TAKES
+
+
+def test_rewording_mends_and_varies_and_stays_when_others_come(raw, out):
+    def record(numbers):
+        for number in numbers:
+            write_hdf5(
+                raw / f"{number}.h5",
+                {"action": motion(ticks(30, 0.2), seed=number)},
+                {"/": {"task": "Fold  towel." if number else "stak"}},
+            )
+
+    def tasks(source=raw, name="out", **more):
+        output = convert(source, out.with_name(name), settings | more)
+        return {each.source: each.task for each in inspect(output.root, workers=0).episodes}
+
+    settings = {
+        "reword": {"fold towel": ["Fold the towel.", "Halve the cloth."], "stak": "Stack."},
+        "keep_missing": True,
+    }
+    record(range(0, 24, 2))
+    before = tasks()
+    assert (before["0.h5"], set(before.values())) == ("Stack.", {"Stack.", *settings["reword"]["fold towel"]})
+    record(range(1, 24, 2))
+    assert before.items() <= tasks().items() == tasks(name="slow", every_nth=2).items()
+    plain = convert(raw, out.with_name("plain")).root
+    assert sorted(tasks(plain, "copy").values()) == sorted(tasks().values())
+    shutil.move(raw / "0.h5", out.with_name("0.h5"))
+    assert tasks(reword=settings["reword"] | {"Stack.": "Stack the cups."})["0.h5 (gone)"] == "Stack the cups."

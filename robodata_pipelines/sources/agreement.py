@@ -138,4 +138,4 @@ def _joints(feature: Feature) -> list[str] | None:
 def _merged(features: Features, published: list[str]) -> Feature:
     feature = next((feature for feature in features.values() if feature.dimensions), next(iter(features.values())))
     is_reordered = feature.is_number and published and _joints(replace(feature, names=published)) == _joints(feature)
-    return replace(feature, names=published) if is_reordered else feature
+    return replace(feature, names=published) if is_reordered and tuple(published) != feature.dimensions else feature

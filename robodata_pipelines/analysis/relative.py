@@ -8,12 +8,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import STATS, Info
+from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.number_stats import BATCH_VALUES
 from robodata_pipelines.dataset.reader import Dataset, Rows, read_feature
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.settings.options import RelativeActions
+from robodata_pipelines.storage.location import Location
 
 _ROLE_WORDS = re.compile(
     r"q?pos(itions?)?|targets?|goal|cmd|commands?|desired|actions?|states?|leader|follower|joints?"
@@ -29,13 +31,18 @@ def relative_joints(info: Info, options: RelativeActions) -> Array:
             f"Relative actions need '{ACTION}' and '{STATE}' as vectors. Define them under `features`, "
             "or set `stats: {relative_actions: false}`."
         )
-    names, words = action.dimensions, options.absolute
+    names, words = action.joined_names, options.absolute
     mask = np.array([not any(word in name.lower() for word in words) for name in names] or [True] * action.shape[0])
     for word in () if options.absolute == RelativeActions.model_fields["absolute"].default else words:
         if not any(word in name.lower() for name in names):
             raise RobodataError(f"`absolute` names '{word}', which is in no name of the action. {suggest(word, names)}")
-    pairs = zip(names, state.dimensions, mask, strict=False)
-    if state.shape[0] < action.shape[0] or any(is_relative and _joint(a) != _joint(b) for a, b, is_relative in pairs):
+    # Only groups on both sides can tell a left arm's joints from a right one's of the same names.
+    are_grouped = names != action.dimensions and state.joined_names != state.dimensions
+    sides = (action.dimensions, state.dimensions) if are_grouped else (names, state.joined_names)
+    pairs = zip(*sides, mask, strict=False)
+    if state.shape[0] < action.shape[0] or any(
+        is_relative and joint_of(a) != joint_of(b) for a, b, is_relative in pairs
+    ):
         listed = [list(side.dimensions) or f"{side.shape[0]} values without names" for side in (action, state)]
         raise RobodataError(
             f"The action and the state cannot be paired value by value, so there are no relative actions. The action "
@@ -45,7 +52,8 @@ def relative_joints(info: Info, options: RelativeActions) -> Array:
     return mask
 
 
-def _joint(name: str) -> list[str]:
+def joint_of(name: str) -> list[str]:
+    """The words of a value's name that say which joint it is."""
     return [word for word in re.findall(r"[^\W\d_]+|\d+", name.lower()) if not _ROLE_WORDS.fullmatch(word)]
 
 
@@ -102,22 +110,40 @@ def relative_in(dataset: Dataset, manifest: ManifestRoot | None) -> RelativeActi
     return min(filter(None, matches), key=lambda match: match[0], default=(0, None))[1]
 
 
-def _matching(dataset: Dataset, size: int, mean: Array) -> tuple[float, RelativeActions] | None:
-    """If each joint's stored mean is that of its relative or its absolute chunks: the error, and those options."""
+def has_other_joints(root: Location, info: Info, options: RelativeActions) -> bool:
+    """Whether stats.json takes other joints for relative than it should, as it did while groups counted as no names."""
+    action = info.features.get(ACTION)
+    if not action or not action.dimensions or action.names == list(action.dimensions):
+        return False
+    dataset = RepairedDataset(root, needs_videos=False)
+    mean = np.ravel((dataset.stored_stats or {}).get(ACTION, {}).get("mean", []))
+    if mean.shape != action.shape:
+        return False
+    as_absolute, as_relative = _errors(dataset, options.chunk_size, mean)
+    return bool((np.where(relative_joints(info, options), 1, -1) * (as_relative - as_absolute) > 1e-5).any())
+
+
+def _errors(dataset: Dataset, size: int, mean: Array) -> Array:
+    """How far each joint's stored mean is from that of its absolute chunks, and from that of its relative ones."""
     features = dataset.info.features
-    action, state = features[ACTION], features[STATE]
-    if len(action.shape) != 1 or mean.shape != action.shape or (state.shape or (1,)) < action.shape:
-        return None
     lengths, runs = [episode.length for episode in dataset.episodes], dataset.runs()
     sums, scale = np.zeros((2, len(mean))), np.full(len(mean), 1e-9)
     for actions, states in _paired(lambda name: read_feature(runs, name, features[name]), lengths, size):
         sums += np.convolve(np.ones(len(states)), np.ones(size)) @ actions, size * states.sum(axis=0, dtype=np.float64)
         scale = np.maximum(scale, np.abs(actions).max(axis=0))
-    errors = np.abs(np.array([sums[0], sums[0] - sums[1]]) / rows_of(lengths, size).sum() - mean) / scale
+    return np.asarray(np.abs(np.array([sums[0], sums[0] - sums[1]]) / rows_of(lengths, size).sum() - mean) / scale)
+
+
+def _matching(dataset: Dataset, size: int, mean: Array) -> tuple[float, RelativeActions] | None:
+    """If each joint's stored mean is that of its relative or its absolute chunks: the error, and those options."""
+    action, state = (dataset.info.features[name] for name in (ACTION, STATE))
+    if len(action.shape) != 1 or mean.shape != action.shape or (state.shape or (1,)) < action.shape:
+        return None
+    errors, names = _errors(dataset, size, mean), action.joined_names
     if errors.min(axis=0).max() > 1e-3:
         return None
-    default = np.array(["gripper" in name.lower() for name in action.dimensions] or [False] * len(mean))
+    default = np.array(["gripper" in name.lower() for name in names] or [False] * len(mean))
     if (np.where(default, errors[0], errors[1]) <= errors.min(axis=0) + 1e-6).all():
         return float(errors.min(axis=0).sum()), RelativeActions(chunk_size=size)
-    absolute = tuple(name for name, is_so in zip(action.dimensions, errors[0] < errors[1], strict=False) if is_so)
+    absolute = tuple(name for name, is_so in zip(names, errors[0] < errors[1], strict=False) if is_so)
     return float(errors.min(axis=0).sum()), RelativeActions(chunk_size=size, absolute=absolute)

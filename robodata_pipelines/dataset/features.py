@@ -61,9 +61,20 @@ class Feature:
 
     @property
     def dimensions(self) -> tuple[str, ...]:
-        """The names of a vector's values, if it has one for each."""
-        names: Any = next(iter(self.names.values()), None) if isinstance(self.names, dict) else self.names
-        return tuple(map(str, names)) if isinstance(names, list) and (len(names),) == self.shape else ()
+        """The names of a vector's values, if it has one for each. Groups that repeat a name put their own in front."""
+        names = self.joined_names
+        if isinstance(self.names, dict) and len(self.names) > 1 and len(set(names)) < len(names):
+            prefixed = tuple(f"{group}_{name}" for group, inner in self.names.items() for name in _joined(inner))
+            return prefixed if len(prefixed) == len(names) else names
+        return names
+
+    @property
+    def joined_names(self) -> tuple[str, ...]:
+        """The names of a vector's values as lerobot reads them, whether they are listed, grouped or numbered."""
+        # A first group that names every value is followed by something else, such as their units.
+        first = next(iter(self.names.values()), None) if isinstance(self.names, dict) else None
+        candidates = _joined(self.names), _joined(first) if isinstance(first, list) else []
+        return next((tuple(names) for names in candidates if (len(names),) == self.shape), ())
 
     @property
     def unit(self) -> object:
@@ -101,6 +112,17 @@ class Feature:
         else:
             metres = near + (far - near) * share
         return np.asarray(metres if self.info.get("depth_unit") == "m" else metres * 1000, dtype=np.float32)
+
+
+def _joined(names: object) -> list[str]:
+    if isinstance(names, dict):
+        if all(type(place) is int for place in names.values()):
+            return sorted(names, key=names.__getitem__) if {*names.values()} == {*range(len(names))} else []
+        places = list(map(str, range(len(names))))
+        names = [names[key] for key in (places if {*places} == {*names} else names)]
+    if isinstance(names, list):
+        return [name for inner in names for name in _joined(inner)]
+    return [] if names is None else [str(names)]
 
 
 INDEX_COLUMNS = ("episode_index", "index", "task_index")

@@ -181,7 +181,7 @@ class _Stage:
         changed = [shard for shard in shards if shard.is_changed]
         episode_files = plan.writer.write_shards(self.folder, plan, changed, statistics.episodes if statistics else {})
         if statistics:
-            write_json(self.folder / STATS, statistics.kept | statistics.measurement.stats)
+            write_json(self.folder / STATS, plan.writer.declare_stats(statistics.kept | statistics.measurement.stats))
         if plan.preprocessing:
             self._write(PREPROCESSING, plan.preprocessing)
         written = [self._write_list(shard, episode_files.get(shard.number, "")) for shard in shards]

@@ -110,7 +110,8 @@ class OutputBuild:
         usable = (State.READY, State.OTHER_SIDE) if published else (State.READY,)
         if not any(episode.state in usable for episode in listed.episodes):
             return False
-        self._listed = listed = self._with_choice_of_actions(self._output.writer.prepare(listed))
+        self._listed = listed = self._output.writer.prepare(self._with_choice_of_actions(listed))
+        self._remarks = list(listed.remarks)
         settings = list(reporting.changed_settings(self.previous, listed)) if self.previous else []
         if settings and run.progress:
             run.progress(Progress(f"Settings have changed: {' '.join(remark.text for remark in settings)}"))
@@ -238,6 +239,9 @@ class OutputBuild:
         remarks += reporting.on_changes(self.changes, published.root, listed) if published else []
         plan = self._version_plan()
         is_same = self._is_same(plan)
+        if is_same and published and (fault := plan.writer.stats_fault(published, plan.info)):
+            is_same = False
+            remarks.append(warning("corrected", f"{fault} That is corrected."))
         inputs = {} if not published else published.root.inputs if is_same else published.root.inputs_after_a_change()
         if run.inputs and is_last and not self._output.role:
             final_remarks = reporting.on_version(remarks, plan.entries, plan.info, ())

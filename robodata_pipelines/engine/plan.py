@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
-from robodata_pipelines.dataset.metadata import INFO, Info
+from robodata_pipelines.analysis.relative import has_other_joints
+from robodata_pipelines.dataset.metadata import INFO, STATS, Info, Stats
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.engine.extras import Extras, joined_columns
 from robodata_pipelines.engine.side_files import SideFiles
@@ -63,6 +64,17 @@ class Writer(ABC):
     def prepare(self, listed: SourceEpisodes) -> SourceEpisodes:
         """Applies the steps that this layout needs."""
         return listed
+
+    def declare_stats(self, stats: Stats) -> Stats:
+        """The content of stats.json."""
+        return stats
+
+    def stats_fault(self, published: Published, info: Info) -> str:
+        """A sentence on what an earlier release got wrong in the published stats.json, if anything."""
+        relative = published.root.relative_actions
+        if relative and has_other_joints(published.folder, info, relative):
+            return f"{STATS} had relative statistics for joints that stay absolute."
+        return ""
 
     @abstractmethod
     def declare(self, info: Info, episodes: int, frames: int, tasks: int) -> dict[str, Any]:

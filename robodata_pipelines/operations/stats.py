@@ -10,7 +10,7 @@ import numpy as np
 
 from robodata_pipelines.analysis import measuring
 from robodata_pipelines.analysis.measuring import Measurement, choose_features
-from robodata_pipelines.analysis.relative import relative_in, relative_joints
+from robodata_pipelines.analysis.relative import has_other_joints, relative_in, relative_joints
 from robodata_pipelines.analysis.stats_check import is_wrong_index
 from robodata_pipelines.dataset.features import ACTION, INDEX_COLUMNS
 from robodata_pipelines.dataset.metadata import STATS, Stats, with_episode_stats
@@ -105,7 +105,7 @@ def stats(
         asked = resolve_settings(None, settings, arguments(stats=method)).stats
         chosen = {key: value for key, value in asked.method.items() if key in asked.model_fields_set}
         recorded = manifest.stats_options if manifest else {}
-        names = [name for name in selection.names if name not in (*opened.absent_videos, *opened.not_finite_stats)]
+        names = [name for name in selection.names if name not in opened.absent_videos]
         if selection.changes_actions:
             job = replace(job, options=options.model_copy(update={**recorded, **chosen, "features": (ACTION,)}))
             result = job.refresh(afresh=False, opened=opened)
@@ -113,7 +113,7 @@ def stats(
             result = replace(job, incomplete=incomplete).refresh(afresh=True, opened=opened)
         else:
             text = f"{STATS} exists, and these are its values. `--force` (force=True) recomputes them."
-            not_finite = _about_not_finite(opened.not_finite_stats, "they are left out here. Mend them with `--force`")
+            not_finite = _about_not_finite(opened.not_finite_stats, "they are left out here. They cannot be measured")
             result = job.result(opened, "skipped", Measurement(remarks=[notice("stats_exist", text), *not_finite]))
     text = "was not applied to the statistics that stayed. `--force` (force=True) recomputes them all."
     unapplied = [f"`{key}` {text}" for key, value in chosen.items() if recorded.get(key) != value]
@@ -167,6 +167,8 @@ class StatsJob:
             relative, chooser = None, ""
         elif manifest and manifest.relative_actions == relative:
             chooser = manifest.relative_from
+        if relative and manifest and not changes_actions:
+            changes_actions = has_other_joints(dataset.root, dataset.info, relative)
         # These can be neither kept in valid JSON nor dropped.
         repaired = [name for name in dataset.not_finite_stats if name in measurable and name not in names]
         names = list(dict.fromkeys([*names, *repaired, *[ACTION] * changes_actions]))
@@ -191,7 +193,8 @@ class StatsJob:
             measurement.episodes[name] = {key: values for key, values in episodes.items() if key not in entry}
         text = "has no statistics from this run, because its videos are missing. Download them, and run again."
         measurement.remarks += [about(name, warning("no_videos", text)) for name in sorted(dataset.absent_videos)]
-        measurement.remarks += [*dataset.remarks, *_about_not_finite(selection.repaired, "they were recomputed too")]
+        spoiled = [name for name in dataset.not_finite_stats if name in (*selection.repaired, *self.incomplete)]
+        measurement.remarks += [*dataset.remarks, *_about_not_finite(spoiled, "they were recomputed too")]
         return measurement
 
     def measure(self, dataset: RepairedDataset, manifest: ManifestRoot | None = None) -> Measurement:

@@ -256,14 +256,13 @@ def test_one_failure_does_not_stop_the_rest(raw, out):
     assert list(done.objects[1]["features"]) == ["action"]
 
 
-def test_nan_in_an_entry_that_was_not_asked_for_never_becomes_a_number(raw, out):
+@pytest.mark.parametrize("options", [{}, {"features": ["action"], "force": True}])
+def test_an_entry_with_nan_is_recomputed_unasked(raw, out, options):
     state = convert(aloha(raw))["observation.state"]
     (out / "meta/robodata.json").unlink()
     stored = json.loads((out / "meta/stats.json").read_text())
     stored["observation.state"]["mean"][0] = float("nan")
     (out / "meta/stats.json").write_text(json.dumps(stored))
-    skipped = stats(out, workers=0)
-    assert ("observation.state" in skipped.features, "NaN" in skipped.warnings[0]) == (False, True)
-    assert "recomputed too" in stats(out, features=["action"], force=True, workers=0).warnings[0]
+    assert "recomputed too" in stats(out, workers=0, **options).warnings[0]
     stored = json.loads((out / "meta/stats.json").read_text())
     np.testing.assert_allclose(stored["observation.state"]["mean"], state.mean(axis=0, dtype=np.float64))

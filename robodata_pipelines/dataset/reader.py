@@ -197,14 +197,9 @@ class Dataset:
 
     @cached_property
     def task_texts(self) -> dict[int, str]:
-        """By task_index; or by position, as lerobot looks them up, if that column does not tell them apart."""
-        table = self.task_table
-        if not (names := [name for name in table.column_names if name != "task_index"]):
+        if (texts := texts_by_index(self.task_table, "task")) is None:
             raise self._unfinished(f"{TASKS} has no task texts")
-        texts = [str(text) for text in table["task" if "task" in names else names[-1]].to_pylist()]
-        indices = table["task_index"].to_pylist() if "task_index" in table.column_names else []
-        is_usable = len({index for index in indices if isinstance(index, int)}) == len(texts)
-        return dict(sorted(zip(indices if is_usable else range(len(texts)), texts, strict=True)))
+        return texts
 
     @property
     def tasks(self) -> list[str]:
@@ -212,9 +207,13 @@ class Dataset:
 
     def task_fault(self) -> str:
         table = self.task_table
-        if "task_index" in table.column_names and table["task_index"].to_pylist() == list(range(table.num_rows)):
-            return ""
-        return f"{TASKS} does not number its rows 0, 1, 2, ..., and lerobot looks tasks up by position"
+        if "task_index" not in table.column_names or table["task_index"].to_pylist() != list(range(table.num_rows)):
+            return f"{TASKS} does not number its rows 0, 1, 2, ..., and lerobot looks tasks up by position"
+        if not _has_text_index(table):
+            return (
+                f"{TASKS} has its texts in a column, not in the pandas index, so lerobot gives every task as a number"
+            )
+        return ""
 
     @cached_property
     def stored_stats(self) -> Stats | None:
@@ -233,6 +232,23 @@ class Dataset:
             if isinstance(stats, dict) and all(isinstance(entry, dict) for entry in stats.values()):
                 return stats
         return None
+
+
+def texts_by_index(table: pa.Table, noun: str) -> dict[int, str] | None:
+    """Of tasks or subtasks. By position, as lerobot looks them up, if their index does not tell them apart."""
+    if not (names := [name for name in table.column_names if name != f"{noun}_index"]):
+        return None
+    texts = [str(text) for text in table[noun if noun in names else names[-1]].to_pylist()]
+    indices = table[f"{noun}_index"].to_pylist() if f"{noun}_index" in table.column_names else []
+    is_usable = len({index for index in indices if isinstance(index, int)}) == len(texts)
+    return dict(sorted(zip(indices if is_usable else range(len(texts)), texts, strict=True)))
+
+
+def _has_text_index(table: pa.Table) -> bool:
+    with suppress(ValueError, KeyError, TypeError):
+        (name,) = table.schema.pandas_metadata["index_columns"]
+        return name in table.column_names and all(isinstance(text, str) for text in table[name].to_pylist())
+    return False
 
 
 def _is_finite(entry: object) -> bool:
@@ -298,7 +314,8 @@ def _check_version(declared: dict[str, Any], root: Location) -> None:
     if version.startswith("v2"):
         raise RobodataError(
             f"{root} is a LeRobot {version} dataset. Make a v3.0 copy with `robodata convert` first, which needs its "
-            "meta/episodes.jsonl. If it is an export, use its source instead."
+            "meta/episodes.jsonl. If it is an export, use its source instead. An export's statistics are always those "
+            "of absolute actions."
         )
     if version != "v3.0":
         raise RobodataError(f"{root / INFO} gives codebase_version {version}. Only v2.0, v2.1 and v3.0 are read.")

@@ -16,7 +16,7 @@ from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS
 from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.tables import TableReader, to_numpy
-from robodata_pipelines.dataset.v2 import EPISODE_LINES, V2Dataset
+from robodata_pipelines.dataset.v2 import EPISODE_LINES, V2Dataset, is_loadable, loadable_frames
 from robodata_pipelines.errors import RobodataError, StorageError, counted, some
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
@@ -69,6 +69,11 @@ def _v2_problems(dataset: V2Dataset) -> Iterator[str]:
         return
     if dataset.numbers != list(range(len(dataset.numbers))):
         yield f"{EPISODE_LINES} does not number its episodes 0, 1, 2, ..."
+    most = loadable_frames(max(episode.length for episode in dataset.episodes), dataset.info.fps)
+    for episode in (episode for episode in dataset.episodes if episode.length > most):
+        yield f"Episode {episode.number} has over {most} frames, which lerobot refuses. Set `episode_length`."
+    for name in (name for name, feature in dataset.info.features.items() if not is_loadable(feature)):
+        yield f"'{name}' is of a type that lerobot cannot read in this format. `robodata export` leaves it out."
     used = {episode.data_file for episode in dataset.episodes}
     for path in dataset.files:
         if path.startswith("data/") and path.endswith(".parquet") and path not in used:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from robodata_pipelines.analysis.measuring import Measurement
-from robodata_pipelines.dataset.features import BOOKKEEPING, INDEX_COLUMNS, Feature
+from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, INDEX_COLUMNS, STATE, Feature
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.number_stats import QUANTILES
 from robodata_pipelines.dataset.reader import Dataset, read_feature
 from robodata_pipelines.dataset.tables import read_table
+from robodata_pipelines.dataset.v2 import EPISODE_STATS, V2Dataset
 from robodata_pipelines.errors import some
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.pixels import Array
@@ -21,17 +22,19 @@ def stats_findings(
     dataset: Dataset, measurement: Measurement, manifest: ManifestRoot | None
 ) -> Iterator[tuple[str, bool]]:
     """Each finding, and whether it is a fault. What lerobot's own writer gets wrong by design is only a warning."""
-    stored = dataset.stored_stats
+    # In v2.1 only GR00T reads the file. It writes one if there is none, and keeps only the entries that it needs.
+    stored, is_v2 = dataset.stored_stats, isinstance(dataset, V2Dataset)
     if stored is None:
-        yield f"{STATS} is missing or unreadable, and training needs it.", STATS in dataset.files
+        if STATS in dataset.files or not (is_v2 and EPISODE_STATS in dataset.files):
+            yield f"{STATS} is missing or unreadable, and training needs it.", True
         return
     for name, true in measurement.features.items():
         feature = dataset.info.features[name]
         if name not in stored:
             if name in dataset.not_finite_stats:
                 yield f"{STATS} has NaN or infinity for '{name}'.", True
-            elif name not in BOOKKEEPING:
-                yield f"{STATS} has no entry for '{name}'.", name in ("action", "observation.state")
+            elif name in (ACTION, STATE) or not (is_v2 or name in BOOKKEEPING):
+                yield f"{STATS} has no entry for '{name}'.", name in (ACTION, STATE)
             continue
         wrong = disagreeing(name, feature, stored[name], true)
         overflowed = feature.is_picture or feature.dtype in ("uint8", "int8", "uint16", "int16", "bool")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from robodata_pipelines.dataset.features import BOOKKEEPING
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS, RepairedDataset
 from robodata_pipelines.dataset.pictures import VideoReader
@@ -28,6 +28,8 @@ from robodata_pipelines.workers.tasks import SourceTask, extra_seconds
 
 EPISODE_LINES, TASK_LINES, EPISODE_STATS = (f"meta/{name}.jsonl" for name in ("episodes", "tasks", "episodes_stats"))
 MODALITY = "meta/modality.json"
+SUB_TASKS = "sub_tasks"
+"""GR00T's key in episodes.jsonl: a list of `start`, `end` and `text`, in frames and without the end."""
 DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _NUMBERED = re.compile(r"episode_(\d+)\.(parquet|mp4)$")
@@ -36,6 +38,30 @@ _NUMBERED = re.compile(r"episode_(\d+)\.(parquet|mp4)$")
 def is_v2(root: Location) -> bool:
     """By its files, since some datasets state a version that their paths contradict."""
     return (root / EPISODE_LINES).exists() and not (root / EPISODES.rstrip("/")).children()
+
+
+def is_loadable(feature: Feature) -> bool:
+    """lerobot 0.3.3 makes a tensor of every value that is not one text."""
+    is_text = feature.dtype in ("string", "large_string") and feature.plain.shape == (1,)
+    return feature.is_number or feature.is_picture or is_text
+
+
+def export_times(frames: range, fps: Fraction) -> Array:
+    """Rounded up to float32, as far as lerobot's tolerance allows.
+
+    GR00T N1.5 takes the frame that is showing at a row's time. At a time that was rounded down, it is the one before.
+    """
+    exact = np.arange(frames.start, frames.stop) * fps.denominator / fps.numerator
+    times = exact.astype(np.float32)
+    is_early = (times < exact) & (np.spacing(times) < TOLERANCE_SECONDS)
+    return np.where(is_early, np.nextafter(times, np.float32(np.inf)), times)
+
+
+def loadable_frames(length: int, fps: Fraction) -> int:
+    """How many of an episode's frames pass the check of lerobot 0.3.3, which subtracts their times in float32."""
+    times = export_times(range(length), fps)
+    uneven = np.flatnonzero(np.abs(np.diff(times) - np.float32(1 / float(fps))) > np.float32(TOLERANCE_SECONDS))
+    return int(uneven[0]) + 1 if len(uneven) else length
 
 
 @dataclass(frozen=True)
@@ -288,12 +314,17 @@ def open_any(root: Location) -> RepairedDataset:
     return V2Dataset(root) if is_v2(root) else RepairedDataset(root)
 
 
+def _are_spans(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(span, dict) and {"start", "end"} <= span.keys() for span in value)
+
+
 def _extra_columns(lines: list[dict[str, Any]]) -> pa.Table:
-    """What its writer added to episodes.jsonl, as far as it makes columns of single values."""
+    """What its writer added to episodes.jsonl, as far as it makes columns of single values; and the subtasks."""
     columns = {"episode_index": pa.array(range(len(lines)), pa.int64())}
     for key in dict.fromkeys(key for line in lines for key in line if key not in columns):
         values = [line.get(key) for line in lines]
         with suppress(pa.ArrowException, OverflowError):
-            if not any(isinstance(value, dict | list) for value in values):
+            is_single = not any(isinstance(value, dict | list) for value in values)
+            if is_single or (key == SUB_TASKS and all(map(_are_spans, filter(None, values)))):
                 columns[key] = pa.array(values)
     return pa.table(columns)

@@ -70,7 +70,7 @@ class BuildResult:
             "For openpi, link it to where that looks for datasets:",
             f"  mkdir -p {home}/local && ln -sfn {folder} {home}/{name}",
             f'  Set repo_id="{name}" and prompt_from_task=True in your config, and take the actions from',
-            "  'action'. Then run its scripts/compute_norm_stats.py.",
+            "  'action'. Delete the config's assets=, and run its scripts/compute_norm_stats.py.",
             f"For GR00T, pass --dataset-path {folder}, with a modality config that has these groups and cameras.",
         ]
 

@@ -11,7 +11,6 @@ from robodata_pipelines.analysis import checks, measuring
 from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
 from robodata_pipelines.dataset.features import BOOKKEEPING
-from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import Dataset
@@ -36,6 +35,7 @@ from robodata_pipelines.workers.pools import open_workers
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _REMEDY = "`robodata stats --force` recomputes it."
+_V2_REMEDY = "`robodata export --force` writes an export with right statistics."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +92,8 @@ def verify(
         if not structural and not opened.faults:
             options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
             method = "merged" if manifest and options.quantiles == "merged" else "exact"
-            # GR00T's own statistics are of absolute actions.
-            relative = None if snapshot and STATS in published.foreign else relative_in(opened, manifest)
+            # The trainers that read v2 take them for absolute, whatever they are.
+            relative, remedy = (None, _V2_REMEDY) if is_v2(root) else (relative_in(opened, manifest), _REMEDY)
             options = options.model_copy(update={"quantiles": method, "relative_actions": relative})
             # A build measures the pictures before the codec. The checksums show that they are still the same.
             known = {
@@ -104,8 +104,8 @@ def verify(
             }
             measured = measuring.measure(opened, measuring.measurable(opened.info), options, pool, known, progress)
             for text, is_certain in (*stats_findings(opened, measured, manifest), *episode_findings(opened, measured)):
-                problems += [f"{text} {_REMEDY}"] * is_certain
-                remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {_REMEDY}")]
+                problems += [f"{text} {remedy}"] * is_certain
+                remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {remedy}")]
             remarks += measured.remarks
             done.append("statistics")
             if origins:

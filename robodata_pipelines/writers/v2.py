@@ -7,20 +7,35 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from robodata_pipelines.dataset.features import BOOKKEEPING
-from robodata_pipelines.dataset.metadata import FILES_PER_CHUNK, Info, is_own_column
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature, plain_number
+from robodata_pipelines.dataset.metadata import FILES_PER_CHUNK, STATS, Info, Stats, is_own_column
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.v2 import DATA_PATH, EPISODE_LINES, EPISODE_STATS, TASK_LINES, VIDEO_PATH, V2Dataset
+from robodata_pipelines.dataset.v2 import (
+    DATA_PATH,
+    EPISODE_LINES,
+    EPISODE_STATS,
+    TASK_LINES,
+    VIDEO_PATH,
+    V2Dataset,
+    loadable_frames,
+)
 from robodata_pipelines.engine.plan import EpisodeStats, OutputFile, PlannedShard, VersionPlan, Writer
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.engine.tasks import CopyTask
+from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.manifest.root import V2
+from robodata_pipelines.remarks import notice
+from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.options import SIZE_CAPS
 from robodata_pipelines.steps.conform import conformed
 from robodata_pipelines.steps.cut_videos import CutVideos
+from robodata_pipelines.steps.old_readers import for_old_readers
 from robodata_pipelines.steps.own_columns import with_own_columns
+from robodata_pipelines.steps.round_times import RoundTimesUp
 from robodata_pipelines.steps.step import apply_step
+from robodata_pipelines.steps.subtasks import with_subtasks
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.writers.card import descriptions
 from robodata_pipelines.writers.packing import Group, Packer
@@ -35,11 +50,22 @@ class V2Writer(Writer):
     name = V2
 
     def prepare(self, listed: SourceEpisodes) -> SourceEpisodes:
-        features = {name: feature.plain for name, feature in listed.info.features.items()} | BOOKKEEPING
-        listed = with_own_columns(apply_step(conformed(listed, features, listed.tasks), CutVideos()))
+        _refuse_long_episodes(listed)
+        listed = for_old_readers(with_subtasks(with_own_columns(_with_absolute_actions(listed))))
+        features = {name: _declared(feature, listed.info) for name, feature in listed.info.features.items()}
+        listed = conformed(listed, features | BOOKKEEPING, listed.tasks)
+        listed = apply_step(apply_step(listed, RoundTimesUp()) if listed.info.videos else listed, CutVideos())
         # Today's lerobot trains on the source, and refuses this format.
         reported = {**listed.reported, "train_command": None}
         return replace(listed, extras=replace(listed.extras, stats={}, own_columns=None), reported=reported)
+
+    def declare_stats(self, stats: Stats) -> Stats:
+        """GR00T N1.5 takes each group's joints out of every statistic, and `count` has only one value."""
+        return {name: {key: entry[key] for key in entry if key != "count"} for name, entry in stats.items()}
+
+    def stats_fault(self, published: Published, info: Info) -> str:
+        stats = load((published.folder / STATS).read_if_present(), Stats) or {}
+        return "" if stats == self.declare_stats(stats) else f"{STATS} had `count`, on which GR00T N1.5 fails."
 
     def declare(self, info: Info, episodes: int, frames: int, tasks: int) -> dict[str, Any]:
         return {key: value for key, value in info.to_json(episodes, frames, tasks).items() if key not in SIZE_CAPS} | {
@@ -102,6 +128,33 @@ class V2Writer(Writer):
 
     def open(self, folder: Location, shards: Sequence[PlannedShard] | None) -> Dataset:
         return V2Dataset(folder, only={index for shard in shards for index in shard.episodes} if shards else None)
+
+
+def _refuse_long_episodes(listed: SourceEpisodes) -> None:
+    ready, fps = listed.ready, listed.info.fps
+    most = loadable_frames(max((episode.length for episode in ready), default=0), fps)
+    if long := [episode.source for episode in ready if episode.length > most]:
+        raise RobodataError(
+            f"{some(long, 3)}: At {float(fps):g} fps, an episode of an export can have {most} frames. After that, "
+            f"float32 times are too coarse, and openpi refuses the whole dataset. Set `episode_length: {most}` or "
+            "less, or `exclude` such episodes. Nothing was changed."
+        )
+
+
+def _with_absolute_actions(listed: SourceEpisodes) -> SourceEpisodes:
+    """GR00T takes whatever stats.json holds for absolute statistics."""
+    text = "An export's statistics are of absolute actions. openpi and GR00T compute relative ones themselves."
+    remarks = [*listed.remarks, notice("absolute_stats", text)] if listed.relative_actions else listed.remarks
+    return replace(listed, relative_actions=None, relative_from="", remarks=remarks)
+
+
+def _declared(feature: Feature, info: Info) -> Feature:
+    """GR00T N1.5 looks a camera's rate and channels up in its `info`."""
+    feature = feature.plain
+    if feature.dtype != "video":
+        return feature
+    needed = {"video.fps": plain_number(info.fps), "video.channels": feature.shape[-1]}
+    return replace(feature, info=feature.info | {key: needed[key] for key in needed if not feature.info.get(key)})
 
 
 def _own_columns(plan: VersionPlan) -> Iterator[dict[str, Any]]:

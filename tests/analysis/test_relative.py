@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from robodata_pipelines import RobodataError, export, stats, verify
+from robodata_pipelines import RobodataError, stats, verify
 from tests.support.lerobots import NEW
 from tests.support.reading import Output, command, convert, crop, merge
 from tests.support.recordings import ids, paint, write_hdf5
@@ -47,15 +47,14 @@ def has(root, expected):
     return stored["count"] == [len(rows)] and all(np.allclose(stored[key], wanted[key], atol=1e-5) for key in wanted)
 
 
-def test_the_choice_outlasts_appends_crops_merges_and_exports(raw, out, tmp_path):
+def test_the_choice_outlasts_appends_crops_and_merges(raw, out, tmp_path):
     convert(record(raw, LENGTHS), settings=NAMED)
     assert command("stats", out, "--relative-actions", 4, "--workers", 0).returncode == 0
     assert has(out, chunks(LENGTHS))
     grown = LENGTHS | {3: 7}
     assert convert(record(raw, {3: 7}), settings=NAMED).result.train_command is None
     merged = merge([crop(out).root], tmp_path / "merged").root
-    export(merged, tmp_path / "old", workers=0)
-    for root in (out, tmp_path / "cropped", merged, tmp_path / "old"):
+    for root in (out, tmp_path / "cropped", merged):
         assert (has(root, chunks(grown)), verify(root, workers=0).warnings) == (True, [])
     stats(out, relative_actions=0, workers=0)
     assert has(crop(out).root, np.concatenate([arrays(*pair)["action"] for pair in grown.items()]))

@@ -70,7 +70,7 @@ def test_a_lab_of_format_2_with_a_holdout_and_an_export(lab, encodings):
         assert (root["format"], root["version"]) == (3, before["version"])
         kept = {path: digest for path, digest in content(old / name).items() if path.startswith(("data", "videos"))}
         assert kept.items() <= content(data / place).items()
-    assert encodings == []
+    assert ("count" in (data / "exported/set/meta/stats.json").read_text(), encodings) == (False, [])
 
     new = [(number, 6) for number in range(8, 13)]
     for episode in new:

@@ -34,8 +34,10 @@ def test_each_output_opens_and_takes_an_append(tmp_path, encodings):
     step = {key: rows[0] for key, rows in aloha_arrays(0, 5).items()}
     assert Preprocessor(lab / "arm-crop")(step)[TOP].shape == (16, 24, 3)
 
-    assert [built.status for built in build_all(lab, RECORDED)] == ["skipped"] * 4
-    assert ([content(lab / name) for name in OUTPUTS], encodings) == (before, [])
+    assert [built.status for built in build_all(lab, RECORDED)] == ["skipped"] * 3 + ["written"]
+    # The export's statistics lose their `count`.
+    assert before[-1].pop("meta/stats.json") != (after := content(lab / "exported")).pop("meta/stats.json")
+    assert ([*(content(lab / name) for name in OUTPUTS[:-1]), after], encodings) == (before, [])
 
     new = [(number, 6) for number in range(8, 13)]
     build_all(lab, new)

@@ -69,7 +69,7 @@ def test_what_groot_writes_harms_no_version_and_blocks_no_export(raw, out, tmp_p
     assert (exported(out, old).converted, snapshot(out)) == (0, source)
     add_aloha(raw, 3)
     result = exported(convert(raw).root, old)
-    assert (result.converted, meta(old, "stats.json")["action"]["count"]) == (1, [24])
+    assert (result.converted, meta(old, "stats.json")["action"]["max"][0]) == (1, 3005)
     assert not (old / "meta/relative_stats.json").exists()
 
 

@@ -136,6 +136,7 @@ class _Stage:
             self._summarize(dataset)
         open_all = partial(plan.writer.open, folder, None)
         statistics = measuring.measure(dataset, open_all, plan.extras.stats, self.workers, self.progress)
+        plan.writer.check_values(plan, statistics.measurement.not_finite)
         return statistics, [*remarks, *statistics.measurement.remarks]
 
     def _side_file(self, path: str, source: Location, checksum: str) -> OutputFile:

@@ -3,7 +3,7 @@
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -64,6 +64,9 @@ class Writer(ABC):
     def prepare(self, listed: SourceEpisodes) -> SourceEpisodes:
         """Applies the steps that this layout needs."""
         return listed
+
+    def check_values(self, plan: "VersionPlan", not_finite: Collection[str]) -> None:  # noqa: B027
+        """Raises if its trainers cannot take the features that hold NaN or infinity."""
 
     def declare_stats(self, stats: Stats) -> Stats:
         """The content of stats.json."""

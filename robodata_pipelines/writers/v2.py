@@ -1,13 +1,13 @@
 """LeRobot v2.1, for openpi and GR00T: a table and a video for each episode."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from robodata_pipelines.dataset.features import BOOKKEEPING, Feature, plain_number
+from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE, Feature, plain_number
 from robodata_pipelines.dataset.metadata import FILES_PER_CHUNK, STATS, Info, Stats, is_own_column
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import (
@@ -24,7 +24,7 @@ from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.engine.tasks import CopyTask
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.integrity import Published
-from robodata_pipelines.manifest.records import TABLE
+from robodata_pipelines.manifest.records import TABLE, EpisodeRecord
 from robodata_pipelines.manifest.root import V2
 from robodata_pipelines.remarks import notice
 from robodata_pipelines.serialization import load
@@ -58,6 +58,15 @@ class V2Writer(Writer):
         # Today's lerobot trains on the source, and refuses this format.
         reported = {**listed.reported, "train_command": None}
         return replace(listed, extras=replace(listed.extras, stats={}, own_columns=None), reported=reported)
+
+    def check_values(self, plan: VersionPlan, not_finite: Collection[str]) -> None:
+        for name in (name for name in (ACTION, STATE) if name in not_finite):
+            sources = [entry.source for index, entry in enumerate(plan.entries) if _has_nan(plan.record(index), name)]
+            raise RobodataError(
+                f"'{name}' has NaN or infinite values in {some(sources)}. The statistics that openpi and GR00T compute "
+                "would be NaN. `exclude` those episodes, or leave those joints out with `from` under `features`. "
+                "Nothing was changed."
+            )
 
     def declare_stats(self, stats: Stats) -> Stats:
         """GR00T N1.5 takes each group's joints out of every statistic, and `count` has only one value."""
@@ -139,6 +148,11 @@ def _refuse_long_episodes(listed: SourceEpisodes) -> None:
             f"float32 times are too coarse, and openpi refuses the whole dataset. Set `episode_length: {most}` or "
             "less, or `exclude` such episodes. Nothing was changed."
         )
+
+
+def _has_nan(record: EpisodeRecord, name: str) -> bool:
+    anomalies = summary.anomalies if (summary := record.parts[TABLE].summary) else ()
+    return any((anomaly.kind, anomaly.feature) == ("not_finite", name) for anomaly in anomalies)
 
 
 def _with_absolute_actions(listed: SourceEpisodes) -> SourceEpisodes:

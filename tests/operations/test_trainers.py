@@ -204,6 +204,16 @@ def test_an_episode_is_refused_from_the_frame_on_at_which_lerobot_0_3_3_fails(
         verify(old, workers=0)
 
 
+def test_nan_in_an_action_is_refused_until_it_is_left_out(raw, out, old):
+    spoiled = vectors(3, 6)
+    spoiled[2, 3] = np.nan
+    add_aloha(aloha(raw), 3, action=spoiled)
+    with pytest.raises(RobodataError, match=r"'action' has NaN or infinite values in episode 3\. .*`exclude`"):
+        exported(convert(raw).root, old)
+    assert (old.exists(), exported(out, old, {"exclude": [3]}).episodes, is_absolute(old)) == (False, 3, True)
+    assert exported(out, old, {"features": {"action": {"from": "action[0:3]"}}}).episodes == 4
+
+
 def test_a_long_episode_at_a_rate_that_float32_holds_is_exported(raw, old):
     assert exported(long_dataset(raw, 8, 2100), old).frames == 16800
 

@@ -136,6 +136,7 @@ class _Stage:
             self._summarize(dataset)
         open_all = partial(plan.writer.open, folder, None)
         statistics = measuring.measure(dataset, open_all, plan.extras.stats, self.workers, self.progress)
+        plan.writer.check_values(plan, statistics.measurement.not_finite)
         return statistics, [*remarks, *statistics.measurement.remarks]
 
     def _side_file(self, path: str, source: Location, checksum: str) -> OutputFile:
@@ -181,7 +182,7 @@ class _Stage:
         changed = [shard for shard in shards if shard.is_changed]
         episode_files = plan.writer.write_shards(self.folder, plan, changed, statistics.episodes if statistics else {})
         if statistics:
-            write_json(self.folder / STATS, statistics.kept | statistics.measurement.stats)
+            write_json(self.folder / STATS, plan.writer.declare_stats(statistics.kept | statistics.measurement.stats))
         if plan.preprocessing:
             self._write(PREPROCESSING, plan.preprocessing)
         written = [self._write_list(shard, episode_files.get(shard.number, "")) for shard in shards]

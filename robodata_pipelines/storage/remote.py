@@ -23,6 +23,9 @@ _SECRET = re.compile(r"secret|token|password|^key$|_key$|key_id|credential|conne
 _FINAL = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, TypeError, NotImplementedError)
 _FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
 _STALE_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch", "400", "403")
+_PASSING_STATUSES = (408, 409, 429)
+_NO_BATCHES = ("MissingContentMD5", "InvalidRequest", "InvalidDigest", "BadDigest", "NotImplemented")
+"""Older servers, such as MinIO before 2025-01-20, want an MD5 of a batch of deletes, which botocore no longer sends."""
 _TIMES = ("LastModified", "mtime", "last_modified", "created")
 _STAMPS = ("ETag", "etag", "blob_id", "Content-MD5", "Last-Modified")
 _ranges: dict[str, bool] = {}
@@ -228,20 +231,51 @@ class RemoteLocation(Location):
     def _delete(self, paths: list[str]) -> None:
         bucket = self.path.split("/")[0]
         batch = {"Objects": [{"Key": path[len(bucket) + 1 :]} for path in paths], "Quiet": True}
-        reply = self.request(lambda: self.fs.call_s3("delete_objects", Bucket=bucket, Delete=batch))
+        try:
+            reply = self.request(lambda: self.fs.call_s3("delete_objects", Bucket=bucket, Delete=batch))
+        except UnreachableError as error:
+            if error_code(error) not in _NO_BATCHES:
+                raise
+            for path in paths:
+                self._delete_one(bucket, path[len(bucket) + 1 :])
+            return
         for failed in reply.get("Errors", ())[:1]:
             raise StorageError(f"{failed.get('Key')} cannot be deleted: {failed.get('Code')}")
+
+    def _delete_one(self, bucket: str, key: str) -> None:
+        with suppress(FileNotFoundError):
+            self.request(lambda: self.fs.call_s3("delete_object", Bucket=bucket, Key=key))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _s3_reply(error: BaseException) -> dict[str, Any]:
+    replies = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((reply for reply in replies if isinstance(reply, dict)), {})
 
 
 def error_code(error: BaseException) -> str:
     """The code of the S3 reply behind an error, if there is one."""
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
+    return str(_s3_reply(error).get("Error", {}).get("Code", ""))
+
+
+def _http_status(error: BaseException) -> int:
+    """As botocore, aiohttp, requests or httpx give it. 0 if the server has not replied."""
+    statuses = [_s3_reply(error).get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    for cause in _causes(error):
+        statuses += [getattr(cause, "status", None), getattr(getattr(cause, "response", None), "status_code", None)]
+    return next((status for status in statuses if isinstance(status, int)), 0)
 
 
 def _is_transient(error: BaseException) -> bool:
     if not isinstance(error, Exception) or isinstance(error, _FINAL) or type(error).__name__ in _FINAL_NAMES:
         return False
+    if 400 <= (status := _http_status(error)) < 500:
+        return status in _PASSING_STATUSES
     return not error_code(error).startswith(("Invalid", "NotImplemented"))
 
 

@@ -4,6 +4,7 @@ import http.server
 import threading
 import uuid
 from functools import partial
+from urllib.parse import unquote
 
 import fsspec
 import pytest
@@ -137,3 +138,61 @@ def test_a_withdrawn_side_cannot_be_read_and_can_come_back(bucket, raw):
         (version.episodes, len(version.pins), version.damaged) for version in robodata.versions(f"{bucket}/set_val")
     ]
     assert listed == [(held, 0, False), (held, 1, False)]
+
+
+@pytest.fixture
+def old_minio(monkeypatch):
+    """A stand-in that refuses batches of deletes. `statuses` are its answers to the next reads."""
+    import s3fs
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def reply(self, status, text=""):
+            server.requests.append(self.command)
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(text)))
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def do_GET(self):
+            if "list-type" in self.path:
+                items = "".join(
+                    f"<Contents><Key>{key}</Key><Size>1</Size><ETag>a</ETag></Contents>" for key in server.keys
+                )
+                self.reply(200, f"<ListBucketResult>{items}</ListBucketResult>")
+            elif server.statuses:
+                self.reply(server.statuses.pop(), "<Error><Code>Odd</Code><Message>No.</Message></Error>")
+            else:
+                self.reply(200, "x")
+
+        def do_POST(self):
+            self.reply(400, "<Error><Code>MissingContentMD5</Code><Message>Missing header.</Message></Error>")
+
+        def do_DELETE(self):
+            server.keys.remove(unquote(self.path).removeprefix("/bucket/"))
+            self.reply(204)
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.keys, server.statuses, server.requests = ["old/a", "old/b[1]"], [], []
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+    s3fs.S3FileSystem.clear_instance_cache()
+    yield server
+    server.shutdown()
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+def test_a_server_that_refuses_batches_gets_single_deletes(old_minio):
+    locate("s3://bucket/old").remove()
+    assert (old_minio.keys, old_minio.requests.count("POST")) == ([], 1)
+
+
+@pytest.mark.parametrize("status", [400, 405, 411, 408, 409, 429, 500])
+def test_a_4xx_is_final_but_for_three(old_minio, status):
+    old_minio.statuses, file = [status] * 2, locate("s3://bucket/old/a")
+    if status in (408, 409, 429, 500):
+        assert file.read_bytes(0, 1) == b"x"
+    else:
+        with pytest.raises(StorageError, match="Cannot reach"):
+            file.read_bytes(0, 1)
+        assert old_minio.requests == ["GET"]

@@ -1,10 +1,10 @@
 """Does on the robot what the pipeline did to the recordings, with the same code; and undoes it for an action."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from robodata_pipelines import pixels
 from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
-from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, read_preprocessing
+from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Preprocessing, Stage, read_preprocessing
 from robodata_pipelines.manifest.sharing import find_public_name
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
@@ -29,7 +29,7 @@ class Preprocessor:
     """Turns one observation, by source key, into a dataset's observation features; and an action back.
 
     `dataset` is its folder or URL, its meta/robodata_preprocessor.json, or a folder that holds a copy of that file.
-    `member` is needed where the members of a merge, or subfolders, were prepared differently.
+    `member` is needed where the members of a merge were prepared differently, or for a subfolder's own settings.
     `functions` has the code for each `function` setting, by its name there or by its feature's. None is ever imported.
     """
 
@@ -50,15 +50,7 @@ class Preprocessor:
             raise RobodataError(
                 f"{place} has no {PREPROCESSING}. Build it again, which encodes nothing, or check the path."
             )
-        if member is None and any(stages != next(iter(preprocessing.values())) for stages in preprocessing.values()):
-            raise RobodataError(
-                f"The sources of {place} were prepared differently. Pass as `member` the one that was recorded like "
-                f"this robot: {some(map(repr, preprocessing), 40)}."
-            )
-        member = member and (find_public_name(member, preprocessing) or member)
-        if member is not None and member not in preprocessing:
-            raise RobodataError(f"{place} has no member '{member}'. {suggest(member, preprocessing)}")
-        self._stages = preprocessing[next(iter(preprocessing)) if member is None else member]
+        self._stages = _stages_of(member or "", preprocessing, str(place))
         self._functions = functions or {}
         if source := self._stages[0].unknown:
             raise RobodataError(
@@ -109,6 +101,38 @@ class Preprocessor:
     def restore_action(self, action: Any) -> dict[str, Any]:
         """One action, or a chunk of them, by source key and in the robot's own units. A bag's joints come by name."""
         return _restored_action(self._stages, action)
+
+
+def _stages_of(member: str, preprocessing: Preprocessing, dataset: str) -> tuple[Stage, ...]:
+    """A subfolder's own settings count only if it is named, or if nothing was recorded beside it."""
+    wanted = member.strip("/") and (find_public_name(member.strip("/"), preprocessing) or member.strip("/"))
+    if not (names := _uppermost(wanted, preprocessing)):
+        named = [name for name in preprocessing if name]
+        if len({repr(preprocessing[name]) for name in _uppermost("", preprocessing)}) > 1:
+            raise RobodataError(f"{dataset} has no member '{member}'. {suggest(member, named)}")
+        others = f" You can also name {some(map(repr, named), 40)}." if named else ""
+        raise RobodataError(
+            f"{dataset} has no member '{member}' with settings of its own. Leave `member` out for the dataset's own "
+            f"settings.{others}"
+        )
+    if any(preprocessing[name] != preprocessing[names[0]] for name in names):
+        raise RobodataError(
+            f"The sources of {dataset} were prepared differently. Pass as `member` the one that was recorded like "
+            f"this robot: {some(map(repr, _within(wanted, preprocessing)), 40)}."
+        )
+    return preprocessing[names[0]]
+
+
+def _within(folder: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not folder or f"{name}/".startswith(f"{folder}/")]
+
+
+def _uppermost(folder: str, names: Iterable[str]) -> list[str]:
+    """Of the names in a folder, those that lie below no other."""
+    inside = dict.fromkeys(_within(folder, names))
+    if folder in inside:
+        return [folder]
+    return [name for name in inside if not any(str(parent) in inside for parent in PurePosixPath(name).parents)]
 
 
 @dataclass(frozen=True)

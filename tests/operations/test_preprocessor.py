@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from robodata_pipelines import Preprocessor, RobodataError, export
 from tests.support.reading import convert, crop, merge
-from tests.support.recordings import TOP, write_hdf5
+from tests.support.recordings import TOP, add_aloha, aloha_arrays, write_hdf5
 from tests.support.servers import PROJECT
 
 STEPS = 3
@@ -144,3 +144,16 @@ def test_what_is_made_from_a_dataset_without_the_file_is_refused(tmp_path):
     old = shutil.copytree(PROJECT / "tests/stored/format-1", tmp_path / "old")
     with pytest.raises(RobodataError, match="Build 'old' again"):
         Preprocessor(crop(old).root)
+
+
+def test_a_datasets_own_settings_are_the_default_beside_a_subfolders(raw, out, tmp_path):
+    for number, folder in enumerate(("week1", "week2")):
+        add_aloha(raw / folder, number)
+    (raw / "week1/dataset.yaml").write_text("rename: {observations/images/top: wrist, observations/images/wrist: top}")
+    row = {key: values[0] for key, values in aloha_arrays(5, 1).items()}
+    for root, swapped in ((convert(raw).root, "week1"), (merge([out], tmp_path / "merged").root, "out/week1")):
+        assert np.array_equal(Preprocessor(root)(row)[TOP], row["observations/images/top"])
+        assert np.array_equal(Preprocessor(root, swapped)(row)[TOP], row["observations/images/wrist"])
+        with pytest.raises(RobodataError, match="Leave `member` out") as refusal:
+            Preprocessor(root, "week2")
+        assert ("Did you mean" in str(refusal.value), "''" in str(refusal.value)) == (False, False)

@@ -62,7 +62,8 @@ def build(
         context = SourceContext.of(builds[0].previous, workers, builds[0].cache, run.force)
         snapshots = [snapshot for output in builds if (snapshot := output.snapshot)]
         entries = [entry for snapshot in snapshots for entry in snapshot.entries]
-        context = replace(context, earlier=EarlierBuilds.of([snapshot.root for snapshot in snapshots], entries))
+        earlier = EarlierBuilds.of([snapshot.root for snapshot in snapshots], entries)
+        context = replace(context, earlier=earlier, published=snapshots)
         # An attempt may find out something that the plan did not know. What it has made is kept for the next.
         while True:
             if source.reopen():

@@ -38,6 +38,7 @@ class Reason(StrEnum):
     EXCLUDED = "The settings leave it out."
     DROPPED = "A review drops it."
     OTHER_SIDE = "It is on the other side of the holdout now."
+    DUPLICATE = "Another member holds the same episode, and it is published once."
     CUT_ANEW = "Its recording is now cut into other episodes."
     CANNOT_STAY = "Its source cannot be read, and the published copy is damaged or does not fit the settings."
 

@@ -121,6 +121,8 @@ class _Stage:
         self._place([*outputs, *(self._side_file(path, *source) for path, source in plan.side_files.copied.items())])
         for path, content in plan.json_files.items():
             write_json(folder / path, content)
+        for path, made in plan.extras.made_files.items():
+            self._write(path, made)
         plan.writer.write_metadata(folder, plan)
         measuring = ShardStatistics(plan, shards, measurable(plan.info), options, cache)
         for shard in measuring.stale:
@@ -189,7 +191,7 @@ class _Stage:
         for path, content in plan.descriptions.items():
             self._write(path, content)
         # An edited card is renewed, but stays out of the manifest, so that the next build knows it as edited too.
-        extras = published.extras if published else set()
+        extras = published.extras - plan.extras.made_files.keys() if published else set()
         files = {}
         for path, entry in sorted(self.folder.walk().items()):
             if path not in extras:

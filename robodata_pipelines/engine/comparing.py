@@ -98,6 +98,7 @@ def compare(
     opened = {episode.source: episode for episode in listed.opened(changed)}
     absent = (index for index, entry in enumerate(entries) if entry.source not in opened)
     archived = {index for index in absent if trusts_keys and entries[index].key == retention.key}
+    archived -= {index for index in archived if (entries[index].source, entries[index].identity) in listed.stand_ins}
     parts.load(index for index in range(len(entries)) if index not in settled and index not in archived)
 
     parts.take_digests([*opened.values()], {entries[index].length for index in archived}, workers, progress)

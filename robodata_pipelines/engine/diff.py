@@ -45,6 +45,9 @@ def match(
     pairs = [EpisodeChange(None, entry, index) for index, entry in enumerate(published)]
     by_name = {entry.source: index for index, entry in enumerate(published)}
     queues: dict[int, Iterator[int]] = {}
+    replaced: dict[str, list[int]] = {}
+    for index, entry in enumerate(published if listed.stand_ins else ()):
+        replaced.setdefault(listed.stand_ins.get((entry.source, entry.identity), ""), []).append(index)
 
     def unchanged(episode: ListedEpisode) -> list[int]:
         is_same_take = episode.source in comparison.same_take
@@ -56,6 +59,9 @@ def match(
         """A list that many episodes share is gone through once."""
         for twins in comparison.twins.get(episode.source, ()):
             yield from queues.setdefault(id(twins), iter(twins))
+
+    def stood_in_for(episode: ListedEpisode) -> list[int]:
+        return replaced.get(episode.source, [])
 
     def same_name(episode: ListedEpisode) -> list[int]:
         return [by_name[episode.source]] if episode.source in by_name else []
@@ -78,7 +84,7 @@ def match(
                 unpaired.append(episode)
         return unpaired
 
-    rest = pair_by(same_content, pair_by(unchanged, listed.ready))
+    rest = pair_by(same_content, pair_by(stood_in_for, pair_by(unchanged, listed.ready)))
     if listed.settings.keep_missing and rest:
         # After archiving, a recorder starts its numbers again. So a name counts only for the same take, or for the
         # last episode of a file that has only grown.
@@ -231,7 +237,7 @@ class _AbsentEpisodes:
     def _whereabouts(self, old: IndexEntry, outcome: IndexEntry | Reason) -> tuple[bool, bool]:
         """Whether its recording may be gone, and whether it is."""
         signature = self._excluded.get(old.source)
-        if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED):
+        if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED, Reason.DUPLICATE):
             return False, False
         if outcome is Reason.CUT_ANEW:
             return self._keeps, False
@@ -268,6 +274,8 @@ class _AbsentEpisodes:
             return Reason.DROPPED
         if self._other_side and take_of(old.identity) in self._other_side:
             return Reason.OTHER_SIDE
+        if (old.source, old.identity) in self._listed.stand_ins:
+            return Reason.DUPLICATE
         if self._is_cut_anew(old):
             return Reason.CUT_ANEW
         is_gone = old.missing or self._is_other_source or self._was_archived or self._is_gone(old)

@@ -39,6 +39,8 @@ class Extras:
 
     files: dict[str, SourceFile] = field(default_factory=dict)
     json_files: dict[str, Any] = field(default_factory=dict)
+    made_files: dict[str, bytes] = field(default_factory=dict)
+    """By path: those that the source has made for this output, such as a united table of subtasks."""
     stats: Stats = field(default_factory=dict)
     own_columns: pa.Schema | None = None
     """Those that its writer has added to meta/episodes."""

@@ -228,6 +228,7 @@ class VersionPlan:
             and list(self.tasks) == self.published_tasks
             and self.side_files.published_paths <= copied.keys()
             and all(path in files and files[path].checksum == now for path, (_, now) in copied.items())
+            and all((folder / path).read_if_present() == made for path, made in self.extras.made_files.items())
             and all(
                 load((folder / path).read_if_present(), dict[str, Any]) == json.loads(json.dumps(content))
                 for path, content in self.json_files.items()
@@ -253,6 +254,7 @@ class VersionPlan:
             return self.published.root.version
         episodes = Hasher("".join(entry.content for entry in self.entries).encode()).hexdigest()
         side_files = {path: checksum for path, (_, checksum) in self.side_files.copied.items()}
+        side_files |= {path: Hasher(made).hexdigest() for path, made in self.extras.made_files.items()}
         return fingerprint(episodes, list(self.tasks), self.json_files, side_files)[:16]
 
     def shards(self, ranges: Sequence[range]) -> list[PlannedShard]:

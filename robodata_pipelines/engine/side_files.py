@@ -64,7 +64,7 @@ class SideFiles:
         Archived episodes keep those that came with them. A user's own file of the same name wins.
         """
         published, files = self.published, {}
-        for path in sorted(self.published_paths - {MODALITY}):
+        for path in sorted(self.published_paths - {MODALITY, *self.extras.made_files}):
             if published and self._owner(path) in self.archived and published.is_intact(path):
                 files[path] = published.folder / path, published.root.files[path].checksum
         for path, file in self.extras.files.items():

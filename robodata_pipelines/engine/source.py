@@ -15,6 +15,7 @@ from robodata_pipelines.engine.extras import Extras
 from robodata_pipelines.manifest.preprocessing import Preprocessing
 from robodata_pipelines.manifest.records import Reviewed, TaskRuns
 from robodata_pipelines.manifest.root import ManifestRoot, Origin, PublishedSchema
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.decisions import Review
@@ -76,6 +77,8 @@ class SourceEpisodes:
     identities: Mapping[str, str] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Both as the manifest has them."""
+    stand_ins: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """By the source and the identity of a published episode: the other source that gives the same episode now."""
     mistakes: Mapping[str, str] = field(default_factory=dict)
     """By entry of the settings or of a review: why it is taken for a typing mistake."""
     is_ordered: bool = False
@@ -135,6 +138,7 @@ class SourceContext:
     cache: Cache = field(default_factory=Cache)
     force: bool = False
     earlier: EarlierBuilds = field(default_factory=EarlierBuilds)
+    published: Sequence[Snapshot] = ()
 
     @classmethod
     def of(cls, root: ManifestRoot | None, workers: Workers, cache: Cache | None = None, force: bool = False) -> Self:

@@ -129,7 +129,8 @@ def build_crop(origin: Location, target: Location, asked: Asked, run: RunOptions
     result = _build(source, Output(target, source.name, "crop", WRITERS[V3]), recalled, run)
     is_saved = below.values.get("crop") and not recalled.base
     notes = [notice("remembered", f"`crop` is taken from {below.origin}.")] if is_saved else []
-    return render(result, [*notes, *result._remarks, *outdated_annotations(source.dataset, set(result.boxes))])
+    outdated = outdated_annotations(source.dataset, [shapes[camera] for camera in result.boxes])
+    return render(result, [*notes, *result._remarks, *outdated])
 
 
 def export(

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from robodata_pipelines import pixels
+from robodata_pipelines.dataset.features import task_columns
+from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, suggest
-from robodata_pipelines.hashing import RecipeStep, step
+from robodata_pipelines.hashing import RecipeStep, recipe, step
+from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import about, notice
 from robodata_pipelines.settings.layers import layer_of, overridden
 from robodata_pipelines.settings.options import DEFAULT_CROP_SIZE, CropSettings, DatasetSettings
+from robodata_pipelines.steps.annotations import Window, WithMovedPlaces
 from robodata_pipelines.steps.step import PictureStep, exact_cameras
 
 CROP_PARAMS = "meta/crop_params.json"
@@ -26,6 +30,11 @@ class CameraCrop:
     size: tuple[int, int]
     source_shape: tuple[int, ...]
     nearest: bool
+
+    @property
+    def window(self) -> Window:
+        (top, left, height, width), (rows, columns) = self.box, self.source_shape[:2]
+        return left / columns, top / rows, width / columns, height / rows
 
 
 @dataclass(frozen=True)
@@ -64,13 +73,26 @@ class Crop(PictureStep):
         resize = pixels.resize_nearest if crop.nearest else pixels.resize_smooth
         return resize(picture[top : top + height, left : left + width], crop.size)
 
+    def apply(self, episode: Episode, listed: SourceEpisodes) -> Episode:
+        episode = super().apply(episode, listed)
+        columns = [name for name, feature in listed.info.features.items() if feature.dtype == "language"]
+        windows = {camera: crop.window for camera, crop in self.cameras.items() if crop.window != (0, 0, 1, 1)}
+        if not (columns and windows):
+            return episode
+        moved = recipe(episode.recipes[TABLE], step("move places", 1, None, windows=windows))
+        unnamed = [(None, window) for window in windows.values() if len(listed.pictures) == 1]
+        content = WithMovedPlaces(episode.content, columns, dict([*windows.items(), *unnamed]), episode.source)
+        return replace(episode, content=content, recipes=episode.recipes | {TABLE: moved})
+
     def schema(self, listed: SourceEpisodes) -> SourceEpisodes:
         boxes, sizes = ({name: getattr(crop, key) for name, crop in self.cameras.items()} for key in ("box", "size"))
         applied = self.encoding | {"crop": {"crop_params": boxes, "resize_size": sizes, "task": self.task}}
         listed = super().schema(replace(listed, settings=overridden(listed.settings, [layer_of(applied)])))
         if self.task:
             episodes = [episode._replace(tasks=((self.task, episode.length),)) for episode in listed.episodes]
-            listed = replace(listed, episodes=episodes, tasks=())
+            listed = replace(
+                listed, episodes=episodes, tasks=listed.tasks if task_columns(listed.info.features) else ()
+            )
         text, extras = "has no box, so it is neither cropped nor resized.", listed.extras
         uncropped = (
             about(name, notice("uncropped", text, features=[name])) for name in listed.pictures if name not in boxes

@@ -5,10 +5,10 @@ import json
 import av
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from robodata_pipelines import RobodataError, verify
+from tests.support.columns import add_column
 from tests.support.lerobots import NEW
 from tests.support.reading import Output, convert, crop, snapshot
 from tests.support.recordings import TOP, WRIST, add_aloha, aloha, ids, number_in, paint, vectors, write_hdf5
@@ -91,17 +91,37 @@ def test_depth_and_labels_are_never_blended_or_clamped(lerobots, raw, out):
     assert [output.features[name]["shape"] for name in (TOP, WRIST)] == [[128, 128, 3], [32, 32, 3]]
 
 
-def test_annotations_that_a_crop_spoils_get_a_warning(raw, out):
-    add_aloha(raw, 0, bbox=vectors(0, 6))
-    source = convert(raw)
-    notes = pa.array([[{"style": "vqa", "camera": TOP, "content": "a box"}]] + [[]] * 5)
-    pq.write_table(source.table.append_column("language_events", notes), out / "data/chunk-000/file-000.parquet")
-    source.features["language_events"] = {"dtype": "language", "shape": [1], "names": None}
-    (out / "meta/info.json").write_text(json.dumps(source.info | {"tools": ["say"]}))
-    output = crop(out)
-    assert "vqa" in output.remarks
-    assert "observation.bbox" in output.remarks
-    assert (output.table["language_events"].to_pylist(), output.info["tools"]) == (notes.to_pylist(), ["say"])
+def test_only_numbers_that_can_be_places_get_a_warning(raw, out):
+    add_aloha(raw, 0, bbox=vectors(0, 6), box_force=vectors(9, 6), segment=np.arange(6))
+    convert(raw)
+    assert "If observation.bbox refer" in crop(out).remarks
+
+
+def asked(answer, camera=TOP, style="vqa"):
+    note = {"style": style, "camera": camera}
+    return [note | {"role": "user", "content": "Where?"}, note | {"role": "assistant", "content": json.dumps(answer)}]
+
+
+def test_boxes_and_points_move_into_the_cropped_picture(raw, out):
+    def boxes(*corners):
+        return {"detections": [{"label": "cup", "bbox_format": "xyxy", "bbox": list(box)} for box in corners]}
+
+    # The box below is the right half of the upper half.
+    pairs = [
+        (asked({"point": [0.75, 0.125]}), asked({"point": [0.5, 0.25]})),
+        (asked(boxes((0.25, 0.25, 0.75, 1.0), (0.0, 0.0, 0.25, 0.5))), asked(boxes((0.0, 0.5, 0.5, 1.0)))),
+        (asked({"count": 2}) + asked({"point": [0.25, 0.25]}), asked({"count": 2})),
+        (asked({"point": [0.1, 0.9]}, WRIST), asked({"point": [0.1, 0.9]}, WRIST)),
+        (asked([[0.5, 0.0], [1.0, 0.5]], style="trace"), asked([[0.0, 0.0], [1.0, 1.0]], style="trace")),
+        ([], []),
+    ]
+    convert(aloha(raw, [6]))
+    add_column(out, "language_events", pa.array([before for before, _ in pairs]), "language")
+    output = crop(out, crop_params={TOP: (0, 24, 16, 24)})
+    assert (output.table["language_events"].to_pylist(), output.result.warnings) == ([after for _, after in pairs], [])
+    add_column(out, "language_events", pa.array([asked({"point": [40, 3]})] * 6), "language")
+    with pytest.raises(RobodataError, match=r"no fractions.*drop: \[language_events\]"):
+        crop(out)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def read(root, indices=None, backend="torchcodec", keys=None):
     items = [dataset[index] for index in (range(len(dataset)) if indices is None else indices)]
     found = {"episodes": dataset.num_episodes, "frames": len(dataset), "fps": dataset.fps}
     found["task"] = [item["task"] for item in items]
+    found["subtask"] = [item.get("subtask") for item in items]
     for key in keys or dataset.features:
         values = np.stack([np.asarray(item[key]) for item in items])
         is_colour = key in dataset.meta.camera_keys and values.shape[1] == 3

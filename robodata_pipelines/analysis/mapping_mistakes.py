@@ -1,4 +1,4 @@
-"""Warns of features that seem to be mapped wrongly: a copy of the action, or other units in a merge's members."""
+"""Warns of an observation that seems to be a copy of the action."""
 
 import math
 from collections import defaultdict
@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from robodata_pipelines.dataset.features import ACTION, STATE, Feature
-from robodata_pipelines.dataset.tables import open_parquet, to_numpy
-from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.dataset.features import ACTION, Feature
+from robodata_pipelines.dataset.tables import to_numpy
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import Remark, about, warning
 
 _MOST_ROWS, _WIDEST = 1000, 256
-_FACTOR = 15
 
 
 class ActionLeakCheck:
@@ -49,25 +47,3 @@ def _moving(rows: Array) -> set[bytes]:
     with np.errstate(over="ignore"):
         joints = rows.T.astype(np.float32)
     return {joint.tobytes() for joint in joints if len(joint) > 2 and (joint[1:] != joint[:-1]).any()}
-
-
-def unlike_units(snapshot: Snapshot) -> Iterator[Remark]:
-    """Few datasets state their units. So this compares how large each member's median joint gets in its last shard."""
-    newest = {entry.member: index for index, entry in enumerate(snapshot.entries)}
-    sizes = {name: defaultdict[str, list[float]](list) for name in (ACTION, STATE)}
-    for path in snapshot.episode_files(newest.values()) or ():
-        with open_parquet(snapshot.folder / path) as parquet:
-            for name in (name for name in sizes if f"stats/{name}/max" in parquet.schema_arrow.names):
-                columns = parquet.read(["episode_index", f"stats/{name}/min", f"stats/{name}/max"], use_threads=False)
-                indices, *ends = (column.to_pylist() for column in columns)
-                for index, size in zip(indices, np.median(np.abs(ends).max(axis=0), axis=1).tolist(), strict=True):
-                    sizes[name][snapshot.entries[index].member].append(size)
-    for name in filter(sizes.get, sizes):
-        typical = {member: float(np.median(values)) for member, values in sizes[name].items()}
-        small, large = (end(typical, key=typical.__getitem__) for end in (min, max))
-        if typical[large] > _FACTOR * typical[small] > 0:
-            text = (
-                f"reaches about {typical[large]:.3g} in {large}, but {typical[small]:.3g} in {small}. If their units "
-                "differ, give one a `scale` under `features`: 0.0174533 turns degrees into radians."
-            )
-            yield about(name, warning("other_units", text, features=[name]))

@@ -57,6 +57,18 @@ class RepairedDataset(Dataset):
     def remarks(self) -> list[Remark]:
         return [warning("mended", f"{fault}. It is read by what its data says.") for fault in self.faults[:10]]
 
+    def without_absent_videos(self) -> dict[str, str]:
+        """Forgets those cameras, and gives the first file that each lacks."""
+        spans = (
+            item for episode in reversed(self.episodes if self.absent_videos else []) for item in episode.videos.items()
+        )
+        lacking = {camera: span.file for camera, span in spans if span.file not in self.files}
+        for episode, camera in itertools.product(self.episodes, lacking):
+            del episode.videos[camera]
+        features = {name: feature for name, feature in self.info.features.items() if name not in lacking}
+        self.info = replace(self.info, features=features)
+        return lacking
+
     def _check_finished(self) -> None:
         if len(set(self.numbers)) < len(self.numbers):
             raise self._unfinished(f"{EPISODES} lists an episode twice")

@@ -9,7 +9,6 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.analysis.mapping_mistakes import unlike_units
 from robodata_pipelines.engine.build import build
 from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.output import Output
@@ -17,7 +16,7 @@ from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.errors import RobodataError, introduced, storage_faults
 from robodata_pipelines.manifest.root import V3
-from robodata_pipelines.manifest.snapshot import Snapshot, readable_root
+from robodata_pipelines.manifest.snapshot import readable_root
 from robodata_pipelines.operations.holdout import Holdout, NeedsHeldOutSideError
 from robodata_pipelines.operations.recall import Asked, recall, refuse_function
 from robodata_pipelines.progress import OnProgress
@@ -28,7 +27,8 @@ from robodata_pipelines.settings.merges import MemberSpec, MergeEntry
 from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.settings.request import Request, storable
 from robodata_pipelines.sources.folder import FolderSource
-from robodata_pipelines.sources.merged import Member, MergeSource
+from robodata_pipelines.sources.members import Member
+from robodata_pipelines.sources.merged import MergeSource
 from robodata_pipelines.sources.upstream import HELD_OUT_ENDING, held_out_place, holds_held_out, is_held_out_side
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate
@@ -174,8 +174,6 @@ def build_merge(
     if len(held) < len(members.members) and (held := [name for name in held if name in holdout.trained_members]):
         text = "It is the held-out side of a merge, or is made from one. You have named it, so it is now training data."
         remarks.append(warning("held_out_member", text, held))
-    if result.status == "written":
-        remarks += unlike_units(Snapshot.require(current_root(target)))
     for side in held_out:
         said, unshared = set(remarks), (Level.NOTICE, Level.FINDING)
         new = (remark for remark in side._remarks if remark not in said)

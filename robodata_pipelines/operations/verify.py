@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from robodata_pipelines.analysis import checks, measuring
@@ -29,7 +29,8 @@ from robodata_pipelines.settings.layers import Layer, arguments, config_layers, 
 from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
-from robodata_pipelines.sources.merged import Member, MergeSource
+from robodata_pipelines.sources.members import Member
+from robodata_pipelines.sources.merged import MergeSource
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.workers.pools import open_workers
@@ -200,7 +201,8 @@ class _SourceCheck:
             stored = manifest.settings_of("", self._trusted) if manifest and not self.layers else None
             settings = self._at_the_rate(stored or resolve_settings(sources[0], None, *self.layers))
             source = FolderSource(sources[0], settings, operation=operation)
-        listed = source.list_episodes(SourceContext.of(manifest, workers))
+        published = [self.snapshot] if self.snapshot else []
+        listed = source.list_episodes(replace(SourceContext.of(manifest, workers), published=published))
         if not listed.ready:
             raise RobodataError(f"{some(sources)} has no usable episode to compare with. {reasons(listed.remarks)}")
         return listed
@@ -223,7 +225,7 @@ class _SourceCheck:
             settings = self._at_the_rate(manifest.settings_of(name, self._trusted))
             settings._is_member = True
             members.append(Member(name, FolderSource(place, settings)))
-        return MergeSource(members, self.location.name, DatasetSettings())
+        return MergeSource(members, self.location.name, DatasetSettings(), only_compares=True)
 
     def _trusted(self, values: dict[str, Any]) -> dict[str, Any]:
         """A manifest lies inside a dataset, so a `function` in it runs only if `--config` names the same."""

@@ -72,7 +72,9 @@ def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> 
 
 
 def _is_like(first: Feature, second: Feature) -> bool:
-    return first.is_picture == second.is_picture and (first.is_picture or first.shape == second.shape)
+    if first.is_picture or second.is_picture:
+        return first.is_picture == second.is_picture
+    return _kind(first) == _kind(second) != "language" and first.shape == second.shape
 
 
 def _differences(name: str, features: Features) -> Iterator[str]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from robodata_pipelines.analysis.relative import relative_in
-from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE, task_columns
+from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE
 from robodata_pipelines.dataset.metadata import INFO, STATS, TASKS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import StoredEpisode
-from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, open_any
+from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, is_v2
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
 from robodata_pipelines.engine.source import SourceContext, SourceEpisodes
@@ -24,14 +24,16 @@ from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Reviewed
 from robodata_pipelines.manifest.root import MANIFEST_FOLDER, DamagedManifestError
 from robodata_pipelines.manifest.sharing import older_names, read_episode_notes, with_names
 from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
+from robodata_pipelines.recordings.mapping.mapper import names_stream
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.signals import is_small, signals_among
 from robodata_pipelines.recordings.survey import Survey
-from robodata_pipelines.remarks import Remark, about, notice, warning
+from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.folders_above import (
     above_a_dataset,
@@ -57,11 +59,13 @@ from robodata_pipelines.sources.lerobot_survey import (
     splits_of,
     survey_dataset,
     unknown_names,
+    with_absent_cameras,
 )
-from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
+from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored, without_exclude
 from robodata_pipelines.sources.pending import Pending, by_numbers, pending_for
 from robodata_pipelines.sources.prescan import prescan
-from robodata_pipelines.sources.side_files import extras_of, with_sources_terms
+from robodata_pipelines.sources.side_files import extras_of, with_sources_terms, without_tables_by_row
+from robodata_pipelines.sources.side_tables import side_tables, with_lasting_numbers
 from robodata_pipelines.sources.upstream import holds_held_out
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
@@ -83,7 +87,10 @@ class DatasetSource(MappedSource):
             self.snapshot = Snapshot.open(self._stamp[0])
         self.manifest = self.snapshot.root if self.snapshot else None
         self._is_indexed = self.snapshot is not None and _is_as_written(self.snapshot)
+        self._absent: dict[str, str] = {}
+        """By camera: a video that it lacks."""
         self._open_shards([])
+        self._require_videos()
         dataset, info, root = self.dataset, self.dataset.info, self.manifest
         if absent := [name for name in BOOKKEEPING if name not in info.features]:
             raise RobodataError(f"{dataset.root} has no {some(absent)}. Write it again.")
@@ -114,10 +121,24 @@ class DatasetSource(MappedSource):
             self.dataset = RepairedDataset(snapshot.folder, only=snapshot.episode_files([0, *indices]))
             self.records = [snapshot.record(index) for index in self.dataset.numbers]
             return
-        self.dataset = open_any(self._stamp[0])
+        root = self._stamp[0]
+        self.dataset = V2Dataset(root) if is_v2(root) else RepairedDataset(root, needs_videos=False)
+        self._absent = self.dataset.without_absent_videos()
         with suppress(DamagedManifestError):
             if snapshot and _has_same_places(self.dataset, snapshot.records()):
                 self.records = snapshot.records()
+
+    def _require_videos(self) -> None:
+        if needed := [name for name in self._absent if not _is_dropped(name, self.settings)]:
+            command = "first `robodata convert` it with" if self.operation == "crop" else "set"
+            raise RobodataError(
+                f"{self.dataset.root} is not a finished LeRobot v3.0 dataset: it points to {self._absent[needed[0]]}, "
+                "which is missing. If it is being recorded or copied, wait until that ends; otherwise restore it. To "
+                f"do without those videos, {command} `drop: [{', '.join(needed)}]`."
+            )
+
+    def _forget_exclude(self) -> None:
+        self._applied: DatasetSettings = without_exclude(self._applied)
 
     def _look(self) -> tuple[Location, Entry | None]:
         root = current_root(self.location) / self.inside
@@ -187,6 +208,10 @@ class DatasetSource(MappedSource):
             remarks += unknown_names(info, settings)
         known = str(self.location), self._identities, self._intact
         surveyed = list(survey_dataset(dataset, self.records, self.pictures, settings, *known, names))
+        absent = [
+            name for name in dataset.declared["features"] if name not in info.features and _is_dropped(name, settings)
+        ]
+        surveyed = [(with_absent_cameras(raw, rows, absent), rows) for raw, rows in surveyed]
         survey = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in surveyed))})
         mapper = partial(DeclaredMapper, info.features, [name for name in self._labels if name not in info.videos])
         reader = DatasetReader(dataset.root, info, self._signatures)
@@ -222,10 +247,10 @@ class DatasetSource(MappedSource):
         columns = plan.columns
         if not plan.episodes or not fps:
             return common, {}
-        keeps_rate, is_v2 = fps == declared.fps and settings.every_nth == 1, isinstance(dataset, V2Dataset)
+        keeps_rate, is_old = fps == declared.fps and settings.every_nth == 1, isinstance(dataset, V2Dataset)
         is_split = any(":" in source for source in tables)
         is_retimed = not keeps_rate or is_split or dataset.has_wrong_times or bool(settings.trim)
-        self._is_uncut = keeps_rate and not is_split and (is_v2 or not is_retimed)
+        self._is_uncut = keeps_rate and not is_split and (is_old or not is_retimed)
         videos = [column for column in columns if column.is_video]
         copied = {video.name: video.inputs[0].key for video in videos if video.as_stored and keeps_rate}
         made, quality = (video for video in videos if video.name not in copied), common.schema.default_quality
@@ -243,7 +268,7 @@ class DatasetSource(MappedSource):
             reader = DatasetReader(dataset.root, declared, signatures)
             table = self.records[stored.index].parts[TABLE] if keeps_numbers else None
             episodes[raw.source] = replace(
-                episode_of(content(planned, reader, rows, is_retimed, is_v2), recipes, encodings),
+                episode_of(content(planned, reader, rows, is_retimed, is_old), recipes, encodings),
                 copies={
                     name: self._copy(file(stored.videos[key].file), key, stored, planned, rows)
                     for name, key in copied.items()
@@ -276,23 +301,24 @@ class DatasetSource(MappedSource):
         before = with_names(before, older_names(self.manifest, before))
         before = before or ({"": (Stage(unknown=self.location.name),)} if self.snapshot else {})
         relaid = {name for name in (ACTION, STATE) if not any(is_laid_as_stored(column, name) for column in columns)}
-        extras, numbered = extras_of(dataset, settings, self._file), task_columns(listed.info.features)
+        extras = extras_of(dataset, settings, self._file)
         if MODALITY in extras.files and relaid & dataset.info.features.keys():
             del extras.files[MODALITY]
             text = f"{MODALITY} is left out, because the settings rearrange {some(sorted(relaid))}. Set `modality`."
             remarks.append(warning("side_files", text))
-        if numbered and list(dataset.task_texts) != list(range(len(set(dataset.tasks)))):
-            text = "holds task numbers. The tasks had gaps or duplicates, and were renumbered. Check it, or `drop` it."
-            remarks += [about(name, warning("task_numbers", text)) for name in numbered]
-        if not is_same and not settings.is_member and extras.files:
+        if not same_rows and not settings.is_member:
+            extras, moved = without_tables_by_row(extras)
+            remarks += moved
+        tables = {table.path for table in side_tables(replace(listed, extras=extras)).values()}
+        if not is_same and not settings.is_member and (others := sorted(extras.files.keys() - tables)):
             text = "Copied unchanged, and so describing the source rather than the output"
-            remarks.append(warning("side_files", f"{text}: {some(sorted(extras.files))}."))
+            remarks.append(warning("side_files", f"{text}: {some(others)}."))
         is_corrected = listed.reviewed.corrected != mapped.common.reviewed.corrected
         has_other_tasks = settings.given("task") or settings.tasks or is_corrected
-        return replace(
+        listed = replace(
             listed,
             remarks=remarks,
-            tasks=dataset.tasks if (same_rows and not has_other_tasks) or numbered else (),
+            tasks=dataset.tasks if same_rows and not has_other_tasks else (),
             extras=extras,
             declares_splits=bool(splits_of(dataset)),
             is_held_out=holds_held_out(self.location / self.inside, self.manifest),
@@ -301,6 +327,7 @@ class DatasetSource(MappedSource):
             relative_from="source",
             preprocessing=before if before and is_same else followed_by(before, listed.preprocessing[""][0]),
         )
+        return with_lasting_numbers(listed, dataset.task_texts, self._context.schema.choices)
 
     def _with_modality(self, settings: DatasetSettings, relaid: Container[str]) -> DatasetSettings:
         """The source's groups of joints are handed on to an export, for each feature whose values stay in place."""
@@ -333,6 +360,11 @@ class DatasetSource(MappedSource):
         """In a bucket the root changes with every version, so the signature is taken of the dataset's own place."""
         signature = fingerprint(str(self.location), path, self._identities[path])
         return SourceFile(self.dataset.root / path, signature, self._checksums.get(path, ""))
+
+
+def _is_dropped(camera: str, settings: DatasetSettings) -> bool:
+    stream = Stream(camera, "", camera, 0, (), "")
+    return any(names_stream(entry, stream, roles.camera_name(camera)) for entry in settings.drop)
 
 
 def _has_same_places(dataset: RepairedDataset, records: Sequence[EpisodeRecord]) -> bool:

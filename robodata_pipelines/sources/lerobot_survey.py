@@ -3,6 +3,7 @@
 import itertools
 import posixpath
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -124,6 +125,12 @@ def survey_dataset(
                 original=record.original if record else "",
             )
             yield raw, rows
+
+
+def with_absent_cameras(raw: RawEpisode, rows: Stream, cameras: Sequence[str]) -> RawEpisode:
+    """These have no videos. A stream stands for each, so that the `drop` that names it is not taken for a slip."""
+    streams = (Stream(camera, rows.file, camera, rows.rows, (2, 2, 3), "uint8") for camera in cameras)
+    return replace(raw, streams=(*raw.streams, *streams)) if cameras and raw.streams else raw
 
 
 def _names(name: str, episode: StoredEpisode, record: EpisodeRecord | None) -> tuple[str, ...]:

@@ -1,78 +1,49 @@
 """Episodes from several sources, the members of a merge. Each is named by its member and its source there."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from robodata_pipelines.dataset.features import Feature, task_columns
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.episodes import Episode
-from robodata_pipelines.engine.guards import fault_of, refuse_if_strict
 from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
-from robodata_pipelines.errors import RobodataError, introduced, some
+from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.manifest.root import Origin, PublishedSchema
 from robodata_pipelines.manifest.sharing import public_name
 from robodata_pipelines.recordings.mapping.selection import unknown_attribute, unused_values
-from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, reasons, warning
+from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
 from robodata_pipelines.sources.agreement import agree
-from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.sources.duplicates import Duplicates
+from robodata_pipelines.sources.joint_evidence import refuse_other_orders, refuse_other_units
+from robodata_pipelines.sources.joint_ranges import measure_ranges, with_archived
+from robodata_pipelines.sources.members import Member, MemberNames, Members, list_member
 from robodata_pipelines.sources.side_files import as_member, merged_extras
+from robodata_pipelines.sources.side_tables import TASK_NUMBERS, unite
 from robodata_pipelines.splits import SPLIT
 from robodata_pipelines.steps.conform import conformed, joint_orders
+from robodata_pipelines.steps.language import with_one_language_type
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
-_ORDERS, _TASKS = "orders of joints", "numbers of tasks"
-"""The merge's own choices."""
-Members = Mapping[str, SourceEpisodes]
-
-
-@dataclass(frozen=True)
-class Member:
-    """One source of a merge. `home` is where it was converted to, if `source` reads a crop of that."""
-
-    name: str
-    source: FolderSource
-    home: Location | None = None
-
-
-class _Names:
-    """A member's episode is named by its recording, if it is from one of our datasets and no other shares that."""
-
-    def __init__(self, member: str, episodes: Sequence[ListedEpisode]) -> None:
-        originals = {episode.source: episode.original for episode in episodes if episode.original}
-        uses = Counter(originals.values())
-        self.member, self._originals = member, {source: name for source, name in originals.items() if uses[name] == 1}
-
-    def __call__(self, source: str) -> str:
-        return f"{self.member}/{self._originals.get(source, source)}"
-
-    def listed(self, episode: ListedEpisode) -> ListedEpisode:
-        source = self(episode.source)
-        recording = source if episode.recording == episode.source else self(episode.recording)
-        return episode._replace(source=source, recording=recording, original=episode.original and source)
-
-    def opened(self, episode: Episode) -> Episode:
-        lineage = replace(episode.lineage, member=self.member)
-        return replace(episode, source=self(episode.source), recording=self(episode.recording), lineage=lineage)
-
-    def remark(self, remark: Remark) -> Remark:
-        whole = () if remark.level == Level.WAITING else (self.member,)
-        return replace(remark, episodes=tuple(map(self, remark.episodes)) or whole)
+_ORDERS = "orders of joints"
+"""A choice of the merge's own."""
 
 
 class MergeSource(Source):
-    """`settings` are those that the members share."""
+    """`settings` are those that the members share. With `only_compares`, what is published is not judged again."""
 
-    def __init__(self, members: Sequence[Member], name: str, settings: DatasetSettings) -> None:
+    def __init__(
+        self, members: Sequence[Member], name: str, settings: DatasetSettings, only_compares: bool = False
+    ) -> None:
         super().__init__(members[0].source.location, name, settings)
-        self.members = members
+        self.members, self._only_compares = members, only_compares
         self._opened: dict[str, Episode] = {}
         """By merged source: the episode as its member has opened it."""
 
@@ -110,7 +81,7 @@ class MergeSource(Source):
             groups[episode.lineage.member][episode.source] = self._opened[episode.source]
         return ((member, groups[member.name]) for member in self.members if member.name in groups)
 
-    def _open(self, members: Members, names: Mapping[str, _Names], sources: Sequence[str]) -> list[Episode]:
+    def _open(self, members: Members, names: Mapping[str, MemberNames], sources: Sequence[str]) -> list[Episode]:
         wanted, episodes = set(sources), {}
         for member, listed in members.items():
             of_member = [episode.source for episode in listed.ready if names[member](episode.source) in wanted]
@@ -120,38 +91,47 @@ class MergeSource(Source):
         return [episodes[source] for source in sources]
 
     def list_episodes(self, context: SourceContext) -> SourceEpisodes:
-        members = {member.name: _list_member(member, context) for member in self.members}
+        members = {member.name: list_member(member, context) for member in self.members}
         ready = {name: listed for name, listed in members.items() if listed.ready}
         self._check_shared(list(members.values()), is_complete=len(ready) == len(members))
         _check_places(ready)
-        names = {name: _Names(name, listed.episodes) for name, listed in members.items()}
+        names = {name: MemberNames(name, listed.episodes) for name, listed in members.items()}
         if not ready:
             return self._joined(members, names, context.schema)
-        choices = {key: json.loads(context.schema.choices.get(key, "null")) for key in (_ORDERS, _TASKS)}
+        choices = {key: json.loads(context.schema.choices.get(key, "null")) for key in (_ORDERS, TASK_NUMBERS)}
         features = agree({name: listed.info for name, listed in ready.items()}, choices[_ORDERS] or {})
         numbers = {name: feature for name, feature in features.items() if feature.is_number}
         orders = {name: feature.dimensions for name, feature in numbers.items() if feature.dimensions}
-        tasks = [*(choices[_TASKS] or ()), *(text for listed in ready.values() for text in listed.tasks)]
+        tasks = [*(choices[TASK_NUMBERS] or ()), *(text for listed in ready.values() for text in listed.tasks)]
         tasks = list(dict.fromkeys(tasks)) if task_columns(features) else []
         public = {each.name: public_name(each.name, each.source.location.name) for each in self.members}
-        fitted = {name: conformed(as_member(listed, public[name]), features, tasks) for name, listed in ready.items()}
-        merged, settings = self._joined(members | fitted, names, context.schema), self.settings
-        robots = list(dict.fromkeys(listed.info.robot_type for listed in ready.values() if listed.info.robot_type))
-        fps, robot = next(iter(ready.values())).info.fps, next(iter(robots), None)
-        extras, remarks = merged_extras(ready, features, public)
-        if len(robots) > 1:
-            text = f"The members' robots differ ({some(robots)}), and '{robot}' is stored. Set `robot_type`."
+        united = unite(ready, context.schema.choices, self._archived(members, names, context))
+        own, settings = united.members, self.settings
+        fitted = {name: conformed(as_member(own[name], public[name]), features, tasks) for name in ready}
+        fitted = {name: with_one_language_type(listed) for name, listed in fitted.items()}
+        if not self._only_compares:
+            self._check_values(ready, fitted, features, context)
+        duplicates = Duplicates(
+            {each.name: each for each in self.members}, members, names, context, self._only_compares
+        )
+        merged = duplicates.removed_from(self._joined(members | fitted, names, context.schema))
+        robots = sorted({part for each in ready.values() for part in (each.info.robot_type or "").split("+")} - {""})
+        fps, robot = next(iter(ready.values())).info.fps, "+".join(robots) or None
+        extras, remarks = merged_extras(own, features, public)
+        if len({listed.info.robot_type for listed in ready.values()} - {None, ""}) > 1:
+            text = f"The members' robots differ, so '{robot}' is stored. If they are one kind, set `robot_type`."
             remarks.append(warning("other_robots", text))
+        made = {_ORDERS: json.dumps(orders), TASK_NUMBERS: json.dumps(tasks)} | united.choices
         return replace(
             merged,
             info=Info(fps, features, robot, settings.data_files_size_in_mb, settings.video_files_size_in_mb),
-            schema=replace(merged.schema, choices={_ORDERS: json.dumps(orders), _TASKS: json.dumps(tasks)}),
+            schema=replace(merged.schema, choices=made),
             settings=_with_modality(merged.settings, ready, features),
             open=partial(self._open, fitted, names),
             examples=[names[name].opened(episode) for name, listed in fitted.items() for episode in listed.examples],
-            remarks=[*merged.remarks, *remarks, *_differences(ready, features), *_duplicates(merged.ready)],
+            remarks=[*merged.remarks, *remarks, *_differences(ready, features)],
             tasks=tasks,
-            extras=extras,
+            extras=replace(extras, made_files=united.files),
             relative_actions=None if settings.stats.chooses_actions else _choice_of_actions(ready),
             relative_from="source",
             preprocessing={
@@ -160,6 +140,24 @@ class MergeSource(Source):
                 for folder, stages in listed.preprocessing.items()
             },
         )
+
+    def _archived(self, members: Members, names: Mapping[str, MemberNames], context: SourceContext) -> set[str]:
+        """The members with published episodes that `keep_missing` keeps, and that have no source now."""
+        if not (self.settings.keep_missing and context.earlier.entries):
+            return set()
+        present = {names[name](episode.source) for name, listed in members.items() for episode in listed.episodes}
+        return {entry.member for entry in context.earlier.entries if entry.source not in present}
+
+    def _check_values(
+        self, members: Members, fitted: Members, features: Mapping[str, Feature], context: SourceContext
+    ) -> None:
+        entries = context.earlier.entries if self.settings.keep_missing else ()
+        archived = [entry for entry in entries if entry.member not in members]
+        if len(members) > 1 or archived:
+            declared = {name: listed.info.features for name, listed in members.items()}
+            ranges = measure_ranges(fitted, features, context)
+            refuse_other_orders(ranges, features, declared)
+            refuse_other_units(with_archived(ranges, archived), features, declared)
 
     def _check_shared(self, members: list[SourceEpisodes], is_complete: bool) -> None:
         """An entry for all members need not apply to each. One that applies to none is a typing mistake."""
@@ -179,7 +177,7 @@ class MergeSource(Source):
             values = (value for key, value in used if key == f"where {name.casefold()}")
             yield from unused_values(name, wanted, sorted(values))
 
-    def _joined(self, members: Members, names: Mapping[str, _Names], published: PublishedSchema) -> SourceEpisodes:
+    def _joined(self, members: Members, names: Mapping[str, MemberNames], published: PublishedSchema) -> SourceEpisodes:
         """All that the members say, but for their features."""
         settings, episodes, schemas = self.settings.model_copy(), list[ListedEpisode](), {}
         settings._folders, sources = {}, defaultdict[str, list[str]](list)
@@ -220,20 +218,6 @@ class MergeSource(Source):
             reviewed=sum((listed.reviewed.below(name) for name, listed in members.items()), Reviewed()),
             keys={key for listed in members.values() for key in listed.keys},
         )
-
-
-def _list_member(member: Member, context: SourceContext) -> SourceEpisodes:
-    schema = context.schema.members.get(member.name, PublishedSchema())
-    schema = replace(schema, default_quality=context.schema.default_quality)
-    with introduced(f"In the member {member.name}"):
-        cache = context.cache.of_member(member.name)
-        listed = member.source.list_episodes(
-            replace(context, schema=schema, cache=cache, earlier=context.earlier.of_member(member.name))
-        )
-        refuse_if_strict(listed.settings, listed.remarks)
-        if not listed.ready and reasons(listed.remarks) and not concerned(listed.remarks, Level.WAITING):
-            raise fault_of(listed.remarks)(f"no episode can be used, so nothing was merged. {reasons(listed.remarks)}")
-    return listed
 
 
 def _check_places(members: Members) -> None:
@@ -282,15 +266,6 @@ def _choice_of_actions(members: Members) -> RelativeActions | None:
             "`stats: {relative_actions: CHUNK_SIZE}` or `stats: {relative_actions: false}`."
         )
     return next(iter(choices), None)
-
-
-def _duplicates(episodes: Sequence[ListedEpisode]) -> Iterator[Remark]:
-    firsts: dict[str, str] = {}
-    for episode in (episode for episode in episodes if episode.identity):
-        first = firsts.setdefault(episode.identity, episode.source)
-        if first.partition("/")[0] != episode.source.partition("/")[0]:
-            text = "It has the same actions and states as an episode of another member. Both are kept: `exclude` one."
-            yield replace(warning("duplicate", text, [episode.source]), detail=f"like {first}")
 
 
 def _with_modality(settings: DatasetSettings, members: Members, features: Mapping[str, Feature]) -> DatasetSettings:

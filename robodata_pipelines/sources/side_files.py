@@ -3,23 +3,26 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from dataclasses import replace
 
 from robodata_pipelines.dataset.card import ALL_ATTRIBUTES, ATTRIBUTES, Card
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
+from robodata_pipelines.dataset.tables import open_parquet, readable
 from robodata_pipelines.dataset.v2 import EPISODE_LINES, EPISODE_STATS, MODALITY, TASK_LINES, V2Dataset
 from robodata_pipelines.engine.episodes import SourceFile
 from robodata_pipelines.engine.extras import Credits, Extras, joined_columns
 from robodata_pipelines.engine.source import SourceEpisodes
+from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import is_trainers_file
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING
 from robodata_pipelines.manifest.root import CARD, MANIFEST, MANIFEST_FOLDER, ManifestRoot
-from robodata_pipelines.manifest.sharing import folder_of, ignores, is_description, line_for
+from robodata_pipelines.manifest.sharing import MEMBER_FOLDER, folder_of, ignores, is_description, line_for
 from robodata_pipelines.recordings.discovery import Listing
-from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW
 from robodata_pipelines.settings.layers import SCHEMA_FILES, SETTINGS_FILES, Layer, overridden
 from robodata_pipelines.settings.options import DatasetSettings
@@ -27,10 +30,12 @@ from robodata_pipelines.sources.lerobot_survey import own_columns
 from robodata_pipelines.steps.conform import joint_orders
 from robodata_pipelines.steps.crop import CROP_PARAMS
 from robodata_pipelines.steps.own_columns import with_own_columns
-from robodata_pipelines.storage.location import is_stray_file
+from robodata_pipelines.storage.location import Location, is_stray_file
 
 _REWRITTEN = (INFO, STATS, TASKS, MANIFEST, PREPROCESSING, REVIEW, *SETTINGS_FILES, *SCHEMA_FILES.values())
 _NOT_SIDE_FILES = ("data/", "videos/", "images/", EPISODES, MANIFEST_FOLDER, ".cache/", ".git/")
+_OF_THE_SOURCE = "meta/source/"
+_ASIDE = (_OF_THE_SOURCE, MEMBER_FOLDER)
 _CREDITS = re.compile(r"(licen[cs]e|copying|notice|citation|authors|credits)(-[\w-]+)?(\.(md|txt|rst|cff|bib))?", re.I)
 
 
@@ -45,10 +50,30 @@ def extras_of(dataset: RepairedDataset, settings: DatasetSettings, file: Callabl
     is_replaced = not card.is_ours and settings.given("license") and card.license not in ("", settings.license)
     return Extras(
         files={path: file(path) for path in paths if not (is_stray_file(path) or is_description(path))},
-        stats={name: values for name, values in stats.items() if name not in dataset.info.features},
+        stats={
+            name: values
+            for name, values in stats.items()
+            if name not in (*dataset.info.features, *dataset.absent_videos)
+        },
         own_columns=columns.schema if columns.num_columns else None,
         credits=replace(credits, licenses=({"original": card.license} if is_replaced else {}) | credits.licenses),
     )
+
+
+def without_tables_by_row(extras: Extras) -> tuple[Extras, list[Remark]]:
+    """For an output with other rows. A trainer would join such a table, as of rewards, with the wrong frames."""
+    paths = [path for path in extras.files if path.endswith(".parquet") and not path.startswith(_ASIDE)]
+    if not (by_row := [path for path in paths if _is_by_row(extras.files[path].location)]):
+        return extras, []
+    files = {_OF_THE_SOURCE + path if path in by_row else path: file for path, file in extras.files.items()}
+    text = f"{some(by_row)} go by the source's episodes and frames, so they are put into {_OF_THE_SOURCE}."
+    return replace(extras, files=files), [notice("side_files", text)]
+
+
+def _is_by_row(file: Location) -> bool:
+    with suppress(RobodataError), readable(file), open_parquet(file) as parquet:
+        return not {"episode_index", "frame_index", "index"}.isdisjoint(parquet.schema_arrow.names)
+    return False
 
 
 def with_sources_terms(settings: DatasetSettings, extras: Extras, manifest: ManifestRoot | None) -> DatasetSettings:

@@ -104,13 +104,6 @@ def test_joints_are_reordered_by_name_and_keep_their_published_order(tmp_path, o
     assert output.result.status == "skipped"
 
 
-def test_twins_and_other_units_are_reported(tmp_path, out):
-    first, second = day(tmp_path / "a", [0, 1]), built(tmp_path / "b", [1, 2])
-    assert "b/episode_1.hdf5 (like a/episode_1.hdf5): It has the same actions" in merge([first, second], out).remarks
-    output = merge([first, {"path": second, "features": {"action": {"scale": 57.3}}}], out)
-    assert "'action' reaches about" in output.remarks
-
-
 def test_numbers_of_tasks_in_annotations_keep_their_meaning(tmp_path, out):
     first = write_v2(tmp_path / "a", {0: (0, 3), 1: (1, 3)}, ("Pick.", "Place."), annotated=True)
     second = write_v2(tmp_path / "b", {0: (2, 3), 1: (3, 3)}, ("Push.", "Pick."), annotated=True)

@@ -1,0 +1,241 @@
+"""Finds the episodes that a merge reaches through several members, and chooses the copy that is published."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.engine.episodes import Episode
+from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
+from robodata_pipelines.errors import RobodataError, StorageError
+from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.records import BY_INDEX
+from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.remarks import Remark, notice
+from robodata_pipelines.sources.likeness import LikenessTask, Recorded
+from robodata_pipelines.sources.members import Member, MemberNames, Members
+from robodata_pipelines.splits import is_held_out
+from robodata_pipelines.workers.tasks import Failure
+
+
+class _Role(Enum):
+    """Where a copy is."""
+
+    READY = auto()
+    DROPPED = auto()
+    EXCLUDED = auto()
+    ONLY_PUBLISHED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class _Copy:
+    """`name` is the merge's for it. `key` changes when its content may have."""
+
+    member: str
+    name: str
+    identity: str
+    key: str
+    role: _Role
+    listed: ListedEpisode | None = None
+    """As its member lists it."""
+    place: tuple[int, int] | None = None
+    """If it is published: its side of the holdout, and its index there."""
+
+
+@dataclass
+class Duplicates:
+    """`listings` and `names` are by member. With `only_compares`, every copy that is published stays."""
+
+    members: Mapping[str, Member]
+    listings: Members
+    names: Mapping[str, MemberNames]
+    context: SourceContext
+    only_compares: bool = False
+    _changes: dict[str, ListedEpisode] = field(default_factory=dict)
+    _stand_ins: dict[tuple[str, str], str] = field(default_factory=dict)
+    _remarks: list[Remark] = field(default_factory=list)
+
+    def removed_from(self, merged: SourceEpisodes) -> SourceEpisodes:
+        by_identity = defaultdict[str, list[_Copy]](list)
+        for copy in self._copies():
+            by_identity[copy.identity].append(copy)
+        by_identity.pop("", None)
+        suspects = [
+            copies for copies in by_identity.values() if any(each.member != copies[0].member for each in copies)
+        ]
+        corrected = set(merged.reviewed.corrected)
+        for copies in self._same_episodes(suspects):
+            self._choose(copies, corrected)
+        self._follow_earlier_drops(by_identity)
+        if not (self._changes or self._stand_ins):
+            return merged
+        changes = self._changes
+        return replace(
+            merged,
+            episodes=[
+                changes.get(each.source, each) if each.state is State.READY else each for each in merged.episodes
+            ],
+            left_out=[*merged.left_out, *(name for name, each in changes.items() if each.state is State.EXCLUDED)],
+            stand_ins=self._stand_ins,
+            remarks=[*merged.remarks, *self._remarks],
+        )
+
+    def _copies(self) -> Iterator[_Copy]:
+        sides = enumerate(snapshot.entries for snapshot in self.context.published)
+        places = {(old.source, old.identity): (side, index) for side, olds in sides for index, old in enumerate(olds)}
+        for member, listed in self.listings.items():
+            excluded = self._excluded_identities(member) if len(self.listings) > 1 else {}
+            for episode in listed.episodes:
+                role = _Role.READY if episode.state is State.READY else _Role.DROPPED
+                identity, key = episode.identity, episode.key
+                if episode.source in excluded:
+                    (identity, key), role = excluded[episode.source], _Role.EXCLUDED
+                if identity and key:
+                    name = self.names[member](episode.source)
+                    yield _Copy(member, name, identity, key, role, episode, places.pop((name, identity), None))
+        for side, index in places.values():
+            old = self.context.published[side].entries[index]
+            yield _Copy(old.member, old.source, old.identity, old.content, _Role.ONLY_PUBLISHED, None, (side, index))
+
+    def _excluded_identities(self, member: str) -> dict[str, tuple[str, str]]:
+        """With their keys. A member that is excluded as a whole only takes no part."""
+        listed = self.listings[member]
+        layers = listed.settings, *listed.settings._folders.values()
+        if not any(layer.exclude for layer in layers) or "*" in listed.settings.exclude:
+            return {}
+        left_out = [
+            each for each in listed.episodes if each.state is State.EXCLUDED and each.signature and not each.key
+        ]
+        settings = fingerprint([layer.model_dump_json() for layer in layers])
+        keys = {each.source: fingerprint(each.source, each.signature, settings) for each in left_out}
+        table = self.context.cache.of_member(member).table("excluded", tuple[str, str])
+        if unknown := [each for each in left_out if keys[each.source] not in table]:
+            found = self._open_excluded(member, unknown)
+            for source in (each.source for each in unknown):
+                opened = found.get(source)
+                table.put(keys[source], (opened.lineage.identity, opened.key) if opened else ("", ""))
+        table.save(keys.values())
+        known = {source: table.get(key) or ("", "") for source, key in keys.items()}
+        return {source: (listed.identities.get(identity, identity), key) for source, (identity, key) in known.items()}
+
+    def _open_excluded(self, member: str, episodes: Sequence[ListedEpisode]) -> dict[str, Episode]:
+        try:
+            mapped = self.members[member].source.inner.despite_exclude({episode.recording for episode in episodes})
+        except StorageError:
+            raise
+        except RobodataError:
+            # They may be excluded for that very fault.
+            return {}
+        identities = {each.raw.source: each.identity or each.raw.identity for each in mapped.plan.episodes}
+        return {
+            source: replace(episode, lineage=replace(episode.lineage, identity=identities[source]))
+            for source, episode in mapped.episodes.items()
+        }
+
+    def _same_episodes(self, suspects: Sequence[list[_Copy]]) -> Iterator[list[_Copy]]:
+        table = self.context.cache.table("duplicates", list[list[int]])
+        ordered = (sorted(copies, key=lambda copy: copy.name) for copies in suspects)
+        groups = {fingerprint([(copy.name, copy.key) for copy in copies]): copies for copies in ordered}
+        unknown = [key for key in groups if key not in table]
+        opened = self._open([copy for key in unknown for copy in groups[key]])
+        places = {key: [at for at, copy in enumerate(groups[key]) if id(copy) in opened] for key in unknown}
+        tasks = {
+            key: LikenessTask([opened[id(groups[key][at])] for at in places[key]]) for key in unknown if places[key]
+        }
+        for key, result in zip(tasks, self.context.workers.map(list(tasks.values())), strict=True):
+            if not isinstance(result, Failure):
+                table.put(key, [[places[key][at] for at in same] for same in result])
+        table.save(groups)
+        return ([copies[at] for at in same] for key, copies in groups.items() for same in table.get(key) or ())
+
+    def _open(self, copies: Sequence[_Copy]) -> dict[int, Recorded]:
+        """By the `id` of each copy that can be opened."""
+        batches, opened = defaultdict[tuple[str, bool], list[_Copy]](list), dict[int, Recorded]()
+        for copy in (copy for copy in copies if copy.listed):
+            batches[copy.member, copy.role is _Role.EXCLUDED].append(copy)
+        for (member, is_excluded), batch in batches.items():
+            listed = [copy.listed for copy in batch if copy.listed]
+            if is_excluded:
+                episodes = self._open_excluded(member, listed)
+            else:
+                episodes = {episode.source: episode for episode in self.listings[member].opened(listed)}
+            pairs = zip(batch, (episodes.get(each.source) for each in listed), strict=True)
+            opened |= {id(copy): Recorded.of(episode) for copy, episode in pairs if episode}
+        for side, snapshot in enumerate(self.context.published):
+            wanted = {
+                each.place[1]: each for each in copies if not each.listed and each.place and each.place[0] == side
+            }
+            opened |= {id(wanted[index]): recorded for index, recorded in _published(snapshot, [*wanted])}
+        return opened
+
+    def _choose(self, copies: Sequence[_Copy], corrected: set[str]) -> None:
+        """Copies within one member are that member's matter."""
+        ready = [copy for copy in copies if copy.role is _Role.READY]
+        holders = {copy.member for copy in ready}
+        unwanted = (copy for copy in copies if copy.role in (_Role.DROPPED, _Role.EXCLUDED))
+        if veto := next((copy for copy in unwanted if copy.member not in holders), None):
+            self._keep_out(ready, veto.name)
+            return
+        order, earlier = list(self.listings), [copy for copy in copies if copy.role is _Role.ONLY_PUBLISHED]
+
+        def rank(copy: _Copy) -> tuple[object, ...]:
+            # Its attribute keeps an episode that is declared as held out on that side.
+            is_declared = bool(copy.listed and is_held_out(copy.listed.attributes))
+            is_renamed = any(old.member == copy.member for old in earlier)
+            return not is_declared, not copy.place, copy.place, not is_renamed, copy.listed and order.index(copy.member)
+
+        if not (ready or earlier):
+            return
+        kept = min(ready or earlier, key=rank)
+        text = "Another member holds the same episode, so it is published once."
+        for copy in (copy for copy in (*ready, *earlier) if copy.member != kept.member):
+            if self.only_compares and copy.place:
+                continue
+            self._stand_ins |= {(copy.name, copy.identity): kept.name} if copy.place else {}
+            self._remarks.append(replace(notice("published_once", text, [copy.name]), detail=f"as {kept.name}"))
+            if copy.listed:
+                self._change(copy, state=State.EXCLUDED)
+            if copy.listed and kept.listed and copy.name in corrected and kept.name not in corrected:
+                self._change(kept, tasks=((copy.listed.tasks[0][0], kept.listed.length),))
+
+    def _follow_earlier_drops(self, by_identity: Mapping[str, Sequence[_Copy]]) -> None:
+        """A dataset that was built without an episode has no pictures of it. Its identity and name have to do."""
+        for member, listed in self.listings.items():
+            for dropped in listed.reviewed.dropped:
+                copies = by_identity.get(dropped.identity, ())
+                if not any(copy.member == member and copy.listed for copy in copies):
+                    ready = (copy for copy in copies if copy.role is _Role.READY)
+                    same = [copy for copy in ready if _may_be_one_file(copy.name, dropped.source)]
+                    self._keep_out(same, f"{member}/{dropped.source}")
+
+    def _keep_out(self, copies: Sequence[_Copy], like: str) -> None:
+        text = "A review or `exclude` leaves out the same episode in another member, so it is left out too."
+        for copy in (copy for copy in copies if not (self.only_compares and copy.place)):
+            self._change(copy, state=State.EXCLUDED)
+            self._remarks.append(replace(notice("excluded_copy", text, [copy.name]), detail=f"like {like}"))
+
+    def _change(self, copy: _Copy, **fields: Any) -> None:
+        assert copy.listed
+        self._changes[copy.name] = self.names[copy.member].listed(copy.listed)._replace(**fields)
+
+
+def _may_be_one_file(first: str, second: str) -> bool:
+    names = posixpath.basename(first), posixpath.basename(second)
+    return names[0] == names[1] or any(map(BY_INDEX.fullmatch, names))
+
+
+def _published(snapshot: Snapshot, indices: Sequence[int]) -> Iterator[tuple[int, Recorded]]:
+    """None of them, if the output is damaged. The build deals with that."""
+    try:
+        dataset = Dataset(snapshot.folder, only=snapshot.episode_files(indices)) if indices else None
+    except StorageError:
+        raise
+    except RobodataError:
+        return
+    positions = {number: position for position, number in enumerate(dataset.numbers)} if dataset else {}
+    for index in indices:
+        if dataset and index in positions:
+            yield index, Recorded.published(dataset, positions[index], snapshot.record(index))

@@ -284,8 +284,8 @@ class V2Dataset(RepairedDataset):
                 yield to_numpy(column, self.info.features[name].shape or (1,), name)
 
 
-def open_any(root: Location) -> RepairedDataset:
-    return V2Dataset(root) if is_v2(root) else RepairedDataset(root)
+def open_any(root: Location, needs_videos: bool = True) -> RepairedDataset:
+    return V2Dataset(root) if is_v2(root) else RepairedDataset(root, needs_videos)
 
 
 def _extra_columns(lines: list[dict[str, Any]]) -> pa.Table:

@@ -236,8 +236,10 @@ class _AbsentEpisodes:
 
     def _whereabouts(self, old: IndexEntry, outcome: IndexEntry | Reason) -> tuple[bool, bool]:
         """Whether its recording may be gone, and whether it is."""
+        if outcome is Reason.DUPLICATE:
+            return False, False
         signature = self._excluded.get(old.source)
-        if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED, Reason.DUPLICATE):
+        if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED):
             return False, False
         if outcome is Reason.CUT_ANEW:
             return self._keeps, False
@@ -274,10 +276,10 @@ class _AbsentEpisodes:
             return Reason.DROPPED
         if self._other_side and take_of(old.identity) in self._other_side:
             return Reason.OTHER_SIDE
-        if (old.source, old.identity) in self._listed.stand_ins:
-            return Reason.DUPLICATE
         if self._is_cut_anew(old):
             return Reason.CUT_ANEW
+        if (old.source, old.identity) in self._listed.stand_ins:
+            return Reason.DUPLICATE
         is_gone = old.missing or self._is_other_source or self._was_archived or self._is_gone(old)
         is_archived = self._keeps and is_gone
         has_lost_its_settings = self._is_other_source or old.recording.startswith(self._lost_folders)

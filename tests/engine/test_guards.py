@@ -321,7 +321,8 @@ def test_edited_pointers_in_a_source_are_followed(raw, out, tmp_path):
 
 
 def test_two_copies_of_an_episode_get_frames_of_their_own(raw, out, tmp_path):
-    members = [convert(aloha(raw), tmp_path / name).root for name in ("a", "b")]
+    scales = ({"features": {"action": {"scale": scale}}} for scale in (1, 2))
+    members = [convert(aloha(raw), tmp_path / name, scale).root for name, scale in zip("ab", scales, strict=True)]
     merge(members[:1], out)
     episodes = merge(members, out, {"task": "New."}).episodes
     assert len({(row[f"videos/{TOP}/file_index"], row[f"videos/{TOP}/from_timestamp"]) for row in episodes}) == 6

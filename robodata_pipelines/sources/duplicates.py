@@ -1,5 +1,6 @@
 """Finds the episodes that a merge reaches through several members, and chooses the copy that is published."""
 
+import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,11 +15,17 @@ from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.recordings.mapping.selection import entries_naming
+from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Remark, notice
+from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.likeness import LikenessTask, Recorded
 from robodata_pipelines.sources.members import Member, MemberNames, Members
 from robodata_pipelines.splits import is_held_out
 from robodata_pipelines.workers.tasks import Failure
+
+_VERDICTS = "copies"
+"""A choice of the merge's. By name: an episode's identity, and the first of those that were found to be the same."""
 
 
 class _Role(Enum):
@@ -59,6 +66,7 @@ class Duplicates:
     _remarks: list[Remark] = field(default_factory=list)
 
     def removed_from(self, merged: SourceEpisodes) -> SourceEpisodes:
+        """With each episode once. Its schema has only the choices that were made here."""
         by_identity = defaultdict[str, list[_Copy]](list)
         for copy in self._copies():
             by_identity[copy.identity].append(copy)
@@ -67,9 +75,13 @@ class Duplicates:
             copies for copies in by_identity.values() if any(each.member != copies[0].member for each in copies)
         ]
         corrected = set(merged.reviewed.corrected)
+        verdicts = {copy.name: [copy.identity, copy.name] for copies in suspects for copy in copies}
         for copies in self._same_episodes(suspects):
             self._choose(copies, corrected)
-        self._follow_earlier_drops(by_identity)
+            verdicts |= {copy.name: [copy.identity, copies[0].name] for copy in copies}
+        verdicts = self._follow_built_datasets(by_identity, verdicts)
+        choices = {_VERDICTS: json.dumps(verdicts, sort_keys=True)} if verdicts else {}
+        merged = replace(merged, schema=replace(merged.schema, choices=choices))
         if not (self._changes or self._stand_ins):
             return merged
         changes = self._changes
@@ -201,15 +213,37 @@ class Duplicates:
             if copy.listed and kept.listed and copy.name in corrected and kept.name not in corrected:
                 self._change(kept, tasks=((copy.listed.tasks[0][0], kept.listed.length),))
 
-    def _follow_earlier_drops(self, by_identity: Mapping[str, Sequence[_Copy]]) -> None:
-        """A dataset that was built without an episode has no pictures of it. Its identity and name have to do."""
+    def _follow_built_datasets(
+        self, by_identity: Mapping[str, Sequence[_Copy]], verdicts: dict[str, list[str]]
+    ) -> dict[str, list[str]]:
+        """One that was built without an episode has no pictures of it. An earlier verdict counts, or else its name.
+
+        It gives the verdicts to publish.
+        """
+        earlier: dict[str, list[str]] = json.loads(self.context.schema.choices.get(_VERDICTS, "{}"))
+        needed = set()
+        for member, name, identity in self._unwanted(earlier):
+            copies = by_identity.get(identity, ())
+            if not any(copy.member == member and copy.listed for copy in copies):
+                judged = {each for each in (name, *(copy.name for copy in copies)) if identity in earlier.get(each, ())}
+                for copy in (copy for copy in copies if copy.role is _Role.READY):
+                    is_judged = {name, copy.name} <= judged
+                    if earlier[name] == earlier[copy.name] if is_judged else _may_be_one_file(copy.name, name):
+                        self._keep_out([copy], name)
+                needed.add(identity)
+        kept = {name: verdict for name, verdict in earlier.items() if verdict[0] in needed}
+        return {name: verdict for name, verdict in verdicts.items() if verdict[0] not in needed} | kept
+
+    def _unwanted(self, verdicts: Mapping[str, list[str]]) -> Iterator[tuple[str, str, str]]:
+        """The member, name and identity of each. A manifest has no identities of what its `exclude` has left out."""
         for member, listed in self.listings.items():
-            for dropped in listed.reviewed.dropped:
-                copies = by_identity.get(dropped.identity, ())
-                if not any(copy.member == member and copy.listed for copy in copies):
-                    ready = (copy for copy in copies if copy.role is _Role.READY)
-                    same = [copy for copy in ready if _may_be_one_file(copy.name, dropped.source)]
-                    self._keep_out(same, f"{member}/{dropped.source}")
+            dropped = {f"{member}/{episode.source}": episode.identity for episode in listed.reviewed.dropped}
+            known = [source for source in listed.left_out if f"{member}/{source}" in verdicts]
+            if known and isinstance(inner := self.members[member].source.inner, DatasetSource) and inner.manifest:
+                raws = (RawEpisode(*source.partition(":")[::2], "", (), "") for source in known)
+                excluded = (raw for raw in raws if entries_naming("exclude", raw, inner.manifest.made_with))
+                dropped |= {name: verdicts[name][0] for name in (f"{member}/{raw.source}" for raw in excluded)}
+            yield from ((member, name, identity) for name, identity in dropped.items())
 
     def _keep_out(self, copies: Sequence[_Copy], like: str) -> None:
         text = "A review or `exclude` leaves out the same episode in another member, so it is left out too."

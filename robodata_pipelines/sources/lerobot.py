@@ -11,7 +11,7 @@ from robodata_pipelines.dataset.metadata import INFO, STATS, TASKS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import StoredEpisode
-from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, is_v2
+from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, open_any
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
 from robodata_pipelines.engine.source import SourceContext, SourceEpisodes
@@ -121,8 +121,7 @@ class DatasetSource(MappedSource):
             self.dataset = RepairedDataset(snapshot.folder, only=snapshot.episode_files([0, *indices]))
             self.records = [snapshot.record(index) for index in self.dataset.numbers]
             return
-        root = self._stamp[0]
-        self.dataset = V2Dataset(root) if is_v2(root) else RepairedDataset(root, needs_videos=False)
+        self.dataset = open_any(self._stamp[0], needs_videos=False)
         self._absent = self.dataset.without_absent_videos()
         with suppress(DamagedManifestError):
             if snapshot and _has_same_places(self.dataset, snapshot.records()):
@@ -247,10 +246,10 @@ class DatasetSource(MappedSource):
         columns = plan.columns
         if not plan.episodes or not fps:
             return common, {}
-        keeps_rate, is_old = fps == declared.fps and settings.every_nth == 1, isinstance(dataset, V2Dataset)
+        keeps_rate, is_v2 = fps == declared.fps and settings.every_nth == 1, isinstance(dataset, V2Dataset)
         is_split = any(":" in source for source in tables)
         is_retimed = not keeps_rate or is_split or dataset.has_wrong_times or bool(settings.trim)
-        self._is_uncut = keeps_rate and not is_split and (is_old or not is_retimed)
+        self._is_uncut = keeps_rate and not is_split and (is_v2 or not is_retimed)
         videos = [column for column in columns if column.is_video]
         copied = {video.name: video.inputs[0].key for video in videos if video.as_stored and keeps_rate}
         made, quality = (video for video in videos if video.name not in copied), common.schema.default_quality
@@ -268,7 +267,7 @@ class DatasetSource(MappedSource):
             reader = DatasetReader(dataset.root, declared, signatures)
             table = self.records[stored.index].parts[TABLE] if keeps_numbers else None
             episodes[raw.source] = replace(
-                episode_of(content(planned, reader, rows, is_retimed, is_old), recipes, encodings),
+                episode_of(content(planned, reader, rows, is_retimed, is_v2), recipes, encodings),
                 copies={
                     name: self._copy(file(stored.videos[key].file), key, stored, planned, rows)
                     for name, key in copied.items()

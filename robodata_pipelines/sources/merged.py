@@ -125,7 +125,7 @@ class MergeSource(Source):
         return replace(
             merged,
             info=Info(fps, features, robot, settings.data_files_size_in_mb, settings.video_files_size_in_mb),
-            schema=replace(merged.schema, choices=made),
+            schema=replace(merged.schema, choices=merged.schema.choices | made),
             settings=_with_modality(merged.settings, ready, features),
             open=partial(self._open, fitted, names),
             examples=[names[name].opened(episode) for name, listed in fitted.items() for episode in listed.examples],

@@ -56,12 +56,14 @@ def test_appends_archives_and_a_copy_that_comes_late(tmp_path, out):
 
 
 @pytest.mark.parametrize("member", ["monday", "week"])
-@pytest.mark.parametrize("how", ["exclude", "dataset.yaml", "review", "review, and built again"])
+@pytest.mark.parametrize(
+    "how", ["exclude", "dataset.yaml", "review", "review, and built again", "dataset.yaml, and built again"]
+)
 def test_what_leaves_out_either_copy_keeps_the_episode_out(tmp_path, out, member, how):
     members = [day(tmp_path / "monday", [1, 2]), built(tmp_path / "week", [1, 2, 3])]
     merge(members, out)
     folder = tmp_path / member.replace("week", "raw_week")
-    if how == "dataset.yaml":
+    if how.startswith("dataset.yaml"):
         (folder / "dataset.yaml").write_text("exclude: [episode_1]")
     elif how != "exclude":
         (folder / "review.yaml").write_text("- {source: episode_1.hdf5, decision: drop}")
@@ -69,6 +71,15 @@ def test_what_leaves_out_either_copy_keeps_the_episode_out(tmp_path, out, member
         built(members[1], [])
     output = merge(members, out, {"exclude": [f"{member}/episode_1.hdf5"] * (how == "exclude")})
     assert (output.holds(fives(2, 3)), "left out too" in output.remarks) == (True, True)
+
+
+def test_a_replay_stays_when_its_original_is_dropped_and_built_again(tmp_path, out):
+    replay = write_hdf5(tmp_path / "replay/episode_1.hdf5", buffer_arrays([(1, 5)]) | {"top": paint(ids(9, 5))}).parent
+    members = [built(tmp_path / "real", [1, 2]), replay, day(tmp_path / "copy", [1])]
+    merge(members, out)
+    (tmp_path / "raw_real/review.yaml").write_text("- {source: episode_1.hdf5, decision: drop}")
+    built(members[0], [])
+    assert [merge(members, out).numbers()[::5] for _ in range(2)] == [[2000, 9000]] * 2
 
 
 def test_a_member_that_drops_out_takes_nothing_along_and_a_corrected_task_counts(tmp_path, out):

@@ -1,6 +1,7 @@
 """Refuses a merge whose members' values show other units, or another order of the joints."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -18,6 +19,7 @@ _ALIKE = 3
 """Two tasks may differ by this factor in anything."""
 _FAR = 8
 _EXTREMES = 3
+_RATE = re.compile(r"vel|speed|effort|torque|force", re.IGNORECASE)
 Declared = Mapping[str, Mapping[str, Feature]]
 """By member: its features before they were merged."""
 
@@ -40,7 +42,7 @@ class _Motion:
         widest, joints = travel.argmax(axis=0), np.arange(travel.shape[1])
         return cls(member, whole, np.abs(ranges[:, :2]).max(axis=(0, 1)), travel.max(axis=0), ranges[widest, 2, joints])
 
-    def joints_in_smaller_units(self, other: "_Motion") -> list[int]:
+    def joints_in_smaller_units(self, other: "_Motion", is_rate: Array) -> list[int]:
         """Those whose numbers here are far larger than the other's, in a way that no other task explains."""
         moving = np.flatnonzero((self.travel > 0) & (other.travel > 0))
         sizes, travels = self.size[moving] / other.size[moving], self.travel[moving] / other.travel[moving]
@@ -48,10 +50,14 @@ class _Motion:
         if 4 * ((sizes < _ALIKE) & (travels > _FAR)).sum() > len(moving):
             return []
         is_far: Array = np.array([self._extent(at).dwarfs(other._extent(at)) for at in moving.tolist()], np.bool_)
+        # A slow task has speeds as near to zero as it likes.
+        is_far &= ~is_rate[moving] | _is_near(sizes, DEGREES)
         if self.whole.dwarfs(other.whole) and 2 * is_far.sum() >= len(moving):
             return list(moving[is_far].tolist())
         # A joint that rests near zero is small too, but all noise.
         is_far &= ~(other.roughness[moving] > _ALIKE * self.roughness[moving])
+        # A unit scales the size and the travel alike. A counter or a far origin does not.
+        is_far &= sizes < _ALIKE * _FAR * travels
         if not is_far.any() or (not is_far.all() and np.median(travels[~is_far]) > _FAR):
             return []
         largest = Extent(float(other.size[moving].max()), 0)
@@ -86,8 +92,9 @@ def _other_units(name: str, feature: Feature, ranges: Mapping[str, Array], decla
     motions = list(filter(None, itertools.starmap(_Motion.of, ranges.items())))
     # An archived member has to follow what the others declare.
     stated = {each.member for each in motions if declared.get(each.member, {name: feature})[name].unit}
+    is_rate = np.array([bool(_RATE.search(feature.dimension(joint))) for joint in range(feature.shape[0])])
     for large, small in itertools.product(motions, _smallest(motions, stated)):
-        if not {large.member, small.member} <= stated and (joints := large.joints_in_smaller_units(small)):
+        if not {large.member, small.member} <= stated and (joints := large.joints_in_smaller_units(small, is_rate)):
             which = f" in its values {some(map(feature.dimension, joints), 8)}" * (len(joints) < feature.shape[0])
             high, low = (np.median(each.size[joints]) for each in (large, small))
             yield f"'{name}' reaches about {high:.3g} in {large.member}, but {low:.3g} in {small.member}{which}."

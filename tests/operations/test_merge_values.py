@@ -52,8 +52,20 @@ def test_degrees_with_radians_are_refused_until_a_scale_or_a_unit_settles_it(tmp
         (motion(0), np.where(HOME == 0, np.random.default_rng(0).normal(0, 0.003, (40, 7)), motion(1)), False),
         (motion(0), motion(1) * [1, 1, 1, 0.02, 1, 1, 1], False),
         (motion(0), motion(1) * 0, False),
+        (motion(0), np.column_stack([9000 + np.arange(40), motion(1)[:, 1:]]), False),
     ],
-    ids=["arm", "mm", "gripper", "angles", "small", "small at zero", "joints rest", "one barely moves", "still"],
+    ids=[
+        "arm",
+        "mm",
+        "gripper",
+        "angles",
+        "small",
+        "small at zero",
+        "joints rest",
+        "one barely moves",
+        "still",
+        "counter",
+    ],
 )
 def test_single_joints_count_where_that_is_clear(tmp_path, out, first, second, is_refused):
     members = [member(tmp_path / "a", first), member(tmp_path / "b", second)]

@@ -9,16 +9,12 @@ from enum import Enum, auto
 from typing import Any
 
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.manifest.snapshot import Snapshot
-from robodata_pipelines.recordings.mapping.selection import entries_naming
-from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Remark, notice
-from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.likeness import LikenessTask, Recorded
 from robodata_pipelines.sources.members import Member, MemberNames, Members
 from robodata_pipelines.splits import is_held_out
@@ -33,7 +29,6 @@ class _Role(Enum):
 
     READY = auto()
     DROPPED = auto()
-    EXCLUDED = auto()
     ONLY_PUBLISHED = auto()
 
 
@@ -99,53 +94,15 @@ class Duplicates:
         sides = enumerate(snapshot.entries for snapshot in self.context.published)
         places = {(old.source, old.identity): (side, index) for side, olds in sides for index, old in enumerate(olds)}
         for member, listed in self.listings.items():
-            excluded = self._excluded_identities(member) if len(self.listings) > 1 else {}
             for episode in listed.episodes:
                 role = _Role.READY if episode.state is State.READY else _Role.DROPPED
                 identity, key = episode.identity, episode.key
-                if episode.source in excluded:
-                    (identity, key), role = excluded[episode.source], _Role.EXCLUDED
                 if identity and key:
                     name = self.names[member](episode.source)
                     yield _Copy(member, name, identity, key, role, episode, places.pop((name, identity), None))
         for side, index in places.values():
             old = self.context.published[side].entries[index]
             yield _Copy(old.member, old.source, old.identity, old.content, _Role.ONLY_PUBLISHED, None, (side, index))
-
-    def _excluded_identities(self, member: str) -> dict[str, tuple[str, str]]:
-        """With their keys. A member that is excluded as a whole only takes no part."""
-        listed = self.listings[member]
-        layers = listed.settings, *listed.settings._folders.values()
-        if not any(layer.exclude for layer in layers) or "*" in listed.settings.exclude:
-            return {}
-        left_out = [
-            each for each in listed.episodes if each.state is State.EXCLUDED and each.signature and not each.key
-        ]
-        settings = fingerprint([layer.model_dump_json() for layer in layers])
-        keys = {each.source: fingerprint(each.source, each.signature, settings) for each in left_out}
-        table = self.context.cache.of_member(member).table("excluded", tuple[str, str])
-        if unknown := [each for each in left_out if keys[each.source] not in table]:
-            found = self._open_excluded(member, unknown)
-            for source in (each.source for each in unknown):
-                opened = found.get(source)
-                table.put(keys[source], (opened.lineage.identity, opened.key) if opened else ("", ""))
-        table.save(keys.values())
-        known = {source: table.get(key) or ("", "") for source, key in keys.items()}
-        return {source: (listed.identities.get(identity, identity), key) for source, (identity, key) in known.items()}
-
-    def _open_excluded(self, member: str, episodes: Sequence[ListedEpisode]) -> dict[str, Episode]:
-        try:
-            mapped = self.members[member].source.inner.despite_exclude({episode.recording for episode in episodes})
-        except StorageError:
-            raise
-        except RobodataError:
-            # They may be excluded for that very fault.
-            return {}
-        identities = {each.raw.source: each.identity or each.raw.identity for each in mapped.plan.episodes}
-        return {
-            source: replace(episode, lineage=replace(episode.lineage, identity=identities[source]))
-            for source, episode in mapped.episodes.items()
-        }
 
     def _same_episodes(self, suspects: Sequence[list[_Copy]]) -> Iterator[list[_Copy]]:
         table = self.context.cache.table("duplicates", list[list[int]])
@@ -165,15 +122,12 @@ class Duplicates:
 
     def _open(self, copies: Sequence[_Copy]) -> dict[int, Recorded]:
         """By the `id` of each copy that can be opened."""
-        batches, opened = defaultdict[tuple[str, bool], list[_Copy]](list), dict[int, Recorded]()
+        batches, opened = defaultdict[str, list[_Copy]](list), dict[int, Recorded]()
         for copy in (copy for copy in copies if copy.listed):
-            batches[copy.member, copy.role is _Role.EXCLUDED].append(copy)
-        for (member, is_excluded), batch in batches.items():
+            batches[copy.member].append(copy)
+        for member, batch in batches.items():
             listed = [copy.listed for copy in batch if copy.listed]
-            if is_excluded:
-                episodes = self._open_excluded(member, listed)
-            else:
-                episodes = {episode.source: episode for episode in self.listings[member].opened(listed)}
+            episodes = {episode.source: episode for episode in self.listings[member].opened(listed)}
             pairs = zip(batch, (episodes.get(each.source) for each in listed), strict=True)
             opened |= {id(copy): Recorded.of(episode) for copy, episode in pairs if episode}
         for side, snapshot in enumerate(self.context.published):
@@ -187,8 +141,8 @@ class Duplicates:
         """Copies within one member are that member's matter."""
         ready = [copy for copy in copies if copy.role is _Role.READY]
         holders = {copy.member for copy in ready}
-        unwanted = (copy for copy in copies if copy.role in (_Role.DROPPED, _Role.EXCLUDED))
-        if veto := next((copy for copy in unwanted if copy.member not in holders), None):
+        dropped = (copy for copy in copies if copy.role is _Role.DROPPED)
+        if veto := next((copy for copy in dropped if copy.member not in holders), None):
             self._keep_out(ready, veto.name)
             return
         order, earlier = list(self.listings), [copy for copy in copies if copy.role is _Role.ONLY_PUBLISHED]
@@ -222,7 +176,7 @@ class Duplicates:
         """
         earlier: dict[str, list[str]] = json.loads(self.context.schema.choices.get(_VERDICTS, "{}"))
         needed = set()
-        for member, name, identity in self._unwanted(earlier):
+        for member, name, identity in self._dropped():
             copies = by_identity.get(identity, ())
             if not any(copy.member == member and copy.listed for copy in copies):
                 judged = {each for each in (name, *(copy.name for copy in copies)) if identity in earlier.get(each, ())}
@@ -234,22 +188,16 @@ class Duplicates:
         kept = {name: verdict for name, verdict in earlier.items() if verdict[0] in needed}
         return {name: verdict for name, verdict in verdicts.items() if verdict[0] not in needed} | kept
 
-    def _unwanted(self, verdicts: Mapping[str, list[str]]) -> Iterator[tuple[str, str, str]]:
-        """The member, name and identity of each. A manifest has no identities of what its `exclude` has left out."""
+    def _dropped(self) -> Iterator[tuple[str, str, str]]:
+        """The member, name and identity of each episode that a review has dropped."""
         for member, listed in self.listings.items():
-            dropped = {f"{member}/{episode.source}": episode.identity for episode in listed.reviewed.dropped}
-            known = [source for source in listed.left_out if f"{member}/{source}" in verdicts]
-            if known and isinstance(inner := self.members[member].source.inner, DatasetSource) and inner.manifest:
-                raws = (RawEpisode(*source.partition(":")[::2], "", (), "") for source in known)
-                excluded = (raw for raw in raws if entries_naming("exclude", raw, inner.manifest.made_with))
-                dropped |= {name: verdicts[name][0] for name in (f"{member}/{raw.source}" for raw in excluded)}
-            yield from ((member, name, identity) for name, identity in dropped.items())
+            yield from ((member, f"{member}/{each.source}", each.identity) for each in listed.reviewed.dropped)
 
     def _keep_out(self, copies: Sequence[_Copy], like: str) -> None:
-        text = "A review or `exclude` leaves out the same episode in another member, so it is left out too."
+        text = "A review drops the same episode in another member, so it is left out too."
         for copy in (copy for copy in copies if not (self.only_compares and copy.place)):
             self._change(copy, state=State.EXCLUDED)
-            self._remarks.append(replace(notice("excluded_copy", text, [copy.name]), detail=f"like {like}"))
+            self._remarks.append(replace(notice("dropped_copy", text, [copy.name]), detail=f"like {like}"))
 
     def _change(self, copy: _Copy, **fields: Any) -> None:
         assert copy.listed

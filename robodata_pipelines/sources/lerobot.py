@@ -62,7 +62,7 @@ from robodata_pipelines.sources.lerobot_survey import (
     with_absent_cameras,
 )
 from robodata_pipelines.sources.lerobot_times import shifted_spans
-from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored, without_exclude
+from robodata_pipelines.sources.mapped import MappedSource, common_of, still_ignored
 from robodata_pipelines.sources.pending import Pending, by_numbers, pending_for
 from robodata_pipelines.sources.prescan import prescan
 from robodata_pipelines.sources.side_files import extras_of, with_sources_terms, without_tables_by_row
@@ -136,9 +136,6 @@ class DatasetSource(MappedSource):
                 "which is missing. If it is being recorded or copied, wait until that ends; otherwise restore it. To "
                 f"do without those videos, {command} `drop: [{', '.join(needed)}]`."
             )
-
-    def _forget_exclude(self) -> None:
-        self._applied: DatasetSettings = without_exclude(self._applied)
 
     def _look(self) -> tuple[Location, Entry | None]:
         root = current_root(self.location) / self.inside

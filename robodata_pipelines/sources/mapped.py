@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence, Set
-from copy import copy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -121,25 +120,9 @@ class MappedSource(Source):
             raise PassingError(f"{some(sorted(lost))} in {self} could be used a moment ago, and cannot now. Run again.")
         return mapped
 
-    def despite_exclude(self, recordings: Set[str]) -> MappedRecordings:
-        """A plan of these recordings as if there were no `exclude`. The last listing stays as it is."""
-        other, schema = copy(self), self._context.schema
-        other._forget_exclude()
-        context = replace(self._context, schema=replace(schema, choices=dict(schema.choices)))
-        return other._map(recordings | self._whole.examples, context, True)
-
-    def _forget_exclude(self) -> None:
-        self.settings = without_exclude(self.settings)
-
     def _open(self, sources: Sequence[str]) -> list[Episode]:
         episodes = self.mapped(sources).episodes
         return [_with_identity(episodes[source], self._kept_identities.get(source)) for source in sources]
-
-
-def without_exclude(settings: DatasetSettings) -> DatasetSettings:
-    rest = settings.only(*settings.model_fields_set - {"exclude"})
-    rest._folders = {folder: without_exclude(below) for folder, below in settings._folders.items()}
-    return rest
 
 
 def _with_identity(episode: Episode, identity: str | None) -> Episode:

@@ -56,21 +56,23 @@ def test_appends_archives_and_a_copy_that_comes_late(tmp_path, out):
 
 
 @pytest.mark.parametrize("member", ["monday", "week"])
-@pytest.mark.parametrize(
-    "how", ["exclude", "dataset.yaml", "review", "review, and built again", "dataset.yaml, and built again"]
-)
-def test_what_leaves_out_either_copy_keeps_the_episode_out(tmp_path, out, member, how):
+@pytest.mark.parametrize("is_built_again", [False, True])
+def test_a_drop_of_either_copy_keeps_the_episode_out(tmp_path, out, member, is_built_again):
     members = [day(tmp_path / "monday", [1, 2]), built(tmp_path / "week", [1, 2, 3])]
     merge(members, out)
     folder = tmp_path / member.replace("week", "raw_week")
-    if how.startswith("dataset.yaml"):
-        (folder / "dataset.yaml").write_text("exclude: [episode_1]")
-    elif how != "exclude":
-        (folder / "review.yaml").write_text("- {source: episode_1.hdf5, decision: drop}")
-    if how.endswith("again"):
+    (folder / "review.yaml").write_text("- {source: episode_1.hdf5, decision: drop}")
+    if is_built_again:
         built(members[1], [])
-    output = merge(members, out, {"exclude": [f"{member}/episode_1.hdf5"] * (how == "exclude")})
+    output = merge(members, out)
     assert (output.holds(fives(2, 3)), "left out too" in output.remarks) == (True, True)
+
+
+@pytest.mark.parametrize("member", ["monday", "week"])
+def test_excluding_one_copy_keeps_the_other(tmp_path, out, member):
+    members = [day(tmp_path / "monday", [1, 2]), built(tmp_path / "week", [1, 2, 3])]
+    merge(members, out)
+    assert merge(members, out, {"exclude": [f"{member}/episode_1.hdf5"]}).holds(fives(1, 2, 3))
 
 
 def test_a_replay_stays_when_its_original_is_dropped_and_built_again(tmp_path, out):

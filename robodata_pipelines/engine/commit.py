@@ -121,6 +121,8 @@ class _Stage:
         self._place([*outputs, *(self._side_file(path, *source) for path, source in plan.side_files.copied.items())])
         for path, content in plan.json_files.items():
             write_json(folder / path, content)
+        for path, made in plan.extras.made_files.items():
+            self._write(path, made)
         plan.writer.write_metadata(folder, plan)
         measuring = ShardStatistics(plan, shards, measurable(plan.info), options, cache)
         for shard in measuring.stale:
@@ -136,6 +138,7 @@ class _Stage:
             self._summarize(dataset)
         open_all = partial(plan.writer.open, folder, None)
         statistics = measuring.measure(dataset, open_all, plan.extras.stats, self.workers, self.progress)
+        plan.writer.check_values(plan, statistics.measurement.not_finite)
         return statistics, [*remarks, *statistics.measurement.remarks]
 
     def _side_file(self, path: str, source: Location, checksum: str) -> OutputFile:
@@ -181,7 +184,7 @@ class _Stage:
         changed = [shard for shard in shards if shard.is_changed]
         episode_files = plan.writer.write_shards(self.folder, plan, changed, statistics.episodes if statistics else {})
         if statistics:
-            write_json(self.folder / STATS, statistics.kept | statistics.measurement.stats)
+            write_json(self.folder / STATS, plan.writer.declare_stats(statistics.kept | statistics.measurement.stats))
         if plan.preprocessing:
             self._write(PREPROCESSING, plan.preprocessing)
         written = [self._write_list(shard, episode_files.get(shard.number, "")) for shard in shards]
@@ -189,7 +192,7 @@ class _Stage:
         for path, content in plan.descriptions.items():
             self._write(path, content)
         # An edited card is renewed, but stays out of the manifest, so that the next build knows it as edited too.
-        extras = published.extras if published else set()
+        extras = published.extras - plan.extras.made_files.keys() if published else set()
         files = {}
         for path, entry in sorted(self.folder.walk().items()):
             if path not in extras:

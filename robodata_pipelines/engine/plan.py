@@ -3,14 +3,15 @@
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
-from robodata_pipelines.dataset.metadata import INFO, Info
+from robodata_pipelines.analysis.relative import has_other_joints
+from robodata_pipelines.dataset.metadata import INFO, STATS, Info, Stats
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.engine.extras import Extras, joined_columns
 from robodata_pipelines.engine.side_files import SideFiles
@@ -63,6 +64,20 @@ class Writer(ABC):
     def prepare(self, listed: SourceEpisodes) -> SourceEpisodes:
         """Applies the steps that this layout needs."""
         return listed
+
+    def check_values(self, plan: "VersionPlan", not_finite: Collection[str]) -> None:  # noqa: B027
+        """Raises if its trainers cannot take the features that hold NaN or infinity."""
+
+    def declare_stats(self, stats: Stats) -> Stats:
+        """The content of stats.json."""
+        return stats
+
+    def stats_fault(self, published: Published, info: Info) -> str:
+        """A sentence on what an earlier release got wrong in the published stats.json, if anything."""
+        relative = published.root.relative_actions
+        if relative and has_other_joints(published.folder, info, relative):
+            return f"{STATS} had relative statistics for joints that stay absolute."
+        return ""
 
     @abstractmethod
     def declare(self, info: Info, episodes: int, frames: int, tasks: int) -> dict[str, Any]:
@@ -228,6 +243,7 @@ class VersionPlan:
             and list(self.tasks) == self.published_tasks
             and self.side_files.published_paths <= copied.keys()
             and all(path in files and files[path].checksum == now for path, (_, now) in copied.items())
+            and all((folder / path).read_if_present() == made for path, made in self.extras.made_files.items())
             and all(
                 load((folder / path).read_if_present(), dict[str, Any]) == json.loads(json.dumps(content))
                 for path, content in self.json_files.items()
@@ -253,6 +269,7 @@ class VersionPlan:
             return self.published.root.version
         episodes = Hasher("".join(entry.content for entry in self.entries).encode()).hexdigest()
         side_files = {path: checksum for path, (_, checksum) in self.side_files.copied.items()}
+        side_files |= {path: Hasher(made).hexdigest() for path, made in self.extras.made_files.items()}
         return fingerprint(episodes, list(self.tasks), self.json_files, side_files)[:16]
 
     def shards(self, ranges: Sequence[range]) -> list[PlannedShard]:

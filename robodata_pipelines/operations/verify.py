@@ -4,14 +4,13 @@ import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from robodata_pipelines.analysis import checks, measuring
 from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
 from robodata_pipelines.dataset.features import BOOKKEEPING
-from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import Dataset
@@ -29,13 +28,15 @@ from robodata_pipelines.settings.layers import Layer, arguments, config_layers, 
 from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
-from robodata_pipelines.sources.merged import Member, MergeSource
+from robodata_pipelines.sources.members import Member
+from robodata_pipelines.sources.merged import MergeSource
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.workers.pools import open_workers
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _REMEDY = "`robodata stats --force` recomputes it."
+_V2_REMEDY = "`robodata export --force` writes an export with right statistics."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +93,8 @@ def verify(
         if not structural and not opened.faults:
             options = StatsSettings(**manifest.stats_options) if manifest else StatsSettings()
             method = "merged" if manifest and options.quantiles == "merged" else "exact"
-            # GR00T's own statistics are of absolute actions.
-            relative = None if snapshot and STATS in published.foreign else relative_in(opened, manifest)
+            # The trainers that read v2 take them for absolute, whatever they are.
+            relative, remedy = (None, _V2_REMEDY) if is_v2(root) else (relative_in(opened, manifest), _REMEDY)
             options = options.model_copy(update={"quantiles": method, "relative_actions": relative})
             # A build measures the pictures before the codec. The checksums show that they are still the same.
             known = {
@@ -104,8 +105,8 @@ def verify(
             }
             measured = measuring.measure(opened, measuring.measurable(opened.info), options, pool, known, progress)
             for text, is_certain in (*stats_findings(opened, measured, manifest), *episode_findings(opened, measured)):
-                problems += [f"{text} {_REMEDY}"] * is_certain
-                remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {_REMEDY}")]
+                problems += [f"{text} {remedy}"] * is_certain
+                remarks += [] if is_certain else [warning("doubtful_stats", f"{text} {remedy}")]
             remarks += measured.remarks
             done.append("statistics")
             if origins:
@@ -200,7 +201,8 @@ class _SourceCheck:
             stored = manifest.settings_of("", self._trusted) if manifest and not self.layers else None
             settings = self._at_the_rate(stored or resolve_settings(sources[0], None, *self.layers))
             source = FolderSource(sources[0], settings, operation=operation)
-        listed = source.list_episodes(SourceContext.of(manifest, workers))
+        published = [self.snapshot] if self.snapshot else []
+        listed = source.list_episodes(replace(SourceContext.of(manifest, workers), published=published))
         if not listed.ready:
             raise RobodataError(f"{some(sources)} has no usable episode to compare with. {reasons(listed.remarks)}")
         return listed
@@ -223,7 +225,7 @@ class _SourceCheck:
             settings = self._at_the_rate(manifest.settings_of(name, self._trusted))
             settings._is_member = True
             members.append(Member(name, FolderSource(place, settings)))
-        return MergeSource(members, self.location.name, DatasetSettings())
+        return MergeSource(members, self.location.name, DatasetSettings(), only_compares=True)
 
     def _trusted(self, values: dict[str, Any]) -> dict[str, Any]:
         """A manifest lies inside a dataset, so a `function` in it runs only if `--config` names the same."""

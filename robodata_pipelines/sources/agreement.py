@@ -72,7 +72,9 @@ def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> 
 
 
 def _is_like(first: Feature, second: Feature) -> bool:
-    return first.is_picture == second.is_picture and (first.is_picture or first.shape == second.shape)
+    if first.is_picture or second.is_picture:
+        return first.is_picture == second.is_picture
+    return _kind(first) == _kind(second) != "language" and first.shape == second.shape
 
 
 def _differences(name: str, features: Features) -> Iterator[str]:
@@ -138,4 +140,4 @@ def _joints(feature: Feature) -> list[str] | None:
 def _merged(features: Features, published: list[str]) -> Feature:
     feature = next((feature for feature in features.values() if feature.dimensions), next(iter(features.values())))
     is_reordered = feature.is_number and published and _joints(replace(feature, names=published)) == _joints(feature)
-    return replace(feature, names=published) if is_reordered else feature
+    return replace(feature, names=published) if is_reordered and tuple(published) != feature.dimensions else feature

@@ -5,17 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import yaml
 
 from robodata_pipelines.errors import RobodataError, suggest
+from robodata_pipelines.settings.labels import Marks, Span, Subtask, as_marks, as_ranges, as_rating, as_subtasks
 from robodata_pipelines.settings.layers import as_text, yaml_faults
 from robodata_pipelines.storage.location import Location
 
 REVIEW = "review.yaml"
 MAX_BYTES = 64 << 20
-KEYS = ("source", "decision", "reason", "task", "content", "only_this_copy")
+LABELS = {"ranges": as_ranges, "subtasks": as_subtasks, "marks": as_marks, "rating": as_rating}
+"""Each checks a value as YAML or JSON gives it, and returns the field of a `Decision`."""
+KEYS = ("source", "decision", "reason", "task", *LABELS, "content", "only_this_copy")
+_MAX_DEPTH = 3
 _EXAMPLE = "- {source: episode_3.hdf5, decision: drop, reason: The cube fell.}"
 
 
@@ -35,6 +39,12 @@ class Decision:
     lines: range = range(0)
     down: str | None = None
     """If its file lies above the source: the way from there to where the source's names start."""
+    ranges: tuple[Span, ...] = ()
+    """What to keep. Each becomes an episode. With none, the episode stays whole."""
+    subtasks: tuple[Subtask, ...] | None = None
+    """They replace the source's own, even if there are none. None leaves those as they are."""
+    marks: Marks = ()
+    rating: int = 0
 
     @property
     def folder(self) -> str:
@@ -55,13 +65,34 @@ class Decision:
 
     @property
     def is_change(self) -> bool:
-        return self.decision == "drop" or bool(self.task)
+        return self.decision == "drop" or bool(self.task) or self.has_labels
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.ranges or self.subtasks is not None or self.marks or self.rating)
+
+    def as_written(self) -> dict[str, Any]:
+        """The keys that it sets, with plain lists and mappings for YAML or JSON."""
+        values = {key: getattr(self, key) for key in KEYS}
+        values["ranges"] = [list(span) for span in self.ranges]
+        values["subtasks"] = [subtask._asdict() for subtask in self.subtasks or ()]
+        values["marks"] = {name: [list(span) for span in spans] for name, spans in self.marks}
+        return {key: value for key, value in values.items() if value or (key == "subtasks" and self.subtasks == ())}
 
     def over(self, other: Self | None) -> Self:
         if other is None:
             return self
         verdict = self if self.decision else other
-        return replace(self, decision=verdict.decision, reason=verdict.reason, task=self.task or other.task)
+        return replace(
+            self,
+            decision=verdict.decision,
+            reason=verdict.reason,
+            task=self.task or other.task,
+            ranges=self.ranges or other.ranges,
+            subtasks=other.subtasks if self.subtasks is None else self.subtasks,
+            marks=tuple(sorted((dict(other.marks) | dict(self.marks)).items())),
+            rating=self.rating or other.rating,
+        )
 
 
 @dataclass(frozen=True)
@@ -152,35 +183,55 @@ def read_review(file: Location) -> str:
 
 
 def parse_decisions(text: str, origin: str, path: str = REVIEW) -> Iterator[Decision]:
-    """From the parser's events, which is quick for 50,000 entries and stops at the first that is nested."""
-    depth, scalars, start, end = 0, list[str](), 0, 0
+    """From the parser's events, which is quick for 50,000 entries and stops at the first that is nested too deeply."""
+    # What each open list and mapping holds so far: the file's list, an entry, and those in its values.
+    opened: list[list[Any]] = []
+    start = end = 0
     with yaml_faults(text.encode(), origin):
         for event in yaml.parse(text, yaml.CSafeLoader):
             assert event.start_mark
             assert event.end_mark
             line, last = event.start_mark.line, event.end_mark.line - (event.end_mark.column == 0)
-            if isinstance(event, (yaml.SequenceStartEvent, yaml.MappingStartEvent, ())[depth]):
-                depth, scalars, start, end = depth + 1, [], line, line
-            elif isinstance(event, yaml.ScalarEvent) and (depth == 2 or (depth == 0 and not event.value)):
+            if isinstance(event, yaml.ScalarEvent) and len(opened) > 1:
                 is_null = not event.style and event.value in ("~", "null")
-                scalars, end = [*scalars[: 2 * len(KEYS) + 2], "" if is_null else event.value.strip()], max(end, last)
-            elif isinstance(event, yaml.MappingEndEvent):
-                # A closing brace is part of the entry. The end of a block is where the next one starts.
+                opened[-1].append("" if is_null else event.value.strip())
+                end = max(end, last)
+            elif isinstance(event, yaml.CollectionStartEvent) and _may_open(event, opened):
+                opened.append([])
+                start, end = (line, line) if len(opened) == 2 else (start, end)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                # A closing bracket is part of the entry. The end of a block is where the next one starts.
                 end = line if event.end_mark.index > event.start_mark.index else end
-                yield _decision(scalars, f"{origin}, line {start + 1}", path, range(start, end + 1))
-                depth -= 1
-            elif isinstance(event, yaml.NodeEvent):
+                items, where = opened.pop(), f"{origin}, line {start + 1}"
+                if len(opened) == 1:
+                    yield _decision(items, where, path, range(start, end + 1))
+                elif opened:
+                    opened[-1].append(_mapping(items, where) if isinstance(event, yaml.MappingEndEvent) else items)
+            elif isinstance(event, yaml.NodeEvent) and (opened or getattr(event, "value", True)):
                 raise RobodataError(
                     f"{origin}, line {line + 1}: expected a list of entries such as `{_EXAMPLE}`. If another program "
                     "wrote this file, rename it."
                 )
-            elif isinstance(event, yaml.SequenceEndEvent):
-                depth -= 1
 
 
-def _decision(scalars: list[str], where: str, path: str, lines: range) -> Decision:
-    values: dict[str, str] = {}
-    for written, value in zip(scalars[::2], scalars[1::2], strict=False):
+def _may_open(event: yaml.Event, opened: Sequence[list[Any]]) -> bool:
+    if len(opened) < 2:
+        return isinstance(event, (yaml.SequenceStartEvent, yaml.MappingStartEvent)[len(opened)])
+    is_value = len(opened[1]) % 2 == 1
+    return is_value and len(opened) < 2 + _MAX_DEPTH and opened[1][-1].lower() not in KEYS - LABELS.keys()
+
+
+def _mapping(items: list[Any], where: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in zip(map(str, items[::2]), items[1::2], strict=True):
+        if values.setdefault(key, value) != value:
+            raise RobodataError(f"{where}: '{key}' is given twice. Start each item of a list with a dash.")
+    return values
+
+
+def _decision(items: list[Any], where: str, path: str, lines: range) -> Decision:
+    values: dict[str, Any] = {}
+    for written, value in zip(items[::2], items[1::2], strict=True):
         if (key := written.lower()) not in KEYS:
             hint = suggest(key, KEYS) if value else "Inside { }, put text that holds a comma in quotes."
             raise RobodataError(f"{where}: unknown key '{written}'. {hint}")
@@ -193,5 +244,9 @@ def _decision(scalars: list[str], where: str, path: str, lines: range) -> Decisi
         raise RobodataError(f"{where}: the entry has no `source`. Write it like `{_EXAMPLE}`.")
     if values.get("reason") and not verdict:
         raise RobodataError(f"{where}: the entry has a reason, but no `decision`. Write keep or drop.")
+    try:
+        values = {key: LABELS.get(key, str)(value) for key, value in values.items() if value != ""}
+    except RobodataError as error:
+        raise RobodataError(f"{where}: {error}") from None
     content, is_alone = values.pop("content", "").lower(), is_bound in ("true", "yes", "on", "1")
     return Decision(**values, decision=verdict, content=content, only_this_copy=is_alone, file=path, lines=lines)

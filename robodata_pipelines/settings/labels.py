@@ -1,0 +1,91 @@
+"""The cuts and labels of an entry in review.yaml. Times are seconds from the start of the episode as recorded."""
+
+import re
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from robodata_pipelines.errors import RobodataError
+
+Span = tuple[float, float]
+"""A start and an end, which is left out."""
+Marks = tuple[tuple[str, tuple[Span, ...]], ...]
+"""Each name with its spans, in the order of the names."""
+TIME = r"(?:(\d{1,4}):)?((?:\d{1,9}\.?\d*|\.\d+)(?:e-\d+)?) ?s?"
+MARK_NAME = r"\w[\w -]{0,63}"
+MAX_RATING = 5
+
+
+class Subtask(NamedTuple):
+    """It lasts until the next one. An empty text says that none holds from here on."""
+
+    at: float
+    text: str
+
+
+def as_ranges(written: Any) -> tuple[Span, ...]:
+    if written in ([], ()):
+        raise RobodataError("`ranges` is empty. Delete it to keep the whole episode, or write `decision: drop`.")
+    return _spans(written, "`ranges`")
+
+
+def as_subtasks(written: Any) -> tuple[Subtask, ...]:
+    subtasks = []
+    for item in written if isinstance(written, list | tuple) else [written]:
+        fields = item._asdict() if isinstance(item, Subtask) else item
+        fields = {key.lower(): value for key, value in fields.items()} if isinstance(fields, dict) else {}
+        if fields.keys() != {"at", "text"} or not isinstance(fields["text"], str):
+            raise RobodataError(
+                "write `subtasks` like `[{at: 0, text: reach}, {at: 2.1, text: place}]`. Put text that holds a comma "
+                "in quotes."
+            )
+        subtasks.append(Subtask(_seconds(fields["at"], "`subtasks`"), fields["text"].strip()))
+    for first, second in pairwise(subtasks := sorted(subtasks)):
+        if first.at == second.at:
+            raise RobodataError(f"'{first.text}' and '{second.text}' both start at {first.at:g} s. Move one of them.")
+    return tuple(subtasks)
+
+
+def as_marks(written: Any) -> Marks:
+    if not isinstance(written, dict):
+        raise RobodataError("write `marks` like `{intervention: [[2.0, 3.0]]}`.")
+    marks: dict[str, tuple[Span, ...]] = {}
+    for typed, spans in written.items():
+        if not re.fullmatch(MARK_NAME, name := typed.strip().removeprefix("extra.")):
+            raise RobodataError(f"'{typed[:80]}' cannot name a mark. Use up to 64 letters, digits, spaces, _ and -.")
+        if (name := re.sub("[ -]+", "_", name.lower())) in marks:
+            raise RobodataError(f"the mark '{name}' is given twice. Put its spans in one list.")
+        marks[name] = _spans(spans or [], f"the mark '{name}'")
+    return tuple(sorted(marks.items()))
+
+
+def as_rating(written: Any) -> int:
+    if not re.fullmatch(rf"[1-{MAX_RATING}](\.0*)?", str(written)):
+        raise RobodataError(f"the rating is '{str(written)[:80]}'. Write a whole number from 1 to {MAX_RATING}.")
+    return int(str(written)[0])
+
+
+def shown(span: Span) -> str:
+    return f"[{span[0]:g}, {span[1]:g}]"
+
+
+def _spans(written: Any, what: str) -> tuple[Span, ...]:
+    is_one_pair = isinstance(written, list | tuple) and written and not isinstance(written[0], list | tuple)
+    pairs = [written] if is_one_pair or not isinstance(written, list | tuple) else written
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise RobodataError(f"write {what} as pairs of seconds with a decimal point, like `[[1.0, 3.0], [4.5, 9.0]]`.")
+    spans = sorted((_seconds(start, what), _seconds(end, what)) for start, end in pairs)
+    for span in spans:
+        if span[1] <= span[0]:
+            raise RobodataError(f"{shown(span)} in {what} does not end after its start. Write the start first.")
+    for first, second in pairwise(spans):
+        if second[0] < first[1]:
+            raise RobodataError(f"{shown(first)} and {shown(second)} in {what} overlap. Join them, or shorten one.")
+    return tuple(spans)
+
+
+def _seconds(written: Any, what: str) -> float:
+    if not (match := re.fullmatch(TIME, str(written).strip())):
+        raise RobodataError(
+            f"'{str(written)[:80]}' in {what} is no time. Write the seconds from the episode's start, such as 2.5."
+        )
+    return 60 * int(match[1] or 0) + float(match[2])

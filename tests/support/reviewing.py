@@ -71,3 +71,20 @@ def shown_numbers(page):
     addresses = page.locator("#cameras canvas").evaluate_all("all => all.map(canvas => canvas.toDataURL())")
     files = (io.BytesIO(base64.b64decode(address.partition(",")[2])) for address in addresses)
     return [number_in(np.asarray(Image.open(file).convert("RGB"))) for file in files]
+
+
+def reaching(seed, length=300, poses=8):
+    """Six joints that go from one random pose to the next, and slow down at each."""
+    places = np.linspace(0, poses - 1, length)
+    eased = places - np.sin(2 * np.pi * places) / (2 * np.pi)
+    targets = np.random.default_rng(seed).normal(size=(6, poses))
+    return np.column_stack([np.interp(eased, np.arange(poses), joint) for joint in targets])
+
+
+def warped(motion, seed):
+    """A copy whose pace drifts by up to 30%, with noise of 5% of each joint's spread; and each row's place in it."""
+    random, rows = np.random.default_rng([seed, 1]), np.arange(len(motion))
+    pace = np.interp(rows, np.linspace(0, len(motion), 6), random.uniform(0.7, 1.3, 6))
+    places = np.r_[0, np.cumsum(pace)[:-1]]
+    copy = np.column_stack([np.interp(np.arange(int(places[-1]) + 1), places, joint) for joint in motion.T])
+    return copy + random.normal(size=copy.shape) * (0.05 * motion.std(axis=0) + 1e-4), places

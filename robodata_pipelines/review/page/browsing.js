@@ -7,7 +7,7 @@ import { drawTable, markRow } from "./table.js";
 import { retryEpisode, showEpisode } from "./viewer.js";
 
 const PATIENCE_MILLISECONDS = 3000;
-const DEFAULTS = { dataset: "", search: "", show: "all", kind: "", sort: "worst", reverse: "false" };
+const DEFAULTS = { dataset: "", search: "", show: "all", kind: "", rated: "", sort: "worst", reverse: "false" };
 const link = new URLSearchParams(location.search);
 /** What the user has asked for. `page.query` is what the table shows. */
 export const query = Object.fromEntries(

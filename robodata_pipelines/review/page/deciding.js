@@ -8,6 +8,7 @@ const WORDS = {
   keep: { noun: "decision to keep", done: "Kept" },
   drop: { noun: "drop of", done: "Dropped" },
   task: { noun: "new task of", done: "Changed the task of" },
+  accept: { noun: "proposal for" },
   clear: { noun: "clearing of", done: "Cleared the decision on" },
 };
 const history = [];
@@ -15,6 +16,7 @@ let lastReason = "";
 
 /** Opens the dialog, if the action has one. */
 export function questionFor(action, isForAll) {
+  if (action === "accept") return new Question("Propose subtasks…", "Accept", false);
   if (action === "drop") return new Question("Drop…", "Drop", true);
   if (action === "task") return new Question("The task of…", "Save", true);
   return isForAll ? new Question("Keep…", "Keep", false) : undefined;
@@ -51,17 +53,35 @@ export async function decide(action, question, page, row) {
   const subject = row ? row.source : counted(page.total, "episode");
   const change = await changeFor(action, question, subject, row);
   if (!change) return false;
-  const seen = row && Object.fromEntries(Object.keys(change).map((name) => [name, row.decided[name]]));
   const body = row
-    ? { changes: { [row.id]: change }, seen }
+    ? { changes: { [row.id]: change }, seen: seenOf(row, change) }
     : { query, change, count: page.total, digest: page.digest };
   const stays = action === "clear" && row.decided.task ? ". Its corrected task stays" : "";
   const texts = { title: `The ${WORDS[action].noun} ${subject}`, done: `${WORDS[action].done} ${subject}${stays}` };
-  report("Saving…");
-  const entry = add({ dataset, body: { ...body, path: page.path }, field: Object.keys(change)[0], ...texts });
-  history.push({ entry, change, seen, subject, id: row?.id, text: `${WORDS[action].done} ${subject}` });
-  byId("undo").disabled = false;
+  remember(page, body, texts, { subject, id: row?.id, text: `${WORDS[action].done} ${subject}` });
   return true;
+}
+
+const seenOf = (row, change) => Object.fromEntries(Object.keys(change).map((name) => [name, row.decided[name]]));
+
+/** A change of one episode that needs no question. */
+export function submit(page, row, change, noun, verb) {
+  const texts = { title: `The ${noun} of ${row.source}`, done: `${verb} ${row.source}` };
+  const body = { changes: { [row.id]: change }, seen: seenOf(row, change) };
+  remember(page, body, texts, { subject: row.source, id: row.id, text: texts.done });
+}
+
+/** A change of its own for each episode, all undone at once. */
+export function submitEach(page, changes, seen, title, done) {
+  remember(page, { changes, seen }, { title, done }, { subject: "these episodes", text: done });
+}
+
+function remember(page, body, texts, step) {
+  report("Saving…");
+  const field = Object.keys(body.change ?? body.seen)[0];
+  const entry = add({ dataset: page.query.dataset, body: { ...body, path: page.path }, field, ...texts });
+  history.push({ entry, seen: body.seen, ...step });
+  byId("undo").disabled = false;
 }
 
 /** For keys that were typed ahead, and meant for an episode that the page has not reached. */
@@ -77,16 +97,18 @@ export async function undo() {
   let skipped = "";
   await send();
   while (history.length) {
-    const { entry, change, seen, subject, id, text } = history.pop();
+    const { entry, seen, subject, id, text } = history.pop();
     byId("undo").disabled = !history.length;
     if (entry.isDismissed) continue;
     remove(entry);
-    const changes = entry.answer?.undo ?? (entry.mayBeSaved && id && { [id]: seen });
+    const { change, changes: made } = entry.body;
+    const asSeen = () => Object.fromEntries(Object.keys(made).map((key) => [key, seen]));
+    const changes = entry.answer?.undo ?? (entry.mayBeSaved && made && asSeen());
     if (!changes) {
       report(`${skipped}${entry.title} is taken back.`);
       return id;
     }
-    const body = { changes, only_if: change, path: entry.body.path };
+    const body = { changes, only_if: change ?? {}, only_if_each: made, path: entry.body.path };
     const title = `The undo of ${entry.title.replace("The", "the")}`;
     const undoing = add({ dataset: entry.dataset, body, title, done: `${skipped}Undone: ${text}` });
     await send();

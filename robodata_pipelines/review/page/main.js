@@ -3,8 +3,11 @@
 import * as browsing from "./browsing.js";
 import { decide, questionFor, refuse, undo } from "./deciding.js";
 import { byId } from "./dom.js";
+import { moveEdge, prepare, rate, stopMarking } from "./labelling.js";
+import { accept, acceptAll, propose } from "./proposing.js";
 import { isSaving, send } from "./saving.js";
-import { nextFinding, redrawPlots, step, togglePlaying } from "./viewer.js";
+import { listeners as timeline } from "./timeline.js";
+import { nextFinding, redrawPlots, step, togglePlaying, listeners as viewer } from "./viewer.js";
 
 const POLL_MILLISECONDS = 3000;
 const { query } = browsing;
@@ -29,6 +32,7 @@ function act(action, isForAll) {
     if (isForAll && isSaving()) await send();
     if (isForAll) await browsing.catchUp();
     if (!browsing.page.total) return refuse(action, question, "No episode fits the search and the filters.");
+    if (action === "accept") return acceptAll(question, browsing.page);
     const row = isForAll ? undefined : browsing.chosen();
     if (!(await decide(action, question, browsing.page, row))) return;
     if (isForAll) await send().then(browsing.catchUp);
@@ -36,6 +40,14 @@ function act(action, isForAll) {
   };
   run(work, () => refuse(action, question, "The page could not reach the episode that it was meant for."));
 }
+
+const edit = (name) => run(...prepare(name));
+const rateChosen = (rating) => run(() => rate(browsing.page, browsing.chosen(), rating));
+// The server has to know the subtasks that were set a moment ago.
+const proposeChosen = () => run(() => send().then(propose));
+timeline.onMove = moveEdge;
+timeline.onRename = () => edit("rename");
+viewer.onMarkLost = stopMarking;
 
 const undoLast = () => run(async () => browsing.returnTo(await undo()));
 
@@ -59,6 +71,21 @@ const KEYS = {
   t: (shift) => act("task", shift),
   c: () => act("clear", false),
   u: undoLast,
+  i: () => edit("start"),
+  o: () => edit("end"),
+  b: () => edit("split"),
+  x: () => edit("toggle"),
+  s: () => edit("subtask"),
+  m: () => edit("mark"),
+  j: () => edit("earlier"),
+  l: () => edit("later"),
+  h: () => edit("move"),
+  delete: () => edit("remove"),
+  backspace: () => edit("remove"),
+  escape: () => edit("cancel"),
+  p: proposeChosen,
+  a: (shift) => (shift ? act("accept", true) : run(accept)),
+  ...[0, 1, 2, 3, 4, 5].map((rating) => () => rateChosen(rating)),
   "/": () => byId("search").focus(),
 };
 
@@ -96,7 +123,10 @@ document.onchange = (event) => event.target.matches("select") && event.target.bl
 
 function onAnyClick(event) {
   // The second click of a double click would meet the next episode, or whatever lay under the dialog.
-  if (event.detail > 1 && event.target.closest("[data-one], [data-all], #undo, #unsaved, #rows, dialog button")) {
+  if (
+    event.detail > 1 &&
+    event.target.closest("[data-one], [data-all], #tools, #undo, #unsaved, #rows, dialog button")
+  ) {
     event.preventDefault();
     event.stopPropagation();
   }
@@ -119,7 +149,7 @@ byId("search").oninput = () => {
   clearTimeout(typing);
   typing = setTimeout(search, 150);
 };
-for (const name of ["show", "kind"]) byId(name).onchange = () => filter({ [name]: byId(name).value });
+for (const name of ["show", "kind", "rated"]) byId(name).onchange = () => filter({ [name]: byId(name).value });
 byId("dataset").onchange = () => location.assign(`?${new URLSearchParams({ dataset: byId("dataset").value })}`);
 byId("rows").onclick = ({ target }) => {
   const id = target.closest("tr")?.dataset.id;
@@ -128,6 +158,12 @@ byId("rows").onclick = ({ target }) => {
 byId("earlier").onclick = () => run(() => browsing.turn(-1));
 byId("later").onclick = () => run(() => browsing.turn(1));
 byId("undo").onclick = undoLast;
+byId("propose").onclick = proposeChosen;
+byId("accept").onclick = () => run(accept);
+for (const star of byId("rating").children) {
+  star.onclick = () => rateChosen(Number(star.value) === browsing.chosen().decided.rating ? 0 : Number(star.value));
+}
+for (const button of document.querySelectorAll("[data-edit]")) button.onclick = () => edit(button.dataset.edit);
 for (const button of document.querySelectorAll("[data-sort]")) {
   const { sort } = button.dataset;
   button.onclick = () => filter({ sort, reverse: String(sort === query.sort && query.reverse !== "true") });

@@ -17,8 +17,8 @@ export function clearPlayer() {
 
 export class Player {
   /** `onFrame` is called for each frame as it appears, and `onError` if one cannot be had. */
-  constructor({ episode, length, fps, cameras, strip, onFrame, onError }) {
-    Object.assign(this, { episode, length, fps, cameras, strip, onFrame, onError });
+  constructor({ episode, length, fps, start, cameras, strip, onFrame, onError }) {
+    Object.assign(this, { episode, length, fps, start, cameras, strip, onFrame, onError });
     this.wanted = 0;
     this.strips = new Map();
     this.run = null;
@@ -86,7 +86,7 @@ export class Player {
     if (frame !== this.wanted || this.isClosed) return false;
     this.draw(pictures, frame - number * this.strip, Math.min(this.strip, this.length - number * this.strip));
     byId("playback").classList.remove("waiting");
-    byId("position").textContent = `frame ${frame} of ${this.length} · ${(frame / this.fps).toFixed(2)} s`;
+    byId("position").textContent = `frame ${frame} of ${this.length} · ${(this.start + frame / this.fps).toFixed(2)} s`;
     this.onFrame(frame);
     for (let next = number + 1; next <= number + STRIPS_AHEAD && next * this.strip < this.length; next++)
       this.load(next);

@@ -63,7 +63,7 @@ export class Plots {
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { size: 10, color: colourOf("quiet") },
       showlegend: false,
-      xaxis: { visible: false, range: [0, Math.max(1, this.length - 1)] },
+      xaxis: { visible: false, range: [0, this.length] },
     };
     const ticks = { side: "right", nticks: 3, showgrid: false, zeroline: false, exponentformat: "e" };
     for (const row of this.plots.keys()) {
@@ -82,12 +82,12 @@ export class Plots {
     const right = Math.max(LABEL_WIDTH, ...widths);
     if (right > LABEL_WIDTH) await Plotly.relayout(byId("figure"), { "margin.r": right });
     if (this.isClosed) return;
-    byId("track").style.right = `${right}px`;
+    byId("playback").style.setProperty("--axis-width", `${right}px`);
     byId("figure").style.visibility = "";
   }
 
   moveTo(frame) {
-    byId("cursor").style.left = `${(100 * frame) / Math.max(1, this.length - 1)}%`;
+    byId("cursor").style.left = `${(100 * frame) / this.length}%`;
     for (const { shown, label, values } of this.lines)
       shown.textContent = `${label} ${Number(values[frame].toPrecision(7))}`;
   }

@@ -9,8 +9,19 @@ const SHOWN = {
   undecided: "Undecided",
   kept: "Kept",
   dropped: "Dropped",
+  unlabelled: "Subtasks not set",
   pending: "Not built yet",
 };
+const RATINGS = [
+  ["", "Any rating"],
+  ["0-0", "Not rated"],
+  ["5-5", "5 stars"],
+  ["4-5", "4 or more"],
+  ["3-5", "3 or more"],
+  ["1-3", "3 or fewer"],
+  ["1-2", "2 or fewer"],
+  ["1-1", "1 star"],
+];
 
 export function drawTable(page) {
   const { query, counts, rows, total, offset } = page;
@@ -22,8 +33,9 @@ export function drawTable(page) {
     withCount(inWords(kind), count),
   ]);
   setOptions(byId("kind"), [["", "Any finding"], ...kinds], query.kind);
+  setOptions(byId("rated"), RATINGS, query.rated);
   for (const button of document.querySelectorAll("[data-sort]")) {
-    const isDown = (query.reverse === "true") !== (query.sort === "worst");
+    const isDown = (query.reverse === "true") !== ["worst", "rating"].includes(query.sort);
     button.dataset.order = button.dataset.sort !== query.sort ? "" : isDown ? "down" : "up";
   }
   byId("rows").replaceChildren(...rows.map((row) => tableRow(row, page)));
@@ -55,7 +67,7 @@ function drawSummary({ counts, general, files, obstacles, unmatched, how_to_buil
 }
 
 function tableRow(row, page) {
-  const { decision, reason, task } = row.decided;
+  const { decision, reason, task, ranges, subtasks, marks, rating } = row.decided;
   const isGone = row.index === null;
   const picture = element(page.has_camera && !isGone ? "img" : "div", "thumbnail");
   if (picture.tagName === "IMG") {
@@ -69,10 +81,14 @@ function tableRow(row, page) {
     [line("source", row.source), line("quiet", task || row.task), line("quiet", attributesOf(row))],
     [line("", `${(row.length / page.fps).toFixed(1)} s`), line("quiet", `${row.length} fr.`)],
     [...kinds].map((kind) => element("span", "chip", kind)),
+    [line("stars", "★".repeat(rating))],
     [
       line(decision, verdict),
       line("quiet", reason),
       task && line("quiet", "New task"),
+      ranges.length > 0 && line("quiet", ranges.length > 1 ? `${ranges.length} pieces` : "Cut"),
+      subtasks && line("quiet", counted(subtasks.filter(({ text }) => text).length, "subtask")),
+      line("quiet", Object.keys(marks).join(", ")),
       row.isUnsaved && (row.error ? line("drop", "Not saved") : line("quiet", "Saving…")),
       row.is_pending && !row.isUnsaved && line("unbuilt", isGone ? "Not back yet" : "Not built yet"),
     ],

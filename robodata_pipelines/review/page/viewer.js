@@ -1,10 +1,14 @@
-// The episode that is chosen: what is known of it, its player and its plots.
+// The episode that is chosen: what is known of it, its player, its timeline and its plots.
 
 import { get, request } from "./api.js";
-import { attributesOf, banner, button, byId, counted, element } from "./dom.js";
+import { attributesOf, banner, button, byId, counted, element, report } from "./dom.js";
+import { Clock } from "./labels.js";
 import { clearPlayer, Player } from "./player.js";
 import { clearPlots, Plots } from "./plots.js";
+import { drawTimeline, movePlayhead } from "./timeline.js";
 
+/** The page sets this. */
+export const listeners = { onMarkLost() {} };
 let current = {};
 
 function facts(row, fps) {
@@ -15,7 +19,7 @@ function facts(row, fps) {
   return [
     row.index === null
       ? "Not in the dataset. Keep it and build again to get it back"
-      : `Index ${row.index} in the dataset`,
+      : `${row.indices.length > 1 ? "Indices" : "Index"} ${row.indices.join(", ")} in the dataset`,
     cuts.length > 0 && `Trim cut ${cuts.join(" and ")}`,
     decision && `${decision === "keep" ? "Kept" : "Dropped"}${reason && `: ${reason}`}`,
     row.isUnsaved && "Not saved yet",
@@ -32,13 +36,15 @@ export function showEpisode(row, page) {
   byId("viewer").hidden = !row;
   const episode = row && { dataset: page.query.dataset, version: page.version, id: row.id };
   const isNew = JSON.stringify(episode) !== JSON.stringify(current.episode);
-  if (isNew) replaceView({ episode, fps: page.fps, next: 0 });
+  if (isNew) replaceView({ episode, next: 0 });
   if (!row) return;
-  current.row = row;
+  Object.assign(current, { row, page });
+  drawTimeline(current);
+  showOwnSubtasks(current);
   const texts = { source: row.source, task: row.decided.task || row.task, facts: facts(row, page.fps) };
   // The user may have selected one, to copy it.
   for (const [id, text] of Object.entries(texts)) if (byId(id).textContent !== text) byId(id).textContent = text;
-  for (const button of document.querySelectorAll("[data-one]")) button.disabled = Boolean(row.obstacle);
+  for (const button of document.querySelectorAll("[data-one], #tools button")) button.disabled = Boolean(row.obstacle);
   if (!isNew) return;
   const items = row.findings.map((finding) => button(finding.message, () => goTo(finding)));
   byId("findings").replaceChildren(...items.map((item) => element("li", "", item)));
@@ -48,6 +54,7 @@ export function showEpisode(row, page) {
 
 /** Nothing of the episode before stays, however long the next one takes. */
 function replaceView(view) {
+  if (current.markStart !== undefined) listeners.onMarkLost();
   current.controller?.abort();
   current.player?.close();
   if (current.plots) current.plots.isClosed = true;
@@ -59,8 +66,8 @@ function replaceView(view) {
 /** If the chosen episode could not be shown, tries again at the same frame. */
 export function retryEpisode() {
   if (!current.hasFailed) return;
-  const { episode, fps, next, row, player, frame } = current;
-  replaceView({ episode, fps, next, row, frame: player?.wanted ?? frame ?? 0 });
+  const { episode, next, row, page, player, frame } = current;
+  replaceView({ episode, next, row, page, frame: player?.wanted ?? frame ?? 0 });
   current.opened = open(current, current.frame);
 }
 
@@ -70,7 +77,7 @@ function absent(text) {
 }
 
 async function open(view, frame) {
-  const { episode, fps } = view;
+  const { episode } = view;
   const { signal } = view.controller;
   const onError = (error) => {
     if (view !== current) return;
@@ -79,23 +86,54 @@ async function open(view, frame) {
   };
   try {
     const numbers = request("numbers", episode, "arrayBuffer", { signal });
-    const [{ length, cameras, strip, plots }, buffer] = await Promise.all([
-      get("episode", episode, { signal }),
-      numbers,
-    ]);
+    const [{ plots, ...shown }, buffer] = await Promise.all([get("episode", episode, { signal }), numbers]);
     if (view !== current) return;
-    view.plots = new Plots(plots, new Float64Array(buffer), length);
-    const onFrame = (shown) => {
+    view.plots = new Plots(plots, new Float64Array(buffer), shown.length);
+    const onFrame = (number) => {
       absent("");
-      view.plots.moveTo(shown);
+      view.plots.moveTo(number);
+      movePlayhead();
     };
-    view.player = new Player({ episode, length, fps, cameras, strip, onError, onFrame });
+    view.player = new Player({ ...shown, episode, onError, onFrame });
+    view.clock = new Clock(shown);
+    drawTimeline(view);
+    showOwnSubtasks(view);
     view.player
       .show(frame)
       .then(() => view.plots.draw())
       .catch(onError);
   } catch (error) {
     onError(error);
+  }
+}
+
+/** Resolves to the view, once it has the subtasks of the episode's source, unless a decision replaces those. */
+export async function withOwnSubtasks(view) {
+  if (view.row.decided.subtasks !== null) return view;
+  view.ownRequest ??= get("subtasks", view.episode, { signal: view.controller.signal });
+  try {
+    view.own = await view.ownRequest;
+  } catch (error) {
+    view.ownRequest = undefined;
+    throw error;
+  }
+  return view;
+}
+
+function showOwnSubtasks(view) {
+  if (!view.clock || view.own) return;
+  withOwnSubtasks(view).then(
+    () => drawTimeline(),
+    (error) => view === current && error.isRefusal && report(error.message),
+  );
+}
+
+/** The chosen episode, once it has loaded. It has no `player` if it could not. */
+export async function chosenView() {
+  for (;;) {
+    const view = current;
+    await view.opened;
+    if (view === current) return view;
   }
 }
 
@@ -106,8 +144,8 @@ function whenOpen(work) {
 }
 
 function goTo(finding) {
-  whenOpen(({ player, plots }) => {
-    if (finding.frame !== null) player.seek(finding.frame);
+  whenOpen(({ player, plots, clock }) => {
+    if (finding.seconds !== null) player.seek(clock.frame(finding.seconds));
     plots.mark(finding);
   });
 }
@@ -125,7 +163,7 @@ function scrub(event) {
   if (!event.buttons || !current.player) return;
   const { left, width } = byId("track").getBoundingClientRect();
   byId("track").setPointerCapture(event.pointerId);
-  current.player.seek(Math.round(((event.clientX - left) / width) * (current.player.length - 1)));
+  current.player.seek(Math.round(((event.clientX - left) / width) * current.player.length));
 }
 
 byId("track").onpointerdown = scrub;

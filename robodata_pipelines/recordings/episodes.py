@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
-import numpy as np
-
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.events.by_row import ByRow
@@ -17,8 +15,7 @@ from robodata_pipelines.recordings.events.takes import Take
 from robodata_pipelines.recordings.facts import with_rows
 from robodata_pipelines.recordings.formats import Format
 from robodata_pipelines.recordings.lengths import check_padding
-from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream, UnsoundError
-from robodata_pipelines.recordings.row_map import Follow, RowMap, follow_of
+from robodata_pipelines.recordings.model import Omission, RawEpisode, UnsoundError
 from robodata_pipelines.recordings.signals import read_identity, recorded_signals
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.clocks import TimeFiles
@@ -47,12 +44,12 @@ class EpisodeMaker:
         self.notices: list[Remark] = []
         whole, timed = self.whole, self.format.is_timed
         self._timing = EpisodeTiming(whole.streams, self.reader, self.settings, self.time_files, timed, self.fps)
+        self._by_row = ByRow(whole.streams, self.reader, self.settings, self.fps)
 
     @cached_property
     def _events(self) -> EventReader:
-        streams = self.whole.streams
-        timeline = self._timing if self._timing.applies else ByRow(streams, self.reader, self.settings, self.fps)
-        return EventReader(streams, self.reader, self.settings, timeline, self.whole.facts.attributes)
+        timeline = self._timing if self._timing.applies else self._by_row
+        return EventReader(self.whole.streams, self.reader, self.settings, timeline, self.whole.facts.attributes)
 
     def hints(self) -> Hints:
         with suppress(BadEpisodeError):
@@ -111,7 +108,7 @@ class EpisodeMaker:
                 facts = replace(facts, tasks=tuple((text, 0) for text, _ in facts.tasks[:1]))
             facts = replace(with_rows(facts, streams, reader), clock=None)
         else:
-            streams = list(self._rows_of(take) if take else episode.streams)
+            streams = list(self._by_row.streams_of(take) if take else episode.streams)
             left_out, remarks, facts = (
                 {},
                 list(timing.remarks_if_by_row(episode.source)),
@@ -130,20 +127,3 @@ class EpisodeMaker:
         facts = replace(facts, remarks=(*facts.remarks, *remarks))
         episode = replace(episode, streams=tuple(streams), facts=facts, left_out=episode.left_out | left_out)
         return replace(episode, reading=fingerprint(how) if how else "")
-
-    def _rows_of(self, take: Take) -> Iterator[Stream]:
-        """A reward or a flag that comes before the next take is still this one's."""
-        timeline = self._events.timeline
-        assert isinstance(timeline, ByRow)
-        rows, following = timeline.rows_of(take)
-        for stream in self.whole.streams:
-            if abs(stream.rows - timeline.steps) > max(1, self.settings.length_tolerance):
-                continue
-            own = range(rows.start, min(rows.stop, stream.rows))
-            name = self.settings.rename.get(stream.key, "")
-            follow = follow_of(name, stream.key, stream.dtype, stream.shape) if stream.form == "array" else None
-            if follow in (Follow.SUM, Follow.FLAG) and own.stop < (stop := min(following, stream.rows)):
-                part = self.reader.part(stream, range(own.start, stop))
-                yield replace(part, rows=len(own), samples=part.rows, row_map=RowMap.of(np.arange(len(own))))
-            else:
-                yield self.reader.part(stream, own)

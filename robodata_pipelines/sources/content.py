@@ -15,12 +15,15 @@ from robodata_pipelines.hashing import Hasher, fingerprint, recipe, step
 from robodata_pipelines.manifest.migrations import sampled_digests
 from robodata_pipelines.manifest.records import TABLE, Lineage
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.facts import SUCCESS_KEYS
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.holes import absent_chunks
-from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
+from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.mapping.selection import attributes_of
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.remarks import notice, warning
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import cached_handle, extra_seconds
 
@@ -147,6 +150,22 @@ def recipes_of(
     videos = {name: recipe(rows, steps[name], encoding.step) for name, encoding in encodings.items()}
     in_table = {column.name: steps[column.name] for column in columns if not column.is_video}
     return {TABLE: recipe(rows, step("table", 1, None, columns=in_table, **table))} | videos
+
+
+def success_becomes_feature(plan: Plan, settings: DatasetSettings) -> bool:
+    """Whether a success that is stored once for each episode becomes a feature. If not, the plan may say why."""
+    known = {episode.raw.facts.success is not None for episode in plan.episodes}
+    keys = {source.key.rsplit("/", 1)[-1] for column in plan.columns for source in column.inputs}
+    if keys & {*SUCCESS_KEYS} or any(column.name == SUCCESS for column in plan.columns):
+        return False
+    if any(settings.at(episode.raw.recording).success for episode in plan.episodes):
+        if unknown := [episode.raw.source for episode in plan.episodes if episode.raw.facts.success is None]:
+            plan.remarks.append(warning("success_unknown", f"It has no result, so its '{SUCCESS}' is false.", unknown))
+        known = {True}
+    if len(known) > 1:
+        text = f"Only some episodes say whether they succeeded, so there is no '{SUCCESS}'."
+        plan.remarks.append(notice("success_unknown", text))
+    return known == {True} and not {SUCCESS, *SUCCESS_KEYS} & {*settings.drop}
 
 
 def seconds_for(raw: RawEpisode, folder: Location) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from robodata_pipelines.analysis.relative import relative_in
-from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE
+from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE, Feature
 from robodata_pipelines.dataset.metadata import INFO, STATS, TASKS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import picture_at
@@ -43,9 +43,10 @@ from robodata_pipelines.settings.folders_above import (
 )
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
-from robodata_pipelines.sources.content import encoding_of, episode_of, recipes_of
+from robodata_pipelines.sources.content import SUCCESS, encoding_of, episode_of, recipes_of, success_becomes_feature
 from robodata_pipelines.sources.incremental import MappedRecordings
 from robodata_pipelines.sources.lerobot_content import DatasetContent, DatasetReader
+from robodata_pipelines.sources.lerobot_cuts import Cutter
 from robodata_pipelines.sources.lerobot_features import (
     DeclaredMapper,
     features_of,
@@ -203,15 +204,17 @@ class DatasetSource(MappedSource):
         if isinstance(dataset, V2Dataset):
             examine_videos(dataset, self._signatures, context.cache, context.workers)
             remarks += unknown_names(info, settings)
-        known = str(self.location), self._identities, self._intact
-        surveyed = list(survey_dataset(dataset, self.records, self.pictures, settings, *known, names))
+        reader = DatasetReader(dataset.root, info, self._signatures)
+        known, cutter = (str(self.location), self._identities, self._intact), Cutter(dataset, reader, settings)
+        wholes = survey_dataset(dataset, self.records, self.pictures, *known, names)
+        surveyed = [piece for whole in wholes for piece in cutter.pieces(*whole)]
+        remarks += cutter.notices
         absent = [
             name for name in dataset.declared["features"] if name not in info.features and _is_dropped(name, settings)
         ]
         surveyed = [(with_absent_cameras(raw, rows, absent), rows) for raw, rows in surveyed]
         survey = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in surveyed))})
         mapper = partial(DeclaredMapper, info.features, [name for name in self._labels if name not in info.videos])
-        reader = DatasetReader(dataset.root, info, self._signatures)
         sampler = Sampler(reader, context.schema.choices, Workers())
         plan = make_plan(survey, self.name, SchemaFinder(settings, sampler, mapper))
         raws = {episode.source: episode for episode, _ in surveyed}
@@ -253,9 +256,15 @@ class DatasetSource(MappedSource):
         made, quality = (video for video in videos if video.name not in copied), common.schema.default_quality
         encodings = {video.name: encoding_of(video, fps, settings.codec, quality) for video in made}
         features = features_of(declared.features, plan, encodings, fps, is_retimed)
-        recipes = recipes_of(columns, encodings, fps, settings.every_nth, is_retimed=is_retimed)
-        content = partial(DatasetContent, dataset.root, "", features, fps, False)
-        keeps_numbers = self.records and not is_retimed and has_same_numbers(columns, declared.features)
+        marks_success = bool(settings.success) and success_becomes_feature(plan, settings)
+        features |= {SUCCESS: Feature("bool", (1,))} if marks_success else {}
+        recipes = recipes_of(
+            columns, encodings, fps, settings.every_nth, is_retimed=is_retimed, marks_success=marks_success
+        )
+        content = partial(DatasetContent, dataset.root, "", features, fps, marks_success)
+        keeps_numbers = (
+            self.records and not (is_retimed or marks_success) and has_same_numbers(columns, declared.features)
+        )
         by_name = {dataset.name_of(episode.index): episode for episode in dataset.episodes}
         episodes, file, added = {}, cache(self._file), own_columns(dataset).to_pylist()
         for planned in plan.episodes:
@@ -312,7 +321,7 @@ class DatasetSource(MappedSource):
             text = "Copied unchanged, and so describing the source rather than the output"
             remarks.append(warning("side_files", f"{text}: {some(others)}."))
         is_corrected = listed.reviewed.corrected != mapped.common.reviewed.corrected
-        has_other_tasks = settings.given("task") or settings.tasks or is_corrected
+        has_other_tasks = settings.given("task") or settings.tasks or settings.reword or is_corrected
         listed = replace(
             listed,
             remarks=remarks,
@@ -346,7 +355,10 @@ class DatasetSource(MappedSource):
             unused = round((start - scan.start) * fps)
             return Copy(file, start, stop, (unused, scan.frames - unused - planned.length), None, scan.header, size)
         part = self.records[stored.index].parts.get(key) if self.records and span.file in self._checksums else None
-        if part is None or planned.raw.label:
+        if planned.raw.label:
+            lead = round(rows.seconds * fps) if planned.raw.label == "0" else 0
+            return Copy(file, start, stop, (lead + before, after + rows.samples - rows.rows))
+        if part is None:
             return Copy(file, start, stop, planned.trimmed)
         # Each of our files becomes one of the output, to which its later episodes are added.
         header = part.header and fingerprint(part.header, self.location.name, span.file)

@@ -1,7 +1,7 @@
 """Reads the episodes of a LeRobot v3.0 dataset."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -64,8 +64,14 @@ class DatasetReader(StreamReader):
         for column in (table[key] for table in self.tables(f"column {key}", stream, rows, [key]) if table.num_rows):
             if feature.is_number:
                 yield exact_cast(to_numpy(column, stream.shape, key), stream.dtype, key)
+            elif feature.dtype == "string":
+                yield np.array([text or "" for text in column.to_pylist()], object)
             else:
                 yield np.array(list(_contents(column, feature, key)), object)
+
+    def part(self, stream: Stream, rows: range, beside: Sequence[tuple[Stream, range]] = ()) -> Stream:
+        start, seconds = stream.start + rows.start, stream.seconds + rows.start / float(self.info.fps)
+        return replace(stream, rows=len(rows), start=start, seconds=seconds)
 
     def check_unchanged(self, path: str) -> None:
         entry = (self.folder / path).entry()
@@ -95,7 +101,9 @@ class DatasetContent(MappedContent):
     @property
     def is_as_stored(self) -> bool:
         columns = {(column.name, column.as_stored) for column in self.planned.columns}
-        return not self.is_retimed and columns == {(stream.key, True) for stream in self.planned.raw.streams}
+        return not (self.is_retimed or self.marks_success) and columns == {
+            (stream.key, True) for stream in self.planned.raw.streams
+        }
 
     @property
     def shift(self) -> TimeShift | None:
@@ -130,6 +138,7 @@ class DatasetContent(MappedContent):
     def digest(self, part: str) -> str:
         first, whole = self.planned.trimmed[0], self._of_all_rows(part)
         whole = fingerprint(whole, self.moves) if part == TABLE and self.moves else whole
+        whole = fingerprint(whole, self.planned.raw.facts.success) if part == TABLE and self.marks_success else whole
         return fingerprint(whole, first) if first else whole
 
     def old_digests(self, part: str) -> list[str]:
@@ -152,6 +161,8 @@ class DatasetContent(MappedContent):
                 hasher = hashers.setdefault(name, Hasher(str(block[name].type).encode()))
                 for content in _contents(block[name], features.get(name), name):
                     hasher.update(content)
+        for stream in (stream for stream in self.planned.raw.streams if stream.row_map and stream.key in hashers):
+            hashers[stream.key].update(repr(reader.values(stream, range(stream.samples)).tolist()).encode())
         reader.check_unchanged(self.table.file)
         return fingerprint(digests | {name: hasher.hexdigest() for name, hasher in hashers.items()})
 
@@ -186,7 +197,7 @@ class DatasetContent(MappedContent):
             follow = column.follow(stream, kept)
             if follow is Follow.SAMPLE and column not in languages:
                 continue
-            tables = self.reader.tables(f"column {stream.key}", stream, range(stream.rows), [stream.key])
+            tables = self.reader.tables(f"column {stream.key}", stream, range(stream.as_recorded.rows), [stream.key])
             stored = pa.concat_tables(tables)[stream.key].combine_chunks()
             if column not in languages:
                 columns[column.name] = _followed(stored, self.reader.info.features[stream.key], kept, follow, stream)

@@ -15,20 +15,17 @@ from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.reader import Dataset, StoredEpisode
 from robodata_pipelines.dataset.v2 import TASK_LINES, V2Dataset, VideoScan
 from robodata_pipelines.engine.cache import Cache
-from robodata_pipelines.errors import RobodataError, some, suggest
+from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import BY_INDEX, EpisodeRecord
 from robodata_pipelines.manifest.sharing import EpisodeNotes, read_episode_notes
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.facts import scalars
 from robodata_pipelines.recordings.formats import stem
-from robodata_pipelines.recordings.layouts.end_to_end import chosen_ends
 from robodata_pipelines.recordings.mapping.selection import truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode, Stream, StreamForm
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.sources.content import SUCCESS
 from robodata_pipelines.splits import SPLIT, splits_by_episode
 from robodata_pipelines.workers.tasks import Failure, Workers
 
@@ -49,7 +46,6 @@ def survey_dataset(
     dataset: RepairedDataset,
     records: Sequence[EpisodeRecord],
     pictures: Mapping[str, Array],
-    settings: DatasetSettings,
     home: str,
     identities: Mapping[str, str],
     intact: Container[str],
@@ -59,16 +55,11 @@ def survey_dataset(
 
     `identities` change when a file may have. `records` and the `intact` files are as its manifest has them.
     """
-    info, fps = dataset.info, float(dataset.info.fps)
+    info = dataset.info
     rate, task_from = str(info.fps), TASKS if dataset.version == "v3.0" else TASK_LINES
     features = {name: feature for name, feature in info.features.items() if name not in BOOKKEEPING}
     streams = {name: _stream(name, feature, pictures.get(name)) for name, feature in features.items()}
-    flags = [name for name, feature in features.items() if feature.is_number and (feature.shape or (1,)) == (1,)]
-    splitting = [] if settings.split_on in (None, ("none",)) else list(settings.split_on or ())
-    if (unknown := [key for key in splitting if key not in flags]) and not settings.inherited("split_on"):
-        raise RobodataError(f"`split_on` names '{unknown[0]}', which is no column. {suggest(unknown[0], flags)}")
-    successes = [key for key in flags if roles.outcome(key) == SUCCESS][: settings.only_successful]
-    read = {key: dataset.by_episode(key) for key in ("task_index", *successes, *splitting) if key not in unknown}
+    task_indices = dataset.by_episode("task_index")
     problems = _crowded(dataset) | dataset.problems
     reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
     layout = f"LeRobot {dataset.version} dataset"
@@ -78,7 +69,7 @@ def survey_dataset(
         dataset
     )
     for episode, first_row in zip(dataset.episodes, dataset.row_starts, strict=True):
-        values = {key: next(column).ravel() for key, column in read.items()}
+        indices = next(task_indices).ravel()
         record, name = records[episode.index] if records else None, dataset.name_of(episode.index)
         if name not in names:
             continue
@@ -91,40 +82,34 @@ def survey_dataset(
         attributes = (record.attributes if record else {}) | (scalars(added[episode.index]) if added else {})
         split = splits.get(episode.number if dataset.is_partial else episode.index)
         attributes |= {SPLIT: split} if split else {}
-        success = bool((values[successes[0]] > 0).any()) if successes else truth(attributes.get("success"))
+        success = truth(attributes.get("success"))
         if record and all(part.file in intact for part in record.parts.values()):
             # So an append, which rewrites the last files, leaves the signatures of the episodes in them.
             signature = fingerprint(home, {key: part.id for key, part in record.parts.items()})
         else:
             places = {key: (identities[span.file], span.start) for key, span in episode.videos.items()}
             signature = fingerprint(home, identities[episode.data_file], first_row, places)
-        ends = {end for key in splitting if key in values for end in chosen_ends(key, values[key])}
-        ends = set(range(0, episode.length, settings.episode_length)) if settings.episode_length else ends
-        spans = list(itertools.pairwise(sorted(ends | {0, episode.length})))
-        for number, (start, stop) in enumerate(spans):
-            rows = Stream("", episode.data_file, "", stop - start, (), "", start=first_row + start, seconds=start / fps)
-            sliced = tuple(
-                make(file=video.file, rows=rows.rows, seconds=video.start + rows.seconds)
-                if (video := episode.videos.get(key))
-                else make(file=rows.file, rows=rows.rows, start=rows.start)
-                for key, make in streams.items()
-            )
-            label, slice_signature = (str(number), fingerprint(signature, start)) if len(spans) > 1 else ("", signature)
-            tasks = _tasks(dataset, values["task_index"][start:stop])
-            raw = RawEpisode(
-                name,
-                label,
-                layout,
-                sliced,
-                slice_signature,
-                facts=Facts(rate, tasks, success, info.robot_type or "", attributes=attributes, task_from=task_from),
-                problem=problems.get(episode.index, ""),
-                names=_names(name, episode, record),
-                reading=reading,
-                identity=record.identity if record else "",
-                original=record.original if record else "",
-            )
-            yield raw, rows
+        own = tuple(
+            make(file=video.file, rows=episode.length, seconds=video.start)
+            if (video := episode.videos.get(key))
+            else make(file=episode.data_file, rows=episode.length, start=first_row)
+            for key, make in streams.items()
+        )
+        tasks, robot = _tasks(dataset, indices), info.robot_type or ""
+        raw = RawEpisode(
+            name,
+            "",
+            layout,
+            own,
+            signature,
+            facts=Facts(rate, tasks, success, robot, attributes=attributes, task_from=task_from),
+            problem=problems.get(episode.index, ""),
+            names=_names(name, episode, record),
+            reading=reading,
+            identity=record.identity if record else "",
+            original=record.original if record else "",
+        )
+        yield raw, Stream("", episode.data_file, "", episode.length, (), "", start=first_row)
 
 
 def with_absent_cameras(raw: RawEpisode, rows: Stream, cameras: Sequence[str]) -> RawEpisode:

@@ -15,7 +15,6 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceContext, Sourc
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
 from robodata_pipelines.recordings.discovery import Listing, look_again
-from robodata_pipelines.recordings.facts import SUCCESS_KEYS
 from robodata_pipelines.recordings.formats.bags.files import Extent
 from robodata_pipelines.recordings.joining import Joining
 from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
@@ -40,6 +39,7 @@ from robodata_pipelines.sources.content import (
     feature_of,
     open_recording,
     recipes_of,
+    success_becomes_feature,
 )
 from robodata_pipelines.sources.incremental import MappedRecordings
 from robodata_pipelines.sources.joined_parts import named_parts
@@ -146,7 +146,7 @@ class RecordingsSource(MappedSource):
         settings, fps = self.settings, plan.fps
         if not (plan.episodes and fps):
             return common, {}
-        marks_success, encodings, recipes = _marks_success(plan, settings), {}, {}
+        marks_success, encodings, recipes = success_becomes_feature(plan, settings), {}, {}
         for key, planned in {id(episode.columns): episode for episode in plan.episodes}.items():
             columns, quality = planned.columns, schema.default_quality
             videos = (column for column in columns if column.is_video)
@@ -191,19 +191,3 @@ class RecordingsSource(MappedSource):
             f"The frame rate of {self.location.name} is not stored in its recordings, and is never guessed. Add "
             f"`fps: 30`, with the real rate, to dataset.yaml in its folder or {elsewhere}."
         )
-
-
-def _marks_success(plan: Plan, settings: DatasetSettings) -> bool:
-    """Whether a success that is stored once for each episode becomes a feature. If not, the plan may say why."""
-    known = {episode.raw.facts.success is not None for episode in plan.episodes}
-    keys = {source.key.rsplit("/", 1)[-1] for column in plan.columns for source in column.inputs}
-    if keys & {*SUCCESS_KEYS} or any(column.name == SUCCESS for column in plan.columns):
-        return False
-    if any(settings.at(episode.raw.recording).success for episode in plan.episodes):
-        if unknown := [episode.raw.source for episode in plan.episodes if episode.raw.facts.success is None]:
-            plan.remarks.append(warning("success_unknown", f"It has no result, so its '{SUCCESS}' is false.", unknown))
-        known = {True}
-    if len(known) > 1:
-        text = f"Only some episodes say whether they succeeded, so there is no '{SUCCESS}'."
-        plan.remarks.append(notice("success_unknown", text))
-    return known == {True} and not {SUCCESS, *SUCCESS_KEYS} & {*settings.drop}

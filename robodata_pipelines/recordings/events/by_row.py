@@ -1,7 +1,7 @@
 """The times of streams that have a row for each step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.events.takes import Take
 from robodata_pipelines.recordings.lengths import step_count
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.row_map import Follow, RowMap, follow_of
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.clocks import Clock, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.tracks import SECOND, in_order
@@ -61,3 +62,22 @@ class ByRow:
         """Its own, and the first of the next take."""
         start, stop, following = np.searchsorted(self._times, (take.start, take.stop, int(min(take.following, 2**62))))
         return range(start, stop), int(following)
+
+    def take_of(self, rows: range) -> Take:
+        stop = int(self._times[rows.stop]) if rows.stop < self.steps else self.extent[1]
+        return Take(int(self._times[rows.start]), stop, stop)
+
+    def streams_of(self, take: Take) -> Iterator[Stream]:
+        """A reward or a flag that comes before the next take is still this one's."""
+        rows, following = self.rows_of(take)
+        for stream in self.streams:
+            if abs(stream.rows - self.steps) > max(1, self.settings.length_tolerance):
+                continue
+            own = range(rows.start, min(rows.stop, stream.rows))
+            name = self.settings.rename.get(stream.key, "")
+            follow = follow_of(name, stream.key, stream.dtype, stream.shape) if stream.form == "array" else None
+            if follow in (Follow.SUM, Follow.FLAG) and own.stop < (stop := min(following, stream.rows)):
+                part = self.reader.part(stream, range(own.start, stop))
+                yield replace(part, rows=len(own), samples=part.rows, row_map=RowMap.of(np.arange(len(own))))
+            else:
+                yield self.reader.part(stream, own)

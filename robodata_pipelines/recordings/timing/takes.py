@@ -26,7 +26,7 @@ class TakeTracks:
 
     def cut(self, whole: Sequence[Track]) -> None:
         spans = {track: self._rows(track) for track in whole}
-        shared = [(track.stream, rows) for track, rows in spans.items() if rows and track.kind is not Kind.EVENT]
+        shared = [(track.stream, rows) for track, rows in spans.items() if rows and not _is_sparse(track)]
         for track, rows in spans.items():
             initial = self._initial(track, rows)
             if not rows:
@@ -60,6 +60,8 @@ class TakeTracks:
     def _rows(self, track: Track) -> range:
         if track.kind is Kind.EVENT:
             return range(*np.searchsorted(track.times, (self.start, int(min(self.following, 2**62)))).tolist())
+        if _is_sparse(track):
+            return range(*np.searchsorted(track.times, (self.start, self.stop)).tolist())
         around = self._around(track, track.times)
         return range(around.start, around.stop)
 
@@ -70,6 +72,11 @@ class TakeTracks:
         if track.kind in (Kind.SENSOR, Kind.EVENT) or before < 0 or (is_steady_arm and rows):
             return track.initial
         return Initial(tuple(self.reader.values(track.stream, range(before, before + 1)).ravel().tolist()))
+
+
+def _is_sparse(track: Track) -> bool:
+    """Whether its samples may lie far from a take, which then need not read them."""
+    return track.kind is Kind.EVENT or (track.kind is not Kind.SENSOR and not (track.is_frequent or track.by_joint))
 
 
 def recorded_part(stream: Stream, times: Array, start: int, stop: int) -> Stream:

@@ -1,5 +1,6 @@
 """Reads the rows of a bag's topics: of the whole bag, or of one window of time."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,26 @@ IRREGULAR = "#irregular"
 """Ends the stored path of pictures that are out of order or have gaps. Only those cost a reader a second pass."""
 
 
+_SMALL_BYTES, _SMALL_COUNT = 1024, 20_000
+
+
+@dataclasses.dataclass
+class _SmallMessages:
+    """Those of rare topics, such as a gripper's commands, so that no such topic costs a pass of its own."""
+
+    messages: list[Message] = dataclasses.field(default_factory=list)
+    others: set[Channel] = dataclasses.field(default_factory=set)
+    """The channels of which `messages` lacks any."""
+
+    def offer(self, record: Message) -> None:
+        if record.channel in self.others:
+            return
+        if content.is_usual(record.channel) or len(record.payload) > _SMALL_BYTES or len(self.messages) > _SMALL_COUNT:
+            self.others.add(record.channel)
+        else:
+            self.messages.append(record)
+
+
 class TopicReader:
     """Numbers are read in one pass and kept. Pictures are read as they are asked for, in a pass for each camera."""
 
@@ -39,13 +60,20 @@ class TopicReader:
         self.faults: dict[str, str] = {}
         self.as_read: dict[Channel, Channel] = {}
         self.plans = Counter[str]()
+        self._small: _SmallMessages | None = None
 
     def _records(self, is_wanted: Callable[[Channel], bool]) -> Iterator[Message]:
-        return (
-            record
-            for record in self._files.records(self._window)
-            if isinstance(record, Message) and is_wanted(record.channel)
-        )
+        if self._small and not any(map(is_wanted, self._small.others)):
+            return (record for record in self._small.messages if is_wanted(record.channel))
+        return (record for record in self._pass() if is_wanted(record.channel))
+
+    def _pass(self) -> Iterator[Message]:
+        small = _SmallMessages()
+        for record in self._files.records(self._window):
+            if isinstance(record, Message):
+                small.offer(record)
+                yield record
+        self._small = small
 
     def decoded(self, record: Message) -> tuple[Channel, dict[str, Any]]:
         """The channel has no type if its first message shows that it only shares a standard one's name."""
@@ -114,7 +142,8 @@ class TopicReader:
             self._cursors[path] = 0, first, rows
             return
         numbers: dict[str, Fields] = defaultdict(lambda: defaultdict(Series))
-        for record in self._records(lambda channel: content.is_usual(channel) or _holds(channel, path)):
+        is_first = not self.tables
+        for record in self._records(lambda channel: (is_first and content.is_usual(channel)) or _holds(channel, path)):
             # The survey has reported a topic that cannot be read.
             with self.noting(Tree(), record.channel):
                 self.collect(record.time, *self.decoded(record), numbers[record.channel.topic])

@@ -46,7 +46,8 @@ def _comparable(example: Array, other: Array) -> tuple[Array, Array]:
     first, second = first - first.mean(axis=0), second - second.mean(axis=0)
     # Noise does not last from one row to the next.
     lasting = (first[1:] * first[:-1]).mean(axis=0) + (second[1:] * second[:-1]).mean(axis=0)
-    weights = (lasting / (first.var(axis=0) + second.var(axis=0))).filled(0).clip(0, 1) ** 2
+    by_chance = min(0.5, 3 / np.sqrt(len(first) + len(second)))
+    weights = ((lasting / (first.var(axis=0) + second.var(axis=0))).filled(0) - by_chance).clip(0, 1) ** 2
     joints = np.argsort(-weights, kind="stable")[:_MOST_JOINTS]
     scale = np.sqrt(weights[joints] / (weights[joints].sum() or 1))
     first, second = ((motion / motion.std(axis=0)).filled(0)[:, joints] * scale for motion in (first, second))

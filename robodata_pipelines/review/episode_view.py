@@ -1,9 +1,10 @@
 """What the page shows of one episode. The server decodes, so that frame n is frame n in every browser and codec."""
 
 import io
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from robodata_pipelines.engine.episodes import ReadReport
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.signals import signals_among
-from robodata_pipelines.review.dropped import pictures_of
+from robodata_pipelines.review.recorded import NoRecordingError, pictures_of
 from robodata_pipelines.review.session import ReviewSession
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.serialization import load
@@ -34,7 +35,7 @@ _LONGEST_SIDE, _THUMBNAIL_SIDE, _MOST_JOINTS = 640, 128, 40
 
 @dataclass(frozen=True)
 class ShownEpisode:
-    """An episode of the dataset, or a dropped one as its source has it."""
+    """An episode of the dataset, or a dropped or cut one as its source has it."""
 
     session: ReviewSession
     features: Mapping[str, Feature]
@@ -42,6 +43,16 @@ class ShownEpisode:
     values: Callable[[Sequence[str]], list[Array]]
     """Of these features, each as (row, dimension)."""
     pictures: Callable[[str, range], Iterator[Array]]
+    fps: float
+    start: float
+    """When its first frame was recorded, in seconds from the start of the episode. A trim has cut those before."""
+    seconds: float
+    """How long the episode was as recorded."""
+
+    @property
+    def signals(self) -> list[str]:
+        vectors = {name: name for name, each in self.features.items() if each.is_number and len(each.shape) <= 1}
+        return [name for name in (ACTION, STATE) if name in vectors] or signals_among(vectors)[:2]
 
     @property
     def cameras(self) -> list[str]:
@@ -50,32 +61,50 @@ class ShownEpisode:
 
 @contextmanager
 def open_episode(session: ReviewSession, row: Row) -> Iterator[ShownEpisode]:
-    if row.index is not None:
-        yield _published(session, row.index)
+    if not row.is_from_source:
+        yield _published(session, row)
         return
     try:
-        yield _dropped(session, row)
+        try:
+            episode = _recorded(session, row)
+        except NoRecordingError:
+            if not row.pieces:
+                raise
+            episode = _published(session, row)
+        yield episode
     finally:
         # An open recording would keep its disk from being unmounted.
         close_cached_handles()
 
 
-def _published(session: ReviewSession, index: int) -> ShownEpisode:
-    dataset, episode = session.dataset, session.dataset.episodes[index]
-    run = dataset.root / episode.data_file, dataset.row_starts[index], episode.length
+def _published(session: ReviewSession, row: Row) -> ShownEpisode:
+    """Between its pieces there are no numbers, and black pictures."""
+    dataset, fps, start = session.dataset, float(session.dataset.info.fps), row.pieces[0].start
+    firsts = {piece.index: round((piece.start - start) * fps) for piece in row.pieces}
+    places = {piece.index: range(firsts[piece.index], firsts[piece.index] + piece.length) for piece in row.pieces}
+    features, length = dataset.info.features, max(place.stop for place in places.values())
 
     def column(name: str) -> Array:
-        with closing(read_feature([run], name, dataset.info.features[name])) as blocks:
-            return np.concatenate(list(blocks))
+        values = np.full((length, math.prod(features[name].shape)), np.nan)
+        for index, place in places.items():
+            run = dataset.root / dataset.episodes[index].data_file, dataset.row_starts[index], len(place)
+            with closing(read_feature([run], name, features[name])) as blocks:
+                values[place.start : place.stop] = np.concatenate(list(blocks))
+        return values
 
     def pictures(camera: str, frames: range) -> Iterator[Array]:
-        return Pictures.of(dataset, camera, episode).at(frames)
+        shown = dict.fromkeys(frames, np.zeros((*features[camera].plain.shape[:2], 3), np.uint8))
+        for index, place in places.items():
+            if shared := range(max(frames.start, place.start), min(frames.stop, place.stop)):
+                own = range(shared.start - place.start, shared.stop - place.start)
+                shown.update(zip(shared, Pictures.of(dataset, camera, dataset.episodes[index]).at(own), strict=True))
+        return iter(shown.values())
 
-    return ShownEpisode(session, dataset.info.features, episode.length, lambda names: [*map(column, names)], pictures)
+    return ShownEpisode(session, features, length, lambda names: [*map(column, names)], pictures, fps, start, row.seconds)
 
 
-def _dropped(session: ReviewSession, row: Row) -> ShownEpisode:
-    episode = session.dropped.open(row)
+def _recorded(session: ReviewSession, row: Row) -> ShownEpisode:
+    episode = session.recorded.open(row)
 
     def values(names: Sequence[str]) -> list[Array]:
         columns: dict[str, list[Array]] = {name: [] for name in names}
@@ -84,7 +113,8 @@ def _dropped(session: ReviewSession, row: Row) -> ShownEpisode:
                 parts.append(to_numpy(block[name], episode.features[name].shape or (1,), name))
         return [np.concatenate(parts) for parts in columns.values()]
 
-    return ShownEpisode(session, episode.features, episode.length, values, partial(pictures_of, episode))
+    pictures, fps = partial(pictures_of, episode), float(episode.content.fps)
+    return ShownEpisode(session, episode.features, episode.length, values, pictures, fps, 0, episode.length / fps)
 
 
 def description(episode: ShownEpisode) -> dict[str, Any]:
@@ -92,7 +122,7 @@ def description(episode: ShownEpisode) -> dict[str, Any]:
     features, pictures, boxes = episode.features, episode.cameras, _boxes(episode.session)
     cameras = [{"name": name, "size": features[name].plain.shape[:2], "box": boxes.get(name)} for name in pictures]
     plots: dict[str, list[dict[str, Any]]] = {}
-    signals, column = _signals(features), 0
+    signals, column = episode.signals, 0
     is_paired = len({features[name].shape for name in signals}) == 1
     named = next((features[name].dimensions for name in signals if features[name].dimensions), ())
     for name in signals:
@@ -104,12 +134,8 @@ def description(episode: ShownEpisode) -> dict[str, Any]:
             plots.setdefault(title, []).append({"feature": name, "label": short, "dimension": joint, "column": column})
             column += 1
     titled = [{"title": title, "lines": lines} for title, lines in plots.items()]
-    return {"length": episode.length, "cameras": cameras, "strip": STRIP, "plots": titled}
-
-
-def _signals(features: Mapping[str, Feature]) -> list[str]:
-    vectors = {name: name for name, feature in features.items() if feature.is_number and len(feature.shape) <= 1}
-    return [name for name in (ACTION, STATE) if name in vectors] or signals_among(vectors)[:2]
+    clock = {name: getattr(episode, name) for name in ("length", "fps", "start", "seconds")}
+    return clock | {"cameras": cameras, "strip": STRIP, "plots": titled}
 
 
 def _boxes(session: ReviewSession) -> dict[str, Sequence[int]]:
@@ -126,7 +152,7 @@ def _boxes(session: ReviewSession) -> dict[str, Sequence[int]]:
 
 def numbers(episode: ShownEpisode) -> bytes:
     """float64, one column after another."""
-    columns = (values[:, :_MOST_JOINTS].T.ravel() for values in episode.values(_signals(episode.features)))
+    columns = (values[:, :_MOST_JOINTS].T.ravel() for values in episode.values(episode.signals))
     return np.concatenate([np.empty(0), *columns]).astype("<f8").tobytes()
 
 
@@ -136,7 +162,11 @@ def strip(episode: ShownEpisode, camera: str, number: int) -> bytes:
     return _jpeg(episode, camera, range(number * STRIP, min(episode.length, (number + 1) * STRIP)), _LONGEST_SIDE)
 
 
-def thumbnail(episode: ShownEpisode) -> bytes:
+def thumbnail(session: ReviewSession, row: Row) -> bytes:
+    """Of its first piece in the dataset, so that a table opens no recording."""
+    if not row.pieces:
+        raise RobodataError("The dataset has dropped this episode.")
+    episode = _published(session, replace(row, pieces=row.pieces[:1]))
     if not (cameras := sorted(episode.cameras, key=lambda name: episode.features[name].is_depth)):
         raise RobodataError("The dataset has no camera.")
     middle = episode.length // 2

@@ -146,7 +146,7 @@ class ReviewFile:
             place = f"{self._file(decision.file)}, line {decision.lines.start + 1}"
             yield f"{place}: '{decision.source}' names no single episode of this dataset. {hint}"
 
-    def change(self, edits: Mapping[str, Mapping[str, str]]) -> dict[str, Decision]:
+    def change(self, edits: Mapping[str, Mapping[str, Any]]) -> dict[str, Decision]:
         """Sets these fields of these episodes, and returns what was decided before. The files are read afresh."""
         self.refresh()
         if self.obstacle:
@@ -162,7 +162,7 @@ class ReviewFile:
                 self._target(path).write_bytes(text.encode())
         return before
 
-    def _texts(self, review: Review, edits: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    def _texts(self, review: Review, edits: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
         """An episode ends up with one entry, in the place of its first. One that it shares with a copy stays."""
         before, changes = review.by_episode(self.identities), dict[Decision, Decision | None]()
         places, shared = dict[str, Decision](), set[str]()
@@ -177,7 +177,7 @@ class ReviewFile:
         counts, added = Counter(filter(None, self.identities.values())), []
         for name in {**edits, **dict.fromkeys(shared)}:
             identity, place = self.identities[name], places.get(name)
-            entry = replace(before.get(name, Decision(name)), **edits.get(name, {}))  # type: ignore[arg-type]
+            entry = replace(before.get(name, Decision(name)), **edits.get(name, {}))
             source, reason = (
                 (place.down or "") + name.removeprefix(place.folder) if place else name,
                 entry.decision and entry.reason,
@@ -185,8 +185,8 @@ class ReviewFile:
             has_copies = counts[identity] > 1
             entry = replace(entry, source=source, content=identity, only_this_copy=has_copies, reason=reason)
             if place:
-                changes[place] = entry if entry.decision or entry.task else None
-            elif entry.decision or entry.task:
+                changes[place] = entry if entry.decision or entry.is_change else None
+            elif entry.decision or entry.is_change:
                 added.append(entry)
         texts = {}
         for path in {old.file for old in changes} | ({self.name} if added else set()):
@@ -234,7 +234,7 @@ def _bare(decision: Decision) -> Decision:
 
 
 def _line(decision: Decision) -> str:
-    values = {key: getattr(decision, key) for key in decisions.KEYS if getattr(decision, key)}
+    values = decision.as_written()
     style = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": 1 << 30}
     # The quick dumper writes emoji, and all else beyond 16 bits, as escapes.
     dumper = yaml.SafeDumper if re.search("[\U00010000-\U0010ffff]", repr(values)) else yaml.CSafeDumper

@@ -27,11 +27,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.lab.ports import address, listen
 from robodata_pipelines.review import episode_view
-from robodata_pipelines.review.dropped import NoRecordingError
+from robodata_pipelines.review.own_subtasks import own_subtasks
+from robodata_pipelines.review.proposals import propose
+from robodata_pipelines.review.recorded import NoRecordingError
 from robodata_pipelines.review.episode_view import ShownEpisode
 from robodata_pipelines.review.saving import ConflictError, DecisionRequest, save
 from robodata_pipelines.review.session import OutdatedError, ReviewSession, SessionCache
-from robodata_pipelines.review.table import Query, Row, digest_of
+from robodata_pipelines.review.table import SHOWN, Query, Row, digest_of
 
 _HEADERS = {
     # Plotly sets styles from its script.
@@ -117,8 +119,16 @@ class _Routes:
                 "before": rows[offset - 1].id if offset else "",
                 "after": rows[end].id if end < len(rows) else "",
             }
-            shown = [row.to_json() for row in rows[offset:end]]
+            shown = [row.to_json(float(session.dataset.info.fps)) for row in rows[offset:end]]
             return JSONResponse(session.summary() | paging | neighbours | {"rows": shown})
+
+    def unlabelled(self, request: Request) -> Response:
+        """The ids of all that the filters show and that may get a proposal."""
+        query = Query.model_validate(dict(request.query_params))
+        with self._sessions.open(request.query_params.get("dataset", "")) as session:
+            session.refresh()
+            rows = query.of(session.rows.values())
+            return JSONResponse([row.id for row in rows if SHOWN["unlabelled"](row) and row.decided.decision != "drop"])
 
     async def decide(self, request: Request) -> Response:
         size = request.headers.get("content-length", "")
@@ -136,25 +146,38 @@ class _Routes:
             return answer
 
     def _episode_route(self, name: str, kind: str, make: Callable[[ShownEpisode, Any], Any]) -> Route:
+        def opened(session: ReviewSession, row: Row, query: Any) -> Any:
+            with episode_view.open_episode(session, row) as episode:
+                return make(episode, query)
+
+        return self._row_route(name, kind, opened, lambda _, row: row.is_from_source)
+
+    def _row_route(
+        self,
+        name: str,
+        kind: str,
+        make: Callable[[ReviewSession, Row, Any], Any],
+        reads_source: Callable[[ReviewSession, Row], bool],
+    ) -> Route:
         def find(query: Any) -> tuple[ReviewSession, Row]:
             with self._sessions.open(query.get("dataset", "")) as session:
                 return session, session.row(query.get("id", ""))
 
         def answer(session: ReviewSession, row: Row, query: Any) -> Response:
-            with storage_faults(), episode_view.open_episode(session, row) as episode:
-                content = make(episode, query)
+            with storage_faults():
+                content = make(session, row, query)
                 # Paths stay the same from one version to the next, so this may have been read from another.
                 if not query.get("version") == session.version == session.target.version():
                     raise RobodataError("The dataset has been built again. The page follows in a moment.")
             if isinstance(content, bytes):
                 # A recording can change while the dataset's version stays.
-                headers = {"Cache-Control": "no-store" if row.index is None else "private, max-age=3600"}
+                headers = {"Cache-Control": "no-store" if reads_source(session, row) else "private, max-age=3600"}
                 return Response(content, media_type=kind, headers=headers)
             return JSONResponse(content)
 
         async def endpoint(request: Request) -> Response:
             session, row = await anyio.to_thread.run_sync(find, request.query_params, limiter=self._decoders)
-            limiter = self._recordings if row.index is None else self._decoders
+            limiter = self._recordings if reads_source(session, row) else self._decoders
             return await anyio.to_thread.run_sync(answer, session, row, request.query_params, limiter=limiter)
 
         return Route(f"/api/{name}", endpoint)
@@ -164,15 +187,29 @@ class _Routes:
             camera, number = query.get("camera", ""), query.get("number", "")
             return episode_view.strip(episode, camera, int(number[:9]) if number.isdecimal() else -1)
 
+        def subtasks(session: ReviewSession, row: Row, _: Any) -> list[dict[str, Any]]:
+            return [subtask._asdict() for subtask in own_subtasks(session, row)]
+
+        def proposal(session: ReviewSession, row: Row, query: Any) -> dict[str, Any]:
+            with self._sessions.open(query.get("dataset", "")):
+                session.refresh()
+            return propose(session, row, "only_new" in query)
+
+        def thumbnail(session: ReviewSession, row: Row, _: Any) -> bytes:
+            return episode_view.thumbnail(session, row)
+
         return [
             Route("/api/datasets", self.datasets),
             Route("/api/episodes", self.episodes),
+            Route("/api/unlabelled", self.unlabelled),
             Route("/api/decide", self.decide, methods=["POST"]),
             self._episode_route("episode", "", lambda episode, _: episode_view.description(episode)),
             self._episode_route(
                 "numbers", "application/octet-stream", lambda episode, _: episode_view.numbers(episode)
             ),
-            self._episode_route("thumbnail", "image/jpeg", lambda episode, _: episode_view.thumbnail(episode)),
+            self._row_route("thumbnail", "image/jpeg", thumbnail, lambda *_: False),
+            self._row_route("subtasks", "", subtasks, lambda session, _: session.has_subtasks),
+            self._row_route("proposal", "", proposal, lambda *_: True),
             self._episode_route("strip", "image/jpeg", strip),
         ]
 

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,17 +24,17 @@ from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.review.builds import Builds
 from robodata_pipelines.review.commands import how_to_build
-from robodata_pipelines.review.dropped import DroppedEpisodes
+from robodata_pipelines.review.recorded import RecordedEpisodes
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions, review_files_of
-from robodata_pipelines.review.table import SHOWN, UNDECIDED, Row
+from robodata_pipelines.review.table import SHOWN, UNDECIDED, Piece, Row, fields_of
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.store import SAFE_NAME
 from robodata_pipelines.workers.pools import open_workers
 
-Edits = Mapping[str, Mapping[str, str]]
+Edits = Mapping[str, Mapping[str, Any]]
 """By a row's id: the fields of its decision that are to change."""
-_KINDS, _MOST_OPEN = ("lerobot", "merged", "cropped"), 4
+_KINDS, _MOST_OPEN, _MOST_TEXTS = ("lerobot", "merged", "cropped"), 4, 500
 
 
 class OutdatedError(RobodataError):
@@ -73,7 +73,7 @@ class ReviewSession:
         for file in self.review_files.values():
             file.aliases = manifest.identities | manifest.aliases if manifest else {}
         self.builds = Builds(target.place, self.review_files, target.options)
-        self.dropped, archived = DroppedEpisodes(self.builds), self.builds.archived()
+        self.recorded, archived = RecordedEpisodes(self.builds), self.builds.archived()
         with open_workers(None, None, root) as workers:
             inputs = examined(self.dataset, workers, progress, snapshot)
         by_episode = defaultdict(list)
@@ -84,14 +84,15 @@ class ReviewSession:
         corrected = set(reviewed.corrected)
         for index, episode in inputs.episodes:
             record = snapshot.record(index) if snapshot else None
-            row = self._row(index, episode.name, episode.identity, episode.length, episode.tasks[0][0])
-            row.findings, row.is_corrected = by_episode.get(index, []), episode.name in corrected
+            row = self._row(episode.name, episode.identity, episode.length, episode.tasks[0][0])
+            row.is_corrected = episode.name in corrected
+            row.pieces, row.seconds = [Piece(index, 0, episode.length, by_episode.get(index, []))], episode.length / float(self.dataset.info.fps)
             if record:
                 row.attributes, row.trimmed = record.attributes, record.lineage.trimmed
                 row.is_archived = record.missing or row.source in archived
             rows.append(row)
         for gone in reviewed.dropped:
-            rows.append(self._row(None, gone.source, gone.identity, gone.length, gone.task))
+            rows.append(self._row(gone.source, gone.identity, gone.length, gone.task))
             rows[-1].attributes = gone.attributes
         self.rows: dict[str, Row] = {}
         for row in sorted(rows, key=lambda row: natural(row.source)):
@@ -102,8 +103,9 @@ class ReviewSession:
         for file in self.review_files.values():
             file.may_be_empty = any(build.keeps_missing for build in self.builds.of(file))
         self._stamps: object = None
+        self.subtask_texts, self.has_subtasks = {}, False
 
-    def _row(self, index: int | None, source: str, identity: str, length: int, task: str) -> Row:
+    def _row(self, source: str, identity: str, length: int, task: str) -> Row:
         prefix = max((start for start in self.review_files if source.startswith(start)), key=len, default=None)
         if prefix is None:
             # It is kept from a member that the merge no longer has.
@@ -113,7 +115,7 @@ class ReviewSession:
         # The parts that a later build has cut from one episode share its name, and so its decision.
         name += " (dropped)" * (file.identities.get(name, identity) != identity)
         file.identities[name] = identity
-        return Row(index, source, identity, length, task, file, name)
+        return Row(source, identity, length, task, file, name)
 
     def refresh(self) -> None:
         files = self.review_files.values()
@@ -128,6 +130,8 @@ class ReviewSession:
             row.decided = decided[row.review_file].get(row.name, UNDECIDED)
         self.counts = {name: sum(map(bool, map(test, self.rows.values()))) for name, test in SHOWN.items()}
         self._pending = [row for row in self.rows.values() if row.is_pending]
+        self._texts = _most_used(each.text for row in self.rows.values() for each in row.decided.subtasks or ())
+        self._marks = _most_used(name for row in self.rows.values() for name, _ in row.decided.marks)
         self._stamps = stamps
 
     def row(self, key: str) -> Row:
@@ -137,7 +141,7 @@ class ReviewSession:
 
     def decide(self, edits: Edits) -> Edits:
         """Returns the edits that would undo these."""
-        rows, undo = [self.row(key) for key in edits], dict[str, dict[str, str]]()
+        rows, undo = [self.row(key) for key in edits], dict[str, dict[str, Any]]()
         files = dict.fromkeys(row.review_file for row in rows)
         for obstacle in filter(None, (file.obstacle for file in files)):
             raise RobodataError(f"Nothing was saved. {obstacle}")
@@ -145,7 +149,8 @@ class ReviewSession:
             ids = {row.name: row.id for row in rows if row.review_file is file}
             before = file.change({name: edits[key] for name, key in ids.items()})
             for name, key in ids.items():
-                undo[key] = {field: getattr(before.get(name, UNDECIDED), field) for field in edits[key]}
+                fields = fields_of(before.get(name, UNDECIDED))
+                undo[key] = {field: fields[field] for field in edits[key]}
         self._stamps = None
         return undo
 
@@ -161,6 +166,8 @@ class ReviewSession:
             "counts": self.counts,
             "kinds": dict(kinds.most_common()),
             "general": self.general,
+            "subtask_texts": _most_used([*self._texts, *self.subtask_texts.values()]),
+            "mark_names": self._marks,
             "files": [path.removeprefix(f"{Path.cwd()}/") for path in writable],
             "obstacles": list(dict.fromkeys(file.obstacle for file in files if file.obstacle)),
             "unmatched": self._unmatched,
@@ -173,6 +180,10 @@ class ReviewSession:
         except RobodataError as error:
             # A mistake in robodata.yaml stops builds, but need not stop the review.
             return {"text": f"No build can run now. {error}", "command": "", "warning": ""}
+
+
+def _most_used(texts: Iterable[str]) -> list[str]:
+    return [text for text, _ in Counter(filter(None, texts)).most_common(_MOST_TEXTS)]
 
 
 def lab_targets(file: Path) -> dict[str, ReviewTarget]:

@@ -1,9 +1,10 @@
 """The table of episodes: its rows, and how they are filtered, searched and sorted."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -12,7 +13,7 @@ from robodata_pipelines.hashing import text_digest
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Finding, Remark
 from robodata_pipelines.review.review_files import ReviewFile
-from robodata_pipelines.settings.decisions import Decision
+from robodata_pipelines.settings.decisions import LABELS, Decision
 
 UNDECIDED = Decision("")
 _OBVIOUS = ("task", "fps", "one_episode")
@@ -21,11 +22,20 @@ _MILD = {"idle_start": 1, "outlying_length": 2, "outlying_motion": 2, "time_gap"
 """How much a kind of finding weighs, where that is less than the others' 5."""
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """An episode of the dataset. Its first frame lies `start` seconds into the episode as it was recorded."""
+
+    index: int
+    start: float
+    length: int
+    findings: Sequence[Remark] = ()
+
+
 @dataclass(eq=False)
 class Row:
-    """An episode. `index` is None if the dataset does not have it, since a review has dropped it."""
+    """A recorded episode. The dataset has it as one or more `pieces`, unless a review has dropped it."""
 
-    index: int | None
     source: str
     identity: str
     length: int
@@ -34,7 +44,11 @@ class Row:
     name: str
     """What its source calls it."""
     attributes: Attributes = field(default_factory=dict)
-    findings: list[Remark] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+    seconds: float = 0
+    """How long it was as recorded, if the dataset has it."""
+    built: Decision = UNDECIDED
+    """The cuts and labels that the dataset has of it."""
     is_corrected: bool = False
     """Whether its task in the dataset comes from a review."""
     is_archived: bool = False
@@ -44,13 +58,27 @@ class Row:
     id: str = ""
 
     @property
+    def index(self) -> int | None:
+        return self.pieces[0].index if self.pieces else None
+
+    @property
+    def is_from_source(self) -> bool:
+        """Whether the page shows it from its source, since a review has taken frames from the dataset."""
+        return not self.pieces or bool(self.built.ranges)
+
+    @cached_property
+    def findings(self) -> list[Remark]:
+        return [finding for piece in self.pieces for finding in piece.findings]
+
+    @property
     def is_pending(self) -> bool:
         """Whether the dataset does not follow its decision yet."""
         is_writable = not self.review_file.obstacle
         if (self.index is None) != (self.decided.decision == "drop"):
             return is_writable or self.decided is not UNDECIDED
         is_stale = self.task != self.decided.task if self.decided.task else self.is_corrected and is_writable
-        return self.index is not None and is_stale
+        has_other_labels = is_writable and _labels(self.decided) != _labels(self.built)
+        return self.index is not None and (is_stale or has_other_labels)
 
     @cached_property
     def kinds(self) -> set[str]:
@@ -66,20 +94,32 @@ class Row:
         findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
         return "\n".join((self.source, self.task, *attributes, *findings)).casefold()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, fps: float) -> dict[str, Any]:
         findings = []
-        for remark in self.findings:
+        for piece, remark in ((piece, remark) for piece in self.pieces for remark in piece.findings):
             if spot := remark.spot:
                 finding = Finding.of(remark)
                 shown = {"kind": remark.kind, "message": finding.message, "feature": finding.feature}
-                findings.append(shown | {"frame": spot.frame, "dimension": spot.dimension})
+                seconds = None if spot.frame is None else piece.start + spot.frame / fps
+                findings.append(shown | {"seconds": seconds, "dimension": spot.dimension})
         plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
         return {name: getattr(self, name) for name in plain} | {
+            "indices": [piece.index for piece in self.pieces],
             "attributes": {name: str(value) for name, value in self.attributes.items() if name not in _OBVIOUS},
             "findings": findings,
-            "decided": {name: getattr(self.decided, name) for name in ("decision", "reason", "task")},
+            "decided": fields_of(self.decided),
             "obstacle": self.review_file.obstacle,
         }
+
+
+_labels = attrgetter(*LABELS)
+_UNSET = {"decision": "", "reason": "", "task": "", "ranges": [], "subtasks": None, "marks": {}, "rating": 0}
+
+
+def fields_of(decision: Decision) -> dict[str, Any]:
+    """As the page gets them and sends them back."""
+    written = decision.as_written()
+    return {name: written.get(name, unset) for name, unset in _UNSET.items()}
 
 
 SHOWN: dict[str, Callable[[Row], object]] = {
@@ -88,6 +128,7 @@ SHOWN: dict[str, Callable[[Row], object]] = {
     "undecided": lambda row: not row.decided.decision and row.index is not None,
     "kept": lambda row: row.decided.decision == "keep",
     "dropped": lambda row: row.decided.decision == "drop" or row.index is None,
+    "unlabelled": lambda row: row.decided.subtasks is None,
     "pending": lambda row: row.is_pending,
 }
 _ORDERS: dict[str, Callable[[Row], Any]] = {
@@ -95,6 +136,7 @@ _ORDERS: dict[str, Callable[[Row], Any]] = {
     "source": lambda row: 0,
     "length": lambda row: row.length,
     "task": lambda row: (row.decided.task or row.task).casefold(),
+    "rating": lambda row: -row.decided.rating,
     "decision": lambda row: row.decided.decision or "~",
 }
 
@@ -103,19 +145,26 @@ class Query(BaseModel):
     """Which rows the table shows, and in what order. An episode has to hold every word of `search`."""
 
     search: str = Field(default="", max_length=500)
-    show: Literal["all", "findings", "undecided", "kept", "dropped", "pending"] = "all"
+    show: Literal["all", "findings", "undecided", "kept", "dropped", "unlabelled", "pending"] = "all"
     kind: str = ""
-    sort: Literal["worst", "source", "length", "task", "decision"] = "worst"
+    rated: str = Field(default="", pattern="^([0-5]-[0-5])?$")
+    """The lowest and the highest rating, where 0 is none."""
+    sort: Literal["worst", "source", "length", "task", "rating", "decision"] = "worst"
     reverse: bool = False
 
     def of(self, rows: Iterable[Row]) -> list[Row]:
         rows = [row for row in rows if SHOWN[self.show](row) and (not self.kind or self.kind in row.kinds)]
+        if self.rated:
+            rows = [row for row in rows if int(self.rated[0]) <= row.decided.rating <= int(self.rated[-1])]
         for quoted, word in re.findall(r'"([^"]+)"|(\S+)', self.search.casefold()):
             fits = re.compile(rf"(?<!\w){re.escape(quoted)}(?!\w)" if quoted else re.escape(word)).search
-            rows = [
-                row for row in rows if fits(row.words) or fits(f"{row.decided.reason}\n{row.decided.task}".casefold())
-            ]
+            rows = [row for row in rows if fits(row.words) or fits(_words_of(row.decided))]
         return sorted(rows, key=_ORDERS[self.sort])[:: -1 if self.reverse else 1]
+
+
+def _words_of(decision: Decision) -> str:
+    labels = (*(subtask.text for subtask in decision.subtasks or ()), *(name for name, _ in decision.marks))
+    return "\n".join((decision.reason, decision.task, *labels)).casefold()
 
 
 def digest_of(rows: Iterable[Row]) -> str:

@@ -1,4 +1,4 @@
-"""Opens an episode that a build has dropped, from its source and with the settings of the build that read it."""
+"""Opens an episode that a build has dropped or cut, whole, from its source and with the settings of the build that read it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -55,7 +55,7 @@ class _ListedSource:
         return self.source.mapped([source]).episodes[source]
 
 
-class DroppedEpisodes:
+class RecordedEpisodes:
     """For one thread at a time. It writes nothing."""
 
     def __init__(self, builds: Builds) -> None:

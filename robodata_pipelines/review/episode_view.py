@@ -18,6 +18,7 @@ from robodata_pipelines.dataset.tables import to_numpy
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.engine.episodes import ReadReport
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.signals import signals_among
 from robodata_pipelines.review.recorded import NoRecordingError, pictures_of
@@ -43,11 +44,9 @@ class ShownEpisode:
     values: Callable[[Sequence[str]], list[Array]]
     """Of these features, each as (row, dimension)."""
     pictures: Callable[[str, range], Iterator[Array]]
-    fps: float
-    start: float
-    """When its first frame was recorded, in seconds from the start of the episode. A trim has cut those before."""
-    seconds: float
-    """How long the episode was as recorded."""
+    timeline: Timeline
+    lacks_cuts: bool = False
+    """Whether a review has cut frames away that cannot be shown, since the source is gone."""
 
     @property
     def signals(self) -> list[str]:
@@ -70,7 +69,7 @@ def open_episode(session: ReviewSession, row: Row) -> Iterator[ShownEpisode]:
         except NoRecordingError:
             if not row.pieces:
                 raise
-            episode = _published(session, row)
+            episode = replace(_published(session, row), lacks_cuts=True)
         yield episode
     finally:
         # An open recording would keep its disk from being unmounted.
@@ -79,8 +78,8 @@ def open_episode(session: ReviewSession, row: Row) -> Iterator[ShownEpisode]:
 
 def _published(session: ReviewSession, row: Row) -> ShownEpisode:
     """Between its pieces there are no numbers, and black pictures."""
-    dataset, fps, start = session.dataset, float(session.dataset.info.fps), row.pieces[0].start
-    firsts = {piece.index: round((piece.start - start) * fps) for piece in row.pieces}
+    dataset, timeline = session.dataset, row.pieces[0].timeline
+    firsts = {piece.index: round((piece.timeline.start - timeline.start) / timeline.step) for piece in row.pieces}
     places = {piece.index: range(firsts[piece.index], firsts[piece.index] + piece.length) for piece in row.pieces}
     features, length = dataset.info.features, max(place.stop for place in places.values())
 
@@ -100,7 +99,7 @@ def _published(session: ReviewSession, row: Row) -> ShownEpisode:
                 shown.update(zip(shared, Pictures.of(dataset, camera, dataset.episodes[index]).at(own), strict=True))
         return iter(shown.values())
 
-    return ShownEpisode(session, features, length, lambda names: [*map(column, names)], pictures, fps, start, row.seconds)
+    return ShownEpisode(session, features, length, lambda names: [*map(column, names)], pictures, timeline)
 
 
 def _recorded(session: ReviewSession, row: Row) -> ShownEpisode:
@@ -113,8 +112,9 @@ def _recorded(session: ReviewSession, row: Row) -> ShownEpisode:
                 parts.append(to_numpy(block[name], episode.features[name].shape or (1,), name))
         return [np.concatenate(parts) for parts in columns.values()]
 
-    pictures, fps = partial(pictures_of, episode), float(episode.content.fps)
-    return ShownEpisode(session, episode.features, episode.length, values, pictures, fps, 0, episode.length / fps)
+    pictures, timeline = partial(pictures_of, episode), episode.lineage.timeline
+    assert timeline
+    return ShownEpisode(session, episode.features, episode.length, values, pictures, timeline)
 
 
 def description(episode: ShownEpisode) -> dict[str, Any]:
@@ -134,8 +134,9 @@ def description(episode: ShownEpisode) -> dict[str, Any]:
             plots.setdefault(title, []).append({"feature": name, "label": short, "dimension": joint, "column": column})
             column += 1
     titled = [{"title": title, "lines": lines} for title, lines in plots.items()]
-    clock = {name: getattr(episode, name) for name in ("length", "fps", "start", "seconds")}
-    return clock | {"cameras": cameras, "strip": STRIP, "plots": titled}
+    timeline = episode.timeline
+    clock = {"length": episode.length, "fps": 1 / timeline.step, "start": timeline.start, "seconds": timeline.seconds}
+    return clock | {"lacks_cuts": episode.lacks_cuts, "cameras": cameras, "strip": STRIP, "plots": titled}
 
 
 def _boxes(session: ReviewSession) -> dict[str, Sequence[int]]:

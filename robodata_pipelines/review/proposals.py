@@ -1,6 +1,5 @@
 """Proposes an episode's subtasks from another episode of its task, by aligning their motions. It saves nothing."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.rewording import plain_text
 from robodata_pipelines.review.episode_view import open_episode
-from robodata_pipelines.review.own_subtasks import own_subtasks
+from robodata_pipelines.review.recorded import time_of
+from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.review.session import ReviewSession
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.settings.labels import Subtask
@@ -24,10 +24,11 @@ _MOST_EXAMPLES, _MOST_READ = 5, 50
 
 @dataclass(frozen=True)
 class Motion:
-    """The action and the state in the frames that a review keeps, with each frame's time in the recording."""
+    """The action and the state in the frames that a review keeps, which are these `frames` of the `timeline`."""
 
     values: Array
-    times: Array
+    frames: Array
+    timeline: Timeline
 
 
 def propose(session: ReviewSession, row: Row, only_new: bool) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def propose(session: ReviewSession, row: Row, only_new: bool) -> dict[str, Any]:
         return {"subtasks": [], "why_not": f"{row.source} cannot be read. {error}"}
     examples = list(islice(_examples(session, row), _MOST_EXAMPLES))
     if not examples:
-        return {"subtasks": [], "why_not": f"No other episode of “{_task(row)}” has subtasks. Label one first."}
+        return {"subtasks": [], "why_not": f"No other episode of “{_task(session, row)}” has subtasks. Label one first."}
     aligned = ((align(example.motion.values, motion.values), example) for example in examples)
     if not (matches := [(alignment, example) for alignment, example in aligned if alignment]):
         names = some([example.source for example in examples], 3)
@@ -64,7 +65,7 @@ def _examples(session: ReviewSession, row: Row) -> Iterator[_Example]:
     labelled = (
         other
         for other in session.rows.values()
-        if other.decided.subtasks or (other.decided.subtasks is None and session.has_subtasks)
+        if other.decided.subtasks or (other.decided.subtasks is None and session.may_have_subtasks(other))
     )
     others = [
         other for other in labelled if other is not row and other.decided.decision != "drop" and task_of(other) == task
@@ -76,8 +77,8 @@ def _examples(session: ReviewSession, row: Row) -> Iterator[_Example]:
                 yield _Example(other.source, subtasks, _motion(session, other))
 
 
-def _task(row: Row) -> str:
-    return row.decided.task or row.task
+def _task(session: ReviewSession, row: Row) -> str:
+    return row.decided.task or (session.recorded.task(row) if row.task_is_subtask else row.task)
 
 
 def _tasks_before_rewording(session: ReviewSession) -> Callable[[Row], str]:
@@ -85,29 +86,29 @@ def _tasks_before_rewording(session: ReviewSession) -> Callable[[Row], str]:
     settings = (build.manifest.settings for build in session.builds.all)
     wordings = (texts for each in settings for texts in each.get("reword", {}).values() if not isinstance(texts, str))
     first = {plain_text(text): plain_text(texts[0]) for texts in wordings for text in texts}
-    return lambda row: first.get(text := plain_text(_task(row)), text)
+    return lambda row: first.get(text := plain_text(_task(session, row)), text)
 
 
 def _subtasks(session: ReviewSession, row: Row) -> Sequence[Subtask]:
-    subtasks = own_subtasks(session, row) if row.decided.subtasks is None else row.decided.subtasks
+    subtasks = session.own_subtasks(row) if row.decided.subtasks is None else row.decided.subtasks
     return subtasks if any(subtask.text for subtask in subtasks) else ()
 
 
 def _motion(session: ReviewSession, row: Row) -> Motion:
     with open_episode(session, row) as episode:
         values = np.hstack([np.empty((episode.length, 0)), *episode.values(episode.signals)])
-        times = episode.start + np.arange(episode.length) / episode.fps
-    ranges = row.decided.ranges or ((0, math.inf),)
-    is_kept = np.any([(start <= times + 0.001) & (times + 0.001 < end) for start, end in ranges], axis=0)
-    return Motion(values[is_kept], times[is_kept])
+    timeline, length = episode.timeline, episode.length
+    kept = [np.arange(timeline.frame(start, length), timeline.frame(end, length)) for start, end in row.decided.ranges]
+    frames = np.concatenate(kept) if kept else np.arange(length)
+    return Motion(values[frames], frames, timeline)
 
 
 def _carried_over(example: _Example, alignment: Alignment, motion: Motion) -> dict[float, str]:
     """Texts by their times. Of those that fall on one frame, as in a part that is cut away, the last holds."""
-    texts, frame = {}, 0
+    texts, row, frames = {}, 0, example.motion.frames
     for at, text in example.subtasks:
-        if (row := int(np.searchsorted(example.motion.times, at - 0.001))) < len(example.motion.times):
-            frame = max(frame, alignment.row_for(row))
+        if (frame := example.motion.timeline.frame(at, frames[-1] + 1)) <= frames[-1]:
+            row = max(row, alignment.row_for(int(np.searchsorted(frames, frame))))
             # The first subtask also covers a start that is cut away now, and is brought back later.
-            texts[math.floor(motion.times[frame] * 1000 + 1e-3) / 1000 if frame else 0.0] = text
+            texts[time_of(motion.timeline, motion.frames[row]) if row else 0.0] = text
     return texts

@@ -1,8 +1,10 @@
-"""Opens an episode that a build has dropped or cut, whole, from its source and with the settings of the build that read it."""
+"""Opens an episode as its source has it, before any review or trim, with the settings of the build that read it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from robodata_pipelines.engine.cache import Cache
@@ -11,7 +13,7 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceContext, State
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.root import ManifestRoot, PublishedSchema
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.review.builds import Build, Builds
+from robodata_pipelines.review.builds import Builds
 from robodata_pipelines.review.review_files import ReviewFile
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.settings.decisions import Decision, Review
@@ -22,11 +24,14 @@ from robodata_pipelines.sources.lerobot_content import DatasetContent
 from robodata_pipelines.sources.mapped import MappedSource
 from robodata_pipelines.storage.places import cache_of
 from robodata_pipelines.workers.pools import open_workers
-from robodata_pipelines.workers.tasks import Workers
+from robodata_pipelines.workers.tasks import Workers, close_cached_handles
+from robodata_pipelines.manifest.records import Timeline
+from robodata_pipelines.settings.labels import Subtask, uncut_name
+from robodata_pipelines.steps.subtasks import in_columns, in_lists, subtask_texts
 
 
 class NoRecordingError(RobodataError):
-    """The source no longer has a dropped episode."""
+    """The source no longer has an episode."""
 
     def __init__(self, file: ReviewFile) -> None:
         super().__init__(
@@ -41,6 +46,9 @@ class _ListedSource:
 
     source: MappedSource
     episodes: dict[str, ListedEpisode]
+    tasks: dict[str, str]
+    """Before any review, by the same names."""
+    subtask_texts: dict[int, str]
 
     def open(self, row: Row) -> Episode | None:
         name, known = row.name.removesuffix(" (dropped)"), row.review_file.identities
@@ -49,10 +57,7 @@ class _ListedSource:
             key: episode.identity for key, episode in self.episodes.items() if key == name or key not in known
         }
         _, names = next(Review([Decision(name, content=row.identity)]).matches(identities))
-        if len(names) != 1:
-            return None
-        source = self.episodes[names[0]].source
-        return self.source.mapped([source]).episodes[source]
+        return self.source.as_recorded(self.episodes[names[0]].source) if len(names) == 1 else None
 
 
 class RecordedEpisodes:
@@ -64,19 +69,42 @@ class RecordedEpisodes:
 
     def open(self, row: Row) -> Episode:
         file = row.review_file
-        if not (self._builds.of(file) and file.source.exists()):
+        if not file.source.exists() or (self._builds.all and not self._builds.of(file)):
             raise NoRecordingError(file)
         with open_workers(None, None, file.source) as workers:
             listed = self._listed.pop(file, None)
             episode = self._from(listed, row, workers) if listed else None
             if not (listed and episode):
-                listed, self._last = _list(file, self._builds.of(file)[0], self._builds.member(file), workers), {}
+                listed, self._last = _list(file, self._builds, workers), {}
                 episode = listed.open(row)
         self._listed[file] = listed
         if not episode:
             raise NoRecordingError(file)
         self._last = {row.id: episode}
         return episode
+
+    def subtasks(self, row: Row) -> list[Subtask]:
+        """Those that its source has, if that is still there."""
+        try:
+            episode = self.open(row)
+            assert isinstance(episode.content, MappedContent)
+            texts, fps = self._listed[row.review_file].subtask_texts, float(episode.content.fps)
+            runs, timeline = in_columns(episode, texts, fps) or in_lists(episode), episode.lineage.timeline
+        except NoRecordingError:
+            return []
+        finally:
+            close_cached_handles()
+        assert timeline
+        starts = zip(accumulate((count for _, count in runs), initial=0), runs, strict=False)
+        return [Subtask(time_of(timeline, frame), text) for frame, (text, _) in starts if text or frame]
+
+    def task(self, row: Row) -> str:
+        """As its source has it, or else as the dataset does."""
+        with suppress(NoRecordingError):
+            if row.review_file not in self._listed:
+                self.open(row)
+        listed = self._listed.get(row.review_file)
+        return listed.tasks.get(row.name, row.task) if listed else row.task
 
     def _from(self, listed: _ListedSource, row: Row, workers: Workers) -> Episode | None:
         """None also if the recording has changed since the listing, since a new take may have its name."""
@@ -85,6 +113,11 @@ class RecordedEpisodes:
             if episode and not (listed.source.reopen() or listed.source.changed([episode], workers)):
                 return episode
         return None
+
+
+def time_of(timeline: Timeline, frame: int) -> float:
+    """Rounded down to a millisecond, as the page saves it."""
+    return math.floor((timeline.start + frame * timeline.step) * 1000 + 1e-3) / 1000
 
 
 def pictures_of(episode: Episode, camera: str, frames: range) -> Iterator[Array]:
@@ -99,25 +132,29 @@ def pictures_of(episode: Episode, camera: str, frames: range) -> Iterator[Array]
     return (picture.copy() for picture in reading.pictures(column, frames))
 
 
-def _list(file: ReviewFile, build: Build, member: str, workers: Workers) -> _ListedSource:
-    manifest = build.manifest
-    context = SourceContext.of(manifest, workers, Cache(cache_of(build.place), writes=False))
+def _list(file: ReviewFile, builds: Builds, workers: Workers) -> _ListedSource:
+    """No build has read another writer's dataset that is reviewed itself."""
+    build = next(iter(builds.of(file)), None)
+    manifest, member = (build.manifest, builds.member(file)) if build else (None, "")
+    context = SourceContext.of(manifest, workers, Cache(cache_of(build.place if build else file.source), writes=False))
     schema, cache, earlier = context.schema, context.cache, context.earlier
     if member:
         schema = schema.members.get(member, PublishedSchema())
         cache, earlier = cache.of_member(member), earlier.of_member(member)
-    folder = FolderSource(file.source, _settings(manifest, member), operation=manifest.operation)
+    folder = FolderSource(file.source, _settings(manifest, member), operation=manifest.operation if manifest else "convert")
     if folder.contents.is_empty:
         raise NoRecordingError(file)
     context = replace(context, schema=schema, cache=cache, earlier=earlier)
     reviewed, unreviewed = folder.inner.planned(context)
     ready = {episode.source for episode in unreviewed.episodes if episode.state is State.READY}
-    episodes = {episode.original or episode.source: episode for episode in reviewed.episodes if episode.source in ready}
-    return _ListedSource(folder.inner, episodes)
+    usable = (episode for episode in reviewed.episodes if folder.inner.uncut_source(episode.source) in ready)
+    episodes = {uncut_name(episode.original or episode.source): episode for episode in usable}
+    tasks = {each.original or each.source: each.tasks[0][0] for each in unreviewed.episodes if each.tasks}
+    return _ListedSource(folder.inner, episodes, tasks, subtask_texts(reviewed) if ready else {})
 
 
-def _settings(manifest: ManifestRoot, member: str) -> DatasetSettings:
-    settings = manifest.settings_of(member, _without_functions)
+def _settings(manifest: ManifestRoot | None, member: str) -> DatasetSettings:
+    settings = manifest.settings_of(member, _without_functions) if manifest else DatasetSettings()
     # A member's episodes always get their identities.
     settings._is_member = True
     return settings

@@ -27,7 +27,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.lab.ports import address, listen
 from robodata_pipelines.review import episode_view
-from robodata_pipelines.review.own_subtasks import own_subtasks
 from robodata_pipelines.review.proposals import propose
 from robodata_pipelines.review.recorded import NoRecordingError
 from robodata_pipelines.review.episode_view import ShownEpisode
@@ -119,7 +118,7 @@ class _Routes:
                 "before": rows[offset - 1].id if offset else "",
                 "after": rows[end].id if end < len(rows) else "",
             }
-            shown = [row.to_json(float(session.dataset.info.fps)) for row in rows[offset:end]]
+            shown = [row.to_json() for row in rows[offset:end]]
             return JSONResponse(session.summary() | paging | neighbours | {"rows": shown})
 
     def unlabelled(self, request: Request) -> Response:
@@ -188,7 +187,7 @@ class _Routes:
             return episode_view.strip(episode, camera, int(number[:9]) if number.isdecimal() else -1)
 
         def subtasks(session: ReviewSession, row: Row, _: Any) -> list[dict[str, Any]]:
-            return [subtask._asdict() for subtask in own_subtasks(session, row)]
+            return [subtask._asdict() for subtask in session.own_subtasks(row)]
 
         def proposal(session: ReviewSession, row: Row, query: Any) -> dict[str, Any]:
             with self._sessions.open(query.get("dataset", "")):
@@ -208,7 +207,7 @@ class _Routes:
                 "numbers", "application/octet-stream", lambda episode, _: episode_view.numbers(episode)
             ),
             self._row_route("thumbnail", "image/jpeg", thumbnail, lambda *_: False),
-            self._row_route("subtasks", "", subtasks, lambda session, _: session.has_subtasks),
+            self._row_route("subtasks", "", subtasks, ReviewSession.may_have_subtasks),
             self._row_route("proposal", "", proposal, lambda *_: True),
             self._episode_route("strip", "image/jpeg", strip),
         ]

@@ -12,13 +12,16 @@ from typing import Any
 
 from robodata_pipelines.analysis.findings import examined, find, true_manifest
 from robodata_pipelines.dataset.metadata import INFO
-from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.v2 import open_any
+from robodata_pipelines.dataset.reader import Dataset, texts_by_index
+from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_INDEX, SUBTASK_TEXTS
+from robodata_pipelines.dataset.tables import read_table
+from robodata_pipelines.settings.labels import Subtask, uncut_name
+from robodata_pipelines.dataset.v2 import SUB_TASKS, open_any
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.config import CONFIG_FILE, LabConfig, config_path
 from robodata_pipelines.manifest.integrity import is_published
-from robodata_pipelines.manifest.records import Reviewed
+from robodata_pipelines.manifest.records import BY_INDEX, Reviewed, Timeline
 from robodata_pipelines.manifest.root import MANIFEST
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
@@ -81,19 +84,25 @@ class ReviewSession:
             by_episode[finding.spot and finding.spot.episode].append(finding)
         self.general = [finding.text for finding in by_episode[None]]
         reviewed, rows = manifest.reviewed if manifest else Reviewed(), []
-        corrected = set(reviewed.corrected)
+        corrected, fps = set(reviewed.corrected), float(self.dataset.info.fps)
+        cut: dict[tuple[str, str], Row] = {}
         for index, episode in inputs.episodes:
-            record = snapshot.record(index) if snapshot else None
-            row = self._row(episode.name, episode.identity, episode.length, episode.tasks[0][0])
-            row.is_corrected = episode.name in corrected
-            row.pieces, row.seconds = [Piece(index, 0, episode.length, by_episode.get(index, []))], episode.length / float(self.dataset.info.fps)
+            record, name = snapshot.record(index) if snapshot else None, uncut_name(episode.name)
+            if not (row := cut.get((name, episode.identity))):
+                rows.append(row := self._row(name, episode.identity, 0, episode.tasks[0][0]))
+            timeline = record.timeline(fps) if record else Timeline(0, 1 / fps, episode.length / fps)
+            row.add(Piece(index, timeline, episode.length, by_episode.get(index, ())))
+            row.is_corrected |= not corrected.isdisjoint((name, episode.name))
             if record:
-                row.attributes, row.trimmed = record.attributes, record.lineage.trimmed
-                row.is_archived = record.missing or row.source in archived
-            rows.append(row)
-        for gone in reviewed.dropped:
-            rows.append(self._row(gone.source, gone.identity, gone.length, gone.task))
-            rows[-1].attributes = gone.attributes
+                row.attributes, row.trimmed, row.built = record.attributes, record.lineage.trimmed, record.lineage.labels
+                row.is_archived |= record.missing or episode.name in archived
+            if row.built.ranges:
+                cut[name, episode.identity] = row
+        for gone in (gone for gone in reviewed.dropped if (uncut_name(gone.source), gone.identity) not in cut):
+            rows.append(row := self._row(uncut_name(gone.source), gone.identity, gone.length, gone.task))
+            row.attributes = gone.attributes
+            if row.source != gone.source:
+                cut[row.source, row.identity] = row
         self.rows: dict[str, Row] = {}
         for row in sorted(rows, key=lambda row: natural(row.source)):
             # It outlasts a rebuild, which an index does not.
@@ -103,7 +112,9 @@ class ReviewSession:
         for file in self.review_files.values():
             file.may_be_empty = any(build.keeps_missing for build in self.builds.of(file))
         self._stamps: object = None
-        self.subtask_texts, self.has_subtasks = {}, False
+        columns, file = {*self.dataset.info.features, *self.dataset.episode_table.column_names}, root / SUBTASK_TEXTS
+        self._has_subtasks = not columns.isdisjoint((SUBTASK_INDEX, LANGUAGE, SUB_TASKS, *STAGE_LISTS))
+        self._built_texts = (texts_by_index(read_table(file), "subtask") if file.exists() else None) or {}
 
     def _row(self, source: str, identity: str, length: int, task: str) -> Row:
         prefix = max((start for start in self.review_files if source.startswith(start)), key=len, default=None)
@@ -139,6 +150,13 @@ class ReviewSession:
             raise OutdatedError("That episode is no longer in the dataset, or was recorded again. Choose it anew.")
         return self.rows[key]
 
+    def may_have_subtasks(self, row: Row) -> bool:
+        """Of its own. Only a LeRobot dataset, whose episodes have numbers for names, is a source with subtasks."""
+        return self._has_subtasks and bool(BY_INDEX.fullmatch(row.name))
+
+    def own_subtasks(self, row: Row) -> list[Subtask]:
+        return self.recorded.subtasks(row) if self.may_have_subtasks(row) else []
+
     def decide(self, edits: Edits) -> Edits:
         """Returns the edits that would undo these."""
         rows, undo = [self.row(key) for key in edits], dict[str, dict[str, Any]]()
@@ -166,7 +184,7 @@ class ReviewSession:
             "counts": self.counts,
             "kinds": dict(kinds.most_common()),
             "general": self.general,
-            "subtask_texts": _most_used([*self._texts, *self.subtask_texts.values()]),
+            "subtask_texts": _most_used([*self._texts, *self._built_texts.values()]),
             "mark_names": self._marks,
             "files": [path.removeprefix(f"{Path.cwd()}/") for path in writable],
             "obstacles": list(dict.fromkeys(file.obstacle for file in files if file.obstacle)),

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import attrgetter
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -13,7 +12,9 @@ from robodata_pipelines.hashing import text_digest
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Finding, Remark
 from robodata_pipelines.review.review_files import ReviewFile
-from robodata_pipelines.settings.decisions import LABELS, Decision
+from robodata_pipelines.settings.decisions import Decision
+from robodata_pipelines.settings.labels import NO_LABELS, Labels
+from robodata_pipelines.manifest.records import Timeline
 
 UNDECIDED = Decision("")
 _OBVIOUS = ("task", "fps", "one_episode")
@@ -24,10 +25,10 @@ _MILD = {"idle_start": 1, "outlying_length": 2, "outlying_motion": 2, "time_gap"
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """An episode of the dataset. Its first frame lies `start` seconds into the episode as it was recorded."""
+    """An episode of the dataset. Its `timeline` says where its frames lie in the episode as it was recorded."""
 
     index: int
-    start: float
+    timeline: Timeline
     length: int
     findings: Sequence[Remark] = ()
 
@@ -45,9 +46,7 @@ class Row:
     """What its source calls it."""
     attributes: Attributes = field(default_factory=dict)
     pieces: list[Piece] = field(default_factory=list)
-    seconds: float = 0
-    """How long it was as recorded, if the dataset has it."""
-    built: Decision = UNDECIDED
+    built: Labels = NO_LABELS
     """The cuts and labels that the dataset has of it."""
     is_corrected: bool = False
     """Whether its task in the dataset comes from a review."""
@@ -57,6 +56,10 @@ class Row:
     decided: Decision = UNDECIDED
     id: str = ""
 
+    def add(self, piece: Piece) -> None:
+        self.pieces = sorted([*self.pieces, piece], key=lambda each: each.timeline.start)
+        self.length += piece.length
+
     @property
     def index(self) -> int | None:
         return self.pieces[0].index if self.pieces else None
@@ -65,6 +68,11 @@ class Row:
     def is_from_source(self) -> bool:
         """Whether the page shows it from its source, since a review has taken frames from the dataset."""
         return not self.pieces or bool(self.built.ranges)
+
+    @property
+    def task_is_subtask(self) -> bool:
+        """Whether `subtasks_as` has put one in the place of its task."""
+        return any(subtask.text == self.task for subtask in self.built.subtasks or ())
 
     @cached_property
     def findings(self) -> list[Remark]:
@@ -76,8 +84,9 @@ class Row:
         is_writable = not self.review_file.obstacle
         if (self.index is None) != (self.decided.decision == "drop"):
             return is_writable or self.decided is not UNDECIDED
-        is_stale = self.task != self.decided.task if self.decided.task else self.is_corrected and is_writable
-        has_other_labels = is_writable and _labels(self.decided) != _labels(self.built)
+        has_task = self.is_corrected if self.task_is_subtask else self.task == self.decided.task
+        is_stale = not has_task if self.decided.task else self.is_corrected and is_writable
+        has_other_labels = is_writable and self.decided.labels != self.built
         return self.index is not None and (is_stale or has_other_labels)
 
     @cached_property
@@ -94,13 +103,13 @@ class Row:
         findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
         return "\n".join((self.source, self.task, *attributes, *findings)).casefold()
 
-    def to_json(self, fps: float) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         findings = []
         for piece, remark in ((piece, remark) for piece in self.pieces for remark in piece.findings):
             if spot := remark.spot:
                 finding = Finding.of(remark)
                 shown = {"kind": remark.kind, "message": finding.message, "feature": finding.feature}
-                seconds = None if spot.frame is None else piece.start + spot.frame / fps
+                seconds = None if spot.frame is None else piece.timeline.start + spot.frame * piece.timeline.step
                 findings.append(shown | {"seconds": seconds, "dimension": spot.dimension})
         plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
         return {name: getattr(self, name) for name in plain} | {
@@ -112,7 +121,6 @@ class Row:
         }
 
 
-_labels = attrgetter(*LABELS)
 _UNSET = {"decision": "", "reason": "", "task": "", "ranges": [], "subtasks": None, "marks": {}, "rating": 0}
 
 

@@ -105,7 +105,10 @@ export function placeFor(labels, edge, frame, clock) {
   const lowest = before === undefined ? 0 : clock.frame(before) + 1;
   const highest = after === undefined ? clock.length - (edge.field === "subtasks") : clock.frame(after) - 1;
   const place = Math.max(lowest, Math.min(highest, frame));
-  return lowest > highest || place === clock.frame(edge.at) ? edge.at : clock.time(place);
+  if (lowest > highest || place === clock.frame(edge.at)) return edge.at;
+  // There nothing is cut, even if the recording reaches further than its frames.
+  if (edge.field === "ranges" && place % clock.length === 0) return place ? clock.end : 0;
+  return clock.time(place);
 }
 
 /** These two give the field of the decision that changes. */

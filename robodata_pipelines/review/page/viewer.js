@@ -58,6 +58,7 @@ function replaceView(view) {
   current.controller?.abort();
   current.player?.close();
   if (current.plots) current.plots.isClosed = true;
+  byId("lacking").hidden = true;
   clearPlayer();
   clearPlots();
   current = { ...view, controller: new AbortController() };
@@ -96,6 +97,7 @@ async function open(view, frame) {
     };
     view.player = new Player({ ...shown, episode, onError, onFrame });
     view.clock = new Clock(shown);
+    byId("lacking").hidden = !shown.lacks_cuts;
     drawTimeline(view);
     showOwnSubtasks(view);
     view.player

@@ -1,20 +1,23 @@
 """Cuts, subtasks, marks, ratings and proposals in Chromium, and what builds make of them."""
 
+import io
 import json
-import shutil
 from contextlib import contextmanager
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from PIL import Image
 from playwright.sync_api import expect
 
 import robodata_pipelines as robodata
 from tests.support.dagster_dev import browser
 from tests.support.lerobots import NEW, OLD
-from tests.support.reading import convert
-from tests.support.recordings import TOP, aloha, ids, number_in, paint, write_hdf5
+from tests.support.reading import Output, convert, crop, merge
+from tests.support.columns import add_labels, labels_in
+from tests.support.shifts import SETTINGS, Shift, spans_in
+from tests.support.recordings import TOP, aloha, hesitant, ids, number_in, paint, write_hdf5
 from tests.support.reviewing import reaching, reviewing, shown_numbers, warped
 from tests.support.servers import wait_for
 
@@ -187,3 +190,102 @@ def test_proposals_are_saved_only_when_accepted(raw, out, tmp_path):
         press("u")
         editor.shows("#status", "Undone")
         assert editor.saved("subtasks") == {name: saved[name] for name in ("episode_0.hdf5", "episode_1.hdf5")}
+
+
+@pytest.mark.parametrize("kind", ["crop", "merge", "export"])
+def test_times_are_the_recordings_own_after_trim_and_every_nth(raw, out, tmp_path, kind):
+    write_hdf5(raw / "episode_0.hdf5", hesitant(0, 60, 60, 45))
+    settings = {"trim": True, "every_nth": 2}
+
+    def build():
+        convert(raw, settings=settings)
+        if kind == "merge":
+            return merge([out], tmp_path / kind, {"fps": 15}).numbers()
+        if kind == "crop":
+            return crop(out, tmp_path / kind).numbers()
+        robodata.export(out, tmp_path / kind, workers=0)
+        return Output(out).numbers()
+
+    before = build()
+    assert before[0] > 30
+    with editing(tmp_path, raw, tmp_path / kind) as editor:
+        editor.shows("#position", f"{before[0] / 30:.2f} s")
+        editor.press("i", at=(90 - before[0]) // 2)
+        editor.has_saved("episode_0.hdf5", ranges=[[3, 5.5]])
+        assert build() == [frame for frame in before if frame >= 90]
+        editor.shows("#position", "of 83")
+        expect(editor.page.locator("#pending")).to_be_hidden()
+        editor.press("x", at=5)
+        assert shown_numbers(editor.page) == [10]
+        editor.has_saved("episode_0.hdf5", ranges=None)
+        assert build() == before
+
+
+def test_an_episode_of_a_shift_is_cut_by_itself(raw, out, tmp_path):
+    Shift().add_pedal().add_words().write(raw / "shift.mcap")
+    before = spans_in(convert(raw, settings=SETTINGS, fps=None))
+    with editing(tmp_path, raw, out) as editor:
+        editor.page.locator("#rows tr").nth(1).click()
+        editor.shows("#source", "shift.mcap:1")
+        editor.shows("#position", "frame 0 of")
+        editor.press("i", at=25)
+        (hundredths,) = shown_numbers(editor.page)
+        editor.shows("#pending", "1 decision")
+        after = spans_in(convert(raw, settings=SETTINGS, fps=None))
+        assert after == [before[0], (round(hundredths / 100, 1), before[1][1]), before[2]]
+        expect(editor.page.locator("#pending")).to_be_hidden(timeout=20_000)
+        editor.shows("#position", "frame 0 of")
+        editor.press(at=25)
+        assert shown_numbers(editor.page) == [hundredths]
+
+
+def test_a_sources_own_subtasks_are_edited_and_come_back(foreign, tmp_path):
+    add_labels(foreign, "aaabbb" + "bbbbbcc" + "ccccc", "abc")
+    with editing(tmp_path, foreign, foreign) as editor:
+        expect(editor.page.locator(".subtasks .block")).to_have_text(["a", "b"], timeout=20_000)
+        editor.drag("subtasks", 3 / 6, 4 / 6)
+        editor.has_saved("episode 0", subtasks=[{"at": 0, "text": "a"}, {"at": 0.133, "text": "b"}])
+    copy = convert(foreign, tmp_path / "copy").root
+    assert labels_in(copy) == "aaaabb" + "bbbbbcc" + "ccccc"
+    with reviewing(tmp_path, copy) as server:
+        server.decide("episode 0", subtasks=None)
+        assert server.of_episode("subtasks", "episode 0") == [{"at": 0, "text": "a"}, {"at": 0.1, "text": "b"}]
+        assert server.rows()["episode 0"]["is_pending"]
+
+
+def test_pieces_without_their_recording_and_what_the_server_refuses(raw, out, tmp_path):
+    name = "episode_0.hdf5"
+    (aloha(raw, (30, 9)) / "review.yaml").write_text(f"- {{source: {name}, ranges: [[0.1, 0.2], [0.3, 0.5]]}}")
+    convert(raw, settings={"keep_missing": True})
+    (raw / name).unlink()
+    with reviewing(tmp_path, out) as server:
+        assert server.of_episode("episode", name)["lacks_cuts"]
+        actions = np.frombuffer(server.of_episode("numbers", name))[:12]
+        np.testing.assert_equal(actions, [3, 4, 5, *[np.nan] * 3, *range(9, 15)])
+        strip = np.asarray(Image.open(io.BytesIO(server.of_episode("strip", name, camera=TOP, number=0))))
+        assert [*map(number_in, np.split(strip, 10))] == [3, 4, 5, 0, 0, 0, 9, 10, 11, 12]
+        before = (raw / "review.yaml").read_text()
+        for change, cause in [
+            ({"ranges": [[0, 0.3], [0.2, 0.4]]}, "overlap"),
+            ({"marks": {"a/b": [[0, 1]]}}, "cannot name a mark"),
+            ({"subtasks": [{"at": -1, "text": "a"}]}, "is no time"),
+            ({"rating": 6}, "from 1 to 5"),
+        ]:
+            answer = server.decide(name, **change)
+            assert (cause in answer["error"], answer["is_final"]) == (True, True)
+        outdated = {"changes": {server.rows()[name]["id"]: {"ranges": [[0, 0.1]]}}, "seen": {"ranges": []}}
+        assert server.ask("decide", outdated)["is_conflict"]
+        assert (raw / "review.yaml").read_text() == before
+
+
+def test_an_example_is_found_when_its_subtasks_have_become_its_tasks(raw, out, tmp_path):
+    for number, motion in enumerate([reaching(0), np.r_[reaching(1, 60), reaching(0)]]):
+        write_hdf5(raw / f"episode_{number}.hdf5", {"action": motion.astype("f4")})
+    (raw / "review.yaml").write_text(
+        "- {source: episode_0.hdf5, subtasks: [{at: 0, text: reach}, {at: 5, text: lift}]}\n"
+        "- {source: episode_1.hdf5, ranges: [[2, 12]]}"
+    )
+    convert(raw, settings={"subtasks_as": ["task"]})
+    with reviewing(tmp_path, out) as server:
+        proposed = server.of_episode("proposal", "episode_1.hdf5")["subtasks"]
+        assert proposed == [{"at": 0, "text": "reach"}, {"at": 7, "text": "lift"}]

@@ -16,7 +16,7 @@ from robodata_pipelines.deferred import building, project, schemas
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.progress import OnProgress
 
-SettingsFile = StrEnum("SettingsFile", {"lab": "robodata.yaml", "dataset": "dataset.yaml"})
+SettingsFile = StrEnum("SettingsFile", {"lab": "robodata.yaml", "dataset": "dataset.yaml", "review": "review.yaml"})
 
 
 @command("init my_lab", "init demo --demo")

@@ -32,6 +32,8 @@ class Reason(StrEnum):
     CORRECTED = "An earlier build stored it wrongly."
     SETTINGS = "The settings or the features have changed."
     TASK = "Its task has changed."
+    CUT = "A review's cut has changed."
+    LABELS = "A review's labels have changed."
     FORCED = "`force` makes it again."
     DAMAGED = "Its published files are damaged or missing."
     ARCHIVED = "Its recording is gone, and `keep_missing` keeps it."
@@ -177,6 +179,11 @@ def why_replaced(
         cause = Reason.SOURCE_CHANGED
     else:
         cause = Reason.CORRECTED if has_same_settings else Reason.SETTINGS
+    was, now = old.lineage.labels, new.lineage.labels
+    if is_untouched and old.content != new.content and was.ranges != now.ranges:
+        return Reason.CUT
+    if is_untouched and old.content != new.content and (was.subtasks, was.marks) != (now.subtasks, now.marks):
+        return Reason.LABELS
     if not differing and old.parts.keys() == new.parts.keys():
         if old.own_columns != new.own_columns:
             return cause

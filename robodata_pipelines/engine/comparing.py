@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from robodata_pipelines.dataset.labels import labels_among, without_labels
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.diff import Comparison
 from robodata_pipelines.engine.episodes import Episode
@@ -33,7 +34,10 @@ class RetentionPolicy:
     def __init__(self, listed: SourceEpisodes, published: Published | None, is_intact: Callable[[Part], bool]) -> None:
         self._settings, self._is_intact, previous = listed.settings, is_intact, published and published.root
         features, functions = features_key(listed.info), digests_of(listed.settings)
-        self._before = previous.made_with if previous and previous.features == features else None
+        # A published episode can be given other label columns without its source.
+        as_before = without_labels(listed.info.features) | labels_among(published.features if published else {})
+        has_same_features = previous and previous.features == features_key(replace(listed.info, features=as_before))
+        self._before = previous.made_with if previous and has_same_features else None
         ran = previous.functions if previous else {}
         self._edited = {name for name in functions if not Function.find(name).matches(ran.get(name, ""))}
         self._shaping = {*SHAPING, *(name for name, step in STEP_SETTINGS.items() if not step.only_in)}

@@ -12,6 +12,7 @@ from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.root import PublishedSchema
 from robodata_pipelines.recordings.formats.bags.parts import LAST_PART, Ros1Part, is_among_parts, ros2_parts
+from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
 
 _NUMBERED = re.compile(r":\d+$")
@@ -68,6 +69,29 @@ def refuse_leftover_parts(changes: Sequence[EpisodeChange]) -> None:
                 )
 
 
+def recut_by_review(changes: Sequence[EpisodeChange]) -> dict[str, ListedEpisode]:
+    """By the source of each published episode that gives way to other pieces of itself: one of those."""
+    absent = [change.old for change in changes if change.old and not change.listed and change.old.identity]
+    present = defaultdict[str, list[EpisodeChange]](list)
+    for change in changes if absent else ():
+        if change.listed:
+            present[change.listed.identity].append(change)
+    successors = {}
+    for old in absent:
+        for change in present.get(old.identity, ()):
+            assert change.listed
+            was, now = change.old.labels.ranges if change.old else old.labels.ranges, change.listed.labels.ranges
+            if uncut_name(change.name) == uncut_name(old.name):
+                is_successor = now != old.labels.ranges or (bool(now) and old.signature == change.listed.signature)
+            else:
+                # It has been renamed, or its name is only a number. An archived one may be another take.
+                is_member = not old.member or change.source.startswith(f"{old.member}/")
+                is_successor = was == old.labels.ranges != now and is_member and not old.missing
+            if is_successor:
+                successors[old.source] = change.listed
+    return successors
+
+
 class Recut:
     """`before` and `schema` are those of the last build."""
 
@@ -75,7 +99,7 @@ class Recut:
         self._before, self._now = before, listed.settings
         present = _present(listed)
         self._joined = JoinedBags(present)
-        files = ((_file(episode.source, episode.recording), episode.source) for episode in present)
+        files = ((_file(episode.source, episode.recording), uncut_name(episode.source)) for episode in present)
         self._is_split = {file: source != file for file, source in files}
         members = () if schema.has_old_recipes else listed.schema.members.items()
         self._members = {name for name, now in members if schema.members.get(name, now).cuts != now.cuts}
@@ -90,7 +114,7 @@ class Recut:
         return "" if old.missing else self._joined.whole_of(old)
 
     def applies(self, old: IndexEntry) -> bool:
-        was_split = old.source != (file := _file(old.source, old.recording))
+        was_split = uncut_name(old.source) != (file := _file(old.source, old.recording))
         return self.by_settings(old) or bool(self.whole_of(old)) or self._is_split.get(file, was_split) != was_split
 
 
@@ -100,4 +124,5 @@ def _present(listed: SourceEpisodes) -> list[ListedEpisode]:
 
 def _file(source: str, recording: str) -> str:
     """In a merge, an episode of one of our datasets has its recording only in its name."""
+    source, recording = uncut_name(source), uncut_name(recording)
     return recording if source != recording else _NUMBERED.sub("", source)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, shape_alike, why_replaced
-from robodata_pipelines.engine.cuts import Recut
+from robodata_pipelines.engine.cuts import Recut, recut_by_review
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import EpisodeRecord
@@ -17,6 +17,7 @@ from robodata_pipelines.recordings.mapping.rewording import Rewording
 from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded, truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode
 from robodata_pipelines.recordings.signals import take_of
+from robodata_pipelines.settings.labels import RATING, uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
 
 _RENAMED = re.compile(r" \(index \d+\)$")
@@ -46,6 +47,9 @@ def match(
     """Pairs each episode with where it was, or where its content was, or where its name was. The others follow."""
     pairs = [EpisodeChange(None, entry, index) for index, entry in enumerate(published)]
     by_name = {entry.source: index for index, entry in enumerate(published)}
+    pieces: dict[str, list[int]] = {}
+    for name in (name for name in by_name if name != uncut_name(name)):
+        pieces.setdefault(uncut_name(name), []).append(by_name[name])
     queues: dict[int, Iterator[int]] = {}
     replaced: dict[str, list[int]] = {}
     for index, entry in enumerate(published if listed.stand_ins else ()):
@@ -56,6 +60,12 @@ def match(
         return [
             index for index in same_name(episode) if is_same_take or published[index].signature == episode.signature
         ]
+
+    def cut_otherwise(episode: ListedEpisode) -> Iterator[int]:
+        """The first piece takes the place of its episode, and the reverse."""
+        name = uncut_name(episode.source)
+        indices = [*([by_name[name]] if name in by_name else []), *pieces.get(name, ())]
+        return (index for index in indices if published[index].signature == episode.signature)
 
     def same_content(episode: ListedEpisode) -> Iterator[int]:
         """A list that many episodes share is gone through once."""
@@ -86,7 +96,8 @@ def match(
                 unpaired.append(episode)
         return unpaired
 
-    rest = pair_by(same_content, pair_by(stood_in_for, pair_by(unchanged, listed.ready)))
+    rest = pair_by(cut_otherwise, pair_by(unchanged, listed.ready))
+    rest = pair_by(same_content, pair_by(stood_in_for, rest))
     if listed.settings.keep_missing and rest:
         # After archiving, a recorder starts its numbers again. So a name counts only for the same take, or for the
         # last episode of a file that has only grown.
@@ -203,7 +214,7 @@ class _AbsentEpisodes:
         is_other_source: bool,
         recut: Recut,
     ) -> None:
-        self._recut = recut
+        self._recut, self._cut_otherwise = recut, recut_by_review(changes)
         self._before, self._listed, self._keeps = before, listed, listed.settings.keep_missing
         self._is_other_source = is_other_source and self._keeps
         ready, others = listed.ready, [episode for episode in listed.episodes if episode.state is not State.READY]
@@ -219,7 +230,8 @@ class _AbsentEpisodes:
         # When others have just gone, a name that is being written again most likely went with them.
         absent = (change.old for change in changes if change.old and not change.listed and not change.old.missing)
         self._was_archived = self._keeps and any(
-            old.source not in self._excluded and self._is_gone(old) for old in absent
+            self._exclusion(old) is None and self._is_gone(old) and old.source not in self._cut_otherwise
+            for old in absent
         )
 
     def decide(self, absent: Sequence[tuple[EpisodeChange, IndexEntry]], comparison: Comparison) -> None:
@@ -229,7 +241,10 @@ class _AbsentEpisodes:
             dropped = {episode.source: episode.identity for episode in self._listed.reviewed.dropped}
             decisions = review.by_episode(self._identities | dropped | {old.source: old.identity for _, old in absent})
         for change, old in absent:
-            outcome = self._outcome(old, change.old_index)
+            rating = decisions[old.source].rating if old.source in decisions else 0
+            is_rated = rating and rating != old.attributes.get(RATING)
+            rated = old._replace(attributes=old.attributes | {RATING: rating}) if is_rated else old
+            outcome = self._outcome(rated, change.old_index)
             change.may_be_gone, is_gone = self._whereabouts(old, outcome)
             change.is_archived = is_gone and (self._keeps or self._before.keep_missing or old.missing)
             if isinstance(outcome, IndexEntry) and (decision := decisions.get(old.source)):
@@ -247,7 +262,10 @@ class _AbsentEpisodes:
         """Whether its recording may be gone, and whether it is."""
         if outcome is Reason.DUPLICATE:
             return False, False
-        signature = self._excluded.get(old.source)
+        if outcome is Reason.CUT:
+            # Another take may have the same actions, so only the same file shows that nothing is lost.
+            return self._keeps and self._cut_otherwise[old.source].signature != old.signature, False
+        signature = self._exclusion(old)
         if signature == old.signature or outcome in (Reason.OTHER_SIDE, Reason.DROPPED, Reason.UNSOUND):
             return False, False
         if outcome is Reason.CUT_ANEW:
@@ -257,12 +275,16 @@ class _AbsentEpisodes:
         # Its name is left out, and may be another take's by now.
         return True, old.missing or self._is_other_source or self._was_archived or bool(signature and not self._keeps)
 
+    def _exclusion(self, old: IndexEntry) -> str | None:
+        """The signature of the episode of its name, if that is left out."""
+        return self._excluded.get(old.source, self._excluded.get(uncut_name(old.source)))
+
     def _is_gone(self, old: IndexEntry) -> bool:
         """Rather than unusable for now."""
         path = old.recording if self._unusable else ""
         while path and path not in self._unusable:
             path = posixpath.dirname(path)
-        return not path and old.source not in self._unusable
+        return not path and self._unusable.isdisjoint((old.source, uncut_name(old.source)))
 
     def _is_cut_anew(self, old: IndexEntry) -> bool:
         """Whether its recording is there, and now holds other episodes."""
@@ -270,7 +292,7 @@ class _AbsentEpisodes:
 
     def _is_left_out(self, old: IndexEntry) -> bool:
         """Where recordings are archived, an excluded one with the same name need not be the same take."""
-        signature = self._excluded.get(old.source)
+        signature = self._exclusion(old)
         if signature is None or not self._keeps or signature == old.signature:
             return signature is not None
         # Without a signature, a build before has left it out.
@@ -281,12 +303,15 @@ class _AbsentEpisodes:
     def _outcome(self, old: IndexEntry, index: int) -> IndexEntry | Reason:
         """Why it is left out; or else its next entry, which says whether its source is gone."""
         settings, is_numbered = self._listed.settings, self._listed.is_numbered
-        if self._dropped and (_RENAMED.sub("", old.name), old.identity) in self._dropped:
+        name = _RENAMED.sub("", old.name) if self._dropped else ""
+        if not self._dropped.isdisjoint(((name, old.identity), (uncut_name(name), old.identity))):
             return Reason.DROPPED
         if self._other_side and take_of(old.identity) in self._other_side:
             return Reason.OTHER_SIDE
-        if old.signature and (old.source, old.signature) in self._unsound:
+        if old.signature and (uncut_name(old.source), old.signature) in self._unsound:
             return Reason.UNSOUND
+        if old.source in self._cut_otherwise and self._exclusion(old) is None:
+            return Reason.CUT
         if self._is_cut_anew(old):
             return Reason.CUT_ANEW
         if (old.source, old.identity) in self._listed.stand_ins:
@@ -296,7 +321,7 @@ class _AbsentEpisodes:
         has_lost_its_settings = self._is_other_source or old.recording.startswith(self._lost_folders)
         is_detached = old.is_detached or (is_archived and has_lost_its_settings)
         # Its name may mean another take by now. Then only a name of its own reaches it.
-        is_shadowed = (old.missing or self._was_archived) and old.source in self._excluded
+        is_shadowed = (old.missing or self._was_archived) and self._exclusion(old) is not None
         is_ambiguous = is_archived and (self._is_other_source or is_numbered or is_shadowed)
         is_renamed = bool(_RENAMED.search(old.source))
         needs_name = old.source in self._identities or (is_ambiguous and not is_renamed)
@@ -305,7 +330,7 @@ class _AbsentEpisodes:
         if is_ambiguous or is_renamed or (is_numbered and self._keeps):
             raw = RawEpisode(name, "", "", (), "", facts=facts, names=())
         else:
-            label = old.source.removeprefix(old.recording).removeprefix(":")
+            label = uncut_name(old.source).removeprefix(old.recording).removeprefix(":")
             raw = RawEpisode(old.recording, label, "", (), "", facts=facts)
         if self._is_left_out(old) or is_excluded(raw, settings):
             return Reason.EXCLUDED

@@ -1,7 +1,8 @@
 """An episode that is opened for reading: its content, and the recipe of each part that is to be made of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import pyarrow as pa
 
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.picture_stats import PictureSummary
+from robodata_pipelines.dataset.pictures import Pictures
+from robodata_pipelines.dataset.tables import TableReader
 from robodata_pipelines.dataset.video_writer import Encoding
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, EpisodeSummary, Lineage, Part, TaskRuns
@@ -72,6 +75,27 @@ class Wrapped(Content):
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
         return (self.picture(camera, picture) for picture in self.inner.frames(camera, report))
+
+
+@dataclass(frozen=True)
+class PublishedContent(Content):
+    """An episode of the output itself."""
+
+    table: Location
+    start: int
+    length: int
+    pictures: Mapping[str, Pictures]
+
+    def digest(self, part: str) -> str:
+        return ""
+
+    def rows(self, report: ReadReport) -> Iterator[Block]:
+        with closing(TableReader(self.table)) as reader:
+            for block in reader.read(self.start, self.length):
+                yield {name: block[name] for name in block.column_names}
+
+    def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
+        return self.pictures[camera].at(range(self.length))
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from robodata_pipelines.dataset.labels import is_label
 from robodata_pipelines.engine.changes import EpisodeChange, Reason
 from robodata_pipelines.engine.source import SourceEpisodes, State
 from robodata_pipelines.errors import PassingError, RobodataError, some
 from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, reasons, sentences
+from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.settings.options import NAMING_FEATURES, DatasetSettings
 
 ALLOW_REMOVAL = "run once with `allow_removal` (--allow-removal)"
@@ -83,13 +85,18 @@ def refuse_lost_features(published: Published, listed: SourceEpisodes, force: bo
     """A feature goes only when a setting says so. `force` gives up numbers too, but no camera."""
     before, sources = published.root.made_with, published.root.schema.sources
     lost = {name: feature for name, feature in published.features.items() if name not in listed.info.features}
+    # These come and go with the review.
+    lost = {name: feature for name, feature in lost.items() if not is_label(name, feature)}
     if lost and _values_of(before, NAMING_FEATURES) != _values_of(listed.settings, NAMING_FEATURES):
         # The settings explain only those whose keys are still in the recordings.
         lost = {name: lost[name] for name in lost if sources.get(name) and not listed.keys & {*sources[name]}}
     if not lost:
         return
-    was_split = {entry.recording: entry.source != entry.recording for entry in published.snapshot.entries}
-    if any(was_split.get(episode.recording) == (episode.source == episode.recording) for episode in listed.ready):
+    was_split = {entry.recording: uncut_name(entry.source) != entry.recording for entry in published.snapshot.entries}
+    if any(
+        was_split.get(episode.recording) == (uncut_name(episode.source) == episode.recording)
+        for episode in listed.ready
+    ):
         if not force and before.split_on == listed.settings.split_on:
             raise RobodataError(
                 f"The recordings are now cut into other episodes, and so the dataset would lose {some(map(repr, lost))}"

@@ -21,6 +21,7 @@ from robodata_pipelines.engine.outcome import Outcome
 from robodata_pipelines.engine.parts import KnownParts
 from robodata_pipelines.engine.places import by_split, with_returned
 from robodata_pipelines.engine.plan import VersionPlan, Writer
+from robodata_pipelines.engine.relabelling import Relabelling
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import Source, SourceEpisodes, State
@@ -128,6 +129,8 @@ class OutputBuild:
         if run.waits_for_vanished and not old_place:
             vanished = with_vanished_kept(self.changes, self._comparison)
             self._remarks += [Remark(Level.WAITING, VANISHED, "", tuple(vanished))] if vanished else []
+        self._relabelling = Relabelling(listed, published, self._comparison.retained)
+        self._relabelling.plan(self.changes)
         self._vanished = self.previous.vanished if self.previous else []
         self._records = dict(self._comparison.opened)
         self._remarks += [*self._parts.corrections, *settings, *reporting.lost_chunks(self.changes)]
@@ -229,6 +232,8 @@ class OutputBuild:
             self._remarks += made.failures.values()
             self.changes = without(self.changes, made.failures, self._comparison)
             guards.refuse_if_strict(listed.settings, self._remarks)
+            self._relabelling.plan(self.changes)
+            self._relabelling.make(self._parts.folder, self._workers)
             return self._check_staying()
 
     def finish(self, is_last: bool = True) -> BuildResult:
@@ -316,16 +321,23 @@ class OutputBuild:
                 records[index] = record
             if record and change.listed:
                 own_columns[index] = self._opened[change.source].own_columns
+        labels = [(entry.source, repr(entry.labels)) for entry in entries if entry.labels]
+        relabelled = self._relabelling.own_columns
         return VersionPlan(
             self._output.writer,
             self._published,
-            root,
+            replace(root, labels=fingerprint(labels)[:16] if labels else ""),
             listed.info,
             entries,
             old_indices=[change.old_index for change in staying],
             preprocessing=dump_preprocessing(listed.preprocessing),
             records=records,
             own_columns=own_columns,
+            relabelled={
+                index: relabelled[old]
+                for index, change in enumerate(staying)
+                if (old := change.old_index) in relabelled
+            },
             given_tasks=listed.tasks,
             extras=listed.extras,
             declares_splits=listed.declares_splits,
@@ -338,7 +350,8 @@ class OutputBuild:
             return IndexEntry.of(record, change.listed.key), record
         assert change.old
         assert self._published
-        record, kept = self._comparison.retained.get(change.old_index), change.kept
+        kept, index = change.kept, change.old_index
+        record = self._relabelling.records.get(index) or self._comparison.retained.get(index)
         if not kept or (kept is change.old and not record):
             return change.old, None
         record = record or self._published.snapshot.record(change.old_index)

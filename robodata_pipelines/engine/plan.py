@@ -138,6 +138,8 @@ class VersionPlan:
     records: dict[int, EpisodeRecord] = field(default_factory=dict)
     own_columns: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     """For the episodes that were opened."""
+    relabelled: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    """For others: the values that replace some of their published own columns."""
     given_tasks: Sequence[str] = ()
     extras: Extras = field(default_factory=Extras)
     locate: Callable[[str], tuple[Location, str]] | None = None

@@ -17,6 +17,7 @@ from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import Dropped, Reviewed
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.remarks import Level, Remark, about, notice, set_aside, warning
+from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
 
 _WITHOUT_EFFECT = {"keep_versions", "strict"}
@@ -88,6 +89,10 @@ def on_changes(changes: Sequence[EpisodeChange], previous: ManifestRoot, listed:
             entry = json.dumps(glob.escape(change.kept.source), ensure_ascii=False)
             text = f"Its name is now another take's, and both stay. To drop the old one, add {entry} to `exclude`, and"
             yield notice("name_reused", f"{text} {ALLOW_REMOVAL}.", [change.old.source])
+    for change in changes:
+        if change.kept and change.decision and change.decision.ranges not in ((), change.kept.labels.ranges):
+            text = "Without its recording this is its only copy, so the review's cut is not applied here. A crop, a"
+            yield warning("not_cut", f"{text} merge or an export of this dataset applies it.", [change.source])
     if untrimmed:
         text = "Its recording is gone, so it keeps its length although `trim` has changed."
         yield warning("not_trimmed", text, untrimmed)
@@ -103,7 +108,7 @@ def reviewed(changes: Sequence[EpisodeChange], previous: ManifestRoot | None, li
     dropped, corrected = list(listed.reviewed.dropped), list(listed.reviewed.corrected)
     for change in changes:
         if (old := change.old) and change.decision and change.decision.decision == "drop":
-            dropped.append(Dropped(old.name, old.identity, old.length, old.tasks[0][0], old.attributes))
+            dropped.append(Dropped(uncut_name(old.name), old.identity, old.length, old.tasks[0][0], old.attributes))
         elif old and change.decision and change.decision.task:
             corrected.append(old.name)
     known = {episode.identity for episode in dropped}
@@ -112,7 +117,8 @@ def reviewed(changes: Sequence[EpisodeChange], previous: ManifestRoot | None, li
     decided = listed.review.by_episode({episode.source: episode.identity for episode in others})
     still_dropped = {source for source, decision in decided.items() if decision.decision == "drop"}
     dropped += [episode for episode in others if episode.source in still_dropped]
-    return Reviewed(tuple(dropped), tuple(corrected))
+    once = {(episode.source, episode.identity): episode for episode in dropped}
+    return Reviewed(tuple(once.values()), tuple(corrected))
 
 
 def on_version(

@@ -13,12 +13,13 @@ from robodata_pipelines.engine.earlier import EarlierBuilds
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.extras import Extras
 from robodata_pipelines.manifest.preprocessing import Preprocessing
-from robodata_pipelines.manifest.records import Reviewed, TaskRuns
+from robodata_pipelines.manifest.records import Reviewed, TaskRuns, Timeline
 from robodata_pipelines.manifest.root import ManifestRoot, Origin, PublishedSchema
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.decisions import Review
+from robodata_pipelines.settings.labels import NO_LABELS, Labels
 from robodata_pipelines.settings.options import DatasetSettings, RelativeActions, StatsSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
@@ -55,6 +56,9 @@ class ListedEpisode(NamedTuple):
     """What its identity would be, were that taken from its mapped rows. Empty where it comes from a manifest."""
     paired_since: float | None = None
     """If it is paired by time: when its recording was last written. 0 if rows were filled with initial values."""
+    timeline: Timeline | None = None
+    """None while the rate is unknown."""
+    labels: Labels = NO_LABELS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +81,8 @@ class SourceEpisodes:
     review: Review = field(default_factory=Review)
     reviewed: Reviewed = field(default_factory=Reviewed)
     """The decisions, which also hold for published episodes that are gone; and what they have changed."""
+    relabel: Callable[[Episode], Episode] = lambda episode: episode
+    """For a published episode that stays without its source: gives its rows the labels in its lineage."""
     identities: Mapping[str, str] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Both as the manifest has them."""

@@ -36,7 +36,7 @@ class OutputState:
     is_damaged: bool = False
     request: Request = field(default_factory=Request)
     terms: str = ""
-    """A fingerprint of its licences and its shared attributes, if it has any."""
+    """A fingerprint of its licences, its shared attributes and its labels, if it has any."""
 
     @property
     def state(self) -> str:
@@ -99,6 +99,7 @@ def _read(root: Location, signature: str) -> OutputState:
         return OutputState(manifest.version, request=manifest.request)
     output = OutputState(manifest.version, manifest.inputs, has_pictures, episodes, frames, manifest.time)
     terms = [*map(manifest.settings.get, ("license", "share_attributes")), *read_licenses(root).values()]
+    terms += [manifest.labels] if manifest.labels else []
     output = replace(output, terms=fingerprint(terms)[:8] if any(terms) else "")
     return replace(
         output, request=manifest.request, relative_actions=manifest.relative_actions, shards=len(manifest.shards)

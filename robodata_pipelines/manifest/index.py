@@ -9,10 +9,19 @@ import pyarrow.parquet as pq
 
 from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.records import TABLE, Anomaly, EpisodeRecord, EpisodeSummary, TaskRuns, recorded_name
+from robodata_pipelines.manifest.records import (
+    TABLE,
+    Anomaly,
+    EpisodeRecord,
+    EpisodeSummary,
+    TaskRuns,
+    Timeline,
+    recorded_name,
+)
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import adapter, dump
+from robodata_pipelines.settings.labels import Labels
 
 DIGEST_START, _BATCH_ROWS = 8, 2000
 _PLAIN = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
@@ -49,6 +58,8 @@ class IndexEntry(NamedTuple):
     """The shares of black and of frozen frames, for the cameras that have any."""
     numbers_and_pictures: str
     """Equal for duplicates. Empty if it has nothing to tell it apart by."""
+    timeline: Timeline | None
+    labels: Labels
 
     @classmethod
     def of(cls, record: EpisodeRecord, key: str) -> Self:
@@ -75,6 +86,8 @@ class IndexEntry(NamedTuple):
             summary.profile,
             {name: (shown.black, shown.frozen) for name, shown in pictures.items() if shown.black or shown.frozen},
             _numbers_and_pictures(summary, record.length, pictures),
+            record.lineage.timeline,
+            record.lineage.labels,
         )
 
     @property

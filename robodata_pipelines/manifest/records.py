@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,10 +15,11 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
+from robodata_pipelines.settings.labels import NO_LABELS, Labels
 
 TABLE = "/table"
 """The name of the part that holds an episode's rows. No feature has a slash in its name."""
-BY_INDEX = re.compile(r"(episode )?\d+(:\d+)?")
+BY_INDEX = re.compile(r"(episode )?\d+(:\d+)?( \(piece \d+\))?")
 """The name of an episode of a LeRobot dataset."""
 COPIED = "copied"
 """The recipe of a video that was taken from another dataset without encoding."""
@@ -25,6 +27,8 @@ PROFILE = ("low", "high", "mean", "std", "gap", "gap_frame")
 """Of each joint of the action. `gap` is the furthest that the state stays from it, and `gap_frame` is when."""
 TaskRuns = tuple[tuple[str, int], ...]
 """Each task text, and how many frames in a row have it."""
+SLACK_SECONDS = 0.001
+"""A review gives the time of a frame to a millisecond."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +98,24 @@ class Part:
 
 
 @dataclass(frozen=True, slots=True)
+class Timeline:
+    """Frame i lies `start + i * step` seconds into the episode as it was recorded, which lasts `seconds`."""
+
+    start: float
+    step: float
+    seconds: float
+
+    def of(self, frames: range) -> "Timeline":
+        """For an episode of only these frames."""
+        return Timeline(round(self.start + frames.start * self.step, 9), self.step * frames.step, self.seconds)
+
+    def frame(self, seconds: float, length: int) -> int:
+        """The first at or after that time; or the `length`, if there is none."""
+        slack = min(SLACK_SECONDS, self.step / 2)
+        return min(max(0, math.ceil((seconds - slack - self.start) / self.step)), length)
+
+
+@dataclass(frozen=True, slots=True)
 class Lineage:
     """What is known of an episode's past. Each build hands it on to the next."""
 
@@ -105,6 +127,10 @@ class Lineage:
     """In a merge: the member that it came from."""
     trimmed: tuple[int, int] = (0, 0)
     """How many frames this build's `trim` has cut from its start and from its end."""
+    timeline: Timeline | None = None
+    """None if an older release has made the episode."""
+    labels: Labels = NO_LABELS
+    """Those of the reviews that it follows, here or in a build before."""
 
 
 def recorded_name(source: str, original: str, member: str) -> str:
@@ -147,6 +173,10 @@ class EpisodeRecord:
     def identity(self) -> str:
         summary = self.parts[TABLE].summary
         return self.lineage.identity or (summary.identity if summary else "")
+
+    def timeline(self, fps: float) -> Timeline:
+        before, after = self.lineage.trimmed
+        return self.lineage.timeline or Timeline(before / fps, 1 / fps, (before + self.length + after) / fps)
 
     @property
     def content(self) -> str:

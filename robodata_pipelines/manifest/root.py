@@ -223,6 +223,8 @@ class ManifestRoot:
     left_out: list[str] = field(default_factory=list)
     """The episodes that settings have left out, here or in a build before, by their original sources."""
     reviewed: Reviewed = field(default_factory=Reviewed)
+    labels: str = ""
+    """A fingerprint of its episodes' labels, if they have any. A rating alone gives no other `version`."""
     vanished: list[Vanished] = field(default_factory=list)
     holdout: float = 0
     """For the training side of a merge: the share that is held out."""

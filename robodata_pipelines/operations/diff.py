@@ -14,6 +14,7 @@ from robodata_pipelines.errors import (
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.kept import KeptVersions
 from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.storage.places import Place, locate
 
 
@@ -83,6 +84,7 @@ def changes_between(old: Snapshot, new: Snapshot) -> list[Change]:
         lambda entry: (entry.name, entry.content),
         lambda entry: (entry.name, entry.identity),
         lambda entry: entry.content,
+        lambda entry: (uncut_name(entry.name), entry.identity),
         lambda entry: entry.identity or entry.digests,
         lambda entry: entry.name,
     )
@@ -101,7 +103,10 @@ def changes_between(old: Snapshot, new: Snapshot) -> list[Change]:
             records = () if before.content == entry.content else (old.record(change.old_index), new.record(index))
             change.classify(why_replaced(*records, others_changed, is_alike) if records else None)
     dropped, left_out = {episode.source for episode in new.root.reviewed.dropped}, set(new.root.left_out)
+    ranges = {entry.identity: entry.labels.ranges for entry in new.entries}
     for index, entry in free.items():
-        reason = Reason.DROPPED if entry.name in dropped else Reason.EXCLUDED if entry.name in left_out else Reason.GONE
+        names = {entry.name, uncut_name(entry.name)}
+        reason = Reason.CUT if ranges.get(entry.identity, entry.labels.ranges) != entry.labels.ranges else Reason.GONE
+        reason = Reason.DROPPED if names & dropped else Reason.EXCLUDED if names & left_out else reason
         changes.append(EpisodeChange(None, entry, index, Kind.REMOVE, reason))
     return reported(changes)

@@ -213,12 +213,10 @@ def _sheet(
     source: MappedSource, episodes: list[ListedEpisode], workers: Workers, remarks: list[Remark]
 ) -> Image.Image | None:
     places = previews.spread([episode.length for episode in episodes]) if episodes else []
-    mapped = source.mapped([episodes[index].source for index, _ in places])
-    planned = {episode.raw.source: episode for episode in mapped.plan.episodes}
+    mapped, plans = source.plans([episodes[index].source for index, _ in places])
     cameras = [column.name for column in mapped.plan.columns if column.picture and column.kind != "numeric"]
     tasks, labels = [], []
-    for index, frame in places:
-        episode = planned[episodes[index].source]
+    for (index, frame), episode in zip(places, plans, strict=True):
         for column in (column for column in episode.columns if column.name in cameras[: previews.MOST_CAMERAS]):
             tasks.append(_FrameTask(mapped.reader, episode, column, frame))
             labels.append(f"episode {index}, frame {frame}")

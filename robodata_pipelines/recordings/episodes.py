@@ -87,12 +87,10 @@ class EpisodeMaker:
     def _finished(self, episode: RawEpisode, take: Take | None) -> RawEpisode:
         facts, reader, timing = episode.facts, self.reader, self._timing
         if timing.applies:
+            recorded = recorded_signals(episode.streams, facts.simulated)
             # A setting may yet leave out what cannot be read.
             with suppress(BadEpisodeError):
-                signals = [
-                    [timing.recorded(stream, take) for stream in group]
-                    for group in recorded_signals(episode.streams, facts.simulated)
-                ]
+                signals = [[timing.recorded(stream, take) for stream in group] for group in recorded]
                 episode = replace(episode, identity=read_identity(signals, reader))
             paired = timing.paired(episode.source, take)
             size = (
@@ -106,7 +104,8 @@ class EpisodeMaker:
                 # An array of texts without a clock is left out, but still gives the task.
                 facts = with_rows(facts, episode.streams, reader)
                 facts = replace(facts, tasks=tuple((text, 0) for text, _ in facts.tasks[:1]))
-            facts = replace(with_rows(facts, streams, reader), clock=None)
+            span = timing.span_of(recorded, take, paired.first_row)
+            facts = replace(with_rows(facts, streams, reader), clock=None, paired_span=span)
         else:
             streams = list(self._by_row.streams_of(take) if take else episode.streams)
             left_out, remarks, facts = (

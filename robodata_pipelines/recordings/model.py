@@ -150,6 +150,8 @@ class Facts:
     """Where its task was found, in words."""
     clock: tuple[str, float] | None = None
     """The key of a recorded clock, and its usual step in its own unit."""
+    paired_span: tuple[float, float] | None = None
+    """If it is paired by time: how many seconds after its start the first row lies, and how many it lasts."""
 
 
 @dataclass(frozen=True, slots=True)

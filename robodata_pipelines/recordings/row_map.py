@@ -1,7 +1,7 @@
 """Every change of time is one row map, and each column's kind says how it follows the map.
 
-Pairing, `every_nth`, `trim`, a split and `action_from_next_state` all come down to this: row i of the dataset takes the
-stored row `taken[i]`. The stored rows that no row takes belong to the last row before them, or else to the first.
+Pairing, `every_nth`, `trim`, a split, a cut and `action_from_next_state` all come down to this: row i of the dataset
+takes the stored row `taken[i]`. Stored rows that no row takes belong to the last row before them, or else to the first.
 """
 
 import base64
@@ -131,6 +131,31 @@ def followed(stored: Array, taken: Array, sampled: Array, follow: Follow) -> Arr
         rows[places[starts]] = folded
     made = rows.reshape(sampled.shape)
     return None if np.array_equal(made, sampled, equal_nan=made.dtype.kind == "f") else made
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Some `frames` of an episode that has `length`. It also takes the rewards and flags of the `owned` frames.
+
+    The pieces of an episode own each frame once, so none of those is lost or doubled.
+    """
+
+    frames: range
+    owned: range
+    length: int
+
+    def uncut(self, kept: range) -> range:
+        """The steps of the whole episode's frames, from those of the piece's."""
+        first = kept.start - self.frames.start * kept.step
+        return range(first, first + self.length * kept.step, kept.step)
+
+    def rows(self, whole: Array, follow: Follow) -> Array:
+        """A column's, from those of the whole episode. A value that is held goes with its frames."""
+        sampled, owned = whole[self.frames.start : self.frames.stop], whole[self.owned.start : self.owned.stop]
+        if follow in (Follow.LABEL, Follow.PULSE):
+            return sampled
+        folded = followed(owned, np.array(self.frames) - self.owned.start, sampled, follow)
+        return sampled if folded is None else folded
 
 
 def _folded(values: Array, starts: Array, follow: Follow) -> Array:

@@ -3,20 +3,26 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
 
 import yaml
 
 from robodata_pipelines.errors import RobodataError, suggest
-from robodata_pipelines.settings.labels import Marks, Span, Subtask, as_marks, as_ranges, as_rating, as_subtasks
+from robodata_pipelines.settings import labels
+from robodata_pipelines.settings.labels import Labels, Marks, Span, Subtask, uncut_name
 from robodata_pipelines.settings.layers import as_text, yaml_faults
 from robodata_pipelines.storage.location import Location
 
 REVIEW = "review.yaml"
 MAX_BYTES = 64 << 20
-LABELS = {"ranges": as_ranges, "subtasks": as_subtasks, "marks": as_marks, "rating": as_rating}
+LABELS = {
+    "ranges": labels.as_ranges,
+    "subtasks": labels.as_subtasks,
+    "marks": labels.as_marks,
+    "rating": labels.as_rating,
+}
 """Each checks a value as YAML or JSON gives it, and returns the field of a `Decision`."""
 KEYS = ("source", "decision", "reason", "task", *LABELS, "content", "only_this_copy")
 _MAX_DEPTH = 3
@@ -45,6 +51,8 @@ class Decision:
     """They replace the source's own, even if there are none. None leaves those as they are."""
     marks: Marks = ()
     rating: int = 0
+    where: str = field(default="", compare=False)
+    """Its file and line, for messages."""
 
     @property
     def folder(self) -> str:
@@ -71,6 +79,13 @@ class Decision:
     def has_labels(self) -> bool:
         return bool(self.ranges or self.subtasks is not None or self.marks or self.rating)
 
+    @property
+    def labels(self) -> Labels:
+        return Labels(self.ranges, self.subtasks, self.marks, self.rating)
+
+    def with_labels(self, given: Labels) -> Self:
+        return replace(self, ranges=given.ranges, subtasks=given.subtasks, marks=given.marks, rating=given.rating)
+
     def as_written(self) -> dict[str, Any]:
         """The keys that it sets, with plain lists and mappings for YAML or JSON."""
         values = {key: getattr(self, key) for key in KEYS}
@@ -83,16 +98,8 @@ class Decision:
         if other is None:
             return self
         verdict = self if self.decision else other
-        return replace(
-            self,
-            decision=verdict.decision,
-            reason=verdict.reason,
-            task=self.task or other.task,
-            ranges=self.ranges or other.ranges,
-            subtasks=other.subtasks if self.subtasks is None else self.subtasks,
-            marks=tuple(sorted((dict(other.marks) | dict(self.marks)).items())),
-            rating=self.rating or other.rating,
-        )
+        joined = replace(self, decision=verdict.decision, reason=verdict.reason, task=self.task or other.task)
+        return joined.with_labels(self.labels.over(other.labels))
 
 
 @dataclass(frozen=True)
@@ -119,7 +126,25 @@ class Review:
         return Review([replace(decision, content=alias) if alias else decision for decision, alias in contents])
 
     def matches(self, identities: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
-        """Each decision with the names of its episodes. `identities` has every episode's, by its name."""
+        """Each decision with the names of its episodes. `identities` has every episode's, by its name.
+
+        A decision on an episode is about all its pieces.
+        """
+        uncut = {name: identity for name, identity in identities.items() if name == uncut_name(name)}
+        pieces = defaultdict(list)
+        for name in identities if len(uncut) < len(identities) else ():
+            # After archiving, the name of a piece's episode may be another take's.
+            whole = uncut_name(name) if uncut.get(uncut_name(name), identities[name]) == identities[name] else name
+            uncut[whole] = identities[name]
+            pieces[whole].append(name)
+        for decision, names in self._matches(uncut):
+            if decision.name != uncut_name(decision.name):
+                is_it = decision.name in identities and decision.content in ("", identities[decision.name])
+                yield decision, [decision.name] * is_it
+            else:
+                yield decision, [piece for name in names for piece in pieces.get(name, [name])]
+
+    def _matches(self, identities: dict[str, str]) -> Iterator[tuple[Decision, list[str]]]:
         by_identity, by_name = defaultdict(list), defaultdict(list)
         contents = {decision.content for decision in self.decisions}
         for name, identity in identities.items():
@@ -249,4 +274,5 @@ def _decision(items: list[Any], where: str, path: str, lines: range) -> Decision
     except RobodataError as error:
         raise RobodataError(f"{where}: {error}") from None
     content, is_alone = values.pop("content", "").lower(), is_bound in ("true", "yes", "on", "1")
-    return Decision(**values, decision=verdict, content=content, only_this_copy=is_alone, file=path, lines=lines)
+    values |= {"file": path, "lines": lines, "where": where}
+    return Decision(**values, decision=verdict, content=content, only_this_copy=is_alone)

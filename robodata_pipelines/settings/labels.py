@@ -1,6 +1,7 @@
 """The cuts and labels of an entry in review.yaml. Times are seconds from the start of the episode as recorded."""
 
 import re
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ Marks = tuple[tuple[str, tuple[Span, ...]], ...]
 """Each name with its spans, in the order of the names."""
 TIME = r"(?:(\d{1,4}):)?((?:\d{1,9}\.?\d*|\.\d+)(?:e-\d+)?) ?s?"
 MARK_NAME = r"\w[\w -]{0,63}"
-MAX_RATING = 5
+RATING, MAX_RATING = "rating", 5
+_PIECE = re.compile(r" \(piece \d+\)")
 
 
 class Subtask(NamedTuple):
@@ -20,6 +22,42 @@ class Subtask(NamedTuple):
 
     at: float
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """As a `Decision` has them."""
+
+    ranges: tuple[Span, ...] = ()
+    subtasks: tuple[Subtask, ...] | None = None
+    marks: Marks = ()
+    rating: int = 0
+
+    def __bool__(self) -> bool:
+        return self.has_times or bool(self.rating)
+
+    @property
+    def has_times(self) -> bool:
+        return bool(self.ranges or self.subtasks is not None or self.marks)
+
+    def over(self, other: "Labels") -> "Labels":
+        """Each mark counts by itself."""
+        subtasks = other.subtasks if self.subtasks is None else self.subtasks
+        marks = tuple(sorted((dict(other.marks) | dict(self.marks)).items()))
+        return Labels(self.ranges or other.ranges, subtasks, marks, self.rating or other.rating)
+
+
+NO_LABELS = Labels()
+
+
+def piece_name(name: str, number: int) -> str:
+    """For one of the several episodes that `ranges` makes of an episode."""
+    return f"{name} (piece {number})"
+
+
+def uncut_name(name: str) -> str:
+    """The name of the episode that a piece was cut from. Any other name stays."""
+    return _PIECE.sub("", name) if " (piece " in name else name
 
 
 def as_ranges(written: Any) -> tuple[Span, ...]:
@@ -50,8 +88,10 @@ def as_marks(written: Any) -> Marks:
         raise RobodataError("write `marks` like `{intervention: [[2.0, 3.0]]}`.")
     marks: dict[str, tuple[Span, ...]] = {}
     for typed, spans in written.items():
-        if not re.fullmatch(MARK_NAME, name := typed.strip().removeprefix("extra.")):
-            raise RobodataError(f"'{typed[:80]}' cannot name a mark. Use up to 64 letters, digits, spaces, _ and -.")
+        # lerobot expects a picture in a feature with "image" in its name.
+        if not re.fullmatch(MARK_NAME, name := typed.strip().removeprefix("extra.")) or "image" in name.lower():
+            remedy = "Use up to 64 letters, digits, spaces, _ and -, without the word 'image'"
+            raise RobodataError(f"'{typed[:80]}' cannot name a mark. {remedy}.")
         if (name := re.sub("[ -]+", "_", name.lower())) in marks:
             raise RobodataError(f"the mark '{name}' is given twice. Put its spans in one list.")
         marks[name] = _spans(spans or [], f"the mark '{name}'")
@@ -88,4 +128,4 @@ def _seconds(written: Any, what: str) -> float:
         raise RobodataError(
             f"'{str(written)[:80]}' in {what} is no time. Write the seconds from the episode's start, such as 2.5."
         )
-    return 60 * int(match[1] or 0) + float(match[2])
+    return round(60 * int(match[1] or 0) + float(match[2]), 9)

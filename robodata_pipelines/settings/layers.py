@@ -23,7 +23,11 @@ Model = TypeVar("Model", bound=BaseModel)
 GivenSettings = DatasetSettings | Mapping[str, Any] | None
 KeyPath = tuple[str, ...]
 SETTINGS_FILES = ("dataset.yaml", "dataset.yml")
-SCHEMA_FILES = {"robodata.yaml": "robodata.schema.json", "dataset.yaml": "dataset.schema.json"}
+SCHEMA_FILES = {
+    "robodata.yaml": "robodata.schema.json",
+    "dataset.yaml": "dataset.schema.json",
+    "review.yaml": "review.schema.json",
+}
 """By settings file: the JSON Schema that lies beside it. It is only for editors, and no build looks at it."""
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 20

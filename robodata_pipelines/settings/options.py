@@ -104,6 +104,7 @@ Quality = Annotated[int, Field(ge=1, le=51)]
 Seconds = Annotated[float, Field(ge=-1e9, le=1e9)]
 Lowered = BeforeValidator(_lowered)
 ForAll = BeforeValidator(_for_all)
+SubtaskForm = Annotated[Literal["index", "language", "task"], Lowered]
 Codec = Annotated[Literal["h264", "av1"], Lowered]
 Unit = Annotated[Literal["m", "mm"], Lowered]
 NumberType = Literal[
@@ -419,6 +420,8 @@ class DatasetSettings(Options):
     """Where each episode's result is recorded, such as {from: result/data, equals: success}."""
     tasks: dict[str, Text] = {}
     """The tasks of single episodes, such as {episode_2: Put it down.}."""
+    subtasks_as: Annotated[tuple[SubtaskForm, ...], Field(min_length=1), BeforeValidator(_listed)] = ("index",)
+    """How subtasks are written: as a column of numbers (`index`), as lerobot's `language`, or as a frame's `task`."""
     robot_type: Text | None = None
     """The kind of robot, which is written into the dataset's info.json."""
 

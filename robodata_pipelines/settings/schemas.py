@@ -1,4 +1,4 @@
-"""The JSON Schemas of robodata.yaml and dataset.yaml, made from the models in `options`, for users' editors."""
+"""The JSON Schemas of robodata.yaml, dataset.yaml and review.yaml, for users' editors."""
 
 import ast
 import inspect
@@ -9,6 +9,8 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from robodata_pipelines.settings import options
+from robodata_pipelines.settings.decisions import REVIEW
+from robodata_pipelines.settings.labels import MAX_RATING, TIME
 from robodata_pipelines.settings.layers import SCHEMA_FILES
 from robodata_pipelines.settings.merges import FOR_THE_WHOLE
 from robodata_pipelines.settings.options import DatasetSettings, LabSettings, MergeSettings, Schema, either, spelled
@@ -25,7 +27,9 @@ def pointer_line(file: str) -> str:
 
 
 def schema_text(file: str) -> str:
-    """For "robodata.yaml" or "dataset.yaml"."""
+    """For "robodata.yaml", "dataset.yaml" or "review.yaml". The first two are made from the models in `options`."""
+    if file == REVIEW:
+        return json.dumps({"$schema": _DRAFT, "title": file, **_review()}, indent=2) + "\n"
     classes = [LabSettings, DatasetSettings, MergeSettings] if file == "robodata.yaml" else [DatasetSettings]
     inputs: list[Any] = [(model, "validation") for model in classes]
     models = models_json_schema(inputs, ref_template=_REFERENCE, schema_generator=_AsTyped)[1]["$defs"]
@@ -35,6 +39,32 @@ def schema_text(file: str) -> str:
     # A file that holds only comments is null.
     root["type"] = ["object", "null"]
     return json.dumps({"$schema": _DRAFT, "title": file, **root, "definitions": models}, indent=2) + "\n"
+
+
+def _review() -> Schema:
+    def listed(item: Schema, **limits: int) -> Schema:
+        return {"type": "array", "items": item, **limits}
+
+    def record(properties: dict[str, Schema], *required: str) -> Schema:
+        return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+    text, time = {"type": ["string", "number", "boolean"]}, either({"type": "number", "minimum": 0}, spelled(TIME))
+    span = listed(time, minItems=2, maxItems=2)
+    subtask = record({"at": time, "text": either(text, _BLANK)}, "at", "text")
+    keys = {
+        "source": (text, "The episode, as `robodata inspect` names it."),
+        "decision": (either({"enum": ["keep", "drop"]}, spelled("[Kk]eep|[Dd]rop|KEEP|DROP")), "Whether it stays."),
+        "reason": (text, "Why it is kept or dropped."),
+        "task": (text, "The task that replaces its own."),
+        "ranges": (either(listed(span, minItems=1), span), "What to keep, as [start, end] in seconds."),
+        "subtasks": (either(listed(subtask), subtask), "Each subtask, and the second from which it holds."),
+        "marks": (_by_key(either(listed(span), span)), "For each flag by name: when it is true, as [start, end]."),
+        "rating": ({"type": "integer", "minimum": 1, "maximum": MAX_RATING}, f"From 1 to {MAX_RATING}."),
+        "content": (text, "The fingerprint by which the entry follows a renamed recording."),
+        "only_this_copy": (options.SWITCH, "Keeps the entry from passing to a copy of the episode."),
+    }
+    entry = record({key: {"description": why} | either(value, _BLANK) for key, (value, why) in keys.items()}, "source")
+    return {"type": ["array", "null"], "items": entry}
 
 
 def _add_sections(models: dict[str, Schema]) -> None:

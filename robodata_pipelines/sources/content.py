@@ -13,7 +13,7 @@ from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 from robodata_pipelines.engine.episodes import Block, Content, Episode, ReadReport
 from robodata_pipelines.hashing import Hasher, fingerprint, recipe, step
 from robodata_pipelines.manifest.migrations import sampled_digests
-from robodata_pipelines.manifest.records import TABLE, Lineage
+from robodata_pipelines.manifest.records import TABLE, Lineage, Timeline
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
@@ -58,7 +58,8 @@ class MappedContent(Content):
     @property
     def moves(self) -> str:
         """What it moves to other rows or times, in any form that changes with that. Empty if it only samples."""
-        return " folded" * self.planned.folds
+        piece = self.planned.piece
+        return " folded" * self.planned.folds + (f" {piece}" if piece else "")
 
     def _reader(self) -> StreamReader:
         return open_recording(self.folder, self.session, self.planned.raw.recording)
@@ -71,7 +72,7 @@ class MappedContent(Content):
         return [column for column in columns if (not column.is_video if part == TABLE else column.name == part)]
 
     def _digest(self, part: str, reading: Reading) -> str:
-        success = self.planned.raw.facts.success if self.marks_success and part == TABLE else None
+        success = self.planned.success if self.marks_success and part == TABLE else None
         return fingerprint(reading.digest(), success)
 
     def digest(self, part: str) -> str:
@@ -95,7 +96,9 @@ class MappedContent(Content):
 
     def rows(self, report: ReadReport) -> Iterator[Block]:
         reading, length = self._reading(), self.planned.length
-        self.planned.expected.check(self._reading(), {column.name: column for column in self.planned.columns})
+        self.planned.expected.check(
+            self.planned.uncut.reading(self._reader()), {column.name: column for column in self.planned.columns}
+        )
         size = max(1, BLOCK_BYTES // (16 + sum(4 * math.prod(column.shape) for column in self._columns(TABLE))))
         for start in range(0, length, size):
             yield self._block(reading, range(start, min(start + size, length)))
@@ -111,7 +114,7 @@ class MappedContent(Content):
                 block[column.name] = feature_column(reading.values(column, frames), feature)
         if self.marks_success:
             is_last = np.arange(frames.start, frames.stop) == self.planned.length - 1
-            block[SUCCESS] = to_arrow(is_last & bool(self.planned.raw.facts.success))
+            block[SUCCESS] = to_arrow(is_last & bool(self.planned.success))
         return block | frame_numbers(frames, self.fps)
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
@@ -172,9 +175,21 @@ def seconds_for(raw: RawEpisode, folder: Location) -> float:
     return extra_seconds(sum(stream.rows * stream.row_bytes + stream.chunk_bytes for stream in raw.streams), folder)
 
 
-def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[str, Encoding]) -> Episode:
+def timeline_of(planned: PlannedEpisode, fps: Fraction) -> Timeline:
+    """Of its steps, where it is a recorded episode. The rate that it stores counts before any that is given."""
+    facts, rate = planned.raw.facts, fps * planned.every_nth
+    step = float(1 / (Fraction(facts.fps) if facts.fps and not facts.paired_span else rate))
+    start, seconds = facts.paired_span or (0, 0)
+    steps = planned.steps + max(column.ahead for column in planned.columns)
+    return Timeline(start, step, round(max(seconds, start + steps * step), 9))
+
+
+def episode_of(
+    content: MappedContent, recipes: dict[str, str], encodings: dict[str, Encoding], timeline: Timeline
+) -> Episode:
+    """`timeline` is that of its steps."""
     planned, raw, first = content.planned, content.planned.raw, content.planned.trimmed[0]
-    success = str(raw.facts.success) * content.marks_success
+    success = str(planned.success) * content.marks_success
     return Episode(
         source=raw.source,
         recording=raw.recording,
@@ -188,6 +203,6 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
         encodings=encodings,
         absent_chunks=absent_chunks(raw.streams, planned.columns),
         reading=raw.reading + success + f" from {first}" * bool(first) + content.moves,
-        lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),
+        lineage=Lineage(raw.identity, raw.original, trimmed=planned.uncut.trimmed, timeline=timeline.of(planned.kept)),
         seconds=seconds_for(raw, content.folder),
     )

@@ -21,6 +21,7 @@ from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Level, Remark
+from robodata_pipelines.settings.labels import NO_LABELS
 from robodata_pipelines.settings.options import DatasetSettings
 
 
@@ -36,6 +37,8 @@ class MappedRecordings:
     """By source. There are none while the rate is unknown."""
     unsettled: Set[str] = frozenset()
     """The recordings that may give something else under the same key."""
+    make: Callable[[PlannedEpisode], Episode] | None = None
+    """What made the `episodes`. It also takes one of those with other frames."""
 
 
 class PlannedRecording(NamedTuple):
@@ -142,7 +145,8 @@ def _listed(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | 
         written * (not any(stream.initial for stream in streams)) if any(stream.row_map for stream in streams) else None
     )
     facts = planned.length, planned.tasks, planned.task_from
-    return ListedEpisode(*named, *facts, *lineage, attributes_of(raw), planned.mapped_identity, since)
+    reviewed = (episode.lineage.timeline, episode.lineage.labels) if episode else (None, NO_LABELS)
+    return ListedEpisode(*named, *facts, *lineage, attributes_of(raw), planned.mapped_identity, since, *reviewed)
 
 
 def _kind(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | None, settings: DatasetSettings) -> str:

@@ -1,16 +1,17 @@
 """Episodes from a LeRobot dataset. Video that no setting touches is copied."""
 
-from collections.abc import Container, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE, Feature
+from robodata_pipelines.dataset.labels import LANGUAGE, PROPORTIONS, SUBTASK_INDEX, mark_feature
 from robodata_pipelines.dataset.metadata import INFO, STATS, TASKS
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import picture_at
-from robodata_pipelines.dataset.reader import StoredEpisode
+from robodata_pipelines.dataset.reader import VideoSpan
 from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, open_any
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
@@ -41,9 +42,17 @@ from robodata_pipelines.settings.folders_above import (
     review_of_dataset,
     with_exclusions_above,
 )
+from robodata_pipelines.settings.labels import NO_LABELS, Labels
 from robodata_pipelines.settings.layers import Layer, overridden
 from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
-from robodata_pipelines.sources.content import SUCCESS, encoding_of, episode_of, recipes_of, success_becomes_feature
+from robodata_pipelines.sources.content import (
+    SUCCESS,
+    encoding_of,
+    episode_of,
+    recipes_of,
+    success_becomes_feature,
+    timeline_of,
+)
 from robodata_pipelines.sources.incremental import MappedRecordings
 from robodata_pipelines.sources.lerobot_content import DatasetContent, DatasetReader
 from robodata_pipelines.sources.lerobot_cuts import Cutter
@@ -163,6 +172,13 @@ class DatasetSource(MappedSource):
         # A crop takes the dataset as it is.
         if self.operation == "crop":
             settings = settings.only("stats", "keep_versions", "modality", "license", "share_attributes")
+        forms = self.manifest.settings.get("subtasks_as") if self.manifest else None
+        if forms and "subtasks_as" not in settings.model_fields_set:
+            has_task = settings.given("task") or (
+                self.operation == "crop" and (crop := self.settings.crop) and crop.task
+            )
+            forms = [form for form in forms if form != "task" or not has_task]
+            settings = overridden(settings, [Layer("The source", {"subtasks_as": forms})]) if forms else settings
         names = {*(context.schema.ignored[""].names if "" in context.schema.ignored else ())}
         given = settings.model_dump(mode="json", include=names, exclude_unset=True)
         if settings.fps == dataset.info.fps or settings.inherited("fps"):
@@ -216,7 +232,7 @@ class DatasetSource(MappedSource):
         survey = Survey(Listing(dataset.root), {"": Contents(tuple(episode for episode, _ in surveyed))})
         mapper = partial(DeclaredMapper, info.features, [name for name in self._labels if name not in info.videos])
         sampler = Sampler(reader, context.schema.choices, Workers())
-        plan = make_plan(survey, self.name, SchemaFinder(settings, sampler, mapper))
+        plan = make_plan(survey, self.name, SchemaFinder(settings, sampler, mapper), self._undecided)
         raws = {episode.source: episode for episode, _ in surveyed}
 
         def signals(source: str) -> list[list[Stream]]:
@@ -237,16 +253,17 @@ class DatasetSource(MappedSource):
             common = replace(
                 common, schema=replace(common.schema, cuts=fingerprint(common.schema.cuts, root.schema.cuts))
             )
-        common, episodes = self._episodes(plan, common, {episode.source: rows for episode, rows in surveyed})
-        return MappedRecordings(survey, plan, reader, common, episodes)
+        common, make = self._episodes(plan, common, {episode.source: rows for episode, rows in surveyed})
+        episodes = {planned.raw.source: make(planned) for planned in plan.episodes} if make else {}
+        return MappedRecordings(survey, plan, reader, common, episodes, make=make)
 
     def _episodes(
         self, plan: Plan, common: SourceEpisodes, tables: Mapping[str, Stream]
-    ) -> tuple[SourceEpisodes, dict[str, Episode]]:
+    ) -> tuple[SourceEpisodes, Callable[[PlannedEpisode], Episode] | None]:
         dataset, declared, settings, fps = self.dataset, self.dataset.info, self._applied, plan.fps
         columns = plan.columns
         if not plan.episodes or not fps:
-            return common, {}
+            return common, None
         keeps_rate, is_v2 = fps == declared.fps and settings.every_nth == 1, isinstance(dataset, V2Dataset)
         is_split = any(":" in source for source in tables)
         is_retimed = not keeps_rate or is_split or dataset.has_wrong_times or bool(settings.trim)
@@ -266,23 +283,32 @@ class DatasetSource(MappedSource):
             self.records and not (is_retimed or marks_success) and has_same_numbers(columns, declared.features)
         )
         by_name = {dataset.name_of(episode.index): episode for episode in dataset.episodes}
-        episodes, file, added = {}, cache(self._file), own_columns(dataset).to_pylist()
-        for planned in plan.episodes:
+        records, file, added = self.records, cache(self._file), own_columns(dataset).to_pylist()
+
+        def make(planned: PlannedEpisode) -> Episode:
             raw, stored = planned.raw, by_name[planned.raw.recording]
             self._videos[raw.recording], rows = [span.file for span in stored.videos.values()], tables[raw.source]
             signatures = {stream.file: self._signatures[stream.file] for stream in (rows, *raw.streams)}
             reader = DatasetReader(dataset.root, declared, signatures)
-            table = self.records[stored.index].parts[TABLE] if keeps_numbers else None
+            record = records[stored.index] if records else None
+            table = record.parts[TABLE] if record and keeps_numbers and not planned.piece else None
             read, own = content(planned, reader, rows, is_retimed, is_v2), added[stored.index] if added else {}
-            episodes[raw.source] = replace(
-                episode_of(read, recipes, encodings),
+            timeline, labels = timeline_of(planned, fps), NO_LABELS
+            if record and record.identity == raw.identity:
+                first = round(rows.seconds * declared.fps)
+                timeline, labels = record.timeline(float(declared.fps)).of(range(first, first)), record.lineage.labels
+            episode = episode_of(read, recipes, encodings, timeline)
+            return replace(
+                episode,
+                lineage=replace(episode.lineage, labels=_still_held(labels, features, settings)),
                 copies={
-                    name: self._copy(file(stored.videos[key].file), key, stored, planned, rows)
+                    name: self._copy(file(stored.videos[key].file), key, stored.videos[key], record, planned, rows)
                     for name, key in copied.items()
                 },
                 summary=table.summary if table and table.file in self._intact else None,
                 own_columns=shifted_spans(own, read.shift) if own and read.shift else own,
             )
+
         if copied and self.operation == "convert":
             text = f"This is a LeRobot {dataset.version} dataset. Its video is copied without encoding: {some(copied)}."
             plan.remarks.append(notice("copied", text, features=copied))
@@ -297,11 +323,12 @@ class DatasetSource(MappedSource):
             is_ordered=not settings.keep_missing,
             is_numbered=True,
             optional={},
-        ), episodes
+        ), make
 
     def _complete(self, listed: SourceEpisodes, mapped: MappedRecordings) -> SourceEpisodes:
         dataset, settings, columns, remarks = self.dataset, self._applied, mapped.plan.columns, list(listed.remarks)
         same_rows = self._is_uncut and sum(episode.length for episode in listed.ready) == self._frames
+        same_rows = same_rows and len(listed.ready) == len(self.names)
         stored = {(stream.key, True) for stream in mapped.plan.episodes[0].raw.streams}
         is_same = same_rows and {(column.name, column.as_stored) for column in columns} == stored
         before = read_preprocessing(dataset.root / PREPROCESSING)
@@ -317,7 +344,8 @@ class DatasetSource(MappedSource):
             extras, moved = without_tables_by_row(extras)
             remarks += moved
         tables = {table.path for table in side_tables(replace(listed, extras=extras)).values()}
-        if not is_same and not settings.is_member and (others := sorted(extras.files.keys() - tables)):
+        remade = {PROPORTIONS} if any(episode.labels.subtasks for episode in listed.ready) else set()
+        if not is_same and not settings.is_member and (others := sorted(extras.files.keys() - tables - remade)):
             text = "Copied unchanged, and so describing the source rather than the output"
             remarks.append(warning("side_files", f"{text}: {some(others)}."))
         is_corrected = listed.reviewed.corrected != mapped.common.reviewed.corrected
@@ -346,15 +374,23 @@ class DatasetSource(MappedSource):
         }
         return overridden(settings, [Layer("The source", {"modality": groups})]) if groups else settings
 
-    def _copy(self, file: SourceFile, key: str, stored: StoredEpisode, planned: PlannedEpisode, rows: Stream) -> Copy:
-        span, fps, (before, after) = stored.videos[key], self.dataset.info.fps, planned.trimmed
+    def _copy(
+        self,
+        file: SourceFile,
+        key: str,
+        span: VideoSpan,
+        record: EpisodeRecord | None,
+        planned: PlannedEpisode,
+        rows: Stream,
+    ) -> Copy:
+        fps, (before, after) = self.dataset.info.fps, planned.trimmed
         start = span.start + rows.seconds + before / fps if rows.seconds or before else span.start
         stop = span.stop if round((span.stop - start) * fps) == planned.length else start + planned.length / fps
         if isinstance(self.dataset, V2Dataset) and not planned.raw.label:
             scan, size = self.dataset.scans[span.file], self.dataset.files[span.file].size
             unused = round((start - scan.start) * fps)
             return Copy(file, start, stop, (unused, scan.frames - unused - planned.length), None, scan.header, size)
-        part = self.records[stored.index].parts.get(key) if self.records and span.file in self._checksums else None
+        part = record.parts.get(key) if record and span.file in self._checksums else None
         if planned.raw.label:
             lead = round(rows.seconds * fps) if planned.raw.label == "0" else 0
             return Copy(file, start, stop, (lead + before, after + rows.samples - rows.rows))
@@ -370,6 +406,16 @@ class DatasetSource(MappedSource):
         """In a bucket the root changes with every version, so the signature is taken of the dataset's own place."""
         signature = fingerprint(str(self.location), path, self._identities[path])
         return SourceFile(self.dataset.root / path, signature, self._checksums.get(path, ""))
+
+
+def _still_held(labels: Labels, features: Container[str], settings: DatasetSettings) -> Labels:
+    """A built dataset's, without those whose columns the settings leave out."""
+    if not labels.has_times:
+        return labels
+    marks = tuple(mark for mark in labels.marks if mark_feature(mark[0]) in features)
+    is_dropped = any(_is_dropped(name, settings) for name in (SUBTASK_INDEX, LANGUAGE))
+    is_held = SUBTASK_INDEX in features or LANGUAGE in features or "task" in settings.subtasks_as or not is_dropped
+    return replace(labels, marks=marks, subtasks=labels.subtasks if is_held else None)
 
 
 def _is_dropped(camera: str, settings: DatasetSettings) -> bool:

@@ -17,6 +17,7 @@ from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
+from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.row_map import Follow, followed
 from robodata_pipelines.recordings.streams import StreamReader
@@ -101,7 +102,7 @@ class DatasetContent(MappedContent):
     @property
     def is_as_stored(self) -> bool:
         columns = {(column.name, column.as_stored) for column in self.planned.columns}
-        return not (self.is_retimed or self.marks_success) and columns == {
+        return not (self.is_retimed or self.marks_success or self.planned.piece) and columns == {
             (stream.key, True) for stream in self.planned.raw.streams
         }
 
@@ -138,7 +139,7 @@ class DatasetContent(MappedContent):
     def digest(self, part: str) -> str:
         first, whole = self.planned.trimmed[0], self._of_all_rows(part)
         whole = fingerprint(whole, self.moves) if part == TABLE and self.moves else whole
-        whole = fingerprint(whole, self.planned.raw.facts.success) if part == TABLE and self.marks_success else whole
+        whole = fingerprint(whole, self.planned.success) if part == TABLE and self.marks_success else whole
         return fingerprint(whole, first) if first else whole
 
     def old_digests(self, part: str) -> list[str]:
@@ -187,6 +188,8 @@ class DatasetContent(MappedContent):
         made = super()._block(reading, frames)
         block = {names[key]: stored[key] for key in stored.column_names if key in names}
         block |= {name: column for name, column in made.items() if self.is_retimed or name not in BOOKKEEPING}
+        if self.planned.piece and not self.is_retimed:
+            block |= {name: made[name].cast(stored[name].type) for name in made if name in BOOKKEEPING}  # type: ignore[union-attr]
         return block | {name: column[frames.start : frames.stop] for name, column in self._moved(reading).items()}
 
     def _moved(self, reading: Reading) -> dict[str, pa.Array]:
@@ -200,14 +203,18 @@ class DatasetContent(MappedContent):
             tables = self.reader.tables(f"column {stream.key}", stream, range(stream.as_recorded.rows), [stream.key])
             stored = pa.concat_tables(tables)[stream.key].combine_chunks()
             if column not in languages:
-                columns[column.name] = _followed(stored, self.reader.info.features[stream.key], kept, follow, stream)
+                feature = self.reader.info.features[stream.key]
+                columns[column.name] = _followed(stored, feature, self.planned, follow, stream)
             elif has_times(stored):
                 notes = stored.take(np.array(kept))
                 columns[column.name] = with_cameras(
                     shifted_notes(notes, self.shift) if self.shift else notes, self._cameras
                 )
             else:
-                columns[column.name] = with_cameras(moved_events(stored, kept), self._cameras)
+                # An event is about its own picture, so it is cut away with that.
+                first = self.planned.piece.frames.start if self.planned.piece else 0
+                events = moved_events(stored, self.planned.uncut.kept)[first : first + len(kept)]
+                columns[column.name] = with_cameras(events, self._cameras)
         return columns
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
@@ -220,13 +227,16 @@ class DatasetContent(MappedContent):
         report.digest = self.digest(camera)
 
 
-def _followed(column: pa.Array, feature: Feature, kept: range, follow: Follow, stream: Stream) -> pa.Array:
+def _followed(column: pa.Array, feature: Feature, planned: PlannedEpisode, follow: Follow, stream: Stream) -> pa.Array:
     """In its writer's own type."""
-    taken = np.array(kept)
+    taken, uncut = np.array(planned.kept), np.array(planned.uncut.kept)
     if not (feature.is_number or feature.dtype == "string"):
         return column.take(taken)
     values = to_numpy(column, stream.shape, stream.key) if feature.is_number else np.array(column.to_pylist(), object)
-    if (rows := followed(values, taken, values[taken], follow)) is None:
+    rows = followed(values, uncut, values[uncut], follow)
+    if planned.piece:
+        rows = planned.piece.rows(values[uncut] if rows is None else rows, follow)
+    if rows is None or np.array_equal(rows, values[taken]):
         return column.take(taken)
     rows = exact_cast(rows, values.dtype.name, stream.key)
     return to_arrow(rows if pa.types.is_nested(column.type) else rows.ravel()).cast(column.type)

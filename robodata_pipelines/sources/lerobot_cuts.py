@@ -16,6 +16,7 @@ from robodata_pipelines.recordings.layouts.end_to_end import chosen_ends
 from robodata_pipelines.recordings.model import RawEpisode, Stream, UnsoundError
 from robodata_pipelines.recordings.timing.clocks import is_clock
 from robodata_pipelines.remarks import Remark, notice
+from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.settings.options import DatasetSettings, KeySettings
 from robodata_pipelines.sources.content import SUCCESS
 from robodata_pipelines.sources.lerobot_content import DatasetReader
@@ -94,6 +95,9 @@ class Cutter:
         return list(itertools.starmap(range, itertools.pairwise(sorted(ends | {0, length}))))
 
     def _with_success(self, raw: RawEpisode, attempt: RawEpisode) -> RawEpisode:
+        if raw.facts.success is not None and raw.original != uncut_name(raw.original):
+            # Only the last piece of a review's cut shows how the episode ended.
+            return raw
         for flag in (stream.as_recorded for stream in attempt.streams if stream.key in self._successes):
             success = bool((self.reader.values(flag, range(flag.rows)) > 0).any())
             return replace(raw, facts=replace(raw.facts, success=success))

@@ -25,6 +25,7 @@ from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.recordings.mapping.selection import truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode, Stream, StreamForm
 from robodata_pipelines.remarks import Remark, warning
+from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.splits import SPLIT, splits_by_episode
 from robodata_pipelines.workers.tasks import Failure, Workers
@@ -122,7 +123,7 @@ def _names(name: str, episode: StoredEpisode, record: EpisodeRecord | None) -> t
     """What settings may call it. `episode_3` would be ambiguous where recordings have such names."""
     number = name.removeprefix("episode ")
     if record:
-        known = filter(None, (record.original, stem(record.original)))
+        known = filter(None, (record.original, uncut := uncut_name(record.original), stem(uncut)))
         return number, *(alias for alias in known if not BY_INDEX.fullmatch(alias))
     file = posixpath.basename(episode.data_file)
     return number, f"episode_{number}", *([file, file.removesuffix(".parquet")] if file.startswith("episode_") else ())

@@ -3,7 +3,6 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -14,16 +13,15 @@ import pyarrow as pa
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.pictures import Pictures, decode_cell
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.tables import TableReader, to_numpy
+from robodata_pipelines.dataset.tables import to_numpy
 from robodata_pipelines.deferred import cv2
-from robodata_pipelines.engine.episodes import Block, Content, Episode, ReadReport
+from robodata_pipelines.engine.episodes import Content, Episode, PublishedContent, ReadReport
 from robodata_pipelines.errors import RobodataError, StorageError
 from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import FourthChannelVariesError
 from robodata_pipelines.recordings.signals import WIDEST
 from robodata_pipelines.sources.side_tables import may_be_index
-from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import SourceTask, extra_seconds
 
 Item = TypeVar("Item")
@@ -55,32 +53,11 @@ class Recorded:
     def published(cls, dataset: Dataset, position: int, record: EpisodeRecord) -> Self:
         stored, features, table = dataset.episodes[position], dataset.info.features, record.parts[TABLE]
         pictures = {camera: Pictures.of(dataset, camera, stored) for camera in dataset.info.videos}
-        content = _Published(dataset.root / table.file, table.start, record.length, pictures)
+        content = PublishedContent(dataset.root / table.file, table.start, record.length, pictures)
         videos = {camera: part.digest for camera, part in record.parts.items() if part.recipe == COPIED}
         size = record.length * sum(int(np.prod(feature.shape)) for feature in features.values())
         tasks = tuple(text for text, _ in record.tasks)
         return cls(record.source, record.length, tasks, features, content, videos, extra_seconds(size, dataset.root))
-
-
-@dataclass(frozen=True)
-class _Published(Content):
-    """An episode of the output itself."""
-
-    table: Location
-    start: int
-    length: int
-    pictures: Mapping[str, Pictures]
-
-    def digest(self, part: str) -> str:
-        return ""
-
-    def rows(self, report: ReadReport) -> Iterator[Block]:
-        with closing(TableReader(self.table)) as reader:
-            for block in reader.read(self.start, self.length):
-                yield {name: block[name] for name in block.column_names}
-
-    def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
-        return self.pictures[camera].at(range(self.length))
 
 
 @dataclass(frozen=True)

@@ -13,21 +13,24 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.preprocessing import mapping_stage
 from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
 from robodata_pipelines.recordings.mapping.columns import Column
-from robodata_pipelines.recordings.mapping.plan import Plan
+from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
 from robodata_pipelines.recordings.mapping.rewording import Rewording, plain_text
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.functions import digests_of
+from robodata_pipelines.settings.labels import RATING
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.cuts import Cuts
 from robodata_pipelines.sources.incremental import MappedRecordings, WholePlan, keys_under, plan_all
+from robodata_pipelines.sources.labels import labelled
 from robodata_pipelines.sources.names import check_names
 from robodata_pipelines.sources.old_identities import aliases_for, has_other_mapping, kept_identities
 from robodata_pipelines.sources.old_recipes import old_recipes
 from robodata_pipelines.sources.review import apply_review
 from robodata_pipelines.steps import with_steps
 
-_NOT_MAPPED = {"reword", "stats", "crop", "keep_versions", "license"}
+_NOT_MAPPED = {"reword", "subtasks_as", "stats", "crop", "keep_versions", "license"}
 
 
 @dataclass
@@ -61,12 +64,15 @@ class MappedSource(Source):
             or review.decisions
             or is_known_again
         )
-        # The order of globs matters, so these are taken as text.
         layers = settings, *settings._folders.values()
+        # A review finds its episodes by their identities, so `where` has to wait for the ratings.
+        is_asked = any(name.casefold() == RATING for layer in layers for name in layer.where)
+        self._undecided = (RATING,) * (is_asked and any(decision.rating for decision in review.decisions))
+        # The order of globs matters, so these are taken as text.
         given = [layer.model_dump_json(exclude=_NOT_MAPPED) for layer in layers]
         inherited = [sorted(path for path in layer._inherited if path[0] not in _NOT_MAPPED) for layer in layers]
         named = sorted(settings.model_fields_set - _NOT_MAPPED)
-        common = given, inherited, [*settings._folders], named, digests_of(settings)
+        common = given, inherited, [*settings._folders], named, digests_of(settings), *self._undecided
         keys = keys_under((common, str(self.location), self.name, needs_identity), keys)
         whole = self._whole = plan_all(keys, context.cache, lambda names: self._map(names, context, needs_identity))
         mapped, remarks = whole.mapped, [*whole.remarks, *_on_selection(whole, settings)]
@@ -91,6 +97,8 @@ class MappedSource(Source):
                 for name in names
             ]
         checked = check_names(settings, review, episodes, mapped.common, context)
+        self._cuts = cuts = Cuts(review, settings, bool(self._undecided))
+        episodes = cuts.applied(episodes)
         left_out = [episode.original or episode.source for episode in episodes if episode.state is State.EXCLUDED]
         examples = {tuple(episode.recipes.values()): episode for episode in reversed([*mapped.episodes.values()])}
         listed = replace(
@@ -98,9 +106,10 @@ class MappedSource(Source):
             episodes=[*episodes, *mapped.common.episodes],
             open=self._open,
             examples=[*examples.values()][::-1],
-            remarks=[*remarks, *checked.remarks],
+            remarks=[*remarks, *checked.remarks, *cuts.remarks],
+            used={*mapped.common.used, *cuts.used},
             schema=replace(mapped.common.schema, named=checked.named),
-            mistakes={**mapped.common.mistakes, **checked.mistakes},
+            mistakes={**mapped.common.mistakes, **checked.mistakes, **cuts.mistakes},
             identities=kept,
             aliases=aliases,
             left_out=[*mapped.common.left_out, *left_out],
@@ -113,11 +122,18 @@ class MappedSource(Source):
         listed, whole = self.planned(context)
         listed = self._complete(listed, whole.mapped) if listed.ready else listed
         listed = with_steps(listed, self.settings, self.operation)
-        return replace(listed, old_recipes=old_recipes(listed)) if context.schema.has_old_recipes else listed
+        listed = replace(listed, old_recipes=old_recipes(listed)) if context.schema.has_old_recipes else listed
+        # A merge gives all its members the same columns.
+        is_whole = listed.ready and not self.settings.is_member
+        return labelled(listed, context, as_spans=self.operation == "export") if is_whole else listed
+
+    def uncut_source(self, source: str) -> str:
+        """That of the episode which a review has cut this one from; or else its own."""
+        return self._cuts.changed[source].uncut if source in self._cuts.changed else source
 
     def mapped(self, sources: Sequence[str]) -> MappedRecordings:
         """A plan that holds these episodes, which the last listing has as ready."""
-        whole, wanted = self._whole, set(sources)
+        whole, wanted = self._whole, set(map(self.uncut_source, sources))
         if wanted <= {episode.raw.source for episode in whole.mapped.plan.episodes}:
             return whole.mapped
         names = {episode.recording for episode in whole.episodes if episode.source in wanted}
@@ -126,9 +142,25 @@ class MappedSource(Source):
             raise PassingError(f"{some(sorted(lost))} in {self} could be used a moment ago, and cannot now. Run again.")
         return mapped
 
+    def plans(self, sources: Sequence[str]) -> tuple[MappedRecordings, list[PlannedEpisode]]:
+        """Of these episodes, with a review's cuts."""
+        mapped = self.mapped(sources)
+        uncut = {planned.raw.source: planned for planned in mapped.plan.episodes}
+        return mapped, [self._cuts.planned(source, uncut[self.uncut_source(source)]) for source in sources]
+
+    def as_recorded(self, source: str) -> Episode:
+        """An episode with the frames that `trim` and a review cut away."""
+        mapped, (planned,) = self.plans([source])
+        assert mapped.make
+        return mapped.make(planned.within(range(-planned.trimmed[0], planned.length + planned.trimmed[1])))
+
     def _open(self, sources: Sequence[str]) -> list[Episode]:
-        episodes = self.mapped(sources).episodes
-        return [_with_identity(episodes[source], self._kept_identities.get(source)) for source in sources]
+        (mapped, plans), episodes = self.plans(sources), []
+        for source, planned in zip(sources, plans, strict=True):
+            episode = mapped.make(planned) if planned.piece and mapped.make else mapped.episodes[planned.raw.source]
+            episode = _with_identity(episode, self._kept_identities.get(planned.raw.source))
+            episodes.append(self._cuts.opened(source, episode))
+        return episodes
 
 
 def reworded(

@@ -23,9 +23,10 @@ from robodata_pipelines.sources.agreement import agree
 from robodata_pipelines.sources.duplicates import Duplicates
 from robodata_pipelines.sources.joint_evidence import refuse_other_orders, refuse_other_units
 from robodata_pipelines.sources.joint_ranges import measure_ranges, with_archived
+from robodata_pipelines.sources.labels import with_labels
 from robodata_pipelines.sources.members import Member, MemberNames, Members, list_member
 from robodata_pipelines.sources.side_files import as_member, merged_extras
-from robodata_pipelines.sources.side_tables import TASK_NUMBERS, unite
+from robodata_pipelines.sources.side_tables import TASK_NUMBERS
 from robodata_pipelines.splits import SPLIT
 from robodata_pipelines.steps.conform import conformed, joint_orders
 from robodata_pipelines.steps.language import with_one_language_type
@@ -99,15 +100,16 @@ class MergeSource(Source):
         if not ready:
             return self._joined(members, names, context.schema)
         choices = {key: json.loads(context.schema.choices.get(key, "null")) for key in (_ORDERS, TASK_NUMBERS)}
+        united = with_labels(members, context, self._archived(members, names, context))
+        ready = united.members
         features = agree({name: listed.info for name, listed in ready.items()}, choices[_ORDERS] or {})
         numbers = {name: feature for name, feature in features.items() if feature.is_number}
         orders = {name: feature.dimensions for name, feature in numbers.items() if feature.dimensions}
         tasks = [*(choices[TASK_NUMBERS] or ()), *(text for listed in ready.values() for text in listed.tasks)]
         tasks = list(dict.fromkeys(tasks)) if task_columns(features) else []
         public = {each.name: public_name(each.name, each.source.location.name) for each in self.members}
-        united = unite(ready, context.schema.choices, self._archived(members, names, context))
-        own, settings = united.members, self.settings
-        fitted = {name: conformed(as_member(own[name], public[name]), features, tasks) for name in ready}
+        settings = self.settings
+        fitted = {name: conformed(as_member(ready[name], public[name]), features, tasks) for name in ready}
         fitted = {name: with_one_language_type(listed) for name, listed in fitted.items()}
         if not self._only_compares:
             self._check_values(ready, fitted, features, context)
@@ -117,7 +119,7 @@ class MergeSource(Source):
         merged = duplicates.removed_from(self._joined(members | fitted, names, context.schema))
         robots = sorted({part for each in ready.values() for part in (each.info.robot_type or "").split("+")} - {""})
         fps, robot = next(iter(ready.values())).info.fps, "+".join(robots) or None
-        extras, remarks = merged_extras(own, features, public)
+        extras, remarks = merged_extras(ready, features, public)
         if len({listed.info.robot_type for listed in ready.values()} - {None, ""}) > 1:
             text = f"The members' robots differ, so '{robot}' is stored. If they are one kind, set `robot_type`."
             remarks.append(warning("other_robots", text))
@@ -131,6 +133,7 @@ class MergeSource(Source):
             examples=[names[name].opened(episode) for name, listed in fitted.items() for episode in listed.examples],
             remarks=[*merged.remarks, *remarks, *_differences(ready, features)],
             tasks=tasks,
+            relabel=next(iter(ready.values())).relabel,
             extras=replace(extras, made_files=united.files),
             relative_actions=None if settings.stats.chooses_actions else _choice_of_actions(ready),
             relative_from="source",

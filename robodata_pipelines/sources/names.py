@@ -72,7 +72,7 @@ def check_names(
 def _cut_anew(
     review: Review, episodes: Sequence[ListedEpisode], settings: DatasetSettings, earlier: EarlierBuilds
 ) -> dict[str, str]:
-    """A drop cannot follow an episode whose frames are now spread over others."""
+    """A drop or a time cannot follow an episode whose frames are now spread over others."""
     if not review.decisions:
         return {}
     before = earlier.roots[0].made_with if earlier.roots else None
@@ -83,9 +83,11 @@ def _cut_anew(
         return recording in is_whole and (is_whole[recording] or bool(has_other_cuts))
 
     matches = review.matches({episode.source: episode.identity for episode in episodes})
-    lapsed = (decision for decision, names in matches if decision.decision == "drop" and not names)
+    lapsed = (decision for decision, names in matches if not names)
+    lapsed = (decision for decision in lapsed if decision.decision == "drop" or decision.labels.has_times)
     return {
-        f"review {decision.name}": f"{decision.file}, line {decision.lines.start + 1}, drops '{decision.source}', but "
+        f"review {decision.name}": f"{decision.file}, line {decision.lines.start + 1}, "
+        f"{'drops' if decision.decision == 'drop' else 'has times in'} '{decision.source}', but "
         "this build cuts its recording otherwise. Give the same `split_on` or `episode_length`, or delete the entry."
         for decision in lapsed
         if is_cut_anew(decision.name.rpartition(":")[0])

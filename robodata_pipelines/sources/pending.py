@@ -1,5 +1,6 @@
 """The decisions and exclusions that were made where a built dataset came from, and that it does not follow yet."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +16,7 @@ from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review
 from robodata_pipelines.settings.folders_above import decisions_above, files_above, with_exclusions_above
+from robodata_pipelines.settings.labels import NO_LABELS, uncut_name
 from robodata_pipelines.settings.layers import dataset_settings, folder_layers, with_subfolders
 from robodata_pipelines.sources.upstream import Link, chain, options_for
 from robodata_pipelines.storage.location import Location
@@ -57,6 +59,16 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
     elif back := [name for name in dropped if name not in decided or decided[name].decision != "drop"]:
         text = f"No review drops it now, but {dataset} does not have it yet. First build that again."
         pending.remarks.append(warning("undropped", text, back))
+    if not unseen and (
+        stale := [name for name, entry in zip(names, entries, strict=True) if _is_taken_back(entry, decided.get(name))]
+    ):
+        text = f"A review has taken back a cut or a label, but {dataset} still has it. First build that again."
+        pending.remarks.append(warning("undropped", text, stale))
+    # Each is handed on by itself, so that a fault is told with its own line.
+    labelled = defaultdict(list)
+    for decision, matched in review.matches(identities) if found else ():
+        for name in matched if decision.has_labels else ():
+            labelled[name].append(decision)
     for index, name in enumerate(names) if decided else ():
         entry, decision = entries[index], decided.get(name, Decision(name))
         task = "" if entry.tasks == ((decision.task, entry.length),) else decision.task
@@ -64,6 +76,9 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
             pending.decisions.append(
                 Decision(f"episode {index}", decision.decision, "", task, entry.identity, file=REVIEW)
             )
+        for each in labelled.get(name, [decision]) if decision.labels.over(entry.labels) != entry.labels else ():
+            handed = Decision(f"episode {index}", content=entry.identity, file=REVIEW, where=each.where)
+            pending.decisions.append(handed.with_labels(each.labels))
     # These may be about episodes that only the output has by now.
     unmatched = (decision for decision, matched in review.matches(identities) if not matched) if found else ()
     for decision in unmatched:
@@ -71,6 +86,15 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
             name = f"#{decision.name}" if decision.content else decision.name
             pending.decisions.append(replace(decision, source=name, file=REVIEW, down=""))
     return pending
+
+
+def _is_taken_back(entry: IndexEntry, decision: Decision | None) -> bool:
+    """Whether only its own build can give an episode the labels, or the frames, that the review wants now."""
+    built, now = entry.labels, decision.labels if decision else NO_LABELS
+    if not built or entry.missing:
+        return False
+    kept = built.ranges or [(0, float("inf"))]
+    return now.over(built) != now or not all(any(a <= start and end <= b for a, b in kept) for start, end in now.ranges)
 
 
 def _review_at(
@@ -99,8 +123,13 @@ def _by_recorded_names(dataset: Location) -> Review:
 def by_numbers(review: Review, entries: Sequence[IndexEntry]) -> Review:
     """For a review that may name the episodes of one of our datasets by their recordings."""
     numbers = {entry.name: index for index, entry in enumerate(entries) if review.decisions and entry.recording}
-    named = ((each, None if BY_INDEX.fullmatch(each.source) else numbers.get(each.source)) for each in review.decisions)
-    return Review([each if index is None else replace(each, source=f"episode {index}") for each, index in named])
+    indices = defaultdict(list)
+    for name, index in numbers.items():
+        for alias in () if BY_INDEX.fullmatch(name) else {name, uncut_name(name)}:
+            indices[alias].append(f"episode {index}")
+    return Review(
+        [replace(each, source=name) for each in review.decisions for name in indices.get(each.source, [each.source])]
+    )
 
 
 def _mistyped(link: Link, listing: Listing, typed: Sequence[Decision], episodes: Iterable[str]) -> dict[str, str]:
@@ -110,7 +139,10 @@ def _mistyped(link: Link, listing: Listing, typed: Sequence[Decision], episodes:
     schema = link.made.schema
     named = {entry for each in (schema, *schema.members.values()) for entry in each.named}
     files = [replace(decision, source=decision.source.partition(":")[0]) for decision in typed]
-    paths = (*(recording.path for recording in listing.recordings), *(name.partition(":")[0] for name in episodes))
+    paths = (
+        *(recording.path for recording in listing.recordings),
+        *(uncut_name(name).partition(":")[0] for name in episodes),
+    )
     matches = Review(files).matches(dict.fromkeys(paths, ""))
     return {
         f"review {link.prefix}{decision.name}": f"{listing.folder / decision.file}, line {decision.lines.start + 1}, "
@@ -130,7 +162,8 @@ def _excluded(link: Link, listing: Listing, identities: Mapping[str, str]) -> It
     if any(layer.exclude for layer in (settings, *settings._folders.values())):
         present = set(paths)
         for name, identity in identities.items():
-            recording, _, label = (name, "", "") if name in present else name.rpartition(":")
+            uncut = uncut_name(name)
+            recording, _, label = (uncut, "", "") if uncut in present else uncut.rpartition(":")
             if recording in present and entries_naming("exclude", RawEpisode(recording, label, "", (), ""), settings):
                 yield Decision(name, "drop", content=identity, only_this_copy=True, file=REVIEW)
 
@@ -140,7 +173,8 @@ def _as_before(names: Sequence[str], entries: Sequence[IndexEntry], earlier: Ear
     reviews = [root.reviewed for root in earlier.roots]
     dropped = {old.identity for reviewed in reviews for old in reviewed.dropped}
     corrected = {name for reviewed in reviews for name in reviewed.corrected}
-    if not (dropped or corrected):
+    labels = {old.identity: old.labels for old in earlier.entries if old.labels}
+    if not (dropped or corrected or labels):
         return {}
     tasks = {old.identity: old.tasks[0][0] for old in earlier.entries if old.name in corrected}
     # A copy of a dropped episode may have been kept.
@@ -148,6 +182,7 @@ def _as_before(names: Sequence[str], entries: Sequence[IndexEntry], earlier: Ear
     decided = {}
     for name, entry in zip(names, entries, strict=True):
         is_dropped = entry.identity in dropped and (earlier.prefix + entry.name, entry.identity) not in published
-        if entry.identity and (is_dropped or entry.identity in tasks):
-            decided[name] = Decision(name, "drop" * is_dropped, task=tasks.get(entry.identity, ""))
+        if entry.identity and (is_dropped or entry.identity in tasks or entry.identity in labels):
+            decision = Decision(name, "drop" * is_dropped, task=tasks.get(entry.identity, ""))
+            decided[name] = decision.with_labels(entry.labels.over(labels.get(entry.identity, NO_LABELS)))
     return decided

@@ -157,9 +157,4 @@ def _trimmed(episode: PlannedEpisode, moves: tuple[int, int], trim: TrimSettings
     margin, nth = round(trim.margin_seconds * rate), episode.every_nth
     first = min(max(0, moves[0] - margin) // nth, episode.length - 1) if trim.start else 0
     stop = min(episode.length, -(-(moves[1] + margin) // nth) + 1) if trim.end else episode.length
-    tasks, position = [], 0
-    for text, count in episode.tasks:
-        tasks.append((text, min(position + count, stop) - max(position, first)))
-        position += count
-    kept = tuple(run for run in tasks if run[1] > 0)
-    return replace(episode, length=stop - first, tasks=kept, trimmed=(first, episode.length - stop))
+    return episode.within(range(first, stop))

@@ -1,7 +1,7 @@
 """Episodes from raw recordings."""
 
 import uuid
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from robodata_pipelines.recordings.formats.bags.files import Extent
 from robodata_pipelines.recordings.joining import Joining
 from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
 from robodata_pipelines.recordings.mapping.mapper import Mapper
-from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
+from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.settling import INCOMPLETE, may_be_busy, settle, watch_chunks
@@ -40,6 +40,7 @@ from robodata_pipelines.sources.content import (
     open_recording,
     recipes_of,
     success_becomes_feature,
+    timeline_of,
 )
 from robodata_pipelines.sources.incremental import MappedRecordings
 from robodata_pipelines.sources.joined_parts import named_parts
@@ -117,7 +118,7 @@ class RecordingsSource(MappedSource):
         reader = StreamReader(folder)
         sampler = Sampler(reader, schema.choices, workers.local)
         finder = SchemaFinder(settings, sampler, Mapper, schema.key, not context.force, schema.kept_features)
-        plan = make_plan(ready, self.name, finder)
+        plan = make_plan(ready, self.name, finder, self._undecided)
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
         signals = {raw.source: (raw.streams, raw.facts.simulated) for raw in ready.episodes}
         prescan(
@@ -136,16 +137,17 @@ class RecordingsSource(MappedSource):
         unusable = [ListedEpisode(path, State.WAITING) for path in busy]
         unusable += [ListedEpisode(path, State.UNREADABLE) for path in unread]
         common = common_of(plan, settings, replace(schema, ignored=self._ignored), self.listing.signature)
-        common, episodes = self._episodes(plan, replace(common, episodes=unusable), schema)
+        common, make = self._episodes(plan, replace(common, episodes=unusable), schema)
         unsettled = {path for path, contents in survey.contents.items() if not is_lasting(contents)}
-        return MappedRecordings(survey, plan, reader, common, episodes, {*unsettled, *incomplete, *busy, *unread})
+        episodes = {planned.raw.source: make(planned) for planned in plan.episodes} if make else {}
+        return MappedRecordings(survey, plan, reader, common, episodes, {*unsettled, *incomplete, *busy, *unread}, make)
 
     def _episodes(
         self, plan: Plan, common: SourceEpisodes, schema: PublishedSchema
-    ) -> tuple[SourceEpisodes, dict[str, Episode]]:
+    ) -> tuple[SourceEpisodes, Callable[[PlannedEpisode], Episode] | None]:
         settings, fps = self.settings, plan.fps
         if not (plan.episodes and fps):
-            return common, {}
+            return common, None
         marks_success, encodings, recipes = success_becomes_feature(plan, settings), {}, {}
         for key, planned in {id(episode.columns): episode for episode in plan.episodes}.items():
             columns, quality = planned.columns, schema.default_quality
@@ -157,13 +159,12 @@ class RecordingsSource(MappedSource):
         features |= ({SUCCESS: Feature("bool", (1,))} if marks_success else {}) | BOOKKEEPING
         info = Info(fps, features, plan.robot_type, settings.data_files_size_in_mb, settings.video_files_size_in_mb)
         content = partial(MappedContent, self.listing.folder, uuid.uuid4().hex, features, fps, marks_success)
-        episodes = {
-            planned.raw.source: episode_of(
-                content(planned), recipes[id(planned.columns)], encodings[id(planned.columns)]
-            )
-            for planned in plan.episodes
-        }
-        return replace(common, info=info, remarks=[*plan.remarks, *codec_notices(usual, settings.codec)]), episodes
+
+        def make(planned: PlannedEpisode) -> Episode:
+            key = id(planned.columns)
+            return episode_of(content(planned), recipes[key], encodings[key], timeline_of(planned, fps))
+
+        return replace(common, info=info, remarks=[*plan.remarks, *codec_notices(usual, settings.codec)]), make
 
     def _complete(self, listed: SourceEpisodes, mapped: MappedRecordings) -> SourceEpisodes:
         if mapped.plan.fps is None:
@@ -179,9 +180,10 @@ class RecordingsSource(MappedSource):
         lasting = {key: contents for key, contents in self._surveyed.items() if is_lasting(contents)}
         now, changed = {raw.source: raw for raw in again.survey(listing.recordings, workers, lasting).episodes}, {}
         for name in (episode.source for episode in episodes):
-            if name not in now or now[name].signature != self._seen[name].signature:
+            raw, seen = now.get(uncut := self.uncut_source(name)), self._seen[uncut]
+            if not raw or raw.signature != seen.signature:
                 # A file that grows changes all the time, so there the content has to tell.
-                changed[name] = not (name in now and now[name].label and now[name].streams == self._seen[name].streams)
+                changed[name] = not (raw and raw.label and raw.streams == seen.streams)
         return changed
 
     def no_rate(self) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature, task_columns
+from robodata_pipelines.dataset.labels import SUBTASK_INDEX, SUBTASK_TEXTS
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import RobodataError, some
@@ -18,7 +19,7 @@ from robodata_pipelines.steps.renumber import Renumber
 from robodata_pipelines.steps.step import apply_step
 from robodata_pipelines.storage.location import Location
 
-_USUAL = {"subtask_index": "meta/subtasks.parquet", "task_index_high_level": "meta/tasks_high_level.parquet"}
+_USUAL = {SUBTASK_INDEX: SUBTASK_TEXTS, "task_index_high_level": "meta/tasks_high_level.parquet"}
 _INDEX = re.compile(r"(^|[._])(index|idx|id)($|[._])")
 _TABLE = re.compile(r"meta/[^/]+\.(parquet|jsonl)")
 _TEXT = ""
@@ -110,16 +111,36 @@ class UnitedTables:
     members: dict[str, SourceEpisodes]
     files: dict[str, bytes]
     choices: dict[str, str]
+    subtasks: dict[str, int]
+    """The number of each text that was added."""
 
 
-def unite(members: Mapping[str, SourceEpisodes], choices: Mapping[str, str], archived: Collection[str]) -> UnitedTables:
-    """Rows are only ever added, so published numbers keep their meaning. `archived` members cannot be renumbered."""
+def unite(
+    members: Mapping[str, SourceEpisodes],
+    choices: Mapping[str, str],
+    archived: Collection[str],
+    subtasks: Sequence[str] = (),
+) -> UnitedTables:
+    """Rows are only ever added, so published numbers keep their meaning. `archived` members cannot be renumbered.
+
+    The texts of these `subtasks` are added to their table, which is made if there is none.
+    """
     own = {member: side_tables(members[member]) for member in sorted(members, key=lambda name: name not in archived)}
-    united, numbers = UnitedTables(dict(members), {}, {}), {member: dict[str, dict[int, int]]() for member in members}
-    for name in dict.fromkeys(name for tables in own.values() for name in tables):
+    united, numbers = (
+        UnitedTables(dict(members), {}, {}, {}),
+        {member: dict[str, dict[int, int]]() for member in members},
+    )
+    added = {SUBTASK_INDEX: subtasks} if subtasks else {}
+    for name in dict.fromkeys([*(name for tables in own.values() for name in tables), *added]):
         tables = {member: own[member][name] for member in own if name in own[member]}
-        first = next(iter(tables.values()))
-        if lacking := [member for member in members if member not in tables]:
+        first = next(iter(tables.values()), SideTable(SUBTASK_TEXTS, SUBTASK_INDEX, "subtask", {}))
+        lacking = [member for member in members if name in members[member].info.features and member not in tables]
+        if lacking and not tables and ROWS_OF + name not in members[lacking[0]].schema.choices:
+            raise RobodataError(
+                f"The source has '{name}' but no {first.path}, so its numbers would pass for the review's subtasks. "
+                f"Nothing was changed. Restore that file, or set `drop: [{name}]`."
+            )
+        if lacking and tables:
             raise RobodataError(
                 f"'{name}' points into {first.path} in {some(tables)}, but there is no such table in {some(lacking)}. "
                 f"Nothing was merged. Restore that file, or set `drop: [{name}]` for all members."
@@ -132,11 +153,16 @@ def unite(members: Mapping[str, SourceEpisodes], choices: Mapping[str, str], arc
             numbers[member][name] = {number: rows.setdefault(text, len(rows)) for number, text in texts.items()}
         moved = {member for member in tables if any(old != new for old, new in numbers[member][name].items())}
         if ROWS_OF + name not in choices and (
-            stuck := [each for each in archived if each in moved or each not in tables]
+            stuck := [each for each in archived if each in moved or (each not in tables and name not in added)]
         ):
             raise RobodataError(
                 f"'{name}' has to be numbered anew for one {first.path}, but episodes of {some(stuck)} were archived "
                 "with their old numbers. Nothing was changed. Bring them back for one build."
+            )
+        known = {json.loads(row).get(_TEXT): number for row, number in reversed(rows.items())}
+        for text in added.get(name, ()):
+            united.subtasks[text] = (
+                known[text] if text in known else rows.setdefault(json.dumps({_TEXT: text}), len(rows))
             )
         united.files[first.path] = replace(first, rows=dict(enumerate(map(json.loads, rows)))).content
         united.choices[ROWS_OF + name] = f"[{', '.join(rows)}]"

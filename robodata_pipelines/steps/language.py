@@ -45,12 +45,12 @@ class _Typed(Wrapped):
 
     def rows(self, report: ReadReport) -> Iterator[Block]:
         for block in self.inner.rows(report):
-            yield block | {name: _typed(name, block[name]) for name in self.columns}
+            yield block | {name: typed_notes(name, block[name].to_pylist()) for name in self.columns}  # type: ignore[union-attr]
 
 
-def _typed(name: str, column: Any) -> pa.Array:
+def typed_notes(name: str, column: Sequence[Any]) -> pa.Array:
     try:
-        rows = [[_with_text_calls(note) for note in notes or ()] for notes in column.to_pylist()]
+        rows = [[_with_text_calls(note) for note in notes or ()] for notes in column]
         return pa.array(rows, _EVENTS if name.endswith("events") else _PERSISTENT)
     except (pa.ArrowException, TypeError, AttributeError):
         raise BadEpisodeError(f"'{name}' does not hold lerobot's language annotations. `drop` it") from None

@@ -1,4 +1,4 @@
-"""Gives each episode of an export its subtasks as GR00T reads them: spans of frames, in episodes.jsonl."""
+"""Reads the subtasks that a source has, and gives an export its subtasks as GR00T reads them: spans of frames."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
+from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_INDEX, SUBTASK_TEXTS
 from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS
 from robodata_pipelines.dataset.reader import texts_by_index
 from robodata_pipelines.dataset.tables import read_table, to_numpy
@@ -16,26 +19,51 @@ from robodata_pipelines.engine.episodes import Episode, ReadReport
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.records import TaskRuns
 from robodata_pipelines.workers.tasks import close_cached_handles
 
-_LANGUAGE, _INDEX, _TEXTS = "language_persistent", "subtask_index", "meta/subtasks.parquet"
+
+def subtask_texts(listed: SourceEpisodes) -> dict[int, str]:
+    """By the numbers in its column of subtasks, if it has one."""
+    feature, extras = listed.info.features.get(SUBTASK_INDEX), listed.extras
+    if made := extras.made_files.get(SUBTASK_TEXTS):
+        return texts_by_index(pq.ParquetFile(pa.BufferReader(made)).read(), "subtask") or {}
+    file = extras.files.get(SUBTASK_TEXTS) if feature and feature.is_number else None
+    return (texts_by_index(read_table(file.location), "subtask") if file else None) or {}
+
+
+def in_columns(episode: Episode, texts: Mapping[int, str], fps: float) -> TaskRuns:
+    """From the language column, else from the index column. Empty if it has none."""
+    features = episode.features
+    # The same fault sets the episode aside when its table is made.
+    with suppress(BadEpisodeError):
+        has_language = LANGUAGE in features and features[LANGUAGE].dtype == "language"
+        runs = _runs(_by_language(episode, fps)) if has_language else ()
+        return runs or (_runs(_by_index(episode, texts)) if texts and SUBTASK_INDEX in features else ())
+    return ()
+
+
+def in_lists(episode: Episode) -> TaskRuns:
+    """From GR00T's spans, else from SARM's lists, which some writers end on the last frame and some after it."""
+    own, texts = episode.own_columns, list[str | None]([None] * episode.length)
+    with suppress(KeyError, TypeError, ValueError):
+        spans = [(span["text"], span["start"], span["end"]) for span in own.get(SUB_TASKS) or ()]
+        names, starts, ends = (own.get(name) or () for name in STAGE_LISTS)
+        spans = spans or [(name, start, end + 1) for name, start, end in zip(names, starts, ends, strict=True)]
+        for text, start, end in spans:
+            texts[start:end] = [text] * len(texts[start:end])
+    return _runs(texts)
 
 
 def with_subtasks(listed: SourceEpisodes) -> SourceEpisodes:
-    """From the language column, else from the index column, else as the source lists them."""
-    features, file, own = listed.info.features, listed.extras.files.get(_TEXTS), listed.extras.own_columns
-    has_language = _LANGUAGE in features and features[_LANGUAGE].dtype == "language"
-    has_index = _INDEX in features and features[_INDEX].is_number
-    texts = (texts_by_index(read_table(file.location), "subtask") if file and has_index else None) or {}
+    """From its columns, or else as the source lists them."""
+    features, texts, own = listed.info.features, subtask_texts(listed), listed.extras.own_columns
+    has_language = LANGUAGE in features and features[LANGUAGE].dtype == "language"
     if not (has_language or texts or (own and SUB_TASKS in own.names)):
         return listed
 
     def with_spans(episode: Episode) -> Episode:
-        spans = []
-        # The same fault sets the episode aside when its table is made.
-        with suppress(BadEpisodeError):
-            spans = _spans(_by_language(episode, float(listed.info.fps))) if has_language else []
-            spans = spans or (_spans(_by_index(episode, texts)) if texts else [])
+        spans = spans_of(in_columns(episode, texts, float(listed.info.fps)))
         # GR00T fails on an episode that lacks the key.
         spans = spans or episode.own_columns.get(SUB_TASKS) or []
         return replace(episode, own_columns=episode.own_columns | {SUB_TASKS: spans})
@@ -53,12 +81,12 @@ def with_subtasks(listed: SourceEpisodes) -> SourceEpisodes:
 
 def _by_language(episode: Episode, fps: float) -> list[str | None]:
     """Each frame's subtask. Every row repeats the whole list, and a subtask lasts until the next."""
-    notes = next(episode.content.rows(ReadReport()))[_LANGUAGE][0].as_py() or []  # type: ignore[union-attr]
+    notes = next(episode.content.rows(ReadReport()))[LANGUAGE][0].as_py() or []  # type: ignore[union-attr]
     try:
         starts = [(float(note["timestamp"]), note["content"]) for note in notes if note["style"] == "subtask"]
     except (KeyError, TypeError, ValueError):
         raise RobodataError(
-            f"'{_LANGUAGE}' of {episode.source} does not hold language annotations. `drop` it."
+            f"'{LANGUAGE}' of {episode.source} does not hold language annotations. `drop` it."
         ) from None
     starts.sort(key=lambda start: start[0])
     times = np.arange(episode.length) / fps + TOLERANCE_SECONDS
@@ -68,14 +96,15 @@ def _by_language(episode: Episode, fps: float) -> list[str | None]:
 
 def _by_index(episode: Episode, texts: Mapping[int, str]) -> list[str | None]:
     """Each frame's subtask. A frame without one has a number that the table lacks, such as -1."""
-    blocks = (to_numpy(block[_INDEX], (1,), _INDEX) for block in episode.content.rows(ReadReport()))
+    blocks = (to_numpy(block[SUBTASK_INDEX], (1,), SUBTASK_INDEX) for block in episode.content.rows(ReadReport()))
     return [texts.get(number) for block in blocks for number in block.ravel().tolist()]
 
 
-def _spans(subtasks: Sequence[str | None]) -> list[dict[str, Any]]:
-    spans, end = [], 0
-    for text, frames in itertools.groupby(subtasks):
-        start, end = end, end + len(list(frames))
-        if text:
-            spans.append({"start": start, "end": end, "text": text})
-    return spans
+def _runs(subtasks: Sequence[str | None]) -> TaskRuns:
+    groups = itertools.groupby(text or "" for text in subtasks)
+    return tuple((text, len(list(frames))) for text, frames in groups) if any(subtasks) else ()
+
+
+def spans_of(runs: TaskRuns) -> list[dict[str, Any]]:
+    ends = zip(runs, itertools.accumulate(count for _, count in runs), strict=True)
+    return [{"start": end - count, "end": end, "text": text} for (text, count), end in ends if text]

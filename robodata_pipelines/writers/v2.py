@@ -182,7 +182,7 @@ def _own_columns(plan: VersionPlan) -> Iterator[dict[str, Any]]:
             name: value
             for name, value in json.loads(line, parse_constant=lambda _: None).items()
             if is_own_column(name)
-        }
+        } | dict(plan.relabelled.get(index, {}))
 
 
 def _path(name: str, index: int) -> str:

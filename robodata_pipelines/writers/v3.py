@@ -114,6 +114,7 @@ def _other_columns(
         old = published.rows([plan.old_indices[index] for index in kept])
         rows = dict(zip(kept, old.select(list(filter(is_own_column, old.column_names))).to_pylist(), strict=False))
         listed = [plan.own_columns.get(index) or rows.get(index, {}) for index in shard.episodes]
+        listed = [{**row, **plan.relabelled.get(index, {})} for index, row in zip(shard.episodes, listed, strict=True)]
         columns = {column.name: _column([row.get(column.name) for row in listed], column) for column in plan.own_schema}
     if keeps_stats:
         old = published.rows([plan.old_indices[index] for index in shard.episodes])

@@ -16,7 +16,7 @@ from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
 from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import Stream
-from robodata_pipelines.recordings.row_map import Follow, follow_of, followed
+from robodata_pipelines.recordings.row_map import Follow, Piece, follow_of, followed
 from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
 
@@ -113,6 +113,7 @@ class Reading:
     streams: Mapping[str, Stream]
     kept: range
     """The steps that become frames."""
+    piece: Piece | None = None
     _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
     _episodes: dict[str, Array] = field(default_factory=dict)
     _folds: dict[tuple[str, int], Array | None] = field(default_factory=dict)
@@ -134,7 +135,10 @@ class Reading:
             stream, folded = self.streams[column.inputs[number].key], None
             if (follow := column.follow(stream, self.kept)) is not Follow.SAMPLE:
                 stored = self.reader.values(recorded := stream.as_recorded, range(recorded.rows))
-                folded = followed(stored, stream.taken(self.kept), self.reader.values(stream, self.kept), follow)
+                kept = self.piece.uncut(self.kept) if self.piece else self.kept
+                folded = followed(stored, stream.taken(kept), sampled := self.reader.values(stream, kept), follow)
+                if self.piece:
+                    folded = self.piece.rows(decoded(stream, sampled) if folded is None else folded, follow)
             self._folds[column.name, number] = folded
         return self._folds[column.name, number]
 

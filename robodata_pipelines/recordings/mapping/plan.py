@@ -1,8 +1,10 @@
 """From a survey and the settings to one schema, one rate, and the episodes that fit them."""
 
 import posixpath
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import accumulate, pairwise
 
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.recordings.formats import ending
@@ -14,7 +16,7 @@ from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, names_str
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.mapping.selection import NAMING, attributes_of, entries_naming, given_task, select
 from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
-from robodata_pipelines.recordings.row_map import Follow
+from robodata_pipelines.recordings.row_map import Follow, Piece
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.recordings.timing.report import remarks_on
@@ -41,6 +43,23 @@ class PlannedEpisode:
     identity: str = ""
     mapped_identity: str = ""
     """As a `ListedEpisode` has them, if it has been read."""
+    piece: Piece | None = None
+    """If a review cuts it. `trimmed` then counts the frames that are cut away too."""
+
+    def within(self, frames: range) -> "PlannedEpisode":
+        """With these of its frames, which may reach into those that are cut away."""
+        trimmed = self.trimmed[0] + frames.start, self.trimmed[1] + self.length - frames.stop
+        return replace(self, length=len(frames), tasks=runs_within(self.tasks, frames), trimmed=trimmed, piece=None)
+
+    @property
+    def uncut(self) -> "PlannedEpisode":
+        piece = self.piece
+        return self.within(range(-piece.frames.start, piece.length - piece.frames.start)) if piece else self
+
+    @property
+    def success(self) -> bool | None:
+        """As its last frame is to show it. Only the last piece ends as the episode did."""
+        return self.raw.facts.success and not (self.piece and self.piece.owned.stop < self.piece.length)
 
     @property
     def kept(self) -> range:
@@ -57,7 +76,14 @@ class PlannedEpisode:
 
     def reading(self, reader: StreamReader) -> Reading:
         streams = {stream.key: stream for stream in self.raw.streams}
-        return Reading(reader, streams, self.kept)
+        return Reading(reader, streams, self.kept, self.piece)
+
+
+def runs_within(runs: tuple[tuple[str, int], ...], frames: range) -> tuple[tuple[str, int], ...]:
+    """Each text, and how many of these frames have it. The first and the last text reach beyond the episode."""
+    ends = [min(max(end, frames.start), frames.stop) for end in accumulate(count for _, count in runs[:-1])]
+    spans = zip(runs, pairwise([frames.start, *ends, frames.stop]), strict=True)
+    return tuple((text, stop - start) for (text, _), (start, stop) in spans if stop > start)
 
 
 @dataclass
@@ -85,10 +111,11 @@ class Plan:
         return self.episodes[0].columns if self.episodes else ()
 
 
-def make_plan(survey: Survey, name: str, finder: SchemaFinder) -> Plan:
+def make_plan(survey: Survey, name: str, finder: SchemaFinder, undecided: Collection[str] = ()) -> Plan:
+    """`where` is not asked about the `undecided` attributes."""
     plan, settings = Plan(), finder.settings
     found = _all_episodes(survey, plan)
-    episodes, plan.excluded, remarks = select(found, settings)
+    episodes, plan.excluded, remarks = select(found, settings, undecided)
     plan.used |= {(key, name) for key in NAMING for raw in found for name in entries_naming(key, raw, settings)}
     candidates = finder.run(episodes)
     plan.fps, plan.schema, plan.choices = finder.fps, finder.schema if candidates else "", finder.sampler.choices

@@ -1,7 +1,7 @@
 """The settings that pick episodes by name or attribute: which are left out, and which get another task."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.recordings.discovery import natural
@@ -9,7 +9,7 @@ from robodata_pipelines.recordings.model import Attributes, RawEpisode
 from robodata_pipelines.recordings.roles import specificity
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings, Wanted
 from robodata_pipelines.splits import SPLIT, TRAIN
 
 NAMING = ("exclude", "tasks")
@@ -37,14 +37,23 @@ def own_entries(setting: str, settings: DatasetSettings) -> set[str]:
     return {name for layer in layers for name in getattr(layer, setting)}.difference(shared)
 
 
-def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
-    local = settings.at(episode.recording)
-    has_failed = local.only_successful and episode.facts.success is False
+def _where(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str]) -> dict[str, Wanted]:
+    where = settings.at(episode.recording).where
+    return {name: wanted for name, wanted in where.items() if name.casefold() not in undecided}
+
+
+def is_excluded(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str] = ()) -> bool:
+    has_failed = settings.at(episode.recording).only_successful and episode.facts.success is False
+    is_unwanted = has_failed or not is_wanted(episode, settings, undecided)
+    return is_unwanted or bool(entries_naming("exclude", episode, settings))
+
+
+def is_wanted(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str] = ()) -> bool:
+    """By `where`."""
     # An episode that cannot be read has no attributes, and is not left out for that.
-    where = {} if episode.problem else local.where
+    where = {} if episode.problem else _where(episode, settings, undecided)
     values = {name: comparable(value) for name, value in _by_name(episode).items()} if where else {}
-    matches = all(values.get(name.casefold()) in map(comparable, wanted) for name, wanted in where.items())
-    return has_failed or not matches or bool(entries_naming("exclude", episode, settings))
+    return all(values.get(name.casefold()) in map(comparable, wanted) for name, wanted in where.items())
 
 
 def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: bool = False) -> str | None:
@@ -58,10 +67,10 @@ def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: boo
 
 
 def select(
-    episodes: Sequence[RawEpisode], settings: DatasetSettings
+    episodes: Sequence[RawEpisode], settings: DatasetSettings, undecided: Collection[str] = ()
 ) -> tuple[list[RawEpisode], dict[str, str], list[Remark]]:
     """The episodes to go on with; the signatures of those that the settings leave out; and what to tell the user."""
-    wanted, excluded, remarks = [], {}, list(check_where(episodes, settings))
+    wanted, excluded, remarks = [], {}, list(check_where(episodes, settings, undecided))
     filtered = [episode for episode in episodes if episode.layout and settings.at(episode.recording).only_successful]
     successes = {episode.facts.success for episode in filtered}
     unknown = {episode.source for episode in filtered if episode.facts.success is None and not episode.problem}
@@ -74,7 +83,7 @@ def select(
         text = "Only failures are marked in the recordings, so `only_successful` keeps these, which have no mark."
         remarks.append(notice("success_unknown", text, sorted(unknown, key=natural)))
     for episode in episodes:
-        if is_excluded(episode, settings):
+        if is_excluded(episode, settings, undecided):
             excluded[episode.source] = episode.signature
         elif episode.problem:
             remarks.append(set_aside("unreadable", episode.source, episode.problem))
@@ -99,10 +108,12 @@ def _by_name(episode: RawEpisode) -> dict[str, object]:
     return {SPLIT: TRAIN} | {name.casefold(): value for name, value in attributes_of(episode).items()}
 
 
-def check_where(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> Iterator[Remark]:
+def check_where(
+    episodes: Sequence[RawEpisode], settings: DatasetSettings, undecided: Collection[str] = ()
+) -> Iterator[Remark]:
     """Warns of episodes that lack an attribute, and of values that none has."""
     readable = (episode for episode in episodes if not episode.problem)
-    asked = [(raw.source, where, _by_name(raw)) for raw in readable if (where := settings.at(raw.recording).where)]
+    asked = [(raw.source, where, _by_name(raw)) for raw in readable if (where := _where(raw, settings, undecided))]
     for name in dict.fromkeys(name for _, where, _ in asked for name in where):
         cases = [(source, where[name], noted.get(name.casefold())) for source, where, noted in asked if name in where]
         lacking = [source for source, _, value in cases if value is None]

@@ -55,6 +55,7 @@ class Paired:
     streams: list[Stream]
     left_out: dict[str, Omission]
     remarks: list[Remark]
+    first_row: int
 
 
 @dataclass
@@ -258,7 +259,9 @@ class EpisodeTiming:
         if not any(track.stream.key in required for track in tracks):
             raise UnsoundError("nothing was recorded in it. `exclude` it")
         bounds = (take.start, take.stop) if take else None
-        streams, left_out, remarks = pair(tracks, required, self._grippers - required, self.fps, source, bounds)
+        streams, left_out, remarks, first_row = pair(
+            tracks, required, self._grippers - required, self.fps, source, bounds
+        )
         for track in silent:
             key = track.stream.key
             if track.initial or key in self._grippers:
@@ -269,7 +272,15 @@ class EpisodeTiming:
                 left_out[key] = Omission("it is silent throughout some episodes")
         order = {stream.key: place for place, stream in enumerate(self.streams)}
         streams.sort(key=lambda stream: order[stream.key])
-        return Paired(streams, self.left_out | left_out, self.remarks + remarks)
+        return Paired(streams, self.left_out | left_out, self.remarks + remarks, first_row)
+
+    def span_of(self, signals: Sequence[Sequence[Stream]], take: Take | None, first_row: int) -> tuple[float, float]:
+        """As `Facts` has it. An episode lasts as long as its take or its `signals`, which no setting moves."""
+        keys = {stream.key for group in signals for stream in group}
+        tracks = [track for track in self._tracks if track.stream.key in keys] or self._needed
+        start = min(first_row, take.start if take else min(track.start for track in tracks))
+        stop = take.stop if take else max(int(track.times[-1]) for track in tracks)
+        return (first_row - start) / SECOND, (stop - start) / SECOND
 
     def _with_own_states(self, tracks: list[Track]) -> list[Track]:
         """Until a gripper gets its first command, it stays where it is."""

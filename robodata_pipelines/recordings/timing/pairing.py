@@ -34,8 +34,8 @@ def pair(
     fps: Fraction | None,
     source: str,
     bounds: tuple[int, int] | None,
-) -> tuple[list[Stream], dict[str, Omission], list[Remark]]:
-    """The streams, now of one length; those that a fault leaves out; and remarks.
+) -> tuple[list[Stream], dict[str, Omission], list[Remark], int]:
+    """The streams, now of one length; those that a fault leaves out; remarks; and the time of the first row.
 
     A `required` one's fault raises. The `grippers` never shorten the episode, and carry their fault with them.
     """
@@ -67,7 +67,7 @@ def pair(
         key = track.stream.key
         stream = _on(rows, replace(track, initial=span.initials[key]) if key in span.initials else track, fps, origin)
         streams.append(replace(stream, fault=_gripper_fault(track, span)) if key in grippers else stream)
-    return [initial.with_paired_source(stream, streams) for stream in streams], left_out, span.remarks
+    return [initial.with_paired_source(stream, streams) for stream in streams], left_out, span.remarks, int(rows[0])
 
 
 def _check_events(track: Track, span: Span, is_required: bool, left_out: dict[str, Omission]) -> None:

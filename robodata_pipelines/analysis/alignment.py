@@ -104,7 +104,7 @@ def _cheapest_path(costs: Array) -> Array:
         row, column = path[-1]
         steps = {(row - 1, column - 1): 0, (row - 1, column): _STRETCH_COST, (row, column - 1): _STRETCH_COST}
         path.append(min(steps, key=lambda step: totals[step] + steps[step]))
-    return np.array(path[::-1]) - 1
+    return np.asarray(np.subtract(path[::-1], 1))
 
 
 def _follow(row: float, first: Array, second: Array, pairs: Array) -> float:

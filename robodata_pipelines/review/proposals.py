@@ -10,11 +10,11 @@ import numpy as np
 
 from robodata_pipelines.analysis.alignment import Alignment, align
 from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.rewording import plain_text
 from robodata_pipelines.review.episode_view import open_episode
 from robodata_pipelines.review.recorded import time_of
-from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.review.session import ReviewSession
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.settings.labels import Subtask
@@ -41,7 +41,10 @@ def propose(session: ReviewSession, row: Row, only_new: bool) -> dict[str, Any]:
         return {"subtasks": [], "why_not": f"{row.source} cannot be read. {error}"}
     examples = list(islice(_examples(session, row), _MOST_EXAMPLES))
     if not examples:
-        return {"subtasks": [], "why_not": f"No other episode of “{_task(session, row)}” has subtasks. Label one first."}
+        return {
+            "subtasks": [],
+            "why_not": f"No other episode of “{_task(session, row)}” has subtasks. Label one first.",
+        }
     aligned = ((align(example.motion.values, motion.values), example) for example in examples)
     if not (matches := [(alignment, example) for alignment, example in aligned if alignment]):
         names = some([example.source for example in examples], 3)

@@ -7,27 +7,32 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
+from robodata_pipelines.dataset.labels import SUBTASK_TEXTS
+from robodata_pipelines.dataset.reader import texts_by_index
+from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, State
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.manifest.root import ManifestRoot, PublishedSchema
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.review.builds import Builds
 from robodata_pipelines.review.review_files import ReviewFile
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.settings.decisions import Decision, Review
+from robodata_pipelines.settings.labels import Subtask, uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.content import MappedContent, open_recording
 from robodata_pipelines.sources.folder import FolderSource
+from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.lerobot_content import DatasetContent
 from robodata_pipelines.sources.mapped import MappedSource
+from robodata_pipelines.steps.subtasks import in_columns, in_lists
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import cache_of
 from robodata_pipelines.workers.pools import open_workers
 from robodata_pipelines.workers.tasks import Workers, close_cached_handles
-from robodata_pipelines.manifest.records import Timeline
-from robodata_pipelines.settings.labels import Subtask, uncut_name
-from robodata_pipelines.steps.subtasks import in_columns, in_lists, subtask_texts
 
 
 class NoRecordingError(RobodataError):
@@ -141,7 +146,9 @@ def _list(file: ReviewFile, builds: Builds, workers: Workers) -> _ListedSource:
     if member:
         schema = schema.members.get(member, PublishedSchema())
         cache, earlier = cache.of_member(member), earlier.of_member(member)
-    folder = FolderSource(file.source, _settings(manifest, member), operation=manifest.operation if manifest else "convert")
+    folder = FolderSource(
+        file.source, _settings(manifest, member), operation=manifest.operation if manifest else "convert"
+    )
     if folder.contents.is_empty:
         raise NoRecordingError(file)
     context = replace(context, schema=schema, cache=cache, earlier=earlier)
@@ -150,7 +157,13 @@ def _list(file: ReviewFile, builds: Builds, workers: Workers) -> _ListedSource:
     usable = (episode for episode in reviewed.episodes if folder.inner.uncut_source(episode.source) in ready)
     episodes = {uncut_name(episode.original or episode.source): episode for episode in usable}
     tasks = {each.original or each.source: each.tasks[0][0] for each in unreviewed.episodes if each.tasks}
-    return _ListedSource(folder.inner, episodes, tasks, subtask_texts(reviewed) if ready else {})
+    texts = subtask_texts_in(folder.inner.dataset.root) if isinstance(folder.inner, DatasetSource) else {}
+    return _ListedSource(folder.inner, episodes, tasks, texts)
+
+
+def subtask_texts_in(dataset: Location) -> dict[int, str]:
+    file = dataset / SUBTASK_TEXTS
+    return (texts_by_index(read_table(file), "subtask") if file.exists() else None) or {}
 
 
 def _settings(manifest: ManifestRoot | None, member: str) -> DatasetSettings:

@@ -27,9 +27,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.lab.ports import address, listen
 from robodata_pipelines.review import episode_view
+from robodata_pipelines.review.episode_view import ShownEpisode
 from robodata_pipelines.review.proposals import propose
 from robodata_pipelines.review.recorded import NoRecordingError
-from robodata_pipelines.review.episode_view import ShownEpisode
 from robodata_pipelines.review.saving import ConflictError, DecisionRequest, save
 from robodata_pipelines.review.session import OutdatedError, ReviewSession, SessionCache
 from robodata_pipelines.review.table import SHOWN, Query, Row, digest_of

@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from robodata_pipelines.analysis.findings import examined, find, true_manifest
+from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_INDEX
 from robodata_pipelines.dataset.metadata import INFO
-from robodata_pipelines.dataset.reader import Dataset, texts_by_index
-from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_INDEX, SUBTASK_TEXTS
-from robodata_pipelines.dataset.tables import read_table
-from robodata_pipelines.settings.labels import Subtask, uncut_name
+from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import SUB_TASKS, open_any
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.hashing import fingerprint
@@ -27,9 +25,10 @@ from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.review.builds import Builds
 from robodata_pipelines.review.commands import how_to_build
-from robodata_pipelines.review.recorded import RecordedEpisodes
+from robodata_pipelines.review.recorded import RecordedEpisodes, subtask_texts_in
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions, review_files_of
 from robodata_pipelines.review.table import SHOWN, UNDECIDED, Piece, Row, fields_of
+from robodata_pipelines.settings.labels import Subtask, uncut_name
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.store import SAFE_NAME
@@ -84,25 +83,30 @@ class ReviewSession:
             by_episode[finding.spot and finding.spot.episode].append(finding)
         self.general = [finding.text for finding in by_episode[None]]
         reviewed, rows = manifest.reviewed if manifest else Reviewed(), []
-        corrected, fps = set(reviewed.corrected), float(self.dataset.info.fps)
-        cut: dict[tuple[str, str], Row] = {}
+        corrected, fps, cut = set(reviewed.corrected), float(self.dataset.info.fps), dict[object, Row]()
         for index, episode in inputs.episodes:
-            record, name = snapshot.record(index) if snapshot else None, uncut_name(episode.name)
-            if not (row := cut.get((name, episode.identity))):
-                rows.append(row := self._row(name, episode.identity, 0, episode.tasks[0][0]))
+            record, key = snapshot.record(index) if snapshot else None, _recorded_as(episode.name, episode.identity)
+            if not (row := cut.get(key)):
+                rows.append(row := self._row(uncut_name(episode.name), episode.identity, 0, episode.tasks[0][0]))
             timeline = record.timeline(fps) if record else Timeline(0, 1 / fps, episode.length / fps)
             row.add(Piece(index, timeline, episode.length, by_episode.get(index, ())))
-            row.is_corrected |= not corrected.isdisjoint((name, episode.name))
+            row.is_corrected |= not corrected.isdisjoint((row.source, episode.name))
             if record:
-                row.attributes, row.trimmed, row.built = record.attributes, record.lineage.trimmed, record.lineage.labels
+                row.attributes, row.trimmed, row.built = (
+                    record.attributes,
+                    record.lineage.trimmed,
+                    record.lineage.labels,
+                )
                 row.is_archived |= record.missing or episode.name in archived
             if row.built.ranges:
-                cut[name, episode.identity] = row
-        for gone in (gone for gone in reviewed.dropped if (uncut_name(gone.source), gone.identity) not in cut):
+                cut[key] = row
+        for gone in reviewed.dropped:
+            if (key := _recorded_as(gone.source, gone.identity)) in cut:
+                continue
             rows.append(row := self._row(uncut_name(gone.source), gone.identity, gone.length, gone.task))
             row.attributes = gone.attributes
             if row.source != gone.source:
-                cut[row.source, row.identity] = row
+                cut[key] = row
         self.rows: dict[str, Row] = {}
         for row in sorted(rows, key=lambda row: natural(row.source)):
             # It outlasts a rebuild, which an index does not.
@@ -112,9 +116,10 @@ class ReviewSession:
         for file in self.review_files.values():
             file.may_be_empty = any(build.keeps_missing for build in self.builds.of(file))
         self._stamps: object = None
-        columns, file = {*self.dataset.info.features, *self.dataset.episode_table.column_names}, root / SUBTASK_TEXTS
+        columns = {*self.dataset.info.features, *self.dataset.episode_table.column_names}
         self._has_subtasks = not columns.isdisjoint((SUBTASK_INDEX, LANGUAGE, SUB_TASKS, *STAGE_LISTS))
-        self._built_texts = (texts_by_index(read_table(file), "subtask") if file.exists() else None) or {}
+        # A review's own texts stay in that table after they are mended, and should not be offered again.
+        self._own_texts = subtask_texts_in(root) if any(map(self.may_have_subtasks, rows)) else {}
 
     def _row(self, source: str, identity: str, length: int, task: str) -> Row:
         prefix = max((start for start in self.review_files if source.startswith(start)), key=len, default=None)
@@ -184,7 +189,7 @@ class ReviewSession:
             "counts": self.counts,
             "kinds": dict(kinds.most_common()),
             "general": self.general,
-            "subtask_texts": _most_used([*self._texts, *self._built_texts.values()]),
+            "subtask_texts": _most_used([*self._texts, *self._own_texts.values()]),
             "mark_names": self._marks,
             "files": [path.removeprefix(f"{Path.cwd()}/") for path in writable],
             "obstacles": list(dict.fromkeys(file.obstacle for file in files if file.obstacle)),
@@ -198,6 +203,12 @@ class ReviewSession:
         except RobodataError as error:
             # A mistake in robodata.yaml stops builds, but need not stop the review.
             return {"text": f"No build can run now. {error}", "command": "", "warning": ""}
+
+
+def _recorded_as(name: str, identity: str) -> tuple[str, str]:
+    """The same for all pieces of an episode, also where each has only a number for a name."""
+    member, _, last = name.rpartition("/")
+    return member if BY_INDEX.fullmatch(last) else uncut_name(name), identity
 
 
 def _most_used(texts: Iterable[str]) -> list[str]:

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from robodata_pipelines.hashing import text_digest
+from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Finding, Remark
 from robodata_pipelines.review.review_files import ReviewFile
 from robodata_pipelines.settings.decisions import Decision
-from robodata_pipelines.settings.labels import NO_LABELS, Labels
-from robodata_pipelines.manifest.records import Timeline
+from robodata_pipelines.settings.labels import NO_LABELS, RATING, Labels
 
 UNDECIDED = Decision("")
 _OBVIOUS = ("task", "fps", "one_episode")
@@ -86,7 +86,11 @@ class Row:
             return is_writable or self.decided is not UNDECIDED
         has_task = self.is_corrected if self.task_is_subtask else self.task == self.decided.task
         is_stale = not has_task if self.decided.task else self.is_corrected and is_writable
-        has_other_labels = is_writable and self.decided.labels != self.built
+        wanted = self.decided.labels
+        if self.is_archived:
+            # Without its recording it cannot be cut, and keeps the labels that nothing replaces.
+            wanted = replace(wanted.over(self.built), ranges=self.built.ranges)
+        has_other_labels = is_writable and wanted != self.built
         return self.index is not None and (is_stale or has_other_labels)
 
     @cached_property
@@ -105,23 +109,32 @@ class Row:
 
     def to_json(self) -> dict[str, Any]:
         findings = []
-        for piece, remark in ((piece, remark) for piece in self.pieces for remark in piece.findings):
+        for timeline, remark in ((piece.timeline, remark) for piece in self.pieces for remark in piece.findings):
             if spot := remark.spot:
                 finding = Finding.of(remark)
                 shown = {"kind": remark.kind, "message": finding.message, "feature": finding.feature}
-                seconds = None if spot.frame is None else piece.timeline.start + spot.frame * piece.timeline.step
+                seconds = None if spot.frame is None else timeline.start + spot.frame * timeline.step
                 findings.append(shown | {"seconds": seconds, "dimension": spot.dimension})
+        hidden = (*_OBVIOUS, RATING) if self.built.rating else _OBVIOUS
         plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
         return {name: getattr(self, name) for name in plain} | {
             "indices": [piece.index for piece in self.pieces],
-            "attributes": {name: str(value) for name, value in self.attributes.items() if name not in _OBVIOUS},
+            "attributes": {name: str(value) for name, value in self.attributes.items() if name not in hidden},
             "findings": findings,
             "decided": fields_of(self.decided),
             "obstacle": self.review_file.obstacle,
         }
 
 
-_UNSET = {"decision": "", "reason": "", "task": "", "ranges": [], "subtasks": None, "marks": {}, "rating": 0}
+_UNSET: dict[str, Any] = {
+    "decision": "",
+    "reason": "",
+    "task": "",
+    "ranges": [],
+    "subtasks": None,
+    "marks": {},
+    "rating": 0,
+}
 
 
 def fields_of(decision: Decision) -> dict[str, Any]:

@@ -12,14 +12,14 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import robodata_pipelines as robodata
+from tests.support.columns import add_labels, labels_in
 from tests.support.dagster_dev import browser
 from tests.support.lerobots import NEW, OLD
 from tests.support.reading import Output, convert, crop, merge
-from tests.support.columns import add_labels, labels_in
-from tests.support.shifts import SETTINGS, Shift, spans_in
 from tests.support.recordings import TOP, aloha, hesitant, ids, number_in, paint, write_hdf5
 from tests.support.reviewing import reaching, reviewing, shown_numbers, warped
 from tests.support.servers import wait_for
+from tests.support.shifts import SETTINGS, Shift, spans_in
 
 pytestmark = pytest.mark.slow
 HOSTILE = '<img src=x onerror="document.title=1">, #1: {a} & "null"'
@@ -53,7 +53,9 @@ class Editor:
         self.page.mouse.up()
 
     def saved(self, field):
-        return {entry["source"]: entry[field] for entry in yaml.safe_load(self.file.read_text()) or () if field in entry}
+        return {
+            entry["source"]: entry[field] for entry in yaml.safe_load(self.file.read_text()) or () if field in entry
+        }
 
     def has_saved(self, source, **fields):
         def now():
@@ -117,24 +119,27 @@ def test_cut_split_label_mark_and_rate_and_read_it_all_back(raw, out, tmp_path, 
         editor.drag("ranges", 1, 0.5)
         page.locator("#rating button").nth(1).click()
         editor.has_saved(second, ranges=[[0, 0.5]], rating=2)
-        assert ["# Monday", "# shaky"] == (raw / "review.yaml").read_text().splitlines()[:2]
+        assert (raw / "review.yaml").read_text().splitlines()[:2] == ["# Monday", "# shaky"]
         editor.shows("#pending", "2 decisions")
 
         built = convert(raw)
-        frames = [*range(7, 20), *range(31, 53), *range(1000, 1015)]
-        texts = [None if frame >= 1000 else HOSTILE if 12 <= frame < 40 else "reach" for frame in frames]
+        frames = [*range(7, 20), *range(1000, 1015), *range(31, 53)]
+        texts = ["" if frame >= 1000 else HOSTILE if 12 <= frame < 40 else "reach" for frame in frames]
         flags = [17 <= frame <= 34 for frame in frames]
-        assert built.lengths == [13, 22, 15]
+        assert built.lengths == [13, 15, 22]
         table = pq.read_table(out / "meta/subtasks.parquet").to_pandas()
         for release in (OLD, NEW):
             read = lerobots(release).read(out, backend="pyav")
             assert read["action"][:, 0].tolist() == [*map(number_in, read[TOP])] == frames
             assert read["extra.intervention"].ravel().tolist() == flags
-            assert table.index[read["subtask_index"].ravel()[:35]].tolist() == texts[:35]
-            assert release == NEW or read["subtask"][:35] == texts[:35]
+            assert table.index[read["subtask_index"].ravel()].tolist() == texts
+            assert release == NEW or read["subtask"] == texts
         robodata.export(out, export := tmp_path / "export", {"where": {"rating": {"min": 4}}}, workers=0)
         rows = pq.read_table(sorted(export.glob("data/*/*.parquet"))).to_pydict()
-        assert ([row[0] for row in rows["action"]], np.ravel(rows["extra.intervention"]).tolist()) == (frames[:35], flags[:35])
+        assert ([row[0] for row in rows["action"]], np.ravel(rows["extra.intervention"]).tolist()) == (
+            frames[:13] + frames[28:],
+            flags[:13] + flags[28:],
+        )
         lines = map(json.loads, (export / "meta/episodes.jsonl").read_text().splitlines())
         assert [[(span["start"], span["end"], span["text"]) for span in line["sub_tasks"]] for line in lines] == [
             [(0, 5, "reach"), (5, 13, HOSTILE)],
@@ -202,7 +207,7 @@ def test_times_are_the_recordings_own_after_trim_and_every_nth(raw, out, tmp_pat
         if kind == "merge":
             return merge([out], tmp_path / kind, {"fps": 15}).numbers()
         if kind == "crop":
-            return crop(out, tmp_path / kind).numbers()
+            return crop(out, tmp_path / kind, crop_params={"top": (0, 0, 32, 48)}).numbers()
         robodata.export(out, tmp_path / kind, workers=0)
         return Output(out).numbers()
 
@@ -222,8 +227,8 @@ def test_times_are_the_recordings_own_after_trim_and_every_nth(raw, out, tmp_pat
 
 
 def test_an_episode_of_a_shift_is_cut_by_itself(raw, out, tmp_path):
-    Shift().add_pedal().add_words().write(raw / "shift.mcap")
-    before = spans_in(convert(raw, settings=SETTINGS, fps=None))
+    Shift().add_pedal().add_words().write(raw, "shift")
+    before = spans_in(convert(raw, settings=SETTINGS, fps=25))
     with editing(tmp_path, raw, out) as editor:
         editor.page.locator("#rows tr").nth(1).click()
         editor.shows("#source", "shift.mcap:1")
@@ -231,7 +236,7 @@ def test_an_episode_of_a_shift_is_cut_by_itself(raw, out, tmp_path):
         editor.press("i", at=25)
         (hundredths,) = shown_numbers(editor.page)
         editor.shows("#pending", "1 decision")
-        after = spans_in(convert(raw, settings=SETTINGS, fps=None))
+        after = spans_in(convert(raw, settings=SETTINGS, fps=25))
         assert after == [before[0], (round(hundredths / 100, 1), before[1][1]), before[2]]
         expect(editor.page.locator("#pending")).to_be_hidden(timeout=20_000)
         editor.shows("#position", "frame 0 of")

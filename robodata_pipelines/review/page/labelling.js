@@ -14,6 +14,13 @@ function save(view, change, done) {
   const [[field, value]] = Object.entries(change);
   const isSame = JSON.stringify(value) === JSON.stringify(view.row.decided[field]);
   if (view.row.obstacle || isSame) return report(view.row.obstacle || "That changes nothing.");
+  if (view.row.is_archived && field === "ranges") {
+    return report("Its recording is archived, so it cannot be cut. Restore the recording and build first.");
+  }
+  if (view.row.is_archived && field === "marks") {
+    // It would keep a mark that is merely left out.
+    change.marks = { ...Object.fromEntries(Object.keys(view.row.decided.marks).map((name) => [name, []])), ...value };
+  }
   submit(view.page, view.row, change, NOUNS[field], done);
 }
 

@@ -88,7 +88,12 @@ function tableRow(row, page) {
       task && line("quiet", "New task"),
       ranges.length > 0 && line("quiet", ranges.length > 1 ? `${ranges.length} pieces` : "Cut"),
       subtasks && line("quiet", counted(subtasks.filter(({ text }) => text).length, "subtask")),
-      line("quiet", Object.keys(marks).join(", ")),
+      line(
+        "quiet",
+        Object.keys(marks)
+          .filter((name) => marks[name].length)
+          .join(", "),
+      ),
       row.isUnsaved && (row.error ? line("drop", "Not saved") : line("quiet", "Saving…")),
       row.is_pending && !row.isUnsaved && line("unbuilt", isGone ? "Not back yet" : "Not built yet"),
     ],

@@ -17,7 +17,7 @@ import loky
 from benchmarks import bags, depth, exporting, growing, merging, reviewing, scale_out, workloads
 from benchmarks.timing import Row, alternating, compared, faster, fresh, ours, peak_megabytes, peer, span, timed
 
-GROUPS = "start cameras jpeg pusht depth bags crop stats merge export tenfold clouds huge review memory scale"
+GROUPS = "start cameras jpeg pusht depth bags shift crop stats merge export tenfold clouds huge review memory scale"
 
 
 class Bench:
@@ -108,6 +108,9 @@ class Bench:
 
     def bags(self) -> Iterator[Row]:
         return bags.measure(self.work, self.clips, self.repeats)
+
+    def shift(self) -> Iterator[Row]:
+        return bags.measure_shift(self.work, self.clips, self.repeats)
 
     def crop(self) -> Iterator[Row]:
         source = self.work / "peer-av1"

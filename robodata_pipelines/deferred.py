@@ -31,6 +31,8 @@ image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__pa
 mcap_data, mcap_reader = map(_Deferred, ("mcap.data_stream", "mcap.reader"))
 mcap_records, mcap_stream, ros_types = map(_Deferred, ("mcap.records", "mcap.stream_reader", "rosbags.typesys"))
 lz4_frame, zstandard = _Deferred("lz4.frame"), _Deferred("zstandard")
+# For the demo, which writes a bag.
+rosbag2 = _Deferred("rosbags.rosbag2")
 descriptor_pb2, descriptor_pool, message_factory = (
     _Deferred(f"google.protobuf.{name}") for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
 )

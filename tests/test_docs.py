@@ -136,6 +136,20 @@ def test_from_bags_to_training(tmp_path, lerobots, monkeypatch):
     assert len(convert(tmp_path / "bags", settings=yaml.safe_load(examples(page, "yaml")[0])).lengths) == 2
 
 
+@pytest.mark.slow
+def test_from_a_shift_to_training_with_subtasks(tmp_path, lerobots, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines, training = examples("docs/shifts.md", "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
+    assert [step.returncode for step in done] == [0, 0, 0]
+    assert training in done[2].stdout.replace(f"{tmp_path}/", "")
+    assert examples("docs/shifts.md", "yaml")[0] == (tmp_path / "demo/data/raw/block_shift/dataset.yaml").read_text()
+    output = Output("blocks")
+    assert (output.lengths, np.flatnonzero(output["next.success"]).tolist()) == ([96, 120, 104, 108], [95, 215, 427])
+    assert np.flatnonzero(np.diff(output["subtask_index"][:96].ravel())).tolist() == [35, 71]
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+
+
 def test_the_launchpad_example_is_valid():
     (example,) = examples("docs/operations.md", "yaml")
     assert dg.validate_run_config(defs.resolve_job_def("build_dataset"), yaml.safe_load(example))

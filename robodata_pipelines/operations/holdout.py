@@ -99,7 +99,7 @@ class Holdout:
                     f"anew, {ALLOW_REMOVAL}, and evaluate only policies that are trained from then on."
                 )
             raise RobodataError(
-                f"`split_on` or `episode_length` now cuts {some(cut, 3)} into other episodes, so "
+                f"`episodes`, `split_on` or `episode_length` now cuts {some(cut, 3)} into other episodes, so "
                 "frames would change sides between the training set and the held-out set. Nothing was changed. "
                 f"Restore the setting. To draw their sides anew, {ALLOW_REMOVAL}."
             )

@@ -68,6 +68,7 @@ class EpisodeMaker:
             episode = replace(
                 self.whole,
                 label=label,
+                layout="takes of a long recording" if take else self.whole.layout,
                 signature=fingerprint(self.whole.signature, take.start) if take else self.whole.signature,
             )
             try:

@@ -86,7 +86,8 @@ def _cut_anew(
     lapsed = (decision for decision, names in matches if decision.decision == "drop" and not names)
     return {
         f"review {decision.name}": f"{decision.file}, line {decision.lines.start + 1}, drops '{decision.source}', but "
-        "this build cuts its recording otherwise. Give the same `split_on` or `episode_length`, or delete the entry."
+        "this build cuts its recording otherwise. Give the same `episodes`, `split_on` or `episode_length`, or "
+        "delete the entry."
         for decision in lapsed
         if is_cut_anew(decision.name.rpartition(":")[0])
     }

@@ -116,11 +116,11 @@ def test_the_demo_in_a_browser(dev, tmp_path):
     from playwright.sync_api import expect
 
     dev.start(**QUICK)
-    for key in ("aloha_pick_place", "move_block"):
+    for key in ("aloha_pick_place", "block_shift", "move_block"):
         wait_for(lambda key=key: dev.finished(1, key) and (dev.folder / "data/cropped" / key).exists(), "the demo")
     assert dev.finished(1, "pick_all")[-1]["status"] == "SUCCESS"
     assert len(Output(dev.folder / "data/merged/pick_all_val").lengths) > 0
-    before = len(dev.finished(3))
+    before = len(dev.finished(4))
     with browser(dev.url) as page:
         printed = (dev.folder / "log").read_text()
         page.goto(printed.split("Dagster is starting at ")[1].split()[0])
@@ -159,7 +159,7 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         # The demo's bad episode fails one check.
         shown = re.compile(r"data_quality\s*Failed.*episodes_complete\s*Succeeded", re.DOTALL)
         expect(page.locator("body")).to_contain_text(shown, timeout=90_000)
-        assert "Passed for aloha_pick_place, move_block." in (dev.folder / "log").read_text()
+        assert "Passed for aloha_pick_place, block_shift, move_block." in (dev.folder / "log").read_text()
 
         dev.launch("cropped_dataset", "move_block", resize_size=[32, 32], task="Move *it*: now")
         page.goto(f"{dev.url}/runs/{dev.finished(before + 3)[-1]['id']}")

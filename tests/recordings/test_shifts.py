@@ -313,3 +313,38 @@ def test_rewording_mends_and_varies_and_stays_when_others_come(raw, out):
     assert sorted(tasks(plain, "copy").values()) == sorted(tasks().values())
     shutil.move(raw / "0.h5", out.with_name("0.h5"))
     assert tasks(reword=settings["reword"] | {"Stack.": "Stack the cups."})["0.h5 (gone)"] == "Stack the cups."
+
+
+def test_a_shift_and_a_dataset_of_takes_merge_under_the_same_settings(raw, out):
+    Shift().add_pedal().add_words().write(raw)
+    later = [(start + 0.5, stop + 0.5) for start, stop in TAKES]
+    Shift(later, 12).add_pedal().add_words().write(out.with_name("other"))
+    built = convert(out.with_name("other"), out.with_name("built"), SETTINGS, fps=25).root
+    merged = merge([raw, built], out, SETTINGS | {"fps": 25, "trim": False})
+    assert (spans_in(merged), merged["next.success"].sum()) == ([*TAKES, *later], 4)
+
+
+def test_an_archived_shift_keeps_its_takes(raw, out):
+    settings = SETTINGS | {"keep_missing": True, "fps": 25}
+    Shift().add_pedal().add_words().write(raw, "shift")
+    convert(raw, settings=settings)
+    later = [(1.4, 3.4), (5, 7)]
+    Shift(later).add_pedal().add_words().write(raw, "shift")
+    assert spans_in(convert(raw, settings=settings)) == [*TAKES, *later]
+
+
+def test_a_take_that_is_found_later_takes_no_decision_from_the_others(raw):
+    Shift().add_pedal().write(raw, "shift")
+    settings = {"while": "pedal/data", "debounce_seconds": 1.2}
+    assert spans_in(convert(raw, settings={"episodes": {"while": "pedal/data"}}, fps=25)) == TAKES
+    (raw / "review.yaml").write_text("- {source: 'shift.mcap:2', decision: drop}")
+    assert spans_in(cut(raw, {"while": "pedal/data"})) == TAKES[:2]
+    Shift([(0.1, 0.7), *TAKES]).add_pedal().write(raw, "shift")
+    assert sorted(spans_in(cut(raw, settings | {"debounce_seconds": 0.1}))) == [(0.1, 0.7), *TAKES[:2]]
+
+
+def test_only_successful_judges_each_piece_of_a_dataset(raw, out):
+    arrays = {key: as_arrays()[key][:50] for key in ("action", "qpos", "top")}
+    write_hdf5(raw / "a.h5", arrays | {"done": np.arange(50) % 25 == 24, "success": np.arange(50) == 49})
+    whole = convert(raw, out.with_name("whole"), {"split_on": "none"}, fps=25).root
+    assert spans_in(convert(whole, out, {"split_on": "next.done", "only_successful": True}, fps=25)) == [(1, 2)]

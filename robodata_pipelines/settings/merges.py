@@ -94,6 +94,7 @@ class MergeEntry:
             lists["drop"] += listed.drop
         settings = overridden(settings, [Layer("The merge", {key: items for key, items in lists.items() if items})])
         settings._inherited |= {("drop", pattern) for pattern in shared.drop}
+        settings._inherited |= {("task", "from")} if settings.task == shared.task else set()
         settings._is_member, settings._above = True, (*binding, *layers)
         return settings
 

@@ -84,7 +84,8 @@ class Cutter:
             return bool(stream_for(key, streams, settings.rename)) or key.lower() in whole.facts.attributes
 
         fits = {name: all(map(is_present, own)) if own else any(map(is_clock, streams)) for name, own in keys.items()}
-        return settings.model_copy(update={name: None for name in keys if not fits[name] and settings.is_shared(name)})
+        shared = (name for name in keys if settings.is_shared(name) or settings.is_shared(name, "from"))
+        return settings.model_copy(update={name: None for name in shared if not fits[name]})
 
     def _spans(self, whole: RawEpisode) -> list[range]:
         length, size = whole.streams[0].rows, self.settings.episode_length

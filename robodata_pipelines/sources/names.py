@@ -9,6 +9,7 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceContext, Sourc
 from robodata_pipelines.errors import nearest
 from robodata_pipelines.recordings.mapping.selection import NAMING, entries_naming, own_entries
 from robodata_pipelines.recordings.model import RawEpisode
+from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.remarks import Remark, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.options import DatasetSettings
@@ -65,8 +66,31 @@ def check_names(
             checked.mistakes[entry.key] = f"{text} {nearest(entry.name, known)}{remedy}"
             checked.remarks.append(warning("mistyped_name", checked.mistakes[entry.key]))
     checked.mistakes |= _cut_anew(review, episodes, settings, context.earlier)
+    renumbered = _renumbered(episodes, settings, context.earlier)
+    for entry in (entry for entry in entries if renumbered and entry.key in context.schema.named):
+        if entry.name.rpartition(":")[0].removeprefix("./") in renumbered:
+            checked.mistakes[entry.key] = (
+                f"{entry.where} names '{entry.name}', but this build gives that recording's episodes other numbers. "
+                "Restore the setting that cuts it. Or delete the entry, build, and name the episode anew."
+            )
     checked.named = tuple(sorted(named))
     return checked
+
+
+def _renumbered(episodes: Sequence[ListedEpisode], settings: DatasetSettings, earlier: EarlierBuilds) -> set[str]:
+    """The recordings in which other settings have moved a known episode to another name."""
+    split = {each.recording for each in episodes if each.source != each.recording}
+    if not (recut := {recording for recording in split if _has_other_cuts(recording, settings, earlier)}):
+        return set()
+    known = [*earlier.entries, *(episode for root in earlier.roots for episode in root.reviewed.dropped)]
+    names = {take_of(old.identity): old.source.removeprefix(earlier.prefix) for old in known if old.identity}
+    moved = (each for each in episodes if names.get(take_of(each.identity), each.source) != each.source)
+    return recut & {each.recording for each in moved}
+
+
+def _has_other_cuts(recording: str, settings: DatasetSettings, earlier: EarlierBuilds) -> bool:
+    before = earlier.roots[0].made_with if earlier.roots else None
+    return bool(before and before.at(earlier.prefix + recording).cuts != settings.at(recording).cuts)
 
 
 def _cut_anew(
@@ -75,12 +99,10 @@ def _cut_anew(
     """A drop cannot follow an episode whose frames are now spread over others."""
     if not review.decisions:
         return {}
-    before = earlier.roots[0].made_with if earlier.roots else None
     is_whole = {episode.recording: episode.source == episode.recording for episode in episodes}
 
     def is_cut_anew(recording: str) -> bool:
-        has_other_cuts = before and before.at(earlier.prefix + recording).cuts != settings.at(recording).cuts
-        return recording in is_whole and (is_whole[recording] or bool(has_other_cuts))
+        return recording in is_whole and (is_whole[recording] or _has_other_cuts(recording, settings, earlier))
 
     matches = review.matches({episode.source: episode.identity for episode in episodes})
     lapsed = (decision for decision, names in matches if decision.decision == "drop" and not names)

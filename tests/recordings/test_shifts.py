@@ -325,22 +325,24 @@ def test_a_shift_and_a_dataset_of_takes_merge_under_the_same_settings(raw, out):
 
 
 def test_an_archived_shift_keeps_its_takes(raw, out):
-    settings = SETTINGS | {"keep_missing": True, "fps": 25}
+    settings = SETTINGS | {"keep_missing": True}
     Shift().add_pedal().add_words().write(raw, "shift")
-    convert(raw, settings=settings)
+    convert(raw, settings=settings, fps=25)
     later = [(1.4, 3.4), (5, 7)]
     Shift(later).add_pedal().add_words().write(raw, "shift")
-    assert spans_in(convert(raw, settings=settings)) == [*TAKES, *later]
+    assert spans_in(convert(raw, settings=settings, fps=25)) == [*TAKES, *later]
 
 
-def test_a_take_that_is_found_later_takes_no_decision_from_the_others(raw):
-    Shift().add_pedal().write(raw, "shift")
-    settings = {"while": "pedal/data", "debounce_seconds": 1.2}
-    assert spans_in(convert(raw, settings={"episodes": {"while": "pedal/data"}}, fps=25)) == TAKES
-    (raw / "review.yaml").write_text("- {source: 'shift.mcap:2', decision: drop}")
-    assert spans_in(cut(raw, {"while": "pedal/data"})) == TAKES[:2]
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("review.yaml", "- {source: 'shift.mcap:2', decision: drop}"), ("dataset.yaml", "exclude: ['shift.mcap:2']")],
+)
+def test_a_typed_name_does_not_slip_to_another_take(raw, file, text):
     Shift([(0.1, 0.7), *TAKES]).add_pedal().write(raw, "shift")
-    assert sorted(spans_in(cut(raw, settings | {"debounce_seconds": 0.1}))) == [(0.1, 0.7), *TAKES[:2]]
+    (raw / file).write_text(text)
+    assert spans_in(cut(raw, {"while": "pedal/data", "debounce_seconds": 0.7})) == TAKES[:2]
+    with pytest.raises(RobodataError, match="other numbers"):
+        cut(raw, {"while": "pedal/data", "debounce_seconds": 0.1})
 
 
 def test_only_successful_judges_each_piece_of_a_dataset(raw, out):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from robodata_pipelines.engine.earlier import EarlierBuilds
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import nearest
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.records import Dropped
 from robodata_pipelines.recordings.mapping.selection import NAMING, entries_naming, own_entries
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.signals import take_of
@@ -82,7 +84,8 @@ def _renumbered(episodes: Sequence[ListedEpisode], settings: DatasetSettings, ea
     split = {each.recording for each in episodes if each.source != each.recording}
     if not (recut := {recording for recording in split if _has_other_cuts(recording, settings, earlier)}):
         return set()
-    known = [*earlier.entries, *(episode for root in earlier.roots for episode in root.reviewed.dropped)]
+    known: list[IndexEntry | Dropped] = [*earlier.entries]
+    known += [episode for root in earlier.roots for episode in root.reviewed.dropped]
     names = {take_of(old.identity): old.source.removeprefix(earlier.prefix) for old in known if old.identity}
     moved = (each for each in episodes if names.get(take_of(each.identity), each.source) != each.source)
     return recut & {each.recording for each in moved}

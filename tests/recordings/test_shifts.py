@@ -338,9 +338,9 @@ def test_an_archived_shift_keeps_its_takes(raw, out):
     [("review.yaml", "- {source: 'shift.mcap:2', decision: drop}"), ("dataset.yaml", "exclude: ['shift.mcap:2']")],
 )
 def test_a_typed_name_does_not_slip_to_another_take(raw, file, text):
-    Shift([(0.1, 0.7), *TAKES]).add_pedal().write(raw, "shift")
+    Shift([(0.1, 0.4), *TAKES]).add_pedal().write(raw, "shift")
     (raw / file).write_text(text)
-    assert spans_in(cut(raw, {"while": "pedal/data", "debounce_seconds": 0.7})) == TAKES[:2]
+    assert spans_in(cut(raw, {"while": "pedal/data", "debounce_seconds": 0.5})) == TAKES[:2]
     with pytest.raises(RobodataError, match="other numbers"):
         cut(raw, {"while": "pedal/data", "debounce_seconds": 0.1})
 

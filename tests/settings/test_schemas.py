@@ -146,7 +146,7 @@ def test_init_points_to_a_schema_that_its_files_follow(schemas, tmp_path):
     uncommented = re.sub(r"(?m)^  # ", "  ", file.read_text())
     for text in (file.read_text(), uncommented, (PROJECT / "robodata.yaml").read_text()):
         assert not faults(schemas["robodata"], text)
-    assert [faults(schemas["dataset"], path.read_text()) for path in tmp_path.rglob("dataset.yaml")] == [[], [], []]
+    assert [faults(schemas["dataset"], path.read_text()) for path in tmp_path.rglob("dataset.yaml")] == [[]] * 4
 
 
 def test_a_labs_schema_is_renewed_only_if_its_settings_point_to_it(schemas, tmp_path):

@@ -56,6 +56,8 @@ class Initial:
     values: tuple[float | str, ...] = ()
     stream: "Stream | None" = None
     places: tuple[int, ...] = ()
+    first_rows: tuple[int, ...] = ()
+    """If its joints begin at different times: the first stored row of each."""
 
 
 @dataclass(frozen=True, slots=True)

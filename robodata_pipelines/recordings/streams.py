@@ -101,6 +101,8 @@ class StreamReader:
             if early := int(np.searchsorted(taken, 0)):
                 yield self._initial(stream, rows[:early])
                 yield from self.blocks(stream, rows[early:])
+            elif stream.initial and (is_early := taken[:, None] < stream.initial.first_rows).any():
+                yield np.where(is_early, self._initial(stream, rows), np.concatenate(list(self._taken(stream, taken))))
             elif row_map.shares:
                 shares = row_map.weights[rows.start : rows.stop : rows.step]
                 before, after = (np.concatenate(list(self._taken(stream, at))) for at in (taken, taken + (shares > 0)))

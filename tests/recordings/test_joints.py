@@ -125,7 +125,7 @@ def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
     assert np.flatnonzero(output["extra.intervention"]).tolist() == list(range(50, 100))
     for align, words in (({}, "initial: {intervention/data"), ({"initial": initial | {"pedl": 0}}, "names 'pedl'")):
         with pytest.raises(RobodataError, match=words):
-            convert(raw, out.with_name("other"), settings | {"align": align})
+            convert(raw, out.with_name("other"), settings | {"align": align, "strict": True})
 
 
 def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
@@ -137,6 +137,33 @@ def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
     output = convert(raw, fps=50)
     assert np.array_equal(output["action"][:100, 4:], output[STATE][:100, 4:])
     assert np.array_equal(output["action"][100:, 4:], rows_of(output, 1)[100:, :4])
+
+
+def shared_topic(commands, start=0.0):
+    """The gripper has messages of its own on the arm's topic, and the state has it first."""
+    bag = ArmBag().add_state("/joint_states", CHAIN[::-1], GRASP)
+    bag.add_commands("/joint_command", named=True, times=ticks(50, 4, start))
+    for time, width in commands:
+        bag.add_joints("/joint_command", round(time * 1e9), ["gripper"], [width])
+    return bag
+
+
+@pytest.mark.parametrize(("start", "nth"), [(0, 1), (0.5, 2)])
+def test_a_gripper_on_the_arms_topic_is_its_own_state_until_its_first_command(raw, out, start, nth):
+    shared_topic(GRASP, start).write(raw)
+    times = ticks(50, 4, start)[::nth]
+    output = convert(raw, settings={"every_nth": nth}, fps=50)
+    assert np.array_equal(output["action"][:, ::-1], np.c_[motion(times), opening(times, GRASP)])
+    assert (output.result.warnings, robodata.verify(out, raw, workers=0).warnings) == ([], [])
+
+
+def test_in_another_unit_it_needs_an_initial_value(raw):
+    shared_topic([(2.5, 1.0), (3.5, 0.0)], 0.5).write(raw)
+    with pytest.raises(RobodataError, match=r"'gripper' in .* 2.00 s in.*initial: \{joint_command/position"):
+        convert(raw)
+    output = convert(raw, settings={"align": {"initial": {"joint_command/position": 0}}}, fps=50)
+    assert output["action"][:, 0].tolist() == [0] * 100 + [1] * 50 + [0] * 25
+    assert np.array_equal(output["action"][:, :0:-1], motion(ticks(50, 4, 0.5)))
 
 
 def arm(seed=0, scale=1.0, order=slice(None), action_scale=1.0):

@@ -82,6 +82,8 @@ class Times:
     stamped: Array
     by_joint: dict[str, "Times"]
     """Where messages hold only some joints: for each joint, the times of those that bring the values in the rows."""
+    whole: str = ""
+    """Then also: the path of the same array from its first message on, where a joint has its first value early."""
 
 
 @dataclass

@@ -14,6 +14,7 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import arms, roles
+from robodata_pipelines.recordings.formats.container import Times
 from robodata_pipelines.recordings.kinds import apparent_kind, holds_pictures, is_required
 from robodata_pipelines.recordings.lengths import align, not_per_step
 from robodata_pipelines.recordings.model import DROPPED, Initial, Omission, Stream
@@ -24,7 +25,7 @@ from robodata_pipelines.recordings.streams import UNIT_SLACK, StreamReader
 from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import ClockFinder, TimeFiles, entry_for, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.pairing import pair, ticking
-from robodata_pipelines.recordings.timing.tracks import SECOND, Kind, Track, in_order, period_of
+from robodata_pipelines.recordings.timing.tracks import LEAST_MAX_AGE, SECOND, Kind, Track, in_order, period_of
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
 
@@ -218,11 +219,11 @@ class EpisodeTiming:
         return default if (entry := self._entry(stream, entries)) is None else entries[entry]
 
     def _of_topics(self) -> Iterator[Track]:
-        for stream in (stream for stream in self._wanted if stream.role):
-            if stream.role.startswith("other") and stream.key not in {*self._required, *self._grippers}:
-                self.left_out[stream.key] = _UNASKED
+        for topic in (stream for stream in self._wanted if stream.role):
+            if topic.role.startswith("other") and topic.key not in {*self._required, *self._grippers}:
+                self.left_out[topic.key] = _UNASKED
                 continue
-            topic_times = self.reader.container(stream.file).times(stream.path)
+            stream, topic_times, first_rows = self._with_early_commands(topic)
             is_stamped = self._option("time", stream) == "header"
             if is_stamped and not topic_times.stamped.all():
                 text = "lacks header stamps, so its log time is used."
@@ -230,13 +231,24 @@ class EpisodeTiming:
             clock = attrgetter("stamped" if is_stamped and topic_times.stamped.all() else "logged")
             by_joint = {joint: clock(times) for joint, times in topic_times.by_joint.items()}
             stamps = topic_times.stamped if topic_times.stamped.all() and not is_stamped else None
-            yield from (replace(track, stamps=stamps) for track in self._track(stream, clock(topic_times), by_joint))
+            for track in self._track(stream, clock(topic_times), by_joint):
+                yield replace(track, stamps=stamps, first_rows=first_rows)
         unasked = {key.rpartition("/")[0] for key, why in self.left_out.items() if why is _UNASKED}
         unasked -= {stream.key.rpartition("/")[0] for stream in self._wanted if stream.key not in self.left_out}
         text = "has fields that become features only if `rename` or `features` names them."
         remark = notice("unusual_topic", f"{text} `robodata inspect` lists them.")
         outermost = sorted(key for key in unasked if key.rpartition("/")[0] not in unasked)
         self.remarks += [about(key, remark) for key in outermost]
+
+    def _with_early_commands(self, stream: Stream) -> tuple[Stream, Times, tuple[int, ...]]:
+        """A gripper that shares its arm's topic may get its first command long after the arm."""
+        times_of = self.reader.container(stream.file).times
+        times = times_of(stream.path)
+        whole = times_of(times.whole or stream.path)
+        if self._kind(stream) is not Kind.COMMAND or times.logged[0] - whole.logged[0] <= LEAST_MAX_AGE:
+            return stream, times, ()
+        first_rows = np.searchsorted(whole.logged, [joint.logged[0] for joint in whole.by_joint.values()])
+        return replace(stream, path=times.whole, rows=len(whole.logged)), whole, tuple(first_rows.tolist())
 
     def _of_arrays(self, insists: bool = True) -> Iterator[Track]:
         options = self.settings.align or AlignSettings()
@@ -311,8 +323,8 @@ class EpisodeTiming:
     def _is_signal(self, stream: Stream) -> bool:
         if not is_small(stream) or stream.key not in {*self._required, *self._grippers}:
             return False
-        is_evident = any(stream in streams for streams in self._evident.values()) or roles.is_signal(stream.key)
-        return is_evident or self._named.get(stream.key) in (_STATE, _ACTION)
+        is_evident = any(stream.key == other.key for streams in self._evident.values() for other in streams)
+        return is_evident or roles.is_signal(stream.key) or self._named.get(stream.key) in (_STATE, _ACTION)
 
     def _quaternions(self, stream: Stream) -> tuple[int, ...]:
         """Where four values in a row mostly have the length 1, whatever they are called."""

@@ -110,8 +110,9 @@ def _on(rows: Array, track: Track, fps: Fraction, origin: int) -> Stream:
     paired = replace(track.stream, rows=len(rows), samples=track.stream.rows, timing=timing)
     if paired.form == "video":
         return replace(paired, frame_stamps=tuple(np.array(paired.frame_stamps)[taken].tolist()))
-    if track.initial and is_early.any():
-        paired, taken = replace(paired, initial=track.initial), np.where(is_early, -1, taken)
+    if track.initial and (is_early.any() or track.first_rows):
+        paired = replace(paired, initial=replace(track.initial, first_rows=track.first_rows))
+        taken = np.where(is_early, -1, taken)
     return replace(paired, row_map=RowMap.of(taken, shares), quaternions=track.quaternions)
 
 

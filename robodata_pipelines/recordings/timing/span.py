@@ -34,7 +34,8 @@ class Span:
     def __post_init__(self) -> None:
         self._timed = [track for track in self.needed if track.kind is not Kind.EVENT] or list(self.needed)
         self._states = [track for track in self._timed if track.is_signal and track.kind is Kind.SENSOR]
-        firm = self._without_late_commands([track for track in self._timed if not track.initial] or self._timed)
+        may_start = [track for track in self._timed if not track.initial or track.first_rows]
+        firm = self._without_late_commands(may_start or self._timed)
         begun = max(track.start for track in firm)
         soon = [track for track in self._timed if track.is_frequent and track.start - begun <= LEAST_MAX_AGE]
         late, ends = max([*firm, *soon], key=lambda track: track.start), self._ends()
@@ -72,7 +73,7 @@ class Span:
         """The episode may start with the first steady command. No other may cut off what the robot does before it."""
         sensors = [track.start for track in tracks if track.kind is Kind.SENSOR]
         steady = [track for track in tracks if track.kind is Kind.COMMAND and track.is_frequent]
-        first = min((track.start for track in steady if not arms.is_gripper(track.stream)), default=None)
+        first = min((int(track.times[0]) for track in steady if not arms.is_gripper(track.stream)), default=None)
         begun, firm = max([*sensors, *([] if first is None else [first])], default=None), []
         for track in tracks:
             if (
@@ -81,13 +82,17 @@ class Span:
                 or not self._moves(begun, track.start, self._states)
             ):
                 firm.append(track)
-                continue
-            own = self._own_state(track) if track.kind is Kind.COMMAND and track.stream.names else None
-            if not own or not initial.measures_alike(track, *own):
-                cause = f"the first message of '{track.stream.key}' comes {(track.start - begun) / SECOND:,.2f} s in"
-                raise UnsoundError(initial.lacking(track.stream.key, f"{cause}, and the robot moves before that"))
-            self.initials[track.stream.key] = Initial(stream=own[0].stream, places=own[1])
+            elif not track.initial:
+                self.initials[track.stream.key] = own = self._initial_state(track, begun)
+                firm += [replace(track, initial=own)] * bool(track.times[0] - begun <= LEAST_MAX_AGE)
         return firm
+
+    def _initial_state(self, track: Track, begun: int) -> Initial:
+        own = self._own_state(track) if track.kind is Kind.COMMAND and track.stream.names else None
+        if not own or not initial.measures_alike(track, *own):
+            cause = f"the first message of {_name_at(track, 0)} comes {(track.start - begun) / SECOND:,.2f} s in"
+            raise UnsoundError(initial.lacking(track.stream.key, f"{cause}, and the robot moves before that"))
+        return Initial(stream=own[0].stream, places=own[1])
 
     def _ends(self) -> Mapping[Track, float]:
         """A command that the robot leaves after its last message has ended there."""

@@ -45,6 +45,8 @@ class Track:
     initial: Initial | None = None
     is_signal: bool = False
     """Whether it is a piece of the state or of the action."""
+    first_rows: tuple[int, ...] = ()
+    """For a command of which some joints begin late: the first sample of each."""
 
     @cached_property
     def values(self) -> Array:
@@ -56,7 +58,8 @@ class Track:
 
     @property
     def start(self) -> int:
-        return int(self.times[0])
+        """From when it has all its values."""
+        return int(self.times[0 if self.initial else max(self.first_rows, default=0)])
 
     @cached_property
     def watched(self) -> dict[str, Array]:

@@ -183,7 +183,8 @@ class BagContainer(Container):
                 stored = Stored(self.file, path + _IRREGULAR * is_irregular, (len(series.logged),), np.dtype(object))
                 self._times[stored.path], tree.roles[path], tree.arrays[path] = series.times(), "camera", stored
             else:
-                values, names, self._times[path] = self._tables[path] = series.table()
+                self._tables |= series.tables(path)
+                values, names, _ = self._tables[path]
                 if values.dtype.kind == "f" and np.isnan(values).all():
                     tree.skipped[path] = "it holds only NaN"
                     continue
@@ -192,7 +193,7 @@ class BagContainer(Container):
                 tree.by_name |= {path} if series.first.joints else set()
 
     def times(self, path: str) -> Times:
-        return self._times[path]
+        return self._tables[path][2] if path in self._tables else self._times[path]
 
     def blocks(self, path: str, start: int, stop: int, slot: str = "") -> Iterator[Array]:
         name = path.removesuffix(_IRREGULAR)
@@ -229,7 +230,7 @@ class BagContainer(Container):
         for topic, by_field in numbers.items():
             for field, series in ((field, series) for field, series in by_field.items() if series.first):
                 series.sort()
-                self._tables[f"{topic}/{field}"] = series.table()
+                self._tables |= series.tables(f"{topic}/{field}")
         if path not in self._tables:
             raise BadEpisodeError(f"'{path}' is no longer in it. Run again")
 

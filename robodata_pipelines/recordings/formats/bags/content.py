@@ -68,8 +68,8 @@ class Series:
         self.groups = dict(sorted(groups.items(), key=lambda group: group[1][0][0]))
         return True
 
-    def table(self) -> tuple[Array, tuple[str, ...], Times]:
-        """A row for each message, and the names of the columns. Joints are in the order in which they first come.
+    def tables(self, path: str) -> dict[str, tuple[Array, tuple[str, ...], Times]]:
+        """By path: a row for each message, and the columns' names. Joints are in the order in which they first come.
 
         Where a message holds only some joints, the others keep their last values. Rows start when all have one.
         """
@@ -79,22 +79,24 @@ class Series:
         for joints, (indices, content) in self.groups.items():
             parts[joints] = np.array(indices), np.frombuffer(content, dtype).reshape(len(indices), -1)
         if not names:
-            return parts[()][1], self.first.axes, self.times()
+            return {path: (parts[()][1], self.first.axes, self.times())}
         values, is_given = np.zeros((len(self.logged), len(names))), np.zeros((len(self.logged), len(names)), bool)
         for joints, (rows, numbers) in parts.items():
             places = np.ix_(rows, np.array([names.index(name) for name in joints]))
             values[places], is_given[places] = numbers, True
         if is_given.all():
-            return values, names, self.times()
-        latest = np.maximum.accumulate(np.where(is_given, np.arange(len(values))[:, None], -1))
-        start = int(is_given.argmax(axis=0).max())
-        every, by_joint = self.times(), {}
-        for name, rows in zip(names, map(np.unique, latest[start:].T), strict=True):
-            by_joint[name] = Times(every.logged[rows], every.stamped[rows], {})
-        return np.take_along_axis(values, latest[start:], axis=0), names, self.times(start, by_joint)
+            return {path: (values, names, self.times())}
+        firsts, every, whole, tables = is_given.argmax(axis=0), self.times(), f"{path}#whole", {}
+        latest = np.maximum.accumulate(np.where(is_given, np.arange(len(values))[:, None], firsts))
+        values = np.take_along_axis(values, latest, axis=0)
+        for place, start in ((path, int(firsts.max())), (whole, 0)):
+            by_name = zip(names, map(np.unique, latest[start:].T), strict=True)
+            by_joint = {name: Times(every.logged[rows], every.stamped[rows], {}) for name, rows in by_name}
+            tables[place] = values[start:], names, Times(every.logged[start:], every.stamped[start:], by_joint, whole)
+        return tables
 
-    def times(self, start: int = 0, by_joint: dict[str, Times] | None = None) -> Times:
-        return Times(np.array(self.logged[start:], np.int64), np.array(self.stamped[start:], np.int64), by_joint or {})
+    def times(self) -> Times:
+        return Times(np.array(self.logged, np.int64), np.array(self.stamped, np.int64), {})
 
 
 def is_usual(channel: Channel) -> bool:

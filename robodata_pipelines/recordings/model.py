@@ -98,6 +98,8 @@ class Stream:
     """Whether its messages name their joints, so that the order of its values may change with each."""
     is_bgr: bool = False
     """Whether blue comes first, unless `color_order` says otherwise."""
+    is_unlike_state: bool = False
+    """For a gripper's commands: whether its state goes elsewhere, as it does in another unit."""
     twin_of: str = ""
     """The key of a stream that shows the same camera, and is preferred."""
     timing: Timing | None = None
@@ -114,6 +116,11 @@ class Stream:
     @property
     def short_key(self) -> str:
         return self.alias or self.key
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is paired by time, and is sent only now and then."""
+        return self.timing is not None and (self.samples <= 5 or self.timing.rate_hz < 4)
 
     @property
     def as_recorded(self) -> "Stream":

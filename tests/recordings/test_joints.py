@@ -115,6 +115,17 @@ def test_without_a_state_in_its_unit_the_initial_value_must_be_given(raw, settin
     assert output["action"][:, 4].tolist() == [0] * 125 + [1] * 50 + [0] * 25
 
 
+@pytest.mark.parametrize("settings", [{}, JOINED])
+def test_nor_does_such_a_state_stand_in_for_a_gripper_without_any_command(raw, settings):
+    one_arm([(0, 1.0), (2.5, 0.0), (3.5, 1.0)], CHAIN, GRASP).write(raw, "a")
+    convert(raw, settings=settings, fps=50)
+    one_arm([]).write(raw, "b")
+    (rejected,) = convert(raw, settings=settings, fps=50).result.rejected
+    assert (rejected.source, "initial: {gripper_command/data" in rejected.reason) == ("b.mcap", True)
+    output = convert(raw, settings=settings | {"align": {"initial": {"gripper_command/data": 1}}}, fps=50)
+    assert output["action"][:, 4].tolist() == [1] * 125 + [0] * 50 + [1] * 225
+
+
 def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
     one_arm(GRASP).add_values("/intervention", [(1, True), (2, False)], "Bool").write(raw, "a")
     one_arm(GRASP).write(raw, "b")

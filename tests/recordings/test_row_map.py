@@ -71,6 +71,14 @@ def test_a_bags_reward_that_is_sent_only_when_there_is_one(raw):
     assert (len(rewards), {row: rewards[row] for row in np.flatnonzero(rewards)}) == (40, {10: 1, 11: 2, 31: 4, 39: 8})
 
 
+@pytest.mark.parametrize(("times", "rewards"), [([3], [1, 0]), (ticks(10, 4), [40])])
+def test_a_bag_without_such_a_reward_has_none_but_one_without_a_steady_reward_is_set_aside(raw, times, rewards):
+    ArmBag().add_state("/joint_states").add_values("/score", [(time, 1.0) for time in times]).write(raw, "a")
+    ArmBag().add_state("/joint_states", seed=1).write(raw, "b")
+    output = convert(raw, settings={"rename": {"score/data": "next.reward"}}, fps=10)
+    assert [rows.sum() for rows in by_episode(output, output["next.reward"])] == rewards
+
+
 def test_a_sum_that_its_type_cannot_hold_asks_for_another(raw):
     write_hdf5(raw / "a.h5", hesitant(0, 0, 8) | {"reward": np.full(8, 200, np.uint8)})
     with pytest.raises(robodata.RobodataError, match="holds 400, which uint8 cannot"):

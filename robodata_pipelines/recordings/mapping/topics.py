@@ -14,7 +14,7 @@ from robodata_pipelines.recordings import arms
 from robodata_pipelines.recordings.formats.container import NO_MESSAGES
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.model import Initial, RawEpisode, Stream, TopicRole
-from robodata_pipelines.recordings.row_map import RowMap
+from robodata_pipelines.recordings.row_map import Follow, RowMap, follow_of
 from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import entry_for
 from robodata_pipelines.recordings.timing.episode import named_keys
@@ -49,9 +49,10 @@ def in_one_order(episode: RawEpisode, choices: MappingChoices, kept: Sequence[tu
 
 def with_silent_topics(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> list[RawEpisode]:
     """A gripper that is never told to move has no message. Nor has any topic that is sent only on change."""
-    examples = {stream.key: stream for episode in episodes for stream in episode.streams if stream.timing}
-    if not examples:
+    timed = [stream for episode in episodes for stream in episode.streams if stream.timing]
+    if not timed:
         return list(episodes)
+    examples = {stream.key: stream for stream in (*timed, *(stream for stream in timed if stream.is_unlike_state))}
     completed = [_completed(episode, examples, settings.at(episode.recording)) for episode in episodes]
     streams = {stream.key: stream for episode in completed for stream in episode.streams}
     known = [*streams, *(key for episode in episodes for key in episode.left_out)]
@@ -97,6 +98,7 @@ def _silent_topics(episode: RawEpisode, examples: Mapping[str, Stream], settings
         if is_mistyped or (key not in named and entry_for(stream, settings.drop)):
             continue
         given: Initial | None
+        fault, follow = "", follow_of(named.get(key, ""), key, stream.dtype, stream.shape)
         if (entry := entry_for(stream, values)) is not None and stream.role != "camera":
             given = initial.given(values[entry], streams)
             if key not in examples:
@@ -104,8 +106,12 @@ def _silent_topics(episode: RawEpisode, examples: Mapping[str, Stream], settings
                 stream = replace(stream, shape=(len(given.places or given.values),), dtype=dtype)
         elif arms.is_gripper_command(stream) and not any(map(arms.is_gripper_command, others)):
             given = initial.own_state(stream, arms.evident_topics("observation.state", streams))
+            if stream.is_unlike_state:
+                fault = initial.lacking(key, f"'{key}' has no message, and no state gives the gripper in the same unit")
+        elif key in named and stream.is_sparse and stream.form == "array" and follow in (Follow.SUM, Follow.FLAG):
+            given = Initial((0.0,))
         else:
             continue
         if given:
-            silent = replace(stream, rows=rows, samples=0, row_map=RowMap.of(np.full(rows, -1)), timing=None, fault="")
-            yield replace(silent, file=episode.recording, initial=given)
+            silent = replace(stream, rows=rows, samples=0, row_map=RowMap.of(np.full(rows, -1)), timing=None)
+            yield replace(silent, file=episode.recording, initial=given, fault=fault)

@@ -192,6 +192,8 @@ class EpisodeTiming:
                 own = initial.own_state(track.stream, [state.stream for state in states.values()])
                 if own and own.stream and initial.measures_alike(track, states[own.stream.key], own.places):
                     tracks[place] = replace(track, initial=own)
+                elif own:
+                    tracks[place] = replace(track, stream=replace(track.stream, is_unlike_state=True))
         return tracks
 
     def _check_entries(self) -> None:
@@ -301,7 +303,7 @@ class EpisodeTiming:
     def _initial(self, stream: Stream, kind: Kind) -> Initial | None:
         if kind is not Kind.SENSOR and (entry := self._entry(stream, self._initials)):
             return initial.fitted(self._initials[entry], stream)
-        return Initial(("",)) if stream.form == "text" else Initial((0,)) if kind is Kind.EVENT else None
+        return Initial(("",)) if stream.form == "text" else Initial((0.0,)) if kind is Kind.EVENT else None
 
     def _track(self, stream: Stream, times: Array, by_joint: Mapping[str, Array]) -> Iterator[Track]:
         offset = round(self._option("offsets", stream, 0) * SECOND)

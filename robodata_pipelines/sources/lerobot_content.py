@@ -22,6 +22,7 @@ from robodata_pipelines.recordings.row_map import Follow, followed
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.sources.content import MappedContent
 from robodata_pipelines.sources.lerobot_times import TimeShift, has_times, moved_events, shifted_notes, with_cameras
+from robodata_pipelines.steps.annotations import FLIPS, Window, with_moved_places
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import cached_handle, close_cached_handles
 
@@ -117,9 +118,16 @@ class DatasetContent(MappedContent):
         return {key: names.get(key) for key in self.reader.info.pictures if names.get(key) != key}
 
     @property
+    def _flips(self) -> dict[str | None, Window]:
+        """By the source's name of each camera; and under None, if it is the only one."""
+        flips = {column.inputs[0].key: column.picture.flip for column in self.planned.columns if column.picture}
+        windows = [(key, FLIPS[flip]) for key, flip in flips.items() if flip in FLIPS]
+        return dict([*windows, *((None, window) for _, window in windows if len(self.reader.info.pictures) == 1)])
+
+    @property
     def moves(self) -> str:
-        language = self._languages and (self.shift or self._cameras)
-        return super().moves + (f" {self.shift} {self._cameras}" if language else "")
+        language = self._languages and (self.shift or self._cameras or self._flips)
+        return super().moves + (f" {self.shift} {self._cameras} {self._flips}" if language else "")
 
     def _reader(self) -> StreamReader:
         return self.reader
@@ -188,16 +196,20 @@ class DatasetContent(MappedContent):
                 continue
             tables = self.reader.tables(f"column {stream.key}", stream, range(stream.rows), [stream.key])
             stored = pa.concat_tables(tables)[stream.key].combine_chunks()
-            if column not in languages:
-                columns[column.name] = _followed(stored, self.reader.info.features[stream.key], kept, follow, stream)
-            elif has_times(stored):
-                notes = stored.take(np.array(kept))
-                columns[column.name] = with_cameras(
-                    shifted_notes(notes, self.shift) if self.shift else notes, self._cameras
-                )
+            if column in languages:
+                columns[column.name] = self._moved_language(stored, stream.key)
             else:
-                columns[column.name] = with_cameras(moved_events(stored, kept), self._cameras)
+                columns[column.name] = _followed(stored, self.reader.info.features[stream.key], kept, follow, stream)
         return columns
+
+    def _moved_language(self, stored: pa.Array, key: str) -> pa.Array:
+        if has_times(stored):
+            notes = stored.take(np.array(self.planned.kept))
+            notes = shifted_notes(notes, self.shift) if self.shift else notes
+        else:
+            notes = moved_events(stored, self.planned.kept)
+        notes = with_moved_places(notes, self._flips, key, self.planned.raw.source) if self._flips else notes
+        return with_cameras(notes, self._cameras)
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
         column, reading, frames = self._columns(camera)[0], self._reading(), range(self.planned.length)

@@ -1,4 +1,4 @@
-"""Annotations that refer to places in pictures. A crop moves those that it understands, and names the others."""
+"""Annotations that refer to places in pictures. Crops and flips move those in language columns."""
 
 import json
 import re
@@ -20,7 +20,8 @@ _CAMERA_WORDS = re.compile(r"intrinsic", re.I)
 _MAP_WORDS = re.compile(r"mask|seg", re.I)
 _POINTS = ("point", "points", "keypoints", "trace")
 Window = tuple[float, float, float, float]
-"""Left, top, width and height, as fractions of the uncropped picture."""
+"""Left, top, width and height, as fractions of the uncropped picture. A negative side mirrors it."""
+FLIPS: dict[str, Window] = {"horizontal": (1, 0, -1, 1), "vertical": (0, 1, 1, -1), "both": (1, 1, -1, -1)}
 
 
 class _OutsideError(Exception):
@@ -38,37 +39,39 @@ class WithMovedPlaces(Wrapped):
 
     def rows(self, report: ReadReport) -> Iterator[Block]:
         for block in self.inner.rows(report):
-            yield block | {name: self._column(name, block[name]) for name in self.columns}
+            yield block | {
+                name: with_moved_places(block[name], self.windows, name, self.source) for name in self.columns
+            }
 
-    def _column(self, name: str, column: Any) -> Any:
-        rows = column.to_pylist()
+
+def with_moved_places(column: Any, windows: Mapping[str | None, Window], name: str, source: str) -> Any:
+    rows = column.to_pylist()
+    try:
+        moved = [notes and _notes(notes, windows) for notes in rows]
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
+        raise RobodataError(
+            f"'{name}' of {source} has places that cannot be moved with the picture ({error}). First "
+            f"make a copy without it: `robodata convert` with `drop: [{name}]`."
+        ) from None
+    if moved == rows:
+        return column
+    # Arrow makes no extension type, such as lerobot's JSON, from nested Python values.
+    return pa.array(moved, _storage(column.type)).cast(column.type)
+
+
+def _notes(notes: list[dict[str, Any]], windows: Mapping[str | None, Window]) -> list[dict[str, Any]]:
+    kept: list[dict[str, Any]] = []
+    for note in notes:
+        window = windows.get(note.get("camera")) if note.get("style") in ("vqa", "trace") else None
         try:
-            moved = [notes and self._notes(notes) for notes in rows]
-        except (ValueError, TypeError, AttributeError, KeyError) as error:
-            raise RobodataError(
-                f"'{name}' of {self.source} has places that cannot be moved into the cropped picture ({error}). First "
-                f"make a copy without it: `robodata convert` with `drop: [{name}]`."
-            ) from None
-        if moved == rows:
-            return column
-        # Arrow makes no extension type, such as lerobot's JSON, from nested Python values.
-        return pa.array(moved, _storage(column.type)).cast(column.type)
-
-    def _notes(self, notes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        kept: list[dict[str, Any]] = []
-        for note in notes:
-            window = self.windows.get(note.get("camera")) if note.get("style") in ("vqa", "trace") else None
-            try:
-                kept.append(note | {"content": _moved_content(note, window)} if window else note)
-            except _OutsideError:
-                asked = "user", note["style"], note.get("camera")
-                questions = [
-                    at
-                    for at, each in enumerate(kept)
-                    if (each.get("role"), each.get("style"), each.get("camera")) == asked
-                ]
-                kept = [each for at, each in enumerate(kept) if at not in questions[-1:]]
-        return kept
+            kept.append(note | {"content": _moved_content(note, window)} if window else note)
+        except _OutsideError:
+            asked = "user", note["style"], note.get("camera")
+            questions = [
+                at for at, each in enumerate(kept) if (each.get("role"), each.get("style"), each.get("camera")) == asked
+            ]
+            kept = [each for at, each in enumerate(kept) if at not in questions[-1:]]
+    return kept
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:
@@ -122,7 +125,7 @@ def _fractions(values: Any) -> Any:
 
 
 def _points(values: Any, window: Window) -> Any:
-    places = ((_fractions(values) - window[:2]) / window[2:]).round(4)
+    places = ((_fractions(values) - window[:2]) / window[2:]).round(4) + 0
     if ((places < 0) | (places > 1)).any():
         raise _OutsideError
     return places.reshape(np.shape(values)).tolist()
@@ -135,7 +138,7 @@ def _box(values: Any, form: str, window: Window) -> list[float]:
     corners = (np.array([first, second + first * (form == "xywh")]) - window[:2]) / window[2:]
     if (corners.min(axis=0) >= 1).any() or (corners.max(axis=0) <= 0).any():
         raise _OutsideError
-    first, second = corners.clip(0, 1)
+    first, second = np.sort(corners.clip(0, 1), axis=0) + 0
     return list(np.concatenate([first, second - first * (form == "xywh")]).round(4).tolist())
 
 

@@ -102,10 +102,31 @@ def asked(answer, camera=TOP, style="vqa"):
     return [note | {"role": "user", "content": "Where?"}, note | {"role": "assistant", "content": json.dumps(answer)}]
 
 
-def test_boxes_and_points_move_into_the_cropped_picture(raw, out):
-    def boxes(*corners):
-        return {"detections": [{"label": "cup", "bbox_format": "xyxy", "bbox": list(box)} for box in corners]}
+def boxes(*corners, form="xyxy"):
+    return {"detections": [{"label": "cup", "bbox_format": form, "bbox": list(box)} for box in corners]}
 
+
+@pytest.mark.parametrize(
+    ("flip", "point", "corners", "sides"),
+    [
+        ("horizontal", [0.0, 0.125], (0.5, 0.25, 1.0, 1.0), (0.5, 0.25, 0.5, 0.75)),
+        ("vertical", [1.0, 0.875], (0.0, 0.0, 0.5, 0.75), (0.0, 0.0, 0.5, 0.75)),
+        ("both", [0.0, 0.875], (0.5, 0.0, 1.0, 0.75), (0.5, 0.0, 0.5, 0.75)),
+    ],
+)
+def test_boxes_and_points_are_flipped_with_their_camera(raw, out, flip, point, corners, sides):
+    def rows(point, corners, sides):
+        answers = {"point": point}, boxes(corners), boxes(sides, form="xywh")
+        return [*map(asked, answers), asked({"point": [0.1, 0.9]}, WRIST)]
+
+    source = convert(aloha(raw, [4]), out.with_name("source")).root
+    before = rows([1.0, 0.125], (0.0, 0.25, 0.5, 1.0), (0.0, 0.25, 0.5, 0.75))
+    assert convert(add_column(source, "language_events", pa.array(before), "language"), out).lengths == [4]
+    output = convert(source, out, {"cameras": {"top": {"flip": flip}}})
+    assert output.table["language_events"].to_pylist() == rows(point, corners, sides)
+
+
+def test_boxes_and_points_move_into_the_cropped_picture(raw, out):
     # The box below is the right half of the upper half.
     pairs = [
         (asked({"point": [0.75, 0.125]}), asked({"point": [0.5, 0.25]})),

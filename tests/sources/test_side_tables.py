@@ -54,6 +54,15 @@ def test_subtasks_survive_convert_crop_and_export_and_lerobot_reads_them(tmp_pat
     assert "subtasks" not in part.remarks
 
 
+@pytest.mark.parametrize("settings", [{}, KEEP, {"rename": {"subtask_index": "extra.subtask_index"}}])
+def test_the_export_of_a_merge_lists_its_subtasks(tmp_path, out, settings):
+    merge([labelled(tmp_path / "a", [0], "rrggl", "rgl"), labelled(tmp_path / "b", [1], "ppgrr", "pgr")], out)
+    robodata.export(out, tmp_path / "old", settings, workers=0)
+    lines = (tmp_path / "old/meta/episodes.jsonl").read_text().splitlines()
+    spans = [span for line in lines for span in json.loads(line)["sub_tasks"]]
+    assert "".join(span["text"] * (span["end"] - span["start"]) for span in spans) == "rrgglppgrr"
+
+
 def test_a_converted_datasets_archived_episodes_keep_their_subtasks(tmp_path, out):
     convert(labelled(tmp_path / "a", [0], "rrggl", "rgl"), out, KEEP)
     assert convert(labelled(tmp_path / "a", [1], "ppgrr", "pgr"), out, KEEP).holds(fives(0, 1))

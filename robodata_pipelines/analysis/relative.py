@@ -1,6 +1,5 @@
 """Statistics of relative actions: each whole chunk of actions within an episode, minus the state at its start."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -11,16 +10,16 @@ from robodata_pipelines.dataset.metadata import STATS, Info
 from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.number_stats import BATCH_VALUES
 from robodata_pipelines.dataset.reader import Dataset, Rows, read_feature
-from robodata_pipelines.errors import RobodataError, suggest
+from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.arms import joint_words
+from robodata_pipelines.recordings.mapping import evidence
+from robodata_pipelines.recordings.units import TO_RADIANS
 from robodata_pipelines.settings.options import RelativeActions
 from robodata_pipelines.storage.location import Location
 
-_ROLE_WORDS = re.compile(
-    r"q?pos(itions?)?|targets?|goal|cmd|commands?|desired|actions?|states?|leader|follower|joints?"
-)
-"""They say which side a value comes from, and not which joint it is."""
+_OR_ABSOLUTE = "Or set `stats: {relative_actions: false}`."
 
 
 def relative_joints(info: Info, options: RelativeActions) -> Array:
@@ -41,7 +40,7 @@ def relative_joints(info: Info, options: RelativeActions) -> Array:
     sides = (action.dimensions, state.dimensions) if are_grouped else (names, state.joined_names)
     pairs = zip(*sides, mask, strict=False)
     if state.shape[0] < action.shape[0] or any(
-        is_relative and joint_of(a) != joint_of(b) for a, b, is_relative in pairs
+        is_relative and joint_words(a) != joint_words(b) for a, b, is_relative in pairs
     ):
         listed = [list(side.dimensions) or f"{side.shape[0]} values without names" for side in (action, state)]
         raise RobodataError(
@@ -52,9 +51,31 @@ def relative_joints(info: Info, options: RelativeActions) -> Array:
     return mask
 
 
-def joint_of(name: str) -> list[str]:
-    """The words of a value's name that say which joint it is."""
-    return [word for word in re.findall(r"[^\W\d_]+|\d+", name.lower()) if not _ROLE_WORDS.fullmatch(word)]
+def _check_values(action: Array, state: Array, mask: Array, info: Info) -> None:
+    """Refuses an episode which shows that the state's values are of other joints, or in another unit."""
+    action, state = (rows[: evidence.MOST_ROWS].astype(np.float64) for rows in (action, state))
+    features, pairs = (
+        [info.features[name] for name in (ACTION, STATE)],
+        {at: at for at in np.flatnonzero(mask).tolist()},
+    )
+    is_named = all(feature.joined_names for feature in features)
+    if (
+        not is_named
+        and state.shape[1] <= evidence.MOST_JOINTS
+        and (wrong := evidence.out_of_order(action, state, pairs))
+    ):
+        found = evidence.followers(action, state)
+        shown = some((f"the state's value {found[place]} follows the action's value {place}" for place in wrong), 3)
+        raise RobodataError(
+            f"The action's joints are in another order than the state's, so there are no relative actions: {shown}. "
+            f"Convert with `from` under `features` to order them, or give both `names` to accept it. {_OR_ABSOLUTE}"
+        )
+    units = [feature.other.get("unit") for feature in features]
+    if not (units[0] and units[0] == units[1]) and (name := evidence.in_degrees(action, state, pairs)):
+        raise RobodataError(
+            f"'{name}' is in degrees and the other in radians, so there are no relative actions. Convert again: under "
+            f"`features`, {TO_RADIANS}, and the same `unit` for both accepts them. {_OR_ABSOLUTE}"
+        )
 
 
 def check_relative(info: Info, options: RelativeActions, lengths: Sequence[int]) -> None:
@@ -71,13 +92,18 @@ def rows_of(lengths: Sequence[int], chunk_size: int) -> Array:
 
 
 def _paired(read: Callable[[str], Iterator[Array]], lengths: Sequence[int], size: int) -> Iterator[tuple[Array, Array]]:
-    """For each episode that holds a chunk: its actions, and the state at the start of each chunk."""
+    """For each episode that holds a chunk: its actions and its states."""
     actions, states = Rows(read(ACTION)), Rows(read(STATE))
     for length in lengths:
         action, state = actions.take_joined(length), states.take_joined(length)
         if length >= size:
             floats = np.result_type(action, state, np.float32)
-            yield action.astype(floats), state[: length - size + 1, : action.shape[1]].astype(floats)
+            yield action.astype(floats), state.astype(floats)
+
+
+def _at_starts(state: Array, action: Array, size: int) -> Array:
+    """The action's joints, at the start of each chunk."""
+    return state[: len(state) - size + 1, : action.shape[1]]
 
 
 def relative_actions(
@@ -85,7 +111,9 @@ def relative_actions(
 ) -> Iterator[Array]:
     """In blocks whose size does not follow the chunk's. `read` gives the blocks of a feature."""
     mask = relative_joints(info, options)
-    for action, state in _paired(read, lengths, options.chunk_size):
+    for action, states in _paired(read, lengths, options.chunk_size):
+        _check_values(action, states, mask, info)
+        state = _at_starts(states, action, options.chunk_size)
         by_step = sliding_window_view(action, len(state), axis=0).swapaxes(1, 2)
         steps = max(1, BATCH_VALUES // 4 // state.size)
         for step in range(0, options.chunk_size, steps):
@@ -128,7 +156,8 @@ def _errors(dataset: Dataset, size: int, mean: Array) -> Array:
     features = dataset.info.features
     lengths, runs = [episode.length for episode in dataset.episodes], dataset.runs()
     sums, scale = np.zeros((2, len(mean))), np.full(len(mean), 1e-9)
-    for actions, states in _paired(lambda name: read_feature(runs, name, features[name]), lengths, size):
+    for actions, all_states in _paired(lambda name: read_feature(runs, name, features[name]), lengths, size):
+        states = _at_starts(all_states, actions, size)
         sums += np.convolve(np.ones(len(states)), np.ones(size)) @ actions, size * states.sum(axis=0, dtype=np.float64)
         scale = np.maximum(scale, np.abs(actions).max(axis=0))
     return np.asarray(np.abs(np.array([sums[0], sums[0] - sums[1]]) / rows_of(lengths, size).sum() - mean) / scale)

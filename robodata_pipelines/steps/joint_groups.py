@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from robodata_pipelines.analysis.relative import joint_of
+from robodata_pipelines.recordings.arms import joint_words
 
 Groups = dict[str, tuple[int, int]]
 """By name: the first value, and the one after the last."""
@@ -57,12 +57,12 @@ class Joints:
     @property
     def are_numbered(self) -> bool:
         """Whether no name says which joint it is."""
-        return all(_NO_JOINT.fullmatch(word) for name in self.names for word in joint_of(name))
+        return all(_NO_JOINT.fullmatch(word) for name in self.names for word in joint_words(name))
 
     @property
     def may_be_joints(self) -> bool:
         """A pose is none, and neither is a row of arrays of other kinds. Numbered values do not go with those."""
-        words = {word for name in self.names for word in joint_of(name)}
+        words = {word for name in self.names for word in joint_words(name)}
         return self.are_numbered or not (self.keys or {"x", "y", "z"} <= words or _POSE & words)
 
 
@@ -127,7 +127,7 @@ def _find(joints: Joints, wanted: Sequence[str], labels: Sequence[str | None], b
     """Where these joints lie among the values that still have a label: by name, or as numbered values `by_part`."""
     places = range(len(joints.names) - len(wanted) + 1)
     free = [first for first in places if None not in labels[first : first + len(wanted)]]
-    own, keys = list(map(joint_of, joints.names)), list(map(joint_of, wanted))
+    own, keys = list(map(joint_words, joints.names)), list(map(joint_words, wanted))
     if named := [first for first in free if own[first : first + len(wanted)] == keys]:
         return named[0]
     for first, end in _runs(joints.by_part).values() if by_part else ():
@@ -141,8 +141,8 @@ def reordered(state: Joints, action: Joints, groups: Mapping[str, Groups]) -> li
     """The groups that have the same joints on both sides, but in another order."""
     names = []
     for name in (name for name in groups["action"] if name in groups["state"]):
-        of_state = list(map(joint_of, state.names[slice(*groups["state"][name])]))
-        of_action = list(map(joint_of, action.names[slice(*groups["action"][name])]))
+        of_state = list(map(joint_words, state.names[slice(*groups["state"][name])]))
+        of_action = list(map(joint_words, action.names[slice(*groups["action"][name])]))
         if of_state != of_action and sorted(of_state) == sorted(of_action):
             names.append(name)
     return names

@@ -5,11 +5,14 @@ import shutil
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from robodata_pipelines import RobodataError, stats, verify
+from tests.support.arms import motion, ticks
+from tests.support.columns import add_column
 from tests.support.lerobots import NEW
-from tests.support.reading import Output, command, convert, crop, merge
+from tests.support.reading import Output, command, convert, crop, merge, snapshot
 from tests.support.recordings import ids, paint, write_hdf5
 
 NAMES = ["waist", "elbow", "Gripper"]
@@ -137,3 +140,23 @@ def test_lerobot_trains_on_ours_and_its_own_are_recognised(raw, out, tmp_path, l
     assert "mean" not in " ".join(verify(theirs, workers=0).warnings)
     stats(theirs, force=True, workers=0)
     assert has(theirs, expected)
+
+
+@pytest.mark.parametrize(
+    ("order", "factor", "accepting", "words"),
+    [([2, 0, 1, 3], 1, {"from": "action[:]"}, "another order"), ([0, 1, 2, 3], 57.3, {"unit": "deg"}, "in degrees")],
+)
+def test_values_that_show_other_joints_or_units_are_refused(raw, out, order, factor, accepting, words):
+    times = ticks(30, 3)
+    write_hdf5(raw / "a.h5", {"action": motion(times), "qpos": motion(times - 0.1)})
+    source = convert(raw, out.with_name("foreign")).root
+    column = pa.array((motion(times)[:, order] * factor).tolist(), pa.list_(pa.float64(), 4))
+    before = snapshot(add_column(source, "action", column, "float64"))
+    with pytest.raises(RobodataError, match=words):
+        stats(source, relative_actions=4, workers=1)
+    with pytest.raises(RobodataError, match=words):
+        convert(source, out, {"features": {"action": accepting}, "stats": {"relative_actions": 4}})
+    assert snapshot(source) == before
+    mended = {"from": f"action[{','.join(map(str, np.argsort(order)))}]", "scale": 1 / factor}
+    output = convert(source, out, {"features": {"action": mended}, "stats": {"relative_actions": 1}})
+    assert np.allclose(output.stats["action"]["mean"], (motion(times) - motion(times - 0.1)).mean(axis=0))

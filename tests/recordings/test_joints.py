@@ -216,3 +216,12 @@ def test_an_action_in_degrees_beside_a_state_in_radians(raw):
         convert(raw)
     output = convert(raw, settings={"features": {"action": {"scale": np.pi / 180}}})
     assert np.allclose(output["action"], arm()["action"])
+
+
+def test_one_of_two_arms_is_commanded_in_degrees(raw):
+    times, factors = ticks(30, 3), np.repeat([1, 180 / np.pi], 6)
+    write_hdf5(raw / "a.h5", {"action": motion(times, 12) * factors, "qpos": motion(times - 0.1, 12)})
+    with pytest.raises(RobodataError, match="'action' is in degrees"):
+        convert(raw)
+    output = convert(raw, settings={"features": {"action": {"scale": (1 / factors).tolist()}}})
+    assert np.allclose(output["action"], motion(times, 12))

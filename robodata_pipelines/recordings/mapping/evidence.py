@@ -11,7 +11,7 @@ from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column,
 from robodata_pipelines.recordings.units import DEGREES, TO_RADIANS, Extent
 
 MOST_JOINTS = 128
-_MOST_ROWS, _FEWEST_ROWS = 3000, 10
+MOST_ROWS, _FEWEST_ROWS = 3000, 10
 _LAGS = (*range(12), 14, 17, 20, 25, 32, 40, 50)
 """In rows: how long a joint may take to get where it is told."""
 _CLOSE, _APART = 0.35, 2.5
@@ -21,7 +21,7 @@ _LARGEST_ANGLE = 7
 
 def signal(reading: Reading, column: Column) -> Array:
     """Its first rows, as (row, value)."""
-    return reading.values(column, range(min(reading.length, _MOST_ROWS))).astype(np.float64)
+    return reading.values(column, range(min(reading.length, MOST_ROWS))).astype(np.float64)
 
 
 def followers(action: Array, state: Array) -> dict[int, int]:
@@ -62,7 +62,7 @@ def out_of_order(action: Array, state: Array, pairs: Mapping[int, int]) -> list[
 
 
 def in_degrees(action: Array, state: Array, pairs: Mapping[int, int]) -> str:
-    """The feature whose joints move like the other's, but 57 times as far. Empty if neither does."""
+    """The feature of which most joints, or three, move like the other's but 57 times as far. Else empty."""
     told, measured = action[:, list(pairs)], state[:, list(pairs.values())]
     spreads = told.std(axis=0), measured.std(axis=0)
     with np.errstate(all="ignore"):
@@ -70,7 +70,7 @@ def in_degrees(action: Array, state: Array, pairs: Mapping[int, int]) -> str:
         ratios = np.log(spreads[0] / spreads[1])[alike > 0.8]
     for name, ratio in ((ACTION, DEGREES), (STATE, 1 / DEGREES)):
         count = int((np.abs(ratios - np.log(ratio)) < 0.25).sum())
-        if len(action) >= _FEWEST_ROWS and count > max(1, len(ratios) / 2):
+        if len(action) >= _FEWEST_ROWS and count > np.clip(len(ratios) / 2, 1, 2):
             return name
     return ""
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from robodata_pipelines.pixels import Array
 
-_WIDEST = 64
+_WIDEST, _WIDEST_NEXT = 64, 1 << 14
+"""In values a row. A column that follows otherwise than by sampling is held in memory."""
 _SPARSE = 0.2
 """The largest share of the rows in which single pulses are set."""
 _REWARD = re.compile(r"\b(rewards?|rews?)\b")
@@ -75,6 +76,8 @@ class Follow(StrEnum):
     """A flag or an event is set in the row that takes its place."""
     LEAST = "least"
     """A discount of 0 stays 0."""
+    LAST = "last"
+    """What came after a step, such as the next observation, is what came after the last of them."""
     LABEL = "label"
     """Texts and on/off values are held. One that would fall between two rows gets a row."""
     PULSE = "pulse"
@@ -84,8 +87,9 @@ class Follow(StrEnum):
 @lru_cache(4096)
 def follow_of(feature: str, key: str, dtype: str, shape: tuple[int, ...]) -> Follow:
     """From the name of a feature, or else of its source key."""
+    otherwise = Follow.LAST if feature.startswith("next.") and math.prod(shape) <= _WIDEST_NEXT else Follow.SAMPLE
     if feature in ("action", "observation.state") or math.prod(shape) > _WIDEST:
-        return Follow.SAMPLE
+        return otherwise
     is_input, is_whole = feature.startswith(("observation.", "action.")), not dtype.startswith("float")
     for name in (feature, key):
         words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().lower()
@@ -103,7 +107,7 @@ def follow_of(feature: str, key: str, dtype: str, shape: tuple[int, ...]) -> Fol
             return Follow.PULSE if is_input else Follow.LABEL
     if dtype in ("bool", "object"):
         return Follow.PULSE if is_input else Follow.LABEL
-    return Follow.SAMPLE
+    return otherwise
 
 
 def owners(taken: Array, stored: int) -> Array:
@@ -126,7 +130,7 @@ def followed(stored: Array, taken: Array, sampled: Array, follow: Follow) -> Arr
     else:
         starts = np.flatnonzero(np.diff(places, prepend=-1))
         folded = _folded(values, starts, follow)
-        if follow is not Follow.LEAST:
+        if follow in (Follow.SUM, Follow.FLAG):
             rows = np.full(rows.shape, "" if folded.dtype == object else 0, folded.dtype)
         rows[places[starts]] = folded
     made = rows.reshape(sampled.shape)
@@ -134,6 +138,8 @@ def followed(stored: Array, taken: Array, sampled: Array, follow: Follow) -> Arr
 
 
 def _folded(values: Array, starts: Array, follow: Follow) -> Array:
+    if follow is Follow.LAST:
+        return np.take(values, np.r_[starts[1:], len(values)] - 1, axis=0)
     if values.dtype == object:
         groups = (dict.fromkeys(filter(None, texts)) for texts in np.split(values[:, 0], starts[1:]))
         return np.array([["; ".join(texts)] for texts in groups], object)

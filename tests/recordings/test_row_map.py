@@ -53,6 +53,18 @@ def test_the_last_rows_outcome_is_folded_into_the_last_row_that_is_kept(raw, out
     assert robodata.verify(out, origin, workers=0).warnings == []
 
 
+@pytest.mark.parametrize("width", [2, 100])
+@pytest.mark.parametrize("is_dataset", [False, True])
+def test_the_next_observation_is_that_of_the_next_row(raw, out, width, is_dataset):
+    states = np.arange(21.0)[:, None] + np.arange(width) / 1000
+    arrays = {"actions": -states[:-1, :2], "observations": states[:-1], "next_observations": states[1:]}
+    write_hdf5(raw / "a.h5", arrays)
+    source = convert(raw, out.with_name("whole")).root if is_dataset else raw
+    output = convert(source, out, {"every_nth": 3})
+    assert np.array_equal(output["observation.state"], states[:20:3])
+    assert np.array_equal(output["next.observations"], states[[3, 6, 9, 12, 15, 18, 20]])
+
+
 @pytest.mark.parametrize("state_rate", [30, 100])
 def test_faster_rewards_and_flags_with_a_clock_of_their_own(raw, state_rate):
     fast, slow = ticks(100, 3), ticks(state_rate, 3)

@@ -297,7 +297,7 @@ class EpisodeTiming:
         if follow in (Follow.SUM, Follow.FLAG):
             return Kind.EVENT
         is_numbered_label = _LABEL.search(f"{feature} {stream.key}") and stream.dtype.startswith(("int", "uint"))
-        is_held = follow is not Follow.SAMPLE or is_numbered_label or self._entry(stream, self._initials)
+        is_held = follow not in (Follow.SAMPLE, Follow.LAST) or is_numbered_label or self._entry(stream, self._initials)
         return Kind.HELD if is_held and not holds_pictures(stream) else Kind.SENSOR
 
     def _initial(self, stream: Stream, kind: Kind) -> Initial | None:

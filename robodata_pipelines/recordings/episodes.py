@@ -90,10 +90,9 @@ class EpisodeMaker:
         if timing.applies:
             # A setting may yet leave out what cannot be read.
             with suppress(BadEpisodeError):
-                signals = [
-                    [timing.recorded(stream, take) for stream in group]
-                    for group in recorded_signals(episode.streams, facts.simulated)
-                ]
+                groups = recorded_signals(episode.streams, facts.simulated)
+                parts = ([timing.recorded(stream, take) for stream in group] for group in groups)
+                signals = [sent for group in parts if (sent := [stream for stream in group if stream.rows])]
                 episode = replace(episode, identity=read_identity(signals, reader))
             paired = timing.paired(episode.source, take)
             size = (

@@ -11,7 +11,7 @@ from robodata_pipelines.storage.location import LocalLocation
 from tests.support.arms import motion, opening, ticks
 from tests.support.reading import Output, command, convert, merge
 from tests.support.recordings import paint, write_hdf5, write_zarr
-from tests.support.shifts import GRASPS, SETTINGS, TAKES, TASKS, Shift, during, spans_in
+from tests.support.shifts import GRASPS, JOINTS, SETTINGS, TAKES, TASKS, Shift, during, spans_in
 from tests.support.v2 import write_video
 
 
@@ -350,3 +350,15 @@ def test_only_successful_judges_each_piece_of_a_dataset(raw, out):
     write_hdf5(raw / "a.h5", arrays | {"done": np.arange(50) % 25 == 24, "success": np.arange(50) == 49})
     whole = convert(raw, out.with_name("whole"), {"split_on": "none"}, fps=25).root
     assert spans_in(convert(whole, out, {"split_on": "next.done", "only_successful": True}, fps=25)) == [(1, 2)]
+
+
+def test_an_arm_that_rests_for_a_whole_take_keeps_its_last_command(raw):
+    shift = Shift().add_pedal()
+    first = min(time for time, *_ in shift.messages)
+    resting = [each for each in shift.messages if each[1].startswith("/right") and 4e9 < each[0] - first < 7.5e9]
+    shift.messages = [each for each in shift.messages if each not in resting]
+    for time in ticks(50, 7.5, 4.02):
+        shift.add_joints("/right/joint_states", round(time * 1e9), JOINTS, [2.98, 0, 0, 0.08])
+    shift.write(raw)
+    output = cut(raw, SETTINGS["episodes"])
+    assert (output.lengths, set(np.round(per_episode(output, output["action"][:, 4])[1], 2))) == ([50, 62, 50], {2.98})

@@ -10,6 +10,7 @@ from functools import cache
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason, shape_alike, why_replaced
 from robodata_pipelines.engine.cuts import Recut, recut_by_review
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
+from robodata_pipelines.engine.subtasks import subtask_runs, with_subtasks_as_tasks
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import EpisodeRecord
 from robodata_pipelines.manifest.root import PublishedSchema
@@ -17,6 +18,7 @@ from robodata_pipelines.recordings.mapping.rewording import Rewording
 from robodata_pipelines.recordings.mapping.selection import given_task, is_excluded, truth
 from robodata_pipelines.recordings.model import Facts, RawEpisode
 from robodata_pipelines.recordings.signals import take_of
+from robodata_pipelines.settings.decisions import Decision
 from robodata_pipelines.settings.labels import RATING, uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -256,7 +258,15 @@ class _AbsentEpisodes:
             elif outcome.missing and not self._keeps:
                 change.kind, change.reason = Kind.REMOVE, Reason.GONE
             else:
-                _keep(change, outcome, comparison)
+                _keep(change, self._with_subtasks(outcome, change.decision), comparison)
+
+    def _with_subtasks(self, kept: IndexEntry, decision: Decision | None) -> IndexEntry:
+        """As its tasks, where the settings ask for that."""
+        subtasks = (decision.labels.over(kept.labels) if decision else kept.labels).subtasks
+        if not (subtasks and kept.timeline and "task" in self._listed.settings.at(kept.recording).subtasks_as):
+            return kept
+        tasks = with_subtasks_as_tasks(kept.tasks, subtask_runs(subtasks, kept.timeline, kept.length))
+        return kept if tasks == kept.tasks else kept._replace(tasks=tasks)
 
     def _whereabouts(self, old: IndexEntry, outcome: IndexEntry | Reason) -> tuple[bool, bool]:
         """Whether its recording may be gone, and whether it is."""

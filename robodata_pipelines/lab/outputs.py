@@ -99,7 +99,7 @@ def _read(root: Location, signature: str) -> OutputState:
         return OutputState(manifest.version, request=manifest.request)
     output = OutputState(manifest.version, manifest.inputs, has_pictures, episodes, frames, manifest.time)
     terms = [*map(manifest.settings.get, ("license", "share_attributes")), *read_licenses(root).values()]
-    terms += [manifest.labels] if manifest.labels else []
+    terms += [manifest.review_labels] if manifest.review_labels else []
     output = replace(output, terms=fingerprint(terms)[:8] if any(terms) else "")
     return replace(
         output, request=manifest.request, relative_actions=manifest.relative_actions, shards=len(manifest.shards)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, State
+from robodata_pipelines.engine.subtasks import subtask_runs, with_subtasks_as_tasks
 from robodata_pipelines.errors import counted
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import SLACK_SECONDS, Timeline
@@ -18,7 +19,6 @@ from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import Decision, Review
 from robodata_pipelines.settings.labels import RATING, Labels, piece_name, shown, uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.steps.labels import subtask_runs, with_subtasks_as_tasks
 
 
 class Changed(NamedTuple):
@@ -49,7 +49,7 @@ class Cuts:
             if episode.labels and episode.state is State.READY:
                 pieces = list(self._pieces(episode, before.labels))
                 self.changed |= {piece.listed.source: piece for piece in pieces}
-                listed += [piece.listed for piece in pieces] or [episode._replace(state=State.EXCLUDED)]
+                listed += [piece.listed for piece in pieces] or [_left_out(episode)]
             else:
                 listed.append(episode)
         return listed
@@ -88,14 +88,16 @@ class Cuts:
             for each in episodes
             if each.state is State.READY
         }
-        self.remarks += check_where(list(raws.values()), self.settings)
+        layers = self.settings, *self.settings._folders.values()
+        decided = {name.casefold() for layer in layers for name in layer.where} - {RATING}
+        self.remarks += check_where(list(raws.values()), self.settings, decided)
         ratings = {str(raw.facts.attributes[RATING]) for raw in raws.values() if RATING in raw.facts.attributes}
         self.used |= {entry for value in ratings for entry in (("attribute", RATING), (f"where {RATING}", value))}
         unwanted = {source for source, raw in raws.items() if not is_wanted(raw, self.settings)}
         if unwanted:
             text = f"`where` leaves out {counted(len(unwanted), 'episode')} by their rating."
             self.remarks.append(notice("excluded", text, sorted(unwanted)))
-        return [each._replace(state=State.EXCLUDED) if each.source in unwanted else each for each in episodes]
+        return [_left_out(each) if each.source in unwanted else each for each in episodes]
 
     def _pieces(self, episode: ListedEpisode, built: Labels) -> Iterator[Changed]:
         """`built` are the labels that its source has followed already."""
@@ -127,6 +129,11 @@ class Cuts:
                 original = episode.original and piece_name(uncut_name(episode.original), number)
                 listed = listed._replace(source=piece_name(episode.source, number), original=original)
             yield Changed(listed, episode.source, piece)
+
+
+def _left_out(episode: ListedEpisode) -> ListedEpisode:
+    """With its key, a merge would take it for dropped, and leave out its copies in other members too."""
+    return episode._replace(state=State.EXCLUDED, key="")
 
 
 def _with_labels(episode: ListedEpisode, labels: Labels) -> ListedEpisode:

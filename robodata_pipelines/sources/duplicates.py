@@ -15,6 +15,7 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.remarks import Remark, notice
+from robodata_pipelines.settings.labels import NO_LABELS, Labels
 from robodata_pipelines.sources.likeness import LikenessTask, Recorded
 from robodata_pipelines.sources.members import Member, MemberNames, Members
 from robodata_pipelines.splits import is_held_out
@@ -45,6 +46,10 @@ class _Copy:
     """As its member lists it."""
     place: tuple[int, int] | None = None
     """If it is published: its side of the holdout, and its index there."""
+
+    @property
+    def labels(self) -> Labels:
+        return self.listed.labels if self.listed else NO_LABELS
 
 
 @dataclass
@@ -106,7 +111,8 @@ class Duplicates:
 
     def _same_episodes(self, suspects: Sequence[list[_Copy]]) -> Iterator[list[_Copy]]:
         table = self.context.cache.table("duplicates", list[list[int]])
-        ordered = (sorted(copies, key=lambda copy: copy.name) for copies in suspects)
+        # A piece is looked for in the first of its group, so a whole episode comes first.
+        ordered = (sorted(copies, key=lambda copy: (bool(copy.labels.ranges), copy.name)) for copies in suspects)
         groups = {fingerprint([(copy.name, copy.key) for copy in copies]): copies for copies in ordered}
         unknown = [key for key in groups if key not in table]
         opened = self._open([copy for key in unknown for copy in groups[key]])
@@ -151,7 +157,8 @@ class Duplicates:
             # Its attribute keeps an episode that is declared as held out on that side.
             is_declared = bool(copy.listed and is_held_out(copy.listed.attributes))
             is_renamed = any(old.member == copy.member for old in earlier)
-            return not is_declared, not copy.place, copy.place, not is_renamed, copy.listed and order.index(copy.member)
+            place = not copy.place, copy.place, not is_renamed, copy.listed and order.index(copy.member)
+            return not is_declared, not copy.labels, *place
 
         if not (ready or earlier):
             return

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.labels import without_labels
 from robodata_pipelines.dataset.pictures import Pictures, decode_cell
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.tables import to_numpy
@@ -106,7 +107,7 @@ class _View:
     @cached_property
     def numbers(self) -> dict[str, Array]:
         """Each row is sorted, so the order of the joints is no matter. Each member numbers its side tables anew."""
-        features = self.episode.features.items()
+        features = without_labels(self.episode.features).items()
         wanted = {name: each for name, each in features if name not in BOOKKEEPING and not may_be_index(name, each)}
         blocks = defaultdict[str, list[Array]](list)
         for block in _readable(self.episode.content.rows(ReadReport()), blocks):

@@ -140,6 +140,10 @@ def unite(
                 f"The source has '{name}' but no {first.path}, so its numbers would pass for the review's subtasks. "
                 f"Nothing was changed. Restore that file, or set `drop: [{name}]`."
             )
+        if name in added and first.path in united.files:
+            raise RobodataError(
+                f"A review's subtasks become '{name}', which `rename` gives another name. Remove that entry."
+            )
         if lacking and tables:
             raise RobodataError(
                 f"'{name}' points into {first.path} in {some(tables)}, but there is no such table in {some(lacking)}. "

@@ -107,14 +107,14 @@ def test_no_reward_or_flag_is_lost_or_doubled(raw, out, tmp_path):
             [10, 11, 12, 13, reward[14:].sum()],
         ]
         assert [np.flatnonzero(output[name]).tolist() for name in ("next.done", "next.success")] == [[8], [8]]
-        assert np.flatnonzero(output["extra.intervention"]).tolist() == [5]
+        assert np.flatnonzero(output["observation.intervention"]).tolist() == [5]
     assert convert(out, tmp_path / "good", {"only_successful": True}).lengths == [4, 5]
 
 
 def test_replay_buffers_and_pieces_of_a_fixed_length(raw, tmp_path):
     buffer(raw / "b.zarr", [(0, 6), (1, 20)])
     assert frames(convert(review(raw, {"source": "b.zarr:1", "ranges": [1.8, 2]})))[1] == [1018, 1019]
-    with pytest.raises(RobodataError, match="line 1: 'b.zarr' has times, but is cut into 2 episodes"):
+    with pytest.raises(RobodataError, match=r"line 1: 'b\.zarr' has times, but is cut into 2 episodes"):
         convert(review(raw, {"source": "b.zarr", "ranges": [0, 0.2]}))
     long = review(aloha(tmp_path / "long", (20,)), {"source": f"{FIRST}:1", "ranges": [0.2, 0.4]})
     assert frames(convert(long, tmp_path / "tens", {"episode_length": 10})) == [list(range(10)), [12, 13]]
@@ -184,6 +184,27 @@ def test_a_cut_reaches_what_is_built_from_a_dataset_before_and_after_that_is_reb
     assert {change.reason for change in convert(raw).result.changes} == {"A review drops it."}
     convert(review(raw))
     assert downstream()[0] == [[list(range(0, 20, 2)), [1000, 1002]]] * 3
+
+
+def test_a_typed_number_means_the_same_episode_in_later_builds(raw, out, tmp_path):
+    write_v2(raw, {0: (0, 9), 1: (1, 9), 2: (2, 3)})
+    entries = [
+        {"source": "episode 0", "ranges": [[0, 0.1], [0.2, 0.3]]},
+        {"source": "episode 1", "marks": {"a": [0, 0.1]}},
+    ]
+    small = crop(convert(review(raw, *entries), fps=None).root, **WHOLE).root
+    review(raw, *entries, {"source": "episode 2", "ranges": [0, 0.05]})
+    merged = reading.merge([small], tmp_path / "merged")
+    for output in (merged, convert(merged.root, tmp_path / "last", fps=None)):
+        assert frames(output) == [[0, 1, 2], [6, 7, 8], ids(1, 9).tolist(), [2000, 2001]]
+        assert (np.flatnonzero(output["extra.a"]).tolist(), output.result.warnings) == ([6, 7, 8], [])
+
+
+def test_a_merge_takes_the_cut_copy_of_an_episode(raw, out, tmp_path):
+    copy = shutil.copytree(aloha(raw, (20,)), tmp_path / "second")
+    assert frames(merge([raw, copy], out)) == [list(range(20))]
+    review(copy, ranges=TWO)
+    assert frames(merge([raw, copy], out)) == PIECES
 
 
 def test_pieces_stay_on_their_episodes_side(raw, out):

@@ -73,9 +73,9 @@ def test_a_short_mark_survives_every_nth_and_goes_with_a_cut(raw, out, tmp_path)
 
 def test_a_mark_replaces_a_recorded_flag_of_its_episode_alone(raw):
     for number in range(2):
-        add_aloha(raw, number, 4, slip=np.float32([1, 1, 0, 0]), force=np.ones((4, 3)))
+        add_aloha(raw, number, 4, **{"extra/slip": np.float32([1, 1, 0, 0]), "extra/force": np.ones((4, 3))})
     assert marked(convert(review(raw, marks={"slip": [0.3, 0.4]}))) == [3, 1000, 1001]
-    with pytest.raises(RobodataError, match="'extra.force', which is a recorded feature"):
+    with pytest.raises(RobodataError, match=r"'extra\.force', which is a recorded feature"):
         convert(review(raw, marks={"force": [0.3, 0.4]}))
 
 
@@ -161,6 +161,14 @@ def test_archived_episodes_get_the_columns_and_their_labels(raw, out, encodings,
     assert (planned, build().result.status, encodings) == (output.result.changes, "skipped", [])
     (raw / "review.yaml").unlink()
     assert (subtasks(build()), robodata.verify(out, workers=0).warnings) == (".rrgg......", [])
+
+
+def test_an_archived_episode_keeps_its_subtasks_as_tasks(raw):
+    settings = KEEP | {"task": ".", "subtasks_as": "task"}
+    convert(review(aloha(raw, (6, 2)), subtasks=STEPS), settings=settings)
+    (raw / FIRST).unlink()
+    assert ["".join(convert(raw).tasks) for _ in range(2)] == [".rrgg..."] * 2
+    assert "".join(convert(review(raw, subtasks=[{"at": 0.4, "text": "p"}])).tasks) == "....pp.."
 
 
 def test_where_sees_a_rating(raw, out, tmp_path, encodings):

@@ -326,7 +326,7 @@ class OutputBuild:
         return VersionPlan(
             self._output.writer,
             self._published,
-            replace(root, labels=fingerprint(labels)[:16] if labels else ""),
+            replace(root, review_labels=fingerprint(labels)[:16] if labels else ""),
             listed.info,
             entries,
             old_indices=[change.old_index for change in staying],

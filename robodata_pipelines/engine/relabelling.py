@@ -45,7 +45,7 @@ class Relabelling:
             record = replace(record, tasks=kept.tasks, attributes=kept.attributes, lineage=lineage)
             if has_other_columns or replace(labels, rating=kept.labels.rating) != kept.labels:
                 self._unmade[index] = episode = self.listed.relabel(self._opened(record, published))
-                self.own_columns[index], change.kept = episode.own_columns, kept._replace(tasks=episode.tasks)
+                self.own_columns[index] = episode.own_columns
                 table = replace(record.parts[TABLE], id="", recipe=episode.recipes[TABLE], summary=None)
                 own = (
                     fingerprint(record.own_columns, episode.own_columns) if episode.own_columns else record.own_columns

@@ -68,6 +68,7 @@ class EpisodeMaker:
             episode = replace(
                 self.whole,
                 label=label,
+                layout="takes of a long recording" if take else self.whole.layout,
                 signature=fingerprint(self.whole.signature, take.start) if take else self.whole.signature,
             )
             try:
@@ -87,10 +88,11 @@ class EpisodeMaker:
     def _finished(self, episode: RawEpisode, take: Take | None) -> RawEpisode:
         facts, reader, timing = episode.facts, self.reader, self._timing
         if timing.applies:
-            recorded = recorded_signals(episode.streams, facts.simulated)
+            groups = recorded_signals(episode.streams, facts.simulated)
             # A setting may yet leave out what cannot be read.
             with suppress(BadEpisodeError):
-                signals = [[timing.recorded(stream, take) for stream in group] for group in recorded]
+                parts = ([timing.recorded(stream, take) for stream in group] for group in groups)
+                signals = [sent for group in parts if (sent := [stream for stream in group if stream.rows])]
                 episode = replace(episode, identity=read_identity(signals, reader))
             paired = timing.paired(episode.source, take)
             size = (
@@ -104,7 +106,7 @@ class EpisodeMaker:
                 # An array of texts without a clock is left out, but still gives the task.
                 facts = with_rows(facts, episode.streams, reader)
                 facts = replace(facts, tasks=tuple((text, 0) for text, _ in facts.tasks[:1]))
-            span = timing.span_of(recorded, take, paired.first_row)
+            span = timing.span_of(groups, take, paired.first_row)
             facts = replace(with_rows(facts, streams, reader), clock=None, paired_span=span)
         else:
             streams = list(self._by_row.streams_of(take) if take else episode.streams)

@@ -26,6 +26,7 @@ from robodata_pipelines.dataset.v2 import SUB_TASKS
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.extras import joined_columns
 from robodata_pipelines.engine.source import SourceContext, SourceEpisodes, State
+from robodata_pipelines.engine.subtasks import subtask_runs, with_subtasks_as_tasks
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
@@ -34,7 +35,7 @@ from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.sources.cuts import fault_in
 from robodata_pipelines.sources.side_tables import UnitedTables, unite
-from robodata_pipelines.steps.labels import LabelColumns, subtask_runs, with_subtasks_as_tasks
+from robodata_pipelines.steps.labels import LabelColumns
 from robodata_pipelines.steps.language import with_one_language_type
 from robodata_pipelines.steps.subtasks import in_columns, in_lists, subtask_texts
 from robodata_pipelines.workers.tasks import close_cached_handles
@@ -65,6 +66,8 @@ def with_labels(
 
 @dataclass
 class _LabelPlan:
+    """Unless it `is_needed`, no label is written, and the output stays as it would be without a review."""
+
     members: Mapping[str, SourceEpisodes]
     context: SourceContext
     as_spans: bool
@@ -73,28 +76,36 @@ class _LabelPlan:
         self.ready = {name: listed for name, listed in self.members.items() if listed.ready}
         self._published = [entry for snapshot in self.context.published for entry in snapshot.entries]
         self._absent = list(self._staying_without_source())
-        labels = [episode.labels for listed in self.ready.values() for episode in listed.ready if episode.labels]
-        labels += [entry.labels for entry in self._absent if entry.labels]
-        layers = [
-            each for listed in self.ready.values() for each in (listed.settings, *listed.settings._folders.values())
+        # Each labelled episode, with the settings that apply to it.
+        labelled = [
+            (episode.labels, listed.settings.at(episode.recording))
+            for listed in self.ready.values()
+            for episode in listed.ready
+            if episode.labels
         ]
+        for entry in (entry for entry in self._absent if entry.labels):
+            listed = self.members.get(entry.member) or next(iter(self.ready.values()))
+            labelled.append((entry.labels, listed.settings.at(entry.recording.removeprefix(f"{entry.member}/"))))
         held = [labels_among(listed.info.features) for listed in self.ready.values()]
-        self._features = {name: feature for features in reversed(held) for name, feature in features.items()}
-        self._features = (self._published_features() if self._absent else {}) | self._features
+        self._features = self._published_features() if self._absent else {}
+        self._features |= {name: feature for features in reversed(held) for name, feature in features.items()}
         is_uneven = any(features.keys() != self._features.keys() for features in held)
-        chosen = {form for layer in layers if "subtasks_as" in layer.model_fields_set for form in layer.subtasks_as}
-        is_asked = bool(chosen) and any(map(_has_subtasks, self.ready.values()))
-        is_reviewed = any(each.subtasks is not None for each in labels)
-        self._forms = (chosen or {"index"}) if is_asked or any(each.subtasks for each in labels) else set()
-        for form in sorted(self._forms - {"task"}):
+        is_filled = is_uneven and not self._features.keys().isdisjoint((SUBTASK_INDEX, LANGUAGE))
+        # A source's own subtasks take another form only where that is asked for.
+        own = (listed.settings for listed in self.ready.values() if _has_subtasks(listed))
+        asking = [settings for settings in own if "subtasks_as" in settings.model_fields_set]
+        asking += [settings for labels, settings in labelled if labels.subtasks]
+        for form in sorted({form for settings in asking for form in settings.subtasks_as} - {"task"}):
             self._features = SUBTASK_FEATURES[form] | self._features
-        for name in sorted({mark_feature(name) for each in labels for name, spans in each.marks if spans}):
-            dropping = ([fnmatchcase(name, entry) for entry in layer.drop] for layer in layers)
-            self._features |= {} if all(map(any, dropping)) else {name: self._mark(name)}
-        self._has_subtasks = (
-            is_asked or is_reviewed or (is_uneven and bool(self._features.keys() & {SUBTASK_INDEX, LANGUAGE}))
-        )
-        self.is_needed = self._has_subtasks or is_uneven or any(each.marks for each in labels)
+        marks = {
+            mark_feature(name)
+            for labels, settings in labelled
+            for name, spans in labels.marks
+            if spans and not any(fnmatchcase(mark_feature(name), entry) for entry in settings.drop)
+        }
+        self._features |= {name: self._mark(name) for name in sorted(marks)}
+        self._has_subtasks = bool(asking) or is_filled or any(labels.subtasks is not None for labels, _ in labelled)
+        self.is_needed = self._has_subtasks or is_uneven or any(labels.marks for labels, _ in labelled)
 
     def _staying_without_source(self) -> Iterator[IndexEntry]:
         """The published episodes that may, with the labels that they are to have."""
@@ -145,11 +156,9 @@ class _LabelPlan:
 
     def applied(self, choices: Mapping[str, str], archived: Collection[str]) -> UnitedTables:
         runs = {member: self._subtasks(member) if self._has_subtasks else {} for member in self.ready}
-        every = [each for of_member in runs.values() for each in of_member.values()]
-        for entry in (*self._absent, *self._published):
-            if entry.labels.subtasks and entry.timeline:
-                every.append(subtask_runs(entry.labels.subtasks, entry.timeline, entry.length))
-        counted = every[: len(every) - sum(bool(entry.labels.subtasks and entry.timeline) for entry in self._published)]
+        counted = [*(each for of_member in runs.values() for each in of_member.values()), *_runs_of(self._absent)]
+        # A published episode keeps its labels if it cannot be made again.
+        every = (*counted, *_runs_of(self._published))
         # lerobot takes the number -1 for the table's last row, so "no subtask" is a row too.
         texts = [*dict.fromkeys(text for each in every for text, _ in each if text), ""]
         has_index = self._has_subtasks and SUBTASK_INDEX in self._features
@@ -212,9 +221,7 @@ class _LabelPlan:
             if subtasks is None or not timeline:
                 own = in_columns(episode, {number: text for text, number in numbers.items()}, float(listed.info.fps))
                 return columns.apply(episode, own if all(text in numbers for text, _ in own) or not numbers else ())
-            reviewed = subtask_runs(subtasks, timeline, episode.length)
-            tasks = with_subtasks_as_tasks(episode.tasks, reviewed) if "task" in self._forms else episode.tasks
-            return columns.apply(replace(episode, tasks=tasks), reviewed)
+            return columns.apply(episode, subtask_runs(subtasks, timeline, episode.length))
 
         files = {path: file for path, file in extras.files.items() if path != PROPORTIONS or _STAGES not in added}
         return replace(
@@ -228,6 +235,12 @@ class _LabelPlan:
         )
 
 
+def _runs_of(entries: Iterable[IndexEntry]) -> Iterator[TaskRuns]:
+    for entry in entries:
+        if entry.labels.subtasks and entry.timeline:
+            yield subtask_runs(entry.labels.subtasks, entry.timeline, entry.length)
+
+
 def _has_subtasks(listed: SourceEpisodes) -> bool:
     lists = listed.extras.own_columns.names if listed.extras.own_columns else ()
     return not {SUBTASK_INDEX, LANGUAGE, SUB_TASKS, STAGE_LISTS[0]}.isdisjoint((*listed.info.features, *lists))
@@ -235,13 +248,13 @@ def _has_subtasks(listed: SourceEpisodes) -> bool:
 
 def _proportions(episodes: Iterable[TaskRuns]) -> dict[str, float]:
     """Each subtask's mean share of the episodes that have it, scaled to sum to 1, in the order in which they come."""
-    shares, places, counts = dict[str, float](), Counter[str](), Counter[str]()
+    shares, places, counts = dict[str, float](), dict[str, float](), Counter[str]()
     for runs in episodes:
         total, start, seen = sum(count for text, count in runs if text), 0, set()
         for text, count in (run for run in runs if run[0]):
             shares[text] = shares.get(text, 0) + count / total
             if text not in seen:
-                places[text] += start / total  # type: ignore[assignment]
+                places[text] = places.get(text, 0) + start / total
             seen.add(text)
             start += count
         counts.update(seen)

@@ -172,13 +172,7 @@ class DatasetSource(MappedSource):
         # A crop takes the dataset as it is.
         if self.operation == "crop":
             settings = settings.only("stats", "keep_versions", "modality", "license", "share_attributes")
-        forms = self.manifest.settings.get("subtasks_as") if self.manifest else None
-        if forms and "subtasks_as" not in settings.model_fields_set:
-            has_task = settings.given("task") or (
-                self.operation == "crop" and (crop := self.settings.crop) and crop.task
-            )
-            forms = [form for form in forms if form != "task" or not has_task]
-            settings = overridden(settings, [Layer("The source", {"subtasks_as": forms})]) if forms else settings
+        settings = self._with_sources_forms(settings)
         names = {*(context.schema.ignored[""].names if "" in context.schema.ignored else ())}
         given = settings.model_dump(mode="json", include=names, exclude_unset=True)
         if settings.fps == dataset.info.fps or settings.inherited("fps"):
@@ -212,6 +206,15 @@ class DatasetSource(MappedSource):
             keys, self._frames = [fingerprint(self._identities)] * len(self.names), dataset.frames
         self._keys = {name: f"{name} {key}" for name, key in zip(self.names, keys, strict=True)}
         return self._applied, review, self._keys
+
+    def _with_sources_forms(self, settings: DatasetSettings) -> DatasetSettings:
+        """Subtasks stay in the forms that the source was built with, unless others are given or its tasks are."""
+        if not (root := self.manifest) or "subtasks_as" in settings.model_fields_set:
+            return settings
+        forms = {form for layer in (root.settings, *root.folders.values()) for form in layer.get("subtasks_as", ())}
+        if settings.given("task") or (self.operation == "crop" and self.settings.crop and self.settings.crop.task):
+            forms -= {"task"}
+        return overridden(settings, [Layer("The source", {"subtasks_as": sorted(forms)})]) if forms else settings
 
     def _map(self, names: Set[str], context: SourceContext, needs_identity: bool) -> MappedRecordings:
         if self._is_indexed:
@@ -413,7 +416,7 @@ def _still_held(labels: Labels, features: Container[str], settings: DatasetSetti
     if not labels.has_times:
         return labels
     marks = tuple(mark for mark in labels.marks if mark_feature(mark[0]) in features)
-    is_dropped = any(_is_dropped(name, settings) for name in (SUBTASK_INDEX, LANGUAGE))
+    is_dropped = any(name in settings.rename or _is_dropped(name, settings) for name in (SUBTASK_INDEX, LANGUAGE))
     is_held = SUBTASK_INDEX in features or LANGUAGE in features or "task" in settings.subtasks_as or not is_dropped
     return replace(labels, marks=marks, subtasks=labels.subtasks if is_held else None)
 

@@ -23,6 +23,7 @@ from robodata_pipelines.recordings.row_map import Follow, followed
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.sources.content import MappedContent
 from robodata_pipelines.sources.lerobot_times import TimeShift, has_times, moved_events, shifted_notes, with_cameras
+from robodata_pipelines.steps.annotations import FLIPS, Window, with_moved_places
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import cached_handle, close_cached_handles
 
@@ -126,9 +127,16 @@ class DatasetContent(MappedContent):
         return {key: names.get(key) for key in self.reader.info.pictures if names.get(key) != key}
 
     @property
+    def _flips(self) -> dict[str | None, Window]:
+        """By the source's name of each camera; and under None, if it is the only one."""
+        flips = {column.inputs[0].key: column.picture.flip for column in self.planned.columns if column.picture}
+        windows = [(key, FLIPS[flip]) for key, flip in flips.items() if flip in FLIPS]
+        return dict([*windows, *((None, window) for _, window in windows if len(self.reader.info.pictures) == 1)])
+
+    @property
     def moves(self) -> str:
-        language = self._languages and (self.shift or self._cameras)
-        return super().moves + (f" {self.shift} {self._cameras}" if language else "")
+        language = self._languages and (self.shift or self._cameras or self._flips)
+        return super().moves + (f" {self.shift} {self._cameras} {self._flips}" if language else "")
 
     def _reader(self) -> StreamReader:
         return self.reader
@@ -202,20 +210,23 @@ class DatasetContent(MappedContent):
                 continue
             tables = self.reader.tables(f"column {stream.key}", stream, range(stream.as_recorded.rows), [stream.key])
             stored = pa.concat_tables(tables)[stream.key].combine_chunks()
-            if column not in languages:
+            if column in languages:
+                columns[column.name] = self._moved_language(stored, stream.key)
+            else:
                 feature = self.reader.info.features[stream.key]
                 columns[column.name] = _followed(stored, feature, self.planned, follow, stream)
-            elif has_times(stored):
-                notes = stored.take(np.array(kept))
-                columns[column.name] = with_cameras(
-                    shifted_notes(notes, self.shift) if self.shift else notes, self._cameras
-                )
-            else:
-                # An event is about its own picture, so it is cut away with that.
-                first = self.planned.piece.frames.start if self.planned.piece else 0
-                events = moved_events(stored, self.planned.uncut.kept)[first : first + len(kept)]
-                columns[column.name] = with_cameras(events, self._cameras)
         return columns
+
+    def _moved_language(self, stored: pa.Array, key: str) -> pa.Array:
+        if has_times(stored):
+            notes = stored.take(np.array(self.planned.kept))
+            notes = shifted_notes(notes, self.shift) if self.shift else notes
+        else:
+            # An event is about its own picture, so a review's cut takes it away with that.
+            first = self.planned.piece.frames.start if self.planned.piece else 0
+            notes = moved_events(stored, self.planned.uncut.kept)[first : first + self.planned.length]
+        notes = with_moved_places(notes, self._flips, key, self.planned.raw.source) if self._flips else notes
+        return with_cameras(notes, self._cameras)
 
     def frames(self, camera: str, report: ReadReport) -> Iterator[Array]:
         column, reading, frames = self._columns(camera)[0], self._reading(), range(self.planned.length)

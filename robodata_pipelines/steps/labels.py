@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,23 +15,9 @@ from robodata_pipelines.dataset.v2 import SUB_TASKS
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.hashing import recipe, step
 from robodata_pipelines.manifest.records import SLACK_SECONDS, TABLE, TaskRuns, Timeline
-from robodata_pipelines.settings.labels import Labels, Span, Subtask
+from robodata_pipelines.settings.labels import Labels, Span
 from robodata_pipelines.steps.language import typed_notes
 from robodata_pipelines.steps.subtasks import spans_of
-
-
-def subtask_runs(subtasks: Sequence[Subtask], timeline: Timeline, length: int) -> TaskRuns:
-    """Each text, and how many frames in a row have it. Frames without a subtask have an empty one."""
-    bounds = pairwise([0, *(timeline.frame(subtask.at, length) for subtask in subtasks), length])
-    spans = zip(("", *(subtask.text for subtask in subtasks)), bounds, strict=True)
-    return tuple((text, stop - start) for text, (start, stop) in spans if stop > start)
-
-
-def with_subtasks_as_tasks(tasks: TaskRuns, subtasks: TaskRuns) -> TaskRuns:
-    """A frame without a subtask keeps its task."""
-    own, given = ([text for text, count in runs for _ in range(count)] for runs in (tasks, subtasks or tasks))
-    texts = (subtask or task for task, subtask in zip(own, given, strict=True))
-    return tuple((text, len(list(frames))) for text, frames in groupby(texts))
 
 
 def marked_frames(spans: Sequence[Span], labels: Labels, timeline: Timeline, length: int) -> list[tuple[int, int]]:
@@ -67,6 +52,7 @@ class LabelColumns:
         marks = {
             mark_feature(name): marked_frames(spans, labels, timeline, episode.length) for name, spans in labels.marks
         }
+        marks = {name: frames for name, frames in marks.items() if name in features}
         replaced = {*marks, *((SUBTASK_INDEX, LANGUAGE) if is_reviewed else ())}
         made = {name: features[name] for name in self.features if name in replaced or name not in episode.features}
         removed = [name for name in episode.features if name not in features]

@@ -23,23 +23,29 @@ from robodata_pipelines.manifest.records import TaskRuns
 from robodata_pipelines.workers.tasks import close_cached_handles
 
 
+def index_of(listed: SourceEpisodes) -> str:
+    """The name of its column of subtasks' numbers, which `rename` may have changed."""
+    names = (name for name in listed.info.features if SUBTASK_INDEX in (name, *listed.schema.sources.get(name, ())))
+    return next(names, SUBTASK_INDEX)
+
+
 def subtask_texts(listed: SourceEpisodes) -> dict[int, str]:
     """By the numbers in its column of subtasks, if it has one."""
-    feature, extras = listed.info.features.get(SUBTASK_INDEX), listed.extras
+    feature, extras = listed.info.features.get(index_of(listed)), listed.extras
     if made := extras.made_files.get(SUBTASK_TEXTS):
         return texts_by_index(pq.ParquetFile(pa.BufferReader(made)).read(), "subtask") or {}
     file = extras.files.get(SUBTASK_TEXTS) if feature and feature.is_number else None
     return (texts_by_index(read_table(file.location), "subtask") if file else None) or {}
 
 
-def in_columns(episode: Episode, texts: Mapping[int, str], fps: float) -> TaskRuns:
+def in_columns(episode: Episode, texts: Mapping[int, str], fps: float, index: str = SUBTASK_INDEX) -> TaskRuns:
     """From the language column, else from the index column. Empty if it has none."""
     features = episode.features
     # The same fault sets the episode aside when its table is made.
     with suppress(BadEpisodeError):
         has_language = LANGUAGE in features and features[LANGUAGE].dtype == "language"
         runs = _runs(_by_language(episode, fps)) if has_language else ()
-        return runs or (_runs(_by_index(episode, texts)) if texts and SUBTASK_INDEX in features else ())
+        return runs or (_runs(_by_index(episode, index, texts)) if texts and index in features else ())
     return ()
 
 
@@ -63,7 +69,7 @@ def with_subtasks(listed: SourceEpisodes) -> SourceEpisodes:
         return listed
 
     def with_spans(episode: Episode) -> Episode:
-        spans = spans_of(in_columns(episode, texts, float(listed.info.fps)))
+        spans = spans_of(in_columns(episode, texts, float(listed.info.fps), index_of(listed)))
         # GR00T fails on an episode that lacks the key.
         spans = spans or episode.own_columns.get(SUB_TASKS) or []
         return replace(episode, own_columns=episode.own_columns | {SUB_TASKS: spans})
@@ -94,9 +100,9 @@ def _by_language(episode: Episode, fps: float) -> list[str | None]:
     return [starts[count - 1][1] if count else None for count in begun]
 
 
-def _by_index(episode: Episode, texts: Mapping[int, str]) -> list[str | None]:
+def _by_index(episode: Episode, index: str, texts: Mapping[int, str]) -> list[str | None]:
     """Each frame's subtask. A frame without one has a number that the table lacks, such as -1."""
-    blocks = (to_numpy(block[SUBTASK_INDEX], (1,), SUBTASK_INDEX) for block in episode.content.rows(ReadReport()))
+    blocks = (to_numpy(block[index], (1,), index) for block in episode.content.rows(ReadReport()))
     return [texts.get(number) for block in blocks for number in block.ravel().tolist()]
 
 

@@ -115,6 +115,17 @@ def test_without_a_state_in_its_unit_the_initial_value_must_be_given(raw, settin
     assert output["action"][:, 4].tolist() == [0] * 125 + [1] * 50 + [0] * 25
 
 
+@pytest.mark.parametrize("settings", [{}, JOINED])
+def test_nor_does_such_a_state_stand_in_for_a_gripper_without_any_command(raw, settings):
+    one_arm([(0, 1.0), (2.5, 0.0), (3.5, 1.0)], CHAIN, GRASP).write(raw, "a")
+    convert(raw, settings=settings, fps=50)
+    one_arm([]).write(raw, "b")
+    (rejected,) = convert(raw, settings=settings, fps=50).result.rejected
+    assert (rejected.source, "initial: {gripper_command/data" in rejected.reason) == ("b.mcap", True)
+    output = convert(raw, settings=settings | {"align": {"initial": {"gripper_command/data": 1}}}, fps=50)
+    assert output["action"][:, 4].tolist() == [1] * 125 + [0] * 50 + [1] * 225
+
+
 def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
     one_arm(GRASP).add_values("/intervention", [(1, True), (2, False)], "Bool").write(raw, "a")
     one_arm(GRASP).write(raw, "b")
@@ -125,7 +136,7 @@ def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
     assert np.flatnonzero(output["extra.intervention"]).tolist() == list(range(50, 100))
     for align, words in (({}, "initial: {intervention/data"), ({"initial": initial | {"pedl": 0}}, "names 'pedl'")):
         with pytest.raises(RobodataError, match=words):
-            convert(raw, out.with_name("other"), settings | {"align": align})
+            convert(raw, out.with_name("other"), settings | {"align": align, "strict": True})
 
 
 def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
@@ -137,6 +148,42 @@ def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
     output = convert(raw, fps=50)
     assert np.array_equal(output["action"][:100, 4:], output[STATE][:100, 4:])
     assert np.array_equal(output["action"][100:, 4:], rows_of(output, 1)[100:, :4])
+
+
+def shared_topic(commands, start=0.0):
+    """The gripper has messages of its own on the arm's topic, and the state has it first."""
+    bag = ArmBag().add_state("/joint_states", CHAIN[::-1], GRASP)
+    bag.add_commands("/joint_command", named=True, times=ticks(50, 4, start))
+    for time, width in commands:
+        bag.add_joints("/joint_command", round(time * 1e9), ["gripper"], [width])
+    return bag
+
+
+@pytest.mark.parametrize(("start", "nth"), [(0, 1), (0.5, 2)])
+def test_a_gripper_on_the_arms_topic_is_its_own_state_until_its_first_command(raw, out, start, nth):
+    shared_topic(GRASP, start).write(raw)
+    times = ticks(50, 4, start)[::nth]
+    output = convert(raw, settings={"every_nth": nth}, fps=50)
+    assert np.array_equal(output["action"][:, ::-1], np.c_[motion(times), opening(times, GRASP)])
+    assert (output.result.warnings, robodata.verify(out, raw, workers=0).warnings) == ([], [])
+
+
+@pytest.mark.parametrize("takes", [[(0.5, 1.5), (2, 3.8)], [(1, 3), (3.6, 3.98)]])
+def test_so_it_is_in_the_takes_of_a_shift(raw, takes):
+    edges = [(time, time == start) for start, stop in takes for time in (start, stop)]
+    shared_topic(GRASP).add_values("/pedal", edges, "Bool").write(raw)
+    times = np.concatenate([ticks(50, stop, start) for start, stop in takes])
+    output = convert(raw, settings={"episodes": {"while": "pedal/data"}}, fps=50)
+    assert np.array_equal(output["action"][:, ::-1], np.c_[motion(times), opening(times, GRASP)])
+
+
+def test_in_another_unit_it_needs_an_initial_value(raw):
+    shared_topic([(2.5, 1.0), (3.5, 0.0)], 0.5).write(raw)
+    with pytest.raises(RobodataError, match=r"'gripper' in .* 2.00 s in.*initial: \{joint_command/position"):
+        convert(raw)
+    output = convert(raw, settings={"align": {"initial": {"joint_command/position": 0}}}, fps=50)
+    assert output["action"][:, 0].tolist() == [0] * 100 + [1] * 50 + [0] * 25
+    assert np.array_equal(output["action"][:, :0:-1], motion(ticks(50, 4, 0.5)))
 
 
 def arm(seed=0, scale=1.0, order=slice(None), action_scale=1.0):
@@ -178,3 +225,12 @@ def test_an_action_in_degrees_beside_a_state_in_radians(raw):
         convert(raw)
     output = convert(raw, settings={"features": {"action": {"scale": np.pi / 180}}})
     assert np.allclose(output["action"], arm()["action"])
+
+
+def test_one_of_two_arms_is_commanded_in_degrees(raw):
+    times, factors = ticks(30, 3), np.repeat([1, 180 / np.pi], 6)
+    write_hdf5(raw / "a.h5", {"action": motion(times, 12) * factors, "qpos": motion(times - 0.1, 12)})
+    with pytest.raises(RobodataError, match="'action' is in degrees"):
+        convert(raw)
+    output = convert(raw, settings={"features": {"action": {"scale": (1 / factors).tolist()}}})
+    assert np.allclose(output["action"], motion(times, 12))

@@ -54,17 +54,26 @@ def test_subtasks_survive_convert_crop_and_export_and_lerobot_reads_them(tmp_pat
     assert "subtasks" not in part.remarks
 
 
+@pytest.mark.parametrize("settings", [{}, KEEP, {"rename": {"subtask_index": "extra.subtask_index"}}])
+def test_the_export_of_a_merge_lists_its_subtasks(tmp_path, out, settings):
+    merge([labelled(tmp_path / "a", [0], "rrggl", "rgl"), labelled(tmp_path / "b", [1], "ppgrr", "pgr")], out)
+    robodata.export(out, tmp_path / "old", settings, workers=0)
+    lines = (tmp_path / "old/meta/episodes.jsonl").read_text().splitlines()
+    spans = [span for line in lines for span in json.loads(line)["sub_tasks"]]
+    assert "".join(span["text"] * (span["end"] - span["start"]) for span in spans) == "rrgglppgrr"
+
+
 def test_a_converted_datasets_archived_episodes_keep_their_subtasks(tmp_path, out):
     convert(labelled(tmp_path / "a", [0], "rrggl", "rgl"), out, KEEP)
     assert convert(labelled(tmp_path / "a", [1], "ppgrr", "pgr"), out, KEEP).holds(fives(0, 1))
     assert labels_in(out) == "rrgglppgrr"
 
 
-def test_members_without_the_column_or_the_table_are_refused(tmp_path, out):
+def test_a_member_without_the_column_gets_it_and_one_without_the_table_is_refused(tmp_path, out):
     first, second = labelled(tmp_path / "a", [0], "rrggl", "rgl"), built(tmp_path / "b", [1])
     add_column(second, "language_events", pa.array([[]] * 5), "language")
-    with pytest.raises(RobodataError, match=r"(?s)is: `drop: \[subtask_index\]`.*is: `drop: \[language_events\]`"):
-        merge([first, second], out)
+    assert merge([first, second], out).table["language_events"].to_pylist() == [[]] * 10
+    assert labels_in(out) == "rrggl"
     assert merge([first, second], out, {"drop": ["subtask_index", "language_events"]}).holds(fives(0, 1))
     add_column(second, "subtask_index", pa.array([0] * 5), "int64")
     with pytest.raises(RobodataError, match="no such table in b"):

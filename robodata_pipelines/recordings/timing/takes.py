@@ -28,7 +28,8 @@ class TakeTracks:
         spans = {track: self._rows(track) for track in whole}
         shared = [(track.stream, rows) for track, rows in spans.items() if rows and not _is_sparse(track)]
         for track, rows in spans.items():
-            initial = self._initial(track, rows)
+            first_rows = tuple(max(0, row - rows.start) for row in track.first_rows)
+            initial = track.initial if any(first_rows) else self._initial(track, rows)
             if not rows:
                 self.silent.append(replace(track, initial=initial))
                 continue
@@ -46,6 +47,7 @@ class TakeTracks:
                     by_joint=by_joint,
                     stamps=stamps,
                     initial=initial,
+                    first_rows=first_rows if any(first_rows) else (),
                 )
             )
 

@@ -139,14 +139,16 @@ class BagContainer(Container):
                 stored = Stored(self.file, path + IRREGULAR * is_irregular, (len(series.logged),), np.dtype(object))
                 self._times[stored.path], tree.roles[path], tree.arrays[path] = series.times(), "camera", stored
             else:
-                values, names, self._times[path] = self._whole.tables[path] = series.table()
+                self._whole.tables |= (tables := series.tables(path))
+                self._times |= {place: times for place, (_, _, times) in tables.items()}
+                values, names, _ = tables[path]
                 if values.dtype.kind == "f" and np.isnan(values).all():
                     tree.skipped[path] = "it holds only NaN"
                     continue
                 tree.arrays[path] = Stored(self.file, path, values.shape, values.dtype)
                 tree.attrs[path], tree.roles[path] = {"names": list(names)}, content.role_of(channel, field)
                 tree.by_name |= {path} if series.first.joints else set()
-                self._uneven |= {path} if is_irregular or len(series.groups) > 1 else set()
+                self._uneven |= {*tables} if is_irregular or len(series.groups) > 1 else set()
 
     def times(self, path: str) -> Times:
         return self._times[path]

@@ -150,7 +150,7 @@ class TopicReader:
         for topic, by_field in numbers.items():
             for field, series in ((field, series) for field, series in by_field.items() if series.first):
                 series.sort()
-                self.tables[path_of(topic, field)] = series.table()
+                self.tables |= series.tables(path_of(topic, field))
         if path not in self.tables:
             raise BadEpisodeError(f"'{path}' is no longer in it. Run again")
 

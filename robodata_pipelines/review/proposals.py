@@ -98,9 +98,11 @@ def _subtasks(session: ReviewSession, row: Row) -> Sequence[Subtask]:
 
 
 def _motion(session: ReviewSession, row: Row) -> Motion:
-    with open_episode(session, row) as episode:
-        values = np.hstack([np.empty((episode.length, 0)), *episode.values(episode.signals)])
-    timeline, length = episode.timeline, episode.length
+    if not (known := session.motions.pop(row.id, None)):
+        with open_episode(session, row) as episode:
+            known = np.hstack([np.empty((episode.length, 0)), *episode.values(episode.signals)]), episode.timeline
+    session.motions = dict([*session.motions.items()][-2 * _MOST_EXAMPLES :]) | {row.id: known}
+    (values, timeline), length = known, len(known[0])
     kept = [np.arange(timeline.frame(start, length), timeline.frame(end, length)) for start, end in row.decided.ranges]
     frames = np.concatenate(kept) if kept else np.arange(length)
     return Motion(values[frames], frames, timeline)

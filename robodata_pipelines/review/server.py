@@ -166,7 +166,7 @@ class _Routes:
             with storage_faults():
                 content = make(session, row, query)
                 # Paths stay the same from one version to the next, so this may have been read from another.
-                if not query.get("version") == session.version == session.target.version():
+                if not query.get("version", session.version) == session.version == session.target.version():
                     raise RobodataError("The dataset has been built again. The page follows in a moment.")
             if isinstance(content, bytes):
                 # A recording can change while the dataset's version stays.

@@ -21,6 +21,7 @@ from robodata_pipelines.lab.config import CONFIG_FILE, LabConfig, config_path
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.records import BY_INDEX, Reviewed, Timeline
 from robodata_pipelines.manifest.root import MANIFEST
+from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.review.builds import Builds
@@ -116,6 +117,8 @@ class ReviewSession:
         for file in self.review_files.values():
             file.may_be_empty = any(build.keeps_missing for build in self.builds.of(file))
         self._stamps: object = None
+        self.motions: dict[str, tuple[Array, Timeline]] = {}
+        """By a row's id, for the episodes that proposals have read last."""
         columns = {*self.dataset.info.features, *self.dataset.episode_table.column_names}
         self._has_subtasks = not columns.isdisjoint((SUBTASK_INDEX, LANGUAGE, SUB_TASKS, *STAGE_LISTS))
         # A review's own texts stay in that table after they are mended, and should not be offered again.

@@ -66,7 +66,7 @@ async function subtask(view, question, at) {
   const { subtasks } = labelsOf(await withOwnSubtasks(view));
   const value = subtasks.findLast((other) => clock.frame(other.at) === clock.frame(at))?.text;
   const title = `The subtask from ${at.toFixed(2)} s`;
-  const note = "It lasts until the next one. Leave it empty to end the one before.";
+  const note = "It lasts until the next one. An empty text ends the last.";
   const texts = [...subtasks.map(({ text }) => text), ...view.page.subtask_texts];
   const text = await question.ask({ title, note, value, suggestions: texts.filter(Boolean) });
   if (text === null) return;
@@ -74,7 +74,7 @@ async function subtask(view, question, at) {
 }
 
 async function mark(view, question) {
-  const frames = [view.markStart ?? view.player.wanted, view.player.wanted];
+  const frames = [view.clock.frame(view.markStart ?? time(view)), view.player.wanted];
   const span = [view.clock.time(Math.min(...frames)), view.clock.time(Math.max(...frames) + 1)];
   view.player.pause();
   const suggestions = [...Object.keys(view.row.decided.marks), ...view.page.mark_names, "intervention"];
@@ -86,8 +86,8 @@ async function mark(view, question) {
     isMarking = true;
     return report("A mark's name takes 1 to 64 letters, digits, spaces, _ and -. Press M to try again.");
   }
-  view.markStart = undefined;
-  if (text === null) return;
+  (await chosenView()).markStart = undefined;
+  if (text === null) return report("");
   const spans = labels.withSpan(labels.spansOf(marks, name), span);
   save(view, { marks: labels.withMark(marks, name, spans) }, "Marked a range of");
 }
@@ -101,7 +101,7 @@ const EDITS = {
   rename: (view, question) => subtask(view, question, view.edge.at),
   mark(view, question) {
     if (question) return mark(view, question);
-    view.markStart = view.player.wanted;
+    view.markStart = time(view);
     report("Go to the mark's last frame, and press M again.");
   },
   earlier: (view) => chooseEdge(view, -1),
@@ -114,7 +114,10 @@ const EDITS = {
     withChosenEdge(view, (edge) =>
       save(view, labels.without(labelsOf(view), edge, view.clock), `Deleted a ${NOUNS[edge.field]} of`),
     ),
-  cancel: (view) => Object.assign(view, { edge: undefined, proposal: undefined, markStart: undefined }),
+  cancel(view) {
+    if (view.markStart !== undefined) report("");
+    Object.assign(view, { edge: undefined, proposal: undefined, markStart: undefined });
+  },
 };
 
 /** Known at the key press, since the dialog has to open then, and the work may have to wait. */

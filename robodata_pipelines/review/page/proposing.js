@@ -6,12 +6,19 @@ import { counted, report } from "./dom.js";
 import { drawTimeline } from "./timeline.js";
 import { chosenView } from "./viewer.js";
 
+/** Of whichever version is published. A build may replace that while it is read, so a refusal gets a second try. */
+function fetchProposal(values) {
+  return get("proposal", values).catch((error) => (error.isRefusal ? get("proposal", values) : Promise.reject(error)));
+}
+
 export async function propose() {
   const view = await chosenView();
   if (!view.player) return report("No episode is shown.");
   report("Comparing motions…");
-  const proposal = await get("proposal", view.episode);
-  view.proposal = proposal.subtasks.length ? proposal : undefined;
+  const { dataset, id } = view.episode;
+  const proposal = await fetchProposal({ dataset, id });
+  const now = await chosenView();
+  if (now.episode?.id === id) now.proposal = proposal.subtasks.length ? proposal : undefined;
   report(proposal.why_not);
   drawTimeline();
 }
@@ -38,8 +45,7 @@ export async function acceptAll(question, page) {
     for (const [place, id] of ids.entries()) {
       if (!isOpen) return;
       question.wait(`Comparing motions: ${place} of ${ids.length}…`);
-      const episode = { dataset: page.query.dataset, version: page.version, id, only_new: true };
-      const { subtasks, why_not } = await get("proposal", episode);
+      const { subtasks, why_not } = await fetchProposal({ dataset: page.query.dataset, id, only_new: true });
       if (subtasks.length) changes[id] = { subtasks };
       else if (why_not) refused.push(why_not);
     }
@@ -50,7 +56,7 @@ export async function acceptAll(question, page) {
   const others = page.total - count - refused.length;
   const note = [
     refused.length > 0 && `Nothing is proposed for ${counted(refused.length, "episode")}. ${refused[0]}`,
-    others > 0 && `Left as they are, since they have subtasks or are dropped: ${counted(others, "episode")}.`,
+    others > 0 && `This skips ${counted(others, "episode")} with subtasks or a drop.`,
   ]
     .filter(Boolean)
     .join(" ");

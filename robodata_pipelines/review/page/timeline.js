@@ -99,8 +99,9 @@ export function movePlayhead() {
   byId("cameras").classList.toggle("away", Boolean(isAway));
   byId("toggle").firstChild.textContent = isAway ? "Bring back " : "Cut away ";
   byId("playhead").style.left = clock ? percent(frame) : 0;
-  if (markStart === undefined) return;
-  const style = { left: percent(Math.min(markStart, frame)), width: percent(Math.abs(frame - markStart) + 1) };
+  if (markStart === undefined || !clock) return;
+  const first = clock.frame(markStart);
+  const style = { left: percent(Math.min(first, frame)), width: percent(Math.abs(frame - first) + 1) };
   Object.assign(byId("lanes").querySelector(".new .block").style, style);
 }
 

@@ -36,7 +36,8 @@ export function showEpisode(row, page) {
   byId("viewer").hidden = !row;
   const episode = row && { dataset: page.query.dataset, version: page.version, id: row.id };
   const isNew = JSON.stringify(episode) !== JSON.stringify(current.episode);
-  if (isNew) replaceView({ episode, next: 0 });
+  const isRebuilt = row && row.id === current.row?.id && episode.dataset === current.episode.dataset;
+  if (isNew) replaceView(isRebuilt ? { ...workInProgress(), episode } : { episode, next: 0 });
   if (!row) return;
   Object.assign(current, { row, page });
   drawTimeline(current);
@@ -49,12 +50,27 @@ export function showEpisode(row, page) {
   const items = row.findings.map((finding) => button(finding.message, () => goTo(finding)));
   byId("findings").replaceChildren(...items.map((item) => element("li", "", item)));
   absent("");
-  current.opened = open(current, 0);
+  current.opened = open(current);
+}
+
+/** What stays when the same episode is loaded again, as after a build, which in a lab may come at any moment. */
+function workInProgress() {
+  const { episode, next, row, page, edge, proposal, markStart, player, clock } = current;
+  return {
+    episode,
+    next,
+    row,
+    page,
+    edge,
+    proposal,
+    markStart,
+    time: player ? clock.time(player.wanted) : current.time,
+  };
 }
 
 /** Nothing of the episode before stays, however long the next one takes. */
 function replaceView(view) {
-  if (current.markStart !== undefined) listeners.onMarkLost();
+  if (current.markStart !== view.markStart) listeners.onMarkLost();
   current.controller?.abort();
   current.player?.close();
   if (current.plots) current.plots.isClosed = true;
@@ -67,9 +83,8 @@ function replaceView(view) {
 /** If the chosen episode could not be shown, tries again at the same frame. */
 export function retryEpisode() {
   if (!current.hasFailed) return;
-  const { episode, next, row, page, player, frame } = current;
-  replaceView({ episode, next, row, page, frame: player?.wanted ?? frame ?? 0 });
-  current.opened = open(current, current.frame);
+  replaceView(workInProgress());
+  current.opened = open(current);
 }
 
 function absent(text) {
@@ -77,7 +92,7 @@ function absent(text) {
   byId("playback").hidden = Boolean(text);
 }
 
-async function open(view, frame) {
+async function open(view) {
   const { episode } = view;
   const { signal } = view.controller;
   const onError = (error) => {
@@ -98,12 +113,12 @@ async function open(view, frame) {
     view.player = new Player({ ...shown, episode, onError, onFrame });
     view.clock = new Clock(shown);
     byId("lacking").hidden = !shown.lacks_cuts;
-    drawTimeline(view);
-    showOwnSubtasks(view);
     view.player
-      .show(frame)
+      .show(view.clock.frame(view.time ?? 0))
       .then(() => view.plots.draw())
       .catch(onError);
+    drawTimeline(view);
+    showOwnSubtasks(view);
   } catch (error) {
     onError(error);
   }

@@ -52,7 +52,7 @@ class _ListedSource:
     source: MappedSource
     episodes: dict[str, ListedEpisode]
     tasks: dict[str, str]
-    """Before any review, by the same names."""
+    """Before any review, by identity."""
     subtask_texts: dict[int, str]
 
     def open(self, row: Row) -> Episode | None:
@@ -109,7 +109,7 @@ class RecordedEpisodes:
             if row.review_file not in self._listed:
                 self.open(row)
         listed = self._listed.get(row.review_file)
-        return listed.tasks.get(row.name, row.task) if listed else row.task
+        return listed.tasks.get(row.identity, row.task) if listed else row.task
 
     def _from(self, listed: _ListedSource, row: Row, workers: Workers) -> Episode | None:
         """None also if the recording has changed since the listing, since a new take may have its name."""
@@ -153,10 +153,10 @@ def _list(file: ReviewFile, builds: Builds, workers: Workers) -> _ListedSource:
         raise NoRecordingError(file)
     context = replace(context, schema=schema, cache=cache, earlier=earlier)
     reviewed, unreviewed = folder.inner.planned(context)
-    ready = {episode.source for episode in unreviewed.episodes if episode.state is State.READY}
+    ready = {episode.source: episode for episode in unreviewed.episodes if episode.state is State.READY}
     usable = (episode for episode in reviewed.episodes if folder.inner.uncut_source(episode.source) in ready)
     episodes = {uncut_name(episode.original or episode.source): episode for episode in usable}
-    tasks = {each.original or each.source: each.tasks[0][0] for each in unreviewed.episodes if each.tasks}
+    tasks = {each.identity: ready[folder.inner.uncut_source(each.source)].tasks[0][0] for each in episodes.values()}
     texts = subtask_texts_in(folder.inner.dataset.root) if isinstance(folder.inner, DatasetSource) else {}
     return _ListedSource(folder.inner, episodes, tasks, texts)
 

@@ -37,7 +37,8 @@ def real_motions(folder):
 )
 def test_nine_boundaries_in_ten_on_real_episodes(samples, name, fps):
     motions = real_motions(samples / name)
-    print(name, share := share_within(motions, fps))
+    share = share_within(motions, fps)
+    print(f"{name}: {share:.1%}")
     assert share >= 0.9
     random = np.random.default_rng(0)
     assert not any(align(motion, random.normal(size=motion.shape).cumsum(axis=0)) for motion in motions)

@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 import robodata_pipelines as robodata
-from robodata_pipelines.review import dropped, episode_view
+from robodata_pipelines.review import recorded, episode_view
 from robodata_pipelines.review.session import open_sessions
 from robodata_pipelines.workers.tasks import Workers
 from tests.review.test_decisions import decide, pending, session_of
@@ -21,7 +21,7 @@ from tests.support.v2 import write_v2
 
 @pytest.fixture(autouse=True)
 def _in_this_process(monkeypatch):
-    monkeypatch.setattr(dropped, "open_workers", lambda *_: Workers())
+    monkeypatch.setattr(recorded, "open_workers", lambda *_: Workers())
 
 
 def shown(dataset, source):

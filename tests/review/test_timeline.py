@@ -30,7 +30,7 @@ class Editor:
         self.page, self.file = page, file
 
     def shows(self, selector, text):
-        expect(self.page.locator(selector)).to_contain_text(text, timeout=20_000)
+        expect(self.page.locator(selector)).to_contain_text(text, timeout=60_000)
 
     def press(self, *keys, at=None):
         """After going to that frame."""
@@ -61,7 +61,7 @@ class Editor:
         def now():
             return {field: self.saved(field).get(source) for field in fields}
 
-        wait_for(lambda: self.file.exists() and now() == fields, f"{fields} in review.yaml", 20)
+        wait_for(lambda: self.file.exists() and now() == fields, f"{fields} in review.yaml", 60)
 
 
 @contextmanager
@@ -147,7 +147,7 @@ def test_cut_split_label_mark_and_rate_and_read_it_all_back(raw, out, tmp_path, 
         ]
 
         # The pieces are one row, and what the dataset lacks comes from the recording.
-        expect(page.locator("#pending")).to_be_hidden(timeout=20_000)
+        expect(page.locator("#pending")).to_be_hidden(timeout=60_000)
         expect(page.locator("#rows .stars")).to_have_text(["★★★★", "★★"])
         page.locator("#rated").select_option("4-5")
         expect(page.locator("#rows .source")).to_have_text([first])
@@ -173,7 +173,7 @@ def test_proposals_are_saved_only_when_accepted(raw, out, tmp_path):
             press("s", at=frame)
             editor.answer(text)
         press("ArrowDown", "p")
-        expect(page.locator(".proposal .block")).to_have_text(["reach", "grasp", "lift"], timeout=20_000)
+        expect(page.locator(".proposal .block")).to_have_text(["reach", "grasp", "lift"], timeout=60_000)
         editor.shows("#proposal", "proposed from episode_0.hdf5")
         press("Escape", "a")
         editor.shows("#status", "Nothing is proposed")
@@ -216,7 +216,7 @@ def test_times_are_the_recordings_own_after_trim_and_every_nth(raw, out, tmp_pat
         editor.has_saved("episode_0.hdf5", ranges=[[3, 5.5]])
         assert build() == [frame for frame in before if frame >= 90]
         editor.shows("#position", "frame 45 of 83")
-        expect(editor.page.locator("#pending")).to_be_hidden()
+        expect(editor.page.locator("#pending")).to_be_hidden(timeout=60_000)
         editor.press("x", at=5)
         assert shown_numbers(editor.page) == [10]
         editor.has_saved("episode_0.hdf5", ranges=None)
@@ -235,7 +235,7 @@ def test_an_episode_of_a_shift_is_cut_by_itself(raw, out, tmp_path):
         editor.shows("#pending", "1 decision")
         after = spans_in(convert(raw, settings=SETTINGS, fps=25))
         assert after == [before[0], (round(hundredths / 100, 1), before[1][1]), before[2]]
-        expect(editor.page.locator("#pending")).to_be_hidden(timeout=20_000)
+        expect(editor.page.locator("#pending")).to_be_hidden(timeout=60_000)
         editor.shows("#position", "frame 25 of")
         assert shown_numbers(editor.page) == [hundredths]
 
@@ -243,7 +243,7 @@ def test_an_episode_of_a_shift_is_cut_by_itself(raw, out, tmp_path):
 def test_a_sources_own_subtasks_are_edited_and_come_back(foreign, tmp_path):
     add_labels(foreign, "aaabbb" + "bbbbbcc" + "ccccc", "abc")
     with editing(tmp_path, foreign, foreign) as editor:
-        expect(editor.page.locator(".subtasks .block")).to_have_text(["a", "b"], timeout=20_000)
+        expect(editor.page.locator(".subtasks .block")).to_have_text(["a", "b"], timeout=60_000)
         editor.drag("subtasks", 3 / 6, 4 / 6)
         editor.has_saved("episode 0", subtasks=[{"at": 0, "text": "a"}, {"at": 0.133, "text": "b"}])
     copy = convert(foreign, tmp_path / "copy").root

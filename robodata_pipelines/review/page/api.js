@@ -1,13 +1,15 @@
 // Requests to the server. A refusal becomes an Error with the server's own sentence.
 
 const TIMEOUT_MILLISECONDS = 15000;
+/** The first of these for a dropped or cut episode has to wait until the server has listed the recordings. */
+const SLOW_ROUTES = { episode: 120000, numbers: 120000, subtasks: 120000, proposal: 120000 };
 
 export const address = (route, values) => `api/${route}?${new URLSearchParams(values)}`;
 
 /** `kind` is how to read the answer, such as "blob". An Error that `isRefusal` means that nothing was done. */
 export async function request(route, values, kind, { signal, ...options } = {}) {
   const timeout = new AbortController();
-  const timer = setTimeout(() => timeout.abort(), TIMEOUT_MILLISECONDS);
+  const timer = setTimeout(() => timeout.abort(), SLOW_ROUTES[route] ?? TIMEOUT_MILLISECONDS);
   let response;
   try {
     const signals = [timeout.signal, signal].filter(Boolean);

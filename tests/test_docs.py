@@ -68,6 +68,16 @@ def test_the_example_of_decisions(raw):
     assert convert(raw).tasks == ["raw"] * 7 + ["Put the cube down."] * 5
 
 
+def test_the_example_of_cuts_and_labels(raw):
+    review, forms = examples("docs/cuts-and-labels.md", "yaml")
+    (aloha(raw, (1, 1, 100)) / "review.yaml").write_text(review)
+    (raw / "dataset.yaml").write_text(forms)
+    output = convert(raw, fps=10)
+    assert output["action"][2:, 0].tolist() == [*range(2010, 2030), *range(2045, 2090)]
+    assert output.tasks[2:] == ["reach"] * 11 + ["place"] * 54
+    assert output["action"][output["extra.intervention"], 0].tolist() == list(range(2020, 2030))
+
+
 def test_settings(raw, tmp_path):
     episodes, mapping, cameras, files, lab = examples("docs/settings.md", "yaml")
     (tmp_path / "robodata.yaml").write_text(lab)

@@ -46,9 +46,9 @@ class EarlierBuilds:
         return any(root.schema.has_old_recipes for root in self.roots)
 
     @property
-    def has_dropped(self) -> bool:
-        """Whether a review had dropped episodes, which are then to be known again."""
-        return any(root.reviewed.dropped for root in self.roots)
+    def was_reviewed(self) -> bool:
+        """Whether a review had dropped, cut or labelled episodes, which are then to be known again."""
+        return any(root.reviewed.dropped or root.review_labels for root in self.roots)
 
     def names(self) -> Iterator[str]:
         """Of all episodes that are published, archived ones too, that were left out, or that have lately vanished."""

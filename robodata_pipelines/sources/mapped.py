@@ -56,7 +56,7 @@ class MappedSource(Source):
         """As far as `inspect` needs them. The plan is kept for `mapped`."""
         settings, review, keys = self._begin(context)
         earlier = context.earlier
-        is_known_again = earlier.has_dropped or earlier.identities or earlier.unconfirmed or self._known_identities
+        is_known_again = earlier.was_reviewed or earlier.identities or earlier.unconfirmed or self._known_identities
         self._needs_identity = needs_identity = bool(
             settings.is_member
             or settings.keep_missing

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from robodata_pipelines.engine.earlier import EarlierBuilds
 from robodata_pipelines.errors import introduced, some
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.records import BY_INDEX
+from robodata_pipelines.manifest.records import BY_INDEX, Dropped
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.discovery import Listing, discover
 from robodata_pipelines.recordings.formats import ending
@@ -36,7 +36,9 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
     root, entries, pending = snapshot.root, snapshot.entries, Pending()
     # Where an episode has only a number, that is of the build before. Further up it means another.
     names = [f"#{entry.name}" if entry.original and BY_INDEX.fullmatch(entry.name) else entry.name for entry in entries]
-    dropped = {old.source: old.identity for old in root.reviewed.dropped}
+    # The number of a dropped episode has passed to another.
+    taken = set(filter(_is_number, names)) if root.reviewed.dropped else ()
+    dropped = {old.source + " (dropped)" * (old.source in taken): old.identity for old in root.reviewed.dropped}
     identities = dropped | {name: entry.identity for name, entry in zip(names, entries, strict=True)}
     own, *links = chain(dataset, root, options_for(dataset))
     found, unseen = list[Decision](), [origin.place for origin in root.origins] if own.is_first else []
@@ -49,6 +51,8 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
                 review, unseen = Review([*decisions_above(above)]), [*unseen, str(link.place)]
             else:
                 review = _review_at(link, link.place, identities, earlier, pending)
+            made = next((each for each in links if each.root and each.root is link.made), None)
+            review = _by_content(review, made, link.prefix) if made and not link.root else review
         found += (review.below(link.prefix[:-1]) if link.prefix else review).decisions
     review = Review(found).translated(root.identities | root.aliases)
     decided = review.by_episode(identities) if found else {}
@@ -109,6 +113,23 @@ def _review_at(
         pending.mistakes |= _mistyped(link, listing, typed, names)
     own = {name.removeprefix(link.prefix): known for name, known in identities.items() if name.startswith(link.prefix)}
     return Review([*review.decisions, *_excluded(link, listing, own)])
+
+
+def _is_number(name: str) -> bool:
+    return bool(BY_INDEX.fullmatch(name.rpartition("/")[2]))
+
+
+def _by_content(review: Review, made: Link, prefix: str) -> Review:
+    """A typed number holds only in the dataset that is `made` from its source, since later builds count anew."""
+    numbered = [decision for decision in review.decisions if not decision.content and _is_number(decision.source)]
+    if not numbered or isinstance(made.place, str):
+        return review
+    snapshot, member = Snapshot.require(current_root(made.place)), prefix.removeprefix(made.prefix)
+    known: list[IndexEntry | Dropped] = [*snapshot.root.reviewed.dropped, *snapshot.entries]
+    own = {old.source.removeprefix(member): old.identity for old in known if old.source.startswith(member)}
+    contents = {decision: sorted({own[name] for name in names}) for decision, names in Review(numbered).matches(own)}
+    pairs = ((each, content) for each in review.decisions for content in contents.get(each, [each.content]))
+    return Review([replace(each, content=content) for each, content in pairs])
 
 
 def _by_recorded_names(dataset: Location) -> Review:

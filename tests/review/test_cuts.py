@@ -187,13 +187,14 @@ def test_a_cut_reaches_what_is_built_from_a_dataset_before_and_after_that_is_reb
 
 
 def test_a_typed_number_means_the_same_episode_in_later_builds(raw, out, tmp_path):
-    write_v2(raw, {0: (0, 9), 1: (1, 9), 2: (2, 3)})
+    write_v2(raw, {0: (0, 9), 1: (1, 9), 2: (5, 3), 3: (2, 3)})
     entries = [
         {"source": "episode 0", "ranges": [[0, 0.1], [0.2, 0.3]]},
         {"source": "episode 1", "marks": {"a": [0, 0.1]}},
     ]
+    entries.append({"source": "episode 2", "decision": "drop"})
     small = crop(convert(review(raw, *entries), fps=None).root, **WHOLE).root
-    review(raw, *entries, {"source": "episode 2", "ranges": [0, 0.05]})
+    review(raw, *entries, {"source": "episode 3", "ranges": [0, 0.05]})
     merged = reading.merge([small], tmp_path / "merged")
     for output in (merged, convert(merged.root, tmp_path / "last", fps=None)):
         assert frames(output) == [[0, 1, 2], [6, 7, 8], ids(1, 9).tolist(), [2000, 2001]]

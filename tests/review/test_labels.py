@@ -73,7 +73,8 @@ def test_a_short_mark_survives_every_nth_and_goes_with_a_cut(raw, out, tmp_path)
 
 def test_a_mark_replaces_a_recorded_flag_of_its_episode_alone(raw):
     for number in range(2):
-        add_aloha(raw, number, 4, **{"extra/slip": np.float32([1, 1, 0, 0]), "extra/force": np.ones((4, 3))})
+        add_aloha(raw, number, 4, slip=np.float32([1, 1, 0, 0]), force=np.ones((4, 3)))
+    (raw / "dataset.yaml").write_text("rename: {slip: extra.slip, force: extra.force}")
     assert marked(convert(review(raw, marks={"slip": [0.3, 0.4]}))) == [3, 1000, 1001]
     with pytest.raises(RobodataError, match=r"'extra\.force', which is a recorded feature"):
         convert(review(raw, marks={"force": [0.3, 0.4]}))

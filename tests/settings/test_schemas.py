@@ -11,6 +11,7 @@ from robodata_pipelines import RobodataError, inspect
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.lab.project import refresh_schema
 from robodata_pipelines.recordings.discovery import discover
+from robodata_pipelines.settings.decisions import KEYS
 from robodata_pipelines.settings.layers import dataset_settings, parse
 from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.storage.places import locate
@@ -37,6 +38,21 @@ def schema_named_in(file):
 def read_lab(text, folder):
     lab = LabConfig(folder / "robodata.yaml", parse(text.encode(), "robodata.yaml"))
     return [lab.dataset("a"), *map(lab.merge, lab.merges)]
+
+
+def test_the_schema_of_a_review():
+    schema = json.loads(command("schema", "review.yaml").stdout)
+    Draft7Validator.check_schema(schema)
+    example = re.search(r"```yaml\n(.*?)```", (PROJECT / "docs/cuts-and-labels.md").read_text(), re.DOTALL)[1]
+    assert (faults(schema, example), faults(schema, "# Nothing."), (*schema["items"]["properties"],)) == ([], [], KEYS)
+    for text in (
+        "rating: 6",
+        "range: [0, 1]",
+        "ranges: [[0, 1, 2]]",
+        "subtasks: [{at: soon, text: a}]",
+        "marks: [0, 1]",
+    ):
+        assert faults(schema, f"- {{source: a, {text}}}")
 
 
 def test_every_setting_has_one_sentence(schemas):

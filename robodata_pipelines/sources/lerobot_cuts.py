@@ -27,6 +27,8 @@ Piece = tuple[RawEpisode, Stream]
 
 @dataclass
 class Cutter:
+    """For one dataset. `notices` are what its events have to tell."""
+
     dataset: Dataset
     reader: DatasetReader
     settings: DatasetSettings

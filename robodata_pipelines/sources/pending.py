@@ -16,7 +16,7 @@ from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review
 from robodata_pipelines.settings.folders_above import decisions_above, files_above, with_exclusions_above
-from robodata_pipelines.settings.labels import NO_LABELS, uncut_name
+from robodata_pipelines.settings.labels import NO_LABELS, piece_name, uncut_name
 from robodata_pipelines.settings.layers import dataset_settings, folder_layers, with_subfolders
 from robodata_pipelines.sources.upstream import Link, chain, options_for
 from robodata_pipelines.storage.location import Location
@@ -34,10 +34,9 @@ class Pending:
 
 def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -> Pending:
     root, entries, pending = snapshot.root, snapshot.entries, Pending()
-    # Where an episode has only a number, that is of the build before. Further up it means another.
-    names = [f"#{entry.name}" if entry.original and BY_INDEX.fullmatch(entry.name) else entry.name for entry in entries]
+    names = list(_names(entries))
     # The number of a dropped episode has passed to another.
-    taken = set(filter(_is_number, names)) if root.reviewed.dropped else ()
+    taken = set(map(uncut_name, filter(_is_number, names))) if root.reviewed.dropped else ()
     dropped = {old.source + " (dropped)" * (old.source in taken): old.identity for old in root.reviewed.dropped}
     identities = dropped | {name: entry.identity for name, entry in zip(names, entries, strict=True)}
     own, *links = chain(dataset, root, options_for(dataset))
@@ -90,6 +89,18 @@ def pending_for(dataset: Location, snapshot: Snapshot, earlier: EarlierBuilds) -
             name = f"#{decision.name}" if decision.content else decision.name
             pending.decisions.append(replace(decision, source=name, file=REVIEW, down=""))
     return pending
+
+
+def _names(entries: Sequence[IndexEntry]) -> Iterator[str]:
+    """As a review further up may know them."""
+    firsts: dict[tuple[str, str], str] = {}
+    for index, entry in enumerate(entries):
+        # Where an episode has only a number, that is of the build before. Further up it means another.
+        name = f"#{entry.name}" if entry.original and BY_INDEX.fullmatch(entry.name) else entry.name
+        # Pieces that a later build has numbered still share their decisions.
+        if len(entry.labels.ranges) > 1 and name == uncut_name(name) and _is_number(entry.name):
+            name = piece_name(firsts.setdefault((entry.member, entry.identity), name), index)
+        yield name
 
 
 def _is_taken_back(entry: IndexEntry, decision: Decision | None) -> bool:

@@ -57,7 +57,7 @@ def told(result):
 
 
 def test_a_cut_encodes_only_its_pieces_and_can_be_taken_back(raw, out, encodings):
-    before, other = content(convert(aloha(raw, (20, 6))).root), ids(1, 6).tolist()
+    before, other = convert(aloha(raw, (20, 6))).table, ids(1, 6).tolist()
     encodings.clear()
     result = foretold(robodata.convert, review(raw, ranges=TWO), out)
     assert (frames(Output(out)), len(encodings)) == ([PIECES[0], other, PIECES[1]], 4)
@@ -74,7 +74,8 @@ def test_a_cut_encodes_only_its_pieces_and_can_be_taken_back(raw, out, encodings
     ]
     result = foretold(robodata.convert, review(raw), out)
     assert ({change.reason for change in result.changes}, result.warnings) == ({"A review's cut has changed."}, [])
-    assert (robodata.diff(out).changes, content(out)) == (result.changes, before)
+    assert (robodata.diff(out).changes, Output(out).table) == (result.changes, before)
+    assert frames(Output(out)) == [list(range(20)), other]
 
 
 @pytest.mark.parametrize(

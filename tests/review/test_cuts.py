@@ -57,7 +57,7 @@ def told(result):
 
 
 def test_a_cut_encodes_only_its_pieces_and_can_be_taken_back(raw, out, encodings):
-    before, other = content(convert(aloha(raw, (20, 6))).root), ids(1, 6).tolist()
+    before, other = convert(aloha(raw, (20, 6))).table, ids(1, 6).tolist()
     encodings.clear()
     result = foretold(robodata.convert, review(raw, ranges=TWO), out)
     assert (frames(Output(out)), len(encodings)) == ([PIECES[0], other, PIECES[1]], 4)
@@ -74,7 +74,8 @@ def test_a_cut_encodes_only_its_pieces_and_can_be_taken_back(raw, out, encodings
     ]
     result = foretold(robodata.convert, review(raw), out)
     assert ({change.reason for change in result.changes}, result.warnings) == ({"A review's cut has changed."}, [])
-    assert (robodata.diff(out).changes, content(out)) == (result.changes, before)
+    assert (robodata.diff(out).changes, Output(out).table) == (result.changes, before)
+    assert frames(Output(out)) == [list(range(20)), other]
 
 
 @pytest.mark.parametrize(
@@ -187,13 +188,14 @@ def test_a_cut_reaches_what_is_built_from_a_dataset_before_and_after_that_is_reb
 
 
 def test_a_typed_number_means_the_same_episode_in_later_builds(raw, out, tmp_path):
-    write_v2(raw, {0: (0, 9), 1: (1, 9), 2: (2, 3)})
+    write_v2(raw, {0: (0, 9), 1: (1, 9), 2: (5, 3), 3: (2, 3)})
     entries = [
         {"source": "episode 0", "ranges": [[0, 0.1], [0.2, 0.3]]},
         {"source": "episode 1", "marks": {"a": [0, 0.1]}},
     ]
+    entries.append({"source": "episode 2", "decision": "drop"})
     small = crop(convert(review(raw, *entries), fps=None).root, **WHOLE).root
-    review(raw, *entries, {"source": "episode 2", "ranges": [0, 0.05]})
+    review(raw, *entries, {"source": "episode 3", "ranges": [0, 0.05]})
     merged = reading.merge([small], tmp_path / "merged")
     for output in (merged, convert(merged.root, tmp_path / "last", fps=None)):
         assert frames(output) == [[0, 1, 2], [6, 7, 8], ids(1, 9).tolist(), [2000, 2001]]

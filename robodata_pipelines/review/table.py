@@ -1,7 +1,7 @@
 """The table of episodes: its rows, and how they are filtered, searched and sorted."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -107,20 +107,23 @@ class Row:
         findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
         return "\n".join((self.source, self.task, *attributes, *findings)).casefold()
 
-    def to_json(self) -> dict[str, Any]:
-        findings = []
-        for timeline, remark in ((piece.timeline, remark) for piece in self.pieces for remark in piece.findings):
-            if spot := remark.spot:
-                finding = Finding.of(remark)
-                shown = {"kind": remark.kind, "message": finding.message, "feature": finding.feature}
+    def _shown_findings(self) -> Iterator[dict[str, Any]]:
+        for number, piece in enumerate(self.pieces, 1):
+            # A message counts the frames of its own piece.
+            where = f"Piece {number}: " * bool(self.built.ranges)
+            for remark, spot in ((remark, remark.spot) for remark in piece.findings if remark.spot):
+                finding, timeline = Finding.of(remark), piece.timeline
                 seconds = None if spot.frame is None else timeline.start + spot.frame * timeline.step
-                findings.append(shown | {"seconds": seconds, "dimension": spot.dimension})
+                shown = {"kind": remark.kind, "message": where + finding.message, "feature": finding.feature}
+                yield shown | {"seconds": seconds, "dimension": spot.dimension}
+
+    def to_json(self) -> dict[str, Any]:
         hidden = (*_OBVIOUS, RATING) if self.built.rating else _OBVIOUS
         plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
         return {name: getattr(self, name) for name in plain} | {
             "indices": [piece.index for piece in self.pieces],
             "attributes": {name: str(value) for name, value in self.attributes.items() if name not in hidden},
-            "findings": findings,
+            "findings": list(self._shown_findings()),
             "decided": fields_of(self.decided),
             "obstacle": self.review_file.obstacle,
         }

@@ -14,7 +14,7 @@ import robodata_pipelines as robodata
 from tests.support.dagster_dev import browser
 from tests.support.lab import shown
 from tests.support.reading import command, convert
-from tests.support.recordings import TOP, WRIST, add_aloha, aloha, ids, number_in, paint
+from tests.support.recordings import TOP, WRIST, add_aloha, aloha, ids, number_in, paint, vectors
 from tests.support.reviewing import reviewing, shown_numbers
 
 pytestmark = pytest.mark.slow
@@ -24,9 +24,9 @@ HOSTILE = '<img src=x onerror="document.title=1"> **a** &lt;'
 def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
     lengths = (23, 31, 17, 45, 26)
     aloha(raw, lengths)
-    add_aloha(
-        raw, 3, 45, action=np.c_[ids(3, 45), np.where(np.arange(45) == 33, np.nan, 1), np.ones((45, 2))].astype("f4")
-    )
+    action = vectors(3, 45)
+    action[33, 1] = np.nan
+    add_aloha(raw, 3, 45, action=action)
     settings = {
         "task": HOSTILE,
         "cameras": {"wrist": {"storage": "image"}},

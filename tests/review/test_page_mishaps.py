@@ -352,7 +352,8 @@ def test_the_banner_of_a_lab_builds_the_merges_too(arm, server):
     tab = arm.open()
     tab.press("d", "Enter")
     assert tab.paste(server.folder) == [f"robodata build {arm.name} both by_path"]
-    assert Output(server.folder / "data/merged/both").holds([*THREE[1:], *THREE])
+    # Its members hold the same episodes, so the drop keeps out both copies.
+    assert Output(server.folder / "data/merged/both").holds(THREE[1:])
     assert Output(server.folder / "data/merged/by_path").holds(THREE[1:])
     tab["#pending"].to_be_hidden()
 

@@ -14,7 +14,7 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import DIGEST_START, IndexEntry
 from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.migrations.sampled_digests import SAMPLED
-from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part
+from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Part
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.settings.functions import Function, digests_of
 from robodata_pipelines.settings.options import SHAPING, STEP_SETTINGS, DatasetSettings
@@ -116,6 +116,11 @@ def compare(
 
     index_of = {id(record): index for index, record in parts.records.items()}
     same_take, twins, shared = set(), {}, dict[int, list[int]]()
+    # The copied videos of a built dataset tell an episode, even if its table has other labels now.
+    by_videos = defaultdict[object, list[int]](list)
+    for index, record in parts.records.items():
+        copied = frozenset(part.digest for part in record.parts.values() if part.recipe == COPIED and part.digest)
+        by_videos[record.identity, copied] += [index] if copied else []
     for episode in opened.values() if index_of else ():
         old = parts.records.get(by_name.get(episode.source, -1))
         if old and old.signature == episode.signature and not episode.absent_chunks:
@@ -127,6 +132,8 @@ def compare(
             shared[id(records)] = [index_of[id(record)] for record in records if id(record) in index_of]
         of_its_name = [index_of[id(record)] for record in named if id(record) in index_of]
         twins[episode.source] = [of_its_name, *(shared[id(records)] for records in others if records)]
+        copied = frozenset(copy.digest for copy in episode.copies.values())
+        twins[episode.source].append(by_videos[episode.lineage.identity, copied])
     damaged = {index for index, record in parts.records.items() if not all(map(parts.is_intact, record.parts.values()))}
     return opened, Comparison(
         opened={source: _expected(episode, parts) for source, episode in opened.items()},

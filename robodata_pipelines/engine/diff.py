@@ -52,6 +52,10 @@ def match(
     pieces: dict[str, list[int]] = {}
     for name in (name for name in by_name if name != uncut_name(name)):
         pieces.setdefault(uncut_name(name), []).append(by_name[name])
+    originals: dict[tuple[str, str, int], list[int]] = {}
+    for index, entry in enumerate(published if listed.is_numbered else ()):
+        if entry.original and not entry.missing:
+            originals.setdefault((entry.original, entry.identity, entry.length), []).append(index)
     queues: dict[int, Iterator[int]] = {}
     replaced: dict[str, list[int]] = {}
     for index, entry in enumerate(published if listed.stand_ins else ()):
@@ -77,6 +81,10 @@ def match(
     def stood_in_for(episode: ListedEpisode) -> list[int]:
         return replaced.get(episode.source, [])
 
+    def same_original(episode: ListedEpisode) -> list[int]:
+        """A built dataset may renumber an episode and give it other columns at once, so that no part is the same."""
+        return originals.get((episode.original, episode.identity, episode.length), [])
+
     def same_name(episode: ListedEpisode) -> list[int]:
         return [by_name[episode.source]] if episode.source in by_name else []
 
@@ -92,14 +100,14 @@ def match(
         for episode in episodes:
             for index in candidates(episode):
                 if pairs[index].listed is None:
-                    pairs[index].listed, pairs[index].is_retake = episode, candidates is same_recording
+                    pairs[index].listed, pairs[index].is_retake = episode, candidates in (same_recording, same_original)
                     break
             else:
                 unpaired.append(episode)
         return unpaired
 
     rest = pair_by(cut_otherwise, pair_by(unchanged, listed.ready))
-    rest = pair_by(same_content, pair_by(stood_in_for, rest))
+    rest = pair_by(same_original, pair_by(same_content, pair_by(stood_in_for, rest)))
     if listed.settings.keep_missing and rest:
         # After archiving, a recorder starts its numbers again. So a name counts only for the same take, or for the
         # last episode of a file that has only grown.

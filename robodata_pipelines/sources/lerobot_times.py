@@ -56,7 +56,9 @@ def _with_field(notes: pa.StructArray, name: str, values: Any) -> pa.StructArray
 
 def _in_rows(notes: pa.Array, rows: Array, count: int, like: pa.DataType) -> pa.Array:
     offsets = np.searchsorted(rows, np.arange(count + 1)).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, notes).cast(like)
+    # Arrow's cast spoils a field that is null throughout, so a plain list gets its type at once.
+    lists = pa.ListArray.from_arrays(offsets, notes, like if pa.types.is_list(like) else None)
+    return lists if lists.type == like else lists.cast(like)
 
 
 def _notes(column: pa.Array) -> tuple[pa.StructArray, Array]:

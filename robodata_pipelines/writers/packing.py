@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from robodata_pipelines.dataset import metadata, video_writer
+from robodata_pipelines.dataset.labels import labels_among
 from robodata_pipelines.dataset.metadata import Info, file_path
 from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
@@ -36,6 +37,8 @@ class Numbering:
     first_index: int
     lengths: list[int]
     tasks: list[tuple[int, int]]
+    last_columns: Sequence[str] = ()
+    """A review's are added at several stages, and are to have one order in all files."""
 
 
 @dataclass
@@ -155,7 +158,8 @@ class Packer:
     def _numbering(self, episodes: list[int], lengths: list[int]) -> Numbering:
         plan = self._plan
         tasks = [(plan.tasks[text], rows) for index in episodes for text, rows in plan.entries[index].tasks]
-        return Numbering(episodes[0], plan.first_frames[episodes[0]], lengths, tasks)
+        labels = sorted(labels_among(self._info.features)) if plan.root.review_labels else []
+        return Numbering(episodes[0], plan.first_frames[episodes[0]], lengths, tasks, labels)
 
     def _must_cut(self, group: Group, file: str) -> bool:
         """A video that cannot be cut between its episodes is copied whole, with the frames that no episode uses."""
@@ -232,4 +236,5 @@ class PackTask:
                             # A copy of another writer's dataset keeps that writer's types.
                             dtype = numpy_type(columns[name].type) if name in columns else "int64"
                             columns[name] = to_arrow(values.astype(dtype))
-                        writer.write(pa.table(columns))
+                        last = {name: columns.pop(name) for name in numbering.last_columns if name in columns}
+                        writer.write(pa.table(columns | last))

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -12,7 +13,7 @@ from robodata_pipelines import RobodataError
 from tests.operations.test_merge import built
 from tests.review.test_cuts import FIRST, KEEP, convert, entries_of, frames, merge, review, told
 from tests.review.test_decisions import WHOLE
-from tests.support.columns import add_labels
+from tests.support.columns import add_column, add_labels
 from tests.support.lerobots import NEW, OLD
 from tests.support.reading import Output, content, crop, foretold
 from tests.support.recordings import add_aloha, aloha
@@ -29,7 +30,8 @@ def subtasks(output):
 
 def spoken(output):
     rows = zip(output.table["language_persistent"].to_pylist(), output["timestamp"], strict=True)
-    begun = ([note["content"] for note in notes if note["timestamp"] <= time] for notes, time in rows)
+    own = (([note for note in notes if note["style"] == "subtask"], time) for notes, time in rows)
+    begun = ([note["content"] for note in notes if note["timestamp"] <= time] for notes, time in own)
     return "".join((texts and texts[-1]) or "." for texts in begun)
 
 
@@ -110,6 +112,17 @@ def test_a_sources_own_subtasks_stay_unless_the_review_replaces_them(tmp_path, o
     assert spans(source, tmp_path / "old")[:2] == [[(0, 2, "a"), (2, 4, "b"), (4, 5, "c")], [(0, 3, "b"), (3, 5, "n")]]
 
 
+def test_a_sources_language_follows_a_cut_and_keeps_its_other_notes(tmp_path, out):
+    notes = [("a", "subtask", 0), ("b", "subtask", 0.1), ("P", "plan", 0)]
+    notes = [{"content": text, "style": style, "timestamp": float(at), "camera": None} for text, style, at in notes]
+    source = add_column(built(tmp_path / "a", [0, 1]), "language_persistent", pa.array([notes] * 10), "language")
+    cut = {"source": "episode 0", "ranges": [[0, 0.03], [0.06, 0.16]]}
+    output = convert(review(source, cut, {"source": "episode 1", "subtasks": [{"at": 0, "text": "n"}]}), out, fps=None)
+    assert (subtasks(output), spoken(output)) == ("aabbnnnnn",) * 2
+    assert all("P" in [note["content"] for note in row] for row in output.table["language_persistent"].to_pylist())
+    assert robodata.verify(out, source, workers=0).warnings == []
+
+
 def test_members_with_and_without_labels_merge(raw, out, tmp_path, encodings):
     ours = convert(review(aloha(raw, (6,)), subtasks=STEPS, marks={"slip": [0, 0.1]}), tmp_path / "ours").root
     add_aloha(tmp_path / "plain", 1, 3)
@@ -162,6 +175,13 @@ def test_archived_episodes_get_the_columns_and_their_labels(raw, out, encodings,
     assert (planned, build().result.status, encodings) == (output.result.changes, "skipped", [])
     (raw / "review.yaml").unlink()
     assert (subtasks(build()), robodata.verify(out, workers=0).warnings) == (".rrgg......", [])
+
+
+def test_an_episode_that_gets_another_name_and_a_column_at_once_is_not_archived(raw, out, tmp_path):
+    convert(convert(aloha(raw, (2, 3, 4))).root, tmp_path / "kept", KEEP)
+    (raw / "episode_2.hdf5").rename(raw / "renamed.hdf5")
+    convert(review(raw, {"source": SECOND, "marks": {"slip": [0, 0.1]}}, decision="drop"))
+    assert convert(out, tmp_path / "kept").holds([(1, 3), (2, 4)])
 
 
 def test_an_archived_episode_keeps_its_subtasks_as_tasks(raw):

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from robodata_pipelines.dataset.features import ACTION, STATE, Feature
+from robodata_pipelines.dataset.labels import SUBTASK_INDEX
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import read_feature
 from robodata_pipelines.dataset.tables import to_numpy
@@ -21,10 +23,11 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.signals import signals_among
-from robodata_pipelines.review.recorded import NoRecordingError, pictures_of
+from robodata_pipelines.review.recorded import NoRecordingError, as_subtasks, pictures_of
 from robodata_pipelines.review.session import ReviewSession
 from robodata_pipelines.review.table import Row
 from robodata_pipelines.serialization import load
+from robodata_pipelines.settings.labels import Subtask
 from robodata_pipelines.steps.crop import CROP_PARAMS, plan_crops
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import close_cached_handles
@@ -115,6 +118,23 @@ def _recorded(session: ReviewSession, row: Row) -> ShownEpisode:
     pictures, timeline = partial(pictures_of, episode), episode.lineage.timeline
     assert timeline
     return ShownEpisode(session, episode.features, episode.length, values, pictures, timeline)
+
+
+def own_subtasks(session: ReviewSession, row: Row) -> list[Subtask]:
+    """Those that it has without a review. If its source is gone, the dataset has their only copy."""
+    if not session.may_have_subtasks(row):
+        return []
+    with suppress(NoRecordingError):
+        return session.recorded.subtasks(row)
+    if not row.pieces or row.built.subtasks is not None:
+        return []
+    if SUBTASK_INDEX not in session.dataset.info.features:
+        raise RobodataError(
+            f"The subtasks of {row.source} cannot be read without {row.review_file.source}. Restore it."
+        )
+    episode = _published(session, row)
+    texts = (session.subtask_texts.get(number, "") for number in episode.values([SUBTASK_INDEX])[0].ravel().tolist())
+    return as_subtasks(tuple((text, len(list(frames))) for text, frames in groupby(texts)), episode.timeline)
 
 
 def description(episode: ShownEpisode) -> dict[str, Any]:

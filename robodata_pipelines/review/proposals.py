@@ -13,7 +13,7 @@ from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.rewording import plain_text
-from robodata_pipelines.review.episode_view import open_episode
+from robodata_pipelines.review.episode_view import open_episode, own_subtasks
 from robodata_pipelines.review.recorded import time_of
 from robodata_pipelines.review.session import ReviewSession
 from robodata_pipelines.review.table import Row
@@ -33,9 +33,9 @@ class Motion:
 
 def propose(session: ReviewSession, row: Row, only_new: bool) -> dict[str, Any]:
     """`subtasks` and their `example`, or else `why_not`. With `only_new`, neither for an episode that has some."""
-    if only_new and _subtasks(session, row):
-        return {"subtasks": [], "why_not": ""}
     try:
+        if only_new and _subtasks(session, row):
+            return {"subtasks": [], "why_not": ""}
         motion = _motion(session, row)
     except RobodataError as error:
         return {"subtasks": [], "why_not": f"{row.source} cannot be read. {error}"}
@@ -93,7 +93,7 @@ def _tasks_before_rewording(session: ReviewSession) -> Callable[[Row], str]:
 
 
 def _subtasks(session: ReviewSession, row: Row) -> Sequence[Subtask]:
-    subtasks = session.own_subtasks(row) if row.decided.subtasks is None else row.decided.subtasks
+    subtasks = own_subtasks(session, row) if row.decided.subtasks is None else row.decided.subtasks
     return subtasks if any(subtask.text for subtask in subtasks) else ()
 
 

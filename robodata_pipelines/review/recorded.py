@@ -14,7 +14,7 @@ from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, State
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.manifest.records import Timeline
+from robodata_pipelines.manifest.records import TaskRuns, Timeline
 from robodata_pipelines.manifest.root import ManifestRoot, PublishedSchema
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.review.builds import Builds
@@ -89,19 +89,16 @@ class RecordedEpisodes:
         return episode
 
     def subtasks(self, row: Row) -> list[Subtask]:
-        """Those that its source has, if that is still there."""
+        """Those that its source has."""
         try:
             episode = self.open(row)
             assert isinstance(episode.content, MappedContent)
             texts, fps = self._listed[row.review_file].subtask_texts, float(episode.content.fps)
             runs, timeline = in_columns(episode, texts, fps) or in_lists(episode), episode.lineage.timeline
-        except NoRecordingError:
-            return []
         finally:
             close_cached_handles()
         assert timeline
-        starts = zip(accumulate((count for _, count in runs), initial=0), runs, strict=False)
-        return [Subtask(time_of(timeline, frame), text) for frame, (text, _) in starts if text or frame]
+        return as_subtasks(runs, timeline)
 
     def task(self, row: Row) -> str:
         """As its source has it, or else as the dataset does."""
@@ -118,6 +115,11 @@ class RecordedEpisodes:
             if episode and not (listed.source.reopen() or listed.source.changed([episode], workers)):
                 return episode
         return None
+
+
+def as_subtasks(runs: TaskRuns, timeline: Timeline) -> list[Subtask]:
+    starts = zip(accumulate((count for _, count in runs), initial=0), runs, strict=False)
+    return [Subtask(time_of(timeline, frame), text) for frame, (text, _) in starts if text or frame]
 
 
 def time_of(timeline: Timeline, frame: int) -> float:

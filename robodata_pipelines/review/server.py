@@ -187,7 +187,7 @@ class _Routes:
             return episode_view.strip(episode, camera, int(number[:9]) if number.isdecimal() else -1)
 
         def subtasks(session: ReviewSession, row: Row, _: Any) -> list[dict[str, Any]]:
-            return [subtask._asdict() for subtask in session.own_subtasks(row)]
+            return [subtask._asdict() for subtask in episode_view.own_subtasks(session, row)]
 
         def proposal(session: ReviewSession, row: Row, query: Any) -> dict[str, Any]:
             with self._sessions.open(query.get("dataset", "")):

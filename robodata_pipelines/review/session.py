@@ -29,7 +29,7 @@ from robodata_pipelines.review.commands import how_to_build
 from robodata_pipelines.review.recorded import RecordedEpisodes, subtask_texts_in
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions, review_files_of
 from robodata_pipelines.review.table import SHOWN, UNDECIDED, Piece, Row, fields_of
-from robodata_pipelines.settings.labels import Subtask, uncut_name
+from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.store import SAFE_NAME
@@ -122,7 +122,7 @@ class ReviewSession:
         columns = {*self.dataset.info.features, *self.dataset.episode_table.column_names}
         self._has_subtasks = not columns.isdisjoint((SUBTASK_INDEX, LANGUAGE, SUB_TASKS, *STAGE_LISTS))
         # A review's own texts stay in that table after they are mended, and should not be offered again.
-        self._own_texts = subtask_texts_in(root) if any(map(self.may_have_subtasks, rows)) else {}
+        self.subtask_texts = subtask_texts_in(root) if any(map(self.may_have_subtasks, rows)) else {}
 
     def _row(self, source: str, identity: str, length: int, task: str) -> Row:
         prefix = max((start for start in self.review_files if source.startswith(start)), key=len, default=None)
@@ -162,9 +162,6 @@ class ReviewSession:
         """Of its own. Only a LeRobot dataset, whose episodes have numbers for names, is a source with subtasks."""
         return self._has_subtasks and bool(BY_INDEX.fullmatch(row.name))
 
-    def own_subtasks(self, row: Row) -> list[Subtask]:
-        return self.recorded.subtasks(row) if self.may_have_subtasks(row) else []
-
     def decide(self, edits: Edits) -> Edits:
         """Returns the edits that would undo these."""
         rows, undo = [self.row(key) for key in edits], dict[str, dict[str, Any]]()
@@ -192,7 +189,7 @@ class ReviewSession:
             "counts": self.counts,
             "kinds": dict(kinds.most_common()),
             "general": self.general,
-            "subtask_texts": _most_used([*self._texts, *self._own_texts.values()]),
+            "subtask_texts": _most_used([*self._texts, *self.subtask_texts.values()]),
             "mark_names": self._marks,
             "files": [path.removeprefix(f"{Path.cwd()}/") for path in writable],
             "obstacles": list(dict.fromkeys(file.obstacle for file in files if file.obstacle)),

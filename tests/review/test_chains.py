@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 import robodata_pipelines as robodata
-from robodata_pipelines.review import recorded, episode_view
+from robodata_pipelines.review import episode_view, recorded
 from robodata_pipelines.review.session import open_sessions
 from robodata_pipelines.workers.tasks import Workers
 from tests.review.test_decisions import decide, pending, session_of

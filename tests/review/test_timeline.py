@@ -252,6 +252,8 @@ def test_a_sources_own_subtasks_are_edited_and_come_back(foreign, tmp_path):
         server.decide("episode 0", subtasks=None)
         assert server.of_episode("subtasks", "episode 0") == [{"at": 0, "text": "a"}, {"at": 0.1, "text": "b"}]
         assert server.rows()["episode 0"]["is_pending"]
+        foreign.rename(tmp_path / "archive")
+        assert server.of_episode("subtasks", "episode 1") == [{"at": 0, "text": "b"}, {"at": 0.166, "text": "c"}]
 
 
 def test_pieces_without_their_recording_and_what_the_server_refuses(raw, out, tmp_path):

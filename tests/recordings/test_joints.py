@@ -139,6 +139,16 @@ def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
             convert(raw, out.with_name("other"), settings | {"align": align, "strict": True})
 
 
+@pytest.mark.parametrize("value", [0.5, "joint_states/position[gripper]"])
+def test_an_initial_value_is_never_cut_to_fit_its_topic(raw, value):
+    bag = ArmBag().add_state("/joint_states").add_commands("/arm/commands")
+    bag.add_values("/gripper_command", [(2.5, 255)], "UInt8").write(raw)
+    with pytest.raises(RobodataError, match="int64, which cannot hold"):
+        convert(raw, settings={"align": {"initial": {"gripper_command/data": value}}})
+    output = convert(raw, settings={"align": {"initial": {"gripper_command/data": 7}}}, fps=50)
+    assert output["action"][:, 4].tolist() == [7] * 125 + [255] * 75
+
+
 def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
     bag = ArmBag()
     for seed, side in enumerate(("left", "right")):

@@ -35,6 +35,12 @@ def fitted(initial: Initial, stream: Stream) -> Initial:
     count, width = len(initial.places or initial.values), math.prod(stream.shape)
     if count != width and (initial.stream or count != 1):
         raise BadEpisodeError(f"`align.initial` gives '{stream.key}' {count} values, but it has {width}. Correct it")
+    if not stream.dtype.startswith("float") and stream.form == "array":
+        with np.errstate(invalid="ignore"):
+            is_held = np.array_equal(np.array(initial.values).astype(stream.dtype), initial.values)
+        if not is_held or (initial.stream and not np.can_cast(initial.stream.dtype, stream.dtype)):
+            cause = f"'{stream.key}' is {stream.dtype}, which cannot hold what `align.initial` gives it"
+            raise BadEpisodeError(f"{cause}. Give it a value of that type")
     return initial
 
 

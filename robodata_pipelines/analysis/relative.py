@@ -70,7 +70,7 @@ def _check_values(action: Array, state: Array, mask: Array, info: Info) -> None:
             f"The action's joints are in another order than the state's, so there are no relative actions: {shown}. "
             f"Convert with `from` under `features` to order them, or give both `names` to accept it. {_OR_ABSOLUTE}"
         )
-    units = [feature.other.get("unit") for feature in features]
+    units = [feature.unit for feature in features]
     if not (units[0] and units[0] == units[1]) and (name := evidence.in_degrees(action, state, pairs)):
         raise RobodataError(
             f"'{name}' is in degrees and the other in radians, so there are no relative actions. Convert again: under "

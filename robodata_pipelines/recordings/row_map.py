@@ -139,7 +139,7 @@ def followed(stored: Array, taken: Array, sampled: Array, follow: Follow) -> Arr
 
 def _folded(values: Array, starts: Array, follow: Follow) -> Array:
     if follow is Follow.LAST:
-        return np.take(values, np.r_[starts[1:], len(values)] - 1, axis=0)
+        return np.asarray(values[np.append(starts[1:], len(values)) - 1])
     if values.dtype == object:
         groups = (dict.fromkeys(filter(None, texts)) for texts in np.split(values[:, 0], starts[1:]))
         return np.array([["; ".join(texts)] for texts in groups], object)

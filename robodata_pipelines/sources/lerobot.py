@@ -26,9 +26,10 @@ from robodata_pipelines.manifest.sharing import older_names, read_episode_notes,
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import Listing
-from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
+from robodata_pipelines.recordings.mapping.candidates import RATE, SchemaFinder
 from robodata_pipelines.recordings.mapping.mapper import names_stream
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode, make_plan
+from robodata_pipelines.recordings.mapping.rates import refuse_relabelling
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, Stream
 from robodata_pipelines.recordings.signals import is_small, signals_among
@@ -214,6 +215,10 @@ class DatasetSource(MappedSource):
         reader = DatasetReader(dataset.root, info, self._signatures)
         sampler = Sampler(reader, context.schema.choices, Workers())
         plan = make_plan(survey, self.name, SchemaFinder(settings, sampler, mapper))
+        # A dataset that is published at this rate keeps it, and a merge checks its own members.
+        is_new_rate = str(plan.fps) != context.schema.choices.get(RATE) and not settings.is_member
+        if is_new_rate and settings.fps and settings.given("fps") and not settings.relabel_fps:
+            refuse_relabelling(float(info.fps), float(settings.fps))
         raws = {episode.source: episode for episode, _ in surveyed}
 
         def signals(source: str) -> list[list[Stream]]:

@@ -8,14 +8,14 @@ from fractions import Fraction
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.guards import fault_of, refuse_if_strict
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes
-from robodata_pipelines.errors import RobodataError, introduced
+from robodata_pipelines.errors import introduced
 from robodata_pipelines.manifest.root import PublishedSchema
+from robodata_pipelines.recordings.mapping.rates import refuse_relabelling
 from robodata_pipelines.remarks import Level, Remark, concerned, reasons
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.storage.location import Location
 
 Members = Mapping[str, SourceEpisodes]
-_RATE_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -64,25 +64,14 @@ def list_member(member: Member, context: SourceContext) -> SourceEpisodes:
         if not listed.ready and reasons(listed.remarks) and not concerned(listed.remarks, Level.WAITING):
             raise fault_of(listed.remarks)(f"no episode can be used, so nothing was merged. {reasons(listed.remarks)}")
         if listed.ready and any("fps" in layer.values for layer in member.source.settings._above):
-            _refuse_relabelling(member, listed)
+            _check_rate(member, listed)
     return listed
 
 
-def _refuse_relabelling(member: Member, listed: SourceEpisodes) -> None:
+def _check_rate(member: Member, listed: SourceEpisodes) -> None:
     """Whoever gives a member the merge's rate most likely wants it resampled. Only pairing by time does that."""
     for raw in (episode.raw for episode in member.source.inner.mapped([]).plan.episodes):
         settings = listed.settings.at(raw.recording)
         if not (raw.facts.fps and settings.fps) or settings.relabel_fps or any(each.timing for each in raw.streams):
             continue
-        stored, given = float(Fraction(raw.facts.fps)), float(settings.fps)
-        if abs(given / stored - 1) > _RATE_TOLERANCE:
-            step = max(1, round(stored / given))
-            remedy = "`every_nth` resamples, but only to a half, a third and so on of the stored rate. Remove `fps`."
-            if abs(given * step / stored - 1) <= _RATE_TOLERANCE:
-                rate = "no `fps`" if stored == given * step else f"`fps: {given * step:g}`"
-                remedy = f"To resample it, give it `every_nth: {step}` and {rate}."
-            raise RobodataError(
-                f"it stores {stored:g} fps, so `fps: {given:g}` would make it play "
-                f"{'in slow motion' if given < stored else 'too fast'}. Nothing was merged. {remedy} If the stored "
-                "rate is wrong, set `relabel_fps: true`."
-            )
+        refuse_relabelling(float(Fraction(raw.facts.fps)), float(settings.fps))

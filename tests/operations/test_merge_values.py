@@ -109,6 +109,16 @@ def test_another_fps_for_a_member_is_refused_unless_it_is_meant(tmp_path, out):
     assert merge([usual, fast], tmp_path / "other").lengths == [40] * 2
 
 
+def test_nor_does_fps_slow_a_dataset_down_in_a_copy_or_an_export(tmp_path, out):
+    source = convert(member(tmp_path / "raw", motion(0), fps=60), tmp_path / "source", fps=None).root
+    for build in (robodata.convert, robodata.export):
+        with pytest.raises(RobodataError, match=r"slow motion.*every_nth: 2.*relabel_fps: true"):
+            build(source, out, {"fps": 30}, workers=0)
+    output = convert(source, out, {"relabel_fps": True}, fps=30)
+    assert (output.info["fps"], output.lengths, output.result.warnings) == (30, [40], [])
+    assert convert(source, out, {}, fps=30).lengths == [40]
+
+
 def test_no_robot_is_stored_as_another(tmp_path, out):
     members = [{"path": member(tmp_path / name, motion(seed)), "robot_type": name} for seed, name in enumerate("ba")]
     assert merge(members, out).info["robot_type"] == "a+b"

@@ -21,7 +21,7 @@ from robodata_pipelines.remarks import Level, Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
 _MAPPED_FIELDS = attrgetter("key", "shape", "dtype", "form", "names", "unit", "is_bgr", "twin_of")
-_RATE = "rate"
+RATE = "rate"
 """A choice: the published rate, which no number of later episodes outvotes."""
 LEFT_OUT = "left out "
 """In front of a feature's name, a choice: no policy needs it, and some episodes could not give it."""
@@ -63,11 +63,11 @@ class SchemaFinder:
             candidates, remarks = self._candidates(episodes, per_step, omitted)
             # These go first, so that an episode that they set aside costs the others no feature.
             remarks += check_stored(candidates)
-            self.fps = at_one_rate(_remaining(candidates, remarks), choices.get(_RATE), remarks)
+            self.fps = at_one_rate(_remaining(candidates, remarks), choices.get(RATE), remarks)
             if not (uneven := self._compare(_remaining(candidates, remarks), remarks)):
                 break
             choices |= {LEFT_OUT + name: "it is not alike in all episodes, with a row for each step" for name in uneven}
-        choices |= {_RATE: str(self.fps)} if self.fps else {}
+        choices |= {RATE: str(self.fps)} if self.fps else {}
         self.remarks += remarks
         fitting = _remaining(candidates, remarks)
         for features in {candidate.features for candidate in fitting}:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
+from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.recordings.mapping.feature_set import Candidate
 from robodata_pipelines.remarks import Remark, set_aside, warning
 
 _FEWEST_TICKS = 20
 _OTHER_RATE = 1.3
 """A recorder's loop that cannot keep up is slower than it is meant to be, but by less than this factor."""
+_TOLERANCE = 0.02
 _UNITS = (1, 1e3, 1e6, 1e9)
 """A recorded clock may count seconds, ms, µs or ns."""
 
@@ -33,7 +35,8 @@ def at_one_rate(candidates: list[Candidate], published: str | None, remarks: lis
         rate, stored, settings = rates[kind], example.raw.facts.fps, example.settings
         if rate and (not usual or rate == usual) and stored and Fraction(stored) != rate * settings.every_nth:
             text = f"The recordings store {float(Fraction(stored)):g} fps, but the {settings.fps} given is used."
-            remarks.append(warning("rate_overridden", text))
+            remedy = "So they play at another speed. To resample them, remove `fps` and set `every_nth`."
+            remarks += [] if settings.relabel_fps else [warning("rate_overridden", f"{text} {remedy}")]
     for kind, candidate in zip(kinds, candidates, strict=True):
         raw, rate = candidate.raw, rates[kind]
         if usual and rate != usual:
@@ -43,6 +46,21 @@ def at_one_rate(candidates: list[Candidate], published: str | None, remarks: lis
         elif raw.facts.clock and rate:
             remarks += _against_the_clock(candidate, float(rate * candidate.settings.every_nth))
     return usual
+
+
+def refuse_relabelling(stored: float, given: float) -> None:
+    if abs(given / stored - 1) <= _TOLERANCE:
+        return
+    step = max(1, round(stored / given))
+    remedy = "`every_nth` resamples, but only to a half, a third and so on of the stored rate. Remove `fps`."
+    if abs(given * step / stored - 1) <= _TOLERANCE:
+        rate = "no `fps`" if stored == given * step else f"`fps: {given * step:g}`"
+        remedy = f"To resample it, give it `every_nth: {step}` and {rate}."
+    raise RobodataError(
+        f"The source stores {stored:g} fps, so `fps: {given:g}` would make it play "
+        f"{'in slow motion' if given < stored else 'too fast'}. Nothing was changed. {remedy} If the stored "
+        "rate is wrong, set `relabel_fps: true`."
+    )
 
 
 def _against_the_clock(candidate: Candidate, used: float) -> Iterator[Remark]:

@@ -9,11 +9,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from robodata_pipelines.recordings.arms import joint_words
+from robodata_pipelines.recordings.arms import joint_words, side_of
 
 Groups = dict[str, tuple[int, int]]
 """By name: the first value, and the one after the last."""
-_SIDE = re.compile(r"left|right", re.IGNORECASE)
 _PARTS = {
     "gripper": "grip|finger",
     "hand": "hand",
@@ -68,11 +67,7 @@ class Joints:
 
 def _part(name: str) -> str:
     part = next((part for part, words in _PARTS.items() if re.search(words, name, re.IGNORECASE)), "arm")
-    return f"{side}_{part}" if (side := _side(name)) else part
-
-
-def _side(name: str) -> str:
-    return side[0].lower() if (side := _SIDE.search(name)) else ""
+    return f"{side}_{part}" if (side := side_of(name)) else part
 
 
 def _runs(labels: Iterable[str | None], taken: Groups | None = None) -> Groups:
@@ -119,7 +114,7 @@ def _is_alike(joints: Joints, lead: Joints) -> bool:
         return False
     pairs = zip(joints.names, lead.names, strict=False)
     return all(
-        _side(own) == _side(led) and (_part(own) == _part(led) or _part(own).endswith("arm")) for own, led in pairs
+        side_of(own) == side_of(led) and (_part(own) == _part(led) or _part(own).endswith("arm")) for own, led in pairs
     )
 
 

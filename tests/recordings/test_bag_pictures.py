@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from robodata_pipelines import RobodataError
+from robodata_pipelines import Preprocessor, RobodataError
 from robodata_pipelines.recordings.formats.bags.pictures import picture_of
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.storage.places import locate
@@ -108,6 +108,9 @@ def test_color_order_decides_for_a_type_that_names_no_colours(raw, order, expect
     record(raw, {"top/image_raw/zstd": zstd("8UC3", RGB[..., ::-1])})
     output = convert(raw, settings={"cameras": {"top": {"color_order": order, "storage": "image"}}})
     assert (output[TOP] == expected).all()
+    joints = dict.fromkeys(output.features["observation.state"]["names"], 0.0)
+    live = Preprocessor(output.root)({"top/image_raw/zstd": RGB[..., ::-1], "follower/joint_states/position": joints})
+    assert (live[TOP] == expected).all()
 
 
 @pytest.mark.parametrize("padding", [0, 16])

@@ -131,6 +131,8 @@ class OutputBuild:
         self._vanished = self.previous.vanished if self.previous else []
         self._records = dict(self._comparison.opened)
         self._remarks += [*self._parts.corrections, *settings, *reporting.lost_chunks(self.changes)]
+        if published and not (settings or run.force):
+            self._remarks += reporting.reshaped(published.features, listed.info.features)
         if published and published.root.operation != self._output.operation:
             self._remarks.append(
                 warning("other_operation", f"`force` replaces an output of {published.root.operation}.")

@@ -2,11 +2,12 @@
 
 import glob
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from robodata_pipelines.dataset.features import ACTION, STATE, Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.engine.changes import EpisodeChange, Kind, Reason
 from robodata_pipelines.engine.guards import ALLOW_REMOVAL
@@ -61,6 +62,14 @@ def _difference(path: str, old: Any, new: Any) -> tuple[str, tuple[Any, Any]]:
 def _shortened(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 200 else f"{text[:200]}…"
+
+
+def reshaped(before: Mapping[str, Feature], now: Mapping[str, Feature]) -> Iterator[Remark]:
+    """As when the first episodes never commanded a gripper, and a new one does."""
+    for name in (name for name in (ACTION, STATE) if name in before.keys() & now.keys()):
+        if (old := list(before[name].shape)) != (new := list(now[name].shape)):
+            text = f"had the shape {old}, and now has {new}. A policy that was trained on it before does not fit."
+            yield about(name, warning("reshaped", text, features=[name]))
 
 
 def lost_chunks(changes: Sequence[EpisodeChange]) -> Iterator[Remark]:

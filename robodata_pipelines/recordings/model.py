@@ -96,6 +96,8 @@ class Stream:
     """For a camera in a bag: its topic without the words that all such topics have."""
     is_by_name: bool = False
     """Whether its messages name their joints, so that the order of its values may change with each."""
+    is_by_joint: bool = False
+    """Whether a message may name only some of them."""
     is_bgr: bool = False
     """Whether blue comes first, unless `color_order` says otherwise."""
     is_unlike_state: bool = False

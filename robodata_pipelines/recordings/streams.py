@@ -102,7 +102,10 @@ class StreamReader:
                 yield self._initial(stream, rows[:early])
                 yield from self.blocks(stream, rows[early:])
             elif stream.initial and (is_early := taken[:, None] < stream.initial.first_rows).any():
-                yield np.where(is_early, self._initial(stream, rows), np.concatenate(list(self._taken(stream, taken))))
+                stored = np.concatenate(list(self._taken(stream, taken)))
+                # The joints that no message names come last.
+                stored = np.pad(stored, ((0, 0), (0, is_early.shape[1] - stored.shape[1])))
+                yield np.where(is_early, self._initial(stream, rows), stored)
             elif row_map.shares:
                 shares = row_map.weights[rows.start : rows.stop : rows.step]
                 before, after = (np.concatenate(list(self._taken(stream, at))) for at in (taken, taken + (shares > 0)))

@@ -154,13 +154,8 @@ def _kind(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | No
     aspects += facts.fps, facts.success, facts.robot_type, facts.depth_unit, facts.simulated
     for stream in raw.streams:
         aspects += stream.key, stream.shape, stream.dtype, stream.form, stream.names, stream.unit, stream.role
-        aspects += (
-            stream.unwritten,
-            stream.is_unlike_state,
-            stream.is_sparse,
-            not stream.timing,
-            max(-2, min(stream.rows - steps, 2)),
-        )
+        aspects += stream.unwritten, not stream.timing, max(-2, min(stream.rows - steps, 2))
+        aspects += stream.is_by_joint, stream.is_unlike_state, stream.is_sparse
     aspects += [(name, value) if name.casefold() in asked else name for name, value in attributes_of(raw).items()]
     aspects += [(setting, *sorted(entries_naming(setting, raw, settings))) for setting in NAMING]
     return _hashed((*aspects, *episode.recipes.items(), *episode.copies) if episode else (*aspects,))

@@ -160,9 +160,9 @@ def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
     assert np.array_equal(output["action"][100:, 4:], rows_of(output, 1)[100:, :4])
 
 
-def shared_topic(commands, start=0.0):
+def shared_topic(commands, start=0.0, measured=GRASP):
     """The gripper has messages of its own on the arm's topic, and the state has it first."""
-    bag = ArmBag().add_state("/joint_states", CHAIN[::-1], GRASP)
+    bag = ArmBag().add_state("/joint_states", CHAIN[::-1], measured)
     bag.add_commands("/joint_command", named=True, times=ticks(50, 4, start))
     for time, width in commands:
         bag.add_joints("/joint_command", round(time * 1e9), ["gripper"], [width])
@@ -178,6 +178,25 @@ def test_a_gripper_on_the_arms_topic_is_its_own_state_until_its_first_command(ra
     assert (output.result.warnings, robodata.verify(out, raw, workers=0).warnings) == ([], [])
 
 
+@pytest.mark.parametrize("name", ["a", "c"])
+def test_it_is_so_throughout_a_bag_without_any(raw, out, name):
+    shared_topic(GRASP).write(raw, "b")
+    shared_topic([], measured=[]).write(raw, name)
+    output = convert(raw, fps=50)
+    expected = [rows_of(output, commands=[]), rows_of(output)][:: 1 if name == "a" else -1]
+    assert np.array_equal(output["action"][:, ::-1], np.vstack(expected))
+    assert (robodata.verify(out, raw, workers=0).warnings, convert(raw, fps=50).result.status) == ([], "skipped")
+
+
+def test_a_gripper_that_is_first_commanded_in_an_append_widens_the_action_with_a_warning(raw):
+    shared_topic([], measured=[]).write(raw, "a")
+    convert(raw, fps=50)
+    shared_topic(GRASP).write(raw, "b")
+    output = convert(raw, fps=50)
+    assert np.array_equal(output["action"][:, ::-1], np.vstack([rows_of(output, commands=[]), rows_of(output)]))
+    assert "'action' had the shape [4], and now has [5]" in " ".join(output.result.warnings)
+
+
 def test_in_another_unit_it_needs_an_initial_value(raw):
     shared_topic([(2.5, 1.0), (3.5, 0.0)], 0.5).write(raw)
     with pytest.raises(RobodataError, match=r"'gripper' in .* 2.00 s in.*initial: \{joint_command/position"):
@@ -185,6 +204,14 @@ def test_in_another_unit_it_needs_an_initial_value(raw):
     output = convert(raw, settings={"align": {"initial": {"joint_command/position": 0}}}, fps=50)
     assert output["action"][:, 0].tolist() == [0] * 100 + [1] * 50 + [0] * 25
     assert np.array_equal(output["action"][:, :0:-1], motion(ticks(50, 4, 0.5)))
+
+
+def test_so_does_a_bag_without_any_among_bags_in_another_unit(raw):
+    shared_topic([(0, 1.0), (2.5, 0.0)]).write(raw, "a")
+    shared_topic([], measured=[]).write(raw, "b")
+    assert "never names 'gripper'" in convert(raw, fps=50).result.rejected[0].reason
+    output = convert(raw, settings={"align": {"initial": {"joint_command/position": 1}}}, fps=50)
+    assert output["action"][:, 0].tolist() == [1] * 125 + [0] * 75 + [1] * 200
 
 
 def arm(seed=0, scale=1.0, order=slice(None), action_scale=1.0):

@@ -14,7 +14,7 @@ from robodata_pipelines.recordings.mapping.holes import check_stored
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, Mapped, Mapper, names_stream
 from robodata_pipelines.recordings.mapping.rates import at_one_rate
 from robodata_pipelines.recordings.mapping.sampling import Sampler
-from robodata_pipelines.recordings.mapping.topics import in_one_order, with_silent_topics
+from robodata_pipelines.recordings.mapping.topics import in_one_order, with_silent_joints, with_silent_topics
 from robodata_pipelines.recordings.model import DROPPED, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.slices import parse_slice
 from robodata_pipelines.remarks import Level, Remark, notice, set_aside, warning
@@ -53,7 +53,9 @@ class SchemaFinder:
 
     def run(self, episodes: Sequence[RawEpisode]) -> list[Candidate]:
         choices, orders = self.sampler.choices, [order for kept in self.kept_features.values() for order in kept.joints]
-        episodes = self._recorded = with_silent_topics(episodes, self.settings)
+        episodes = self._recorded = with_silent_topics(
+            with_silent_joints(episodes, self.settings, orders), self.settings
+        )
         episodes = self.sampler.episodes = [in_one_order(episode, choices, orders) for episode in episodes]
         kept = [self._undropped(episode) for episode in episodes]
         self.left_out |= (static := not_per_step(kept, self.settings.length_tolerance))

@@ -47,6 +47,44 @@ def in_one_order(episode: RawEpisode, choices: MappingChoices, kept: Sequence[tu
     return replace(episode, streams=tuple(streams), reading=fingerprint(episode.reading, orders))
 
 
+def with_silent_joints(
+    episodes: Sequence[RawEpisode], settings: DatasetSettings, kept: Sequence[tuple[str, ...]]
+) -> list[RawEpisode]:
+    """For a gripper that has messages of its own on its arm's topic, and none in some bags."""
+    shared = (stream for episode in episodes for stream in episode.streams if stream.is_by_joint)
+    commands = [stream for stream in shared if stream.role == "joint command"]
+    examples = {stream.key: stream for stream in sorted(commands, key=lambda stream: stream.is_unlike_state)}
+    completed = list(episodes)
+    for place, episode in enumerate(episodes if examples else ()):
+        streams = tuple(
+            _with_gripper(stream, examples[stream.key], episode, settings.at(episode.recording))
+            if stream.key in examples and stream.row_map and {*stream.names} not in map(set, kept)
+            else stream
+            for stream in episode.streams
+        )
+        if initials := [str(stream.initial) for stream in streams if stream not in episode.streams]:
+            completed[place] = replace(episode, streams=streams, reading=fingerprint(episode.reading, initials))
+    return completed
+
+
+def _with_gripper(stream: Stream, example: Stream, episode: RawEpisode, settings: DatasetSettings) -> Stream:
+    lacking = [name for name in example.names if name not in stream.names]
+    if not (stream.is_by_name and lacking and all(map(arms.GRIPPER.search, lacking))):
+        return stream
+    whole = replace(stream, names=(*stream.names, *lacking), shape=(len(stream.names) + len(lacking),))
+    values = getattr(settings.align, "initial", {})
+    given = initial.own_state(whole, arms.evident_topics("observation.state", episode.streams))
+    if (entry := entry_for(stream, values)) is not None:
+        # Several values go by place, and each bag may have its joints in another order.
+        given = initial.given(values[entry], episode.streams) if isinstance(values[entry], int | float) else None
+    elif example.is_unlike_state:
+        cause = f"'{stream.key}' never names '{lacking[0]}', and no state gives that in the same unit"
+        whole = replace(whole, fault=initial.lacking(stream.key, cause))
+    begun = (stream.initial and stream.initial.first_rows) or (0,) * len(stream.names)
+    first_rows = *begun, *[stream.samples] * len(lacking)
+    return replace(whole, initial=replace(given, first_rows=first_rows)) if given else stream
+
+
 def with_silent_topics(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> list[RawEpisode]:
     """A gripper that is never told to move has no message. Nor has any topic that is sent only on change."""
     timed = [stream for episode in episodes for stream in episode.streams if stream.timing]

@@ -188,10 +188,11 @@ class EpisodeTiming:
         """Until a gripper gets its first command, it stays where it is."""
         states = {track.stream.key: track for track in tracks if track.is_signal and track.kind is Kind.SENSOR}
         for place, track in enumerate(tracks):
-            if track.kind is Kind.COMMAND and track.is_signal and not track.initial and arms.is_gripper(track.stream):
+            is_gripper = arms.is_gripper(track.stream)
+            if track.kind is Kind.COMMAND and track.is_signal and not track.initial and (is_gripper or track.by_joint):
                 own = initial.own_state(track.stream, [state.stream for state in states.values()])
                 if own and own.stream and initial.measures_alike(track, states[own.stream.key], own.places):
-                    tracks[place] = replace(track, initial=own)
+                    tracks[place] = replace(track, initial=own) if is_gripper else track
                 elif own:
                     tracks[place] = replace(track, stream=replace(track.stream, is_unlike_state=True))
         return tracks

@@ -108,6 +108,7 @@ def _on(rows: Array, track: Track, fps: Fraction, origin: int) -> Stream:
     mean, most = round(float(ages.mean()), 3), round(float(ages.max()), 3)
     timing = replace(ticking(track, origin), mean_age_ms=mean, max_age_ms=most, repeated=repeated, skipped=skipped)
     paired = replace(track.stream, rows=len(rows), samples=track.stream.rows, timing=timing)
+    paired = replace(paired, is_by_joint=bool(track.by_joint))
     if paired.form == "video":
         return replace(paired, frame_stamps=tuple(np.array(paired.frame_stamps)[taken].tolist()))
     if track.initial and (is_early.any() or track.first_rows):

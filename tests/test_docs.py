@@ -133,7 +133,7 @@ def test_from_bags_to_training(tmp_path, lerobots, monkeypatch):
     assert ([step.returncode for step in done], rigs[1].check(Output("cubes"), 1)) == ([0, 0, 0], True)
     assert training in done[1].stdout.replace(f"{tmp_path}/", "")
     assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
-    assert len(convert(tmp_path / "bags", settings=yaml.safe_load(examples(page, "yaml")[0])).lengths) == 2
+    assert len(convert(tmp_path / "bags", settings=yaml.safe_load(examples(page, "yaml")[-1])).lengths) == 2
 
 
 def test_the_launchpad_example_is_valid():

@@ -115,6 +115,17 @@ def test_without_a_state_in_its_unit_the_initial_value_must_be_given(raw, settin
     assert output["action"][:, 4].tolist() == [0] * 125 + [1] * 50 + [0] * 25
 
 
+@pytest.mark.parametrize("settings", [{}, JOINED])
+def test_nor_does_such_a_state_stand_in_for_a_gripper_without_any_command(raw, settings):
+    one_arm([(0, 1.0), (2.5, 0.0), (3.5, 1.0)], CHAIN, GRASP).write(raw, "a")
+    convert(raw, settings=settings, fps=50)
+    one_arm([]).write(raw, "b")
+    (rejected,) = convert(raw, settings=settings, fps=50).result.rejected
+    assert (rejected.source, "initial: {gripper_command/data" in rejected.reason) == ("b.mcap", True)
+    output = convert(raw, settings=settings | {"align": {"initial": {"gripper_command/data": 1}}}, fps=50)
+    assert output["action"][:, 4].tolist() == [1] * 125 + [0] * 50 + [1] * 225
+
+
 def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
     one_arm(GRASP).add_values("/intervention", [(1, True), (2, False)], "Bool").write(raw, "a")
     one_arm(GRASP).write(raw, "b")
@@ -125,7 +136,17 @@ def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
     assert np.flatnonzero(output["extra.intervention"]).tolist() == list(range(50, 100))
     for align, words in (({}, "initial: {intervention/data"), ({"initial": initial | {"pedl": 0}}, "names 'pedl'")):
         with pytest.raises(RobodataError, match=words):
-            convert(raw, out.with_name("other"), settings | {"align": align})
+            convert(raw, out.with_name("other"), settings | {"align": align, "strict": True})
+
+
+@pytest.mark.parametrize("value", [0.5, "joint_states/position[gripper]"])
+def test_an_initial_value_is_never_cut_to_fit_its_topic(raw, value):
+    bag = ArmBag().add_state("/joint_states").add_commands("/arm/commands")
+    bag.add_values("/gripper_command", [(2.5, 255)], "UInt8").write(raw)
+    with pytest.raises(RobodataError, match="int64, which cannot hold"):
+        convert(raw, settings={"align": {"initial": {"gripper_command/data": value}}})
+    output = convert(raw, settings={"align": {"initial": {"gripper_command/data": 7}}}, fps=50)
+    assert output["action"][:, 4].tolist() == [7] * 125 + [255] * 75
 
 
 def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
@@ -137,6 +158,60 @@ def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
     output = convert(raw, fps=50)
     assert np.array_equal(output["action"][:100, 4:], output[STATE][:100, 4:])
     assert np.array_equal(output["action"][100:, 4:], rows_of(output, 1)[100:, :4])
+
+
+def shared_topic(commands, start=0.0, measured=GRASP):
+    """The gripper has messages of its own on the arm's topic, and the state has it first."""
+    bag = ArmBag().add_state("/joint_states", CHAIN[::-1], measured)
+    bag.add_commands("/joint_command", named=True, times=ticks(50, 4, start))
+    for time, width in commands:
+        bag.add_joints("/joint_command", round(time * 1e9), ["gripper"], [width])
+    return bag
+
+
+@pytest.mark.parametrize(("start", "nth"), [(0, 1), (0.5, 2)])
+def test_a_gripper_on_the_arms_topic_is_its_own_state_until_its_first_command(raw, out, start, nth):
+    shared_topic(GRASP, start).write(raw)
+    times = ticks(50, 4, start)[::nth]
+    output = convert(raw, settings={"every_nth": nth}, fps=50)
+    assert np.array_equal(output["action"][:, ::-1], np.c_[motion(times), opening(times, GRASP)])
+    assert (output.result.warnings, robodata.verify(out, raw, workers=0).warnings) == ([], [])
+
+
+@pytest.mark.parametrize("name", ["a", "c"])
+def test_it_is_so_throughout_a_bag_without_any(raw, out, name):
+    shared_topic(GRASP).write(raw, "b")
+    shared_topic([], measured=[]).write(raw, name)
+    output = convert(raw, fps=50)
+    expected = [rows_of(output, commands=[]), rows_of(output)][:: 1 if name == "a" else -1]
+    assert np.array_equal(output["action"][:, ::-1], np.vstack(expected))
+    assert (robodata.verify(out, raw, workers=0).warnings, convert(raw, fps=50).result.status) == ([], "skipped")
+
+
+def test_a_gripper_that_is_first_commanded_in_an_append_widens_the_action_with_a_warning(raw):
+    shared_topic([], measured=[]).write(raw, "a")
+    convert(raw, fps=50)
+    shared_topic(GRASP).write(raw, "b")
+    output = convert(raw, fps=50)
+    assert np.array_equal(output["action"][:, ::-1], np.vstack([rows_of(output, commands=[]), rows_of(output)]))
+    assert "'action' had the shape [4], and now has [5]" in " ".join(output.result.warnings)
+
+
+def test_in_another_unit_it_needs_an_initial_value(raw):
+    shared_topic([(2.5, 1.0), (3.5, 0.0)], 0.5).write(raw)
+    with pytest.raises(RobodataError, match=r"'gripper' in .* 2.00 s in.*initial: \{joint_command/position"):
+        convert(raw)
+    output = convert(raw, settings={"align": {"initial": {"joint_command/position": 0}}}, fps=50)
+    assert output["action"][:, 0].tolist() == [0] * 100 + [1] * 50 + [0] * 25
+    assert np.array_equal(output["action"][:, :0:-1], motion(ticks(50, 4, 0.5)))
+
+
+def test_so_does_a_bag_without_any_among_bags_in_another_unit(raw):
+    shared_topic([(0, 1.0), (2.5, 0.0)]).write(raw, "a")
+    shared_topic([], measured=[]).write(raw, "b")
+    assert "never names 'gripper'" in convert(raw, fps=50).result.rejected[0].reason
+    output = convert(raw, settings={"align": {"initial": {"joint_command/position": 1}}}, fps=50)
+    assert output["action"][:, 0].tolist() == [1] * 125 + [0] * 75 + [1] * 200
 
 
 def arm(seed=0, scale=1.0, order=slice(None), action_scale=1.0):
@@ -178,3 +253,12 @@ def test_an_action_in_degrees_beside_a_state_in_radians(raw):
         convert(raw)
     output = convert(raw, settings={"features": {"action": {"scale": np.pi / 180}}})
     assert np.allclose(output["action"], arm()["action"])
+
+
+def test_one_of_two_arms_is_commanded_in_degrees(raw):
+    times, factors = ticks(30, 3), np.repeat([1, 180 / np.pi], 6)
+    write_hdf5(raw / "a.h5", {"action": motion(times, 12) * factors, "qpos": motion(times - 0.1, 12)})
+    with pytest.raises(RobodataError, match="'action' is in degrees"):
+        convert(raw)
+    output = convert(raw, settings={"features": {"action": {"scale": (1 / factors).tolist()}}})
+    assert np.allclose(output["action"], motion(times, 12))

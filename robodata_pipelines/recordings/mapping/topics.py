@@ -14,7 +14,7 @@ from robodata_pipelines.recordings import arms
 from robodata_pipelines.recordings.formats.container import NO_MESSAGES
 from robodata_pipelines.recordings.mapping.sampling import MappingChoices
 from robodata_pipelines.recordings.model import Initial, RawEpisode, Stream, TopicRole
-from robodata_pipelines.recordings.row_map import RowMap
+from robodata_pipelines.recordings.row_map import Follow, RowMap, follow_of
 from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import entry_for
 from robodata_pipelines.recordings.timing.episode import named_keys
@@ -47,11 +47,50 @@ def in_one_order(episode: RawEpisode, choices: MappingChoices, kept: Sequence[tu
     return replace(episode, streams=tuple(streams), reading=fingerprint(episode.reading, orders))
 
 
+def with_silent_joints(
+    episodes: Sequence[RawEpisode], settings: DatasetSettings, kept: Sequence[tuple[str, ...]]
+) -> list[RawEpisode]:
+    """For a gripper that has messages of its own on its arm's topic, and none in some bags."""
+    shared = (stream for episode in episodes for stream in episode.streams if stream.is_by_joint)
+    commands = [stream for stream in shared if stream.role == "joint command"]
+    examples = {stream.key: stream for stream in sorted(commands, key=lambda stream: stream.is_unlike_state)}
+    completed = list(episodes)
+    for place, episode in enumerate(episodes if examples else ()):
+        streams = tuple(
+            _with_gripper(stream, examples[stream.key], episode, settings.at(episode.recording))
+            if stream.key in examples and stream.row_map and {*stream.names} not in map(set, kept)
+            else stream
+            for stream in episode.streams
+        )
+        if initials := [str(stream.initial) for stream in streams if stream not in episode.streams]:
+            completed[place] = replace(episode, streams=streams, reading=fingerprint(episode.reading, initials))
+    return completed
+
+
+def _with_gripper(stream: Stream, example: Stream, episode: RawEpisode, settings: DatasetSettings) -> Stream:
+    lacking = [name for name in example.names if name not in stream.names]
+    if not (stream.is_by_name and lacking and all(map(arms.GRIPPER.search, lacking))):
+        return stream
+    whole = replace(stream, names=(*stream.names, *lacking), shape=(len(stream.names) + len(lacking),))
+    values = getattr(settings.align, "initial", {})
+    given = initial.own_state(whole, arms.evident_topics("observation.state", episode.streams))
+    if (entry := entry_for(stream, values)) is not None:
+        # Several values go by place, and each bag may have its joints in another order.
+        given = initial.given(values[entry], episode.streams) if isinstance(values[entry], int | float) else None
+    elif example.is_unlike_state:
+        cause = f"'{stream.key}' never names '{lacking[0]}', and no state gives that in the same unit"
+        whole = replace(whole, fault=initial.lacking(stream.key, cause))
+    begun = (stream.initial and stream.initial.first_rows) or (0,) * len(stream.names)
+    first_rows = *begun, *[stream.samples] * len(lacking)
+    return replace(whole, initial=replace(given, first_rows=first_rows)) if given else stream
+
+
 def with_silent_topics(episodes: Sequence[RawEpisode], settings: DatasetSettings) -> list[RawEpisode]:
     """A gripper that is never told to move has no message. Nor has any topic that is sent only on change."""
-    examples = {stream.key: stream for episode in episodes for stream in episode.streams if stream.timing}
-    if not examples:
+    timed = [stream for episode in episodes for stream in episode.streams if stream.timing]
+    if not timed:
         return list(episodes)
+    examples = {stream.key: stream for stream in (*timed, *(stream for stream in timed if stream.is_unlike_state))}
     completed = [_completed(episode, examples, settings.at(episode.recording)) for episode in episodes]
     streams = {stream.key: stream for episode in completed for stream in episode.streams}
     known = [*streams, *(key for episode in episodes for key in episode.left_out)]
@@ -97,6 +136,7 @@ def _silent_topics(episode: RawEpisode, examples: Mapping[str, Stream], settings
         if is_mistyped or (key not in named and entry_for(stream, settings.drop)):
             continue
         given: Initial | None
+        fault, follow = "", follow_of(named.get(key, ""), key, stream.dtype, stream.shape)
         if (entry := entry_for(stream, values)) is not None and stream.role != "camera":
             given = initial.given(values[entry], streams)
             if key not in examples:
@@ -104,8 +144,12 @@ def _silent_topics(episode: RawEpisode, examples: Mapping[str, Stream], settings
                 stream = replace(stream, shape=(len(given.places or given.values),), dtype=dtype)
         elif arms.is_gripper_command(stream) and not any(map(arms.is_gripper_command, others)):
             given = initial.own_state(stream, arms.evident_topics("observation.state", streams))
+            if stream.is_unlike_state:
+                fault = initial.lacking(key, f"'{key}' has no message, and no state gives the gripper in the same unit")
+        elif key in named and stream.is_sparse and stream.form == "array" and follow in (Follow.SUM, Follow.FLAG):
+            given = Initial((0.0,))
         else:
             continue
         if given:
-            silent = replace(stream, rows=rows, samples=0, row_map=RowMap.of(np.full(rows, -1)), timing=None, fault="")
-            yield replace(silent, file=episode.recording, initial=given)
+            silent = replace(stream, rows=rows, samples=0, row_map=RowMap.of(np.full(rows, -1)), timing=None)
+            yield replace(silent, file=episode.recording, initial=given, fault=fault)

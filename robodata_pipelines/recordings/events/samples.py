@@ -1,7 +1,7 @@
 """The values of one key over time, whether they come as messages or as a column with a row for each step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.slices import parse_slice, with_picks
 from robodata_pipelines.recordings.timing.tracks import LEAST_MAX_AGE
@@ -51,15 +50,6 @@ class Samples:
             return np.asarray(self.times[self.is_on & np.r_[True, ~self.is_on[:-1]]])
         is_switch = self.values.dtype == bool or len(set(self.values.tolist())) == 2
         return np.asarray(self.times[self.is_on] if is_switch and self.is_on.any() else self.times)
-
-
-def stream_for(text: str, streams: Sequence[Stream], renamed: Mapping[str, str]) -> Stream | None:
-    """By its key or its feature's name. A topic is enough if it has just one field."""
-    key = parse_slice(text).key.strip("/")
-    keys = [key, *(old for old, new in renamed.items() if new == key)]
-    named = [stream for stream in streams if stream.key in keys or roles.outcome(stream.key) == key]
-    fields = [stream for stream in streams if stream.role and stream.key.rpartition("/")[0] == key]
-    return named[0] if named else fields[0] if len(fields) == 1 else None
 
 
 def missing(setting: str, text: str, streams: Sequence[Stream]) -> BadEpisodeError:

@@ -8,7 +8,7 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.events.samples import Samples
-from robodata_pipelines.recordings.events.takes import Take
+from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.settings.options import SuccessSettings
 

@@ -15,8 +15,6 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import arms, roles
-from robodata_pipelines.recordings.events.samples import stream_for
-from robodata_pipelines.recordings.events.takes import Take
 from robodata_pipelines.recordings.formats.container import Times
 from robodata_pipelines.recordings.kinds import apparent_kind, holds_pictures, is_required
 from robodata_pipelines.recordings.lengths import align, not_per_step
@@ -24,11 +22,11 @@ from robodata_pipelines.recordings.model import DROPPED, Initial, Omission, Stre
 from robodata_pipelines.recordings.row_map import Follow, follow_of
 from robodata_pipelines.recordings.signals import is_small
 from robodata_pipelines.recordings.slices import parse_slice
-from robodata_pipelines.recordings.streams import UNIT_SLACK, StreamReader
+from robodata_pipelines.recordings.streams import UNIT_SLACK, StreamReader, stream_for
 from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import ClockFinder, TimeFiles, entry_for, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.pairing import pair, ticking
-from robodata_pipelines.recordings.timing.takes import TakeTracks, recorded_part
+from robodata_pipelines.recordings.timing.takes import Take, TakeTracks, recorded_part
 from robodata_pipelines.recordings.timing.tracks import LEAST_MAX_AGE, SECOND, Kind, Track, in_order, period_of
 from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
@@ -287,10 +285,11 @@ class EpisodeTiming:
         """Until a gripper gets its first command, it stays where it is."""
         states = {track.stream.key: track for track in tracks if track.is_signal and track.kind is Kind.SENSOR}
         for place, track in enumerate(tracks):
-            if track.kind is Kind.COMMAND and track.is_signal and not track.initial and arms.is_gripper(track.stream):
+            is_gripper = arms.is_gripper(track.stream)
+            if track.kind is Kind.COMMAND and track.is_signal and not track.initial and (is_gripper or track.by_joint):
                 own = initial.own_state(track.stream, [state.stream for state in states.values()])
                 if own and own.stream and initial.measures_alike(track, states[own.stream.key], own.places):
-                    tracks[place] = replace(track, initial=own)
+                    tracks[place] = replace(track, initial=own) if is_gripper else track
                 elif own:
                     tracks[place] = replace(track, stream=replace(track.stream, is_unlike_state=True))
         return tracks

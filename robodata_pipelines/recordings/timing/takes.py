@@ -1,5 +1,6 @@
 """Cuts the tracks of a long recording down to one take."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +12,16 @@ from robodata_pipelines.recordings import arms
 from robodata_pipelines.recordings.model import Initial, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.tracks import Kind, Track
+
+
+@dataclass(frozen=True)
+class Take:
+    """From `start` to just before `stop`. `following` is when the next one starts."""
+
+    start: int
+    stop: int
+    following: float = math.inf
+    problem: str = ""
 
 
 @dataclass

@@ -154,9 +154,9 @@ class Piece:
         return range(first, first + self.length * kept.step, kept.step)
 
     def rows(self, whole: Array, follow: Follow) -> Array:
-        """A column's, from those of the whole episode. A value that is held goes with its frames."""
+        """A column's, from those of the whole episode. A held value or a next observation goes with its frame."""
         sampled, owned = whole[self.frames.start : self.frames.stop], whole[self.owned.start : self.owned.stop]
-        if follow in (Follow.LABEL, Follow.PULSE):
+        if follow in (Follow.LABEL, Follow.PULSE, Follow.LAST):
             return sampled
         folded = followed(owned, np.array(self.frames) - self.owned.start, sampled, follow)
         return sampled if folded is None else folded

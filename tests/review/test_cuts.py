@@ -100,6 +100,7 @@ def test_no_reward_or_flag_is_lost_or_doubled(raw, out, tmp_path):
     reward, steps = np.arange(20, dtype=np.float32), np.arange(20)
     add_aloha(raw, 0, 20, reward=reward, done=steps == 19, intervention=(steps == 7) | (steps == 11))
     write_hdf5(raw / FIRST, {}, {"/": {"success": True}}, "a")
+    write_hdf5(raw / FIRST, {"next_obs/qpos": np.float32(np.c_[steps, steps] + 1)}, mode="a")
     whole = convert(raw).root
     review(raw, ranges=TWO)
     for output in (convert(whole, tmp_path / "later"), convert(raw)):
@@ -109,6 +110,7 @@ def test_no_reward_or_flag_is_lost_or_doubled(raw, out, tmp_path):
         ]
         assert [np.flatnonzero(output[name]).tolist() for name in ("next.done", "next.success")] == [[8], [8]]
         assert np.flatnonzero(output["observation.intervention"]).tolist() == [5]
+        assert np.array_equal(output["next.qpos"][:, 0], output["action"][:, 0] + 1)
     assert convert(out, tmp_path / "good", {"only_successful": True}).lengths == [4, 5]
 
 
@@ -168,7 +170,7 @@ def test_a_cut_reaches_what_is_built_from_a_dataset_before_and_after_that_is_reb
         small = crop(out, **WHOLE)
         merged = merge([small.root], tmp_path / "merged")
         robodata.export(merged.root, tmp_path / "old", workers=0)
-        back = convert(tmp_path / "old", tmp_path / "back", force=True)
+        back = convert(tmp_path / "old", tmp_path / "back", fps=None, force=True)
         assert robodata.verify(merged.root, small.root, workers=0).warnings == []
         return [sorted(frames(each)) for each in (small, merged, back)], small.remarks
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.events.takes import Take
 from robodata_pipelines.recordings.lengths import step_count
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.row_map import Follow, RowMap, follow_of
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.clocks import Clock, in_nanoseconds, is_clock
+from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.recordings.timing.tracks import SECOND, in_order
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.events.samples import Samples
+from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.recordings.timing.tracks import SECOND
 from robodata_pipelines.settings.options import EpisodeSettings
 
@@ -16,16 +17,6 @@ _BOUNCE, _BOUNCE_SHARE = 0.35 * SECOND, 0.15
 """Unless the settings say, a change is a bounce if it lasts less than both this time and this share of a usual take."""
 _NO_TAKE = {"", "-1", "-1.0", "nan", "none", "null", "idle"}
 _Span = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Take:
-    """From `start` to just before `stop`. `following` is when the next one starts."""
-
-    start: int
-    stop: int
-    following: float = math.inf
-    problem: str = ""
 
 
 @dataclass

@@ -14,14 +14,14 @@ from robodata_pipelines.recordings.mapping.holes import check_stored
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, Mapped, Mapper, names_stream
 from robodata_pipelines.recordings.mapping.rates import at_one_rate
 from robodata_pipelines.recordings.mapping.sampling import Sampler
-from robodata_pipelines.recordings.mapping.topics import in_one_order, with_silent_topics
+from robodata_pipelines.recordings.mapping.topics import in_one_order, with_silent_joints, with_silent_topics
 from robodata_pipelines.recordings.model import DROPPED, Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.slices import parse_slice
 from robodata_pipelines.remarks import Level, Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 
 _MAPPED_FIELDS = attrgetter("key", "shape", "dtype", "form", "names", "unit", "is_bgr", "twin_of")
-_RATE = "rate"
+RATE = "rate"
 """A choice: the published rate, which no number of later episodes outvotes."""
 LEFT_OUT = "left out "
 """In front of a feature's name, a choice: no policy needs it, and some episodes could not give it."""
@@ -53,7 +53,9 @@ class SchemaFinder:
 
     def run(self, episodes: Sequence[RawEpisode]) -> list[Candidate]:
         choices, orders = self.sampler.choices, [order for kept in self.kept_features.values() for order in kept.joints]
-        episodes = self._recorded = with_silent_topics(episodes, self.settings)
+        episodes = self._recorded = with_silent_topics(
+            with_silent_joints(episodes, self.settings, orders), self.settings
+        )
         episodes = self.sampler.episodes = [in_one_order(episode, choices, orders) for episode in episodes]
         kept = [self._undropped(episode) for episode in episodes]
         self.left_out |= (static := not_per_step(kept, self.settings.length_tolerance))
@@ -63,11 +65,11 @@ class SchemaFinder:
             candidates, remarks = self._candidates(episodes, per_step, omitted)
             # These go first, so that an episode that they set aside costs the others no feature.
             remarks += check_stored(candidates)
-            self.fps = at_one_rate(_remaining(candidates, remarks), choices.get(_RATE), remarks)
+            self.fps = at_one_rate(_remaining(candidates, remarks), choices.get(RATE), remarks)
             if not (uneven := self._compare(_remaining(candidates, remarks), remarks)):
                 break
             choices |= {LEFT_OUT + name: "it is not alike in all episodes, with a row for each step" for name in uneven}
-        choices |= {_RATE: str(self.fps)} if self.fps else {}
+        choices |= {RATE: str(self.fps)} if self.fps else {}
         self.remarks += remarks
         fitting = _remaining(candidates, remarks)
         for features in {candidate.features for candidate in fitting}:

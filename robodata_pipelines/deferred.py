@@ -36,6 +36,8 @@ rosbag2 = _Deferred("rosbags.rosbag2")
 descriptor_pb2, descriptor_pool, message_factory = (
     _Deferred(f"google.protobuf.{name}") for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
 )
+# For RLDS.
+crc32c = _Deferred("google_crc32c")
 # For buckets, for worker processes, and for a cluster. `distributed` is an extra, and may not be installed.
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
 # For sharing a dataset. `huggingface_hub` is an extra too.

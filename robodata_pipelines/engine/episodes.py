@@ -128,6 +128,8 @@ class Episode:
     """What its source's writer has added to its row of meta/episodes."""
     seconds: float = 0
     """The time that reading all of it is allowed."""
+    is_read_whole: bool = False
+    """Whether making any part takes a read of all its data, so that one task has to make them all."""
 
     @property
     def key(self) -> str:

@@ -39,7 +39,8 @@ def make(
     episodes, sample = [episode for episode, _ in wanted], source.settings.stats.video_frames_per_episode
     for episode, names in wanted:
         assert len({*episode.recipes.values()}) == len(episode.recipes), "Two parts would be taken for each other."
-        divided = [[name] for name in names] if episode.pixels(names) > _DIVIDED_PIXELS else [names]
+        is_divided = episode.pixels(names) > _DIVIDED_PIXELS and not episode.is_read_whole
+        divided = [[name] for name in names] if is_divided else [names]
         tasks += [PartTask(episode, share, parts.folder, sample) for share in divided]
     work = [task.episode.length + task.episode.pixels(task.parts) for task in tasks]
     meter = Meter(progress, "Encoding episodes", work, reused, [task.subject for task in tasks])

@@ -245,6 +245,8 @@ def sidecar_paths(recording: str) -> list[str]:
     """Where JSON about a recording may be, the most specific first."""
     folder, name = posixpath.split(recording)
     names = (f"{stem(name)}.json", f"../instructions/{stem(name)}.json", "metadata.json", "meta.json", "info.json")
+    if format := formats.of_shard(name):
+        return [posixpath.join(folder, file) for file in (*format.described_by, *names[2:])]
     return [posixpath.normpath(posixpath.join(folder, name)) for name in names]
 
 

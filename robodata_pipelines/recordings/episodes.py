@@ -115,6 +115,11 @@ class EpisodeMaker:
                 list(timing.remarks_if_by_row(episode.source)),
                 with_rows(facts, streams, reader),
             )
+            if self.format.is_sharded:
+                # Its signals are at hand now, and a later read would cost requests of its own.
+                with suppress(BadEpisodeError):
+                    identity = read_identity(recorded_signals(streams, facts.simulated), reader)
+                    episode = replace(episode, identity=identity)
         if self.settings.read_keys or self.format.is_timed:
             facts = self._events.facts(facts, streams, take)
             unnamed = timing.only_read

@@ -133,7 +133,8 @@ class FactFinder:
         simulated = _first(notes, ("env_args", "env_info", "model_file")) is not None
         attributes = {key: value for note in reversed(notes) for key, value in scalars(note).items()}
         tasks, robot, remarks = ((task, 0),) if task else (), robot if isinstance(robot, str) else "", _remarks(notes)
-        return Facts(_rate(notes), tasks, success, robot, names, unit, simulated, tuple(remarks), attributes, place)
+        facts = Facts(_rate(notes), tasks, success, robot, names, unit, simulated, tuple(remarks), attributes, place)
+        return replace(facts, convention=self._tree.convention)
 
 
 def _remarks(notes: Sequence[Note]) -> Iterator[Remark]:
@@ -239,13 +240,15 @@ def unit_of(value: Any) -> str:
 
 def with_rows(facts: Facts, streams: Sequence[Stream], reader: StreamReader) -> Facts:
     """Success, the task and the time may be stored with every step."""
-    for stream in streams:
+    # Of several tasks the last one counts, so the convention's first choice comes last.
+    ranks = {key: rank for rank, key in enumerate(reversed(facts.convention.tasks))}
+    for stream in sorted(streams, key=lambda stream: ranks.get(stream.key, -1)):
         name = posixpath.basename(stream.key).lower()
         is_flag = stream.form == "array" and stream.shape in ((), (1,))
         if name in SUCCESS_KEYS and is_flag and facts.success is None and not (stream.role and not stream.row_map):
             recorded = stream.as_recorded
             facts = replace(facts, success=bool(np.any(reader.values(recorded, range(recorded.rows)) > 0)))
-        elif name in TASK_KEYS and stream.form == "text" and stream.rows and not stream.role:
+        elif (name in TASK_KEYS or stream.key in ranks) and stream.form == "text" and stream.rows and not stream.role:
             texts = [str(text).strip() for text in reader.values(stream, range(stream.rows))]
             if stream.rows not in {other.rows for other in streams if other.form != "text"}:
                 texts = texts[:1]

@@ -132,6 +132,26 @@ class Stream:
 
 
 @dataclass(frozen=True, slots=True)
+class Convention:
+    """What is known of a public dataset's keys, though its files do not say. The settings outrank it."""
+
+    name: str = ""
+    fps: int = 0
+    """Only for a message: a rate is never guessed."""
+    state: tuple[str, ...] = ()
+    action: tuple[str, ...] = ()
+    bgr: tuple[str, ...] = ()
+    success: tuple[str, str] | None = None
+    """An attribute, and the text that it holds if the episode succeeded."""
+    tasks: tuple[str, ...] = ()
+    """The first of these that is not empty gives the task."""
+    embeddings: tuple[str, ...] = ()
+
+
+NO_CONVENTION = Convention()
+
+
+@dataclass(frozen=True, slots=True)
 class Facts:
     """What attributes and sidecars say of an episode."""
 
@@ -150,6 +170,7 @@ class Facts:
     """Where its task was found, in words."""
     clock: tuple[str, float] | None = None
     """The key of a recorded clock, and its usual step in its own unit."""
+    convention: Convention = NO_CONVENTION
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,8 @@ def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[st
     base = replace(base, is_bgr=path in tree.bgr, twin_of=tree.twins.get(path, ""))
     if role := tree.roles.get(path):
         base = replace(base, role=role, alias=roles.short_key(key.removesuffix("/zstd")) if role == "camera" else "")
+    if declared := tree.pictures.get(path):
+        return {key: replace(base, shape=declared[0], dtype=declared[1], form="encoded")}
     members = {replace(base, key=f"{key}/{name}", member=name): stored.dtype[name] for name in stored.dtype.names or ()}
     dtypes = members or {base: stored.dtype}
     typed = {stream.key: _typed(stream, dtype, stored, reader) for stream, dtype in dtypes.items()}

@@ -63,8 +63,9 @@ def read_frames(file: VideoFile, stamps: Sequence[int]) -> Iterator[Array]:
 class StreamReader:
     """Opens the recordings in one folder as they are needed."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, skims: bool = False) -> None:
+        """`skims` is for a first look, from which no part is made."""
+        self.folder, self._skims = folder, skims
         self._open: dict[str, Container] = {}
         self._recording = ""
 
@@ -89,6 +90,7 @@ class StreamReader:
             with reading("the file"):
                 format = formats.detect(self.folder / file) or formats.FORMATS[0]
             self._open[file] = format(self.folder, file, self.container)
+            self._open[file].skims = self._skims
         return self._open[file]
 
     def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:

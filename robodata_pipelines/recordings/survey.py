@@ -115,7 +115,9 @@ class SurveyPlan:
         listing.videos = self.listing.videos
         contents = {recording.path: known.get(self.keys[recording.path], Contents()) for recording in recordings}
         tasks = [self._task(recording) for recording in recordings if self.keys[recording.path] not in known]
-        for task, outcome in zip(tasks, workers.local.map(tasks), strict=True):
+        # Shards are too many and too large for one machine, and no C library looks into them here.
+        pool = workers if all(task.recording.format.is_sharded for task in tasks) else workers.local
+        for task, outcome in zip(tasks, pool.map(tasks), strict=True):
             if isinstance(outcome, Failure):
                 outcome = Contents(problem=outcome.reason, was_interrupted=outcome.kind == INTERRUPTED)
             contents[task.subject] = outcome
@@ -148,7 +150,7 @@ class _SurveyTask(SourceTask[Contents]):
     def run(self) -> Contents:
         path = self.recording.path
         try:
-            with StreamReader(self.folder) as reader, reading("the file"):
+            with StreamReader(self.folder, skims=True) as reader, reading("the file"):
                 return _Surveyor(self, reader).contents()
         except model.HeldOpenError as error:
             return Contents(notices=(warning("held_open", f"It waits, because {error}.", [path]),), is_held_open=True)
@@ -171,13 +173,20 @@ class _Surveyor:
         self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
         self._facts = FactFinder(task.recording.path, self._tree, self._read, list(self._sidecars()))
         self._linked = sorted({stored.file for stored in self._tree.arrays.values()} - {task.recording.file})
-        self._signature = fingerprint(task.recording.signature, [(task.folder / file).entry() for file in self._linked])
+        described = [entry for path, entry in sorted(task.files.items()) if self._describes_it(path)]
+        linked = [(task.folder / file).entry() for file in self._linked]
+        self._signature = fingerprint(task.recording.signature, linked + described)
+
+    def _describes_it(self, path: str) -> bool:
+        return posixpath.basename(path) in self._format.described_by
 
     def _read(self, stored: Stored) -> Array:
         return self._reader.container(stored.file).whole(stored)
 
     def _sidecars(self) -> Iterator[Note]:
         for path in sidecar_paths(self._recording.path):
+            if self._describes_it(path):
+                continue
             if path in self._task.files and self._task.files[path].size <= _MAX_SIDECAR_BYTES:
                 try:
                     if isinstance(note := json.loads((self._task.folder / path).read_if_present() or b""), dict):

@@ -15,6 +15,7 @@ from robodata_pipelines.hashing import Hasher, fingerprint, recipe, step
 from robodata_pipelines.manifest.migrations import sampled_digests
 from robodata_pipelines.manifest.records import TABLE, Lineage
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import formats
 from robodata_pipelines.recordings.facts import SUCCESS_KEYS
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.mapping.holes import absent_chunks
@@ -30,9 +31,9 @@ from robodata_pipelines.workers.tasks import cached_handle, extra_seconds
 SUCCESS = "next.success"
 
 
-def open_recording(folder: Location, session: str, recording: str) -> StreamReader:
+def open_recording(folder: Location, session: str, recording: str, skims: bool = False) -> StreamReader:
     """In a worker. The files stay open for the next task of the same `session`."""
-    reader = cached_handle("recordings", session, lambda: StreamReader(folder))
+    reader = cached_handle("recordings", session, lambda: StreamReader(folder, skims))
     reader.turn_to(recording)
     return reader
 
@@ -190,4 +191,5 @@ def episode_of(content: MappedContent, recipes: dict[str, str], encodings: dict[
         reading=raw.reading + success + f" from {first}" * bool(first) + content.moves,
         lineage=Lineage(raw.identity, raw.original, trimmed=planned.trimmed),
         seconds=seconds_for(raw, content.folder),
+        is_read_whole=bool(formats.of_shard(raw.recording)),
     )

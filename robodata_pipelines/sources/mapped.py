@@ -15,6 +15,7 @@ from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import Plan
 from robodata_pipelines.recordings.mapping.rewording import Rewording, plain_text
+from robodata_pipelines.recordings.mapping.selection import OTHER_SPLIT
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
 from robodata_pipelines.settings.decisions import Review
@@ -162,7 +163,12 @@ def _with_identity(episode: Episode, identity: str | None) -> Episode:
 def _on_selection(whole: WholePlan, settings: DatasetSettings) -> Iterator[Remark]:
     """What is counted over all episodes."""
     unusable, fps = set(concerned(whole.remarks, Level.SET_ASIDE)), whole.mapped.plan.fps
-    if excluded := {episode.source for episode in whole.episodes if episode.state is State.EXCLUDED} - unusable:
+    unasked = {source for remark in whole.remarks if remark.kind == OTHER_SPLIT for source in remark.episodes}
+    if (
+        excluded := {episode.source for episode in whole.episodes if episode.state is State.EXCLUDED}
+        - unusable
+        - unasked
+    ):
         yield notice("excluded", f"The settings leave out {counted(len(excluded), 'episode')}.", sorted(excluded))
     if fps and any(settings.at(episode.raw.recording).trim for episode in whole.mapped.plan.episodes):
         start, end = (sum(episode.trimmed[side] for episode in whole.episodes) for side in (0, 1))

@@ -15,6 +15,7 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceContext, Sourc
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
 from robodata_pipelines.recordings.discovery import Listing, look_again
+from robodata_pipelines.recordings.formats import ending
 from robodata_pipelines.recordings.formats.bags.files import Extent
 from robodata_pipelines.recordings.joining import Joining
 from robodata_pipelines.recordings.mapping.candidates import SchemaFinder
@@ -23,6 +24,7 @@ from robodata_pipelines.recordings.mapping.plan import Plan, make_plan
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.settling import INCOMPLETE, may_be_busy, settle, watch_chunks
+from robodata_pipelines.recordings.sharded import ShardedFolders
 from robodata_pipelines.recordings.signals import recorded_signals
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey, SurveyPlan, is_lasting
@@ -80,6 +82,12 @@ class RecordingsSource(MappedSource):
         planned, joining = {recording.path for recording in listing.recordings}, Joining(listing)
         listing = joining.joined(context.cache.run("extents", Extent, joining.tasks, context.workers.local.map))
         self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
+        sharded = ShardedFolders(listing)
+        sharded.refuse_versions()
+        self._untitled = sharded.dataset_name or self.name
+        if not ending(self.location.name):
+            shards = context.cache.run("shards", list[str], sharded.tasks, context.workers.local.map)
+            self._remarks += sharded.on_absent(shards, self.settings)
         unplanned = [path for path in paths if path not in planned]
         if unread := sorted(self.listing.files.keys() - listing.files) + unplanned:
             text = f"The dataset was published without reading {some(unread, 3)}, and stays so. `force` reads them."
@@ -117,8 +125,8 @@ class RecordingsSource(MappedSource):
         reader = StreamReader(folder)
         sampler = Sampler(reader, schema.choices, workers.local)
         finder = SchemaFinder(settings, sampler, Mapper, schema.key, not context.force, schema.kept_features)
-        plan = make_plan(ready, self.name, finder)
-        opening = partial(partial, open_recording, folder, uuid.uuid4().hex)
+        plan = make_plan(ready, self._untitled, finder)
+        opening = partial(partial, open_recording, folder, uuid.uuid4().hex, skims=True)
         signals = {raw.source: (raw.streams, raw.facts.simulated) for raw in ready.episodes}
         prescan(
             plan,
@@ -187,7 +195,11 @@ class RecordingsSource(MappedSource):
     def no_rate(self) -> str:
         in_a_lab = f"under `datasets.{self.name}` in robodata.yaml, or pass --fps"
         elsewhere = "to the merge's settings" if self.settings.is_member else in_a_lab
+        known = {raw.facts.convention.name: raw.facts.convention.fps for raw in self._seen.values() if raw.streams}
+        rates = "".join(f"{name} is recorded at {fps} fps. " for name, fps in known.items() if fps)
+        setting = f"`fps: {max(known.values())}`" if rates and len(known) == 1 else "`fps: 30`, with the real rate,"
+        name = self.location.name if self._untitled == self.name else self._untitled
         return (
-            f"The frame rate of {self.location.name} is not stored in its recordings, and is never guessed. Add "
-            f"`fps: 30`, with the real rate, to dataset.yaml in its folder or {elsewhere}."
+            f"The frame rate of {name} is not stored in its recordings, and is never guessed. {rates}Add "
+            f"{setting} to dataset.yaml in its folder or {elsewhere}."
         )

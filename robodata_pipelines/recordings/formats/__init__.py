@@ -13,15 +13,29 @@ FORMATS: list[Format] = [
     resolve_name(f"{__name__}.zarr_arrays:ZarrContainer"),
     resolve_name(f"{__name__}.zarr_arrays:ZipContainer"),
     resolve_name(f"{__name__}.bags.container:BagContainer"),
+    resolve_name(f"{__name__}.rlds.container:RldsContainer"),
 ]
 """The first that fits a file or folder counts. A linked file that fits none is opened as the first."""
 KNOWN = ", ".join(format.known_as or ", ".join(format.file_endings + format.folder_endings) for format in FORMATS)
 _ENDINGS = tuple(suffix for format in FORMATS for suffix in format.file_endings + format.folder_endings)
+_PATTERNS = [(format.file_pattern, format) for format in FORMATS if format.file_pattern]
 
 
 def ending(name: str) -> str:
     """Empty if the name is not that of a recording."""
-    return next(filter(name.lower().endswith, _ENDINGS), "")
+    return next(filter(name.lower().endswith, _ENDINGS), "") or _by_pattern(name)[0]
+
+
+def _by_pattern(name: str) -> tuple[str, Format | None]:
+    for pattern, format in _PATTERNS:
+        if match := pattern.search(name):
+            return match[0], format
+    return "", None
+
+
+def of_shard(path: str) -> Format | None:
+    format = _by_pattern(path)[1]
+    return format if format and format.is_sharded else None
 
 
 def stem(name: str) -> str:
@@ -29,7 +43,7 @@ def stem(name: str) -> str:
 
 
 def of_file(name: str) -> Format | None:
-    return next((format for format in FORMATS if name.lower().endswith(format.file_endings)), None)
+    return next((format for format in FORMATS if name.lower().endswith(format.file_endings)), _by_pattern(name)[1])
 
 
 def of_folder(name: str, children: Collection[str]) -> Format | None:

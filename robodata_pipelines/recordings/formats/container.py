@@ -2,6 +2,7 @@
 
 import errno
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.model import TopicRole
+from robodata_pipelines.recordings.model import NO_CONVENTION, Convention, TopicRole
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.layers import SCHEMA_FILES
 from robodata_pipelines.storage.location import Entry, Location, is_hidden
@@ -104,6 +105,12 @@ class Tree:
     twins: dict[str, str] = field(default_factory=dict)
     """For pictures that another array shows too: that one, which is to be preferred."""
     remarks: list[Remark] = field(default_factory=list)
+    layout: str = ""
+    episodes: dict[str, dict[str, Stored] | str] = field(default_factory=dict)
+    """Where the format is its own `layout`, by label: an episode's arrays by key, or why it cannot be read."""
+    pictures: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
+    """The arrays of encoded pictures whose shape and type are declared, so that none has to be read for them."""
+    convention: Convention = NO_CONVENTION
 
     def add(self, path: str, describe: Callable[[], Stored]) -> None:
         try:
@@ -140,6 +147,8 @@ class Container(ABC):
     file_endings: ClassVar[tuple[str, ...]] = ()
     folder_endings: ClassVar[tuple[str, ...]] = ()
     """In lower case, the longest first where one ends in another."""
+    file_pattern: ClassVar[re.Pattern[str] | None] = None
+    """For an ending that varies."""
     known_as = ""
     """What a message lists it as, if not by all its endings."""
     magic = b""
@@ -156,6 +165,12 @@ class Container(ABC):
     """Whether its arrays are topics, in which every row comes with its time."""
     is_sequential = False
     """Whether reaching a row may mean reading the whole recording."""
+    is_sharded = False
+    """Whether a recording is one of the numbered files of a dataset, in which each episode is read in one piece."""
+    described_by: ClassVar[tuple[str, ...]] = ()
+    """The files beside a shard that say what it holds."""
+    skims = False
+    """Of an instance: whether it may skip a checksum that would cost a read of the whole episode."""
 
     def __init__(self, folder: Location, file: str, open_other: Callable[[str], "Container"]) -> None:
         self.folder, self.file, self.location, self.open_other = folder, file, folder / file, open_other
@@ -179,6 +194,16 @@ class Container(ABC):
         signature = fingerprint({name: entry.signature for name, entry in files.items()})
         modified = max((entry.modified for entry in files.values()), default=0)
         return signature, modified, sum(entry.size for entry in files.values())
+
+    @staticmethod
+    def split_of(name: str) -> str:
+        """The split that a shard's name gives, if any."""
+        return ""
+
+    @staticmethod
+    def shards_in(folder: Location) -> list[str]:
+        """The names of all that belong there."""
+        return []
 
     @abstractmethod
     def _open_file(self) -> None: ...

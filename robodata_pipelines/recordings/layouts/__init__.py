@@ -20,6 +20,13 @@ def split(recording: OpenRecording) -> Split:
     if recording.format.is_one_episode:
         _refuse_cutting(recording, f"a {recording.format.name}")
         return Split(f"one {recording.format.name} an episode", [Cut("", "", recording.tree.arrays)])
+    if layout := recording.tree.layout:
+        _refuse_cutting(recording, layout.partition(",")[0])
+        cuts = [
+            Cut(label, label, {}, problem=found) if isinstance(found, str) else Cut(label, label, found)
+            for label, found in recording.tree.episodes.items()
+        ]
+        return Split(layout, cuts)
     roots = recording.tree.roots or end_to_end.roots_of(recording.tree)
     whole = _split_each(recording, roots) if len(roots) > 1 else _split_one(recording)
     distinct = {id(cut.arrays): cut.arrays for cut in whole.cuts}

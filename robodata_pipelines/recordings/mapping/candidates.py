@@ -92,7 +92,8 @@ class SchemaFinder:
 
     def _mapping_key(self, episode: RawEpisode, streams: Sequence[Stream]) -> tuple[object, ...]:
         settings, facts = self.settings.at(episode.recording), episode.facts
-        return id(settings), tuple(map(_MAPPED_FIELDS, streams)), tuple(facts.names.items()), facts.depth_unit
+        noted = tuple(facts.names.items()), facts.depth_unit, facts.convention
+        return id(settings), tuple(map(_MAPPED_FIELDS, streams)), *noted
 
     def _mapped(self, streams: Sequence[Stream], alike: Sequence[RawEpisode], kept: KeptFeatures) -> Mapped:
         settings = self.settings.at(alike[0].recording)

@@ -28,6 +28,7 @@ from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
 
 _JOINTS = re.compile(r"qpos|qvel|joint|effort|state|action", re.IGNORECASE)
+_EMBEDDING = Omission("it is an embedding of the task, and no observation. `rename` takes it in")
 _LACKING = {
     STATE: "No array is evidently the robot's state, and most policies need one. Set "
     "`features: {observation.state: {from: [KEY, ...]}}`.",
@@ -119,7 +120,10 @@ class Mapper:
         for name, role in self.SIGNALS.items():
             if name in (*self._columns, *renamed.values()) or (name == ACTION and settings.action_from_next_state):
                 continue
-            if topics:
+            usual = self._facts.convention.action if name == ACTION else self._facts.convention.state
+            if usual := [key for key in usual if key in vectors and key not in renamed]:
+                self._join(name, usual)
+            elif topics:
                 self._join(name, self._topics_of(name, [topic for topic in topics if topic.key not in renamed]))
             else:
                 keys = [key for key in vectors if self._role(key) == roles.role(key, self._simulated) == role]
@@ -134,9 +138,9 @@ class Mapper:
         return mapped
 
     def _superfluous(self, streams: Sequence[Stream]) -> dict[str, Omission]:
-        """A camera's second topic; and the topics that a dataset which keeps its features was published without."""
+        """A camera's second topic; embeddings; and the topics that a dataset which keeps its features never had."""
         published = {key for feature in self._kept.values() for keys in feature.keys for key in keys}
-        left_out = {}
+        left_out = {stream.key: _EMBEDDING for stream in streams if stream.key in self._facts.convention.embeddings}
         for stream in (stream for stream in streams if stream.role and stream.key not in published):
             if stream.twin_of in self._streams.keys() - self._mapped.left_out.keys():
                 left_out[stream.key] = Omission(f"'{stream.twin_of}' is the same camera. `rename` takes in both")
@@ -391,7 +395,7 @@ class Mapper:
                 raise BadEpisodeError(f"'{key}' is not in 0..1 or 0..255. Set its `pixel_range`, or make it numeric")
             self._notice_on(key, "range", f"holds {stream.dtype} pictures, read as 0..{top} (`pixel_range`).", name)
             how = replace(how, pixel_range=top, may_be_dark=bool(options.pixel_range))
-        has_unknown_order = stream.form == "encoded" and not stream.role
+        has_unknown_order = stream.form == "encoded" and not (stream.role or self._facts.convention.name)
         if kind == "camera" and has_unknown_order and "color_order" not in options.model_fields_set:
             text = "Some recorders store JPEGs with red and blue exchanged, which the bytes do not show."
             remedy = "Look at the contact sheet of `robodata inspect`, and set `color_order` for the cameras."

@@ -153,7 +153,8 @@ class Sampler:
             episode = episodes[place]
             size = sum(stream.rows * stream.row_bytes + stream.chunk_bytes for stream in episode.streams)
             work = partial(_judge_signals, judge, columns, episode)
-            tasks.append(_ReadTask(work, self._reader, episode.source, extra_seconds(size, self._reader.folder)))
+            reader = StreamReader(self._reader.folder, skims=True)
+            tasks.append(_ReadTask(work, reader, episode.source, extra_seconds(size, reader.folder)))
         return [verdict for verdict in self._workers.map(tasks) if not isinstance(verdict, Failure)]
 
     def _settled(self, question: str, answer: Callable[[], Any], differ: Callable[[Any, Any], bool]) -> Any:

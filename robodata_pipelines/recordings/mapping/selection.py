@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 
 from robodata_pipelines.errors import RobodataError, some, suggest
+from robodata_pipelines.recordings import formats
 from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.model import Attributes, RawEpisode
 from robodata_pipelines.recordings.roles import specificity
@@ -12,6 +13,8 @@ from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.splits import SPLIT, TRAIN
 
+OTHER_SPLIT = "other_split"
+"""The kind of the notice on recordings that are left out though no setting says so."""
 NAMING = ("exclude", "tasks")
 """The settings whose entries name episodes."""
 
@@ -37,8 +40,25 @@ def own_entries(setting: str, settings: DatasetSettings) -> set[str]:
     return {name for layer in layers for name in getattr(layer, setting)}.difference(shared)
 
 
+def _split_of(recording: str) -> str:
+    sharded = formats.of_shard(recording)
+    return sharded.split_of(recording) if sharded else ""
+
+
+def _wanted_splits(settings: DatasetSettings) -> tuple[object, ...]:
+    return next((wanted for name, wanted in settings.where.items() if name.casefold() == SPLIT), ())
+
+
+def is_other_split(recording: str, settings: DatasetSettings) -> bool:
+    """Whether it is a shard of a split that is not asked for. Its name tells, so this holds for damaged ones too."""
+    split = _split_of(recording)
+    return bool(split) and comparable(split) not in map(comparable, _wanted_splits(settings) or (TRAIN,))
+
+
 def is_excluded(episode: RawEpisode, settings: DatasetSettings) -> bool:
     local = settings.at(episode.recording)
+    if is_other_split(episode.recording, local):
+        return True
     has_failed = local.only_successful and episode.facts.success is False
     # An episode that cannot be read has no attributes, and is not left out for that.
     where = {} if episode.problem else local.where
@@ -76,6 +96,11 @@ def select(
     for episode in episodes:
         if is_excluded(episode, settings):
             excluded[episode.source] = episode.signature
+            local = settings.at(episode.recording)
+            if is_other_split(episode.recording, local) and not _wanted_splits(local):
+                split = _split_of(episode.recording)
+                text = f"The split '{split}' is left out. To take it, set `where: {{{SPLIT}: {split}}}`."
+                remarks.append(notice(OTHER_SPLIT, text, [episode.recording]))
         elif episode.problem:
             remarks.append(set_aside("unreadable", episode.source, episode.problem))
         elif episode.source in unknown and True in successes:

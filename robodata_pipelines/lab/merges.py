@@ -20,8 +20,9 @@ from robodata_pipelines.operations import merge
 from robodata_pipelines.operations.builds import build_export
 from robodata_pipelines.operations.recall import Asked
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.recordings.discovery import discover, natural
+from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.formats import stem
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.decisions import REVIEW
 from robodata_pipelines.settings.folders_above import files_above

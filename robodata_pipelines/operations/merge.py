@@ -20,7 +20,7 @@ from robodata_pipelines.manifest.snapshot import readable_root
 from robodata_pipelines.operations.holdout import Holdout, NeedsHeldOutSideError
 from robodata_pipelines.operations.recall import Asked, recall, refuse_function
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Level, about, render, warning
 from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.merges import MemberSpec, MergeEntry

@@ -22,7 +22,7 @@ from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.operations.verify_episode import EpisodeComparison
 from robodata_pipelines.progress import Meter, OnProgress
-from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Remark, reasons, render, warning
 from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings
 from robodata_pipelines.settings.options import DatasetSettings, StatsSettings

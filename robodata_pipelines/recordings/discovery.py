@@ -1,15 +1,11 @@
 """Finds the recordings in a folder, and their videos, from file statistics alone. The sensor reads nothing more."""
 
 import posixpath
-import re
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
-
-from natsort import natsort_keygen, ns
+from typing import Self
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
@@ -17,6 +13,9 @@ from robodata_pipelines.recordings import formats
 from robodata_pipelines.recordings.formats import Format, ending, stem
 from robodata_pipelines.recordings.formats.bags.parts import joined_name
 from robodata_pipelines.recordings.formats.container import MAX_NESTING, is_ignored
+from robodata_pipelines.recordings.model import Video
+from robodata_pipelines.recordings.ordering import natural
+from robodata_pipelines.recordings.videos import SIDE_VIDEO, videos_beside
 from robodata_pipelines.settings.decisions import Review, is_review, review_beside
 from robodata_pipelines.settings.folders_above import FileAbove, decisions_above, files_above, review_of_dataset
 from robodata_pipelines.settings.layers import SCHEMA_FILES, SETTINGS_FILES
@@ -24,30 +23,6 @@ from robodata_pipelines.storage.location import Entry, LocalLocation, Location, 
 
 _NOT_UTF8 = "its name is not valid UTF-8, so the dataset cannot record it. Rename it"
 _SIDE_FILE_ENDINGS = (".json", *(f"/{name}" for name in SETTINGS_FILES))
-_DIGITS = re.compile(r"\d+")
-_natsort_key: Callable[[str], tuple[Any, ...]] = natsort_keygen(alg=ns.IGNORECASE)
-SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
-"""Diffusion Policy's, for the episodes of a buffer."""
-_TIMES = re.compile(
-    r"(?:(.*?)[_.-]?(?:frame_)?(?:time_?stamps?|times|ts)(?:_[num]?s)?|(.*))\.(?:json|csv|tsv|txt|npy|parquet)",
-    re.IGNORECASE,
-)
-_NO_CAMERA = re.compile(r"video|preview|replay|vis(uali[sz]ation)?|render(ed)?|debug|overlay|combined", re.IGNORECASE)
-
-
-def natural(name: str) -> tuple[str, str]:
-    """Sorts episode_2 before episode_10, as natsort does in each folder. Its keys are slow to make and to compare."""
-    if name.isascii():
-        return _DIGITS.sub(lambda digits: _sortable(digits[0]), name.lower()).replace("/", "\0"), name
-    pieces = (piece for part in name.split("/") for piece in (*_natsort_key(part), "/"))
-    text = "".join(_sortable(str(piece)) if isinstance(piece, int) else piece for piece in pieces)
-    return text[:-1].replace("/", "\0"), name
-
-
-def _sortable(digits: str) -> str:
-    """A number sorts after a slash and before any text, and first by its length."""
-    digits = digits.lstrip("0")
-    return f"\1{chr(ord('0') + len(digits))}{digits}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,23 +51,6 @@ class Recording:
     def file(self) -> str:
         """What a reader opens."""
         return joined_name(self.path, len(self.parts) - 1) if self.path in self.parts else self.path
-
-
-@dataclass(frozen=True)
-class Video:
-    """A camera of a recording that holds one episode."""
-
-    camera: str
-    path: str
-    time_files: tuple[str, ...]
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        return self.path, *self.time_files
-
-    @property
-    def key(self) -> str:
-        return f"videos/{self.camera if self.camera[0].isalpha() else f'camera_{self.camera}'}"
 
 
 @dataclass
@@ -312,48 +270,3 @@ class _Search:
                 path, child = posixpath.split(path)
                 self._known.setdefault(path, {})[child] = entry
                 entry = Entry(0, 0, "", is_dir=True)
-
-
-def videos_beside(recordings: Collection[str], files: Collection[str]) -> dict[str, list[Video]]:
-    """By recording: `x/top.mp4` and `x_top.mp4` for `x.hdf5`, and those in a folder that holds no other recording."""
-    video_files = sorted(path for path in files if path.lower().endswith(".mp4") and not SIDE_VIDEO.search(path))
-    if not video_files:
-        return {}
-    stems = {stem(path): path for path in recordings}
-    counts = Counter(folder for path in recordings for folder in _folders(path))
-    lone = {posixpath.dirname(path): path for path in recordings if counts[posixpath.dirname(path)] == 1}
-    times, neighbours = defaultdict(list), Counter(map(posixpath.dirname, video_files))
-    for path in files:
-        if match := _TIMES.fullmatch(posixpath.basename(path)):
-            times[posixpath.dirname(path), (match[1] or match[2] or "").lower()].append(path)
-    videos: dict[str, list[Video]] = defaultdict(list)
-    for path in video_files:
-        base, folder = path[: -len(".mp4")], posixpath.dirname(path)
-        cuts = [at for at, sign in enumerate(base) if sign in "/_-." and base[:at] in stems]
-        lone_folder = next((above for above in list(_folders(path))[:3] if above in lone), None)
-        if cuts:
-            owner, name = stems[base[: cuts[-1]]], base[cuts[-1] + 1 :]
-        elif lone_folder is not None and not _is_anothers(base, lone[lone_folder]):
-            owner, name = lone[lone_folder], base[len(lone_folder) :].lstrip("/")
-        else:
-            continue
-        words = [word for word in name.split("/") if word.lower() not in ("videos", "recordings", "mp4")]
-        words = words[:-1] if len(words) > 1 and words[-1].lower() in ("rgb", "color", "video") else words
-        unnamed = times[folder, ""] if neighbours[folder] == 1 else []
-        time_files = times[folder, posixpath.basename(base).lower()] + unnamed
-        if (camera := "_".join(words)) and not _NO_CAMERA.fullmatch(camera):
-            videos[owner].append(Video(camera, path, tuple(sorted(time_files))))
-    return dict(videos)
-
-
-def _folders(path: str) -> Iterator[str]:
-    """From its own up to the top."""
-    while path:
-        yield (path := posixpath.dirname(path))
-
-
-def _is_anothers(video: str, recording: str) -> bool:
-    """Such as a preview with the recording's name, or the video of an episode whose recording has not landed yet."""
-    name = stem(posixpath.basename(recording))
-    family, inside = name.rstrip("0123456789"), video.removeprefix(posixpath.dirname(recording)).lstrip("/")
-    return video == stem(recording) or (family != name and bool(re.match(rf"{re.escape(family)}\d", inside)))

@@ -131,6 +131,23 @@ class Stream:
         return max(self.chunk_bytes, self.row_bytes * (1 + row * (self.form == "video")))
 
 
+@dataclass(frozen=True)
+class Video:
+    """A camera of a recording that holds one episode."""
+
+    camera: str
+    path: str
+    time_files: tuple[str, ...]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.path, *self.time_files
+
+    @property
+    def key(self) -> str:
+        return f"videos/{self.camera if self.camera[0].isalpha() else f'camera_{self.camera}'}"
+
+
 @dataclass(frozen=True, slots=True)
 class Facts:
     """What attributes and sidecars say of an episode."""

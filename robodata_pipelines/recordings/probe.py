@@ -13,11 +13,10 @@ from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError, introduced
 from robodata_pipelines.pixels import Array, check_size
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.discovery import Video
 from robodata_pipelines.recordings.facts import name_list, single_value, unit_of
 from robodata_pipelines.recordings.formats.container import Stored, Tree
 from robodata_pipelines.recordings.kinds import apparent_kind
-from robodata_pipelines.recordings.model import DROPPED, Omission, Stream
+from robodata_pipelines.recordings.model import DROPPED, Omission, Stream, Video
 from robodata_pipelines.recordings.streams import StreamReader, open_video, read_frames, row_bytes
 
 _SMALLEST_PICTURE_FILE = 60

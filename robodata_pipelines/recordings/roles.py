@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Literal
 
-from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.ordering import natural
 
 Role = Literal["action", "observation", "outcome", "next", "extra"]
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing
+from robodata_pipelines.recordings.discovery import Listing
 from robodata_pipelines.recordings.kinds import is_required
 from robodata_pipelines.recordings.model import Contents, RawEpisode
 from robodata_pipelines.recordings.survey import Survey
+from robodata_pipelines.recordings.videos import SIDE_VIDEO
 
 INCOMPLETE = "incomplete"
 """The table in an output's cache that holds what `watch_chunks` returned last."""

@@ -15,17 +15,18 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint, text_digest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import arms, layouts, model
-from robodata_pipelines.recordings.discovery import SIDE_VIDEO, Listing, Recording, Video, sidecar_paths
+from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
 from robodata_pipelines.recordings.episodes import EpisodeMaker
 from robodata_pipelines.recordings.events.hints import Hints, as_yaml
 from robodata_pipelines.recordings.facts import FactFinder, Note, single_value
 from robodata_pipelines.recordings.formats.container import MAX_KEYS, SpanState, Stored, reading
 from robodata_pipelines.recordings.kinds import is_required, may_be_required
 from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split
-from robodata_pipelines.recordings.model import DROPPED, Contents, Omission, RawEpisode, Stream
+from robodata_pipelines.recordings.model import DROPPED, Contents, Omission, RawEpisode, Stream, Video
 from robodata_pipelines.recordings.probe import VideoStreams, holds_video, probe
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.episode import named_keys
+from robodata_pipelines.recordings.videos import SIDE_VIDEO
 from robodata_pipelines.remarks import INTERRUPTED, Remark, notice, warning
 from robodata_pipelines.settings.options import DatasetSettings, KeySettings
 from robodata_pipelines.storage.location import Entry, Location

@@ -21,7 +21,7 @@ from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.manifest.root import MANIFEST
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.review.builds import Builds
 from robodata_pipelines.review.commands import how_to_build
 from robodata_pipelines.review.dropped import DroppedEpisodes

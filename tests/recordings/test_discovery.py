@@ -4,7 +4,8 @@ import random
 
 from natsort import natsort_keygen, ns
 
-from robodata_pipelines.recordings.discovery import discover, natural
+from robodata_pipelines.recordings.discovery import discover
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.storage.places import locate
 
 

@@ -28,6 +28,8 @@ _UNAPPLIED_NAMES = (
     *("exclude", "only_successful", "split_on", "episode_length"),
 )
 """What format 1 did not apply to a source that was a LeRobot dataset."""
+_UNREAD = ("folder", "rlds")
+"""The formats of recording that formats 1 and 2 passed over."""
 
 
 def migrate_root(stored: dict[str, Any], folder: Location) -> dict[str, Any]:
@@ -70,8 +72,10 @@ def _schema(key: str, choices: dict[str, str]) -> dict[str, Any]:
         subfolder, names = ("", _UNAPPLIED_NAMES) if question == UNAPPLIED else (question.removeprefix(IGNORED_IN), ())
         ignored[subfolder] = {"names": names, "fingerprint": choices.pop(question).replace(ANY, "")}
     choices.pop(RULES, None)
-    by_row = {"settings_in_effect": {"align": False}, "unread": ("bag", "video")} if choices.pop(BY_ROW, "") else {}
-    return {"key": key, "choices": choices, "ignored": ignored, **by_row}
+    schema = {"key": key, "choices": choices, "ignored": ignored, "unread": _UNREAD}
+    if choices.pop(BY_ROW, ""):
+        schema |= {"settings_in_effect": {"align": False}, "unread": (*_UNREAD, "bag", "video")}
+    return schema
 
 
 def _published_features(settings: dict[str, Any], folder: Location) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.formats.container import Tree
 from robodata_pipelines.recordings.layouts import by_name, end_to_end
 from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split, below, main_group
 from robodata_pipelines.recordings.model import Omission
+from robodata_pipelines.recordings.ordering import natural
 
 LAYOUTS = (end_to_end.split_buffer, by_name.split_groups, by_name.split_numbered, end_to_end.split_flat)
 _OUTSIDE = Omission("it lies outside the episodes")

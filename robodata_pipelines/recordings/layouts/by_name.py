@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.formats import stem
 from robodata_pipelines.recordings.layouts.base import BY_NAMES, Arrays, Cut, OpenRecording, Split, below, main_group
 from robodata_pipelines.recordings.layouts.end_to_end import split_arrays
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.recordings.roles import is_episode_name, without_number
 
 _STEP = re.compile(r"(time_?)?step|frame|t", re.IGNORECASE)

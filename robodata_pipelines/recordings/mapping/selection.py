@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 
 from robodata_pipelines.errors import RobodataError, some, suggest
-from robodata_pipelines.recordings.discovery import natural
 from robodata_pipelines.recordings.model import Attributes, RawEpisode
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.recordings.roles import specificity
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning

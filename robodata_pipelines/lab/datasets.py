@@ -49,7 +49,7 @@ def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: 
     dataset, recordings, settle_seconds = _as_converted(lab, lab.dataset(key))[0], None, lab.settings.settle_seconds
     watch, chunks = FolderWatch.of(dataset.lerobot, "convert", 0 if allow_removal else settle_seconds), ""
     if key in lab.entries:
-        listing = discover(current_root(dataset.raw))
+        listing = discover(current_root(dataset.raw), dataset.settings.episode_folders)
         recordings = replace(summarize(listing, settle_seconds), folders=watch.look({"": (dataset.raw, listing)}))
         chunks = listing.chunk_signature() if thorough and is_published(dataset.lerobot) else ""
     else:
@@ -150,7 +150,8 @@ class DatasetBuilder:
         watch = FolderWatch.of(dataset.lerobot, "convert", 0 if allow_removal else self._settle_seconds)
         may_remove, chunk_signature = not watch.seconds, cache(lambda: source.listing.chunk_signature())
         if watch.has_vanished and not may_remove:
-            may_remove = watch.look({"": (dataset.raw, discover(current_root(dataset.raw)))}).may_remove
+            listing = discover(current_root(dataset.raw), source.settings.episode_folders)
+            may_remove = watch.look({"": (dataset.raw, listing)}).may_remove
 
         def inputs(remarks: Sequence[Remark]) -> BuildInputs:
             """The listing is from before the work, so that whatever lands during it makes the dataset stale."""

@@ -98,13 +98,13 @@ class LabMerge:
         listings, settings, folders = {}, {}, {}
         for name, member in merge.by_name(self._places).items():
             root = current_root(member.location)
-            settings[name] = fingerprints_of(LEROBOT, self.entry.for_member(name, root, member.layers))
+            settings[name] = fingerprints_of(LEROBOT, own := self.entry.for_member(name, root, member.layers))
             if member.home:
                 output = read_output(member.location)
                 state = output.state + self._unapplied_reviews(member.home)
                 listings[name] = ListingSummary(signature=state, quiet=state, modified=output.time)
             else:
-                folders[name] = root, (listing := discover(root))
+                folders[name] = root, (listing := discover(root, own.episode_folders))
                 listings[name] = summarize(listing, self.lab.settings.settle_seconds)
         members = ListingSummary(
             signature=fingerprint({name: (listings[name].signature, settings[name]) for name in listings}),

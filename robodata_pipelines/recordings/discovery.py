@@ -10,9 +10,11 @@ from typing import Self
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import formats
-from robodata_pipelines.recordings.formats import Format, ending, stem
+from robodata_pipelines.recordings.formats import FOLDER, Format, ending, stem
 from robodata_pipelines.recordings.formats.bags.parts import joined_name
-from robodata_pipelines.recordings.formats.container import MAX_NESTING, is_ignored
+from robodata_pipelines.recordings.formats.container import MAX_NESTING, MEMBERS, is_ignored
+from robodata_pipelines.recordings.formats.folders import finding
+from robodata_pipelines.recordings.formats.folders.names import EPISODE, TABLES, has_ending
 from robodata_pipelines.recordings.model import Video
 from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.recordings.videos import SIDE_VIDEO, videos_beside
@@ -37,6 +39,8 @@ class Recording:
     """In bytes; 0 where the format has chunk files, which are not listed."""
     parts: tuple[str, ...] = ()
     """The paths of the files that a split bag consists of."""
+    members: tuple[str, ...] = ()
+    """The files and folders that an episode of pictures and tables consists of."""
 
     @classmethod
     def of_parts(cls, files: Sequence[Self]) -> Self:
@@ -50,7 +54,14 @@ class Recording:
     @property
     def file(self) -> str:
         """What a reader opens."""
+        if self.members:
+            return MEMBERS.join((self.path, *self.members))
         return joined_name(self.path, len(self.parts) - 1) if self.path in self.parts else self.path
+
+    @property
+    def sidecars(self) -> list[str]:
+        more = (posixpath.join(posixpath.dirname(self.path), name) for name in self.format.more_sidecars)
+        return [*sidecar_paths(self.path), *map(posixpath.normpath, more)]
 
 
 @dataclass
@@ -61,7 +72,7 @@ class Listing:
     """Paths start from here. For a lone recording it is the folder around it."""
     recordings: list[Recording] = field(default_factory=list)
     files: dict[str, Entry] = field(default_factory=dict)
-    """Every file that is not part of a recording."""
+    """Every file that is not part of a bag or a buffer. One entry stands for all the pictures in a folder."""
     lerobot_roots: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)
     """Links that were not followed, and names that cannot be stored."""
@@ -90,7 +101,7 @@ class Listing:
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
         """By recording: those that are its cameras, if it holds one episode."""
-        return videos_beside([recording.path for recording in self.recordings], self.files)
+        return videos_beside([each.path for each in self.recordings if not each.members], self.files)
 
     def video_files(self, recording: str) -> dict[str, Entry]:
         """Those videos, and their files of times."""
@@ -109,6 +120,10 @@ class Listing:
     def _side_files(self) -> dict[str, Entry]:
         known = {*self.reviews, *(path for recording in self.videos for path in self.video_files(recording))}
         roots = tuple(f"{root}/".lstrip("/") for root in self.lerobot_roots)
+        folders = [recording for recording in self.recordings if recording.members]
+        known |= {path for recording in folders for path in recording.sidecars}
+        # A table may name pictures and videos anywhere.
+        known |= set(filter(finding.is_media, self.files)) if folders else set()
         side_files = {}
         for path, entry in self.files.items():
             is_known = path in known or path.lower().endswith(_SIDE_FILE_ENDINGS) or path.startswith(roots)
@@ -145,16 +160,19 @@ def require(source: Location) -> Entry:
     return entry
 
 
-def discover(source: Location) -> Listing:
-    """`source` is a recording or a folder of them."""
+def discover(source: Location, folders: str = "") -> Listing:
+    """`source` is a recording or a folder of them. `folders` is that of the setting `episodes`."""
     entry = require(source)
     children = source.children() if entry.is_dir else {}
     format = formats.of_folder(source.name, children) if entry.is_dir else formats.detect(source)
     if entry.is_dir and not format:
         listing = Listing(source, above=files_above(source, is_recording=False))
-        _Search(listing).enter("", children, {source.resolved()})
+        (search := _Search(listing)).enter("", children, {source.resolved()})
+        listing.recordings += search.folder_recordings(folders)
         listing.recordings.sort(key=lambda recording: natural(recording.path))
         return listing
+    if not format and has_ending(source.name, TABLES):
+        return _of_a_table(source)
     folder, files = source.parent, dict[str, Entry]()
     if entry.is_dir:
         files |= {f"videos/{path}": video for path, video in (folder / "videos").walk().items() if not video.is_link}
@@ -172,6 +190,17 @@ def discover(source: Location) -> Listing:
     return Listing(folder, recordings, files, above=files_above(source, is_recording=True))
 
 
+def _of_a_table(source: Location) -> Listing:
+    """With the pictures and videos that bear its name."""
+    listing, label = Listing(source.parent, above=files_above(source, is_recording=True)), finding.label_of(source.name)
+    wanted = {*sidecar_paths(source.name), review_beside(source.name)}
+    near = {name: entry for name, entry in source.parent.children().items() if name.startswith(label) or name in wanted}
+    (search := _Search(listing)).enter("", near, {source.parent.resolved()})
+    found = [episode for episode in finding.find(listing.files) if source.name in episode.members]
+    listing.recordings = search.described([finding.Found(source.name, [], members=found[0].members if found else [])])
+    return listing
+
+
 def _recording(path: str, format: Format, location: Location, entry: Entry, children: dict[str, Entry]) -> Recording:
     if entry.is_dir:
         parts = tuple(f"{path}/{name}" for name in format.parts_in(location.name, children))
@@ -181,15 +210,16 @@ def _recording(path: str, format: Format, location: Location, entry: Entry, chil
 
 def look_again(listing: Listing, paths: Collection[str]) -> Listing:
     """Some of a listing's recordings and their side files as they are now, without listing the folder again."""
-    folder, recordings = listing.folder, []
-    for old in (old for old in listing.recordings if old.path in paths):
+    folder, wanted = listing.folder, [old for old in listing.recordings if old.path in paths]
+    recordings = _Search(Listing(folder)).again([old for old in wanted if old.members])
+    for old in (old for old in wanted if not old.members):
         files_now = []
         for path in old.parts if old.path in old.parts else [old.path]:
             if entry := (location := folder / path).entry():
                 children = location.children() if entry.is_dir else {}
                 files_now.append(_recording(path, old.format, location, entry, children))
         recordings += [Recording.of_parts(files_now)] if files_now else []
-    sidecars = {sidecar for path in paths for sidecar in (*sidecar_paths(path), *listing.video_files(path))}
+    sidecars = {sidecar for old in wanted for sidecar in (*old.sidecars, *listing.video_files(old.path))}
     files = {path: (folder / path).entry() for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)}
     again = Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})
     # Whose they are depends on the other recordings too.
@@ -214,6 +244,46 @@ class _Search:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self._known: dict[str, dict[str, Entry]] = {}
+        self._written: dict[str, float] = {}
+        """By folder: when a file last came or went. A copy may keep the times of the files themselves."""
+
+    def folder_recordings(self, glob: str) -> list[Recording]:
+        """The episodes among the files that are no other format's."""
+        listing = self._listing
+        others = [*(recording.path for recording in listing.recordings), *filter(ending, listing.refused)]
+        # Beside other recordings, only a folder of pictures is worth a look.
+        may_have_any = glob or not others or any(path.endswith(finding.PICTURE_FILES) for path in listing.files)
+        found = finding.find(listing.files, glob) if may_have_any and not listing.lerobot_roots else []
+        if others and found:
+            videos = {video.path for videos in videos_beside(others, listing.files).values() for video in videos}
+            found = finding.beside_others(found, {path: stem(path) for path in others}, videos, bool(glob))
+        return self.described(found)
+
+    def described(self, found: Sequence[finding.Found]) -> list[Recording]:
+        members = [episode.members or [episode.path] for episode in found]
+        owners = {member: number for number, paths in enumerate(members) for member in paths}
+        files, times = [dict[str, Entry]() for _ in found], [[0.0] for _ in found]
+        for path, entry in self._listing.files.items() if found else ():
+            owner = next((owners[at] for at in (path, *finding.folders_of(path)) if at in owners), None)
+            if owner is not None and finding.is_read(path):
+                files[owner][path] = entry
+                times[owner] += entry.modified, self._written.get(posixpath.dirname(path), 0) * (path not in owners)
+        recordings = []
+        for episode, paths, own, written in zip(found, members, files, times, strict=True):
+            signature = fingerprint({path: entry.signature for path, entry in own.items()})
+            path, size = episode.path or self._listing.folder.name, sum(entry.size for entry in own.values())
+            recordings.append(Recording(path, FOLDER, signature, max(written), size, members=tuple(paths)))
+        return recordings
+
+    def again(self, recordings: Sequence[Recording]) -> list[Recording]:
+        """Episodes of pictures and tables as they are now."""
+        for member in (member for recording in recordings for member in recording.members):
+            location = self._listing.folder / member
+            if (entry := location.entry()) and entry.is_dir:
+                self.enter(f"{member}/".lstrip("/"), location.children(), {location.resolved()})
+            elif entry:
+                self._listing.files[member] = entry
+        return self.described([finding.Found(each.path, [], members=list(each.members)) for each in recordings])
 
     def enter(self, folder: str, children: dict[str, Entry], above: set[str]) -> None:
         listing = self._listing
@@ -227,6 +297,14 @@ class _Search:
                     listing.files[folder + name] = entry
             return
         has_chunks = False
+        plain = {
+            name: entry
+            for name, entry in children.items()
+            if not (entry.is_dir or name[0] == ".") and (not entry.is_link or self._may_follow(folder + name, entry))
+        }
+        if (short := finding.in_short(plain)) is not plain:
+            children = short | {name: children[name] for name in children.keys() - plain.keys()}
+            children = dict(sorted(children.items()))
         for name, entry in children.items():
             path = folder + name
             if is_ignored(name) or not self._may_follow(path, entry):
@@ -246,13 +324,15 @@ class _Search:
                 listing.refused[path] = f"it leads in a circle or more than {MAX_NESTING} folders deep"
                 continue
             inner = self._known[path] if path in self._known else location.children()
-            before = len(listing.recordings)
+            before, files = len(listing.recordings), len(listing.files)
             if format := formats.of_folder(name, inner):
                 listing.recordings.append(_recording(path, format, location, entry, inner))
             else:
+                self._written[path] = entry.modified
                 self.enter(f"{path}/", inner, above | {location.resolved()})
             has_chunks = has_chunks or any(added.format.has_chunk_files for added in listing.recordings[before:])
-            if len(folders) > 8 and not has_chunks and len(listing.recordings) > before:
+            is_episode = len(listing.recordings) > before or (EPISODE.search(name) and len(listing.files) > files)
+            if len(folders) > 8 and not has_chunks and is_episode:
                 self._list_at_once(folder)
 
     def _may_follow(self, path: str, entry: Entry) -> bool:

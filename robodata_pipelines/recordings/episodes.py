@@ -58,7 +58,7 @@ class EpisodeMaker:
 
     def episodes(self) -> Iterator[RawEpisode]:
         try:
-            takes = self._events.takes() if self.settings.episodes else None
+            takes = self._events.takes() if self.settings.events else None
         except BadEpisodeError as error:
             yield self._refused(self.whole, error)
             return

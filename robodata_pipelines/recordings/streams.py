@@ -88,7 +88,7 @@ class StreamReader:
     def container(self, file: str) -> Container:
         if file not in self._open:
             with reading("the file"):
-                format = formats.detect(self.folder / file) or formats.FORMATS[0]
+                format = formats.of_recording(self.folder, file)
             self._open[file] = format(self.folder, file, self.container)
             self._open[file].skims = self._skims
         return self._open[file]

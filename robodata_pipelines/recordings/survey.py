@@ -1,6 +1,5 @@
 """Has workers list the episodes in each recording that is new or changed."""
 
-import json
 import math
 import posixpath
 import re
@@ -15,7 +14,7 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.hashing import fingerprint, text_digest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import arms, layouts, model
-from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
+from robodata_pipelines.recordings.discovery import Listing, Recording
 from robodata_pipelines.recordings.episodes import EpisodeMaker
 from robodata_pipelines.recordings.events.hints import Hints, as_yaml
 from robodata_pipelines.recordings.facts import FactFinder, Note, single_value
@@ -28,7 +27,7 @@ from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.episode import named_keys
 from robodata_pipelines.recordings.videos import SIDE_VIDEO
 from robodata_pipelines.remarks import INTERRUPTED, Remark, notice, warning
-from robodata_pipelines.settings.options import DatasetSettings, KeySettings
+from robodata_pipelines.settings.options import AlignSettings, DatasetSettings, KeySettings
 from robodata_pipelines.storage.location import Entry, Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
@@ -76,7 +75,7 @@ class SurveyPlan:
         for path, entry in listing.files.items():
             if video := SIDE_VIDEO.search(path):
                 self._videos[path[: video.start()]][path] = entry
-        self._has_json = any(path.endswith(".json") for path in listing.files)
+        self._has_json = any(path.endswith((".json", ".yaml")) for path in listing.files)
         folders = (posixpath.dirname(recording.path) for recording in listing.recordings)
         self._neighbours = Counter(folders if self._videos else ())
         self._narrowed: dict[int, tuple[DatasetSettings, str]] = {}
@@ -94,15 +93,16 @@ class SurveyPlan:
         self.keys = {recording.path: self._key(recording) for recording in listing.recordings}
         """By path: a fingerprint of all that."""
 
-    def _side_files(self, path: str) -> tuple[dict[str, Entry], bool]:
-        """A recording's own; and whether it shares a folder of videos with another."""
+    def _side_files(self, recording: Recording) -> tuple[dict[str, Entry], bool]:
+        """Its own; and whether it shares a folder of videos with another."""
+        path = recording.path
         files, folder = self.listing.files, posixpath.dirname(path) if self._videos else ""
-        sidecars = {name: files[name] for name in sidecar_paths(path) if name in files} if self._has_json else {}
-        videos, is_shared = self._videos.get(folder, {}), self._neighbours[folder] > 1
+        sidecars = {name: files[name] for name in recording.sidecars if name in files} if self._has_json else {}
+        videos, is_shared = {} if recording.members else self._videos.get(folder, {}), self._neighbours[folder] > 1
         return sidecars | ({} if is_shared else videos) | self.listing.video_files(path), is_shared and bool(videos)
 
     def _key(self, recording: Recording) -> str:
-        path, (files, shares_videos) = recording.path, self._side_files(recording.path)
+        path, (files, shares_videos) = recording.path, self._side_files(recording)
         key = f"{self._narrowed[id(self._settings.at(path))][1]} {shares_videos} {recording.signature} {path}"
         if files or path in self._chunks:
             groups = files, self._chunks.get(path, {})
@@ -126,7 +126,7 @@ class SurveyPlan:
         return Survey(listing, {path: surveyed for path, surveyed in contents.items() if path not in linked})
 
     def _task(self, recording: Recording) -> "_SurveyTask":
-        path, folder, (files, shares_videos) = recording.path, self.listing.folder, self._side_files(recording.path)
+        path, folder, (files, shares_videos) = recording.path, self.listing.folder, self._side_files(recording)
         size = recording.size + sum(entry.size + _FILE_BYTES for entry in self._chunks.get(path, {}).values())
         seconds = extra_seconds(size + sum(entry.size for entry in files.values()), folder)
         settings, _ = self._narrowed[id(self._settings.at(path))]
@@ -174,6 +174,9 @@ class _Surveyor:
         self._probed: dict[tuple[str, str, str], dict[str, Stream | Omission]] = {}
         self._facts = FactFinder(task.recording.path, self._tree, self._read, list(self._sidecars()))
         self._linked = sorted({stored.file for stored in self._tree.arrays.values()} - {task.recording.file})
+        self._linked += self._tree.linked
+        if self._tree.is_paired_by_time and task.settings.align is None:
+            self._settings = task.settings.model_copy(update={"align": AlignSettings()})
         described = [entry for path, entry in sorted(task.files.items()) if self._describes_it(path)]
         linked = [(task.folder / file).entry() for file in self._linked]
         self._signature = fingerprint(task.recording.signature, linked + described)
@@ -185,19 +188,22 @@ class _Surveyor:
         return self._reader.container(stored.file).whole(stored)
 
     def _sidecars(self) -> Iterator[Note]:
-        for path in sidecar_paths(self._recording.path):
+        for path in self._recording.sidecars:
             if self._describes_it(path):
                 continue
             if path in self._task.files and self._task.files[path].size <= _MAX_SIDECAR_BYTES:
                 try:
-                    if isinstance(note := json.loads((self._task.folder / path).read_if_present() or b""), dict):
+                    content = (self._task.folder / path).read_if_present() or b""
+                    if isinstance(note := self._format.sidecar(path, content, self._recording.path), dict):
                         yield Note(path, note)
                 except (ValueError, RecursionError):
-                    text = f"{path} is not valid JSON, so nothing was taken from it."
+                    text = f"{path} is not valid {path.rpartition('.')[2].upper()}, so nothing was taken from it."
                     self._notices.append(notice("bad_sidecar", text, [self._recording.path]))
 
     def contents(self) -> Contents:
         tree = self._tree
+        for key in (key for key in tree.faults if not self._is_dropped(key)):
+            raise tree.faults[key]
         for path, problem in tree.broken.items():
             self._leave_out_or_refuse(path, problem)
         split = self._split()
@@ -215,6 +221,7 @@ class _Surveyor:
         singles = {path for path, stored in tree.arrays.items() if math.prod(stored.shape) == 1}
         left_out = {path: single_value(path) if path in singles else why for path, why in split.left_out.items()}
         left_out |= {path: Omission(reason) for path, reason in (tree.skipped | tree.broken).items()}
+        left_out |= dict.fromkeys(tree.faults, DROPPED)
         return Contents(
             episodes, left_out, notices, linked_files=tuple(self._linked), hints=tuple(as_yaml(self._hints))
         )
@@ -287,12 +294,15 @@ class _Surveyor:
         video_streams = VideoStreams(reader, streams, fps, self._is_dropped)
         if videos and cut.span:
             streams += video_streams.of_a_buffer(videos, cut.span[1] - cut.span[0])
-        beside = [] if cut.label else video_streams.cameras_among(self._task.videos or [])
+        if cut.label and (unread := [video for video in tree.videos if not self._is_dropped(video.key)]):
+            remedy = f"Give each episode its own folder, or `drop` '{unread[0].key}'"
+            raise BadEpisodeError(f"{unread[0].path} cannot be shared among the episodes of its table. {remedy}")
+        beside = [] if cut.label else video_streams.cameras_among(self._task.videos or tree.videos)
         streams += video_streams.of_an_episode(beside, inside)
         left_out |= video_streams.left_out
         if self._format.is_timed:
             left_out |= {topic: Omission(why) for topic, why in (tree.skipped | tree.broken).items()}
-        paths = [*videos.values(), *(path for video in beside for path in video.files)]
+        paths = [*videos.values(), *(path for video in beside if video not in tree.videos for path in video.files)]
         files = [self._task.files[path].signature for path in paths]
         chunks = {key: state.signature for key, state in states.items()}
         signature = fingerprint(chunks or self._signature, cut.span, files)

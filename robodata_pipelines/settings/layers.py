@@ -323,6 +323,9 @@ def with_subfolders(
                 if key in layer.values and getattr(written, key) != getattr(settings, key):
                     text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
                     remarks.append(about(key, warning("ignored_setting", text)))
+            if written.episode_folders:
+                text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
+                remarks.append(about("episodes.folders", warning("ignored_setting", text)))
             values = {key: value for key, value in layer.values.items() if key not in _FOR_ALL}
             values["tasks"] = {_from_root(folder, name, inside): task for name, task in written.tasks.items()}
             nested = overridden(above, [replace(layer, values=values), *settings._above])

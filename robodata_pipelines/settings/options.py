@@ -272,8 +272,10 @@ class AlignSettings(Options):
 
 
 class EpisodeSettings(Options):
-    """`episodes`: what marks the takes of a long recording. Give one of these ways."""
+    """`episodes`: which folders are episodes, or what marks the takes of a long recording. Give one way to mark them."""
 
+    folders: Text | None = None
+    """The folders of pictures and tables that are each an episode, as a glob such as "*/traj*"."""
     held: Text | None = Field(default=None, alias="while")
     """A key that is on during each take, such as a pedal."""
     start: Text | None = None
@@ -300,8 +302,11 @@ class EpisodeSettings(Options):
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         given = [*self.keys, *["gap_seconds"] * bool(self.gap_seconds)]
-        if given != ["start", "stop"] and (len(given) != 1 or {"start", "stop"} & {*given}):
-            raise ValueError("give one of `while`, `toggle`, `on_change` and `gap_seconds`, or both `start` and `stop`")
+        is_one = given == ["start", "stop"] or (len(given) == 1 and not {"start", "stop"} & {*given})
+        if not (is_one or (self.folders and not given)):
+            raise ValueError(
+                "give one of `while`, `toggle`, `on_change` and `gap_seconds`, both `start` and `stop`, or `folders`"
+            )
         return self
 
 
@@ -423,7 +428,7 @@ class DatasetSettings(Options):
     """The kind of robot, which is written into the dataset's info.json."""
 
     episodes: EpisodeSettings | Literal[False] | None = None
-    """Cuts long recordings into episodes by their events, such as {while: pedal/data}; `false` never does."""
+    """Cuts long recordings into episodes by their events, such as {while: pedal/data}, or names their `folders`."""
     split_on: Annotated[Texts, AfterValidator(_keywords_in_any_case)] | None = None
     """The columns that split arrays into episodes; `none` makes each file one episode, and `names` each group."""
     episode_length: int | None = Field(default=None, gt=0)
@@ -517,6 +522,15 @@ class DatasetSettings(Options):
         if value is None or not SWITCHES.get(str(value).lower(), value != 0):
             return None if value is None else False
         return EpisodeSettings.model_validate(value)
+
+    @property
+    def events(self) -> EpisodeSettings | None:
+        """`episodes`, if it cuts recordings."""
+        return self.episodes if self.episodes and (self.episodes.keys or self.episodes.gap_seconds) else None
+
+    @property
+    def episode_folders(self) -> str:
+        return (self.episodes and self.episodes.folders) or ""
 
     @property
     def read_keys(self) -> list[str]:

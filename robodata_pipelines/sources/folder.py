@@ -1,5 +1,6 @@
 """Episodes from whatever a folder holds: recordings, or one LeRobot dataset."""
 
+import posixpath
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContex
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.recordings.discovery import Listing, discover, require
 from robodata_pipelines.recordings.formats import KNOWN, stem
+from robodata_pipelines.recordings.formats.folders.names import TABLES, has_ending
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.remarks import still_written
 from robodata_pipelines.settings.layers import with_subfolders
@@ -35,12 +37,14 @@ class FolderSource(Source):
     @cached_property
     def contents(self) -> Listing:
         started = time.monotonic()
-        return replace(discover(current_root(self.location)), seconds=time.monotonic() - started)
+        return replace(
+            discover(current_root(self.location), self.settings.episode_folders), seconds=time.monotonic() - started
+        )
 
     @cached_property
     def listing(self) -> Listing:
         """Its contents, if they are something to convert."""
-        return _checked(self.contents, self.location)
+        return _checked(self.contents, self.location, self.settings.episode_folders)
 
     @cached_property
     def inner(self) -> RecordingsSource | DatasetSource:
@@ -78,13 +82,20 @@ class FolderSource(Source):
         return self.inner.changed(episodes, workers)
 
 
-def _checked(listing: Listing, source: Location) -> Listing:
+def _checked(listing: Listing, source: Location, folders: str) -> Listing:
+    if listing.is_empty and folders:
+        present = some(dict.fromkeys(posixpath.dirname(path) or path for path in sorted(listing.files)), 3)
+        raise RobodataError(
+            f"`episodes.folders` is '{folders}', which fits nothing in {source}. It holds {present or 'no files'}."
+        )
     if listing.is_empty:
         others = [f"{path} ({reason})" for path, reason in listing.refused.items()] or sorted(listing.files)
         raise RobodataError(
             f"{source} holds no recordings ({KNOWN}, or LeRobot)"
             + (f", only {some(others, 3)}" if others else "")
             + ". Check the path, and that its disk is mounted."
+            + " If tables there are episodes, name them with `episodes: {folders: GLOB}`."
+            * any(has_ending(path, TABLES) for path in listing.files)
         )
     if listing.lerobot_roots and len(listing.lerobot_roots) + len(listing.recordings) > 1:
         paths = [root or "." for root in listing.lerobot_roots] + [recording.path for recording in listing.recordings]

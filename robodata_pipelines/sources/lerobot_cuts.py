@@ -48,18 +48,18 @@ class Cutter:
         timeline = ByRow(whole.streams, self.reader, settings, self.dataset.info.fps)
         events = EventReader(whole.streams, self.reader, settings, timeline, whole.facts.attributes)
         try:
-            takes = events.takes() if settings.episodes else [timeline.take_of(span) for span in self._spans(whole)]
+            takes = events.takes() if settings.events else [timeline.take_of(span) for span in self._spans(whole)]
         except BadEpisodeError as error:
             yield _refused(whole, error), rows
             return
         self.notices += [notice("takes", text, [whole.source]) for text in events.notes]
         for number, take in enumerate(takes):
             raw, own = whole, rows
-            if settings.episodes or len(takes) > 1:
+            if settings.events or len(takes) > 1:
                 raw = _cut(whole, str(number), timeline, take)
                 span, following = timeline.rows_of(take)
                 own = replace(self.reader.part(rows, span), samples=following - span.start)
-            if settings.episodes:
+            if settings.events:
                 # A take is an episode of its own, where the other pieces share their episode's identity.
                 raw = replace(raw, identity="")
             try:
@@ -74,11 +74,11 @@ class Cutter:
     def _that_apply(self, whole: RawEpisode) -> DatasetSettings:
         """Settings for many sources may name the topics of recordings, which a dataset no longer has."""
         settings, streams = self.settings, whole.streams
-        if not (settings.read_keys or settings.episodes):
+        if not (settings.read_keys or settings.events):
             return settings
         sources = {"task": settings.task, "success": settings.success}
         keys = {name: [each.source] for name, each in sources.items() if isinstance(each, KeySettings)}
-        keys |= {"episodes": [*settings.episodes.keys.values()]} if settings.episodes else {}
+        keys |= {"episodes": [*settings.events.keys.values()]} if settings.events else {}
 
         def is_present(key: str) -> bool:
             return bool(stream_for(key, streams, settings.rename)) or key.lower() in whole.facts.attributes

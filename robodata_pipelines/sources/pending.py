@@ -78,7 +78,9 @@ def _review_at(
 ) -> Review:
     if link.root:
         return _by_recorded_names(place)
-    listing = discover(current_root(place))
+    listing = discover(
+        current_root(place), link.made.made_with.at(link.prefix[:-1]).episode_folders if link.made else ""
+    )
     review = listing.review()
     if typed := [decision for decision in review.decisions if decision.is_typed and decision.is_change]:
         names = (name.removeprefix(link.prefix) for name in (*identities, *earlier.names()))

@@ -44,8 +44,8 @@ def test_a_slow_listing_stops_no_other_dataset_is_named_and_still_gets_built(lab
         add_aloha(lab.raw / name, 0)
     listed, discover = threading.Event(), datasets.discover
     monkeypatch.setattr(datasets, "SLOW_SECONDS", 1)
-    monkeypatch.setattr(datasets, "discover", lambda raw: (raw.name == "quick" or listed.wait(99)) and discover(raw))
-    monkeypatch.setattr("robodata_pipelines.sources.folder.discover", lambda raw: time.sleep(1.1) or discover(raw))
+    monkeypatch.setattr(datasets, "discover", lambda raw, _: (raw.name == "quick" or listed.wait(99)) and discover(raw))
+    monkeypatch.setattr("robodata_pipelines.sources.folder.discover", lambda raw, _: time.sleep(1.1) or discover(raw))
     requests = lab.tick()
     assert "takes too long" in requests["a_slow"].tags["robodata/reason.raw_recordings"]
     assert requests["quick"].tags["robodata/reason.raw_recordings"] == "It is not built yet."

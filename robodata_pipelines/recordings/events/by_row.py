@@ -34,7 +34,7 @@ class ByRow:
 
     @cached_property
     def _times(self) -> Array:
-        if not (self.settings.episodes and self.settings.episodes.gap_seconds):
+        if not (self.settings.events and self.settings.events.gap_seconds):
             # Only `inspect` gets by without a rate.
             return np.asarray(np.rint(np.arange(self.steps) * float(SECOND / (self.fps or 30))), np.int64)
         if not (clocks := [stream for stream in self.streams if is_clock(stream) and stream.rows >= self.steps]):

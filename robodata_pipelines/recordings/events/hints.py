@@ -33,9 +33,13 @@ def hints_for(streams: Sequence[Stream], samples_of: Callable[[Stream], Samples]
     singles = [stream for stream in streams if stream.rows and math.prod(stream.shape) == 1 and len(stream.shape) < 2]
     singles = [stream for stream in singles if stream.form != "encoded" and not roles.is_clock(stream.key)]
     hints: Hints = {}
-    if settings.episodes is None and (cutting := next(_cuttings(singles, samples_of), None)):
+    if (
+        settings.episodes is not False
+        and not settings.events
+        and (cutting := next(_cuttings(singles, samples_of), None))
+    ):
         hints["episodes"] = cutting
-    if not (hints or settings.episodes or any(stream.role for stream in streams)):
+    if not (hints or settings.events or any(stream.role for stream in streams)):
         return hints
     unread = [stream for stream in singles if stream.role or stream.key.rpartition("/")[2].lower() not in TASK_KEYS]
     texts = [stream for stream in unread if stream.form == "text" and not _RESULT.search(stream.key)]

@@ -57,8 +57,8 @@ class EventReader:
         return self._read[text]
 
     def takes(self) -> list[Take]:
-        assert self.settings.episodes
-        finder = Takes(self.settings.episodes, *self.timeline.extent, notes=self.notes)
+        assert self.settings.events
+        finder = Takes(self.settings.events, *self.timeline.extent, notes=self.notes)
         if not (takes := finder.find(self._samples, self.timeline.running)):
             raise UnsoundError("`episodes` finds no take in it. Check that setting, or `exclude` the recording")
         return takes

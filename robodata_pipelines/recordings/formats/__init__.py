@@ -3,17 +3,20 @@
 from collections.abc import Collection
 from pkgutil import resolve_name
 
-from robodata_pipelines.recordings.formats.container import Container
+from robodata_pipelines.recordings.formats.container import MEMBERS, Container
 from robodata_pipelines.storage.location import Location
 
 Format = type[Container]
 
+FOLDER: Format = resolve_name(f"{__name__}.folders.container:FolderContainer")
+"""No name shows it: `folders.finding` goes by all the files that are no other format's."""
 FORMATS: list[Format] = [
     resolve_name(f"{__name__}.hdf5:Hdf5Container"),
     resolve_name(f"{__name__}.zarr_arrays:ZarrContainer"),
     resolve_name(f"{__name__}.zarr_arrays:ZipContainer"),
     resolve_name(f"{__name__}.bags.container:BagContainer"),
     resolve_name(f"{__name__}.rlds.container:RldsContainer"),
+    FOLDER,
 ]
 """The first that fits a file or folder counts. A linked file that fits none is opened as the first."""
 KNOWN = ", ".join(format.known_as or ", ".join(format.file_endings + format.folder_endings) for format in FORMATS)
@@ -62,6 +65,11 @@ def detect(location: Location) -> Format | None:
         return named
     head = location.read_bytes(0, 16)
     return next((format for format in FORMATS if format.magic and head.startswith(format.magic)), None)
+
+
+def of_recording(folder: Location, file: str) -> Format:
+    """For a `Recording.file`, or for a file that a recording links to."""
+    return FOLDER if MEMBERS in file else detect(folder / file) or FORMATS[0]
 
 
 def _by_folder_ending(name: str) -> Format | None:

@@ -1,6 +1,7 @@
 """What all file formats have in common: a tree of arrays with attributes, read a band of rows at a time."""
 
 import errno
+import json
 import math
 import re
 from abc import ABC, abstractmethod
@@ -14,7 +15,7 @@ import numpy as np
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.model import NO_CONVENTION, Convention, TopicRole
+from robodata_pipelines.recordings.model import NO_CONVENTION, Convention, TopicRole, Video
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.layers import SCHEMA_FILES
 from robodata_pipelines.storage.location import Entry, Location, is_hidden
@@ -27,6 +28,8 @@ MAX_ROW_BYTES = 1 << 30
 _LIMITS = {"rows": MAX_ROWS, "bytes in a row": MAX_ROW_BYTES, "bytes in a chunk": 16 << 30}
 NO_MESSAGES = "it has no messages"
 """Why a topic is skipped."""
+MEMBERS = "\0"
+"""Joins a recording's path with those of the files and folders that it consists of."""
 BLOCK_BYTES = 4 << 20
 _BAND_BYTES = 128 << 20
 _ABOUT_THE_FILE = (None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.EISDIR, errno.ELOOP)
@@ -111,6 +114,13 @@ class Tree:
     pictures: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)
     """The arrays of encoded pictures whose shape and type are declared, so that none has to be read for them."""
     convention: Convention = NO_CONVENTION
+    faults: dict[str, BadEpisodeError] = field(default_factory=dict)
+    """By key: what costs the recording, unless `drop` names it."""
+    videos: list[Video] = field(default_factory=list)
+    linked: list[str] = field(default_factory=list)
+    """For a folder: its videos; and the files that it names, though its signature does not cover them."""
+    is_paired_by_time: bool = False
+    """Whether only its clocks can show a lost step, so that it goes by them unless `align` says otherwise."""
 
     def add(self, path: str, describe: Callable[[], Stored]) -> None:
         try:
@@ -169,6 +179,10 @@ class Container(ABC):
     """Whether a recording is one of the numbered files of a dataset, in which each episode is read in one piece."""
     described_by: ClassVar[tuple[str, ...]] = ()
     """The files beside a shard that say what it holds."""
+    has_only_flat_layouts = False
+    """Whether its groups and numbered arrays are always parts of one episode."""
+    more_sidecars: ClassVar[tuple[str, ...]] = ()
+    """Beside the usual ones, from the folder that holds it."""
     skims = False
     """Of an instance: whether it may skip a checksum that would cost a read of the whole episode."""
 
@@ -194,6 +208,11 @@ class Container(ABC):
         signature = fingerprint({name: entry.signature for name, entry in files.items()})
         modified = max((entry.modified for entry in files.values()), default=0)
         return signature, modified, sum(entry.size for entry in files.values())
+
+    @staticmethod
+    def sidecar(path: str, content: bytes, recording: str) -> Any:
+        """What a sidecar says of a recording. Raises a ValueError if it is not valid."""
+        return json.loads(content)
 
     @staticmethod
     def split_of(name: str) -> str:

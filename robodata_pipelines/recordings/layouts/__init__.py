@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.recordings.formats import FOLDER
 from robodata_pipelines.recordings.formats.container import Tree
 from robodata_pipelines.recordings.layouts import by_name, end_to_end
 from robodata_pipelines.recordings.layouts.base import Cut, OpenRecording, Split, below, main_group
@@ -37,7 +38,8 @@ def split(recording: OpenRecording) -> Split:
 
 
 def _split_one(recording: OpenRecording) -> Split:
-    candidates = (layout(recording) for layout in (LAYOUTS[:1] if recording.is_one_episode else LAYOUTS))
+    possible = (LAYOUTS[0], LAYOUTS[-1]) if recording.format.has_only_flat_layouts else LAYOUTS
+    candidates = (layout(recording) for layout in (LAYOUTS[:1] if recording.is_one_episode else possible))
     if not (whole := next(filter(None, candidates), None)):
         # ALOHA and its relatives, RoboTwin, RoboMIND, and anything that no other layout claims.
         group = main_group(recording.tree, recording.has_own_clocks)
@@ -45,7 +47,7 @@ def _split_one(recording: OpenRecording) -> Split:
         if not any(array.rows for array in arrays.values()):
             reasons = "".join(f"; '{path}': {reason}" for path, reason in list(recording.tree.skipped.items())[:3])
             raise BadEpisodeError(f"it holds no arrays with rows{reasons}. Record it again, or remove it")
-        whole = Split("one file an episode", [Cut("", group, arrays)])
+        whole = Split(f"one {'folder' if recording.format is FOLDER else 'file'} an episode", [Cut("", group, arrays)])
     if whole.layout in ("replay buffer", "numbered arrays"):
         _refuse_cutting(recording, whole.layout.replace("replay", "a replay"))
     if len(whole.cuts) == 1 and not whole.cuts[0].span and not recording.is_one_episode:

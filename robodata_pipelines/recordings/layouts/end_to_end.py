@@ -126,7 +126,7 @@ def split_flat(recording: OpenRecording) -> Split | None:
 def split_arrays(recording: OpenRecording, group: str, stored: Arrays) -> Split | None:
     settings = recording.settings
     arrays = {key: array for key, array in stored.items() if array.rows}
-    if not arrays or (settings.episodes and not (recording.split_columns or settings.episode_length)):
+    if not arrays or (settings.events and not (recording.split_columns or settings.episode_length)):
         return None
     rows = {key: array.rows for key, array in arrays.items() if not roles.is_clock_or_counter(key, array.dtype.name)}
     total = roles.step_count(rows or {key: array.rows for key, array in arrays.items()})

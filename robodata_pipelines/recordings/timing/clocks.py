@@ -1,15 +1,13 @@
 """Finds each stream's clock and its unit: in an array, or in a JSON, CSV, npy or parquet file beside a video."""
 
-import csv
 import io
 import json
 import math
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -24,6 +22,8 @@ from robodata_pipelines.errors import BadEpisodeError, some, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.formats.container import reading
+from robodata_pipelines.recordings.formats.folders import delimited, documents
+from robodata_pipelines.recordings.formats.folders.names import DATE, nanoseconds
 from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Stream, Streams
 from robodata_pipelines.recordings.streams import StreamReader
@@ -42,13 +42,7 @@ _UNIT_WORD = re.compile(
 _EPOCH = 9e8, 5e9
 """In seconds: from 1998 to 2128."""
 MAX_BYTES = 256 << 20
-_DATE = re.compile(
-    r"(\d{4})[-/.]?(\d\d)[-/.]?(\d\d)[T _]+(\d\d?)[-:]?(\d\d)[-:]?(\d\d)(?:[.,_](\d+))?\s*(Z|[+-]\d\d:?\d\d)?", re.I
-)
 _COUNTER = re.compile(r"(frame|row|image)?[_ ]?(s|index|idx|id|num(ber)?|no|#)?|i|n|seq", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?\d[-+\d.,:/eETZ_ ]*")
-_TIME = re.compile(r"time|stamp|clock|(^|[_ (\[])(t|ts|[num]?s|secs?|seconds)[)\]]?$", re.IGNORECASE)
-_UNIT = re.compile(r"[(\[]?(-*|#|[num]?s|secs?|seconds)[)\]]?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +116,9 @@ class ClockFinder:
         named = [path for path in files if re.search(r"time|stamp|(\b|_)ts\b", posixpath.basename(path), re.I)]
         if not (clocks := [clock for path in named or files for clock in self._in_file(path)]):
             raise BadEpisodeError(f"{some(named or files)} holds no times. Give it a column with one for each frame")
-        return [clock for clock in clocks if len(clock.values) == stream.rows] or clocks
+        # RH20T keeps the times of color.mp4 and of depth.mp4 in one file.
+        own = [clock for clock in clocks if clock.name.endswith(f".npy:{posixpath.basename(stream.file)[:-4]}")]
+        return own or [clock for clock in clocks if len(clock.values) == stream.rows] or clocks
 
     def _in_file(self, path: str) -> list[Clock]:
         columns, name = columns_in(self._reader.folder / path), posixpath.basename(path)
@@ -249,10 +245,10 @@ def columns_in(file: Location) -> dict[str, Array]:
         limit = f"the limit of {MAX_BYTES >> 20} MB"
         raise BadEpisodeError(f"{file.name} is larger than {limit}. Keep only the times in it")
     with reading(file.name):
-        read = {"json": _json, "npy": _npy, "parquet": _parquet}.get(file.name.lower().rpartition(".")[2], _csv)
-        columns = read(file.read_bytes())
+        read = {"json": _json, "npy": _npy, "parquet": _parquet}.get(file.name.lower().rpartition(".")[2])
+        columns = read(file.read_bytes()) if read else delimited.read(file.read_bytes(), file.name)[0]
         counters = [name for name in columns if name and _COUNTER.fullmatch(name)]
-        named = list(filter(_TIME.search, columns)) or [name for name in columns if name not in counters]
+        named = list(filter(delimited.TIME.search, columns)) or [name for name in columns if name not in counters]
         for name in counters:
             if name not in named and (np.diff(_numbers(columns[name], file.name)) != 1).any():
                 remedy = "Give each a row, in order"
@@ -272,7 +268,12 @@ def _json(content: bytes) -> dict[str, Sequence[Any]]:
 
 
 def _npy(content: bytes) -> dict[str, Sequence[Any]]:
-    values = np.load(io.BytesIO(content), allow_pickle=False)
+    with ExitStack() as opened:
+        values = documents.npy(lambda: io.BytesIO(content), len(content), "the file", opened)
+        values = values.rows(0, len(values)) if isinstance(values, documents.OnDisk) else values
+    if isinstance(values, dict):
+        return {name: column for name, column in values.items() if isinstance(column, list | np.ndarray)}
+    values = np.asarray(values)
     return {name: values[name] for name in values.dtype.names or ()} or {"": values.reshape(len(values))}
 
 
@@ -281,32 +282,12 @@ def _parquet(content: bytes) -> dict[str, Sequence[Any]]:
     return {name: table[name].combine_chunks().to_numpy(zero_copy_only=False) for name in table.column_names}
 
 
-def _csv(content: bytes) -> dict[str, Sequence[Any]]:
-    """The headings come before the first row with a number. A title may stand above them, and units below."""
-    lines = [line for line in content.decode("utf-8-sig").splitlines() if line.strip(' \t,;|"')]
-    separator = next((sign for sign in "\t;|," if lines and sign in lines[-1]), ",")
-    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
-    first = next((number for number, row in enumerate(rows) if any(map(_NUMBER.fullmatch, row))), len(rows))
-    width = max((max(place for place, cell in enumerate(row, 1) if cell) for row in rows[first:]), default=0)
-    has_headings = first and len(rows[first - 1]) >= width
-    headings = [cell.lstrip("# ") for cell in rows[first - 1]] if has_headings else [""] * width
-    if first > 1 and len(rows[first - 2]) >= width and all(map(_UNIT.fullmatch, headings)):
-        pairs = zip(rows[first - 2], headings, strict=False)
-        headings = [f"{name} {unit}" if _TIME.search(unit) else name for name, unit in pairs]
-    if separator == "," and width > 1 and not any(headings):
-        remedy = "Give the columns headings, or use a decimal point"
-        raise ValueError(f"its commas may separate columns or decimals. {remedy}")
-    cells = [[row[place] if place < len(row) else "" for row in rows[first:]] for place in range(width)]
-    kept = [place for place in range(width) if any(cells[place]) and (headings[place] or not any(headings))]
-    return {headings[place] or f"column {place + 1}" * (width > 1): cells[place] for place in kept}
-
-
 def _numbers(values: Sequence[Any], file: str) -> Array:
     if isinstance(values, np.ndarray) and values.dtype.kind in "iufM":
         return values
     texts = [str(value).strip() for value in values]
-    if texts and all(dates := [_DATE.fullmatch(text) for text in texts]) and not texts[0].replace(".", "").isdecimal():
-        return np.array([_nanoseconds(date) for date in dates if date], "datetime64[ns]")
+    if texts and all(dates := [DATE.fullmatch(text) for text in texts]) and not texts[0].replace(".", "").isdecimal():
+        return np.array([nanoseconds(date) for date in dates if date], "datetime64[ns]")
     numbers = []
     for row, text in enumerate(texts, 1):
         try:
@@ -316,10 +297,3 @@ def _numbers(values: Sequence[Any], file: str) -> Array:
             raise BadEpisodeError(f"entry {row} of {file}, '{text[:40]}', is no time. {remedy}") from None
     is_whole = all(number.is_finite() and number == int(number) for number in numbers)
     return np.array([int(number) for number in numbers], np.int64) if is_whole else np.array(numbers, np.float64)
-
-
-def _nanoseconds(date: re.Match[str]) -> int:
-    """A date without a zone counts as UTC, so that no machine reads it otherwise."""
-    text = "{}-{}-{}T{:0>2}:{}:{}".format(*date.groups()[:6]) + (date[8] or "Z").upper()
-    seconds = (datetime.fromisoformat(text) - datetime.fromtimestamp(0, UTC)) // timedelta(seconds=1)
-    return seconds * 10**9 + int((date[7] or "").ljust(9, "0")[:9])

@@ -241,7 +241,7 @@ class EpisodeTiming:
 
     @cached_property
     def _cutting(self) -> list[Stream]:
-        keys = self.settings.episodes.keys.values() if self.settings.episodes else ()
+        keys = self.settings.events.keys.values() if self.settings.events else ()
         return [stream for key in keys if (stream := stream_for(key, self.streams, self.settings.rename))]
 
     def paired(self, source: str, take: Take | None) -> Paired:

@@ -1,0 +1,1 @@
+"""Folders, or single files, of tables, arrays, pickles, pictures and videos."""

@@ -1,0 +1,263 @@
+"""Finds the arrays in what a file holds: a column for each key of its steps, and notes for the rest."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from robodata_pipelines import pixels
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings import roles
+from robodata_pipelines.recordings.formats.container import MAX_KEYS, MAX_NESTING, plain
+from robodata_pipelines.recordings.formats.folders import cells, names
+from robodata_pipelines.recordings.formats.folders.documents import OnDisk, Unusable
+from robodata_pipelines.recordings.formats.folders.pickles import Foreign
+
+Column = Array | OnDisk | Unusable
+CLOCK = "timestamp_ns"
+"""The key of the times that names give."""
+_WRAPPER = re.compile(r"data|steps|frames|records|rows|samples|trajectory|transitions|episode|value|arr_0", re.I)
+_NUMBERED = re.compile(r"(.*?[a-z].*?)[_. \[]?(\d+)\]?([_.]\D*)?", re.IGNORECASE)
+_PREFIXED = re.compile(rf"({names.SIGNAL.pattern})[_.](.+)", re.IGNORECASE)
+_NO_JOINT = re.compile(r"(^|[_.])(type|mode|valid|mask|source|is_pad)$", re.IGNORECASE)
+_USUAL_NAMES = {"joint": "joints", "j": "joints", "q": "qpos", "joint_angle": "joint_angles"}
+
+
+@dataclass(frozen=True)
+class Large:
+    """Stands for a picture or another large value of one step, which `read` takes from its file again."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], Any]
+
+
+def is_bookkeeping(key: str) -> bool:
+    return roles.clock_owner(key) is not None or roles.is_bookkeeping(key, "float64")
+
+
+@dataclass
+class Table:
+    """What one file holds, or one series of files. A key is empty if the file is just that array."""
+
+    name: str
+    columns: dict[str, Column] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    """For a vector that was joined from columns: their keys."""
+    is_dated: bool = False
+    """Whether its steps are named by their times."""
+
+    def add(self, key: str, value: Any, depth: int = 0) -> None:
+        """A value that is stored once in the file."""
+        self._check_room(depth)
+        name = posixpath.basename(key)
+        if isinstance(value, dict):
+            self._add_dict(key, value, depth)
+        elif isinstance(value, np.ndarray) and value.dtype.names:
+            self._add_dict(key, {member: value[member] for member in value.dtype.names}, depth)
+        elif isinstance(value, Foreign | Unusable | OnDisk):
+            self.columns[key] = _foreign(value) if isinstance(value, Foreign) else value
+        elif isinstance(value, list | np.ndarray) and np.ndim(value if isinstance(value, np.ndarray) else [0]):
+            is_text = len(value) and isinstance(value[0], str)
+            if name and len(value) <= MAX_KEYS and (is_text or (len(value) == 1 and np.isscalar(value[0]))):
+                self.notes.setdefault(name, plain(value))
+            if not (
+                name in self.notes and (len(value) == 1 or name.lower().endswith(("names", "instructions", "texts")))
+            ):
+                has_steps = len(value) and isinstance(value[0], dict) and _WRAPPER.fullmatch(name)
+                self.add_steps(posixpath.dirname(key) if has_steps else key, value, depth)
+        elif name and value is not None and not isinstance(value, bytes):
+            self.notes.setdefault(name, plain(value))
+
+    def _check_room(self, depth: int) -> None:
+        if depth > MAX_NESTING or len(self.columns) > MAX_KEYS:
+            limits = f"{MAX_NESTING} levels of nesting or {MAX_KEYS:,} keys"
+            raise BadEpisodeError(
+                f"{self.name} is beyond the limit of {limits}. Store a list of steps, or plain arrays"
+            )
+
+    def _add_dict(self, key: str, values: dict[str, Any], depth: int) -> None:
+        times = [names.time_in(name) for name in values] if names.time_in(next(iter(values), "")) else [None]
+        if len(values) > 1 and all(time and not time[1] for time in times):
+            order = sorted(zip((time[0] for time in times if time), values, strict=True))
+            self.add_steps(key, [values[name] for _, name in order], depth)
+            self.add_clock(key, [time for time, _ in order])
+        elif len(values) > 8 and values.keys() == set(map(str, range(len(values)))):
+            self.add_steps(key, [values[str(row)] for row in range(len(values))], depth)
+        elif key and roles.METADATA_GROUP.fullmatch(name := posixpath.basename(key).replace("info", "meta")):
+            self.notes |= values if name == "metadata" else {posixpath.basename(key): values}
+        elif key and values and all(isinstance(value, str) for value in values.values()):
+            self.notes[posixpath.basename(key)] = values
+        else:
+            for name, value in values.items():
+                self.add(_joined(key, name), value, depth + 1)
+
+    def add_clock(self, key: str, times: Sequence[int]) -> None:
+        """Unless the steps hold their own."""
+        self.is_dated = True
+        if not any(roles.clock_owner(other) == key for other in self.columns):
+            self.columns[_joined(key, CLOCK)] = np.array(times, np.int64)
+
+    def add_steps(self, key: str, steps: Sequence[Any] | Array, depth: int = 0) -> None:
+        """One value for each step."""
+        self._check_room(depth)
+        if isinstance(steps, np.ndarray):
+            if steps.size:
+                self.columns[key] = _usable(steps)
+        elif any(isinstance(step, dict) for step in steps):
+            inner = dict.fromkeys(name for step in steps if isinstance(step, dict) for name in step)
+            for name in inner:
+                values = [step.get(name) if isinstance(step, dict) else None for step in steps]
+                self.add_steps(_joined(key, name), values, depth + 1)
+        elif not all(map(_is_absent, steps)):
+            self.columns[key] = _column(key, steps)
+
+    def join_vectors(self, whole: str = "") -> None:
+        """Makes one array of `joint_0` to `joint_6`, or of `action_x` and `action_y`. A `whole` takes all columns."""
+        singles = [key for key, column in self.columns.items() if _is_single_number(column) and not is_bookkeeping(key)]
+        vectors = defaultdict[str, list[str]](list)
+        for key in singles:
+            vectors[_vector_of(key)].append(key)
+        rest = vectors.pop("", [])
+        vectors = defaultdict(list, {name: keys for name, keys in vectors.items() if len(keys) > 1})
+        if whole and len(vectors) < 2 and len(singles) > 1 and not any(map(roles.is_core, [*vectors, *self.columns])):
+            rest = [key for key in rest if roles.outcome(key)]
+            vectors = defaultdict(list, {"": [key for key in singles if key not in rest]})
+        elif whole and len(vectors) == 1 and roles.role(whole) == roles.role(only := next(iter(vectors))):
+            joined = [key for key in singles if not roles.outcome(key)]
+            vectors = defaultdict(list, {"": joined}) if not roles.is_core(only) or len(rest) < 3 else vectors
+        for name, keys in vectors.items():
+            self._join(name, keys)
+
+    def _join(self, name: str, keys: list[str]) -> None:
+        numbers = {key: _NUMBERED.fullmatch(key) for key in keys}
+        if all(numbers.values()) and len({names.family(key) for key in keys}) == 1:
+            keys = sorted(keys, key=lambda key: int(re.findall(r"\d+", key)[-1]))
+        parts = [self.columns[key] for key in keys]
+        arrays = [part for part in parts if isinstance(part, np.ndarray)]
+        if name in self.columns or len(set(map(len, arrays))) > 1:
+            return
+        faults = (
+            Unusable(f"{part.reason} (in '{key}')", True)
+            for key, part in zip(keys, parts, strict=True)
+            if isinstance(part, Unusable)
+        )
+        joined = next(faults, None) or np.stack(arrays, axis=1)
+        self.columns = {
+            name if key in keys else key: joined if key in keys else column for key, column in self.columns.items()
+        }
+        if not keys[0].startswith("column_"):
+            self.labels[name] = [posixpath.basename(key) for key in keys]
+
+
+def _joined(key: str, name: str) -> str:
+    return f"{key}/{plain(name).strip('/')}".strip("/")
+
+
+def _is_single_number(column: Column) -> bool:
+    if isinstance(column, Unusable):
+        return column.is_damage
+    return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "iuf"
+
+
+def _vector_of(key: str) -> str:
+    """The vector that a column of single numbers belongs to by its name, if any."""
+    group, name = posixpath.split(key)
+    numbered, prefixed = _NUMBERED.fullmatch(name), _PREFIXED.fullmatch(name)
+    if (prefixed and not _NO_JOINT.search(name) and roles.role(name) == "action") or (
+        prefixed and not _NO_JOINT.search(name) and not re.search(r"vel|effort|torque", name[len(prefixed[1]) :])
+    ):
+        vector = prefixed[1]
+    elif numbered:
+        vector = numbered[1] + (numbered[3] or "")
+    else:
+        return ""
+    vector = _USUAL_NAMES.get(vector.lower(), vector)
+    return posixpath.join(group, re.sub(r"^observation[._]", "", vector))
+
+
+def _foreign(value: Foreign) -> Unusable:
+    return Unusable(f"holds a {value.name}, and a pickle is never run to make one")
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, list | str) and not value)
+
+
+def _usable(values: Array) -> Array:
+    if values.dtype.kind == "M":
+        return values.astype("datetime64[ns]").astype(np.int64)
+    if values.dtype.kind == "m":
+        return np.asarray(values / np.timedelta64(1, "s"))
+    if values.dtype.kind == "U":
+        return values.astype(object)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def objects(values: Sequence[Any]) -> Array:
+    array = np.empty(len(values), object)
+    array[:] = values
+    return array
+
+
+def _column(key: str, steps: Sequence[Any]) -> Column:
+    first = next(step for step in steps if not _is_absent(step))
+    if foreign := next((step for step in steps if isinstance(step, Foreign)), None):
+        return _foreign(foreign)
+    if any(isinstance(step, str) for step in steps) and all(np.isscalar(step) or step is None for step in steps):
+        texts = ["" if step is None else plain(str(step)).strip() for step in steps]
+        try:
+            steps = cells.values_of(texts, cells.has_decimal_commas([texts]))
+        except cells.UnclearError as error:
+            return Unusable(str(error), is_damage=True)
+        if isinstance(first := next((step for step in steps if step is not None), ""), str):
+            return objects(texts)
+    absent = next((row for row, step in enumerate(steps, 1) if _is_absent(step)), 0)
+    if absent and (not np.isscalar(first) or isinstance(first, bytes | bool) or is_bookkeeping(key)):
+        return Unusable(f"has no value in row {absent}", is_damage=True)
+    if all(isinstance(step, Large) for step in steps):
+        return _on_disk(steps)
+    if all(isinstance(step, bytes) for step in steps) or (_is_encoded(first) and all(map(_is_encoded, steps))):
+        return objects([bytes(step) for step in steps])
+    try:
+        values = np.array([np.nan if step is None else step for step in steps] if absent else steps)
+    except (ValueError, OverflowError):
+        return Unusable("has rows that differ in size", is_damage=True)
+    if values.dtype.kind not in "biufMm":
+        return Unusable("holds lists of something other than numbers")
+    while isinstance(first, list) and first:
+        first = first[0]
+    # Written as text, a joint that rests at 0 looks like a whole number.
+    is_measured = type(first) is int and not is_bookkeeping(key) and np.abs(values).max() < 2**53
+    return values.astype(np.float64) if is_measured else _usable(values)
+
+
+def _is_encoded(step: Any) -> bool:
+    """As `cv2.imencode` gives a picture."""
+    is_bytes = isinstance(step, np.ndarray) and step.dtype == np.uint8 and step.shape in ((step.size,), (step.size, 1))
+    return is_bytes and pixels.is_encoded(step[:12].tobytes())
+
+
+def as_large(value: Any, read: Callable[[], Any]) -> Any:
+    """The value of one step file, or what stands for it."""
+    if isinstance(value, bytes) or _is_encoded(value):
+        return Large((), np.dtype(object), lambda: bytes(read()))
+    is_large = isinstance(value, np.ndarray) and value.size > 1024 and value.dtype.kind in "biuf"
+    return Large(value.shape, value.dtype, read) if is_large else value
+
+
+def _on_disk(steps: Sequence[Large]) -> Column:
+    if len({(step.shape, step.dtype) for step in steps}) > 1:
+        return Unusable("has rows that differ in size", is_damage=True)
+
+    def rows(start: int, stop: int) -> Array:
+        values = [step.read() for step in steps[start:stop]]
+        return objects(values) if steps[0].dtype.kind == "O" else np.stack(values)
+
+    return OnDisk((len(steps), *steps[0].shape), steps[0].dtype, rows)

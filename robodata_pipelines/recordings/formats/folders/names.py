@@ -1,0 +1,93 @@
+"""What the name of a file or folder says that it holds."""
+
+import posixpath
+import re
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+
+PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff")
+VIDEOS = (".mp4",)
+TABLES = (".csv", ".tsv", ".parquet", ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".pkl", ".pickle")
+DATE = re.compile(
+    r"(\d{4})[-/.]?(\d\d)[-/.]?(\d\d)[T _]+(\d\d?)[-:_]?(\d\d)[-:_]?(\d\d)(?:[.,_](\d+))?\s*(Z|[+-]\d\d:?\d\d)?", re.I
+)
+_EPOCH = re.compile(r"(?<!\d)([1-4]\d{9})(?:_(\d{7,9})|[._]?(\d{3}|\d{6}|\d{9})|\.(\d+))?(?!\d)")
+"""Seconds since 1970, with the nanoseconds as a number of their own, or with a fraction."""
+EPISODE = re.compile(
+    r"(?<![a-z])(episode|ep|demo|demonstration|traj|trajectory|rollout|take)[_\- ]?\d+([_\-T]\d+)*", re.IGNORECASE
+)
+TIMES = re.compile(r"(.*?)[_.-]?(?:frame_)?(?<![a-z])(?:time_?stamps?|times|ts)(?:_[num]?s)?", re.IGNORECASE)
+"""The stem of a file of times, with the name of what it times."""
+SIGNAL = re.compile(
+    r"actions?|(observation[._]|robot_)?states?|q(pos|vel)|joints|joint_(states?|pos|positions?|angles)", re.IGNORECASE
+)
+_CONTENT = (
+    "images?|imgs?|pictures?|photos?|frames?|rgb|colou?rs?|depths?|videos?|mp4|cams?|cameras?|obs|observations?|actions?"
+    "|states?|joints?|qpos|poses?|lowdim|proprio|annotations?|labels?|tables?|csvs?|jsons?|logs?|data|sensors?"
+)
+_PARTS = "left|right|arms?|hands?|grippers?|wrist|head|top|front|side|base|leader|follower|robot|imu|force|transformed"
+_CONTENT_NAME = re.compile(rf"(({_CONTENT})[\W\d_]*)+|cam(era)?[_-].*|.*[_-](cam|camera|images|rgb|depth)", re.I)
+_PART_NAME = re.compile(rf"(({_CONTENT}|{_PARTS})[\W\d_]*)+", re.IGNORECASE)
+_STRAY = re.compile(
+    r"(?<![a-z])(previews?|thumbs?|thumbnails?|plots?|figures?|screenshots?|vis|viz|visuali[sz]\w+|debug|overlays?"
+    r"|combined|replay|calib\w*|(in|ex)trinsics?|backup|bak|checkpoints?)(?![a-z])"
+    r"|[ -]copy( ?\(?\d+\)?)?$| \(\d+\)$|^chunk-\d+$|^__pycache__$",
+    re.IGNORECASE,
+)
+_NOTE = re.compile(
+    r"(.*[_.-])?(meta|metadata|info|config|settings|params|instructions?|tasks?|summary|stats|features)([_.-].*)?", re.I
+)
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
+
+
+def has_ending(path: str, endings: tuple[str, ...]) -> bool:
+    return path.lower().endswith(endings)
+
+
+def is_content(name: str) -> bool:
+    """Such as `images` or `states`, which say what kind of data lies there."""
+    return bool(_CONTENT_NAME.fullmatch(name))
+
+
+@lru_cache(4096)
+def is_part(name: str) -> bool:
+    """The same, or a part of the robot, such as `left_arm`. Such a folder lies within an episode."""
+    return is_content(name) or bool(_PART_NAME.fullmatch(name))
+
+
+def is_stray(name: str) -> bool:
+    """For a folder's name or a file's stem: previews, calibrations and the copies that a file manager makes."""
+    return bool(_STRAY.search(name))
+
+
+def is_note(path: str) -> bool:
+    """Whether a JSON file describes its episode, and holds no steps."""
+    return has_ending(path, (".json",)) and bool(_NOTE.fullmatch(stem(path)))
+
+
+def family(name: str) -> str:
+    """Equal for names that differ only in their numbers."""
+    return re.sub(r"\d+", "#", name.lower())
+
+
+def time_in(name: str) -> tuple[int, str] | None:
+    """The time of day in a name, in nanoseconds since 1970, and the rest of the name."""
+    if date := DATE.search(name):
+        try:
+            return nanoseconds(date), name[: date.start()] + name[date.end() :]
+        except ValueError:
+            pass
+    if epoch := _EPOCH.search(name):
+        fraction = int(epoch[2] or (epoch[3] or epoch[4] or "").ljust(9, "0")[:9])
+        return int(epoch[1]) * 10**9 + fraction, name[: epoch.start()] + name[epoch.end() :]
+    return None
+
+
+def nanoseconds(date: re.Match[str]) -> int:
+    """A date without a zone counts as UTC, so that no machine reads it otherwise."""
+    text = "{}-{}-{}T{:0>2}:{}:{}".format(*date.groups()[:6]) + (date[8] or "Z").upper()
+    seconds = (datetime.fromisoformat(text) - datetime.fromtimestamp(0, UTC)) // timedelta(seconds=1)
+    return seconds * 10**9 + int((date[7] or "").ljust(9, "0")[:9])

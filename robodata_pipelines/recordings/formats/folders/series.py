@@ -1,0 +1,77 @@
+"""Sorts the files of one folder into series, each with a file for every step, by the numbers or times in their names."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from robodata_pipelines.recordings.formats.folders import names
+
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
+_GENERIC = re.compile(r"im|img|images?|frames?|pic|pictures?|steps?|t|", re.IGNORECASE)
+_MOST_CAMERAS = 16
+
+
+@dataclass(frozen=True)
+class Series:
+    """Files in order. `name` is what their names share, and `numbers` are what tells them apart."""
+
+    folder: str
+    name: str
+    files: list[str]
+    numbers: list[int]
+    counts: Literal["steps", "nanoseconds"]
+
+    @property
+    def pattern(self) -> str:
+        return f"{self.files[0]} to {posixpath.basename(self.files[-1])}"
+
+    def fault(self, lengths: Iterable[int], starts: Iterable[int]) -> str:
+        """Why its files cannot be the rows of tables with these `lengths`, beside series with these `starts`."""
+        numbers, count = self.numbers, len(self.numbers)
+        steps = [later - earlier for earlier, later in zip(numbers, numbers[1:], strict=False)]
+        if 0 in steps:
+            return f"{self.files[steps.index(0)]} and {self.files[steps.index(0) + 1]} are both the same step"
+        if self.counts == "nanoseconds":
+            is_short = any(count < length <= 1.2 * count + 1 for length in lengths)
+            return f"{self.pattern} are fewer than the rows, which have no times" * is_short
+        if (gap := next((at for at, step in enumerate(steps) if step != min(steps)), None)) is not None:
+            return f"a file is missing between {self.files[gap]} and {posixpath.basename(self.files[gap + 1])}"
+        lead = numbers[0] // min(steps, default=1)
+        if any(count < length <= count + lead for length in lengths) or any(0 < numbers[0] - at <= 2 for at in starts):
+            return f"a file seems to be missing before {self.files[0]}"
+        return ""
+
+
+def series_in(paths: Iterable[str]) -> list[Series]:
+    """A file without a number is in none."""
+    families = defaultdict[tuple[object, ...], list[tuple[str, int | None, list[str]]]](list)
+    for path in paths:
+        folder, name = posixpath.split(path)
+        stem, ending = posixpath.splitext(name)
+        time, stem = names.time_in(stem) or (None, stem)
+        pieces = _NUMBER.split(stem)
+        if time or pieces[1:]:
+            families[folder, ending.lower().replace("jpeg", "jpg"), not time, *pieces[::2]].append((path, time, pieces))
+    return [series for members in families.values() for series in _split(members)]
+
+
+def _split(members: list[tuple[str, int | None, list[str]]]) -> Iterable[Series]:
+    """Of several numbers in a name, the one with most values counts the steps. One with a few tells cameras apart."""
+    _, is_dated, example = members[0]
+    spread = {place: len({pieces[place] for _, _, pieces in members}) for place in range(1, len(example), 2)}
+    index = None if is_dated else max(reversed(spread), key=spread.__getitem__)
+    most = spread[index] if index else len({time for _, time, _ in members})
+    varying = {place for place, count in spread.items() if count > min(_MOST_CAMERAS, max(1, most - 1))} | {index}
+    is_seconds = bool(index and any("." in pieces[index] for _, _, pieces in members))
+    groups = defaultdict[str, list[tuple[int, str]]](list)
+    for path, time, pieces in members:
+        number = (round(float(pieces[index]) * 1e9) if is_seconds else int(pieces[index])) if index else time or 0
+        groups["".join("_" if place in varying else piece for place, piece in enumerate(pieces))].append((number, path))
+    for shared, group in groups.items():
+        words = [word for word in re.split(r"[\W_]+", names.EPISODE.sub("", shared)) if not _GENERIC.fullmatch(word)]
+        numbers, files = map(list, zip(*sorted(group), strict=True))
+        folder = posixpath.dirname(files[0])
+        yield Series(folder, "_".join(words), files, numbers, "nanoseconds" if is_dated or is_seconds else "steps")

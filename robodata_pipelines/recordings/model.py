@@ -138,6 +138,8 @@ class Video:
     camera: str
     path: str
     time_files: tuple[str, ...]
+    length: int = 0
+    """How many frames its table says that it has, if it says."""
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -182,6 +182,8 @@ class VideoStreams:
         rows = roles.step_count(lengths) if lengths and beside else 0
         for video in beside:
             stream, shown, period = self._frames(video.key, video.path)
+            if video.length == rows == stream.rows - 1:
+                stream = self.reader.part(stream, range(rows))
             step = max(period, float(1 / self.fps)) if self.fps else 0
             lasts_as_long = self.fps and abs(shown[-1] + period - rows / self.fps) <= 2 * step
             has_own_rate = self.fps and abs(period * self.fps - 1) > 0.1 and stream.rows not in lengths.values()

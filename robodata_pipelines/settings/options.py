@@ -272,7 +272,7 @@ class AlignSettings(Options):
 
 
 class EpisodeSettings(Options):
-    """`episodes`: which folders are episodes, or what marks the takes of a long recording. Give one way to mark them."""
+    """`episodes`: which folders are episodes, and one way in which the takes of a long recording are marked."""
 
     folders: Text | None = None
     """The folders of pictures and tables that are each an episode, as a glob such as "*/traj*"."""

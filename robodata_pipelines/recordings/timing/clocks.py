@@ -267,10 +267,9 @@ def _json(content: bytes) -> dict[str, Sequence[Any]]:
     return columns
 
 
-def _npy(content: bytes) -> dict[str, Sequence[Any]]:
+def _npy(content: bytes) -> dict[str, Any]:
     with ExitStack() as opened:
-        values = documents.npy(lambda: io.BytesIO(content), len(content), "the file", opened)
-        values = values.rows(0, len(values)) if isinstance(values, documents.OnDisk) else values
+        values = documents.in_memory(documents.npy(lambda: io.BytesIO(content), len(content), "the file", opened))
     if isinstance(values, dict):
         return {name: column for name, column in values.items() if isinstance(column, list | np.ndarray)}
     values = np.asarray(values)

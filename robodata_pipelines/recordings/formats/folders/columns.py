@@ -17,6 +17,7 @@ from robodata_pipelines.recordings.formats.container import MAX_KEYS, MAX_NESTIN
 from robodata_pipelines.recordings.formats.folders import cells, names
 from robodata_pipelines.recordings.formats.folders.documents import OnDisk, Unusable
 from robodata_pipelines.recordings.formats.folders.pickles import Foreign
+from robodata_pipelines.recordings.ordering import natural
 
 Column = Array | OnDisk | Unusable
 CLOCK = "timestamp_ns"
@@ -109,49 +110,50 @@ class Table:
         self._check_room(depth)
         if isinstance(steps, np.ndarray):
             if steps.size:
-                self.columns[key] = _usable(steps)
+                self.columns[key] = _in_order(key, _usable(steps))
         elif any(isinstance(step, dict) for step in steps):
             inner = dict.fromkeys(name for step in steps if isinstance(step, dict) for name in step)
             for name in inner:
                 values = [step.get(name) if isinstance(step, dict) else None for step in steps]
                 self.add_steps(_joined(key, name), values, depth + 1)
         elif not all(map(_is_absent, steps)):
-            self.columns[key] = _column(key, steps)
+            self.columns[key] = _in_order(key, _column(key, steps))
 
     def join_vectors(self, whole: str = "") -> None:
-        """Makes one array of `joint_0` to `joint_6`, or of `action_x` and `action_y`. A `whole` takes all columns."""
+        """Makes one array of `joint_0` to `joint_6`, or of `action_x` and `action_y`.
+
+        A table that is named like a `whole` signal, and holds no other, is one array.
+        """
         singles = [key for key, column in self.columns.items() if _is_single_number(column) and not is_bookkeeping(key)]
-        vectors = defaultdict[str, list[str]](list)
+        named = defaultdict[str, list[str]](list)
         for key in singles:
-            vectors[_vector_of(key)].append(key)
-        rest = vectors.pop("", [])
-        vectors = defaultdict(list, {name: keys for name, keys in vectors.items() if len(keys) > 1})
-        if whole and len(vectors) < 2 and len(singles) > 1 and not any(map(roles.is_core, [*vectors, *self.columns])):
-            rest = [key for key in rest if roles.outcome(key)]
-            vectors = defaultdict(list, {"": [key for key in singles if key not in rest]})
-        elif whole and len(vectors) == 1 and roles.role(whole) == roles.role(only := next(iter(vectors))):
-            joined = [key for key in singles if not roles.outcome(key)]
-            vectors = defaultdict(list, {"": joined}) if not roles.is_core(only) or len(rest) < 3 else vectors
-        for name, keys in vectors.items():
+            named[_vector_of(key)].append(key)
+        vectors = {name: keys for name, keys in named.items() if name and len(keys) > 1}
+        parts = [key for key in singles if roles.role(key) in ("observation", "action")]
+        has_others = any(
+            roles.role(key) == "action" != roles.role(whole) or roles.is_core(key)
+            for key in self.columns
+            if not roles.outcome(key)
+        )
+        for name, keys in (
+            {"": parts} if whole and parts[1:] and len(vectors) < 2 and not has_others else vectors
+        ).items():
             self._join(name, keys)
 
     def _join(self, name: str, keys: list[str]) -> None:
-        numbers = {key: _NUMBERED.fullmatch(key) for key in keys}
-        if all(numbers.values()) and len({names.family(key) for key in keys}) == 1:
-            keys = sorted(keys, key=lambda key: int(re.findall(r"\d+", key)[-1]))
-        parts = [self.columns[key] for key in keys]
-        arrays = [part for part in parts if isinstance(part, np.ndarray)]
+        if len(set(map(names.family, keys))) == 1:
+            keys = sorted(keys, key=natural)
+        parts = {key: self.columns[key] for key in keys}
+        arrays = [part for part in parts.values() if isinstance(part, np.ndarray)]
         if name in self.columns or len(set(map(len, arrays))) > 1:
             return
-        faults = (
-            Unusable(f"{part.reason} (in '{key}')", True)
-            for key, part in zip(keys, parts, strict=True)
+        faults = [
+            Unusable(f"(column '{key}') {part.reason}", True)
+            for key, part in parts.items()
             if isinstance(part, Unusable)
-        )
-        joined = next(faults, None) or np.stack(arrays, axis=1)
-        self.columns = {
-            name if key in keys else key: joined if key in keys else column for key, column in self.columns.items()
-        }
+        ]
+        self.columns = {key: column for key, column in self.columns.items() if key not in parts}
+        self.columns[name] = faults[0] if faults else np.stack(arrays, axis=1)
         if not keys[0].startswith("column_"):
             self.labels[name] = [posixpath.basename(key) for key in keys]
 
@@ -170,9 +172,8 @@ def _vector_of(key: str) -> str:
     """The vector that a column of single numbers belongs to by its name, if any."""
     group, name = posixpath.split(key)
     numbered, prefixed = _NUMBERED.fullmatch(name), _PREFIXED.fullmatch(name)
-    if (prefixed and not _NO_JOINT.search(name) and roles.role(name) == "action") or (
-        prefixed and not _NO_JOINT.search(name) and not re.search(r"vel|effort|torque", name[len(prefixed[1]) :])
-    ):
+    is_rate = roles.role(name) != "action" and prefixed and re.search(r"vel|effort|torque", prefixed.groups()[-1])
+    if prefixed and not _NO_JOINT.search(name) and not is_rate:
         vector = prefixed[1]
     elif numbered:
         vector = numbered[1] + (numbered[3] or "")
@@ -180,6 +181,16 @@ def _vector_of(key: str) -> str:
         return ""
     vector = _USUAL_NAMES.get(vector.lower(), vector)
     return posixpath.join(group, re.sub(r"^observation[._]", "", vector))
+
+
+def _in_order(key: str, column: Column) -> Column:
+    """A spreadsheet may have been saved while it was sorted by something else."""
+    if is_bookkeeping(key) and isinstance(column, np.ndarray) and _is_single_number(column) and len(column) > 2:
+        falls = column[1:] < column[:-1]
+        counts_once = roles.clock_owner(key) is None and len(np.unique(column)) == len(column)
+        if falls.sum() > (0 if counts_once else max(1, len(column) / 3)):
+            return Unusable(f"goes back in row {falls.argmax() + 2}, so the rows are not in their order", True)
+    return column
 
 
 def _foreign(value: Foreign) -> Unusable:

@@ -29,7 +29,7 @@ def _database() -> Any:
 
 
 def read(content: bytes, name: str) -> tuple[dict[str, list[str]], str]:
-    """The cells by heading, and their separator. Columns without headings are `column 1` and so on; a lone one is ''."""
+    """The cells by heading, and their separator. Without headings, several columns are `column 1` and so on."""
     lines = [line.strip(" ") for line in text_of(content).splitlines() if line.strip(' \t,;|"')]
     if not lines:
         return {}, ","
@@ -79,7 +79,7 @@ def _by_heading(rows: Rows, separator: str, name: str) -> dict[str, list[str]]:
         first, headings = next(row for row in range(len(rows)) if _has_number(rows[row])), [""] * len(rows[0])
     if any(all(_NUMBER.fullmatch(row[place]) for place in used) for row in rows[: max(0, first - 1)]):
         raise BadEpisodeError(f"{name} has rows of numbers above its headings. Keep one table in it")
-    cells = {place: column for place, column in enumerate(map(list, zip(*rows[first:], strict=True))) if any(column)}
+    cells = {place: list(column) for place, column in enumerate(zip(*rows[first:], strict=True)) if any(column)}
     unnamed = [place for place in cells if not headings[place] and _has_number(cells[place])]
     has_points = any("." in cell for place in unnamed for cell in cells[place])
     if separator == "," and unnamed and max(unnamed) and not has_points:

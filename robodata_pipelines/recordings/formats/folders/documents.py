@@ -70,6 +70,14 @@ def read(file: Location, size: int, name: str, opened: ExitStack) -> Any:
         return _json(content) if "json" in kind else _csv(content, name)
 
 
+def in_memory(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: in_memory(item) for key, item in value.items()}
+    if isinstance(value, OnDisk):
+        check_size(math.prod(value.shape) * value.dtype.itemsize, MAX_BYTES, "an array")
+    return value.rows(0, len(value)) if isinstance(value, OnDisk) else value
+
+
 def check_size(size: int, limit: int, name: str) -> None:
     if size > limit:
         remedy = "Store large arrays as npy, and pictures as files"
@@ -78,7 +86,7 @@ def check_size(size: int, limit: int, name: str) -> None:
 
 def _json(content: bytes) -> Any:
     """Values that follow each other, as in JSON lines, form a list."""
-    text, values, end = content.decode(json.detect_encoding(content)).rstrip(), [], 0
+    text, values, end = content.decode(json.detect_encoding(content)).rstrip(), list[Any](), 0
     decode, start = json.JSONDecoder().raw_decode, re.compile(r"\S")
     while (sign := start.search(text, end)) or not values:
         value, end = decode(text, sign.start() if sign else 0)

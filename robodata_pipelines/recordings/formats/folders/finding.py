@@ -28,7 +28,7 @@ def in_short(files: dict[str, Entry]) -> dict[str, Entry]:
     if len(pictures) > 1:
         files = {name: files[name] for name in files.keys() - pictures.keys()} | {PICTURE_FILES: _as_one(pictures)}
     dated = {name: entry for name, entry in files.items() if name[0].isdigit() and has_ending(name, TABLES)}
-    first, last = (names.time_in(stem(end(dated, default=""))) for end in (min, max))
+    first, last = (names.time_in(end(map(stem, dated), default="")) for end in (min, max))
     if first and last and 0 < last[0] - first[0] < _LONGEST_STEP * (len(dated) - 1):
         files = {name: files[name] for name in files.keys() - dated.keys()} | {STEP_FILES: _as_one(dated)}
     return files
@@ -264,7 +264,7 @@ class _Owners:
 def beside_others(
     found: list[Found], recordings: Mapping[str, str], videos: Collection[str], are_named: bool
 ) -> list[Found]:
-    """Those that are plainly no side files of the `recordings`, which are given with their stems, or of their videos."""
+    """Those that are plainly no side files of the `recordings`, which are given with their stems."""
     folders = Counter(folder for path in recordings for folder in folders_of(path))
     taken = {posixpath.basename(name) for name in recordings.values()}
 

@@ -67,7 +67,7 @@ class _Unpickler(pickle.Unpickler):
 
 def load(content: bytes, name: str) -> Any:
     """Dicts, lists, numbers, texts, bytes, numpy arrays and `Foreign`s. Pickles that follow each other form a list."""
-    file, values, maker, count = io.BytesIO(content), [], _Maker(len(content), name), 0
+    file, values, maker, count = io.BytesIO(content), list[Any](), _Maker(len(content), name), 0
     while (start := file.tell()) < len(content) or not values:
         for number, (opcode, argument, _) in enumerate(pickletools.genops(file)):
             # The unpickler would allocate a table of that size, or use classes that other code has registered.

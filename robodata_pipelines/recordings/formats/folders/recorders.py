@@ -57,16 +57,21 @@ def _at(value: Any, *keys: str) -> Any:
 
 
 @lru_cache(4)
-def parsed_yaml(content: bytes) -> Any:
-    return yaml.safe_load(content)
+def _parsed(content: bytes) -> Any:
+    try:
+        return yaml.safe_load(content)
+    except yaml.YAMLError as error:
+        raise ValueError from error
 
 
-def of_listed_episode(document: Any, recording: str) -> Any:
-    """OpenArm's metadata.yaml lists the episodes, each with its result and the number of its task."""
-    if not isinstance(document, dict):
-        return None
+def yaml_note(content: bytes, recording: str) -> dict[str, Any]:
+    """Its single values. OpenArm's metadata.yaml also lists the episodes, each with its result and its task."""
+    document = parsed if isinstance(parsed := _parsed(content), dict) else {}
     episodes, tasks = (value if isinstance(value := document.get(key), list) else [] for key in ("episodes", "tasks"))
-    own = next((entry for entry in episodes if str(_at(entry, "id")) == posixpath.basename(recording)), {})
-    prompts = {"prompt": _at(task, "prompt") for number, task in enumerate(tasks) if number == own.get("task_index")}
-    singles = {str(key): value for key, value in (document | own).items() if isinstance(value, str | int | float)}
-    return singles | prompts
+    name = posixpath.basename(recording)
+    own: dict[str, Any] = next(
+        (each for each in episodes if isinstance(each, dict) and str(each.get("id")) == name), {}
+    )
+    prompt = next((_at(task, "prompt") for number, task in enumerate(tasks) if number == own.get("task_index")), None)
+    values = ({"prompt": prompt} | document | own).items()
+    return {str(key): value for key, value in values if isinstance(value, str | int | float)}

@@ -1,11 +1,13 @@
-"""Sorts the files of one folder into series, each with a file for every step, by the numbers or times in their names."""
+"""Sorts files into series with one file for each step, by the numbers or times in their names."""
 
+import itertools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Literal
+
+import numpy as np
 
 from robodata_pipelines.recordings.formats.folders import names
 
@@ -22,25 +24,40 @@ class Series:
     name: str
     files: list[str]
     numbers: list[int]
-    counts: Literal["steps", "nanoseconds"]
+    is_dated: bool
+    """Whether the numbers are times, in nanoseconds."""
 
     @property
-    def pattern(self) -> str:
+    def key(self) -> str:
+        return posixpath.join(self.folder, self.name).rstrip("/")
+
+    @property
+    def span(self) -> str:
         return f"{self.files[0]} to {posixpath.basename(self.files[-1])}"
 
-    def fault(self, lengths: Iterable[int], starts: Iterable[int]) -> str:
-        """Why its files cannot be the rows of tables with these `lengths`, beside series with these `starts`."""
+    def listed_in(self, counters: Iterable[list[int]]) -> list[str] | None:
+        """The file for each row, if a column gives their numbers. It may skip some, as the files may."""
+        files = dict(zip(self.numbers, self.files, strict=True))
+        for counter in counters if len(files) == len(self.files) else ():
+            skips = len(set(counter)) == len(counter) and len({*np.diff(counter).tolist()}) > 1
+            if counter == self.numbers or (skips and counter[0] == self.numbers[0] and files.keys() >= {*counter}):
+                return [files[number] for number in counter]
+        return None
+
+    def fault(self, lengths: Collection[int], others: Iterable["Series"]) -> str:
+        """Why its files cannot be the rows of tables with these `lengths`, beside these other series."""
         numbers, count = self.numbers, len(self.numbers)
-        steps = [later - earlier for earlier, later in zip(numbers, numbers[1:], strict=False)]
+        steps = [later - earlier for earlier, later in itertools.pairwise(numbers)]
         if 0 in steps:
             return f"{self.files[steps.index(0)]} and {self.files[steps.index(0) + 1]} are both the same step"
-        if self.counts == "nanoseconds":
+        if self.is_dated:
             is_short = any(count < length <= 1.2 * count + 1 for length in lengths)
-            return f"{self.pattern} are fewer than the rows, which have no times" * is_short
-        if (gap := next((at for at, step in enumerate(steps) if step != min(steps)), None)) is not None:
+            return f"{self.span} are fewer than the rows, which have no times" * is_short
+        usual = min(steps)
+        if (gap := next((at for at, step in enumerate(steps) if step != usual), None)) is not None:
             return f"a file is missing between {self.files[gap]} and {posixpath.basename(self.files[gap + 1])}"
-        lead = numbers[0] // min(steps, default=1)
-        if any(count < length <= count + lead for length in lengths) or any(0 < numbers[0] - at <= 2 for at in starts):
+        starts_late = any(other.numbers[0] < numbers[0] and other.numbers[-1] == numbers[-1] for other in others)
+        if starts_late or any(count < length <= count + min(numbers[0] // usual, count) for length in lengths):
             return f"a file seems to be missing before {self.files[0]}"
         return ""
 
@@ -74,4 +91,4 @@ def _split(members: list[tuple[str, int | None, list[str]]]) -> Iterable[Series]
         words = [word for word in re.split(r"[\W_]+", names.EPISODE.sub("", shared)) if not _GENERIC.fullmatch(word)]
         numbers, files = map(list, zip(*sorted(group), strict=True))
         folder = posixpath.dirname(files[0])
-        yield Series(folder, "_".join(words), files, numbers, "nanoseconds" if is_dated or is_seconds else "steps")
+        yield Series(folder, "_".join(words), files, numbers, bool(is_dated or is_seconds))

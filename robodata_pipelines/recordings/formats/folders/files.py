@@ -1,0 +1,140 @@
+"""The files of one episode, and those that its tables name."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.formats.container import is_ignored, reading
+from robodata_pipelines.recordings.formats.folders import columns, documents, finding, names
+from robodata_pipelines.recordings.formats.folders.documents import OnDisk
+from robodata_pipelines.recordings.model import UnfinishedError
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location
+
+MAX_PICTURE_BYTES = 256 << 20
+AGAIN = "Restore it, record the episode again, or `exclude` it"
+
+
+class EpisodeFiles:
+    """A `path` starts from the dataset's folder. A `place` is a path within the episode, and equal in all episodes."""
+
+    def __init__(self, folder: Location, episode: str, members: Sequence[str]) -> None:
+        self._folder, self.entries = folder, dict[str, Entry]()
+        self.paths: dict[str, str] = {}
+        """By place: those that may be data."""
+        self.named: set[str] = set()
+        self.elsewhere: set[str] = set()
+        """The paths that tables have named, and those of them that lie outside the episode."""
+        above, label = [member.split("/")[:-1] for member in members], finding.label_of(episode)
+        for member in members:
+            own = [name for name in member.split("/")[:-1] if not all(name in names_above for names_above in above)]
+            for path, entry in sorted(self._below(member)):
+                self.entries[path] = entry
+                place = posixpath.join(*own, path[len(member) :].lstrip("/") or _without(label, path))
+                is_stray = any(map(names.is_stray, posixpath.splitext(place)[0].split("/")))
+                if not is_stray and self.paths.setdefault(place, path) != path:
+                    raise BadEpisodeError(f"{self.paths[place]} and {path} are both its {place}. Remove one")
+
+    def _below(self, member: str, follows_links: bool = True) -> Iterator[tuple[str, Entry]]:
+        entry = (self._folder / member).entry()
+        found = (self._folder / member).walk() if entry and entry.is_dir else {"": entry} if entry else {}
+        for name, file in found.items():
+            path = posixpath.join(member, name).rstrip("/")
+            if any(map(is_ignored, name.split("/"))) or path.encode(errors="replace").decode() != path:
+                continue
+            if file.is_link and (file.is_broken_link or not self._folder.contains(self._folder / path)):
+                continue
+            if file.is_dir:
+                yield from self._below(path, False) if follows_links else ()
+            elif finding.is_read(path):
+                yield path, file
+
+    def content(self, place: str) -> bytes:
+        return (self._folder / self.paths[place]).read_bytes()
+
+    def document(self, place: str, opened: ExitStack) -> Any:
+        path = self.paths[place]
+        return documents.read(self._folder / path, self.entries[path].size, posixpath.basename(path), opened)
+
+    def step(self, place: str) -> Any:
+        """What a step file holds, without its large values."""
+
+        def light(value: Any, keys: tuple[str, ...]) -> Any:
+            if isinstance(value, dict):
+                return {key: light(item, (*keys, key)) for key, item in value.items()}
+            return columns.as_large(value, partial(self._in_step, place, keys))
+
+        with reading(place):
+            return light(self._in_step(place, ()), ())
+
+    def _in_step(self, place: str, keys: tuple[str, ...]) -> Any:
+        with ExitStack() as opened:
+            value = self.document(place, opened)
+            for key in keys:
+                value = value[key]
+            return documents.in_memory(value)
+
+    def pictures(self, paths: Sequence[str]) -> OnDisk:
+        for path in paths:
+            documents.check_size(self.entries[path].size, MAX_PICTURE_BYTES, path)
+            if not self.entries[path].size:
+                raise UnfinishedError(f"the picture {path} is empty. {AGAIN}")
+
+        def read(path: str) -> bytes:
+            with reading(path):
+                return (self._folder / path).read_bytes(0, self.entries[path].size)
+
+        def rows(start: int, stop: int) -> Array:
+            if isinstance(self._folder, LocalLocation):
+                return columns.objects(list(map(read, paths[start:stop])))
+            with ThreadPoolExecutor(16) as requests:
+                return columns.objects(list(requests.map(read, paths[start:stop])))
+
+        return OnDisk((len(paths),), np.dtype(object), rows)
+
+    def named_by(self, text: str, table: str) -> str:
+        """The file that a table means, or nothing. It may give a path from a folder above, or on another machine."""
+        steps = [step for step in text.replace("\\", "/").split("/") if step not in ("", ".")]
+        nearby = [posixpath.normpath(posixpath.join(folder, *steps)) for folder in finding.folders_of(table)]
+        path = next((path for path in nearby if path in self.entries), "") or self._ending_in(steps)
+        for other in (other for other in nearby if steps and not path and not other.startswith("..")):
+            entry = (file := self._folder / other).entry()
+            if entry and not entry.is_dir and self._folder.contains(file):
+                path, self.entries[other] = other, entry
+                self.elsewhere.add(path)
+        self.named.add(path)
+        return path
+
+    def _ending_in(self, steps: list[str]) -> str:
+        """A folder of that name decides, so that no camera's picture stands in for another's."""
+        fitting = self._by_name.get(steps[-1], []) if steps else []
+        for count in range(2, len(steps) + 1):
+            if len(fitting) > 1 or (count == 2 and steps[-2] in self._folder_names):
+                fitting = [path for path in fitting if path.split("/")[-count:] == steps[-count:]]
+        homes = self._folder_names
+        return fitting[0] if len(fitting) == 1 and (len(homes) == 1 or not homes.isdisjoint(steps[-2:-1])) else ""
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        by_name = defaultdict[str, list[str]](list)
+        for path in (path for path in self.paths.values() if names.has_ending(path, names.PICTURES + names.VIDEOS)):
+            by_name[posixpath.basename(path)].append(path)
+        return by_name
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {posixpath.basename(posixpath.dirname(path)) for paths in self._by_name.values() for path in paths}
+
+
+def _without(label: str, path: str) -> str:
+    """`episode_3_actions.npy` is `actions.npy`, and `episode_3.csv` is `data.csv`."""
+    name, ending = posixpath.splitext(posixpath.basename(path))
+    return ((name.removeprefix(label).lstrip("_-.") if re.search(r"\d", label) else name) or "data") + ending

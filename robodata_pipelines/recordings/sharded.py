@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.discovery import Listing, Recording, sidecar_paths
-from robodata_pipelines.recordings.formats import Format
+from robodata_pipelines.recordings.formats import Format, of_shard, stem
 from robodata_pipelines.recordings.mapping.selection import is_other_split
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.settings.options import DatasetSettings
@@ -17,6 +17,13 @@ from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, extra_seconds
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
+
+
+def name_of(source: Location) -> str:
+    """What a dataset is called after its source. The shards in `droid/1.0.0` are `droid`."""
+    if _VERSION.fullmatch(source.name) and any(map(of_shard, source.children())):
+        return source.parent.name
+    return stem(source.name) or source.name
 
 
 @dataclass(frozen=True)
@@ -45,12 +52,6 @@ class ShardedFolders:
             self.tasks[key] = _ShardsTask(
                 first.format, listing.folder / folder, folder, extra_seconds(0, listing.folder)
             )
-
-    @property
-    def dataset_name(self) -> str:
-        """That of the folder above, if the listing is of a version's folder. Otherwise empty."""
-        folder = self._listing.folder
-        return folder.parent.name if "" in self._shards and _VERSION.fullmatch(folder.name) else ""
 
     def refuse_versions(self) -> None:
         versions = defaultdict[str, list[str]](list)

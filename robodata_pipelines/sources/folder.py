@@ -9,8 +9,9 @@ from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.recordings.discovery import Listing, discover, require
-from robodata_pipelines.recordings.formats import KNOWN, stem
+from robodata_pipelines.recordings.formats import KNOWN
 from robodata_pipelines.recordings.settling import quiet_part
+from robodata_pipelines.recordings.sharded import name_of
 from robodata_pipelines.remarks import still_written
 from robodata_pipelines.settings.layers import with_subfolders
 from robodata_pipelines.settings.options import DatasetSettings
@@ -28,7 +29,7 @@ class FolderSource(Source):
     def __init__(
         self, location: Location, settings: DatasetSettings, settle_seconds: float = 0, operation: str = "convert"
     ) -> None:
-        super().__init__(location, stem(location.name) or location.name, settings)
+        super().__init__(location, name_of(location), settings)
         self._settle_seconds, self._operation = settle_seconds, operation
         require(location)
 

@@ -163,12 +163,9 @@ def _with_identity(episode: Episode, identity: str | None) -> Episode:
 def _on_selection(whole: WholePlan, settings: DatasetSettings) -> Iterator[Remark]:
     """What is counted over all episodes."""
     unusable, fps = set(concerned(whole.remarks, Level.SET_ASIDE)), whole.mapped.plan.fps
-    unasked = {source for remark in whole.remarks if remark.kind == OTHER_SPLIT for source in remark.episodes}
-    if (
-        excluded := {episode.source for episode in whole.episodes if episode.state is State.EXCLUDED}
-        - unusable
-        - unasked
-    ):
+    unasked = {path for remark in whole.remarks if remark.kind == OTHER_SPLIT for path in remark.episodes}
+    asked = (episode for episode in whole.episodes if episode.recording not in unasked)
+    if excluded := {episode.source for episode in asked if episode.state is State.EXCLUDED} - unusable:
         yield notice("excluded", f"The settings leave out {counted(len(excluded), 'episode')}.", sorted(excluded))
     if fps and any(settings.at(episode.raw.recording).trim for episode in whole.mapped.plan.episodes):
         start, end = (sum(episode.trimmed[side] for episode in whole.episodes) for side in (0, 1))

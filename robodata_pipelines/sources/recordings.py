@@ -84,7 +84,6 @@ class RecordingsSource(MappedSource):
         self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
         sharded = ShardedFolders(listing)
         sharded.refuse_versions()
-        self._untitled = sharded.dataset_name or self.name
         if not ending(self.location.name):
             shards = context.cache.run("shards", list[str], sharded.tasks, context.workers.local.map)
             self._remarks += sharded.on_absent(shards, self.settings)
@@ -125,7 +124,7 @@ class RecordingsSource(MappedSource):
         reader = StreamReader(folder)
         sampler = Sampler(reader, schema.choices, workers.local)
         finder = SchemaFinder(settings, sampler, Mapper, schema.key, not context.force, schema.kept_features)
-        plan = make_plan(ready, self._untitled, finder)
+        plan = make_plan(ready, self.name, finder)
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex, skims=True)
         signals = {raw.source: (raw.streams, raw.facts.simulated) for raw in ready.episodes}
         prescan(
@@ -198,8 +197,7 @@ class RecordingsSource(MappedSource):
         known = {raw.facts.convention.name: raw.facts.convention.fps for raw in self._seen.values() if raw.streams}
         rates = "".join(f"{name} is recorded at {fps} fps. " for name, fps in known.items() if fps)
         setting = f"`fps: {max(known.values())}`" if rates and len(known) == 1 else "`fps: 30`, with the real rate,"
-        name = self.location.name if self._untitled == self.name else self._untitled
         return (
-            f"The frame rate of {name} is not stored in its recordings, and is never guessed. {rates}Add "
+            f"The frame rate of {self.name} is not stored in its recordings, and is never guessed. {rates}Add "
             f"{setting} to dataset.yaml in its folder or {elsewhere}."
         )

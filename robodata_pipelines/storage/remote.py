@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,11 @@ _NO_BATCHES = ("MissingContentMD5", "InvalidRequest", "InvalidDigest", "BadDiges
 """Older servers, such as MinIO before 2025-01-20, want an MD5 of a batch of deletes, which botocore no longer sends."""
 _TIMES = ("LastModified", "mtime", "last_modified", "created")
 _STAMPS = ("ETag", "etag", "blob_id", "Content-MD5", "Last-Modified")
+_NO_LOGIN = ("anon", False)
+"""The values of `token` by which gcsfs and the Hub look for no credentials."""
+_EXTRAS = {"s3": "s3", "gs": "gs", "gcs": "gs", "hf": "hub"}
+_HUB_LISTING_SECONDS = 30
+_hub_listed: dict[str, float] = {}
 _ranges: dict[str, bool] = {}
 _answered: set[tuple[str, str]] = set()
 _BLOCK = 1 << 20
@@ -72,17 +78,24 @@ class RemoteLocation(Location):
             # `request` does the retrying, against one deadline.
             options["config_kwargs"] = {"retries": {"total_max_attempts": 1}} | options.get("config_kwargs", {})
         try:
-            return fsspec.filesystem(self.protocol, use_listings_cache=False, **options)
+            fs = fsspec.filesystem(self.protocol, use_listings_cache=self.protocol == "hf", **options)
         except ImportError as error:
-            if self.protocol == "s3":
-                raise missing_extra("s3", "An s3:// URL") from None
+            if extra := _EXTRAS.get(self.protocol):
+                raise missing_extra(extra, f"{'A' if extra == 'gs' else 'An'} {self.protocol}:// URL") from None
             raise RobodataError(f"{self.protocol}:// URLs need another package: {error}") from None
         except (ValueError, TypeError) as error:
             raise RobodataError(f"Cannot use {self}: {error}. Check the URL and `storage_options`.") from None
+        # The Hub's client lists a file's whole folder for each read of it, unless it may keep that listing.
+        if self.protocol == "hf" and time.time() - _hub_listed.get(self.options, 0) > _HUB_LISTING_SECONDS:
+            fs.invalidate_cache()
+            _hub_listed[self.options] = time.time()
+        return fs
 
     @property
     def parent(self) -> Self:
-        return replace(self, path=posixpath.dirname(self.path))
+        # A repository of the Hub is at the top, as a bucket is.
+        is_top = self.protocol == "hf" and re.fullmatch(r"((datasets|spaces|buckets)/)?[^/]+/[^/]+", self.path)
+        return replace(self, path="" if is_top else posixpath.dirname(self.path))
 
     def __truediv__(self, relative: str) -> Self:
         return replace(self, path=f"{self.path}/{relative}") if relative else self
@@ -127,11 +140,13 @@ class RemoteLocation(Location):
         return None
 
     def children(self) -> dict[str, Entry]:
+        _hub_listed.clear()
         with suppress(FileNotFoundError):
             return self._relative(self.request(lambda: self.fs.ls(self.path, detail=True)))
         return {}
 
     def walk(self) -> dict[str, Entry]:
+        _hub_listed.clear()
         with suppress(FileNotFoundError):
             files = self.request(lambda: self.fs.find(self.path, detail=True))
             return self._relative([info for name, info in files.items() if not name.endswith("/")])
@@ -148,8 +163,8 @@ class RemoteLocation(Location):
         if info["size"] is None:
             # An HTTP index gives only names.
             info = self.request(lambda: self.fs.info(self.path))
-        time = next((info[key] for key in _TIMES if info.get(key)), 0)
-        modified = time.timestamp() if isinstance(time, datetime) else float(time)
+        when = next((info[key] for key in _TIMES if info.get(key)), 0)
+        modified = when.timestamp() if isinstance(when, datetime) else float(when)
         # FTP's time counts only if it has seconds. A server that gives nothing to go by costs a read of the file.
         ftp_time = "" if modified else re.sub(r".*\s.*", "", info.get("modify", ""))
         stamp = next((info[key] for key in _STAMPS if info.get(key)), modified or ftp_time)
@@ -167,7 +182,9 @@ class RemoteLocation(Location):
     def read_bytes(self, start: int = 0, stop: int | None = None) -> bytes:
         if (start or stop is not None) and not self._serves_ranges():
             return self.read_bytes()[start:stop]
-        return bytes(self.request(lambda: self.fs.cat_file(self.path, start=start or None, end=stop)))
+        # The Hub's client would read megabytes ahead.
+        exact = {"cache_type": "none"} if self.protocol == "hf" else {}
+        return bytes(self.request(lambda: self.fs.cat_file(self.path, start=start or None, end=stop, **exact)))
 
     def _serves_ranges(self) -> bool:
         """An HTTP server may answer a request for some bytes with the whole file, and fsspec does not look."""
@@ -264,10 +281,11 @@ def error_code(error: BaseException) -> str:
 
 
 def _http_status(error: BaseException) -> int:
-    """As botocore, aiohttp, requests or httpx give it. 0 if the server has not replied."""
+    """As botocore, aiohttp, gcsfs, requests or httpx give it. 0 if the server has not replied."""
     statuses = [_s3_reply(error).get("ResponseMetadata", {}).get("HTTPStatusCode")]
     for cause in _causes(error):
-        statuses += [getattr(cause, "status", None), getattr(getattr(cause, "response", None), "status_code", None)]
+        statuses += [getattr(cause, name, None) for name in ("status", "code")]
+        statuses.append(getattr(getattr(cause, "response", None), "status_code", None))
     return next((status for status in statuses if isinstance(status, int)), 0)
 
 
@@ -283,7 +301,7 @@ def _refuse_secrets(options: Mapping[str, Any]) -> None:
     for key, value in options.items():
         if isinstance(value, Mapping):
             _refuse_secrets(value)
-        elif _SECRET.search(key) or re.search(r"://[^/]*@", str(value)):
+        elif (_SECRET.search(key) and value not in _NO_LOGIN) or re.search(r"://[^/]*@", str(value)):
             raise RobodataError(
                 f"storage_options.{key} is or holds a credential. Remove it, and set it in the environment "
                 "(for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE)."

@@ -1,12 +1,15 @@
 """Servers that keep fewer promises than S3 does."""
 
 import http.server
+import json
+import shutil
 import threading
 import uuid
 from functools import partial
 from urllib.parse import unquote
 
 import fsspec
+import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -16,7 +19,9 @@ from robodata_pipelines.errors import StorageError
 from robodata_pipelines.storage import bucket_store
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.storage.remote import RemoteLocation
-from tests.support.reading import convert, crop
+from tests.support import rlds
+from tests.support.public_storage import ENVIRONMENT, URLS, PublicStorage
+from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import S3_ENVIRONMENT
 
@@ -196,3 +201,25 @@ def test_a_4xx_is_final_but_for_three(old_minio, status):
         with pytest.raises(StorageError, match="Cannot reach"):
             file.read_bytes(0, 1)
         assert old_minio.requests == ["GET"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", URLS)
+def test_rlds_is_streamed_from_public_storage(protocol, raw, out, tmp_path, monkeypatch):
+    noise = rlds.As("png", np.random.default_rng(0).integers(0, 255, (20, 128, 192, 3), np.uint8))
+    episodes = [rlds.episode(number, 20, **{"observation/wrist_image": noise}) for number in range(4)]
+    shards = rlds.write_rlds(raw / "lab", train=[episodes[:2], episodes[2:]])
+    later = shards[1].rename(tmp_path / "later")
+    for name, value in (ENVIRONMENT | {"HF_HOME": str(tmp_path / "home")}).items():
+        monkeypatch.setenv(name, value)
+    with PublicStorage(raw) as server:
+        (tmp_path / "robodata.yaml").write_text(json.dumps({"storage_options": server.options[protocol]}))
+        for count in (2, 4):
+            words = "convert", f"{URLS[protocol]}/lab", out, "--fps", 30, "--workers", 0
+            done = command(*words, cwd=tmp_path, fresh=True)
+            assert done.returncode == 0, done.stderr
+            assert Output(out).holds([(number, 20) for number in range(count)], rlds.CAMERA)
+            shutil.copy(later, shards[1])
+    sizes = [size for name, size in server.sent if name == shards[1].name]
+    assert max(sizes) < 0.51 * later.stat().st_size
+    assert sum(sizes) < 1.3 * later.stat().st_size

@@ -26,6 +26,7 @@ from robodata_pipelines.engine import build
 from robodata_pipelines.workers.local import LocalWorkers
 from tests.support.layouts import as_flat, as_groups
 from tests.support.recordings import add_aloha, aloha_arrays, buffer, encoded, ids, paint, vectors, write_hdf5
+from tests.support.rlds import As, episode, record, serialized, write_rlds
 from tests.support.videos import write_video
 
 TWO = [(0, 5), (1, 4)]
@@ -57,6 +58,23 @@ def with_video(raw):
     write_video(raw / "videos/0/top.mp4", paint(range(6)))
 
 
+def _encodings(number):
+    packed = {"tactile": As("zlib", np.ones((4, 2, 3), np.int16), (-1, -1)), "clock": As("bytes", np.ones((4, 1)))}
+    others = {"contacts": As("sequence", np.ones((4, 2, 3))), "depth": As("png", np.ones((4, 8, 8, 1), np.float32))}
+    return episode(number, size=(8, 8), **packed, **others)
+
+
+def records(raw):
+    write_rlds(raw, train=[[_encodings(0), _encodings(1)], [_encodings(2)]])
+
+
+def payload(raw):
+    """Its checksums are taken after the damage, so that the parser meets it."""
+    (shard,) = write_rlds(raw, train=[[_encodings(0)]])
+    shard.unlink()
+    shard.with_name(f"{shard.name}.payload").write_bytes(serialized(_encodings(0))[1])
+
+
 WRITERS = (
     lambda raw: add_aloha(raw, 0, 3, size=(8, 8)),
     compressed,
@@ -67,6 +85,8 @@ WRITERS = (
     zipped,
     sharded,
     with_video,
+    records,
+    payload,
 )
 
 
@@ -78,6 +98,8 @@ def damage(raw, rng):
     for _ in range(rng.randint(1, 8)):
         content[rng.randrange(reach)] = rng.choice([rng.randrange(256), rng.randrange(256), 0, 255, ord("9")])
     file.write_bytes(content)
+    for file in list(raw.rglob("*.payload")):
+        file.with_suffix("").write_bytes(record(file.read_bytes()))
 
 
 class KeptWorkers(LocalWorkers):

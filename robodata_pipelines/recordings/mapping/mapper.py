@@ -121,8 +121,8 @@ class Mapper:
             if name in (*self._columns, *renamed.values()) or (name == ACTION and settings.action_from_next_state):
                 continue
             usual = self._facts.convention.action if name == ACTION else self._facts.convention.state
-            if usual := [key for key in usual if key in vectors and key not in renamed]:
-                self._join(name, usual)
+            if keys := [key for key in usual if key in vectors and key not in renamed]:
+                self._join(name, keys)
             elif topics:
                 self._join(name, self._topics_of(name, [topic for topic in topics if topic.key not in renamed]))
             else:

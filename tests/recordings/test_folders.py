@@ -297,7 +297,7 @@ def test_reviews_archives_crops_and_merges(raw, out, tmp_path):
     assert merge([raw], tmp_path / "merged").holds(TWO)
     shutil.rmtree(raw / "episode_0")
     assert is_right(convert(raw))
-    assert crop(out).holds(TWO)
+    assert crop(out).lengths == [6, 8]
 
 
 def test_beside_hdf5_files(raw):

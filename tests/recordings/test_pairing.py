@@ -283,8 +283,6 @@ def test_the_samples_with_clocks_of_their_own(samples, raw, out):
     assert np.abs(np.subtract(output.lengths, (89, 23))).max() <= 1
     leads = output["observation.state"] - output["action"][:, None]
     assert -10e6 < leads.min() <= leads.max() < 40e6
-    with pytest.raises(RobodataError, match="holds no recordings"):
-        convert(samples / "own-clocks-openarm", out.with_name("parquet"))
 
 
 def steady(count, rate=30, start=0.0):

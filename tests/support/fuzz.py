@@ -7,6 +7,7 @@ It prints how each ended, and fails on anything but a result or a `RobodataError
 
 import json
 import os
+import pickle
 import random
 import resource
 import shutil
@@ -24,6 +25,7 @@ import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.engine import build
 from robodata_pipelines.workers.local import LocalWorkers
+from tests.support import folders
 from tests.support.layouts import as_flat, as_groups
 from tests.support.recordings import add_aloha, aloha_arrays, buffer, encoded, ids, paint, vectors, write_hdf5
 from tests.support.rlds import As, episode, record, serialized, write_rlds
@@ -75,6 +77,23 @@ def payload(raw):
     shard.with_name(f"{shard.name}.payload").write_bytes(serialized(_encodings(0))[1])
 
 
+def tables(raw):
+    """Without pictures, so that the damage falls on the tables."""
+    folders.put(raw / "episode_0/data.csv", folders.csv(0, 6))
+    folders.put(raw / "episode_0/force.parquet", {"force": vectors(0, 6), "note": list("abcdef")})
+    folders.put(raw / "episode_0/more.npz", {"speed": vectors(0, 6)})
+    folders.put(raw / "episode_0/left.json", [{"pose": row} for row in vectors(0, 6)])
+
+
+def pickled(raw):
+    steps = [
+        {"action": row, "reward": np.float32(1), "task": "Pick.", "more": {"a": (1, None)}} for row in vectors(0, 3)
+    ]
+    folders.put(raw / "episode_0.pkl", steps)
+    folders.put(raw / "episode_1.pkl", pickle.dumps(steps, 2))
+    folders.put(raw / "episode_2.npy", steps)
+
+
 WRITERS = (
     lambda raw: add_aloha(raw, 0, 3, size=(8, 8)),
     compressed,
@@ -85,6 +104,9 @@ WRITERS = (
     zipped,
     sharded,
     with_video,
+    tables,
+    pickled,
+    lambda raw: folders.unitree(raw, 0, 3),
     records,
     payload,
 )

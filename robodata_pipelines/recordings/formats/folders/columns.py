@@ -230,7 +230,11 @@ def _column(key: str, steps: Sequence[Any]) -> Column:
         if isinstance(first := next((step for step in steps if step is not None), ""), str):
             return objects(texts)
     absent = next((row for row, step in enumerate(steps, 1) if _is_absent(step)), 0)
-    if absent and (not np.isscalar(first) or isinstance(first, bytes | bool) or is_bookkeeping(key)):
+    # A sensor may miss a step. What a policy learns from may not.
+    is_optional = isinstance(first, int | float) and not (
+        is_bookkeeping(key) or roles.is_signal(_vector_of(key) or key)
+    )
+    if absent and not is_optional:
         return Unusable(f"has no value in row {absent}", is_damage=True)
     if all(isinstance(step, Large) for step in steps):
         return _on_disk(steps)

@@ -82,15 +82,15 @@ def _by_heading(rows: Rows, separator: str, name: str) -> dict[str, list[str]]:
     cells = {place: list(column) for place, column in enumerate(zip(*rows[first:], strict=True)) if any(column)}
     unnamed = [place for place in cells if not headings[place] and _has_number(cells[place])]
     has_points = any("." in cell for place in unnamed for cell in cells[place])
-    if separator == "," and unnamed and max(unnamed) and not has_points:
+    if separator == "," and any(unnamed) and not has_points:
         remedy = "Give each column a heading, or use a decimal point"
         raise BadEpisodeError(f"the commas in {name} may separate columns or decimals. {remedy}")
     if not any(headings):
         if first and sum(map(bool, rows[first - 1])) > 1 and len(cells) > 1:
             raise BadEpisodeError(f"{name} has more columns than headings. Give each column one")
         return {f"column {place + 1}" * (len(cells) > 1): column for place, column in cells.items()}
-    if unnamed and max(unnamed):
-        raise BadEpisodeError(f"column {max(unnamed) + 1} of {name} has no heading. Give each column one")
+    if any(unnamed):
+        raise BadEpisodeError(f"column {unnamed[-1] + 1} of {name} has no heading. Give each column one")
     headings[0] = headings[0] or "index" * bool(unnamed)
     named = [place for place in cells if headings[place]]
     if len(columns := {headings[place]: cells[place] for place in named}) < len(named):

@@ -156,7 +156,9 @@ def _dtype(request: Any) -> np.dtype[Any] | None:
     match request.arguments, request.state:
         case (str() as code, *_), (_, "<" | ">" | "|" | "=" as order, None, None, None, *rest) if _TYPE.fullmatch(code):
             match rest:
-                case [*_, (_, (bytes() as unit, 1, *_))] if code[0] in "Mm" and re.fullmatch(rb"[num]?s", unit):
-                    return np.dtype(f"{order}{code}[{unit.decode()}]")
+                case [*_, (_, (unit, 1, *_))] if code[0] in "Mm":
+                    # Before protocol 3, bytes are a text with the request to encode it.
+                    unit = unit.arguments[0].encode() if isinstance(unit, _Request) else unit
+                    return np.dtype(f"{order}{code}[{unit.decode()}]") if re.fullmatch(rb"[num]?s", unit) else None
             return None if code[0] in "Mm" else np.dtype("O" if code[0] == "O" else order + code)
     return None

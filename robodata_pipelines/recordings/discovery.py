@@ -116,6 +116,20 @@ class Listing:
         files = {path: entry for path, entry in self.files.items() if path not in hidden}
         return replace(self, recordings=recordings, files=files)
 
+    def beside_archived(self, recordings: Collection[str]) -> "Listing":
+        """Without the tables and pictures that were only the side files of these recordings, which have gone."""
+        if not (recordings and any(recording.members for recording in self.recordings)):
+            return self
+        stems = {path: stem(path) for path in recordings}
+        apart = {episode.path for episode in finding.beside_others(finding.find(self.files), stems, (), False)}
+        return replace(self, recordings=[each for each in self.recordings if not each.members or each.path in apart])
+
+    def passed_over(self) -> list[str]:
+        """Where all recordings are pictures and tables: the tables that lie in none."""
+        if not (self.recordings and all(recording.members for recording in self.recordings)):
+            return []
+        return finding.passed_over(self.files, {member for each in self.recordings for member in each.members})
+
     @cached_property
     def _side_files(self) -> dict[str, Entry]:
         known = {*self.reviews, *(path for recording in self.videos for path in self.video_files(recording))}

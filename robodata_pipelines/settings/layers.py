@@ -315,7 +315,7 @@ def with_subfolders(
     result, remarks = settings.model_copy(), []
     result._folders = dict(settings._folders)
     for folder in (folder for folder in folders if folder not in settings._folders):
-        inside = [path.removeprefix(f"{folder}/") for path in recordings if path.startswith(f"{folder}/")]
+        inside = [path.removeprefix(f"{folder}/") for path in recordings if f"{path}/".startswith(f"{folder}/")]
         # Other programs call their files dataset.yaml too.
         for layer in (layer for layer in (folder_layers(root / folder) if inside else ()) if not skip(folder, layer)):
             written, above = validate(DatasetSettings, [layer]), result.at(folder)

@@ -13,8 +13,9 @@ from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.storage.places import locate
 from tests.support import folders
 from tests.support.folders import START, TWO, actions, csv, home_made, jpegs, put, states, video
-from tests.support.reading import convert, crop, merge
-from tests.support.recordings import TOP, add_aloha, age, aloha, encoded, ids, paint, write_hdf5
+from tests.support.reading import command, convert, crop, merge
+from tests.support.recordings import THREE, TOP, add_aloha, age, aloha, aloha_arrays, encoded, ids, paint, write_hdf5
+from tests.support.servers import PROJECT
 
 STATE = "observation.state"
 
@@ -135,6 +136,15 @@ def a_table_for_each_signal(raw, episode, length):
         )
 
 
+def named_in_a_csv(raw, episode, length):
+    jpegs(raw / f"episode_{episode}/pictures", episode, length, lambda step: f"{99 - step}.jpg")
+    names = ["top", *(f"{99 - step}.jpg" for step in range(length))]
+    put(
+        raw / f"episode_{episode}/log.csv",
+        "\n".join(map(",".join, zip(names, csv(episode, length).splitlines(), strict=True))),
+    )
+
+
 def in_one_pickle(raw, episode, length):
     put(raw / f"traj_{episode}.pkl", arrays(episode, length) | {"top": encoded(paint(ids(episode, length)))})
 
@@ -149,6 +159,7 @@ def in_one_pickle(raw, episode, length):
         named_on_another_machine,
         named_in_a_shared_folder,
         a_table_for_each_signal,
+        named_in_a_csv,
         in_one_pickle,
     ],
 )
@@ -197,11 +208,8 @@ def test_stray_files_are_not_data(raw):
         put(raw / name, csv(7, 3))
     output = convert(raw)
     assert is_right(output)
-    assert (
-        set(output.features)
-        >= {TOP, STATE, "action"}
-        == {name for name in output.features if "obs" in name or name == "action"}
-    )
+    assert "No episode has logs/stats.csv, summary.csv" in output.remarks
+    assert {name for name in output.features if "observation" in name} == {TOP, STATE}
 
 
 def test_side_files_of_other_formats_stay_what_they_were(raw):
@@ -326,3 +334,74 @@ def test_in_a_bucket(raw, out, bucket):
 def test_the_samples(samples, name, fps, first, frames):
     seen = robodata.inspect(samples / name, {"fps": fps}, workers=0)
     assert ([episode.frames for episode in seen.episodes][: len(first)], seen.frames) == (first, frames)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["episode_{}.json", "episode_{}.csv"])
+def test_what_archived_hdf5_files_leave_behind_is_no_episode(lab, name):
+    raw = aloha(lab.raw / "arm")
+    for episode in range(3):
+        put(raw / name.format(episode), {"task": "Pick."} if name.endswith("json") else csv(episode, 4))
+    (raw / "dataset.yaml").write_text("{keep_missing: true, crop: false}")
+    assert command("build").returncode == 0
+    for file in raw.glob("*.hdf5"):
+        file.unlink()
+    done = command("build")
+    assert done.returncode == 0, done.stderr
+    assert lab.output("arm").holds(THREE)
+
+
+@pytest.mark.slow
+def test_the_sensor_waits_for_a_folder_and_sees_a_replaced_picture(lab):
+    lab.configure(settle_seconds=600, defaults={"fps": 30, "crop": False})
+    raw = record(lab.raw / "arm", home_made)
+    # A copy keeps the times of the files, but not yet that of their folder.
+    os.utime(raw / "episode_1/top")
+    lab.catch_up()
+    assert (lab.output("arm").holds(TWO[:1]), lab.tick()) == (True, {})
+    put(raw / "episode_0/top/000002.jpg", encoded(paint([77]))[0])
+    age(raw)
+    lab.catch_up()
+    assert (lab.output("arm").numbers()[:3], lab.output("arm").lengths) == ([0, 1, 77], [6, 8])
+
+
+def test_a_dataset_of_an_older_release_gains_no_folder_until_force(tmp_path):
+    lab = shutil.copytree(PROJECT / "tests/stored/format-2", tmp_path / "lab")
+    for number in range(8):
+        add_aloha(lab / "raw", number, 5 + number % 3)
+    put((folder := lab / "raw/episode_9") / "data.npz", {key: rows for key, rows in aloha_arrays(9, 6).items() if rows.ndim < 3})
+    jpegs(folder / "observations/images/top", 9, 6)
+    jpegs(folder / "observations/images/wrist", 9, 6)
+    for _ in range(2):
+        output = convert(lab / "raw", lab / "arm", task="Pick.")
+        assert (len(output.lengths), "published without reading episode_9" in output.remarks) == (7, True)
+    assert convert(lab / "raw", lab / "arm", force=True).takes[-1] == (9, 0)
+
+
+def test_names_that_only_look_stray_or_dated(raw):
+    for episode, length in TWO:
+        put(raw / f"figure_eight/try{episode}/log.csv", csv(episode, length))
+        name = (lambda step: f"frame ({step + 1}).jpg", "20250403_100000_{:06}.jpg".format)[episode]
+        jpegs(raw / f"figure_eight/try{episode}/top", episode, length, name)
+    assert is_right(convert(raw))
+
+
+def test_a_file_of_whole_episodes_is_no_episode(raw):
+    put(raw / "demos_1.pkl", [arrays(0, 6), arrays(1, 6)])
+    with pytest.raises(RobodataError, match="its rows seem to be episodes"):
+        convert(raw)
+
+
+def test_a_pedal_cuts_the_folders_that_the_setting_names(raw):
+    jpegs(raw / "monday/top", 0, 40)
+    pedal = np.isin(np.arange(40) // 8, (1, 3))
+    put(raw / "monday/log.npz", arrays(0, 40) | {"pedal": pedal})
+    output = convert(raw, settings={"episodes": {"folders": "monday", "while": "pedal"}})
+    assert (output.lengths, output.numbers()) == ([8, 8], np.flatnonzero(pedal).tolist())
+
+
+def test_a_video_with_its_own_times(raw):
+    video(raw / "episode_0_top.mp4", 0, 12)
+    put(raw / "episode_0_top_timestamps.txt", "\n".join(str(100 + step / 30) for step in range(12)))
+    put(raw / "episode_0.npz", {"action": np.repeat(actions(0, 12), 2, 0), "time": 100 + np.arange(24) / 60})
+    assert convert(raw).holds([(0, 12)])

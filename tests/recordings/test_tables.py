@@ -55,6 +55,7 @@ def test_a_table_that_is_one_array(raw, content):
         ("action_0,action_1\n0.5,1\n1.5,0\n2.", "no value in row 3"),
         ("action_0,action_0\n0.5,1\n1.5,0\n", "two columns"),
         ("frame,action\n0,1.5\n2,3.5\n1,2.5\n", "not in their order"),
+        ("time,action\n1 March 2025 10:00,1\n1 March 2025 10:01,2\n", "no date like"),
         ("time,action\n03/04/2025 10:00,1\n03/04/2025 10:01,2\n", "no plain number"),
     ],
 )
@@ -69,7 +70,7 @@ def test_an_unclear_csv_is_refused(raw, text, message):
     [
         b"\xef\xbb\xbf" + json.dumps({"steps": [{"action": row} for row in ACTION]}).encode(),
         json.dumps([{"action_0": str(x).replace(".", ","), "action_1": y} for x, y in ACTION]).encode("utf-16"),
-        "\n\n".join(json.dumps({"action": row}) for row in ACTION),
+        "\n\n".join(json.dumps({"action": list(map(str, row))}) for row in ACTION),
     ],
 )
 def test_json_as_people_save_it(raw, content):

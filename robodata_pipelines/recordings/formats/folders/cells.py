@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from robodata_pipelines.recordings.formats.folders.names import DATE, nanoseconds
+from robodata_pipelines.recordings.formats.folders.names import DATE, PICTURES, TABLES, VIDEOS, has_ending, nanoseconds
 
 _ABSENT = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 _TRUTHS = {"true": True, "false": False}
@@ -12,7 +12,7 @@ _WHOLE = re.compile(r"[-+]?\d{1,19}")
 _DECIMAL = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _COMMA = re.compile(r"[-+]?\d*,\d+(e[-+]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_NUMBER_LIKE = re.compile(r"[-+−(\[$€£']*\s*[.,]?\d[-+\d.,:/'’\se]*\S{0,3}", re.IGNORECASE)
+_NUMBER_LIKE = re.compile(r"[-+−(\[$€£']*\s*[.,]?\d[-+\d.,:/'’\se]*\S{0,6}", re.IGNORECASE)
 
 
 class UnclearError(ValueError):
@@ -27,6 +27,8 @@ def has_decimal_commas(columns: Iterable[Sequence[str]], separator: str = "") ->
 
 def values_of(cells: Sequence[str], decimal_commas: bool) -> list[Any]:
     """The texts themselves, if most are no numbers. An empty cell among numbers is None."""
+    if any(has_ending(cell, PICTURES + VIDEOS + TABLES) for cell in cells[:3]):
+        return list(cells)
     filled = [cell for cell in cells if cell.lower() not in _ABSENT]
     if all(cell.lower() in _TRUTHS for cell in filled):
         return [_TRUTHS.get(cell.lower()) for cell in cells]

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from robodata_pipelines.recordings.ordering import natural
 Column = Array | OnDisk | Unusable
 CLOCK = "timestamp_ns"
 """The key of the times that names give."""
+_LONGEST_NOTE = 32
 _WRAPPER = re.compile(r"data|steps|frames|records|rows|samples|trajectory|transitions|episode|value|arr_0", re.I)
 _NUMBERED = re.compile(r"(.*?[a-z].*?)[_. \[]?(\d+)\]?([_.]\D*)?", re.IGNORECASE)
 _PREFIXED = re.compile(rf"({names.SIGNAL.pattern})[_.](.+)", re.IGNORECASE)
@@ -42,7 +44,7 @@ def is_bookkeeping(key: str) -> bool:
     return roles.clock_owner(key) is not None or roles.is_bookkeeping(key, "float64")
 
 
-@dataclass
+@dataclass(eq=False)
 class Table:
     """What one file holds, or one series of files. A key is empty if the file is just that array."""
 
@@ -91,10 +93,9 @@ class Table:
             self.add_clock(key, [time for time, _ in order])
         elif len(values) > 8 and values.keys() == set(map(str, range(len(values)))):
             self.add_steps(key, [values[str(row)] for row in range(len(values))], depth)
-        elif key and roles.METADATA_GROUP.fullmatch(name := posixpath.basename(key).replace("info", "meta")):
-            self.notes |= values if name == "metadata" else {posixpath.basename(key): values}
-        elif key and values and all(isinstance(value, str) for value in values.values()):
-            self.notes[posixpath.basename(key)] = values
+        elif key and _is_note(posixpath.basename(key), values):
+            note = {name: plain(value) for name, value in values.items()}
+            self.notes |= {posixpath.basename(key): note} | ({"meta": note} if key == "info" else {})
         else:
             for name, value in values.items():
                 self.add(_joined(key, name), value, depth + 1)
@@ -110,14 +111,14 @@ class Table:
         self._check_room(depth)
         if isinstance(steps, np.ndarray):
             if steps.size:
-                self.columns[key] = _in_order(key, _usable(steps))
+                self.columns[key] = _as_bookkeeping(key, _usable(steps))
         elif any(isinstance(step, dict) for step in steps):
             inner = dict.fromkeys(name for step in steps if isinstance(step, dict) for name in step)
             for name in inner:
                 values = [step.get(name) if isinstance(step, dict) else None for step in steps]
                 self.add_steps(_joined(key, name), values, depth + 1)
         elif not all(map(_is_absent, steps)):
-            self.columns[key] = _in_order(key, _column(key, steps))
+            self.columns[key] = _as_bookkeeping(key, _column(key, steps))
 
     def join_vectors(self, whole: str = "") -> None:
         """Makes one array of `joint_0` to `joint_6`, or of `action_x` and `action_y`.
@@ -158,6 +159,14 @@ class Table:
             self.labels[name] = [posixpath.basename(key) for key in keys]
 
 
+def _is_note(name: str, values: dict[str, Any]) -> bool:
+    """Whether a dict describes the episode, and holds no steps."""
+    if name == "info" or roles.METADATA_GROUP.fullmatch(name):
+        lists = (value for value in values.values() if isinstance(value, list | np.ndarray | OnDisk))
+        return all(len(value) <= _LONGEST_NOTE for value in lists)
+    return bool(values) and all(isinstance(value, str) for value in values.values())
+
+
 def _joined(key: str, name: str) -> str:
     return f"{key}/{plain(name).strip('/')}".strip("/")
 
@@ -183,11 +192,18 @@ def _vector_of(key: str) -> str:
     return posixpath.join(group, re.sub(r"^observation[._]", "", vector))
 
 
-def _in_order(key: str, column: Column) -> Column:
-    """A spreadsheet may have been saved while it was sorted by something else."""
-    if is_bookkeeping(key) and isinstance(column, np.ndarray) and _is_single_number(column) and len(column) > 2:
+def _as_bookkeeping(key: str, column: Column) -> Column:
+    """A spreadsheet may have changed the form of a clock or a counter, or have sorted the rows by something else."""
+    if not (is_bookkeeping(key) and isinstance(column, np.ndarray) and column.ndim == 1):
+        return column
+    is_clock = roles.clock_owner(key) is not None
+    if is_clock and isinstance(column[0], str):
+        return Unusable(f"has '{column[0][:40]}', which is no number and no date like 2025-03-01 14:05:59.5", True)
+    if not is_clock and column.dtype.kind == "f" and (np.abs(column) < 2**53).all() and (column % 1 == 0).all():
+        column = column.astype(np.int64)
+    if column.dtype.kind in "iuf":
         falls = column[1:] < column[:-1]
-        counts_once = roles.clock_owner(key) is None and len(np.unique(column)) == len(column)
+        counts_once = not is_clock and len(np.unique(column)) == len(column)
         if falls.sum() > (0 if counts_once else max(1, len(column) / 3)):
             return Unusable(f"goes back in row {falls.argmax() + 2}, so the rows are not in their order", True)
     return column
@@ -244,6 +260,8 @@ def _column(key: str, steps: Sequence[Any]) -> Column:
         values = np.array([np.nan if step is None else step for step in steps] if absent else steps)
     except (ValueError, OverflowError):
         return Unusable("has rows that differ in size", is_damage=True)
+    with suppress(ValueError):
+        values = values.astype(np.float64) if values.dtype.kind == "U" else values
     if values.dtype.kind not in "biufMm":
         return Unusable("holds lists of something other than numbers")
     while isinstance(first, list) and first:

@@ -45,6 +45,7 @@ class FolderContainer(Container):
         self._opened, self._tree = ExitStack(), Tree()
         self._path, *self._members = self.file.split(MEMBERS)
         self._tables: dict[str, Table] = {}
+        self._with_signals: list[Table] = []
         self._columns: dict[str, Column] = {}
         self._notes: dict[str, Any] = {}
 
@@ -85,6 +86,12 @@ class FolderContainer(Container):
                     tree.faults[key] = BadEpisodeError(f"'{key}' {column.reason}. Mend it, or `drop` it")
                 else:
                     tree.skipped[key] = f"it {column.reason}"
+        signals = {
+            key: len(array.shape) for key, array in arrays.items() if roles.is_core(key) and not roles.outcome(key)
+        }
+        if signals and min(signals.values()) > 2:
+            remedy = "Store each in a file of its own, and name those files with `episodes: {folders: GLOB}`"
+            raise BadEpisodeError(f"each row of '{min(signals)}' is a table, so its rows seem to be episodes. {remedy}")
         # A video without a name is the camera if there is no other. Otherwise it is a preview.
         has_others = len(tree.videos) > 1 or any(_shows_pictures(key, array) for key, array in arrays.items())
         length = length if isinstance(length := self._notes.get("video_length"), int) else 0
@@ -134,13 +141,20 @@ class FolderContainer(Container):
             if isinstance(column := table.columns[name], Unusable) and column.is_damage:
                 column = replace(column, reason=f"in {table.name} {column.reason}")
             self._columns[key] = column
+            self._with_signals += [table] * (roles.is_signal(key) and table not in self._with_signals)
             self._tree.attrs |= {key: {"names": table.labels[name]}} if name in table.labels else {}
         for table in self._tables.values():
             self._notes = table.notes | self._notes
         self._tree.is_paired_by_time = self._have_clocks and any(table.is_dated for table in self._tables.values())
 
     def _table(self, place: str) -> Table:
-        path, document = self._files.paths[place], self._files.document(place, self._opened)
+        path = self._files.paths[place]
+        try:
+            document = self._files.document(place, self._opened)
+        except UnfinishedError:
+            if not names.is_note(path) or path == self._path:
+                raise
+            self._tree.skipped[place], document = "it cannot be read as a note", {}
         (table := Table(posixpath.basename(path))).add("", document)
         if names.is_note(path) and isinstance(document, dict) and not any(map(roles.is_signal, table.columns)):
             return Table(table.name, notes=table.notes | document)
@@ -188,7 +202,7 @@ class FolderContainer(Container):
 
     @property
     def _have_clocks(self) -> bool:
-        tables = (table for table in self._tables.values() if table.columns)
+        tables = self._with_signals or [table for table in self._tables.values() if table.columns]
         return all(any(roles.clock_owner(key) is not None for key in table.columns) for table in tables)
 
     def _add_pictures(self) -> None:

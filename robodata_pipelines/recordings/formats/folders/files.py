@@ -36,11 +36,13 @@ class EpisodeFiles:
         above, label = [member.split("/")[:-1] for member in members], finding.label_of(episode)
         for member in members:
             own = [name for name in member.split("/")[:-1] if not all(name in names_above for names_above in above)]
-            for path, entry in sorted(self._below(member)):
-                self.entries[path] = entry
+            self.entries |= (found := dict(self._below(member)))
+            for path in sorted(found):
                 place = posixpath.join(*own, path[len(member) :].lstrip("/") or _without(label, path))
-                is_stray = any(map(names.is_stray, posixpath.splitext(place)[0].split("/")))
-                if not is_stray and self.paths.setdefault(place, path) != path:
+                is_stray = names.is_stray_file(path, self.entries) or any(
+                    map(names.is_stray_folder, place.split("/")[:-1])
+                )
+                if (path == episode or not is_stray) and self.paths.setdefault(place, path) != path:
                     raise BadEpisodeError(f"{self.paths[place]} and {path} are both its {place}. Remove one")
 
     def _below(self, member: str, follows_links: bool = True) -> Iterator[tuple[str, Entry]]:

@@ -88,7 +88,7 @@ def find(files: Iterable[str], glob: str = "") -> list[Found]:
     """`files` are as a listing has them. The episode that is the whole folder has an empty path."""
     top = _Folder()
     for path in sorted(files):
-        if has_ending(path, (*TABLES, *VIDEOS, PICTURE_FILES)):
+        if has_ending(path, (*TABLES, *VIDEOS, PICTURE_FILES)) or (path.endswith(".txt") and names.TIMES.fullmatch(stem(path))):
             folder, above = top, path.split("/")[:-1]
             for name in above:
                 folder = folder.folders.get(name) or folder.folders.setdefault(name, _Folder())
@@ -122,7 +122,7 @@ def _matching(folder: _Folder, path: str, patterns: list[str]) -> Iterator[Found
     for name, inner in folder.folders.items():
         if fnmatchcase(name, patterns[0]):
             yield from _matching(inner, posixpath.join(path, name), patterns[1:])
-    tables = (file for file in folder.files if len(patterns) == 1 and _is_table(file) and "*" not in file)
+    tables = (file for file in folder.files if len(patterns) == 1 and has_ending(file, TABLES) and "*" not in file)
     # `*` means the folders, and not a list of them that lies beside them.
     if has_ending(patterns[0], TABLES) or not folder.folders:
         yield from (Found(file, [file]) for file in tables if fnmatchcase(posixpath.basename(file), patterns[0]))
@@ -131,14 +131,16 @@ def _matching(folder: _Folder, path: str, patterns: list[str]) -> Iterator[Found
 def _visit(folder: _Folder, path: str) -> tuple[list[Found], list[str]]:
     """The episodes in a folder, and the files that are left for a folder above it."""
     above, name = posixpath.split(path)
-    found, rest = list[Found](), [file for file in folder.files if not names.is_stray(stem(file))]
+    present = set(folder.files)
+    found, rest = list[Found](), [file for file in folder.files if not names.is_stray_file(file, present)]
     for inner_name, inner in folder.folders.items():
-        if not names.is_stray(inner_name) or EPISODE.search(inner_name) or _holds_episodes(inner):
+        if not names.is_stray_folder(inner_name) or _holds_episodes(inner):
             inner_found, inner_rest = _visit(inner, posixpath.join(path, inner_name))
             found, rest = found + inner_found, rest + inner_rest
     labels = {file: label[0] for file in rest if _is_table(file) and (label := EPISODE.search(stem(file)))}
     is_named = EPISODE.search(name) or (name.isdigit() and posixpath.basename(above).lower() == "episodes")
-    if is_named and len({*labels.values()}) < 2 and not _holds_episodes(folder):
+    others = {label for label in labels.values() if not label.startswith(f"{name}_")}
+    if is_named and len(others) < 2 and not _holds_episodes(folder):
         return [Found(path, folder.all_files)] if folder.all_files else [], []
     whole = Found(path, rest)
     has_own_media = any(is_media(file) and not EPISODE.search(file[len(path) :]) for file in rest)
@@ -157,7 +159,7 @@ def _visit(folder: _Folder, path: str) -> tuple[list[Found], list[str]]:
     is_telling = any(names.SIGNAL.fullmatch(stem(file)) for file in rest) or any(map(str.isdigit, name))
     if whole.has_table and is_telling and not found:
         return [Found(path, folder.all_files, False)], []
-    return found, [file for file in rest if is_media(file) or not found]
+    return found, [file for file in rest if not (found and _is_table(file))]
 
 
 def _holds_episodes(folder: _Folder) -> bool:
@@ -186,7 +188,7 @@ def _with_siblings(found: list[Found], files: list[str], folder: str) -> tuple[l
         name, _, inside = file[len(folder) :].lstrip("/").partition("/")
         if inside and names.family(name) in kinds:
             siblings[posixpath.join(folder, name)].append(file)
-        elif is_media(file):
+        elif not _is_table(file):
             rest.append(file)
     return found + [Found(path, inside) for path, inside in siblings.items()], rest
 
@@ -213,7 +215,7 @@ def _joined(found: list[Found]) -> list[Found]:
         first = next((episode for episode in group if episode.has_table), None)
         if first is None:
             media += group
-        elif len(group) == 1 or sum(episode.is_whole for episode in group) > 1:
+        elif len(group) == 1 or sum(episode.is_whole for episode in group) > 1 or _are_alike(group):
             joined += group
         else:
             files, members = [file for each in group for file in each.files], [each.path for each in group]
@@ -222,10 +224,16 @@ def _joined(found: list[Found]) -> list[Found]:
     return joined + [episode for episode in media if not owners.give(episode.path, episode.files)]
 
 
+def _are_alike(group: list[Found]) -> bool:
+    """As `data1/episode_0.npy` and `data2/episode_0.npy` are."""
+    tables = [episode.path for episode in group if episode.has_table]
+    return len(tables) > 1 == len(set(map(names.family, tables))) < len(set(map(posixpath.dirname, tables)))
+
+
 def _with_media(found: list[Found], files: list[str]) -> list[Found]:
-    """Gives each episode the pictures and videos that lie elsewhere under its name."""
+    """Gives each episode the pictures, videos, times and notes that lie elsewhere under its name."""
     owners = _Owners(found)
-    for file in filter(is_media, files):
+    for file in (file for file in files if not _is_table(file)):
         steps = file.split("/")
         any(owners.give("/".join(steps[:end]), [file]) for end in range(1, len(steps) + 1))
     return found
@@ -241,20 +249,24 @@ class _Owners:
     """The episodes that may have files outside their own path."""
 
     def __init__(self, found: Collection[Found]) -> None:
+        self._whole = {episode.path for episode in found if episode.is_whole}
         self._by_label = defaultdict[str, list[Found]](list)
         for episode in found:
-            if episode.path and not episode.is_whole:
+            if episode.path:
                 self._by_label[label_of(episode.path)].append(episode)
 
     def give(self, path: str, files: list[str]) -> bool:
         """To the one episode of that name; or among several, to the one that lies in the same place."""
         name = posixpath.basename(path)
-        labels = sorted(_names_in(name), key=len, reverse=True) if has_ending(name, VIDEOS) else [name]
+        labels = sorted(_names_in(name), key=len, reverse=True) if has_ending(name, READ) else [name]
         named = next((self._by_label[label] for label in labels if label in self._by_label), [])
         near = [
             episode for episode in named if _place(episode.path)[:-1] == _place(path)[: len(_place(episode.path)) - 1]
         ]
-        if len(near) != 1:
+        # What lies far from an episode that has its pictures is a preview.
+        if len(near) != 1 or (
+            near[0].path in self._whole and posixpath.dirname(near[0].path) != posixpath.dirname(path)
+        ):
             return False
         near[0].files += files
         near[0].members = [*dict.fromkeys([*(near[0].members or [near[0].path]), path])]
@@ -271,15 +283,19 @@ def beside_others(
     def is_apart(episode: Found) -> bool:
         if are_named:
             return not folders[episode.path]
-        name, is_in_one = (
-            posixpath.basename(episode.path),
-            any(folders[at] == 1 for at in folders_of(episode.path) if at),
-        )
+        name, above = posixpath.basename(episode.path), filter(None, folders_of(episode.path))
+        is_in_one = any(folders[folder] == 1 for folder in above)
         has_pictures = any(file.endswith(PICTURE_FILES) for file in episode.files) and episode.has_table
         is_shared = episode.members or folders[episode.path] or any(file in videos for file in episode.files)
         return bool(has_pictures and EPISODE.search(name) and name not in taken and not is_in_one and not is_shared)
 
     return list(filter(is_apart, found))
+
+
+def passed_over(files: Iterable[str], members: Collection[str]) -> list[str]:
+    """The tables that lie in no episode."""
+    tables = (path for path in files if _is_table(path) and not any(at in members for at in (path, *folders_of(path))))
+    return sorted(tables)
 
 
 def folders_of(path: str) -> Iterator[str]:

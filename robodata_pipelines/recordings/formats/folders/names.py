@@ -2,10 +2,12 @@
 
 import posixpath
 import re
+from collections.abc import Container
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
-PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff")
+PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".exr", ".ppm", ".pgm")
+"""The last four cannot be decoded, which a notice then says."""
 VIDEOS = (".mp4",)
 TABLES = (".csv", ".tsv", ".parquet", ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".pkl", ".pickle")
 DATE = re.compile(
@@ -28,12 +30,13 @@ _CONTENT = (
 _PARTS = "left|right|arms?|hands?|grippers?|wrist|head|top|front|side|base|leader|follower|robot|imu|force|transformed"
 _CONTENT_NAME = re.compile(rf"(({_CONTENT})[\W\d_]*)+|cam(era)?[_-].*|.*[_-](cam|camera|images|rgb|depth)", re.I)
 _PART_NAME = re.compile(rf"(({_CONTENT}|{_PARTS})[\W\d_]*)+", re.IGNORECASE)
-_STRAY = re.compile(
-    r"(?<![a-z])(previews?|thumbs?|thumbnails?|plots?|figures?|screenshots?|vis|viz|visuali[sz]\w+|debug|overlays?"
-    r"|combined|replay|calib\w*|(in|ex)trinsics?|backup|bak|checkpoints?)(?![a-z])"
-    r"|[ -]copy( ?\(?\d+\)?)?$| \(\d+\)$|^chunk-\d+$|^__pycache__$",
-    re.IGNORECASE,
+_ASIDE = (
+    r"previews?|thumbs?|thumbnails?|plots?|figures|screenshots?|vis|viz|visuali[sz][a-z]+|debug|overlays?|combined"
+    r"|calib[a-z]*|(in|ex)trinsics?|backup|checkpoints"
 )
+_STRAY_FILE = re.compile(rf"(?<![a-z])({_ASIDE})(?![a-z])", re.IGNORECASE)
+_STRAY_FOLDER = re.compile(rf"(({_ASIDE}|{_CONTENT}|{_PARTS})[\W\d_]*)+", re.IGNORECASE)
+_COPY = re.compile(r"(( -)? copy( \(?\d+\)?)?| ?\(\d+\))(?=\.\w+$)", re.IGNORECASE)
 _NOTE = re.compile(
     r"(.*[_.-])?(meta|metadata|info|config|settings|params|instructions?|tasks?|summary|stats|features)([_.-].*)?", re.I
 )
@@ -58,9 +61,17 @@ def is_part(name: str) -> bool:
     return is_content(name) or bool(_PART_NAME.fullmatch(name))
 
 
-def is_stray(name: str) -> bool:
-    """For a folder's name or a file's stem: previews, calibrations and the copies that a file manager makes."""
-    return bool(_STRAY.search(name))
+@lru_cache(4096)
+def is_stray_folder(name: str) -> bool:
+    """Such as `previews` or `calib_images`. A `chunk-000` is of a LeRobot dataset that is half copied."""
+    return bool((_STRAY_FILE.search(name) and _STRAY_FOLDER.fullmatch(name)) or re.fullmatch(r"chunk-\d+", name))
+
+
+def is_stray_file(path: str, others: Container[str]) -> bool:
+    """A preview, a calibration, or the copy that a file manager has made of one of the `others`."""
+    name, original = stem(path), _COPY.sub("", path)
+    is_aside = _STRAY_FILE.search(name) and not (has_ending(path, TABLES) and EPISODE.search(name))
+    return bool(is_aside) or (original != path and original in others)
 
 
 def is_note(path: str) -> bool:

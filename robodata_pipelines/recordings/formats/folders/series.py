@@ -13,7 +13,7 @@ from robodata_pipelines.recordings.formats.folders import names
 
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 _GENERIC = re.compile(r"im|img|images?|frames?|pic|pictures?|steps?|t|", re.IGNORECASE)
-_MOST_CAMERAS = 16
+_MOST_CAMERAS, _SHORTEST_STEP = 16, 100_000
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,14 @@ def series_in(paths: Iterable[str]) -> list[Series]:
 
 def _split(members: list[tuple[str, int | None, list[str]]]) -> Iterable[Series]:
     """Of several numbers in a name, the one with most values counts the steps. One with a few tells cameras apart."""
-    _, is_dated, example = members[0]
+    example = members[0][2]
     spread = {place: len({pieces[place] for _, _, pieces in members}) for place in range(1, len(example), 2)}
-    index = None if is_dated else max(reversed(spread), key=spread.__getitem__)
-    most = spread[index] if index else len({time for _, time, _ in members})
+    times = sorted({time for _, time, _ in members if time})
+    index = max(reversed(spread), key=spread.__getitem__, default=None)
+    index = index if index and spread[index] > len(times) else None
+    most = spread[index] if index else len(times)
+    # What looks like the fraction of a second may be a counter behind the date.
+    is_dated = not index and times[-1] - times[0] >= _SHORTEST_STEP * (len(times) - 1)
     varying = {place for place, count in spread.items() if count > min(_MOST_CAMERAS, max(1, most - 1))} | {index}
     is_seconds = bool(index and any("." in pieces[index] for _, _, pieces in members))
     groups = defaultdict[str, list[tuple[int, str]]](list)

@@ -42,10 +42,10 @@ MINUTES ?= 60
 soak: bytecode
 	$(BIN)/python -m tests.support.soak $(MINUTES)
 
-# The quick tests, with each dependency of the package and its s3, dask and hub extras at the lowest version allowed.
+# The quick tests, with each dependency of the package and its s3, gs, dask and hub extras at the lowest version allowed.
 lowest: | $(UV)
 	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv-lowest
-	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode --resolution lowest-direct --editable '.[s3,dask,hub]'
+	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode --resolution lowest-direct --editable '.[s3,gs,dask,hub]'
 	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode hypothesis jsonschema mcap-ros2-support playwright \
 		pytest pytest-timeout pytest-xdist
 	.venv-lowest/bin/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -57,7 +57,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 	$(if $(BIOME),$(BIOME) ci --error-on-warnings,@echo "The review page was not linted: .ci/run shows how to get Biome.")
 
-bench: .venv/installed .venv-other/installed
+bench: .venv/installed .venv-other/installed $(if $(findstring --tensorflow,$(ARGS)),,.tools/tensorflow/installed)
 	for python in .venv*/bin/python; do $$python -m compileall -q robodata_pipelines; done
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -92,4 +92,12 @@ endif
 .tools/lerobot-v2/installed: constraints/lerobot-v2.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(@D)
 	$(UV) pip install --quiet --python $(@D) --requirements $<
+	touch $@
+
+# What the benchmark's other side reads RLDS with. It is loaded beside the newest lerobot, so it has that one's pins.
+.tools/tensorflow/installed: constraints/python3.12.txt .venv-other/installed
+	$(UV) venv --quiet --allow-existing --python \
+		$$($(BIN)/python -c 'import sys; print(".venv-other" if sys.version_info < (3, 12) else ".venv")')/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --compile-bytecode --constraints $< tensorflow-cpu==2.20.0 \
+		tensorflow-datasets==4.9.10 importlib-resources
 	touch $@

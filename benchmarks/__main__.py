@@ -14,10 +14,12 @@ from pathlib import Path
 
 import loky
 
-from benchmarks import bags, depth, exporting, growing, merging, reviewing, scale_out, workloads
+from benchmarks import bags, depth, exporting, growing, merging, reviewing, rlds, scale_out, workloads
 from benchmarks.timing import Row, alternating, compared, faster, fresh, ours, peak_megabytes, peer, span, timed
 
-GROUPS = "start cameras jpeg pusht depth bags shift crop stats merge export tenfold clouds huge review memory scale"
+GROUPS = (
+    "start cameras jpeg pusht depth bags shift rlds crop stats merge export tenfold clouds huge review memory scale"
+)
 
 
 class Bench:
@@ -112,6 +114,9 @@ class Bench:
     def shift(self) -> Iterator[Row]:
         return bags.measure_shift(self.work, self.clips, self.repeats)
 
+    def rlds(self) -> Iterator[Row]:
+        return rlds.measure(self.clips, self.repeats, self.options.episodes, self.options.tensorflow)
+
     def crop(self) -> Iterator[Row]:
         source = self.work / "peer-av1"
         if not source.exists():
@@ -177,6 +182,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--release", default="d993117", help="the commit that depth is compared with")
     parser.add_argument("--episodes", type=int, default=12)
+    parser.add_argument("--tensorflow", type=Path, default=Path(".tools/tensorflow"), help="an environment with it")
     parser.add_argument("--work", type=Path, help="a folder with 40 GB free, whose inputs are kept for the next run")
     options = parser.parse_args()
     if sys.version_info < (3, 12):

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.timing import OFFLINE, ROBODATA, alternating, compared, faster, fresh, watched
 from tests.support.rlds import droid, write_rlds
 
-SIZE, STEPS, SHARDS = (180, 320), 250, 4
+SIZE, STEPS, SHARDS = (180, 320), 200, 4
 
 
 def write(folder: Path, clips: list, episodes: int, steps: int = STEPS) -> Path:

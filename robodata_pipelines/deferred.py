@@ -12,9 +12,11 @@ class _Deferred:
 
     def __init__(self, module: str) -> None:
         self._module = module
+        self._loaded: object = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(importlib.import_module(self._module), name)
+        self._loaded = self._loaded or importlib.import_module(self._module)
+        return getattr(self._loaded, name)
 
 
 if TYPE_CHECKING:

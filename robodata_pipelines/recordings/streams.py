@@ -181,12 +181,12 @@ def decoded(stream: Stream, block: Array) -> Array:
 
 def decode_row(stream: Stream, content: bytes, labels: bool = False) -> Array:
     # RoboMIND stores some rows as bare pixels.
-    if len(content) == np.prod(stream.shape) * np.dtype(stream.dtype).itemsize and not pixels.is_encoded(content):
+    if len(content) == stream.row_bytes and not pixels.is_encoded(content):
         if not content.strip(b"\0"):
             raise BadEpisodeError("the picture was never written")
         return np.frombuffer(content, stream.dtype).reshape(stream.shape)
     picture = pixels.decode(content, palette_indices=labels)
-    if picture.shape != stream.shape or picture.dtype.name != stream.dtype:
+    if picture.shape != stream.shape or picture.dtype.type != np.dtype(stream.dtype).type:
         first = f"{stream.dtype} {stream.shape}"
         raise BadEpisodeError(f"the picture is {picture.dtype.name} {picture.shape}, but the first is {first}")
     return picture

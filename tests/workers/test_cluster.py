@@ -8,7 +8,9 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
+from robodata_pipelines.workers.local import LocalWorkers
 from tests.storage.test_storage import Place
+from tests.support import rlds
 from tests.support.dagster_dev import DagsterDev, browser
 from tests.support.lerobots import lacking
 from tests.support.reading import Output, command, content, convert, crop, merge
@@ -53,6 +55,14 @@ def test_a_worker_is_killed_and_the_dataset_equals_a_local_build(clusters, raw, 
         robodata.stats(out, write=False, scheduler=cluster.address).features
         == robodata.stats(out, write=False, workers=0).features
     )
+
+
+def test_rlds_shards_are_read_on_the_cluster_alone(clusters, raw, monkeypatch):
+    rlds.write_rlds(raw, train=[[rlds.episode(number), rlds.episode(number + 1)] for number in (0, 2, 4)])
+    local, run = [], LocalWorkers._run
+    monkeypatch.setattr(LocalWorkers, "_run", lambda self, tasks: local.extend(tasks) or run(self, tasks))
+    assert convert(raw, scheduler=clusters().address).holds([(number, 4) for number in range(6)], rlds.CAMERA)
+    assert not [task for task in local if type(task).__name__ in ("_SurveyTask", "PartTask")]
 
 
 def test_an_unreachable_scheduler(raw):

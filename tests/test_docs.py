@@ -19,6 +19,7 @@ from robodata_pipelines.recordings import layouts
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.settings import options as settings
 from robodata_pipelines.storage.places import locate
+from tests.support.folders import jpegs
 from tests.support.lerobots import OLD
 from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import TOP, WRIST, aloha, aloha_arrays, buffer_arrays, paint, write_hdf5
@@ -134,6 +135,23 @@ def test_from_bags_to_training(tmp_path, lerobots, monkeypatch):
     assert training in done[1].stdout.replace(f"{tmp_path}/", "")
     assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
     assert len(convert(tmp_path / "bags", settings=yaml.safe_load(examples(page, "yaml")[0])).lengths) == 2
+
+
+def test_from_a_folder_of_jpegs_to_training(tmp_path, lerobots, monkeypatch):
+    page, raw = "docs/folders.md", tmp_path / "recordings"
+    headings, *rows = examples(page, "csv")[0].splitlines()
+    for episode in range(2):
+        jpegs(raw / f"episode_{episode}/top", episode, 12)
+        lines = (f"{step},{episode + step / 10},{rows[step % 2].split(',', 2)[2]}" for step in range(12))
+        (raw / f"episode_{episode}/data.csv").write_text("\n".join((headings, *lines)))
+    monkeypatch.chdir(tmp_path)
+    lines, training = examples(page, "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
+    assert ([step.returncode for step in done], Output("cubes").numbers()[12:]) == ([0, 0, 0], [*range(1000, 1012)])
+    assert Output("cubes")["action"][1].tolist() == [0.14, 0.48, 0]
+    assert training in done[1].stdout.replace(f"{tmp_path}/", "")
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+    assert convert(raw, settings=yaml.safe_load(examples(page, "yaml")[0])).lengths == [12, 12]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -16,7 +17,8 @@ from robodata_pipelines.lab.outputs import OutputState, last_inputs, read_output
 from robodata_pipelines.lab.staleness import CROPPED, LEROBOT, STATS, DatasetState, ListingSummary, fingerprints_of
 from robodata_pipelines.lab.watching import FolderWatch
 from robodata_pipelines.manifest.integrity import is_published
-from robodata_pipelines.manifest.root import BuildInputs
+from robodata_pipelines.manifest.root import BuildInputs, DamagedManifestError
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.operations.builds import build_convert, build_crop
 from robodata_pipelines.operations.recall import Recalled, recall
 from robodata_pipelines.operations.stats import StatsJob, StatsResult
@@ -50,7 +52,8 @@ def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: 
     watch, chunks = FolderWatch.of(dataset.lerobot, "convert", 0 if allow_removal else settle_seconds), ""
     if key in lab.entries:
         listing = discover(current_root(dataset.raw), dataset.settings.episode_folders)
-        recordings = replace(summarize(listing, settle_seconds), folders=watch.look({"": (dataset.raw, listing)}))
+        folders = watch.look({"": (dataset.raw, listing)})
+        recordings = replace(summarize(_without_leftovers(listing, dataset), settle_seconds), folders=folders)
         chunks = listing.chunk_signature() if thorough and is_published(dataset.lerobot) else ""
     else:
         # The wait starts again when the folder is back.
@@ -64,6 +67,17 @@ def read_state(lab: LabConfig, key: str, thorough: bool = False, allow_removal: 
         chunks=chunks,
         lacked_chunks=thorough and any(Cache(cache_of(dataset.lerobot)).table(INCOMPLETE, float)),
     )
+
+
+def _without_leftovers(listing: Listing, dataset: LabDataset) -> Listing:
+    """Empty, if it has only the tables and pictures that archived recordings have left behind."""
+    if not (dataset.settings.keep_missing and listing.has_only_folders) or dataset.settings.episode_folders:
+        return listing
+    with suppress(DamagedManifestError):
+        if snapshot := Snapshot.open(current_root(dataset.lerobot)):
+            rest = listing.beside_archived(entry.source for entry in snapshot.entries)
+            return listing if rest.recordings else rest
+    return listing
 
 
 def summarize(listing: Listing, settle_seconds: float) -> ListingSummary:
@@ -114,7 +128,8 @@ class DatasetBuilder:
         if is_built and not self.dataset.settings.keep_missing:
             # That spares a listing.
             return False
-        return summarize(self.recordings.contents, 0).has_nothing_to_convert(self.dataset.settings, is_built)
+        listing = _without_leftovers(self.recordings.contents, self.dataset)
+        return summarize(listing, 0).has_nothing_to_convert(self.dataset.settings, is_built)
 
     def check_archive(self) -> None:
         if self.is_archived and read_output(self.dataset.lerobot, thorough=True).is_damaged:

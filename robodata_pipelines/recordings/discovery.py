@@ -2,7 +2,7 @@
 
 import posixpath
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -116,17 +116,22 @@ class Listing:
         files = {path: entry for path, entry in self.files.items() if path not in hidden}
         return replace(self, recordings=recordings, files=files)
 
-    def beside_archived(self, recordings: Collection[str]) -> "Listing":
-        """Without the tables and pictures that were only the side files of these recordings, which have gone."""
-        if not (recordings and any(recording.members for recording in self.recordings)):
+    @property
+    def has_only_folders(self) -> bool:
+        return bool(self.recordings) and all(recording.members for recording in self.recordings)
+
+    def beside_archived(self, published: Iterable[str]) -> "Listing":
+        """Without the tables and pictures that were only side files of the published episodes of other formats."""
+        sources = published if self.has_only_folders else ()
+        if not (recordings := set(filter(ending, {source.partition(":")[0] for source in sources}))):
             return self
         stems = {path: stem(path) for path in recordings}
         apart = {episode.path for episode in finding.beside_others(finding.find(self.files), stems, (), False)}
-        return replace(self, recordings=[each for each in self.recordings if not each.members or each.path in apart])
+        return replace(self, recordings=[each for each in self.recordings if each.path in apart])
 
     def passed_over(self) -> list[str]:
         """Where all recordings are pictures and tables: the tables that lie in none."""
-        if not (self.recordings and all(recording.members for recording in self.recordings)):
+        if not self.has_only_folders:
             return []
         return finding.passed_over(self.files, {member for each in self.recordings for member in each.members})
 

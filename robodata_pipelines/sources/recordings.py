@@ -10,7 +10,6 @@ from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.video_writer import codec_notices
 from robodata_pipelines.engine.cache import Cache
-from robodata_pipelines.engine.earlier import EarlierBuilds
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, some
@@ -82,7 +81,7 @@ class RecordingsSource(MappedSource):
         self._remarks += remarks
         planned = {recording.path for recording in listing.recordings}
         if not self.settings.episode_folders:
-            listing = listing.beside_archived(_archived(context.earlier, listing))
+            listing = listing.beside_archived(context.earlier.names())
         if tables := listing.passed_over():
             text = f"No episode has {some(tables, 3)}. If those are episodes, set `episodes: {{folders: GLOB}}`."
             self._remarks.append(notice("unread_tables", text))
@@ -208,10 +207,3 @@ class RecordingsSource(MappedSource):
             f"The frame rate of {self.name} is not stored in its recordings, and is never guessed. {rates}Add "
             f"{setting} to dataset.yaml in its folder or {elsewhere}."
         )
-
-
-def _archived(earlier: EarlierBuilds, listing: Listing) -> set[str]:
-    """The published recordings of other formats, if the listing has only pictures and tables."""
-    if not all(recording.members for recording in listing.recordings):
-        return set()
-    return set(filter(ending, {name.partition(":")[0] for name in earlier.names()}))

@@ -149,6 +149,8 @@ class Video:
     time_files: tuple[str, ...]
     length: int = 0
     """How many frames its table says that it has, if it says."""
+    lacks_rows: bool = False
+    """Whether its table skips a step, so that one frame more than there are rows need not be the last."""
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -59,6 +59,8 @@ def test_each_recorder(raw, out, recorder, camera, task):
         assert output.numbers("observation.images.color_1") == (joined(ids) + 5000).tolist()
     if recorder is folders.openarm:
         assert np.flatnonzero(output["next.success"]).tolist() == [13]
+    if recorder is folders.bridge:
+        assert "action.new_robot_transform" in output.features
     if recorder is folders.gello:
         assert output["observation.depth.base"][:6, 0, 0].tolist() == list(range(6))
 
@@ -255,11 +257,16 @@ def test_a_lost_picture_among_dated_ones_is_repeated(raw):
     assert np.array_equal(output["action"], joined(actions))
 
 
-def test_a_row_that_the_table_skips_takes_its_picture_along(raw):
-    lines = (file := home_made(raw, 0, 6) / "data.csv").read_text().splitlines(True)
-    file.write_text("".join(lines[:3] + lines[4:]))
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_row_that_the_table_skips_takes_its_picture_along(raw, first):
+    lines = csv(0, 6).splitlines(True)
+    put(raw / "episode_0/data.csv", "".join(lines[:3] + lines[4:]))
+    jpegs(raw / "episode_0/top", 0, 6, lambda step: f"{first + step}.jpg")
     output = convert(raw)
     assert output.numbers() == output["action"][:, 0].tolist() == [0, 1, 3, 4, 5]
+    video(raw / "episode_0/side.mp4", 0, 6)
+    with pytest.raises(RobodataError, match="skips a step"):
+        convert(raw)
 
 
 def test_a_folder_that_is_still_being_written_waits(raw):

@@ -21,7 +21,7 @@ from robodata_pipelines.recordings.formats.folders.documents import OnDisk, Unus
 from robodata_pipelines.recordings.formats.folders.files import AGAIN, EpisodeFiles
 from robodata_pipelines.recordings.formats.folders.keys import keys_in
 from robodata_pipelines.recordings.formats.folders.names import PICTURES, TABLES, VIDEOS, has_ending
-from robodata_pipelines.recordings.formats.folders.series import Series, series_in
+from robodata_pipelines.recordings.formats.folders.series import Series, series_in, skips
 from robodata_pipelines.recordings.model import NotARecordingError, UnfinishedError, Video
 
 MAX_NOTE_BYTES = 64 << 10
@@ -96,6 +96,7 @@ class FolderContainer(Container):
         has_others = len(tree.videos) > 1 or any(_shows_pictures(key, array) for key, array in arrays.items())
         length = length if isinstance(length := self._notes.get("video_length"), int) else 0
         tree.videos = [replace(each, length=length) for each in tree.videos if each.camera != "video" or not has_others]
+        tree.videos = [replace(each, lacks_rows=any(map(skips, self._counters))) for each in tree.videos]
         tree.attrs[""], tree.linked = recorders.notes_from(self._notes) | self._notes, sorted(self._files.elsewhere)
         tree.convention = recorders.convention_for(arrays)
         return arrays
@@ -205,6 +206,11 @@ class FolderContainer(Container):
         tables = self._with_signals or [table for table in self._tables.values() if table.columns]
         return all(any(roles.clock_owner(key) is not None for key in table.columns) for table in tables)
 
+    @cached_property
+    def _counters(self) -> list[list[int]]:
+        arrays = (each for key, each in self._columns.items() if is_bookkeeping(key) and isinstance(each, np.ndarray))
+        return [array.tolist() for array in arrays if array.dtype.kind in "iu" and array.ndim == 1]
+
     def _add_pictures(self) -> None:
         """Where a table names some pictures of a series, the others are left over."""
         paths = self._files.paths
@@ -212,18 +218,12 @@ class FolderContainer(Container):
         series = [
             each for each in series if each.files[1:] and self._files.named.isdisjoint(map(paths.get, each.files))
         ]
-        numbers = (column for key, column in self._columns.items() if is_bookkeeping(key))
-        counters = [
-            each.tolist()
-            for each in numbers
-            if isinstance(each, np.ndarray) and each.dtype.kind in "iu" and each.ndim == 1
-        ]
         for each in series:
             key = each.key or "image"
             key = key if key not in self._columns else f"{key}_{each.files[0].rpartition('.')[2]}"
             is_timed = each.is_dated and self._have_clocks
             with self._blaming(key):
-                places = None if is_timed else each.listed_in(counters)
+                places = None if is_timed else each.listed_in(self._counters)
                 if not places and (fault := each.fault(() if is_timed else self._lengths(), series)):
                     raise UnfinishedError(f"{fault}, so the later pictures would be out of step. {AGAIN}")
                 self._columns[key] = self._files.pictures([paths[place] for place in places or each.files])

@@ -35,6 +35,8 @@ def convention_for(keys: Collection[str]) -> Convention:
 def keys_for(keys: Collection[str]) -> dict[str, str]:
     """The new name of each key that gets one. It is empty for a key that only repeats another."""
     new = {key: key.replace("colors", "images", 1) for key in keys if key.startswith("colors/")}  # Unitree
+    # BridgeData's policy_out.pkl has the command in two more forms, which no policy may see.
+    new |= {key: f"action/{key}" for key in ("new_robot_transform", "delta_robot_transform") if key in keys}
     # RH20T repeats the robot's values at the times of each camera.
     copies = [match for key in keys if (match := _RH20T.fullmatch(key))]
     if serial := min((match["serial"] for match in copies if match["file"] == "tcp_base"), default=""):

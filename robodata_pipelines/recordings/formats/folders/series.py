@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-import numpy as np
 
 from robodata_pipelines.recordings.formats.folders import names
 
@@ -39,9 +38,11 @@ class Series:
         """The file for each row, if a column gives their numbers. It may skip some, as the files may."""
         files = dict(zip(self.numbers, self.files, strict=True))
         for counter in counters if len(files) == len(self.files) else ():
-            skips = len(set(counter)) == len(counter) and len({*np.diff(counter).tolist()}) > 1
-            if counter == self.numbers or (skips and counter[0] == self.numbers[0] and files.keys() >= {*counter}):
-                return [files[number] for number in counter]
+            # One may count from 0, and the other from 1.
+            numbers = [number + self.numbers[0] - counter[0] for number in counter]
+            is_near = self.numbers[0] == counter[0] or (counter[0] in (0, 1) and len(counter) != len(files) and numbers[-1] == self.numbers[-1])
+            if counter == self.numbers or (skips(counter) and is_near and files.keys() >= {*numbers}):
+                return [files[number] for number in numbers]
         return None
 
     def fault(self, lengths: Collection[int], others: Iterable["Series"]) -> str:
@@ -60,6 +61,12 @@ class Series:
         if starts_late or any(count < length <= count + min(numbers[0] // usual, count) for length in lengths):
             return f"a file seems to be missing before {self.files[0]}"
         return ""
+
+
+def skips(counter: list[int]) -> bool:
+    """Whether a column that counts the rows leaves out a number."""
+    steps = {later - earlier for earlier, later in itertools.pairwise(counter)}
+    return len(steps) > 1 and min(steps) == 1
 
 
 def series_in(paths: Iterable[str]) -> list[Series]:

@@ -22,6 +22,7 @@ from robodata_pipelines.storage.places import locate
 from tests.support.lerobots import OLD
 from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import TOP, WRIST, aloha, aloha_arrays, buffer_arrays, paint, write_hdf5
+from tests.support.rlds import droid, write_rlds
 from tests.support.servers import PROJECT
 from tests.support.timed import Bag, Rig
 from tests.support.v2 import write_v2
@@ -148,6 +149,21 @@ def test_from_a_shift_to_training_with_subtasks(tmp_path, lerobots, monkeypatch)
     assert (output.lengths, np.flatnonzero(output["next.success"]).tolist()) == ([96, 120, 104, 108], [95, 215, 427])
     assert np.flatnonzero(np.diff(output["subtask_index"][:96].ravel())).tolist() == [35, 71]
     assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+
+
+def test_from_rlds_to_training(tmp_path, lerobots, monkeypatch):
+    cases = enumerate(("success", "failure", "success"))
+    takes = [droid(n, 6, [paint(range(6))] * 3, outcome, ("Pick.", "Lift.", "")) for n, outcome in cases]
+    write_rlds(source := tmp_path / "droid_100", "r2d2_faceblur", train=[takes[:2]], val=[takes[2:]])
+    monkeypatch.chdir(tmp_path)
+    lines, training = examples("docs/rlds.md", "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.replace("gs://gresearch/robotics/", "").splitlines()]
+    assert [step.returncode for step in done] == [0, 0, 0]
+    assert training in done[1].stdout.replace(f"{tmp_path}/", "")
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+    output = convert(source, settings=yaml.safe_load("".join(examples("docs/rlds.md", "yaml"))))
+    velocities = np.vstack([take["action_dict/joint_velocity"] for take in takes[::2]])
+    assert (output["action"][:, :7].tolist(), set(output.tasks)) == (velocities.tolist(), {"Lift."})
 
 
 def test_the_launchpad_example_is_valid():

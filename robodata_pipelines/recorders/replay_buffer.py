@@ -14,6 +14,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.lengths import align, not_per_step
+from robodata_pipelines.recordings.mapping.selection import is_other_split
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import SurveyPlan
@@ -97,7 +98,8 @@ class ReplayBuffer(Mapping[str, Any]):
     def open(cls, path: str | os.PathLike[str], keys: Sequence[str] | None = None, in_memory: bool = False) -> Self:
         """Opens a recording or a folder of them. An episode that cannot be used is skipped, with a warning."""
         listing = discover(locate(path))
-        surveyed = SurveyPlan(listing, DatasetSettings(), {}, True).survey(listing.recordings, Workers(), {})
+        trained = [each for each in listing.recordings if not is_other_split(each.path, DatasetSettings())]
+        surveyed = SurveyPlan(listing, DatasetSettings(), {}, True).survey(trained or listing.recordings, Workers(), {})
         problems = [f"{name}: {contents.problem}" for name, contents in surveyed.contents.items() if contents.problem]
         static = not_per_step([episode.streams for episode in surveyed.episodes], 0)
         present = dict.fromkeys(stream.key for episode in surveyed.episodes for stream in episode.streams)

@@ -269,6 +269,10 @@ class UnsoundError(BadEpisodeError):
     """An episode can be read, but its data shows that it would come out wrong."""
 
 
+class ChecksumError(BadEpisodeError):
+    """An episode is damaged as a whole, whichever of its arrays was asked for."""
+
+
 class HeldOpenError(BadEpisodeError):
     """A file says that its recorder still has it open, so what is in it may not be whole."""
 

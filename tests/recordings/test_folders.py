@@ -369,7 +369,10 @@ def test_a_dataset_of_an_older_release_gains_no_folder_until_force(tmp_path):
     lab = shutil.copytree(PROJECT / "tests/stored/format-2", tmp_path / "lab")
     for number in range(8):
         add_aloha(lab / "raw", number, 5 + number % 3)
-    put((folder := lab / "raw/episode_9") / "data.npz", {key: rows for key, rows in aloha_arrays(9, 6).items() if rows.ndim < 3})
+    put(
+        (folder := lab / "raw/episode_9") / "data.npz",
+        {key: rows for key, rows in aloha_arrays(9, 6).items() if rows.ndim < 3},
+    )
     jpegs(folder / "observations/images/top", 9, 6)
     jpegs(folder / "observations/images/wrist", 9, 6)
     for _ in range(2):

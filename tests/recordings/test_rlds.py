@@ -145,6 +145,13 @@ def test_a_published_episode_outlives_damage_and_verify_finds_that(raw):
         verified(output, raw)
 
 
+def test_a_wrong_checksum_is_not_blamed_on_the_array_that_is_read_first(raw):
+    (shard,) = write_rlds(raw, train=[[episode(n, **{"action": None, "observation/state": None}) for n in range(2)]])
+    shard.write_bytes(flip(-1)(shard.read_bytes()))
+    output = convert(raw)
+    assert (output.lengths, output["extra.is_first"].tolist()) == ([4], [True, False, False, False])
+
+
 def test_absent_shards_are_an_append(raw, tmp_path, encodings):
     shards = write_rlds(raw, train=[[episode(0), episode(1)], [episode(2)], [episode(3)]], val=[[episode(4)]] * 2)
     later = shards[0].rename(tmp_path / "later")
@@ -176,6 +183,7 @@ def test_splits(raw, tmp_path):
     assert holds(output, 0)
     assert f"{shards[1].name}: The split 'val' is left out. To take it, set `where: {{split: val}}`" in output.remarks
     assert "settings leave out" not in output.remarks
+    assert robodata.ReplayBuffer.open(raw)["action"][:, 0].tolist() == ids(0, 4).tolist()
     assert holds(convert(raw, settings={"where": {"split": ["train", "val"]}}), 0, 1)
     assert holds(convert(raw, settings={"where": {"Split": "VAL"}}), 1)
     shards[0].unlink()

@@ -15,7 +15,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
 from robodata_pipelines.recordings.mapping.values import ValueChange
-from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.model import ChecksumError, Stream
 from robodata_pipelines.recordings.row_map import Follow, follow_of, followed
 from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
@@ -190,7 +190,7 @@ class Reading:
                 # A sum may need a wider type than the stream's.
                 values = np.concatenate([block if is_folded else decoded(stream, block) for block in blocks])
             except BadEpisodeError as error:
-                error.key = source.key
+                error.key = "" if isinstance(error, ChecksumError) else source.key
                 raise
             if source.index:
                 values = values.reshape(len(values), *(stream.shape or (1,)))[..., source.index]

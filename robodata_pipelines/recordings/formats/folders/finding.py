@@ -88,7 +88,9 @@ def find(files: Iterable[str], glob: str = "") -> list[Found]:
     """`files` are as a listing has them. The episode that is the whole folder has an empty path."""
     top = _Folder()
     for path in sorted(files):
-        if has_ending(path, (*TABLES, *VIDEOS, PICTURE_FILES)) or (path.endswith(".txt") and names.TIMES.fullmatch(stem(path))):
+        if has_ending(path, (*TABLES, *VIDEOS, PICTURE_FILES)) or (
+            path.endswith(".txt") and names.TIMES.fullmatch(stem(path))
+        ):
             folder, above = top, path.split("/")[:-1]
             for name in above:
                 folder = folder.folders.get(name) or folder.folders.setdefault(name, _Folder())

@@ -23,7 +23,7 @@ _Form = dict[str, tuple[int, ...] | str]
 class RldsContainer(Container):
     """It holds one record at a time. An array's path starts with its record's place, so reading needs no search."""
 
-    name, known_as, is_sharded = "RLDS shard", "RLDS", True
+    name, known_as, is_sharded = "rlds", "RLDS", True
     file_pattern = re.compile(r"\.tfrecord-\d+(-of-\d+)?$")
     described_by = FEATURES, INFO
 
@@ -63,15 +63,15 @@ class RldsContainer(Container):
             raise
 
     def _rows(self, path: str) -> Rows:
-        place, _, key = path.partition("/")
-        return self._open(Record(*map(int, place.split("-")))).rows(self._by_key[key])
+        return self._open(_record_of(path)).rows(self._by_key[path.partition("/")[2]])
 
     def _stored(self, path: str) -> Stored:
         rows = self._rows(path)
         return Stored(self.file, path, (rows.count, *rows.shape), rows.dtype).checked()
 
     def _slice(self, path: str, start: int, stop: int) -> Array:
-        return self._rows(path).read(start, stop)
+        with self._blaming_damage(_record_of(path)):
+            return self._rows(path).read(start, stop)
 
     def tree(self) -> Tree:
         info, entry = read_info(self.location.parent), self.location.entry()
@@ -116,6 +116,10 @@ class RldsContainer(Container):
             attrs["success"] = convention.success[1] in str(noted)
         tree.episodes[label] = arrays
         tree.attrs[label] = attrs | ({"split": split} if (split := self.split_of(self.file)) else {})
+
+
+def _record_of(path: str) -> Record:
+    return Record(*map(int, path.partition("/")[0].split("-")))
 
 
 class _OpenRecord:

@@ -10,11 +10,12 @@ import numpy as np
 
 from robodata_pipelines.deferred import crc32c
 from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.recordings.model import ChecksumError
 from robodata_pipelines.storage.location import Location
 
 MAX_RECORD_BYTES = 2 << 30
 """Protobuf writes no larger message."""
-AGAIN = "Fetch the shard again"
+_AGAIN = "Fetch the shard again"
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _MAYBE_HEADER = re.compile(rb"\0\0\0\0(?=....\n)", re.DOTALL)
 """The upper half of a length, and after its checksum the first byte of an `Example`."""
@@ -62,7 +63,7 @@ class RecordFile:
             content[at : at + len(piece)] = piece
             crc = crc32c.extend(crc, piece[: max(0, size - at)])
         if (_masked(crc),) != _FOOTER.unpack(content[size:]):
-            raise BadEpisodeError(f"its record is damaged: the checksum does not match. {AGAIN}")
+            raise ChecksumError(f"its record is damaged: the checksum does not match. {_AGAIN}")
         return content[:size]
 
     def records(self, size: int, expected: int) -> list[Record | str]:
@@ -81,7 +82,7 @@ class RecordFile:
         end = len(found)
         for place in sorted(counts, reverse=True):
             why = "the shard is cut short, or damaged at its end" if place == end else "its record's length is damaged"
-            found[place:place] = [f"{why}. {AGAIN}"] * counts[place]
+            found[place:place] = [f"{why}. {_AGAIN}"] * counts[place]
         return found
 
     def _walk(self, size: int) -> Iterator[Record | int]:

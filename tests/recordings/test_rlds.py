@@ -11,8 +11,9 @@ from robodata_pipelines import RobodataError
 from robodata_pipelines.recordings.formats.rlds import example, steps
 from robodata_pipelines.storage.location import LocalLocation
 from tests.support.reading import Output, convert, crop, merge
-from tests.support.recordings import age, ids, number_in, paint, vectors
+from tests.support.recordings import add_aloha, age, aloha_arrays, ids, number_in, paint, vectors
 from tests.support.rlds import CAMERA, As, droid, episode, record, serialized, write_rlds
+from tests.support.servers import PROJECT
 
 STATE = "observation.state"
 
@@ -210,6 +211,17 @@ def test_an_edit_of_the_description_is_seen(raw):
     file = raw / "1.0.0/features.json"
     file.write_text(file.read_text().replace('"uint8", "encoding": "bytes"', '"int8", "encoding": "bytes"'))
     assert convert(raw)["observation.grip"].max() == -56
+
+
+def test_a_dataset_of_an_older_release_gains_no_shard_until_force(tmp_path):
+    lab = shutil.copytree(PROJECT / "tests/stored/format-2", tmp_path / "lab")
+    for number in range(8):
+        add_aloha(lab / "raw", number, 5 + number % 3)
+    steps = {key: As("png", rows) if rows.ndim > 2 else rows for key, rows in aloha_arrays(9, 6).items()}
+    write_rlds(lab / "raw", train=[[steps]])
+    output = convert(lab / "raw", lab / "arm", task="Pick.")
+    assert (len(output.lengths), "published without reading 1.0.0/lab-train" in output.remarks) == (7, True)
+    assert convert(lab / "raw", lab / "arm", force=True).takes[-1] == (9, 0)
 
 
 def nested(_):

@@ -84,6 +84,7 @@ def _leaves(node: dict[str, Any], path: str, sequences: int, depth: int) -> Iter
     else:
         shape = tuple(max(-1, int(size)) for size in content.get("shape", {}).get("dimensions", ()))
         dtype = str(content.get("dtype", "int64" if kind == "classLabel" else "string"))
+        dtype = "string" if dtype in ("object", "str") else dtype
         encoding = str(content.get("encodingFormat" if kind == "image" else "encoding") or "none").lower()
         yield Feature(path, kind, shape, dtype, encoding, sequences, bool(content.get("optional")))
 

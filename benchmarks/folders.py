@@ -24,7 +24,8 @@ from robodata_pipelines.orchestration.triggers import new_episodes_sensor
 def until_answered(instance):
     ticks, started = [], time.perf_counter()
     while True:
-        with dg.build_sensor_context(instance=instance, definitions=defs, resources=defs.resources) as context:
+        reference = instance.get_ref()
+        with dg.build_sensor_context(instance_ref=reference, definitions=defs, resources=defs.resources) as context:
             tick_started = time.perf_counter()
             requests = new_episodes_sensor.evaluate_tick(context).run_requests
             ticks.append(time.perf_counter() - tick_started)
@@ -109,7 +110,7 @@ def _unchanged(lab: Path, repeats: int, pictures: int):
     (picture := raw / "episode_0/wrist/000001.jpg").unlink()
     picture.write_bytes((lab / "pictures/0.jpg").read_bytes())
     command = [sys.executable, "-c", _TICKS]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, check=True, timeout=300)
+    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True, timeout=300)
     longest, noticed = json.loads(done.stdout.splitlines()[-1])
     yield "The sensor on those: its longest tick", span([longest]), "", ""
-    yield "Until it requests a run, after a picture was replaced", span([noticed]), "", ""
+    yield "Until it has listed them and requests a run", span([noticed]), "", ""

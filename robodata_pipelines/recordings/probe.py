@@ -183,7 +183,9 @@ class VideoStreams:
         for video in beside:
             stream, shown, period = self._frames(video.key, video.path)
             if video.lacks_rows and stream.rows == rows + 1 and not video.time_files:
-                raise BadEpisodeError(f"its table skips a step that {video.path} shows. Restore that row, or `exclude` it")
+                raise BadEpisodeError(
+                    f"its table skips a step that {video.path} shows. Restore that row, or `exclude` it"
+                )
             if video.length == rows == stream.rows - 1:
                 stream = self.reader.part(stream, range(rows))
             step = max(period, float(1 / self.fps)) if self.fps else 0

@@ -95,7 +95,10 @@ def bridge(raw, episode, length):
     times = [1.75e9 + step / 30 for step in range(length + 1)]
     state = np.vstack([states(episode, length), np.ones(4)])
     put(folder / "obs_dict.pkl", {"state": state, "time_stamp": times})
-    put(folder / "policy_out.pkl", [{"actions": row, "new_robot_transform": np.eye(4)} for row in actions(episode, length)])
+    put(
+        folder / "policy_out.pkl",
+        [{"actions": row, "new_robot_transform": np.eye(4)} for row in actions(episode, length)],
+    )
     put(folder / "agent_data.pkl", b"(dp0\nVcamera_info\ncsensor_msgs.msg\nCameraInfo\n)Rs.")
     put(folder / "lang.txt", "Pick.\nconfidence: 1\n")
     put(folder.parents[2] / "config.json", {"agent": {"T": 50}})

@@ -76,6 +76,8 @@ class Found:
 
 @dataclass
 class _Folder:
+    """The paths of its own files, and the folders in it by name."""
+
     files: list[str] = field(default_factory=list)
     folders: dict[str, "_Folder"] = field(default_factory=dict)
 

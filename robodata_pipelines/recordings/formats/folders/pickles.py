@@ -52,6 +52,8 @@ class _Request:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Answers every name with a kind of `_Request`."""
+
     def __init__(self, content: bytes) -> None:
         # Python 2 stored an array's bytes as text.
         super().__init__(io.BytesIO(content), encoding="latin1")

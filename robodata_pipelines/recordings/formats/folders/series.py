@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-
 from robodata_pipelines.recordings.formats.folders import names
 
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
@@ -40,7 +39,9 @@ class Series:
         for counter in counters if len(files) == len(self.files) else ():
             # One may count from 0, and the other from 1.
             numbers = [number + self.numbers[0] - counter[0] for number in counter]
-            is_near = self.numbers[0] == counter[0] or (counter[0] in (0, 1) and len(counter) != len(files) and numbers[-1] == self.numbers[-1])
+            is_near = self.numbers[0] == counter[0] or (
+                counter[0] in (0, 1) and len(counter) != len(files) and numbers[-1] == self.numbers[-1]
+            )
             if counter == self.numbers or (skips(counter) and is_near and files.keys() >= {*numbers}):
                 return [files[number] for number in numbers]
         return None

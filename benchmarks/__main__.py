@@ -116,7 +116,7 @@ class Bench:
         return bags.measure_shift(self.work, self.clips, self.repeats)
 
     def folders(self) -> Iterator[Row]:
-        return folders.measure(self.clips, self.repeats, self.options.episodes, self.options.pictures)
+        return folders.measure(self.clips, self.repeats, min(self.options.episodes, 6), self.options.pictures)
 
     def rlds(self) -> Iterator[Row]:
         return rlds.measure(self.clips, self.repeats, self.options.episodes, self.options.tensorflow)

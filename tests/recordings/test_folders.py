@@ -415,3 +415,20 @@ def test_a_video_with_its_own_times(raw):
     put(raw / "episode_0_top_timestamps.txt", "\n".join(str(100 + step / 30) for step in range(12)))
     put(raw / "episode_0.npz", {"action": np.repeat(actions(0, 12), 2, 0), "time": 100 + np.arange(24) / 60})
     assert convert(raw).holds([(0, 12)])
+
+
+def test_a_table_that_repeats_another(raw):
+    put(home_made(raw, 0, 6) / "data.npz", arrays(7, 6))
+    with pytest.raises(RobodataError, match=r"both hold its 'action'.* `drop` 'data\.npz'"):
+        convert(raw)
+    assert is_right(convert(raw, settings={"drop": ["data.npz"]}), episodes=TWO[:1])
+
+
+def test_tables_that_each_have_a_clock(raw):
+    jpegs(raw / "episode_0/top", 0, 6, lambda step: f"{START + step * 10**8}.jpg")
+    for name, key, rate in (("robot", "state", 4), ("joystick", "action", 2), ("wrench", "newtons", 3)):
+        times = START + np.arange(6 * rate) * 10**8 // rate
+        put(raw / f"episode_0/{name}.npz", {"time": times, key: np.repeat(actions(0, 6), rate, 0)})
+    output = convert(raw, fps=10)
+    assert output.holds(TWO[:1])
+    assert np.array_equal(output[STATE], output["observation.wrench.newtons"])

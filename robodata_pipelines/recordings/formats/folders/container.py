@@ -133,12 +133,14 @@ class FolderContainer(Container):
         series = [each for each in series_in(places) if each.files[4 if each.name and not each.is_dated else 1 :]]
         in_series = {place for each in series for place in each.files}
         for place in (place for place in places if place not in in_series):
-            with self._blaming(posixpath.splitext(place)[0]):
+            with self._blaming(place):
                 self._tables[place] = self._table(place)
         for each in series:
             with self._blaming(key := each.key or "data"):
                 self._tables[f"{key}.steps"] = self._table_of_steps(each, series)
-        for key, (table, name) in keys_in(self._tables).items():
+        found, repeats = keys_in(self._tables)
+        self._tree.faults |= repeats
+        for key, (table, name) in found.items():
             if isinstance(column := table.columns[name], Unusable) and column.is_damage:
                 column = replace(column, reason=f"in {table.name} {column.reason}")
             self._columns[key] = column

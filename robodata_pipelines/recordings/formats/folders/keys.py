@@ -19,20 +19,32 @@ _TELLING = re.compile(
 _TIME_UNIT = re.compile(r"_[num]?s$")
 
 
-def keys_in(tables: Mapping[str, Table]) -> dict[str, tuple[Table, str]]:
-    """By key: a table, and one of its columns. The table's place is part of a key only where it is needed."""
-    keys = {place: _keys_of(posixpath.splitext(place)[0], table) for place, table in tables.items()}
-    counts = Counter(key for new in keys.values() for key in new.values())
-    found: dict[str, tuple[Table, str]] = {}
+def keys_in(tables: Mapping[str, Table]) -> tuple[dict[str, tuple[Table, str]], dict[str, BadEpisodeError]]:
+    """By key: a table, and one of its columns. And by place: the tables that repeat another's state or action.
+
+    A table's place is part of a key only where it is needed.
+    """
+    keys, owners, repeats = dict[str, dict[str, str]](), dict[str, str](), dict[str, BadEpisodeError]()
     for place, table in tables.items():
-        shared = [key for key in keys[place].values() if counts[key] > 1]
-        if shared and not any(roles.is_core(key) and not roles.outcome(key) for key in shared):
-            keys[place] = {column: f"{posixpath.splitext(place)[0]}/{column}".rstrip("/") for column in keys[place]}
-        for column, key in keys[place].items():
+        own = _keys_of(posixpath.splitext(place)[0], table)
+        core = [key for key in own.values() if roles.is_core(key) and not roles.outcome(key)]
+        if taken := next((key for key in core if key in owners), ""):
+            remedy = f"If each is an episode, say so with `episodes: {{folders: GLOB}}`. Otherwise `drop` '{place}'"
+            repeats[place] = BadEpisodeError(f"{owners[taken]} and {table.name} both hold its '{taken}'. {remedy}")
+        else:
+            keys[place], owners = own, owners | dict.fromkeys(core, table.name)
+    counts = Counter(key for own in keys.values() for key in own.values())
+    found: dict[str, tuple[Table, str]] = {}
+    states = {key for key in owners if roles.role(key) == "observation"}
+    for place, own in sorted(keys.items(), key=lambda item: states.isdisjoint(item[1].values())):
+        is_shared, table = any(counts[key] > 1 for key in own.values()), tables[place]
+        # The table of the state keeps its short keys, or else that of the action.
+        if is_shared and (owners.keys().isdisjoint(own.values()) or not found.keys().isdisjoint(own.values())):
+            own = {column: f"{posixpath.splitext(place)[0]}/{column}".rstrip("/") for column in own}
+        for column, key in own.items():
             if (other := found.setdefault(key, (table, column))[0]) is not table:
-                remedy = "If each is an episode, say so with `episodes: {folders: GLOB}`. Otherwise remove one"
-                raise BadEpisodeError(f"{other.name} and {table.name} both hold its '{key}'. {remedy}")
-    return found
+                raise BadEpisodeError(f"{other.name} and {table.name} both hold its '{key}'. Rename one")
+    return found, repeats
 
 
 def _keys_of(place: str, table: Table) -> dict[str, str]:

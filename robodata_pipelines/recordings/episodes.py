@@ -11,7 +11,6 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.events.by_row import ByRow
 from robodata_pipelines.recordings.events.hints import Hints, hints_for
 from robodata_pipelines.recordings.events.reading import EventReader
-from robodata_pipelines.recordings.events.takes import Take
 from robodata_pipelines.recordings.facts import with_rows
 from robodata_pipelines.recordings.formats import Format
 from robodata_pipelines.recordings.lengths import check_padding
@@ -20,6 +19,7 @@ from robodata_pipelines.recordings.signals import read_identity, recorded_signal
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.clocks import TimeFiles
 from robodata_pipelines.recordings.timing.episode import EpisodeTiming
+from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.settings.options import DatasetSettings
 

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any, NamedTuple, Self
@@ -13,9 +13,10 @@ from robodata_pipelines import pixels
 from robodata_pipelines.deferred import av
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array, Display
-from robodata_pipelines.recordings import formats
+from robodata_pipelines.recordings import formats, roles
 from robodata_pipelines.recordings.formats.container import BLOCK_BYTES, Container, plain, reading
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.slices import parse_slice
 from robodata_pipelines.storage.location import Location
 
 UNIT_SLACK = 0.01
@@ -110,7 +111,10 @@ class StreamReader:
                 yield self._initial(stream, rows[:early])
                 yield from self.blocks(stream, rows[early:])
             elif stream.initial and (is_early := taken[:, None] < stream.initial.first_rows).any():
-                yield np.where(is_early, self._initial(stream, rows), np.concatenate(list(self._taken(stream, taken))))
+                stored = np.concatenate(list(self._taken(stream, taken)))
+                # The joints that no message names come last.
+                stored = np.pad(stored, ((0, 0), (0, is_early.shape[1] - stored.shape[1])))
+                yield np.where(is_early, self._initial(stream, rows), stored)
             elif row_map.shares:
                 shares = row_map.weights[rows.start : rows.stop : rows.step]
                 before, after = (np.concatenate(list(self._taken(stream, at))) for at in (taken, taken + (shares > 0)))
@@ -163,6 +167,15 @@ class StreamReader:
         """The rows as one array, with pictures decoded and text as str."""
         blocks = [decoded(stream, block) for block in self.blocks(stream, rows)]
         return np.concatenate(blocks) if blocks else np.empty((0, *stream.shape), stream.dtype)
+
+
+def stream_for(text: str, streams: Sequence[Stream], renamed: Mapping[str, str]) -> Stream | None:
+    """By its key or its feature's name. A topic is enough if it has just one field."""
+    key = parse_slice(text).key.strip("/")
+    keys = [key, *(old for old, new in renamed.items() if new == key)]
+    named = [stream for stream in streams if stream.key in keys or roles.outcome(stream.key) == key]
+    fields = [stream for stream in streams if stream.role and stream.key.rpartition("/")[0] == key]
+    return named[0] if named else fields[0] if len(fields) == 1 else None
 
 
 def row_bytes(block: Array) -> list[bytes]:

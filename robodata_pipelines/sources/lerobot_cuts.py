@@ -10,11 +10,11 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.events.by_row import ByRow
 from robodata_pipelines.recordings.events.reading import EventReader
-from robodata_pipelines.recordings.events.samples import stream_for
-from robodata_pipelines.recordings.events.takes import Take
 from robodata_pipelines.recordings.layouts.end_to_end import chosen_ends
 from robodata_pipelines.recordings.model import RawEpisode, Stream, UnsoundError
+from robodata_pipelines.recordings.streams import stream_for
 from robodata_pipelines.recordings.timing.clocks import is_clock
+from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.settings.options import DatasetSettings, KeySettings
 from robodata_pipelines.sources.content import SUCCESS
@@ -26,6 +26,8 @@ Piece = tuple[RawEpisode, Stream]
 
 @dataclass
 class Cutter:
+    """For one dataset. `notices` say what was passed over in finding its takes."""
+
     dataset: Dataset
     reader: DatasetReader
     settings: DatasetSettings

@@ -139,6 +139,16 @@ def test_initial_values_from_a_key_and_for_an_on_off_topic(raw, out):
             convert(raw, out.with_name("other"), settings | {"align": align, "strict": True})
 
 
+@pytest.mark.parametrize("value", [0.5, "joint_states/position[gripper]"])
+def test_an_initial_value_is_never_cut_to_fit_its_topic(raw, value):
+    bag = ArmBag().add_state("/joint_states").add_commands("/arm/commands")
+    bag.add_values("/gripper_command", [(2.5, 255)], "UInt8").write(raw)
+    with pytest.raises(RobodataError, match="int64, which cannot hold"):
+        convert(raw, settings={"align": {"initial": {"gripper_command/data": value}}})
+    output = convert(raw, settings={"align": {"initial": {"gripper_command/data": 7}}}, fps=50)
+    assert output["action"][:, 4].tolist() == [7] * 125 + [255] * 75
+
+
 def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
     bag = ArmBag()
     for seed, side in enumerate(("left", "right")):
@@ -150,9 +160,9 @@ def test_an_arm_that_is_commanded_later_stays_where_it_is_until_then(raw):
     assert np.array_equal(output["action"][100:, 4:], rows_of(output, 1)[100:, :4])
 
 
-def shared_topic(commands, start=0.0):
+def shared_topic(commands, start=0.0, measured=GRASP):
     """The gripper has messages of its own on the arm's topic, and the state has it first."""
-    bag = ArmBag().add_state("/joint_states", CHAIN[::-1], GRASP)
+    bag = ArmBag().add_state("/joint_states", CHAIN[::-1], measured)
     bag.add_commands("/joint_command", named=True, times=ticks(50, 4, start))
     for time, width in commands:
         bag.add_joints("/joint_command", round(time * 1e9), ["gripper"], [width])
@@ -177,6 +187,25 @@ def test_so_it_is_in_the_takes_of_a_shift(raw, takes):
     assert np.array_equal(output["action"][:, ::-1], np.c_[motion(times), opening(times, GRASP)])
 
 
+@pytest.mark.parametrize("name", ["a", "c"])
+def test_it_is_so_throughout_a_bag_without_any(raw, out, name):
+    shared_topic(GRASP).write(raw, "b")
+    shared_topic([], measured=[]).write(raw, name)
+    output = convert(raw, fps=50)
+    expected = [rows_of(output, commands=[]), rows_of(output)][:: 1 if name == "a" else -1]
+    assert np.array_equal(output["action"][:, ::-1], np.vstack(expected))
+    assert (robodata.verify(out, raw, workers=0).warnings, convert(raw, fps=50).result.status) == ([], "skipped")
+
+
+def test_a_gripper_that_is_first_commanded_in_an_append_widens_the_action_with_a_warning(raw):
+    shared_topic([], measured=[]).write(raw, "a")
+    convert(raw, fps=50)
+    shared_topic(GRASP).write(raw, "b")
+    output = convert(raw, fps=50)
+    assert np.array_equal(output["action"][:, ::-1], np.vstack([rows_of(output, commands=[]), rows_of(output)]))
+    assert "'action' had the shape [4], and now has [5]" in " ".join(output.result.warnings)
+
+
 def test_in_another_unit_it_needs_an_initial_value(raw):
     shared_topic([(2.5, 1.0), (3.5, 0.0)], 0.5).write(raw)
     with pytest.raises(RobodataError, match=r"'gripper' in .* 2.00 s in.*initial: \{joint_command/position"):
@@ -184,6 +213,14 @@ def test_in_another_unit_it_needs_an_initial_value(raw):
     output = convert(raw, settings={"align": {"initial": {"joint_command/position": 0}}}, fps=50)
     assert output["action"][:, 0].tolist() == [0] * 100 + [1] * 50 + [0] * 25
     assert np.array_equal(output["action"][:, :0:-1], motion(ticks(50, 4, 0.5)))
+
+
+def test_so_does_a_bag_without_any_among_bags_in_another_unit(raw):
+    shared_topic([(0, 1.0), (2.5, 0.0)]).write(raw, "a")
+    shared_topic([], measured=[]).write(raw, "b")
+    assert "never names 'gripper'" in convert(raw, fps=50).result.rejected[0].reason
+    output = convert(raw, settings={"align": {"initial": {"joint_command/position": 1}}}, fps=50)
+    assert output["action"][:, 0].tolist() == [1] * 125 + [0] * 75 + [1] * 200
 
 
 def arm(seed=0, scale=1.0, order=slice(None), action_scale=1.0):

@@ -8,11 +8,12 @@ from typing import Protocol
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.events import results
-from robodata_pipelines.recordings.events.samples import Samples, missing, one_value, stream_for
-from robodata_pipelines.recordings.events.takes import Take, Takes
+from robodata_pipelines.recordings.events.samples import Samples, missing, one_value
+from robodata_pipelines.recordings.events.takes import Takes
 from robodata_pipelines.recordings.facts import scalars
 from robodata_pipelines.recordings.model import Attributes, Facts, Stream, UnsoundError
-from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.streams import StreamReader, stream_for
+from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.settings.options import DatasetSettings, KeySettings
 
 

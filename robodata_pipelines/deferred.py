@@ -12,9 +12,11 @@ class _Deferred:
 
     def __init__(self, module: str) -> None:
         self._module = module
+        self._loaded: object = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(importlib.import_module(self._module), name)
+        self._loaded = self._loaded or importlib.import_module(self._module)
+        return getattr(self._loaded, name)
 
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ simplejpeg, imagecodecs, rotations = map(_Deferred, ("simplejpeg", "imagecodecs"
 # Each for one kind of recording. `zarr_store` subclasses zarr, which plain zarr v2 arrays do without.
 h5py, hdf5plugin, numcodecs, zarr = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs", "zarr"))
 image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")
+# For CSV.
+duckdb, charset_normalizer = _Deferred("duckdb"), _Deferred("charset_normalizer")
 # For bags.
 mcap_data, mcap_reader = map(_Deferred, ("mcap.data_stream", "mcap.reader"))
 mcap_records, mcap_stream, ros_types = map(_Deferred, ("mcap.records", "mcap.stream_reader", "rosbags.typesys"))
@@ -36,6 +40,8 @@ rosbag2 = _Deferred("rosbags.rosbag2")
 descriptor_pb2, descriptor_pool, message_factory = (
     _Deferred(f"google.protobuf.{name}") for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
 )
+# For RLDS.
+crc32c = _Deferred("google_crc32c")
 # For buckets, for worker processes, and for a cluster. `distributed` is an extra, and may not be installed.
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
 # For sharing a dataset. `huggingface_hub` is an extra too.

@@ -19,9 +19,11 @@ from robodata_pipelines.recordings import layouts
 from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.settings import options as settings
 from robodata_pipelines.storage.places import locate
+from tests.support.folders import jpegs
 from tests.support.lerobots import OLD
 from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import TOP, WRIST, aloha, aloha_arrays, buffer_arrays, paint, write_hdf5
+from tests.support.rlds import droid, write_rlds
 from tests.support.servers import PROJECT
 from tests.support.timed import Bag, Rig
 from tests.support.v2 import write_v2
@@ -146,6 +148,23 @@ def test_from_bags_to_training(tmp_path, lerobots, monkeypatch):
     assert len(convert(tmp_path / "bags", settings=yaml.safe_load(examples(page, "yaml")[-1])).lengths) == 2
 
 
+def test_from_a_folder_of_jpegs_to_training(tmp_path, lerobots, monkeypatch):
+    page, raw = "docs/folders.md", tmp_path / "recordings"
+    headings, *rows = examples(page, "csv")[0].splitlines()
+    for episode in range(2):
+        jpegs(raw / f"episode_{episode}/top", episode, 12)
+        lines = (f"{step},{episode + step / 10},{rows[step % 2].split(',', 2)[2]}" for step in range(12))
+        (raw / f"episode_{episode}/data.csv").write_text("\n".join((headings, *lines)))
+    monkeypatch.chdir(tmp_path)
+    lines, training = examples(page, "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
+    assert ([step.returncode for step in done], Output("cubes").numbers()[12:]) == ([0, 0, 0], [*range(1000, 1012)])
+    assert Output("cubes")["action"][1].tolist() == [0.14, 0.48, 0]
+    assert training in done[1].stdout.replace(f"{tmp_path}/", "")
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+    assert convert(raw, settings=yaml.safe_load(examples(page, "yaml")[0])).lengths == [12, 12]
+
+
 @pytest.mark.slow
 def test_from_a_shift_to_training_with_subtasks(tmp_path, lerobots, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -158,6 +177,21 @@ def test_from_a_shift_to_training_with_subtasks(tmp_path, lerobots, monkeypatch)
     assert (output.lengths, np.flatnonzero(output["next.success"]).tolist()) == ([96, 120, 104, 108], [95, 215, 427])
     assert np.flatnonzero(np.diff(output["subtask_index"][:96].ravel())).tolist() == [35, 71]
     assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+
+
+def test_from_rlds_to_training(tmp_path, lerobots, monkeypatch):
+    cases = enumerate(("success", "failure", "success"))
+    takes = [droid(n, 6, [paint(range(6))] * 3, outcome, ("Pick.", "Lift.", "")) for n, outcome in cases]
+    write_rlds(source := tmp_path / "droid_100", "r2d2_faceblur", train=[takes[:2]], val=[takes[2:]])
+    monkeypatch.chdir(tmp_path)
+    lines, training = examples("docs/rlds.md", "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.replace("gs://gresearch/robotics/", "").splitlines()]
+    assert [step.returncode for step in done] == [0, 0, 0]
+    assert training in done[1].stdout.replace(f"{tmp_path}/", "")
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+    output = convert(source, settings=yaml.safe_load("".join(examples("docs/rlds.md", "yaml"))))
+    velocities = np.vstack([take["action_dict/joint_velocity"] for take in takes[::2]])
+    assert (output["action"][:, :7].tolist(), set(output.tasks)) == (velocities.tolist(), {"Lift."})
 
 
 def test_the_launchpad_example_is_valid():

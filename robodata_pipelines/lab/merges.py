@@ -20,8 +20,9 @@ from robodata_pipelines.operations import merge
 from robodata_pipelines.operations.builds import build_export
 from robodata_pipelines.operations.recall import Asked
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.recordings.discovery import discover, natural
+from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.recordings.formats import stem
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.decisions import REVIEW
 from robodata_pipelines.settings.folders_above import files_above
@@ -97,13 +98,13 @@ class LabMerge:
         listings, settings, folders = {}, {}, {}
         for name, member in merge.by_name(self._places).items():
             root = current_root(member.location)
-            settings[name] = fingerprints_of(LEROBOT, self.entry.for_member(name, root, member.layers))
+            settings[name] = fingerprints_of(LEROBOT, own := self.entry.for_member(name, root, member.layers))
             if member.home:
                 output = read_output(member.location)
                 state = output.state + self._unapplied_reviews(member.home)
                 listings[name] = ListingSummary(signature=state, quiet=state, modified=output.time)
             else:
-                folders[name] = root, (listing := discover(root))
+                folders[name] = root, (listing := discover(root, own.episode_folders))
                 listings[name] = summarize(listing, self.lab.settings.settle_seconds)
         members = ListingSummary(
             signature=fingerprint({name: (listings[name].signature, settings[name]) for name in listings}),

@@ -142,6 +142,47 @@ class Stream:
         return max(self.chunk_bytes, self.row_bytes * (1 + row * (self.form == "video")))
 
 
+@dataclass(frozen=True)
+class Video:
+    """A camera of a recording that holds one episode."""
+
+    camera: str
+    path: str
+    time_files: tuple[str, ...]
+    length: int = 0
+    """How many frames its table says that it has, if it says."""
+    lacks_rows: bool = False
+    """Whether its table skips a step, so that one frame more than there are rows need not be the last."""
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.path, *self.time_files
+
+    @property
+    def key(self) -> str:
+        return f"videos/{self.camera if self.camera[0].isalpha() else f'camera_{self.camera}'}"
+
+
+@dataclass(frozen=True, slots=True)
+class Convention:
+    """What is known of a public dataset's keys, though its files do not say. The settings outrank it."""
+
+    name: str = ""
+    fps: int = 0
+    """Only for a message: a rate is never guessed."""
+    state: tuple[str, ...] = ()
+    action: tuple[str, ...] = ()
+    bgr: tuple[str, ...] = ()
+    success: tuple[str, str] | None = None
+    """An attribute, and the text that it holds if the episode succeeded."""
+    tasks: tuple[str, ...] = ()
+    """The first of these that is not empty gives the task."""
+    embeddings: tuple[str, ...] = ()
+
+
+NO_CONVENTION = Convention()
+
+
 @dataclass(frozen=True, slots=True)
 class Facts:
     """What attributes and sidecars say of an episode."""
@@ -163,6 +204,7 @@ class Facts:
     """The key of a recorded clock, and its usual step in its own unit."""
     paired_span: tuple[float, float] | None = None
     """If it is paired by time: how many seconds after its start the first row lies, and how many it lasts."""
+    convention: Convention = NO_CONVENTION
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,6 +273,10 @@ class NotARecordingError(BadEpisodeError):
 
 class UnsoundError(BadEpisodeError):
     """An episode can be read, but its data shows that it would come out wrong."""
+
+
+class ChecksumError(BadEpisodeError):
+    """An episode is damaged as a whole, whichever of its arrays was asked for."""
 
 
 class HeldOpenError(BadEpisodeError):

@@ -13,11 +13,10 @@ from robodata_pipelines import pixels
 from robodata_pipelines.errors import BadEpisodeError, introduced
 from robodata_pipelines.pixels import Array, check_size
 from robodata_pipelines.recordings import roles
-from robodata_pipelines.recordings.discovery import Video
 from robodata_pipelines.recordings.facts import name_list, single_value, unit_of
 from robodata_pipelines.recordings.formats.container import Stored, Tree
 from robodata_pipelines.recordings.kinds import apparent_kind
-from robodata_pipelines.recordings.model import DROPPED, Omission, Stream
+from robodata_pipelines.recordings.model import DROPPED, Omission, Stream, Video
 from robodata_pipelines.recordings.streams import StreamReader, open_video, read_frames, row_bytes
 
 _SMALLEST_PICTURE_FILE = 60
@@ -45,6 +44,8 @@ def probe(key: str, stored: Stored, tree: Tree, reader: StreamReader) -> dict[st
     base = replace(base, is_bgr=path in tree.bgr, twin_of=tree.twins.get(path, ""))
     if role := tree.roles.get(path):
         base = replace(base, role=role, alias=roles.short_key(key.removesuffix("/zstd")) if role == "camera" else "")
+    if declared := tree.pictures.get(path):
+        return {key: replace(base, shape=declared[0], dtype=declared[1], form="encoded")}
     members = {replace(base, key=f"{key}/{name}", member=name): stored.dtype[name] for name in stored.dtype.names or ()}
     dtypes = members or {base: stored.dtype}
     typed = {stream.key: _typed(stream, dtype, stored, reader) for stream, dtype in dtypes.items()}
@@ -181,6 +182,12 @@ class VideoStreams:
         rows = roles.step_count(lengths) if lengths and beside else 0
         for video in beside:
             stream, shown, period = self._frames(video.key, video.path)
+            if video.lacks_rows and stream.rows == rows + 1 and not video.time_files:
+                raise BadEpisodeError(
+                    f"its table skips a step that {video.path} shows. Restore that row, or `exclude` it"
+                )
+            if video.length == rows == stream.rows - 1:
+                stream = self.reader.part(stream, range(rows))
             step = max(period, float(1 / self.fps)) if self.fps else 0
             lasts_as_long = self.fps and abs(shown[-1] + period - rows / self.fps) <= 2 * step
             has_own_rate = self.fps and abs(period * self.fps - 1) > 0.1 and stream.rows not in lengths.values()

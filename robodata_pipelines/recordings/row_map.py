@@ -123,6 +123,9 @@ def followed(stored: Array, taken: Array, sampled: Array, follow: Follow) -> Arr
     if follow is Follow.SAMPLE or not len(stored):
         return None
     values, rows = stored.reshape(len(stored), -1), sampled.reshape(len(taken), -1).copy()
+    if follow is Follow.LAST:
+        # The last row is one step long too, whatever is cut away after it.
+        values = values[: max(1, taken[-1] + np.diff(taken[-2:]).max(initial=1))]
     places = owners(taken, len(values))
     if follow in (Follow.LABEL, Follow.PULSE):
         for column, target in zip(values.T, rows.T, strict=True):

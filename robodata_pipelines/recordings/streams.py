@@ -64,8 +64,9 @@ def read_frames(file: VideoFile, stamps: Sequence[int]) -> Iterator[Array]:
 class StreamReader:
     """Opens the recordings in one folder as they are needed."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, skims: bool = False) -> None:
+        """`skims` is for a first look, from which no part is made."""
+        self.folder, self._skims = folder, skims
         self._open: dict[str, Container] = {}
         self._recording = ""
 
@@ -88,8 +89,9 @@ class StreamReader:
     def container(self, file: str) -> Container:
         if file not in self._open:
             with reading("the file"):
-                format = formats.detect(self.folder / file) or formats.FORMATS[0]
+                format = formats.of_recording(self.folder, file)
             self._open[file] = format(self.folder, file, self.container)
+            self._open[file].skims = self._skims
         return self._open[file]
 
     def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
@@ -194,12 +196,12 @@ def decoded(stream: Stream, block: Array) -> Array:
 
 def decode_row(stream: Stream, content: bytes, labels: bool = False) -> Array:
     # RoboMIND stores some rows as bare pixels.
-    if len(content) == np.prod(stream.shape) * np.dtype(stream.dtype).itemsize and not pixels.is_encoded(content):
+    if len(content) == stream.row_bytes and not pixels.is_encoded(content):
         if not content.strip(b"\0"):
             raise BadEpisodeError("the picture was never written")
         return np.frombuffer(content, stream.dtype).reshape(stream.shape)
     picture = pixels.decode(content, palette_indices=labels)
-    if picture.shape != stream.shape or picture.dtype.name != stream.dtype:
+    if picture.shape != stream.shape or picture.dtype.type != np.dtype(stream.dtype).type:
         first = f"{stream.dtype} {stream.shape}"
         raise BadEpisodeError(f"the picture is {picture.dtype.name} {picture.shape}, but the first is {first}")
     return picture

@@ -23,7 +23,7 @@ from robodata_pipelines.manifest.records import BY_INDEX, Reviewed, Timeline
 from robodata_pipelines.manifest.root import MANIFEST
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.review.builds import Builds
 from robodata_pipelines.review.commands import how_to_build
 from robodata_pipelines.review.recorded import RecordedEpisodes, subtask_texts_in

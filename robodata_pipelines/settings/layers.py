@@ -319,7 +319,7 @@ def with_subfolders(
     result, remarks = settings.model_copy(), []
     result._folders = dict(settings._folders)
     for folder in (folder for folder in folders if folder not in settings._folders):
-        inside = [path.removeprefix(f"{folder}/") for path in recordings if path.startswith(f"{folder}/")]
+        inside = [path.removeprefix(f"{folder}/") for path in recordings if f"{path}/".startswith(f"{folder}/")]
         # Other programs call their files dataset.yaml too.
         for layer in (layer for layer in (folder_layers(root / folder) if inside else ()) if not skip(folder, layer)):
             written, above = validate(DatasetSettings, [layer]), result.at(folder)
@@ -327,6 +327,9 @@ def with_subfolders(
                 if key in layer.values and getattr(written, key) != getattr(settings, key):
                     text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
                     remarks.append(about(key, warning("ignored_setting", text)))
+            if written.episode_folders:
+                text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
+                remarks.append(about("episodes.folders", warning("ignored_setting", text)))
             values = {key: value for key, value in layer.values.items() if key not in _FOR_ALL}
             values["tasks"] = {_from_root(folder, name, inside): task for name, task in written.tasks.items()}
             nested = overridden(above, [replace(layer, values=values), *settings._above])

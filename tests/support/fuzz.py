@@ -7,6 +7,7 @@ It prints how each ended, and fails on anything but a result or a `RobodataError
 
 import json
 import os
+import pickle
 import random
 import resource
 import shutil
@@ -24,8 +25,10 @@ import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.engine import build
 from robodata_pipelines.workers.local import LocalWorkers
+from tests.support import folders
 from tests.support.layouts import as_flat, as_groups
 from tests.support.recordings import add_aloha, aloha_arrays, buffer, encoded, ids, paint, vectors, write_hdf5
+from tests.support.rlds import As, episode, record, serialized, write_rlds
 from tests.support.videos import write_video
 
 TWO = [(0, 5), (1, 4)]
@@ -57,6 +60,40 @@ def with_video(raw):
     write_video(raw / "videos/0/top.mp4", paint(range(6)))
 
 
+def _encodings(number):
+    packed = {"tactile": As("zlib", np.ones((4, 2, 3), np.int16), (-1, -1)), "clock": As("bytes", np.ones((4, 1)))}
+    others = {"contacts": As("sequence", np.ones((4, 2, 3))), "depth": As("png", np.ones((4, 8, 8, 1), np.float32))}
+    return episode(number, size=(8, 8), **packed, **others)
+
+
+def records(raw):
+    write_rlds(raw, train=[[_encodings(0), _encodings(1)], [_encodings(2)]])
+
+
+def payload(raw):
+    """Its checksums are taken after the damage, so that the parser meets it."""
+    (shard,) = write_rlds(raw, train=[[_encodings(0)]])
+    shard.unlink()
+    shard.with_name(f"{shard.name}.payload").write_bytes(serialized(_encodings(0))[1])
+
+
+def tables(raw):
+    """Without pictures, so that the damage falls on the tables."""
+    folders.put(raw / "episode_0/data.csv", folders.csv(0, 6))
+    folders.put(raw / "episode_0/force.parquet", {"force": vectors(0, 6), "note": list("abcdef")})
+    folders.put(raw / "episode_0/more.npz", {"speed": vectors(0, 6)})
+    folders.put(raw / "episode_0/left.json", [{"pose": row} for row in vectors(0, 6)])
+
+
+def pickled(raw):
+    steps = [
+        {"action": row, "reward": np.float32(1), "task": "Pick.", "more": {"a": (1, None)}} for row in vectors(0, 3)
+    ]
+    folders.put(raw / "episode_0.pkl", steps)
+    folders.put(raw / "episode_1.pkl", pickle.dumps(steps, 2))
+    folders.put(raw / "episode_2.npy", steps)
+
+
 WRITERS = (
     lambda raw: add_aloha(raw, 0, 3, size=(8, 8)),
     compressed,
@@ -67,6 +104,11 @@ WRITERS = (
     zipped,
     sharded,
     with_video,
+    tables,
+    pickled,
+    lambda raw: folders.unitree(raw, 0, 3),
+    records,
+    payload,
 )
 
 
@@ -78,6 +120,8 @@ def damage(raw, rng):
     for _ in range(rng.randint(1, 8)):
         content[rng.randrange(reach)] = rng.choice([rng.randrange(256), rng.randrange(256), 0, 255, ord("9")])
     file.write_bytes(content)
+    for file in list(raw.rglob("*.payload")):
+        file.with_suffix("").write_bytes(record(file.read_bytes()))
 
 
 class KeptWorkers(LocalWorkers):

@@ -3,25 +3,42 @@
 from collections.abc import Collection
 from pkgutil import resolve_name
 
-from robodata_pipelines.recordings.formats.container import Container
+from robodata_pipelines.recordings.formats.container import MEMBERS, Container
 from robodata_pipelines.storage.location import Location
 
 Format = type[Container]
 
+FOLDER: Format = resolve_name(f"{__name__}.folders.container:FolderContainer")
+"""No name shows it: `folders.finding` goes by all the files that are no other format's."""
 FORMATS: list[Format] = [
     resolve_name(f"{__name__}.hdf5:Hdf5Container"),
     resolve_name(f"{__name__}.zarr_arrays:ZarrContainer"),
     resolve_name(f"{__name__}.zarr_arrays:ZipContainer"),
     resolve_name(f"{__name__}.bags.container:BagContainer"),
+    resolve_name(f"{__name__}.rlds.container:RldsContainer"),
+    FOLDER,
 ]
 """The first that fits a file or folder counts. A linked file that fits none is opened as the first."""
 KNOWN = ", ".join(format.known_as or ", ".join(format.file_endings + format.folder_endings) for format in FORMATS)
 _ENDINGS = tuple(suffix for format in FORMATS for suffix in format.file_endings + format.folder_endings)
+_PATTERNS = [(format.file_pattern, format) for format in FORMATS if format.file_pattern]
 
 
 def ending(name: str) -> str:
     """Empty if the name is not that of a recording."""
-    return next(filter(name.lower().endswith, _ENDINGS), "")
+    return next(filter(name.lower().endswith, _ENDINGS), "") or _by_pattern(name)[0]
+
+
+def _by_pattern(name: str) -> tuple[str, Format | None]:
+    for pattern, format in _PATTERNS:
+        if match := pattern.search(name):
+            return match[0], format
+    return "", None
+
+
+def of_shard(path: str) -> Format | None:
+    format = _by_pattern(path)[1]
+    return format if format and format.is_sharded else None
 
 
 def stem(name: str) -> str:
@@ -29,7 +46,7 @@ def stem(name: str) -> str:
 
 
 def of_file(name: str) -> Format | None:
-    return next((format for format in FORMATS if name.lower().endswith(format.file_endings)), None)
+    return next((format for format in FORMATS if name.lower().endswith(format.file_endings)), _by_pattern(name)[1])
 
 
 def of_folder(name: str, children: Collection[str]) -> Format | None:
@@ -48,6 +65,11 @@ def detect(location: Location) -> Format | None:
         return named
     head = location.read_bytes(0, 16)
     return next((format for format in FORMATS if format.magic and head.startswith(format.magic)), None)
+
+
+def of_recording(folder: Location, file: str) -> Format:
+    """For a `Recording.file`, or for a file that a recording links to."""
+    return FOLDER if MEMBERS in file else detect(folder / file) or FORMATS[0]
 
 
 def _by_folder_ending(name: str) -> Format | None:

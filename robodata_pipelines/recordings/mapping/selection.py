@@ -4,14 +4,17 @@ import posixpath
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from robodata_pipelines.errors import RobodataError, some, suggest
-from robodata_pipelines.recordings.discovery import natural
+from robodata_pipelines.recordings import formats
 from robodata_pipelines.recordings.model import Attributes, RawEpisode
+from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.recordings.roles import specificity
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings, Wanted
 from robodata_pipelines.splits import SPLIT, TRAIN
 
+OTHER_SPLIT = "other_split"
+"""The kind of the notice on recordings that are left out though no setting says so."""
 NAMING = ("exclude", "tasks")
 """The settings whose entries name episodes."""
 
@@ -37,14 +40,30 @@ def own_entries(setting: str, settings: DatasetSettings) -> set[str]:
     return {name for layer in layers for name in getattr(layer, setting)}.difference(shared)
 
 
+def _split_of(recording: str) -> str:
+    sharded = formats.of_shard(recording)
+    return sharded.split_of(recording) if sharded else ""
+
+
+def _wanted_splits(settings: DatasetSettings) -> tuple[object, ...]:
+    return next((wanted for name, wanted in settings.where.items() if name.casefold() == SPLIT), ())
+
+
+def is_other_split(recording: str, settings: DatasetSettings) -> bool:
+    """Whether it is a shard of a split that is not asked for. Its name tells, so this holds for damaged ones too."""
+    split = _split_of(recording)
+    return bool(split) and comparable(split) not in map(comparable, _wanted_splits(settings) or (TRAIN,))
+
+
 def _where(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str]) -> dict[str, Wanted]:
     where = settings.at(episode.recording).where
     return {name: wanted for name, wanted in where.items() if name.casefold() not in undecided}
 
 
 def is_excluded(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str] = ()) -> bool:
-    has_failed = settings.at(episode.recording).only_successful and episode.facts.success is False
-    is_unwanted = has_failed or not is_wanted(episode, settings, undecided)
+    local = settings.at(episode.recording)
+    has_failed = local.only_successful and episode.facts.success is False
+    is_unwanted = has_failed or is_other_split(episode.recording, local) or not is_wanted(episode, settings, undecided)
     return is_unwanted or bool(entries_naming("exclude", episode, settings))
 
 
@@ -85,6 +104,11 @@ def select(
     for episode in episodes:
         if is_excluded(episode, settings, undecided):
             excluded[episode.source] = episode.signature
+            local = settings.at(episode.recording)
+            if is_other_split(episode.recording, local) and not _wanted_splits(local):
+                split = _split_of(episode.recording)
+                text = f"The split '{split}' is left out. To take it, set `where: {{{SPLIT}: {split}}}`."
+                remarks.append(notice(OTHER_SPLIT, text, [episode.recording]))
         elif episode.problem:
             remarks.append(set_aside("unreadable", episode.source, episode.problem))
         elif episode.source in unknown and True in successes:

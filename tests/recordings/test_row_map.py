@@ -65,6 +65,15 @@ def test_the_next_observation_is_that_of_the_next_row(raw, out, width, is_datase
     assert np.array_equal(output["next.observations"], states[[3, 6, 9, 12, 15, 18, 20]])
 
 
+def test_the_next_observation_stays_one_step_ahead_where_the_end_is_trimmed(raw):
+    states = np.minimum(np.arange(61.0), 20)[:, None] + np.arange(2)
+    later = states[1:] + np.arange(60)[:, None] / 1000
+    write_hdf5(raw / "a.h5", {"actions": -states[:-1], "observations": states[:-1], "next_observations": later})
+    output = convert(raw, settings={"trim": True})
+    assert 20 < output.lengths[0] < 50
+    assert np.array_equal(output["next.observations"], later[: output.lengths[0]])
+
+
 @pytest.mark.parametrize("state_rate", [30, 100])
 def test_faster_rewards_and_flags_with_a_clock_of_their_own(raw, state_rate):
     fast, slow = ticks(100, 3), ticks(state_rate, 3)

@@ -8,6 +8,7 @@ import xxhash
 
 Hasher = xxhash.xxh3_128
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
+_LABELS = "+"
 RecipeStep = dict[str, Any]
 """A recipe is what shapes a part of an episode, declared field by field. The part is made again when it changes."""
 
@@ -42,4 +43,18 @@ def step(name: str, revision: int, source: Any, *names: str, **values: object) -
 
 def recipe(*steps: RecipeStep | str) -> str:
     """The steps as the manifest stores them. A transform passes the recipe that it builds on as the first."""
+    if steps and isinstance(steps[0], str) and _LABELS in steps[0]:
+        base, _, labels = steps[0].partition(_LABELS)
+        return fingerprint(base, *steps[1:]) + _LABELS + labels
     return fingerprint(*steps)
+
+
+def with_label_step(table: str, labels: RecipeStep) -> str:
+    """Labels stay apart in a table's recipe, since it is the same episode with any."""
+    base, _, before = table.partition(_LABELS)
+    return base + _LABELS + fingerprint(before, labels)
+
+
+def unlabelled(stored: str) -> str:
+    """Parts with the same such recipe have digests that can be compared."""
+    return stored.partition(_LABELS)[0]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
 from robodata_pipelines.engine.tasks import ChecksumTask, DigestTask, OldDigestTask
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import fingerprint, unlabelled
 from robodata_pipelines.manifest.integrity import Published
 from robodata_pipelines.manifest.migrations.sampled_digests import SAMPLED
 from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Part
@@ -74,7 +74,7 @@ class KnownParts:
             if part.recipe == COPIED:
                 self._copies[part.digest or part.id] = part
                 continue
-            self._by_part[record.length, part.recipe, part.digest].append(record)
+            self._by_part[record.length, unlabelled(part.recipe), part.digest].append(record)
             if not _is_sampled(part):
                 self._digests[_key(record, part.recipe)] = part.digest
 
@@ -96,14 +96,14 @@ class KnownParts:
         """Reads the episodes that may be something made before. The others get their digests as they are made."""
         states = set(map(_state, episodes))
         moved = (record for record in self._known if _state(record) not in states)
-        unexplained = {(record.length, part.recipe) for record in moved for part in record.parts.values()}
+        unexplained = {(record.length, recipe) for record in moved for recipe in _recipes(record)}
         unexplained |= self._sampled_recipes()
         tasks = []
         for episode in episodes if unexplained or archived_lengths else ():
             parts = [
                 part
                 for part, recipe in episode.recipes.items()
-                if episode.length in archived_lengths or (episode.length, recipe) in unexplained
+                if episode.length in archived_lengths or (episode.length, unlabelled(recipe)) in unexplained
                 if not self._digest(episode, recipe)
             ]
             tasks += [DigestTask(episode, parts)] if parts else []
@@ -116,7 +116,7 @@ class KnownParts:
     def _sampled_recipes(self) -> set[tuple[int, str]]:
         """With the length of their episodes."""
         parts = ((record.length, part) for record in self.records.values() for part in record.parts.values())
-        return {(length, part.recipe) for length, part in parts if _is_sampled(part)}
+        return {(length, unlabelled(part.recipe)) for length, part in parts if _is_sampled(part)}
 
     def renew_sampled_digests(self, episodes: Iterable[Episode], workers: Workers, progress: OnProgress | None) -> None:
         """Gives today's digest to each part of an older manifest format whose source is still the same."""
@@ -124,7 +124,8 @@ class KnownParts:
             return
         tasks = []
         for episode in episodes:
-            parts = [part for part in self.digests(episode) if (episode.length, episode.recipes[part]) in sampled]
+            recipes = {part: unlabelled(episode.recipes[part]) for part in self.digests(episode)}
+            parts = [part for part, recipe in recipes.items() if (episode.length, recipe) in sampled]
             tasks += [OldDigestTask(episode, parts)] if parts else []
         lengths, subjects = [task.episode.length for task in tasks], [task.subject for task in tasks]
         meter = Meter(progress, "Comparing with the older release", lengths, 0, subjects)
@@ -146,16 +147,17 @@ class KnownParts:
     ) -> Iterator[tuple[bool, EpisodeRecord, dict[str, Part]]]:
         """Each record of the task's episode: whether it has the episode's name, and its parts that still match."""
         episode, today = task.episode, dict[tuple[str, str], str]()
+        table = unlabelled(episode.recipes[TABLE])
         for name, digest in self.digests(episode).items():
             forms = digest, *(SAMPLED + form for form in (digest, *old_digests.get(name, ())))
-            today |= {(episode.recipes[name], form): digest for form in forms}
+            today |= {(unlabelled(episode.recipes[name]), form): digest for form in forms}
         named = [record for record in self._by_source.get(episode.source, ()) if record.length == episode.length]
-        tables = (key for key in today if key[0] == episode.recipes[TABLE])
+        tables = (key for key in today if key[0] == table)
         # A few equal pictures do not make two episodes the same. Their numbers have to agree, if they can be compared.
         records = [record for key in tables for record in self._by_part.get((episode.length, *key), ())]
-        for record in records + [record for record in named if episode.recipes[TABLE] not in _recipes(record)]:
-            same = {name: part for name, part in record.parts.items() if (part.recipe, part.digest) in today}
-            parts = {name: replace(part, digest=today[part.recipe, part.digest]) for name, part in same.items()}
+        for record in records + [record for record in named if table not in _recipes(record)]:
+            same = {name: part for name, part in record.parts.items() if _content(part) in today}
+            parts = {name: replace(part, digest=today[_content(part)]) for name, part in same.items()}
             yield record.source == episode.source, record, parts
 
     def cache_digests(self, episodes: Iterable[Episode]) -> None:
@@ -181,11 +183,10 @@ class KnownParts:
 
         Thousands may be alike, so they come in lists that all such episodes share, with those of its name first.
         """
-        digests = {episode.recipes[part]: digest for part, digest in self.digests(episode).items()}
+        digests = self._contents(episode)
 
         def content(record: EpisodeRecord, recipes: Collection[str]) -> object:
-            parts = (part for part in record.parts.values() if part.recipe in recipes)
-            return record.length, frozenset((part.recipe, part.digest) for part in parts)
+            return record.length, frozenset(pair for pair in map(_content, record.parts.values()) if pair[0] in recipes)
 
         named, others = [], []
         for recipes, records in self._by_recipes.items():
@@ -202,8 +203,10 @@ class KnownParts:
         return [named, *others]
 
     def shares_a_part(self, episode: Episode, record: EpisodeRecord) -> bool:
-        digests = {(episode.recipes[part], digest) for part, digest in self.digests(episode).items()}
-        return any((part.recipe, part.digest) in digests for part in record.parts.values())
+        return not self._contents(episode).items().isdisjoint(map(_content, record.parts.values()))
+
+    def _contents(self, episode: Episode) -> dict[str, str]:
+        return {unlabelled(episode.recipes[part]): digest for part, digest in self.digests(episode).items()}
 
     def reusable(self, episode: Episode) -> EpisodeRecord:
         """The episode with the parts that need not be made, and the warnings from when they were."""
@@ -226,7 +229,7 @@ class KnownParts:
     def _alike(self, episode: Episode, recipe: str, digest: str) -> Iterator[list[EpisodeRecord]]:
         """A published part comes before a staged one, which would have to be packed."""
         yield sorted(self._by_source.get(episode.source, ()), key=_is_staged)
-        yield self._by_part.get((episode.length, recipe, digest), [])
+        yield self._by_part.get((episode.length, unlabelled(recipe), digest), [])
 
     def _copied(self, episode: Episode, copy: Copy) -> Part:
         span = copy.start, copy.stop
@@ -266,7 +269,11 @@ def _is_sampled(part: Part) -> bool:
 
 
 def _recipes(record: EpisodeRecord) -> frozenset[str]:
-    return frozenset(part.recipe for part in record.parts.values())
+    return frozenset(unlabelled(part.recipe) for part in record.parts.values())
+
+
+def _content(part: Part) -> tuple[str, str]:
+    return unlabelled(part.recipe), part.digest
 
 
 def _state(episode: Episode | EpisodeRecord) -> tuple[str, str, str]:
@@ -274,4 +281,4 @@ def _state(episode: Episode | EpisodeRecord) -> tuple[str, str, str]:
 
 
 def _key(episode: Episode | EpisodeRecord, recipe: str) -> _Key:
-    return episode.source, episode.signature, episode.reading, episode.length, recipe
+    return episode.source, episode.signature, episode.reading, episode.length, unlabelled(recipe)

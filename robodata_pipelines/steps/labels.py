@@ -13,7 +13,7 @@ from robodata_pipelines.dataset.labels import LANGUAGE, SUBTASK_INDEX, mark_feat
 from robodata_pipelines.dataset.tables import feature_column
 from robodata_pipelines.dataset.v2 import SUB_TASKS
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
-from robodata_pipelines.hashing import recipe, step
+from robodata_pipelines.hashing import step, with_label_step
 from robodata_pipelines.manifest.records import SLACK_SECONDS, TABLE, TaskRuns, Timeline
 from robodata_pipelines.settings.labels import Labels, Span
 from robodata_pipelines.steps.language import typed_notes
@@ -69,7 +69,7 @@ class LabelColumns:
         return replace(
             episode,
             content=_Labelled(episode.content, made, removed, runs, numbers, marks, self.fps),
-            recipes=episode.recipes | {TABLE: recipe(episode.recipes[TABLE], declared)},
+            recipes=episode.recipes | {TABLE: with_label_step(episode.recipes[TABLE], declared)},
             summary=None,
         )
 

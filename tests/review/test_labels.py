@@ -16,7 +16,7 @@ from tests.review.test_decisions import WHOLE
 from tests.support.columns import add_column, add_labels
 from tests.support.lerobots import NEW, OLD
 from tests.support.reading import Output, content, crop, foretold
-from tests.support.recordings import add_aloha, aloha
+from tests.support.recordings import add_aloha, aloha, paint, vectors, write_hdf5
 
 STEPS = [{"at": 0.1, "text": "r"}, {"at": 0.3, "text": "g"}, {"at": 0.5, "text": ""}]
 SECOND = "episode_1.hdf5"
@@ -182,6 +182,33 @@ def test_an_episode_that_gets_another_name_and_a_column_at_once_is_not_archived(
     (raw / "episode_2.hdf5").rename(raw / "renamed.hdf5")
     convert(review(raw, {"source": SECOND, "marks": {"slip": [0, 0.1]}}, decision="drop"))
     assert convert(out, tmp_path / "kept").holds([(1, 3), (2, 4)])
+
+
+@pytest.mark.parametrize("is_merge", [False, True])
+def test_a_label_hides_no_episode_without_video_that_is_renamed_or_returns(raw, out, is_merge):
+    def build():
+        return (merge([raw], out, KEEP) if is_merge else convert(raw, out, KEEP))["action"][:, 0].tolist()
+
+    for number in range(3):
+        write_hdf5(raw / f"episode_{number}.hdf5", {"action": vectors(number, 3)})
+    before = build()
+    (raw / FIRST).rename(away := out.with_name("away"))
+    (raw / SECOND).rename(raw / "renamed.hdf5")
+    review(raw, marks={"slip": [0, 0.1]})
+    assert build() == before
+    shutil.copy(away, raw / "back.hdf5")
+    assert build() == before
+
+
+def test_a_labelled_episode_is_not_taken_for_another_with_the_same_pictures(raw):
+    def record(number):
+        write_hdf5(raw / f"episode_{number}.hdf5", {"action": vectors(number, 3), "top": paint([0] * 3)})
+
+    record(0)
+    convert(review(raw, marks={"slip": [0, 0.1]}), settings=KEEP)
+    (raw / FIRST).unlink()
+    record(1)
+    assert convert(raw)["action"][::3, 0].tolist() == [0, 1000]
 
 
 def test_an_archived_episode_keeps_its_subtasks_as_tasks(raw):

@@ -127,7 +127,7 @@ def reviewed(changes: Sequence[EpisodeChange], previous: ManifestRoot | None, li
     still_dropped = {source for source, decision in decided.items() if decision.decision == "drop"}
     dropped += [episode for episode in others if episode.source in still_dropped]
     once = {(episode.source, episode.identity): episode for episode in dropped}
-    return Reviewed(tuple(once.values()), tuple(corrected))
+    return Reviewed(tuple(once.values()), tuple(corrected), listed.reviewed.unwanted)
 
 
 def on_version(

@@ -120,10 +120,14 @@ def encode_index(entries: Sequence[IndexEntry]) -> bytes:
     return bytes(file.getvalue())
 
 
-def decode_index(content: bytes) -> list[IndexEntry]:
+def decode_index(content: bytes) -> list[IndexEntry] | None:
+    """None if it was written before one of the columns was added."""
     parsers = {name: cache(adapter(kind).validate_json) for name, kind in _COLUMNS if kind not in _PLAIN}
     entries: list[IndexEntry] = []
-    for batch in pq.ParquetFile(pa.BufferReader(content)).iter_batches(_BATCH_ROWS, use_threads=False):
+    file = pq.ParquetFile(pa.BufferReader(content))
+    if not {name for name, _ in _COLUMNS} <= {*file.schema_arrow.names}:
+        return None
+    for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
         values = {name: batch[name].to_numpy(zero_copy_only=False).tolist() for name, _ in _COLUMNS}
         values |= {name: map(parse, values[name]) for name, parse in parsers.items()}
         entries += map(IndexEntry._make, zip(*values.values(), strict=True))

@@ -194,13 +194,14 @@ class EpisodeRecord:
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
-    """An episode that a review has dropped, as far as the review page needs it to offer it again."""
+    """An episode that a review keeps out, as far as the review page needs it to offer it again."""
 
     source: str
     identity: str
     length: int
     task: str
     attributes: Attributes = field(default_factory=dict)
+    rating: int = 0
 
 
 @dataclass(frozen=True)
@@ -209,10 +210,17 @@ class Reviewed:
 
     dropped: tuple[Dropped, ...] = ()
     corrected: tuple[str, ...] = ()
+    unwanted: tuple[Dropped, ...] = ()
+    """Those that `where` leaves out by their rating, or for lack of one."""
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(self.dropped + other.dropped, self.corrected + other.corrected)
+        return type(self)(
+            self.dropped + other.dropped, self.corrected + other.corrected, self.unwanted + other.unwanted
+        )
 
     def below(self, member: str) -> Self:
-        dropped = tuple(replace(episode, source=f"{member}/{episode.source}") for episode in self.dropped)
-        return type(self)(dropped, tuple(f"{member}/{source}" for source in self.corrected))
+        dropped, unwanted = (
+            tuple(replace(episode, source=f"{member}/{episode.source}") for episode in episodes)
+            for episodes in (self.dropped, self.unwanted)
+        )
+        return type(self)(dropped, tuple(f"{member}/{source}" for source in self.corrected), unwanted)

@@ -91,7 +91,8 @@ class Snapshot:
 
     def _read_index(self) -> list[IndexEntry]:
         with suppress(DamagedManifestError):
-            return decode_index(self.root.read(self.folder, self.root.index))
+            if (entries := decode_index(self.root.read(self.folder, self.root.index))) is not None:
+                return entries
         # The lists hold all of it but the keys, without which the next build compares every episode.
         return [IndexEntry.of(record, "") for record in self.records()]
 

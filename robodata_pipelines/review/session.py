@@ -29,7 +29,7 @@ from robodata_pipelines.review.commands import how_to_build
 from robodata_pipelines.review.recorded import RecordedEpisodes, subtask_texts_in
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions, review_files_of
 from robodata_pipelines.review.table import SHOWN, UNDECIDED, Piece, Row, fields_of
-from robodata_pipelines.settings.labels import uncut_name
+from robodata_pipelines.settings.labels import Labels, uncut_name
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.store import SAFE_NAME
@@ -101,11 +101,12 @@ class ReviewSession:
                 row.is_archived |= record.missing or episode.name in archived
             if row.built.ranges:
                 cut[key] = row
-        for gone in reviewed.dropped:
+        for place, gone in enumerate((*reviewed.dropped, *reviewed.unwanted)):
             if (key := _recorded_as(gone.source, gone.identity)) in cut:
                 continue
             rows.append(row := self._row(uncut_name(gone.source), gone.identity, gone.length, gone.task))
-            row.attributes = gone.attributes
+            row.attributes, row.built = gone.attributes, Labels(rating=gone.rating)
+            row.is_unwanted = place >= len(reviewed.dropped)
             if row.source != gone.source:
                 cut[key] = row
         self.rows: dict[str, Row] = {}

@@ -35,7 +35,7 @@ class Piece:
 
 @dataclass(eq=False)
 class Row:
-    """A recorded episode. The dataset has it as one or more `pieces`, unless a review has dropped it."""
+    """A recorded episode. The dataset has it as one or more `pieces`, unless a review keeps it out."""
 
     source: str
     identity: str
@@ -52,6 +52,8 @@ class Row:
     """Whether its task in the dataset comes from a review."""
     is_archived: bool = False
     """Whether its recording is gone, so that a build has the only copy."""
+    is_unwanted: bool = False
+    """Whether `where` leaves it out by its rating."""
     trimmed: tuple[int, int] = (0, 0)
     decided: Decision = UNDECIDED
     id: str = ""
@@ -82,6 +84,8 @@ class Row:
     def is_pending(self) -> bool:
         """Whether the dataset does not follow its decision yet."""
         is_writable = not self.review_file.obstacle
+        if self.is_unwanted:
+            return is_writable and self.decided.rating != self.built.rating
         if (self.index is None) != (self.decided.decision == "drop"):
             return is_writable or self.decided is not UNDECIDED
         has_task = self.is_corrected if self.task_is_subtask else self.task == self.decided.task
@@ -119,7 +123,7 @@ class Row:
 
     def to_json(self) -> dict[str, Any]:
         hidden = (*_OBVIOUS, RATING) if self.built.rating else _OBVIOUS
-        plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
+        plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "is_unwanted", "trimmed")
         return {name: getattr(self, name) for name in plain} | {
             "indices": [piece.index for piece in self.pieces],
             "attributes": {name: str(value) for name, value in self.attributes.items() if name not in hidden},

@@ -10,7 +10,7 @@ from robodata_pipelines.engine.source import ListedEpisode, State
 from robodata_pipelines.engine.subtasks import subtask_runs, with_subtasks_as_tasks
 from robodata_pipelines.errors import counted
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.records import SLACK_SECONDS, Timeline
+from robodata_pipelines.manifest.records import SLACK_SECONDS, Dropped, Timeline
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode, runs_within
 from robodata_pipelines.recordings.mapping.selection import check_where, is_wanted
 from robodata_pipelines.recordings.model import Facts, RawEpisode
@@ -19,6 +19,7 @@ from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import Decision, Review
 from robodata_pipelines.settings.labels import RATING, Labels, piece_name, shown, uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.review import as_dropped
 
 
 class Changed(NamedTuple):
@@ -40,6 +41,7 @@ class Cuts:
     remarks: list[Remark] = field(default_factory=list)
     mistakes: dict[str, str] = field(default_factory=dict)
     used: set[tuple[str, str]] = field(default_factory=set)
+    unwanted: list[Dropped] = field(default_factory=list)
 
     def applied(self, episodes: Sequence[ListedEpisode]) -> list[ListedEpisode]:
         decided = self._decided(episodes) if any(decision.has_labels for decision in self.review.decisions) else {}
@@ -94,6 +96,7 @@ class Cuts:
         ratings = {str(raw.facts.attributes[RATING]) for raw in raws.values() if RATING in raw.facts.attributes}
         self.used |= {entry for value in ratings for entry in (("attribute", RATING), (f"where {RATING}", value))}
         unwanted = {source for source, raw in raws.items() if not is_wanted(raw, self.settings)}
+        self.unwanted += [as_dropped(each) for each in episodes if each.source in unwanted]
         if unwanted:
             text = f"`where` leaves out {counted(len(unwanted), 'episode')} by their rating."
             self.remarks.append(notice("excluded", text, sorted(unwanted)))

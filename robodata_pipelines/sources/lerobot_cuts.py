@@ -64,7 +64,8 @@ class Cutter:
                 own = replace(self.reader.part(rows, span), samples=following - span.start)
             if settings.events:
                 # A take is an episode of its own, where the other pieces share their episode's identity.
-                raw = replace(raw, identity="")
+                # With a colon, its name would tell the build before to cut the recording too.
+                raw = replace(raw, identity="", original=raw.original and f"{raw.original} (take {number})")
             try:
                 if take.problem:
                     raise UnsoundError(take.problem)

@@ -115,7 +115,7 @@ class MappedSource(Source):
             aliases=aliases,
             left_out=[*mapped.common.left_out, *left_out],
             review=review,
-            reviewed=mapped.common.reviewed + reviewed,
+            reviewed=mapped.common.reviewed + replace(reviewed, unwanted=tuple(cuts.unwanted)),
         )
         return listed, whole
 

@@ -20,12 +20,11 @@ def apply_review(
     decided, listed, dropped, corrected = review.by_episode(identities), [], [], []
     for episode in episodes:
         decision = decided.get(episode.source) if episode.state is State.READY else None
-        name = episode.original or episode.source
         if decision and decision.decision == "drop":
-            dropped.append(Dropped(name, episode.identity, episode.length, episode.tasks[0][0], episode.attributes))
+            dropped.append(as_dropped(episode))
             episode = episode._replace(state=State.EXCLUDED)
         elif decision and decision.task:
-            corrected.append(name)
+            corrected.append(episode.original or episode.source)
             episode = episode._replace(tasks=((decision.task, episode.length),), task_from=decision.file)
         listed.append(episode)
     gone = {name for name in unusable if name in decided and decided[name].decision == "drop"}
@@ -35,6 +34,11 @@ def apply_review(
         rest.append(notice("dropped", f"The review drops {counted(len(names), 'episode')}.", names))
     rest += _lapsed(review, identities, decided)
     return listed, rest, Reviewed(tuple(dropped), tuple(corrected))
+
+
+def as_dropped(episode: ListedEpisode) -> Dropped:
+    name, task = episode.original or episode.source, episode.tasks[0][0]
+    return Dropped(name, episode.identity, episode.length, task, episode.attributes, episode.labels.rating)
 
 
 def _lapsed(review: Review, identities: dict[str, str], decided: Mapping[str, Decision]) -> Iterator[Remark]:

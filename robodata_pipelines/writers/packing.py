@@ -18,7 +18,7 @@ from robodata_pipelines.dataset.pictures import VideoReader
 from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
 from robodata_pipelines.engine.plan import OutputFile, VersionPlan
 from robodata_pipelines.engine.tasks import CopyTask, changed_while_copied
-from robodata_pipelines.hashing import checksum, fingerprint
+from robodata_pipelines.hashing import checksum, fingerprint, unlabelled
 from robodata_pipelines.manifest.records import COPIED, TABLE
 from robodata_pipelines.manifest.root import FileRecord, Packing
 from robodata_pipelines.settings.options import SIZE_CAPS
@@ -158,7 +158,10 @@ class Packer:
     def _numbering(self, episodes: list[int], lengths: list[int]) -> Numbering:
         plan = self._plan
         tasks = [(plan.tasks[text], rows) for index in episodes for text, rows in plan.entries[index].tasks]
-        labels = sorted(labels_among(self._info.features)) if plan.root.review_labels else []
+        # The columns may outlast the last label, while episodes are archived.
+        recipe = plan.record(episodes[-1]).parts[self._name].recipe
+        is_labelled = plan.root.review_labels or unlabelled(recipe) != recipe
+        labels = sorted(labels_among(self._info.features)) if is_labelled else []
         return Numbering(episodes[0], plan.first_frames[episodes[0]], lengths, tasks, labels)
 
     def _must_cut(self, group: Group, file: str) -> bool:

@@ -1,13 +1,16 @@
 """The manifest: a checksummed root, over episode lists that versions share."""
 
+import io
 import json
 
+import pyarrow.parquet as pq
 import pytest
 import xxhash
 
 from robodata_pipelines import RobodataError, inspect, verify
+from robodata_pipelines.manifest import index
 from tests.support.reading import convert, crop, snapshot
-from tests.support.recordings import add_aloha, aloha, aloha_arrays, write_hdf5
+from tests.support.recordings import THREE, add_aloha, aloha, aloha_arrays, write_hdf5
 
 ROOT = "meta/robodata.json"
 
@@ -72,3 +75,17 @@ def test_attributes_follow_the_recordings_and_reach_the_crop(raw, out, encodings
     encodings.clear()
     assert (convert(raw).result.version, encodings) == (version, [])
     assert stored(crop(out).root)[1][0]["attributes"] == {"operator": "a", "trial": 3, "grade": 0.9}
+
+
+def test_an_index_without_the_newest_columns_takes_an_append(raw, out, monkeypatch, encodings):
+    def without_labels(entries, encode=index.encode_index):
+        table, file = pq.read_table(io.BytesIO(encode(entries))), io.BytesIO()
+        pq.write_table(table.drop_columns(["timeline", "labels"]), file)
+        return file.getvalue()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("robodata_pipelines.engine.commit.encode_index", without_labels)
+        convert(aloha(raw))
+    encodings.clear()
+    add_aloha(raw, 3, 4)
+    assert (convert(raw).holds([*THREE, (3, 4)]), len(encodings)) == (True, 2)

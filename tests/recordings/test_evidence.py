@@ -142,3 +142,12 @@ def test_a_features_name_works_wherever_its_key_does(raw, out):
     settings = {"rename": member["rename"], "features": {"extra.copy": {"from": "extra.intervention[0]"}}}
     output = convert(raw / "a", out.with_name("own"), settings | {"drop": ["observation.state"]})
     assert (output["extra.copy"].tolist(), "observation.state" in output.features) == (arrays["human"].tolist(), False)
+
+
+def test_units_are_compared_joint_by_joint(raw):
+    """The first joint is a gripper in millimetres. In one episode only that moves, and one is in degrees."""
+    for number in range(6):
+        joints = motion(ticks(30, 2), 5, number) * [80, 1, 1, 1, 1]
+        joints[:, 1:] = {2: joints[0, 1:], 4: np.degrees(joints[:, 1:])}.get(number, joints[:, 1:])
+        write_hdf5(raw / f"{number}.h5", {"action": joints})
+    assert [(each.source, "another unit" in each.reason) for each in convert(raw).result.rejected] == [("4.h5", True)]

@@ -11,7 +11,8 @@ from robodata_pipelines.storage.location import LocalLocation
 from tests.support.arms import motion, opening, ticks
 from tests.support.reading import Output, command, convert, merge
 from tests.support.recordings import paint, write_hdf5, write_zarr
-from tests.support.shifts import GRASPS, JOINTS, SETTINGS, TAKES, TASKS, Shift, during, spans_in
+from tests.support.shifts import GRASPS, JOINTS, SETTINGS, TAKES, TASKS, Shift, during, joints_at, spans_in
+from tests.support.timed import Bag
 from tests.support.v2 import write_video
 
 
@@ -227,11 +228,21 @@ def test_each_take_is_reviewed_held_out_and_reused_by_itself(raw, out, encodings
     assert (spans_in(cut(raw, settings["episodes"])), len(encodings)) == ([*TAKES[::2], (11, 13)], 1)
 
 
-@pytest.mark.parametrize("kind", ["mcap", "ros1"])
+@pytest.mark.parametrize("kind", ["mcap", "ros1", "in turns", "out of order"])
 def test_an_episode_reads_only_its_own_part(raw, out, monkeypatch, kind):
     monkeypatch.setattr("rosbags.rosbag1.writer.Writer.open", _with_small_chunks())
     takes = [(1 + 3 * number, 3 + 3 * number) for number in range(8)]
-    file = Shift(takes, 25, kind).add_pedal().write(raw)
+    shift = Shift(takes, 25, "ros1" if kind == "ros1" else "mcap").add_pedal()
+    if kind == "in turns":
+        shift.messages = [message for message in shift.messages if message[1] != "/left/joint_states"]
+        for time, row in zip(times := ticks(50, 25), joints_at(times - 0.04, 0), strict=True):
+            shift.add_joints("/left/joint_states", round(time * 1e9), JOINTS[:2], [time, row[1]])
+            shift.add_joints("/left/joint_states", round(time * 1e9), JOINTS[:1:-1], [0.08, row[2]])
+    shift.messages.sort(key=lambda message: message[0])
+    if kind == "out of order":
+        shift.messages[100:200] = shift.messages[150:200] + shift.messages[100:150]
+        shift.messages[-400:-300] = shift.messages[-350:-300] + shift.messages[-400:-350]
+    file = Bag.write(shift, raw)
     settings = {"episodes": SETTINGS["episodes"], "exclude": ["[0-6]"]}
     convert(raw, settings=settings, fps=25)
     fetched, opened, read_bytes, open_file = [], [], LocalLocation.read_bytes, LocalLocation.open
@@ -245,6 +256,8 @@ def test_an_episode_reads_only_its_own_part(raw, out, monkeypatch, kind):
     )
     assert spans_in(convert(raw, settings=settings | {"exclude": ["[0-5]"]}, fps=25)) == takes[7:5:-1]
     assert 0 < sum(fetched) + sum(opened) < 0.6 * file.stat().st_size
+    state = Output(out)["observation.state"]
+    assert np.allclose(state[:, 1:3], joints_at(state[:, 0] - 0.04, 0)[:, 1:], atol=1e-5)
 
 
 def _with_small_chunks():

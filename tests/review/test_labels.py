@@ -196,6 +196,8 @@ def test_a_label_hides_no_episode_without_video_that_is_renamed_or_returns(raw, 
     (raw / SECOND).rename(raw / "renamed.hdf5")
     review(raw, marks={"slip": [0, 0.1]})
     assert build() == before
+    review(raw, marks={"slip": [0, 0.1]}, subtasks=[{"at": 0, "text": "r"}])
+    assert build() == before
     shutil.copy(away, raw / "back.hdf5")
     assert build() == before
 

@@ -12,6 +12,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import robodata_pipelines as robodata
+from tests.recordings.test_shifts import as_arrays
 from tests.support.columns import add_labels, labels_in
 from tests.support.dagster_dev import browser
 from tests.support.lerobots import NEW, OLD
@@ -197,20 +198,18 @@ def test_proposals_are_saved_only_when_accepted(raw, out, tmp_path):
         assert editor.saved("subtasks") == {name: saved[name] for name in ("episode_0.hdf5", "episode_1.hdf5")}
 
 
-@pytest.mark.parametrize("kind", ["crop", "merge"])
-def test_times_are_the_recordings_own_after_trim_and_every_nth(raw, out, tmp_path, kind):
+def test_times_are_the_recordings_own_after_trim_and_every_nth(raw, out, tmp_path):
     write_hdf5(raw / "episode_0.hdf5", hesitant(0, 60, 60, 45))
     settings = {"trim": True, "every_nth": 2}
 
     def build():
         convert(raw, settings=settings)
-        if kind == "merge":
-            return merge([out], tmp_path / kind, {"fps": 15}).numbers()
-        return crop(out, tmp_path / kind, crop_params={"top": (0, 0, 32, 48)}).numbers()
+        cropped = crop(out, crop_params={"top": (0, 0, 32, 48)}).root
+        return merge([cropped], tmp_path / "merged", {"fps": 15}).numbers()
 
     before = build()
     assert before[0] > 30
-    with editing(tmp_path, raw, tmp_path / kind) as editor:
+    with editing(tmp_path, raw, tmp_path / "merged") as editor:
         editor.shows("#position", f"{before[0] / 30:.2f} s")
         editor.press("i", at=(90 - before[0]) // 2)
         editor.has_saved("episode_0.hdf5", ranges=[[3, 5.5]])
@@ -292,3 +291,35 @@ def test_an_example_is_found_when_its_subtasks_have_become_its_tasks(raw, out, t
     with reviewing(tmp_path, out) as server:
         proposed = server.of_episode("proposal", "episode_1.hdf5")["subtasks"]
         assert proposed == [{"at": 0, "text": "reach"}, {"at": 7, "text": "lift"}]
+
+
+def test_an_episode_that_its_rating_leaves_out_can_be_rated_again(raw, out, tmp_path):
+    first, second, third = (f"episode_{number}.hdf5" for number in range(3))
+    (aloha(raw) / "review.yaml").write_text(f"- {{source: {first}, rating: 5}}\n- {{source: {second}, rating: 2}}")
+    assert convert(raw, settings={"where": {"rating": [4, 5]}}).lengths == [6]
+    with reviewing(tmp_path, out) as server:
+        assert [(row["is_unwanted"], row["is_pending"]) for row in server.rows().values()] == [
+            (left_out, False) for left_out in (False, True, True)
+        ]
+        assert np.frombuffer(server.of_episode("numbers", second))[:7].tolist() == ids(1, 7).tolist()
+        server.decide(second, rating=4)
+        server.decide(third, rating=1)
+        assert [*server.rows(show="pending")] == [second, third]
+        assert (convert(raw).lengths, server.rows(show="pending"), len(server.rows())) == ([6, 7], {}, 3)
+
+
+def test_takes_that_are_cut_from_a_built_dataset_are_reviewed_each_by_itself(raw, out, tmp_path):
+    def build():
+        whole = convert(raw, tmp_path / "whole", {"episodes": False}, fps=25)
+        takes = convert(whole.root, out, {"episodes": {"while": "observation.pedal"}}, fps=25)
+        assert "decision" not in whole.remarks + takes.remarks
+        return spans_in(takes)
+
+    write_hdf5(raw / "a.h5", {key: as_arrays()[key] for key in ("action", "qpos", "top", "pedal")})
+    build()
+    with reviewing(tmp_path, out) as server:
+        server.decide("a.h5 (take 0)", ranges=[[0.4, 1]])
+        server.decide("a.h5 (take 1)", decision="drop")
+        assert build() == [(1.4, 2), (8, 10)]
+        assert (len(server.rows()), server.rows(show="pending")) == (3, {})
+        assert server.of_episode("episode", "a.h5 (take 0)")["length"] == 50

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
@@ -23,7 +24,9 @@ class Reviewer:
 
     def start(self):
         log = self.folder / "review.log"
-        self.process = start([ROBODATA, "review", *self.arguments, "--port", self.port], log, cwd=self.folder)
+        # Starting its workers costs more than all their work on these few frames.
+        command, environment = [ROBODATA, "review", *self.arguments, "--port", self.port], {"LOKY_MAX_CPU_COUNT": "1"}
+        self.process = start(command, log, cwd=self.folder, env=os.environ | environment)
         wait_for(lambda: self.process.poll() is not None or listens(self.port), "the review page")
         assert self.process.poll() is None, log.read_text()
         self.dataset = self.ask("datasets")[0]

@@ -53,5 +53,5 @@ class Agreement:
 
     def expected(self, pairs: dict[int, int]) -> Expected:
         vectors = (column for column in map(self._vector, (STATE, ACTION)) if column and not column.ahead)
-        usual = {column.name: self.sampler.extent(column) for column in vectors if not column.unit}
+        usual = {column.name: self.sampler.extents(column) for column in vectors if not column.unit}
         return Expected(pairs, {name: extent for name, extent in usual.items() if extent})

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import permutations
 
 import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column, Reading
-from robodata_pipelines.recordings.units import DEGREES, TO_RADIANS, Extent
+from robodata_pipelines.recordings.units import DEGREES, TO_RADIANS, comparable_extents, joint_extents
 
 MOST_JOINTS = 128
 MOST_ROWS, _FEWEST_ROWS = 3000, 10
@@ -81,15 +82,15 @@ class Expected:
 
     pairs: dict[int, int] = field(default_factory=dict)
     """By place in the action: the place of its joint in the state."""
-    extents: dict[str, Extent] = field(default_factory=dict)
-    """By feature, where no unit is stated: what is usual."""
+    extents: dict[str, list[list[float]]] = field(default_factory=dict)
+    """By feature, where no unit is stated: the usual `joint_extents`."""
 
     def check(self, reading: Reading, columns: Mapping[str, Column]) -> None:
         names = {*self.extents, *((ACTION, STATE) if self.pairs else ())}
         rows = {name: signal(reading, columns[name]) for name in names}
         for name, usual in self.extents.items():
-            if (extent := Extent.of(rows[name])) and are_other_units(extent, usual):
-                cause = f"its '{name}' reaches about {extent.size:.3g}, but that of other episodes {usual.size:.3g}"
+            if sizes := in_other_units(joint_extents(rows[name]), np.array(usual)):
+                cause = f"its '{name}' reaches about {sizes[0]:.3g}, but that of other episodes {sizes[1]:.3g}"
                 remedy = f"Move it to a subfolder with settings of its own, where {TO_RADIANS}"
                 raise BadEpisodeError(
                     f"{cause}, as in another unit. {remedy}. {_stating(name, 'If the unit is the same')}"
@@ -113,11 +114,12 @@ class Expected:
             raise BadEpisodeError(f"its '{name}' is in degrees, and its '{other}' in radians. {remedy}")
 
 
-def are_other_units(first: Extent, second: Extent) -> bool:
-    """Where the larger one could be radians or metres too, the smaller one may just have moved little."""
-    return any(
-        large.dwarfs(small) and large.size > _LARGEST_ANGLE for large, small in ((first, second), (second, first))
-    )
+def in_other_units(first: Array, second: Array) -> list[float]:
+    """Their sizes, if two `joint_extents` show other units."""
+    pair = comparable_extents(first, second) or ()
+    # Where the larger one could be radians or metres too, the smaller one may just have moved little.
+    are_apart = any(large.dwarfs(small) and large.size > _LARGEST_ANGLE for large, small in permutations(pair, 2))
+    return [extent.size for extent in pair if are_apart]
 
 
 def _stating(name: str, lead: str, unit: str = "rad") -> str:

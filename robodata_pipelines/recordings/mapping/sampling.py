@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from robodata_pipelines.recordings.mapping import evidence
 from robodata_pipelines.recordings.mapping.columns import Column, Reading
 from robodata_pipelines.recordings.model import RawEpisode, Stream
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.units import Extent
+from robodata_pipelines.recordings.units import joint_extents, usual_joint_extents
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 
 MappingChoices = dict[str, str]
@@ -183,16 +183,14 @@ class Sampler:
         question = f"followers {fingerprint(self.folder, action.step, state.step, state.names)[:16]}"
         return dict(self._settled(question, answer, differ) or ())
 
-    def extent(self, column: Column) -> Extent | None:
-        def answer() -> tuple[float, ...] | None:
-            usual = Extent.usual(self._of_episodes(Extent.of, [column]))
-            return astuple(usual) if usual else None
+    def extents(self, column: Column) -> list[list[float]]:
+        def answer() -> list[list[float]]:
+            return usual_joint_extents(self._of_episodes(joint_extents, [column]))
 
         def differ(old: Any, new: Any) -> bool:
-            return bool(old and new) and evidence.are_other_units(Extent(*old), Extent(*new))
+            return bool(evidence.in_other_units(np.array(old), np.array(new)))
 
-        numbers = self._settled(f"extent {fingerprint(column.step)[:16]}", answer, differ)
-        return Extent(*numbers) if numbers else None
+        return list(self._settled(f"extents {fingerprint(column.step)[:16]}", answer, differ) or ())
 
     def pixel_range(self, stream: Stream) -> int | None:
         """1 or 255; None if the values are no pixels."""

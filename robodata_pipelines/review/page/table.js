@@ -85,6 +85,7 @@ function tableRow(row, page) {
     [
       line(decision, verdict),
       line("quiet", reason),
+      row.is_unwanted && line("quiet", "Left out by rating"),
       task && line("quiet", "New task"),
       ranges.length > 0 && line("quiet", ranges.length > 1 ? `${ranges.length} pieces` : "Cut"),
       subtasks && line("quiet", counted(subtasks.filter(({ text }) => text).length, "subtask")),
@@ -95,7 +96,7 @@ function tableRow(row, page) {
           .join(", "),
       ),
       row.isUnsaved && (row.error ? line("drop", "Not saved") : line("quiet", "Saving…")),
-      row.is_pending && !row.isUnsaved && line("unbuilt", isGone ? "Not back yet" : "Not built yet"),
+      row.is_pending && !row.isUnsaved && line("unbuilt", isGone && !row.is_unwanted ? "Not back yet" : "Not built yet"),
     ],
   ];
   const tr = element("tr", decision === "drop" ? "dropped" : "", ...cells.map((cell) => element("td", "", ...cell)));

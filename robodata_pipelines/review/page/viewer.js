@@ -16,9 +16,12 @@ function facts(row, fps) {
     frames > 0 && `${counted(frames, "frame")} (${(frames / fps).toFixed(1)} s) from its ${where}`;
   const cuts = [cut(row.trimmed[0], "start"), cut(row.trimmed[1], "end")].filter(Boolean);
   const { decision, reason, task } = row.decided;
+  const absence = row.is_unwanted
+    ? "Not in the dataset, since the setting “where” asks for another rating"
+    : "Not in the dataset. Keep it and build again to get it back";
   return [
     row.index === null
-      ? "Not in the dataset. Keep it and build again to get it back"
+      ? absence
       : `${row.indices.length > 1 ? "Indices" : "Index"} ${row.indices.join(", ")} in the dataset`,
     cuts.length > 0 && `Trim cut ${cuts.join(" and ")}`,
     decision && `${decision === "keep" ? "Kept" : "Dropped"}${reason && `: ${reason}`}`,

@@ -15,7 +15,14 @@ from robodata_pipelines.recordings.formats.bags.decoding import UndecodableError
 from robodata_pipelines.recordings.formats.bags.files import BagFiles, Channel, Message
 from robodata_pipelines.recordings.formats.bags.message_types import PICTURE_TYPES, why_unwanted
 from robodata_pipelines.recordings.formats.bags.pictures import Packing, picture_of
-from robodata_pipelines.recordings.formats.bags.reader import IRREGULAR, Fields, TopicReader, as_row, path_of
+from robodata_pipelines.recordings.formats.bags.reader import (
+    IRREGULAR,
+    Fields,
+    TopicReader,
+    as_row,
+    continuing,
+    path_of,
+)
 from robodata_pipelines.recordings.formats.bags.windows import Window
 from robodata_pipelines.recordings.formats.container import (
     MAX_KEYS,
@@ -51,8 +58,11 @@ class BagContainer(Container):
         self._windows: dict[Window, TopicReader] = {}
         self._times: dict[str, Times] = {}
         self._shown: dict[str, PictureTopic] = {}
-        self._uneven: set[str] = set()
-        """The paths whose rows depend on the messages before them, so that no part can be read by itself."""
+        self._misordered: set[str] = set()
+        self._by_turns: set[str] = set()
+        """The paths whose messages name other joints in turn, so that a row depends on the messages before it."""
+        self._parts: dict[str, tuple[str, int]] = {}
+        """By the path of a part: that of the whole, and the first row of its window there."""
 
     def close(self) -> None:
         self._windows.clear()
@@ -148,32 +158,37 @@ class BagContainer(Container):
                 tree.arrays[path] = Stored(self.file, path, values.shape, values.dtype)
                 tree.attrs[path], tree.roles[path] = {"names": list(names)}, content.role_of(channel, field)
                 tree.by_name |= {path} if series.first.joints else set()
-                self._uneven |= {*tables} if is_irregular or len(series.groups) > 1 else set()
+                self._misordered |= {*tables} if is_irregular else set()
+                self._by_turns |= {*tables} if len(series.groups) > 1 else set()
 
     def times(self, path: str) -> Times:
         return self._times[path]
 
     def part(self, path: str, rows: range, beside: Sequence[tuple[str, range]]) -> tuple[str, int]:
-        if path.endswith(IRREGULAR) or path in self._uneven:
-            return path, rows.start
-        spans = [self._times[other].logged[its.start : its.stop] for other, its in (*beside, (path, rows))]
-        window, logged = (
-            Window(min(int(span.min()) for span in spans), max(int(span.max()) for span in spans)),
-            self._times[path].logged,
-        )
-        if (topic := self._shown.get(path)) and topic.packing.is_video:
-            found = topic.window_for(rows)
+        if (topic := self._shown.get(path.removesuffix(IRREGULAR))) and topic.packing.is_video:
+            found = None if topic.is_irregular else topic.window_for(rows)
             return (found[0].on(path), found[1]) if found else (path, rows.start)
+        spans = [self._times[other].logged[its.start : its.stop] for other, its in (*beside, (path, rows))]
+        window = Window(min(int(span.min()) for span in spans), max(int(span.max()) for span in spans))
+        whole = self._times[path].whole or path
+        logged = self._times[whole].logged
         inside = np.flatnonzero((logged >= window.first) & (logged <= window.last))
-        is_one_run = inside[-1] - inside[0] + 1 == len(inside)
-        return (window.on(path), rows.start - int(inside[0])) if is_one_run else (path, rows.start)
+        if inside[-1] - (first := int(inside[0])) + 1 != len(inside):
+            return path, rows.start
+        name = whole.removesuffix(content.WHOLE)
+        if whole in self._by_turns:
+            values, joints, _ = self._whole.tables[whole]
+            name = continuing(name, dict(zip(joints, values[max(first - 1, 0)].tolist(), strict=True)))
+        part = window.on(name + IRREGULAR * (whole in self._misordered))
+        self._parts[part] = whole, first
+        return part, rows.start + len(logged) - len(self._times[path].logged) - first
 
     def blocks(self, path: str, start: int, stop: int, slot: str = "") -> Iterator[Array]:
-        name, window = Window.split(path)
-        if window and name in self._times and name in self._whole.tables:
+        whole, first = self._parts.get(path, ("", 0))
+        if whole in self._whole.tables:
             # The survey has all numbers at hand.
-            first = int(np.argmax(self._times[name].logged >= window.first))
-            return self._whole.blocks(name, first + start, first + stop)
+            return self._whole.blocks(whole, first + start, first + stop)
+        name, window = Window.split(path)
         if window and window not in self._windows:
             self._windows = dict([*self._windows.items()][-_WINDOWS:]) | {window: TopicReader(self._files, window)}
         return (self._windows[window] if window else self._whole).blocks(name, start, stop)

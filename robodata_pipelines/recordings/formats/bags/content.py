@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from robodata_pipelines.recordings.formats.container import Times
 from robodata_pipelines.recordings.model import TopicRole
 
 JOINT_TYPES = ("JointState", "JointStates", "JointTrajectory")
+WHOLE = "#whole"
+"""Ends the path of the rows from a topic's first message on, where some joints come only later."""
 _USUAL = re.compile(r"(Pose|Twist|Wrench)(Stamped|InFrame)?|(Float|U?Int)\d+MultiArray")
 _COMMAND = re.compile(
     r"leader|master|cmd|command|gello|(?<![a-z])action|desired|setpoint|(target|goal)(?![_/]?(obj|marker|tag|cube))",
@@ -63,10 +65,10 @@ class Series:
         self.logged.append(logged)
         self.stamped.append(stamped)
 
-    def sort(self) -> bool:
+    def sort(self, is_misordered: bool = False) -> bool:
         """Puts the messages in log order, and says whether they were stored in another."""
         logged, stamped = np.array(self.logged), np.array(self.stamped)
-        if (order := log_order(logged, stamped)) is None:
+        if (order := log_order(logged, stamped, is_misordered)) is None:
             return False
         self.logged, self.stamped = array("q", logged[order].tobytes()), array("q", stamped[order].tobytes())
         places, groups = np.argsort(order), {}
@@ -83,20 +85,14 @@ class Series:
         """
         names = tuple(dict.fromkeys(name for joints in self.groups for name in joints))
         assert self.first
-        parts, dtype = {}, np.asarray(self.first.content).dtype.newbyteorder("=")
-        for joints, (indices, content) in self.groups.items():
-            parts[joints] = np.array(indices), np.frombuffer(content, dtype).reshape(len(indices), -1)
         if self.texts:
-            return {path: (np.array([*self.texts], object)[parts[()][1][:, 0]], (), self.times())}
+            return {path: (np.array([*self.texts], object)[self._numbers(())[:, 0]], (), self.times())}
         if not names:
-            return {path: (parts[()][1], self.first.axes, self.times())}
-        values, is_given = np.zeros((len(self.logged), len(names))), np.zeros((len(self.logged), len(names)), bool)
-        for joints, (rows, numbers) in parts.items():
-            places = np.ix_(rows, np.array([names.index(name) for name in joints]))
-            values[places], is_given[places] = numbers, True
+            return {path: (self._numbers(()), self.first.axes, self.times())}
+        values, is_given = self._by_joint(names)
         if is_given.all():
             return {path: (values, names, self.times())}
-        firsts, every, whole, tables = is_given.argmax(axis=0), self.times(), f"{path}#whole", {}
+        firsts, every, whole, tables = is_given.argmax(axis=0), self.times(), path + WHOLE, {}
         latest = np.maximum.accumulate(np.where(is_given, np.arange(len(values))[:, None], firsts))
         values = np.take_along_axis(values, latest, axis=0)
         for place, start in ((path, int(firsts.max())), (whole, 0)):
@@ -104,6 +100,25 @@ class Series:
             by_joint = {name: Times(every.logged[rows], every.stamped[rows], {}) for name, rows in by_name}
             tables[place] = values[start:], names, Times(every.logged[start:], every.stamped[start:], by_joint, whole)
         return tables
+
+    def after(self, before: Mapping[str, float]) -> Array:
+        """The rows of a part of the bag, given each joint's value before it."""
+        values, is_given = self._by_joint(tuple(before))
+        latest = np.maximum.accumulate(np.where(is_given, np.arange(len(values))[:, None], -1))
+        return np.take_along_axis(np.vstack([values, [*before.values()]]), latest, axis=0)
+
+    def _numbers(self, joints: tuple[str, ...]) -> Array:
+        assert self.first
+        rows, content = self.groups[joints]
+        return np.frombuffer(content, np.asarray(self.first.content).dtype.newbyteorder("=")).reshape(len(rows), -1)
+
+    def _by_joint(self, names: tuple[str, ...]) -> tuple[Array, Array]:
+        """The values as (message, joint), and which of them were sent."""
+        values, is_given = np.zeros((len(self.logged), len(names))), np.zeros((len(self.logged), len(names)), bool)
+        for joints, (rows, _) in self.groups.items():
+            places = np.ix_(np.array(rows), np.array([names.index(name) for name in joints]))
+            values[places], is_given[places] = self._numbers(joints), True
+        return values, is_given
 
     def times(self) -> Times:
         return Times(np.array(self.logged, np.int64), np.array(self.stamped, np.int64), {})

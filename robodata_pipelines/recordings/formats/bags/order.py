@@ -15,8 +15,13 @@ _OUT_OF_TURN = 2_000_000
 _SECOND, _SHORTEST_RUN = 10**9, 10
 
 
-def log_order(logged: Array, stamped: Array) -> Array | None:
-    """The messages' numbers by log time. None if they stay as stored: pairing then refuses a clock that steps back."""
+def log_order(logged: Array, stamped: Array, is_misordered: bool = False) -> Array | None:
+    """The messages' numbers by log time. None if they stay as stored: pairing then refuses a clock that steps back.
+
+    A part of a topic cannot tell, so it is told whether the whole `is_misordered`.
+    """
+    if is_misordered:
+        return np.argsort(logged, kind="stable")
     if not (np.maximum.accumulate(logged) - logged > _OUT_OF_TURN).any():
         return None
     stamps_confirm_it = stamped.all() and stamped[0] < stamped[-1] and (np.diff(stamped) >= 0).all()
@@ -55,7 +60,7 @@ def _cover_twice(before: Array, after: Array, ordered: Array) -> bool:
 class SortedMessages:
     """Messages with their stamps, kept in a file so that memory holds one. They can be gone through more than once."""
 
-    def __init__(self, messages: Iterable[tuple[Message, int]], file: IO[bytes]) -> None:
+    def __init__(self, messages: Iterable[tuple[Message, int]], file: IO[bytes], is_misordered: bool) -> None:
         self._file, self._ends, self._channels = file, array("q", [0]), list[Channel]()
         logged, stamped = array("q"), array("q")
         for message, stamp in messages:
@@ -63,7 +68,7 @@ class SortedMessages:
             self._channels.append(message.channel)
             logged.append(message.time)
             stamped.append(stamp)
-        order = log_order(np.array(logged), np.array(stamped))
+        order = log_order(np.array(logged), np.array(stamped), is_misordered)
         self._logged, self._order = logged, range(len(logged)) if order is None else order
 
     def __iter__(self) -> Iterator[Message]:

@@ -1,8 +1,9 @@
 """Reads the rows of a bag's topics: of the whole bag, or of one window of time."""
 
 import dataclasses
+import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,8 +28,9 @@ from robodata_pipelines.storage.location import scratch_folder
 
 Fields = dict[str, Series]
 IRREGULAR = "#irregular"
-"""Ends the stored path of pictures that are out of order or have gaps. Only those cost a reader a second pass."""
-
+"""Ends the stored path of pictures that are out of order or have gaps. Only those cost a reader a second pass.
+In a window, it says that a topic is out of order."""
+_BEFORE = "#before"
 
 _SMALL_BYTES, _SMALL_COUNT = 1024, 20_000
 
@@ -57,6 +59,8 @@ class TopicReader:
         self._files, self._window = files, window
         self.tables: dict[str, tuple[Array, tuple[str, ...], Times]] = {}
         self._cursors: dict[str, tuple[int, Array, Iterator[Array]]] = {}
+        self._series: Fields = {}
+        """By path, in a window. Only the stored path says how to make rows of one."""
         self.faults: dict[str, str] = {}
         self.as_read: dict[Channel, Channel] = {}
         self.plans = Counter[str]()
@@ -115,7 +119,7 @@ class TopicReader:
                 self.faults[path_of(channel.topic, field)] = str(error)
 
     def blocks(self, path: str, start: int, stop: int) -> Iterator[Array]:
-        name = path.removesuffix(IRREGULAR)
+        name = _name_in(path)
         with reading(f"'{name}'"):
             if path not in self.tables and path not in self._cursors:
                 self._find(path)
@@ -136,11 +140,23 @@ class TopicReader:
                 yield row
 
     def _find(self, path: str) -> None:
-        """Starts on the pictures at this path; or else reads its numbers, and the usual ones along with them."""
-        rows = self.pictures(path)
-        if (first := next(rows, None)) is not None:
-            self._cursors[path] = 0, first, rows
-            return
+        """Starts on the pictures at this path; or else reads its numbers."""
+        if (name := _name_in(path)) not in self._series:
+            rows = self.pictures(path)
+            if (first := next(rows, None)) is not None:
+                self._cursors[path] = 0, first, rows
+                return
+            self._read_numbers(name)
+        if series := self._series.get(name):
+            series.sort(is_misordered=path.endswith(IRREGULAR))
+            before = json.loads(path.removesuffix(IRREGULAR).partition(_BEFORE)[2] or "{}")
+            values, joints, times = series.tables(name)[name]
+            self.tables[path] = series.after(before) if before else values, joints, times
+        if path not in self.tables:
+            raise BadEpisodeError(f"'{name}' is no longer in it. Run again")
+
+    def _read_numbers(self, path: str) -> None:
+        """The first time, the usual ones along with them."""
         numbers: dict[str, Fields] = defaultdict(lambda: defaultdict(Series))
         is_first = not self.tables
         for record in self._records(lambda channel: (is_first and content.is_usual(channel)) or _holds(channel, path)):
@@ -149,14 +165,15 @@ class TopicReader:
                 self.collect(record.time, *self.decoded(record), numbers[record.channel.topic])
         for topic, by_field in numbers.items():
             for field, series in ((field, series) for field, series in by_field.items() if series.first):
-                series.sort()
-                self.tables |= series.tables(path_of(topic, field))
-        if path not in self.tables:
-            raise BadEpisodeError(f"'{path}' is no longer in it. Run again")
+                if self._window:
+                    self._series[path_of(topic, field)] = series
+                else:
+                    series.sort()
+                    self.tables |= series.tables(path_of(topic, field))
 
     def pictures(self, path: str) -> Iterator[Array]:
         """Nothing if the path is that of numbers."""
-        name = path.removesuffix(IRREGULAR)
+        name = _name_in(path)
         if (owner := self._owner_of_pictures(name)) is None:
             return
         topic, packing = owner
@@ -171,7 +188,7 @@ class TopicReader:
             if packing or _field_at(name, channel, message)
         )
         with scratch_folder() as folder, (folder / "messages").open("w+b") as file:
-            ordered, gaps = SortedMessages(shown, file), set[int]()
+            ordered, gaps = SortedMessages(shown, file, bool(self._window)), set[int]()
             if packing and packing.is_video:
                 packets = (video.Packet.of(self.decoded(record)[1], packing.transport) for record in ordered)
                 gaps = video.gaps_in(list(video.frames_of(packets, packing.transport)))
@@ -202,6 +219,15 @@ class TopicReader:
 def path_of(topic: str, field: str) -> str:
     """A message without fields is an event, and has just its topic's."""
     return f"{topic}/{field}".rstrip("/")
+
+
+def continuing(path: str, before: Mapping[str, float]) -> str:
+    """For a window of a topic whose messages name other joints in turn: its path with their values `before` that."""
+    return path + _BEFORE + json.dumps(before)
+
+
+def _name_in(path: str) -> str:
+    return path.removesuffix(IRREGULAR).partition(_BEFORE)[0]
 
 
 def _holds(channel: Channel, path: str) -> bool:

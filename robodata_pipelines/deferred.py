@@ -30,7 +30,7 @@ simplejpeg, imagecodecs, rotations = map(_Deferred, ("simplejpeg", "imagecodecs"
 h5py, hdf5plugin, numcodecs, zarr = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs", "zarr"))
 image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")
 # For CSV.
-duckdb, charset_normalizer = _Deferred("duckdb"), _Deferred("charset_normalizer")
+charset_normalizer = _Deferred("charset_normalizer")
 # For bags.
 mcap_data, mcap_reader = map(_Deferred, ("mcap.data_stream", "mcap.reader"))
 mcap_records, mcap_stream, ros_types = map(_Deferred, ("mcap.records", "mcap.stream_reader", "rosbags.typesys"))

@@ -28,6 +28,9 @@ ACTION = [[0.5, 1], [1.25, 0], [-2, 1250]]
             "utf-16"
         ),
         ',action_x,action_y\n0,"0,5",1\n1,"1,25",0\n2,-2,1250\n',
+        "action-1,action-2,note\n0.5,1,a | b\n1.25,0,a | b\n-2,1250,grasp; lift\n",
+        "action_0;action_1;note\n0,5;1;Würfel greifen\n1,25;0;\n-2;1250;\n".encode("cp1252"),
+        'action\n"(0.5, 1)"\n"[np.float64(1.25), np.float64(0.0)]"\n"(-2, 1250)"\n',
         'action\n"[0.5, 1]"\n[1.25 0.]\n"[-2,1250]"\n',
     ],
 )
@@ -53,6 +56,11 @@ def test_a_table_that_is_one_array(raw, content):
         ("action_0,action_1\n0.5,1\n1.5 m,0\n", "'1.5 m' in row 2"),
         ("action_0,action_1\n0.5,1\n1.5,0\nTotal,1\n", "'Total' in row 3"),
         ("action_0,action_1\n0.5,1\n1.5,0\n2.", "no value in row 3"),
+        ("action_0,action_1,action_2\n0.5,,1\n1.5,,0\n", "'action_1'. has no value in any row"),
+        ("action_0,action_1,action_2\n0.5,#REF!,1\n1.5,#REF!,0\n", "'action_1'. has no value in any row"),
+        ("time;action\n0;[0,5 1,5]\n1;[1,5 2,5]\n", "no plain number"),
+        ("note,action_0,action_1\n,0.5,1\n,1.5,0\nAverage,1,0.5\n", "says 'Average'"),
+        ('action_0,action_1,note\n0.5,1,a\n1.5,0,"\n2.5,0,b\n3.5,0,"\n4.5,0,c\n5.5,1,d\n', "quotation mark"),
         ("action_0,action_0\n0.5,1\n1.5,0\n", "two columns"),
         ("frame,action\n0,1.5\n2,3.5\n1,2.5\n", "not in their order"),
         ("time,action\n1 March 2025 10:00,1\n1 March 2025 10:01,2\n", "no date like"),
@@ -70,6 +78,8 @@ def test_an_unclear_csv_is_refused(raw, text, message):
     [
         b"\xef\xbb\xbf" + json.dumps({"steps": [{"action": row} for row in ACTION]}).encode(),
         json.dumps([{"action_0": str(x).replace(".", ","), "action_1": y} for x, y in ACTION]).encode("utf-16"),
+        json.dumps({"columns": ["action_0", "action_1"], "index": [0, 1, 2], "data": ACTION}),
+        json.dumps([{"action_0": x, "action_1": y} for x, y in [*ACTION, ("", "")]]),
         "\n\n".join(json.dumps({"action": list(map(str, row))}) for row in ACTION),
     ],
 )
@@ -145,3 +155,17 @@ def test_a_large_array_is_read_in_parts(raw, name):
     action = np.random.default_rng(0).integers(0, 9, (1200, 500)).astype(np.float64)
     put(raw / name, {"action": action} if name.endswith("npz") else action)
     assert np.array_equal(convert(raw)["action"], action)
+
+
+def test_arrays_that_were_saved_one_after_another_are_refused(raw):
+    put(raw / "episode_0/action.npy", np.array(ACTION))
+    with (raw / "episode_0/action.npy").open("ab") as file:
+        np.save(file, ACTION)
+    with pytest.raises(RobodataError, match="several arrays"):
+        convert(raw)
+
+
+@pytest.mark.parametrize("numbers", [range(1, 11), range(5, 15)])
+def test_steps_under_their_numbers(raw, numbers):
+    put(raw / "episode_0.json", {str(n): {"action": [n, 0.5]} for n in sorted(numbers, key=str)})
+    assert convert(raw)["action"].tolist() == [[n, 0.5] for n in numbers]

@@ -247,6 +247,7 @@ def columns_in(file: Location) -> dict[str, Array]:
     with reading(file.name):
         read = {"json": _json, "npy": _npy, "parquet": _parquet}.get(file.name.lower().rpartition(".")[2])
         columns = read(file.read_bytes()) if read else delimited.read(file.read_bytes(), file.name)[0]
+        columns = {name: column for name, column in columns.items() if read or any(column)}
         counters = [name for name in columns if name and _COUNTER.fullmatch(name)]
         named = list(filter(delimited.TIME.search, columns)) or [name for name in columns if name not in counters]
         for name in counters:

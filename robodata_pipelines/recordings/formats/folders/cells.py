@@ -6,7 +6,7 @@ from typing import Any
 
 from robodata_pipelines.recordings.formats.folders.names import DATE, PICTURES, TABLES, VIDEOS, has_ending, nanoseconds
 
-_ABSENT = {"", "na", "n/a", "#n/a", "null", "none", "-"}
+_ABSENT = {"", "na", "n/a", "#n/a", "#ref!", "#div/0!", "#value!", "#name?", "#num!", "null", "none", "-"}
 _TRUTHS = {"true": True, "false": False}
 _WHOLE = re.compile(r"[-+]?\d{1,19}")
 _DECIMAL = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
@@ -58,8 +58,13 @@ def _value(cell: str, decimal_commas: bool, has_commas: bool) -> Any:
         if not decimal_commas:
             raise ValueError("may have a decimal comma or be in thousands. Use a decimal point, and no other sign")
         return float(cell.replace(",", "."))
-    if cell[0] + cell[-1] == "[]" and all(map(_DECIMAL.fullmatch, items := cell[1:-1].replace(",", " ").split())):
-        return list(map(float, items))
+    if cell[0] + cell[-1] in ("[]", "()"):
+        # Commas or spaces separate the items. With both, as in `[0,5 1,5]`, the commas are decimal ones.
+        inside = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", cell[1:-1])
+        items = [item.strip() for item in inside.rstrip(", ").split("," if "," in inside else None)]
+        # An accountant's `(5)` is no list.
+        if all(map(_DECIMAL.fullmatch, items)) and (cell[0] == "[" or ", " in inside):
+            return list(map(float, items))
     if date := DATE.fullmatch(cell):
         return nanoseconds(date)
     raise ValueError("is no plain number. Write it like 1234.5, or a date like 2025-03-01 14:05:59.5")

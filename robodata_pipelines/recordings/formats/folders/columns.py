@@ -18,6 +18,7 @@ from robodata_pipelines.recordings.formats.container import MAX_KEYS, MAX_NESTIN
 from robodata_pipelines.recordings.formats.folders import cells, names
 from robodata_pipelines.recordings.formats.folders.documents import OnDisk, Unusable
 from robodata_pipelines.recordings.formats.folders.pickles import Foreign
+from robodata_pipelines.recordings.formats.folders.series import skips
 from robodata_pipelines.recordings.ordering import natural
 
 Column = Array | OnDisk | Unusable
@@ -25,7 +26,7 @@ CLOCK = "timestamp_ns"
 """The key of the times that names give."""
 _LONGEST_NOTE = 32
 _WRAPPER = re.compile(r"data|steps|frames|records|rows|samples|trajectory|transitions|episode|value|arr_0", re.I)
-_NUMBERED = re.compile(r"(.*?[a-z].*?)[_. \[]?(\d+)\]?([_.]\D*)?", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*?[a-z].*?)[-_. \[]?(\d+)\]?([_.]\D*)?", re.IGNORECASE)
 _PREFIXED = re.compile(rf"({names.SIGNAL.pattern})[_.](.+)", re.IGNORECASE)
 _NO_JOINT = re.compile(r"(^|[_.])(type|mode|valid|mask|source|is_pad)$", re.IGNORECASE)
 _USUAL_NAMES = {"joint": "joints", "j": "joints", "q": "qpos", "joint_angle": "joint_angles"}
@@ -91,8 +92,13 @@ class Table:
             order = sorted(zip((time[0] for time in times if time), values, strict=True))
             self.add_steps(key, [values[name] for _, name in order], depth)
             self.add_clock(key, [time for time, _ in order])
-        elif len(values) > 8 and values.keys() == set(map(str, range(len(values)))):
-            self.add_steps(key, [values[str(row)] for row in range(len(values))], depth)
+        elif len(values) > 8 and all(re.fullmatch(r"[0-9]{1,18}", name) for name in values):
+            # As pandas writes a column, with the numbers of its rows.
+            self.add_steps(key, [values[name] for name in sorted(values, key=int)], depth)
+            if skips(sorted(map(int, values))):
+                self.add_steps("index", sorted(map(int, values)))
+        elif _is_split(values):
+            self._add_dict(key, dict(zip(map(str, values["columns"]), map(list, zip(*values["data"], strict=True)), strict=True)), depth + 1)
         elif key and _is_note(posixpath.basename(key), values):
             note = {name: plain(value) for name, value in values.items()}
             self.notes |= {posixpath.basename(key): note} | ({"meta": note} if key == "info" else {})
@@ -113,12 +119,16 @@ class Table:
             if steps.size:
                 self.columns[key] = _as_bookkeeping(key, _usable(steps))
         elif any(isinstance(step, dict) for step in steps):
+            # A spreadsheet's empty row.
+            steps = [step for step in steps if not (not key and isinstance(step, dict) and _is_blank(step))]
             inner = dict.fromkeys(name for step in steps if isinstance(step, dict) for name in step)
             for name in inner:
                 values = [step.get(name) if isinstance(step, dict) else None for step in steps]
                 self.add_steps(_joined(key, name), values, depth + 1)
         elif not all(map(_is_absent, steps)):
             self.columns[key] = _as_bookkeeping(key, _column(key, steps))
+        elif steps and steps[0] is None and (vector := _vector_of(key)) and roles.is_core(vector):
+            self.columns[key] = Unusable("has no value in any row", is_damage=True)
 
     def join_vectors(self, whole: str = "") -> None:
         """Makes one array of `joint_0` to `joint_6`, or of `action_x` and `action_y`.
@@ -157,6 +167,14 @@ class Table:
         self.columns[name] = faults[0] if faults else np.stack(arrays, axis=1)
         if not keys[0].startswith("column_"):
             self.labels[name] = [posixpath.basename(key) for key in keys]
+
+
+def _is_split(values: dict[str, Any]) -> bool:
+    """Whether a dict has the headings of a table apart from its rows, as pandas can write it."""
+    headings, rows = values.get("columns"), values.get("data")
+    if values.keys() - {"index"} != {"columns", "data"} or not (isinstance(headings, list) and isinstance(rows, list)):
+        return False
+    return bool(rows) and len(set(map(str, headings))) == len(headings)
 
 
 def _is_note(name: str, values: dict[str, Any]) -> bool:
@@ -211,6 +229,10 @@ def _as_bookkeeping(key: str, column: Column) -> Column:
 
 def _foreign(value: Foreign) -> Unusable:
     return Unusable(f"holds a {value.name}, and a pickle is never run to make one")
+
+
+def _is_blank(step: dict[str, Any]) -> bool:
+    return len(step) > 1 and all(isinstance(value, str) and not value for value in step.values())
 
 
 def _is_absent(value: Any) -> bool:

@@ -1,16 +1,15 @@
 """Reads CSV as people and spreadsheets save it: finds the headings, and the numbers that the cells spell."""
 
-import io
+import csv
 import re
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
-from robodata_pipelines.deferred import charset_normalizer, duckdb
+from robodata_pipelines.deferred import charset_normalizer
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.formats.container import MAX_KEYS
 
-_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+_ONE_VALUE = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?|\[.*\]", re.IGNORECASE)
+_SUMMARY = re.compile(r"(total|sum|mean|average|avg|median|min|max|std|stdev):?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+\[]*\s*[.,]?\d[-+\d.,:/eETZ_ \]]*")
 _UNIT = re.compile(r"[(\[].*[)\]]|-*|#|%|°|[numµ]?s|secs?|seconds|[mc]?m|rad|deg|ticks|n|nm|a|(m|rad|deg)/s", re.I)
 TIME = re.compile(r"time|stamp|clock|(^|[_ (\[])(t|ts|[num]?s|secs?|seconds)[)\]]?$", re.IGNORECASE)
@@ -19,32 +18,38 @@ Rows = Sequence[Sequence[str]]
 
 def text_of(content: bytes) -> str:
     if (decoded := charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()) is None:
-        raise ValueError("it is no text in UTF-8")
+        raise ValueError("its encoding is unknown; it has to be saved as UTF-8")
     return str(decoded)
-
-
-@cache
-def _database() -> Any:
-    return duckdb.connect(config=_OFFLINE)
 
 
 def read(content: bytes, name: str) -> tuple[dict[str, list[str]], str]:
     """The cells by heading, and their separator. Without headings, several columns are `column 1` and so on."""
-    lines = [line.strip(" ") for line in text_of(content).splitlines() if line.strip(' \t,;|"')]
+    lines = [line.strip(" ") + "\n" for line in text_of(content).splitlines() if line.strip(' \t,;|"')]
     if not lines:
         return {}, ","
-    # DuckDB's own choice takes the commas of `1,5;2,5` for separators, and then skips the headings.
-    unquoted = re.sub(r'"[^"]*"', "", lines[-1] + lines[len(lines) // 2])
-    is_spaced = name.lower().endswith(".txt") and re.search(r"\d +[-+]?\d*\.\d|\.\d+ +[-+]?\d", unquoted)
-    separator = next((sign for sign in "\t;|," if sign in unquoted), " " if is_spaced else ",")
-    if (width := 1 + max(re.sub(r'"[^"]*"', "", line).count(separator) for line in lines)) > MAX_KEYS:
+    separator = _separator([lines[-1], lines[len(lines) // 2]], name)
+    rows = [row for row in _split(lines, separator, strict=True) if any(row)]
+    if (width := max(map(len, rows))) > MAX_KEYS:
         raise BadEpisodeError(f"{name} has more than the limit of {MAX_KEYS:,} columns. Store arrays in a npy file")
-    file, columns = io.BytesIO("\n".join(lines).encode()), dict.fromkeys(map(str, range(width)), "VARCHAR")
-    dialect = {"sep": separator, "quotechar": '"', "escapechar": '"', "header": False, "auto_detect": False}
-    with _database().cursor() as cursor:
-        table = cursor.read_csv(file, columns=columns, null_padding=True, parallel=False, **dialect).fetchall()
-    rows = [[(cell or "").strip() for cell in row] for row in table]
-    return _by_heading([row for row in rows if any(row)], separator, name), separator
+    spanning = (cell for row in rows for cell in row if "\n" in cell) if len(rows) < len(lines) else ()
+    if any(cell.count(separator) >= width - 1 > 1 for cell in spanning):
+        raise BadEpisodeError(f"a quotation mark in {name} makes one cell of several rows. Remove it")
+    return _by_heading([row + [""] * (width - len(row)) for row in rows], separator, name), separator
+
+
+def _split(lines: Sequence[str], separator: str, strict: bool = False) -> list[list[str]]:
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def _separator(lines: Sequence[str], name: str) -> str:
+    """The first that sets a number apart. Libraries that guess take the commas of `1,5;2,5` for separators."""
+    signs = "\t;|," + " " * name.lower().endswith(".txt")
+    splits = {sign: rows for sign in signs if max(map(len, rows := _split(lines, sign))) > 1}
+    if " " in splits and not all(map(_ONE_VALUE.fullmatch, splits[" "][0])):
+        del splits[" "]
+    clear = (sign for sign, rows in splits.items() if all(any(map(_ONE_VALUE.fullmatch, row)) for row in rows))
+    return next(clear, next(iter(splits), ","))
 
 
 def _has_number(row: Sequence[str]) -> bool:
@@ -79,7 +84,11 @@ def _by_heading(rows: Rows, separator: str, name: str) -> dict[str, list[str]]:
         first, headings = next(row for row in range(len(rows)) if _has_number(rows[row])), [""] * len(rows[0])
     if any(all(_NUMBER.fullmatch(row[place]) for place in used) for row in rows[: max(0, first - 1)]):
         raise BadEpisodeError(f"{name} has rows of numbers above its headings. Keep one table in it")
-    cells = {place: list(column) for place, column in enumerate(zip(*rows[first:], strict=True)) if any(column)}
+    for place, cell in enumerate(rows[-1]):
+        if _SUMMARY.fullmatch(cell) and not any(row[place] for row in rows[first : max(first + 1, len(rows) - 5)]):
+            raise BadEpisodeError(f"the last row of {name} says '{cell}', so it seems to be no step. Remove it")
+    filled = enumerate(zip(*rows[first:], strict=True))
+    cells = {place: list(column) for place, column in filled if any(column) or headings[place]}
     unnamed = [place for place in cells if not headings[place] and _has_number(cells[place])]
     has_points = any("." in cell for place in unnamed for cell in cells[place])
     if separator == "," and any(unnamed) and not has_points:

@@ -123,6 +123,11 @@ def npy(open_file: Callable[[], IO[bytes]], size: int, name: str, opened: ExitSt
             raise ValueError(f"it ends before its array of shape {shape} does")
         if not length:
             return []
+        if length < size - start:
+            file.seek(start + length)
+            if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                raise BadEpisodeError(f"{name} holds several arrays in a row. Stack them, and save them as one")
+            file.seek(start)
         if length <= BLOCK_BYTES or is_fortran or not shape or dtype.kind not in "biuf":
             check_size(length, MAX_BYTES, name)
             return np.frombuffer(file.read(length), dtype).reshape(shape, order="F" if is_fortran else "C")[()]

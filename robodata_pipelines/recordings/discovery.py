@@ -213,7 +213,7 @@ def _of_a_table(source: Location) -> Listing:
     """With the pictures and videos that bear its name."""
     listing, label = Listing(source.parent, above=files_above(source, is_recording=True)), finding.label_of(source.name)
     wanted = {*sidecar_paths(source.name), review_beside(source.name)}
-    near = {name: entry for name, entry in source.parent.children().items() if name.startswith(label) or name in wanted}
+    near = {name: entry for name, entry in source.parent.children().items() if label in name or name in wanted}
     (search := _Search(listing)).enter("", near, {source.parent.resolved()})
     found = [episode for episode in finding.find(listing.files) if source.name in episode.members]
     listing.recordings = search.described([finding.Found(source.name, [], members=found[0].members if found else [])])
@@ -296,7 +296,11 @@ class _Search:
 
     def again(self, recordings: Sequence[Recording]) -> list[Recording]:
         """Episodes of pictures and tables as they are now."""
-        for member in (member for recording in recordings for member in recording.members):
+        members = [member for recording in recordings for member in recording.members]
+        for folder in {posixpath.dirname(member) for member in members if member.endswith(finding.PICTURE_FILES)}:
+            files = {name: file for name, file in (self._listing.folder / folder).children().items() if not file.is_dir}
+            self.enter(f"{folder}/".lstrip("/"), files, set())
+        for member in members:
             location = self._listing.folder / member
             if (entry := location.entry()) and entry.is_dir:
                 self.enter(f"{member}/".lstrip("/"), location.children(), {location.resolved()})

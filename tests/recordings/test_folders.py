@@ -147,6 +147,42 @@ def named_in_a_csv(raw, episode, length):
     )
 
 
+def in_one_flat_folder(raw, episode, length):
+    put(raw / f"episode_{episode}.csv", csv(episode, length))
+    jpegs(raw, episode, length, f"episode_{episode}_top_{{}}.jpg".format)
+
+
+def with_the_name_last(raw, episode, length):
+    for name, rows in arrays(episode, length).items():
+        put(raw / f"{name}s_episode_{episode}.npy", rows)
+    jpegs(raw / f"images_episode_{episode}", episode, length, "top_{}.jpg".format)
+
+
+def padded_otherwise(raw, episode, length):
+    put(raw / f"episode_{episode}.csv", csv(episode, length))
+    jpegs(raw / f"images/episode_{episode:03}/top", episode, length)
+
+
+def a_folder_for_each_step(raw, episode, length):
+    jpegs(raw / f"episode_{episode}", episode, length, "step_{}/top.jpg".format)
+    heading, *rows = csv(episode, length).splitlines(True)
+    for step, row in enumerate(rows):
+        put(raw / f"episode_{episode}/step_{step}/data.csv", heading + row)
+
+
+def as_numpy_texts(raw, episode, length):
+    jpegs(raw / f"data_{episode}/top", episode, length)
+    for name, rows in arrays(episode, length).items():
+        np.savetxt(raw / f"data_{episode}/{name}s.txt", rows, "%30.20f")
+
+
+def one_name_for_two_cameras(raw, episode, length):
+    named_in_a_csv(raw, episode, length)
+    (table := raw / f"episode_{episode}/log.csv").write_text(table.read_text().replace("top", "filename"))
+    (raw / f"episode_{episode}/pictures").rename(raw / f"episode_{episode}/top")
+    jpegs(raw / f"episode_{episode}/wrist", 7, length, lambda step: f"{99 - step}.jpg")
+
+
 def in_one_pickle(raw, episode, length):
     put(raw / f"traj_{episode}.pkl", arrays(episode, length) | {"top": encoded(paint(ids(episode, length)))})
 
@@ -163,6 +199,12 @@ def in_one_pickle(raw, episode, length):
         a_table_for_each_signal,
         named_in_a_csv,
         in_one_pickle,
+        in_one_flat_folder,
+        with_the_name_last,
+        padded_otherwise,
+        a_folder_for_each_step,
+        as_numpy_texts,
+        one_name_for_two_cameras,
     ],
 )
 def test_layouts_that_people_make_up(raw, layout):
@@ -432,3 +474,26 @@ def test_tables_that_each_have_a_clock(raw):
     output = convert(raw, fps=10)
     assert output.holds(TWO[:1])
     assert np.array_equal(output[STATE], output["observation.wrench.newtons"])
+
+
+def test_a_step_does_not_pass_for_an_episode(raw):
+    for step in range(6):
+        put(raw / f"run0/{step}.npz", {key: rows[step] for key, rows in arrays(0, 6).items()})
+    with pytest.raises(RobodataError, match="seems to be one step"):
+        convert(raw)
+    assert np.array_equal(convert(raw, settings={"episodes": {"folders": "run*"}})["action"], actions(0, 6))
+
+
+def test_a_row_that_only_one_table_skips(raw):
+    put(raw / "episode_0/states.csv", "frame,a,b\n0,0,0\n1,1,1\n2,2,2\n3,3,3\n")
+    put(raw / "episode_0/actions.csv", "frame,a,b\n0,0,0\n2,2,2\n3,3,3\n")
+    with pytest.raises(RobodataError, match=r"actions\.csv skips a step that states\.csv has"):
+        convert(raw)
+
+
+def test_a_folder_like_the_others_is_named_though_it_has_no_table(raw):
+    for name, episode in zip(("apple", "pear"), TWO, strict=True):
+        home_made(raw, *episode).rename(raw / name)
+    (raw / "pear/data.csv").unlink()
+    age(raw)
+    assert [each.source for each in convert(raw).result.rejected] == ["pear"]

@@ -98,7 +98,11 @@ class Table:
             if skips(sorted(map(int, values))):
                 self.add_steps("index", sorted(map(int, values)))
         elif _is_split(values):
-            self._add_dict(key, dict(zip(map(str, values["columns"]), map(list, zip(*values["data"], strict=True)), strict=True)), depth + 1)
+            self._add_dict(
+                key,
+                dict(zip(map(str, values["columns"]), map(list, zip(*values["data"], strict=True)), strict=True)),
+                depth + 1,
+            )
         elif key and _is_note(posixpath.basename(key), values):
             note = {name: plain(value) for name, value in values.items()}
             self.notes |= {posixpath.basename(key): note} | ({"meta": note} if key == "info" else {})

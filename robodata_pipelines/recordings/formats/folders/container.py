@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise, permutations
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,12 @@ from robodata_pipelines.recordings.formats.folders.columns import CLOCK, Column,
 from robodata_pipelines.recordings.formats.folders.documents import OnDisk, Unusable
 from robodata_pipelines.recordings.formats.folders.files import AGAIN, EpisodeFiles
 from robodata_pipelines.recordings.formats.folders.keys import keys_in
-from robodata_pipelines.recordings.formats.folders.names import PICTURES, TABLES, VIDEOS, has_ending
+from robodata_pipelines.recordings.formats.folders.names import PICTURES, VIDEOS, has_ending, is_table
 from robodata_pipelines.recordings.formats.folders.series import Series, series_in, skips
 from robodata_pipelines.recordings.model import NotARecordingError, UnfinishedError, Video
 
 MAX_NOTE_BYTES = 64 << 10
+_MOST_JOINTS = 64
 _CAMERA = re.compile(r"image|img|rgb|colou?r|depth|cam(?!era_info)", re.IGNORECASE)
 _NO_CAMERA_NAME = ("videos", "video", "recordings", "mp4", "rgb", "color", "data")
 
@@ -74,6 +76,7 @@ class FolderContainer(Container):
         with reading("the folder"):
             self._files = EpisodeFiles(self.folder, self._path, self._members)
             self._read_tables(self._find_videos())
+            self._check_counters()
             self._add_pictures()
             self._add_notes()
         renamed = recorders.keys_for(self._columns)
@@ -92,6 +95,9 @@ class FolderContainer(Container):
         if signals and min(signals.values()) > 2:
             remedy = "Store each in a file of its own, and name those files with `episodes: {folders: GLOB}`"
             raise BadEpisodeError(f"each row of '{min(signals)}' is a table, so its rows seem to be episodes. {remedy}")
+        if self._is_one_step(arrays):
+            remedy = "Name the folders that hold the steps with `episodes: {folders: GLOB}`"
+            raise BadEpisodeError(f"its state and action are each one vector, so it seems to be one step. {remedy}")
         # A video without a name is the camera if there is no other. Otherwise it is a preview.
         has_others = len(tree.videos) > 1 or any(_shows_pictures(key, array) for key, array in arrays.items())
         length = length if isinstance(length := self._notes.get("video_length"), int) else 0
@@ -100,6 +106,15 @@ class FolderContainer(Container):
         tree.attrs[""], tree.linked = recorders.notes_from(self._notes) | self._notes, sorted(self._files.elsewhere)
         tree.convention = recorders.convention_for(arrays)
         return arrays
+
+    def _is_one_step(self, arrays: dict[str, Array | OnDisk]) -> bool:
+        """A robot with one joint looks the same, unless a name, a table of rows or a camera shows the episode."""
+        signals = [array for key, array in arrays.items() if roles.is_core(key) and not roles.outcome(key)]
+        has_rows = any(has_ending(place, (".csv", ".tsv", ".parquet", ".jsonl")) for place in self._tables)
+        has_camera = self._tree.videos or any(_shows_pictures(key, array) for key, array in arrays.items())
+        is_named = names.EPISODE.search(posixpath.basename(self._path))
+        are_vectors = bool(signals) and all(len(array.shape) == 1 and len(array) <= _MOST_JOINTS for array in signals)
+        return are_vectors and not (has_rows or has_camera or is_named)
 
     @contextmanager
     def _blaming(self, key: str) -> Iterator[None]:
@@ -115,8 +130,8 @@ class FolderContainer(Container):
         for place in (place for place in paths if has_ending(place, VIDEOS) and "depth" in names.stem(place).lower()):
             self._tree.skipped[place] = "it is depth that is packed into a video, in a way that only its recorder knows"
         videos = [place for place in paths if has_ending(place, VIDEOS) and place not in self._tree.skipped]
-        timed = (names.TIMES.fullmatch(names.stem(place)) for place in paths if videos and _is_table(place))
-        owners = {place: named[1] for place, named in zip(filter(_is_table, paths), timed, strict=False) if named}
+        timed = (names.TIMES.fullmatch(names.stem(place)) for place in paths if videos and is_table(place))
+        owners = {place: named[1] for place, named in zip(filter(is_table, paths), timed, strict=False) if named}
         counts = Counter(map(posixpath.dirname, videos))
         for place in videos:
             folder = posixpath.dirname(place)
@@ -128,7 +143,7 @@ class FolderContainer(Container):
         return used
 
     def _read_tables(self, times_of_videos: set[str]) -> None:
-        places = [place for place in self._files.paths if _is_table(place) and place not in times_of_videos]
+        places = [place for place in self._files.paths if is_table(place) and place not in times_of_videos]
         # `arm_0.csv` and `arm_1.csv` are two tables.
         series = [each for each in series_in(places) if each.files[4 if each.name and not each.is_dated else 1 :]]
         in_series = {place for each in series for place in each.files}
@@ -149,6 +164,18 @@ class FolderContainer(Container):
         for table in self._tables.values():
             self._notes = table.notes | self._notes
         self._tree.is_paired_by_time = self._have_clocks and any(table.is_dated for table in self._tables.values())
+
+    def _check_counters(self) -> None:
+        """Without clocks, a row that only one table skips would shift its later ones."""
+        counted = {table.name: counters[0] for table in self._with_signals if (counters := _counters_in(table.columns))}
+        gaps = {name: [later - earlier for earlier, later in pairwise(numbers)] for name, numbers in counted.items()}
+        for name, other in permutations(() if self._have_clocks else gaps, 2):
+            if skips(counted[name]) and any(
+                ours > theirs for ours, theirs in zip(gaps[name], gaps[other], strict=False)
+            ):
+                raise BadEpisodeError(
+                    f"{name} skips a step that {other} has, so its later rows would be out of step. {AGAIN}"
+                )
 
     def _table(self, place: str) -> Table:
         path = self._files.paths[place]
@@ -186,8 +213,13 @@ class FolderContainer(Container):
             elif 2 * sum(has_ending(text, PICTURES) for text in texts) > len(texts):
                 del table.columns[key]
                 key = re.sub(r"[_. ]?(file_?name|file|path|name)s?$", "", key, flags=re.I).rstrip("/") or "image"
-                with self._blaming(key):
-                    table.columns[key] = self._files.pictures(self._named(texts, table, path))
+                # A bare name may be that of a picture in each camera's folder.
+                homes = self._files.homes_of(texts)
+                cameras = sorted(homes if key == "image" else homes & {key}) if len(homes) > 1 else []
+                for camera in cameras or [""]:
+                    with self._blaming(camera or key):
+                        named = self._named([posixpath.join(camera, text) for text in texts], table, path)
+                        table.columns[camera or key] = self._files.pictures(named)
         return table
 
     def _named(self, texts: list[str], table: Table, path: str) -> list[str]:
@@ -210,8 +242,7 @@ class FolderContainer(Container):
 
     @cached_property
     def _counters(self) -> list[list[int]]:
-        arrays = (each for key, each in self._columns.items() if is_bookkeeping(key) and isinstance(each, np.ndarray))
-        return [array.tolist() for array in arrays if array.dtype.kind in "iu" and array.ndim == 1]
+        return _counters_in(self._columns)
 
     def _add_pictures(self) -> None:
         """Where a table names some pictures of a series, the others are left over."""
@@ -236,7 +267,7 @@ class FolderContainer(Container):
     def _add_notes(self) -> None:
         """A small text is a note under its file's name, as `lang.txt` is."""
         for place, path in self._files.paths.items():
-            is_note = has_ending(place, (".txt", ".yaml", ".yml")) and not _is_table(place)
+            is_note = has_ending(place, (".txt", ".yaml", ".yml")) and not is_table(place)
             try:
                 if is_note and self._files.entries[path].size <= MAX_NOTE_BYTES:
                     content = self._files.content(place)
@@ -249,10 +280,9 @@ class FolderContainer(Container):
                 self._tree.skipped[place] = "it cannot be read as a note"
 
 
-def _is_table(place: str) -> bool:
-    if has_ending(place, (".txt",)):
-        return bool(names.SIGNAL.fullmatch(names.stem(place)) or names.TIMES.fullmatch(names.stem(place)))
-    return has_ending(place, TABLES)
+def _counters_in(columns: dict[str, Column]) -> list[list[int]]:
+    arrays = (each for key, each in columns.items() if is_bookkeeping(key) and isinstance(each, np.ndarray))
+    return [array.tolist() for array in arrays if array.dtype.kind in "iu" and array.ndim == 1]
 
 
 def _shows_pictures(key: str, array: Array | OnDisk) -> bool:

@@ -16,10 +16,12 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats.container import is_ignored, reading
 from robodata_pipelines.recordings.formats.folders import columns, documents, finding, names
 from robodata_pipelines.recordings.formats.folders.documents import OnDisk
+from robodata_pipelines.recordings.formats.folders.names import PICTURES, VIDEOS, has_ending
 from robodata_pipelines.recordings.model import UnfinishedError
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location
 
 MAX_PICTURE_BYTES = 256 << 20
+_STEP_FOLDER = re.compile(r"(?:step|frame|t)?[_-]?(\d+)/([^/]+)(\.\w+)", re.IGNORECASE)
 AGAIN = "Restore it, record the episode again, or `exclude` it"
 
 
@@ -37,8 +39,8 @@ class EpisodeFiles:
         for member in members:
             own = [name for name in member.split("/")[:-1] if not all(name in names_above for names_above in above)]
             self.entries |= (found := dict(self._below(member)))
-            for path in sorted(found):
-                place = posixpath.join(*own, path[len(member) :].lstrip("/") or _without(label, path))
+            places = {path: posixpath.join(*own, _place(path, member, label)) for path in sorted(found)}
+            for path, place in _without_step_folders(places).items():
                 is_stray = names.is_stray_file(path, self.entries) or any(
                     map(names.is_stray_folder, place.split("/")[:-1])
                 )
@@ -46,8 +48,13 @@ class EpisodeFiles:
                     raise BadEpisodeError(f"{self.paths[place]} and {path} are both its {place}. Remove one")
 
     def _below(self, member: str, follows_links: bool = True) -> Iterator[tuple[str, Entry]]:
-        entry = (self._folder / member).entry()
-        found = (self._folder / member).walk() if entry and entry.is_dir else {"": entry} if entry else {}
+        if member.endswith(finding.PICTURE_FILES):
+            member, prefix = posixpath.split(member.removesuffix(finding.PICTURE_FILES))
+            near = (self._folder / member).children().items()
+            found = {name: file for name, file in near if name.startswith(prefix) and has_ending(name, PICTURES)}
+        else:
+            entry = (self._folder / member).entry()
+            found = (self._folder / member).walk() if entry and entry.is_dir else {"": entry} if entry else {}
         for name, file in found.items():
             path = posixpath.join(member, name).rstrip("/")
             if any(map(is_ignored, name.split("/"))) or path.encode(errors="replace").decode() != path:
@@ -75,7 +82,12 @@ class EpisodeFiles:
             return columns.as_large(value, partial(self._in_step, place, keys))
 
         with reading(place):
-            return light(self._in_step(place, ()), ())
+            step = self._in_step(place, ())
+            if has_ending(place, (".csv", ".tsv")) and all(
+                isinstance(each, list) and len(each) == 1 for each in step.values()
+            ):
+                return {key: column[0] for key, column in step.items()}
+            return light(step, ())
 
     def _in_step(self, place: str, keys: tuple[str, ...]) -> Any:
         with ExitStack() as opened:
@@ -115,6 +127,10 @@ class EpisodeFiles:
         self.named.add(path)
         return path
 
+    def homes_of(self, texts: Sequence[str]) -> set[str]:
+        """The names of the folders that hold files of these bare names."""
+        return {posixpath.basename(posixpath.dirname(path)) for text in texts for path in self._by_name.get(text, ())}
+
     def _ending_in(self, steps: list[str]) -> str:
         """A folder of that name decides, so that no camera's picture stands in for another's."""
         fitting = self._by_name.get(steps[-1], []) if steps else []
@@ -127,7 +143,7 @@ class EpisodeFiles:
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         by_name = defaultdict[str, list[str]](list)
-        for path in (path for path in self.paths.values() if names.has_ending(path, names.PICTURES + names.VIDEOS)):
+        for path in (path for path in self.paths.values() if has_ending(path, PICTURES + VIDEOS)):
             by_name[posixpath.basename(path)].append(path)
         return by_name
 
@@ -136,7 +152,23 @@ class EpisodeFiles:
         return {posixpath.basename(posixpath.dirname(path)) for paths in self._by_name.values() for path in paths}
 
 
-def _without(label: str, path: str) -> str:
-    """`episode_3_actions.npy` is `actions.npy`, and `episode_3.csv` is `data.csv`."""
-    name, ending = posixpath.splitext(posixpath.basename(path))
-    return ((name.removeprefix(label).lstrip("_-.") if re.search(r"\d", label) else name) or "data") + ending
+def _place(path: str, member: str, label: str) -> str:
+    """`episode_3_actions.npy` is `actions.npy`, `episode_3.csv` is `data.csv`, and `rgb_episode_3/` is `rgb/`."""
+    label = finding.label_of(member) if names.EPISODE.search(posixpath.basename(member)) else label
+
+    def without_label(name: str) -> str:
+        return "".join(name.partition(label)[::2]).strip("_-. ") if re.search(r"\d", label) else name
+
+    if path == member or member.endswith(finding.PICTURE_FILES):
+        name, ending = posixpath.splitext(posixpath.basename(path))
+        return (without_label(name) or "data") + ending
+    own = without_label(name) if label != (name := posixpath.basename(member)) else ""
+    return posixpath.join(own, path[len(member) :].lstrip("/"))
+
+
+def _without_step_folders(places: dict[str, str]) -> dict[str, str]:
+    """Where each step has a folder, `step_3/top.jpg` is `top/3.jpg`. A few numbered folders are cameras."""
+    steps = {path: match for path, place in places.items() if (match := _STEP_FOLDER.fullmatch(place))}
+    if len({match[1] for match in steps.values()}) <= max(4, len({match[2] for match in steps.values()})):
+        return places
+    return places | {path: match.expand(r"\2/\1\3") for path, match in steps.items()}

@@ -16,9 +16,12 @@ from robodata_pipelines.settings.layers import SETTINGS_FILES
 from robodata_pipelines.storage.location import Entry
 
 PICTURE_FILES, STEP_FILES = "*.jpg", "*.pkl"
-"""In a listing, each stands for all such files in one folder. A step file holds one step, and is named by its time."""
+"""In a listing, each stands for all such files in one folder, and may follow a prefix that they share.
+
+A step file holds one step, and is named by its time.
+"""
 READ = (*PICTURES, *VIDEOS, *TABLES, ".txt", ".yaml", ".yml")
-_LONGEST_STEP = 2 * 10**9
+_LONGEST_STEP, _MOST_CAMERAS = 2 * 10**9, 4
 _STATE = attrgetter("size", "stamp", "ctime")
 
 
@@ -26,12 +29,21 @@ def in_short(files: dict[str, Entry]) -> dict[str, Entry]:
     """One folder's files, with one entry for all its pictures and one for all its step files. There may be millions."""
     pictures = {name: entry for name, entry in files.items() if name.lower().endswith(PICTURES)}
     if len(pictures) > 1:
-        files = {name: files[name] for name in files.keys() - pictures.keys()} | {PICTURE_FILES: _as_one(pictures)}
+        short = {prefix + PICTURE_FILES: _as_one(group) for prefix, group in _by_prefix(pictures).items()}
+        files = {name: files[name] for name in files.keys() - pictures.keys()} | short
     dated = {name: entry for name, entry in files.items() if name[0].isdigit() and has_ending(name, TABLES)}
     first, last = (names.time_in(end(map(stem, dated), default="")) for end in (min, max))
     if first and last and 0 < last[0] - first[0] < _LONGEST_STEP * (len(dated) - 1):
         files = {name: files[name] for name in files.keys() - dated.keys()} | {STEP_FILES: _as_one(dated)}
     return files
+
+
+def _by_prefix(pictures: dict[str, Entry]) -> dict[str, dict[str, Entry]]:
+    """Pictures of several episodes may share a folder, and begin with `episode_3_` or `run3_`."""
+    groups = defaultdict[str, dict[str, Entry]](dict)
+    for name, entry in pictures.items():
+        groups[names.prefix_of(name)][name] = entry
+    return groups if len(pictures) > _MOST_CAMERAS * len(groups) else {"": pictures}
 
 
 def _as_one(files: dict[str, Entry]) -> Entry:
@@ -51,7 +63,7 @@ def is_media(path: str) -> bool:
 
 
 def _is_table(path: str) -> bool:
-    return has_ending(path, TABLES) and not names.is_note(path) and not names.TIMES.fullmatch(stem(path))
+    return names.is_table(path) and not names.is_note(path) and not names.TIMES.fullmatch(stem(path))
 
 
 @dataclass
@@ -90,9 +102,7 @@ def find(files: Iterable[str], glob: str = "") -> list[Found]:
     """`files` are as a listing has them. The episode that is the whole folder has an empty path."""
     top = _Folder()
     for path in sorted(files):
-        if has_ending(path, (*TABLES, *VIDEOS, PICTURE_FILES)) or (
-            path.endswith(".txt") and names.TIMES.fullmatch(stem(path))
-        ):
+        if names.is_table(path) or is_media(path):
             folder, above = top, path.split("/")[:-1]
             for name in above:
                 folder = folder.folders.get(name) or folder.folders.setdefault(name, _Folder())
@@ -150,7 +160,7 @@ def _visit(folder: _Folder, path: str) -> tuple[list[Found], list[str]]:
     has_own_media = any(is_media(file) and not EPISODE.search(file[len(path) :]) for file in rest)
     if labels and (len({*labels.values()}) > 1 or found or not has_own_media):
         return found + [Found(file, [file]) for file in labels], [file for file in rest if file not in labels]
-    if names.is_part(name) and path:
+    if _is_part(name) and path:
         return found, rest
     if any(episode.is_evident or episode.is_whole for episode in found):
         return _with_siblings(found, rest, path)
@@ -166,16 +176,18 @@ def _visit(folder: _Folder, path: str) -> tuple[list[Found], list[str]]:
     return found, [file for file in rest if not (found and _is_table(file))]
 
 
+def _is_part(name: str) -> bool:
+    """`data` and `camera_1` lie within an episode, but `data_1` is one."""
+    return names.is_part(name) and not re.match(r"(data|log).*\d", name, re.IGNORECASE)
+
+
 def _holds_episodes(folder: _Folder) -> bool:
     return any(EPISODE.search(name) or _holds_episodes(inner) for name, inner in folder.folders.items())
 
 
 def _numbered_episodes(files: list[str], folder: str) -> dict[str, None]:
     """Tables such as `0001.json`. Beside pictures that are not named after them, each is only a step."""
-    tables = [file for file in files if _is_table(file) and re.search(r"\d", stem(file))]
-    tables = [
-        file for file in tables if not names.is_part(stem(file)) or stem(file).lower().startswith(("data", "log"))
-    ]
+    tables = [file for file in files if _is_table(file) and re.search(r"\d", stem(file)) and not _is_part(stem(file))]
     counts, stems = Counter(names.family(stem(file)) for file in tables), set(map(stem, tables))
     media = [file for file in files if is_media(file)]
     are_theirs = [bool(stems & _names_in(file[len(folder) :])) for file in media]
@@ -185,12 +197,14 @@ def _numbered_episodes(files: list[str], folder: str) -> dict[str, None]:
 
 
 def _with_siblings(found: list[Found], files: list[str], folder: str) -> tuple[list[Found], list[str]]:
-    """A folder that is named like the episodes beside it is one too, though it has no table yet."""
-    kinds = {_kind(episode) for episode in found if posixpath.dirname(episode.path) == folder}
+    """A folder that is named or laid out like the episodes beside it is one too, though it has no table yet."""
+    beside = [episode for episode in found if posixpath.dirname(episode.path) == folder]
+    kinds = set(map(_kind, beside))
+    places = {file[len(episode.path) + 1 :] for episode in beside for file in episode.files} - {"", PICTURE_FILES}
     siblings, rest = defaultdict[str, list[str]](list), []
     for file in files:
         name, _, inside = file[len(folder) :].lstrip("/").partition("/")
-        if inside and names.family(name) in kinds:
+        if inside and (names.family(name) in kinds or (inside in places and not names.is_content(name))):
             siblings[posixpath.join(folder, name)].append(file)
         elif not _is_table(file):
             rest.append(file)
@@ -198,10 +212,13 @@ def _with_siblings(found: list[Found], files: list[str], folder: str) -> tuple[l
 
 
 def label_of(path: str) -> str:
-    """`episode_3` for `episode_3_actions.npy`."""
-    name = stem(path) if has_ending(path, READ) else posixpath.basename(path)
-    label = EPISODE.search(name) if has_ending(path, READ) else None
-    return name[: label.end()] if label else name
+    """`episode_3` for `episode_3_actions.npy`, `actions_episode_3.npy` and `episode_3_images`."""
+    name = stem(path) if (is_file := has_ending(path, READ)) else posixpath.basename(path)
+    if not (label := EPISODE.search(name)):
+        return name
+    before, after = name[: label.start()].strip("_-. "), name[label.end() :].strip("_-. ")
+    start = label.start() if names.is_content(before) and before == names.family(before) else 0
+    return name[start : label.end() if is_file or names.is_content(after) else None]
 
 
 def _place(path: str) -> tuple[str, ...]:
@@ -246,7 +263,17 @@ def _with_media(found: list[Found], files: list[str]) -> list[Found]:
 def _names_in(path: str) -> set[str]:
     """`0001` is among those of `0001/top.mp4`, and of `0001_top.mp4`."""
     name = stem(path)
-    return {*path.split("/")[:-1], name, *(name[: sign.start()] for sign in re.finditer(r"[_\-.]", name))}
+    return {
+        *path.split("/")[:-1],
+        name,
+        label_of(path),
+        *(name[: sign.start()] for sign in re.finditer(r"[_\-.]", name)),
+    }
+
+
+def _unpadded(label: str) -> str:
+    """A bare `0` may be a camera's, and so is not `000`."""
+    return re.sub(r"(?<!\d)0+(?=\d)", "", label) if EPISODE.search(label) else label
 
 
 class _Owners:
@@ -257,13 +284,14 @@ class _Owners:
         self._by_label = defaultdict[str, list[Found]](list)
         for episode in found:
             if episode.path:
-                self._by_label[label_of(episode.path)].append(episode)
+                self._by_label[_unpadded(label_of(episode.path))].append(episode)
 
     def give(self, path: str, files: list[str]) -> bool:
         """To the one episode of that name; or among several, to the one that lies in the same place."""
         name = posixpath.basename(path)
-        labels = sorted(_names_in(name), key=len, reverse=True) if has_ending(name, READ) else [name]
-        named = next((self._by_label[label] for label in labels if label in self._by_label), [])
+        labels = sorted(_names_in(name), key=len, reverse=True) if has_ending(name, READ) else [label_of(name)]
+        named = next((self._by_label[label] for label in map(_unpadded, labels) if label in self._by_label), [])
+        named = [episode for episode in named if label_of(episode.path) in labels] or named
         near = [
             episode for episode in named if _place(episode.path)[:-1] == _place(path)[: len(_place(episode.path)) - 1]
         ]

@@ -30,9 +30,9 @@ def keys_in(tables: Mapping[str, Table]) -> tuple[dict[str, tuple[Table, str]], 
         core = [key for key in own.values() if roles.is_core(key) and not roles.outcome(key)]
         if taken := next((key for key in core if key in owners), ""):
             remedy = f"If each is an episode, say so with `episodes: {{folders: GLOB}}`. Otherwise `drop` '{place}'"
-            repeats[place] = BadEpisodeError(f"{owners[taken]} and {table.name} both hold its '{taken}'. {remedy}")
+            repeats[place] = BadEpisodeError(f"{owners[taken]} and {place} both hold its '{taken}'. {remedy}")
         else:
-            keys[place], owners = own, owners | dict.fromkeys(core, table.name)
+            keys[place], owners = own, owners | dict.fromkeys(core, place)
     counts = Counter(key for own in keys.values() for key in own.values())
     found: dict[str, tuple[Table, str]] = {}
     states = {key for key in owners if roles.role(key) == "observation"}

@@ -36,6 +36,7 @@ _ASIDE = (
 )
 _STRAY_FILE = re.compile(rf"(?<![a-z])({_ASIDE})(?![a-z])", re.IGNORECASE)
 _STRAY_FOLDER = re.compile(rf"(({_ASIDE}|{_CONTENT}|{_PARTS})[\W\d_]*)+", re.IGNORECASE)
+_PREFIX = re.compile(r"[A-Za-z][A-Za-z_\- ]*\d+[_\-.](?=.*\d)")
 _COPY = re.compile(r"(( -)? copy( \(?\d+\)?)?| ?\(\d+\))(?=\.\w+$)", re.IGNORECASE)
 _NOTE = re.compile(
     r"(.*[_.-])?(meta|metadata|info|config|settings|params|instructions?|tasks?|summary|stats|features)([_.-].*)?", re.I
@@ -48,6 +49,18 @@ def stem(path: str) -> str:
 
 def has_ending(path: str, endings: tuple[str, ...]) -> bool:
     return path.lower().endswith(endings)
+
+
+def is_table(path: str) -> bool:
+    """A text is one only by its name, as `actions.txt` is."""
+    if has_ending(path, (".txt",)):
+        return bool(SIGNAL.fullmatch(stem(path)) or TIMES.fullmatch(stem(path)))
+    return has_ending(path, TABLES)
+
+
+def prefix_of(picture: str) -> str:
+    """What may name an episode at the start of a picture's name, as in `run3_0017.jpg`."""
+    return match[0] if (match := _PREFIX.match(picture)) and (EPISODE.search(match[0]) or not is_part(match[0])) else ""
 
 
 def is_content(name: str) -> bool:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from robodata_pipelines.operations.pull import pull as pull
     from robodata_pipelines.operations.push import PushResult as PushResult
     from robodata_pipelines.operations.push import push as push
+    from robodata_pipelines.operations.report import Report as Report
+    from robodata_pipelines.operations.report import report as report
     from robodata_pipelines.operations.stats import StatsResult as StatsResult
     from robodata_pipelines.operations.stats import stats as stats
     from robodata_pipelines.operations.verify import VerifyResult as VerifyResult

@@ -64,6 +64,7 @@ PUBLIC = {
     "operations.preprocessor": ("Preprocessor",),
     "operations.push": ("PushResult", "push"),
     "operations.inspect": ("Inspection", "inspect"),
+    "operations.report": ("Report", "report"),
     "operations.stats": ("StatsResult", "stats"),
     "operations.verify": ("VerifyResult", "verify"),
     "recorders.recorder": ("Hdf5Recorder", "ZarrRecorder"),

@@ -65,6 +65,14 @@ def test_the_robot_example(tmp_path, monkeypatch):
     assert (found["batch"][TOP].shape, found["command"]["action"].tolist()) == ((16, 24, 3), [0, 20, 40, 60])
 
 
+def test_the_example_of_choosing(tmp_path):
+    convert(aloha(tmp_path / "recordings", (20, 21, 22, 23)), tmp_path / "dataset")
+    (tmp_path / "best.yaml").write_text(examples("docs/choosing.md", "yaml")[0])
+    for line in examples("docs/choosing.md", "sh")[0].splitlines():
+        assert command(*shlex.split(line)[1:], cwd=tmp_path).returncode == 0
+    assert len(Output(tmp_path / "smoothest").lengths) == 3
+
+
 def test_the_example_of_decisions(raw):
     (aloha(raw) / "review.yaml").write_text(examples("docs/review.md", "yaml")[0])
     assert convert(raw).tasks == ["raw"] * 7 + ["Put the cube down."] * 5

@@ -51,6 +51,11 @@ _SOURCES = option(
     "Also compare the dataset with the recordings or dataset that it was made from. "
     "For a merge, repeat this for each source.",
 )
+_BY = option(
+    "NAME",
+    "Count by `task`, by a merge's `member`, or by an attribute of the episodes, such as operator. "
+    "Repeat it to count by several. [default: task]",
+)
 SourceDataset = Annotated[str, argument("SRC", "A LeRobot dataset; a path or a URL.")]
 
 
@@ -281,6 +286,21 @@ def verify(
     with _running("verify", [*(source or ()), dataset], flags) as run:
         result = robodata.verify(dataset, source or None, config=config, **run)
     report(result, terminal.print_verified, flags["as_json"])
+
+
+@command("report dataset", "report dataset --by member --by operator", name="report")
+def count(
+    dataset: Annotated[str, argument("DATASET", "A LeRobot dataset; a path or a URL.")],
+    by: list[str] | None = _BY,
+    as_json: bool = AS_JSON,
+) -> None:
+    """Count episodes, frames and hours, by task or by an attribute.
+
+    It changes nothing, and the dataset may come from any tool.
+    """
+    with exit_on_error(as_json, dataset):
+        result = robodata.report(dataset, by or (), storage_options=lab_defaults.storage_options(dataset))
+    report(result, terminal.print_groups, as_json)
 
 
 @command("review dataset", "review dataset --source recordings")

@@ -16,7 +16,7 @@ from robodata_pipelines.errors import RobodataError, storage_faults
 FAILED, SET_ASIDE = 1, 3
 GROUPS = {
     "Turn recordings into a dataset": ("inspect", "convert"),
-    "Check a dataset": ("review", "verify"),
+    "Check a dataset": ("review", "report", "verify"),
     "Prepare for training": ("merge", "crop", "stats", "export"),
     "Keep and fetch versions of a dataset": ("versions", "diff", "pin", "unpin", "pull", "push"),
     "Convert new recordings automatically": ("init", "up", "build"),
@@ -82,17 +82,19 @@ _RUN_FLAGS = {
 }
 
 
-def command(*examples: str, flags: Sequence[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def command(
+    *examples: str, flags: Sequence[str] = (), name: str | None = None
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds a command. `flags` names the run flags that follow its own parameters, and arrive in its `**flags`."""
 
     def add(function: Any) -> Any:
         declared = inspect.signature(function).parameters.values()
         parameters = [parameter for parameter in declared if parameter.kind != parameter.VAR_KEYWORD]
-        for name in flags:
-            flag, kind = _RUN_FLAGS[name], {"workers": int | None, "scheduler": str | None}.get(name, bool)
-            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind))
+        for key in flags:
+            flag, kind = _RUN_FLAGS[key], {"workers": int | None, "scheduler": str | None}.get(key, bool)
+            parameters.append(inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind))
         function.__signature__ = inspect.Signature(parameters)
-        return app.command(epilog=_epilog(*examples))(function)
+        return app.command(name, epilog=_epilog(*examples))(function)
 
     return add
 

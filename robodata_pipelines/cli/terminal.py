@@ -173,6 +173,16 @@ def print_stats(result: "robodata.StatsResult") -> None:
     _table(("feature", *keys), rows)
 
 
+def print_groups(result: "robodata.Report") -> None:
+    show(f"{result.path}: {_counts(result.episodes, result.frames)}, {result.seconds / 3600:,.3f} hours\n")
+    rows = []
+    for *values, episodes, frames, seconds in (group.values() for group in result.groups):
+        shown = ("(none)" if value is None else value for value in values)
+        rows.append((*shown, f"{episodes:,}", f"{frames:,}", f"{seconds / 3600:,.3f}"))
+    if rows:
+        _table([*[*result.groups[0]][:-1], "hours"], rows)
+
+
 def print_verified(result: "robodata.VerifyResult") -> None:
     show(f"verified: {result.path} ({_counts(result.episodes, result.frames)}; {', '.join(result.checks)})")
 
@@ -211,8 +221,9 @@ def print_inspection(result: "robodata.Inspection") -> None:
     shown = result.episodes[: result._most_shown]
     fields = ("index", "source", "frames", "task", "task_from", "member")
     columns = {name.replace("_", " "): [getattr(episode, name) for episode in shown] for name in fields}
+    columns["smoothness"] = ["" if episode.smoothness is None else f"{episode.smoothness:.4f}" for episode in shown]
     columns["attributes"] = [_attributes(episode.attributes) for episode in shown]
-    header = [title for title in columns if title not in ("member", "attributes") or any(columns[title])]
+    header = [title for title in columns if title not in ("member", "smoothness", "attributes") or any(columns[title])]
     _table(header, list(zip(*(columns[title] for title in header), strict=True)))
     if len(shown) < len(result.episodes):
         show(f"and {len(result.episodes) - len(shown):,} more; --json lists all")

@@ -350,7 +350,7 @@ class _AbsentEpisodes:
         else:
             label = uncut_name(old.source).removeprefix(old.recording).removeprefix(":")
             raw = RawEpisode(old.recording, label, "", (), "", facts=facts)
-        if self._is_left_out(old) or is_excluded(raw, settings):
+        if self._is_left_out(old) or is_excluded(raw, settings) or old.source in self._listed.unwanted:
             return Reason.EXCLUDED
         task = given_task(raw, settings, by_name_only=is_detached)
         tasks = ((task, old.length),) if task else old.tasks

@@ -88,6 +88,8 @@ class SourceEpisodes:
     """Both as the manifest has them."""
     stand_ins: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """By the source and the identity of a published episode: the other source that gives the same episode now."""
+    unwanted: Set[str] = frozenset()
+    """The published episodes without a source that the settings leave out for what their rows show."""
     mistakes: Mapping[str, str] = field(default_factory=dict)
     """By entry of the settings or of a review: why it is taken for a typing mistake."""
     is_ordered: bool = False
@@ -148,6 +150,8 @@ class SourceContext:
     force: bool = False
     earlier: EarlierBuilds = field(default_factory=EarlierBuilds)
     published: Sequence[Snapshot] = ()
+    chooses: bool = True
+    """Whether `best` and a range of smoothness apply. What is published is not ranked again to be verified."""
 
     @classmethod
     def of(cls, root: ManifestRoot | None, workers: Workers, cache: Cache | None = None, force: bool = False) -> Self:

@@ -48,6 +48,8 @@ class EpisodeAccount:
     member: str = ""
     """In a merge: the member that it came from."""
     attributes: Attributes = field(default_factory=dict)
+    smoothness: float | None = None
+    """From 0 to 1. None if it is too short, if nothing moves, or if the rate is unknown."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def inspect(
         raise RobodataError(f"The contact sheet {contact_sheet} needs a name that ends in .jpg or .png.")
     with open_workers(workers, None, origin) as pool:
         folder = FolderSource(origin, resolved)
-        inspection, remarks, sheet = describe(folder, bool(contact_sheet), SourceContext(pool))
+        inspection, remarks, sheet = describe(folder, bool(contact_sheet), SourceContext(pool), with_smoothness=True)
         if isinstance(folder.inner, DatasetSource):
             remarks += find_in_dataset(folder.inner.dataset, pool)
     if not (inspection.episodes or inspection._hints or any(key.timing for key in inspection.keys)):
@@ -134,7 +136,7 @@ def inspect(
 
 
 def describe(
-    folder: FolderSource, with_sheet: bool, context: SourceContext
+    folder: FolderSource, with_sheet: bool, context: SourceContext, with_smoothness: bool = False
 ) -> tuple[Inspection, list[Remark], Image.Image | None]:
     """The inspection does not hold the remarks yet. The picture is a contact sheet."""
     source = folder.inner
@@ -153,11 +155,12 @@ def describe(
         }
     elif episodes and not plan.fps:
         remarks.append(warning("no_rate", source.no_rate()))
-    rows = []
+    rows, measured = [], source.smoothness(episodes) if with_smoothness else {}
     for index, episode in enumerate(episodes):
         name, member = names.get(episode.source, episode.source), members.get(episode.source, "")
         task = episode.tasks[0][0]
-        rows.append(EpisodeAccount(index, name, episode.length, task, episode.task_from, member, episode.attributes))
+        facts = episode.task_from, member, episode.attributes, measured.get(episode.source)
+        rows.append(EpisodeAccount(index, name, episode.length, task, *facts))
     layout = "; ".join(dict.fromkeys(episode.layout for episode in whole.mapped.survey.episodes))
     fps = float(plan.fps) if plan.fps else None
     inspection = Inspection(path=str(folder.location), layout=layout, fps=fps, episodes=rows, keys=list(keys.values()))

@@ -149,7 +149,9 @@ class _SourceCheck:
                 "names. To compare it, give the settings with --config."
             )
             remarks.append(warning("not_compared", text, features=computed))
-        if unpublished := sorted(by_name.keys() - {*names, *(snapshot.root.left_out if snapshot else ())}, key=natural):
+        left_out = set(snapshot.root.left_out if snapshot else ())
+        wanted = {each.source for each in listed.ready if left_out.isdisjoint((each.source, each.original))}
+        if unpublished := sorted(wanted.difference(names), key=natural):
             text = "The source has these episodes, but the dataset lacks them."
             remarks.append(warning("unpublished", text, unpublished))
         common = [name for name in listed.info.features if name in dataset.info.features and name not in BOOKKEEPING]
@@ -202,7 +204,8 @@ class _SourceCheck:
             settings = self._at_the_rate(stored or resolve_settings(sources[0], None, *self.layers))
             source = FolderSource(sources[0], settings, operation=operation)
         published = [self.snapshot] if self.snapshot else []
-        listed = source.list_episodes(replace(SourceContext.of(manifest, workers), published=published))
+        context = replace(SourceContext.of(manifest, workers), published=published, chooses=not published)
+        listed = source.list_episodes(context)
         if not listed.ready:
             raise RobodataError(f"{some(sources)} has no usable episode to compare with. {reasons(listed.remarks)}")
         return listed

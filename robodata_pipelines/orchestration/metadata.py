@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from robodata_pipelines.lab.ports import review_link
 from robodata_pipelines.lab.staleness import settings_of
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.operations.inspect import Inspection
+from robodata_pipelines.operations.report import MEMBER, TASK, grouped
 from robodata_pipelines.operations.stats import StatsResult
 from robodata_pipelines.remarks import Finding, Level, Remark
 from robodata_pipelines.settings.layers import folder_layers
@@ -98,7 +98,17 @@ def of_changes(result: BuildResult) -> Metadata:
     return {"changes": table(["Change", "Episode", "Source", "Reason"], rows)} if rows else {}
 
 
-def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
+def of_groups(dataset: Dataset, names: Sequence[str]) -> Metadata:
+    """What `robodata report` gives by each of these names."""
+    entries, shown = Snapshot.require(dataset.root).entries, {}
+    for name in names:
+        groups = grouped(entries, float(dataset.info.fps), [name])
+        rows = [(each[name], each["episodes"], each["frames"], round(each["seconds"] / 3600, 5)) for each in groups]
+        shown[f"{name}s"] = table([name.capitalize(), "Episodes", "Frames", "Hours"], rows)
+    return shown
+
+
+def of_build(result: BuildResult, dataset: Dataset, by: Sequence[str] = (TASK,)) -> Metadata:
     features = [(name, feature.dtype, list(feature.shape)) for name, feature in dataset.info.features.items()]
     columns = [dg.TableColumn(name, f"{dtype} {shape}") for name, dtype, shape in features]
     root = "PULLED_FOLDER" if "://" in result.path else result.path
@@ -111,6 +121,7 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
         "episodes_encoded": result.converted,
         "episodes_reused": result.reused,
         "frames_per_second": round(result.converted_frames / max(result.seconds, 1e-3), 1),
+        **of_groups(dataset, by),
         "features": table(["Feature", "Type", "Shape"], features),
         **({"contact_sheet": picture(sheet)} if (sheet := previews.contact_sheet(dataset)) else {}),
         **of_remarks(result),
@@ -134,8 +145,7 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
 
 
 def of_merge(result: BuildResult, dataset: Dataset, settings: MergeSettings) -> Metadata:
-    members = Counter(entry.member for entry in Snapshot.require(dataset.root).entries)
-    shown = of_build(result, dataset) | {"members": table(["Member", "Episodes"], list(members.items()))}
+    shown = of_build(result, dataset, (TASK, MEMBER))
     if held := result.holdout:
         shown |= {"held_out_episodes": held.episodes, "held_out_path": dg.MetadataValue.path(held.path)}
     values = settings.model_dump(mode="json", exclude_defaults=True, by_alias=True)

@@ -110,6 +110,7 @@ class _Routes:
         page = PageQuery.model_validate(dict(request.query_params))
         with self._sessions.open(request.query_params.get("dataset", "")) as session:
             session.refresh()
+            session.measure(session.rows.values() if page.sort == "smoothness" else ())
             rows = page.of(session.rows.values())
             offset = page.place_in(rows) // PAGE_ROWS * PAGE_ROWS
             end = offset + PAGE_ROWS
@@ -118,6 +119,7 @@ class _Routes:
                 "before": rows[offset - 1].id if offset else "",
                 "after": rows[end].id if end < len(rows) else "",
             }
+            session.measure(rows[offset:end])
             shown = [row.to_json() for row in rows[offset:end]]
             return JSONResponse(session.summary() | paging | neighbours | {"rows": shown})
 

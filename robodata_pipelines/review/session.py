@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from robodata_pipelines.analysis.findings import examined, find, true_manifest
+from robodata_pipelines.analysis.smoothness import smoothness_in_tables
 from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_INDEX
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.dataset.reader import Dataset
@@ -117,6 +118,7 @@ class ReviewSession:
         for file in self.review_files.values():
             file.may_be_empty = any(build.keeps_missing for build in self.builds.of(file))
         self._stamps: object = None
+        self._measured: dict[int, float | None] = {}
         self.motions: dict[str, tuple[Array, Timeline]] = {}
         """By a row's id, for the episodes that proposals have read last."""
         columns = {*self.dataset.info.features, *self.dataset.episode_table.column_names}
@@ -157,6 +159,19 @@ class ReviewSession:
         if key not in self.rows:
             raise OutdatedError("That episode is no longer in the dataset, or was recorded again. Choose it anew.")
         return self.rows[key]
+
+    def measure(self, rows: Collection[Row]) -> None:
+        """Gives them their smoothness. That reads their tables, so it waits until they are shown or sorted by it."""
+        dataset, measured = self.dataset, self._measured
+        indices = sorted({piece.index for row in rows for piece in row.pieces} - measured.keys())
+        spans = [span for index in indices for span in dataset.runs([index])]
+        # A damaged table is reported when its episode is opened.
+        with suppress(RobodataError):
+            values = smoothness_in_tables(spans, dataset.info.features, float(dataset.info.fps))
+            measured.update(zip(indices, values, strict=True))
+        for row in rows:
+            found = (measured.get(piece.index) for piece in row.pieces)
+            row.smoothness = min((value for value in found if value is not None), default=None)
 
     def may_have_subtasks(self, row: Row) -> bool:
         """Of its own. Only a LeRobot dataset, whose episodes have numbers for names, is a source with subtasks."""

@@ -55,6 +55,8 @@ class Row:
     trimmed: tuple[int, int] = (0, 0)
     decided: Decision = UNDECIDED
     id: str = ""
+    smoothness: float | None = None
+    """The lowest of its pieces, once the session has measured them."""
 
     def add(self, piece: Piece) -> None:
         self.pieces = sorted([*self.pieces, piece], key=lambda each: each.timeline.start)
@@ -119,7 +121,7 @@ class Row:
 
     def to_json(self) -> dict[str, Any]:
         hidden = (*_OBVIOUS, RATING) if self.built.rating else _OBVIOUS
-        plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed")
+        plain = ("id", "index", "source", "length", "task", "is_pending", "is_archived", "trimmed", "smoothness")
         return {name: getattr(self, name) for name in plain} | {
             "indices": [piece.index for piece in self.pieces],
             "attributes": {name: str(value) for name, value in self.attributes.items() if name not in hidden},
@@ -160,6 +162,7 @@ _ORDERS: dict[str, Callable[[Row], Any]] = {
     "source": lambda row: 0,
     "length": lambda row: row.length,
     "task": lambda row: (row.decided.task or row.task).casefold(),
+    "smoothness": lambda row: (row.smoothness is None, row.smoothness),
     "rating": lambda row: -row.decided.rating,
     "decision": lambda row: row.decided.decision or "~",
 }
@@ -173,7 +176,7 @@ class Query(BaseModel):
     kind: str = ""
     rated: str = Field(default="", pattern="^([0-5]-[0-5])?$")
     """The lowest and the highest rating, where 0 is none."""
-    sort: Literal["worst", "source", "length", "task", "rating", "decision"] = "worst"
+    sort: Literal["worst", "source", "length", "task", "smoothness", "rating", "decision"] = "worst"
     reverse: bool = False
 
     def of(self, rows: Iterable[Row]) -> list[Row]:

@@ -115,6 +115,7 @@ ROTATIONS = ("quat_xyzw", "quat_wxyz", "rotvec", "euler_xyz", "matrix", "rot6d",
 _EULER = spelled(_in_any_case(["euler"]) + "[_ :-]?([xyz]{3}|[XYZ]{3})?")
 RotationForm = Annotated[str, WithJsonSchema(either(_words({"enum": [*ROTATIONS]}), _EULER))]
 EXPORT_FORMAT = "v2.1"
+SMOOTHNESS = "smoothness"
 DEFAULT_CROP_SIZE = (128, 128)
 SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
 NAMING_FEATURES = ("rename", "drop", "features", "kinds", "action_from_next_state")
@@ -240,6 +241,47 @@ class TrimSettings(Options):
     """Whether the frames after the robot has stopped are cut."""
     margin_seconds: float = Field(default=0.2, ge=0, le=3600)
     """How many idle seconds stay, next to the motion."""
+
+
+@_accepts(lambda schema: either(schema, spelled(r"-?\d*,\d+|\d*[.,]?\d+\s*%")))
+def _typed_number(value: object) -> object:
+    """Such as 0,7 or 70%. "1,000" may be one or a thousand."""
+    typed = re.fullmatch(rf"(-?){SHARE}", value.strip()) if isinstance(value, str) else None
+    if not typed or re.fullmatch(r"[1-9]\d{0,2},\d{3}", typed[2]):
+        return value
+    return float(Fraction(typed[1] + typed[2].replace(",", ".")) / (100 if typed[3] else 1))
+
+
+class Bounds(Options):
+    """A range in `where`. Both ends belong to it."""
+
+    min: Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_typed_number)] | None = None
+    """The lowest value that is kept."""
+    max: Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_typed_number)] | None = None
+    """The highest value that is kept."""
+
+    @model_validator(mode="after")
+    def _holds_something(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a range needs `min`, `max` or both, such as {min: 4}")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"`min` is {self.min:g}, which is above `max`. Exchange them")
+        return self
+
+
+@_accepts(lambda schema: schema)
+def _range_or_values(value: object) -> object:
+    """Validated here, so that a mistake in a range is not reported as a failure to be a list."""
+    return Bounds.model_validate(value) if isinstance(value, dict) else value
+
+
+class BestSettings(Options):
+    """`best`: which share of each task's episodes is kept."""
+
+    share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_typed_number)]
+    """The share of each task's episodes that is kept, such as 0.7."""
+    by: Text = SMOOTHNESS
+    """What ranks them, the highest first: `smoothness`, `rating`, or any attribute that is a number."""
 
 
 @_accepts(lambda schema: schema)
@@ -410,6 +452,11 @@ def _keywords_in_any_case(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(word.lower() if word.lower() in ("none", "names") else word for word in words)
 
 
+def is_measured(name: str, wanted: object) -> bool:
+    """Whether an entry of `where` is a range of smoothness. Plain values mean a recorded attribute of that name."""
+    return isinstance(wanted, Bounds) and name.casefold() == SMOOTHNESS
+
+
 class DatasetSettings(Options):
     """How one dataset is converted, measured and cropped."""
 
@@ -440,8 +487,10 @@ class DatasetSettings(Options):
     """The episodes to leave out, by name, number or glob."""
     only_successful: bool = False
     """Leaves out the episodes that were recorded as failed."""
-    where: dict[str, Wanted] = {}
-    """Keeps only the episodes whose attributes have these values, such as {operator: [ann, bo]}."""
+    where: dict[str, Annotated[Wanted | Bounds, BeforeValidator(_range_or_values)]] = {}
+    """Keeps only the episodes whose attributes have these values, such as {operator: [ann, bo], rating: {min: 4}}."""
+    best: BestSettings | None = None
+    """Keeps only the best share of each task's episodes, such as {share: 0.7, by: smoothness}."""
     trim: TrimSettings | None = None
     """Cuts the idle frames at an episode's ends: `true` cuts those before the robot starts to move."""
     strict: bool = False
@@ -530,6 +579,12 @@ class DatasetSettings(Options):
     def events(self) -> EpisodeSettings | None:
         """`episodes`, if it cuts recordings."""
         return self.episodes if self.episodes and (self.episodes.keys or self.episodes.gap_seconds) else None
+
+    @property
+    def smoothness_range(self) -> Bounds | None:
+        """What `where` asks of the smoothness that is measured."""
+        ranges = (wanted for name, wanted in self.where.items() if is_measured(name, wanted))
+        return next((wanted for wanted in ranges if isinstance(wanted, Bounds)), None)
 
     @property
     def episode_folders(self) -> str:

@@ -22,7 +22,7 @@ from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Level, Remark
 from robodata_pipelines.settings.labels import NO_LABELS
-from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.options import Bounds, DatasetSettings
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,8 @@ def _listed(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | 
 def _kind(raw: RawEpisode, planned: PlannedEpisode | None, episode: Episode | None, settings: DatasetSettings) -> str:
     """All that an episode brings to a decision over the whole dataset, and what has come of those for it."""
     applying, facts, steps = settings.at(raw.recording), raw.facts, planned.steps if planned else 0
-    asked = {name.casefold() for name in (*applying.where, *settings.where)}
+    entries = (*applying.where.items(), *settings.where.items())
+    asked = {name.casefold() for name, wanted in entries if not isinstance(wanted, Bounds)}
     folder = next((folder for folder, below in settings._folders.items() if below is applying), "")
     aspects: list[object] = [folder, raw.layout, bool(raw.label), *raw.left_out, not facts.tasks, *facts.names.items()]
     aspects += facts.fps, facts.success, facts.robot_type, facts.depth_unit, facts.simulated

@@ -22,6 +22,7 @@ from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.functions import digests_of
 from robodata_pipelines.settings.labels import RATING
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.sources.choosing import chosen
 from robodata_pipelines.sources.cuts import Cuts
 from robodata_pipelines.sources.incremental import MappedRecordings, WholePlan, keys_under, plan_all
 from robodata_pipelines.sources.labels import labelled
@@ -29,9 +30,10 @@ from robodata_pipelines.sources.names import check_names
 from robodata_pipelines.sources.old_identities import aliases_for, has_other_mapping, kept_identities
 from robodata_pipelines.sources.old_recipes import old_recipes
 from robodata_pipelines.sources.review import apply_review
+from robodata_pipelines.sources.smoothness import Measured, measure_listed
 from robodata_pipelines.steps import with_steps
 
-_NOT_MAPPED = {"reword", "subtasks_as", "stats", "crop", "keep_versions", "license"}
+_NOT_MAPPED = {"reword", "subtasks_as", "stats", "crop", "keep_versions", "license", "best"}
 
 
 @dataclass
@@ -117,7 +119,12 @@ class MappedSource(Source):
             review=review,
             reviewed=mapped.common.reviewed + reviewed,
         )
-        return listed, whole
+        # A merge chooses among all its members' episodes.
+        return listed if settings.is_member else chosen(listed, context, self.smoothness), whole
+
+    def smoothness(self, episodes: Sequence[ListedEpisode]) -> Measured:
+        """Of episodes that the last listing has as ready."""
+        return measure_listed(episodes, self.plans, self._context)
 
     def list_episodes(self, context: SourceContext) -> SourceEpisodes:
         listed, whole = self.planned(context)

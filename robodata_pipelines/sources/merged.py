@@ -18,8 +18,9 @@ from robodata_pipelines.manifest.sharing import public_name
 from robodata_pipelines.recordings.mapping.selection import unknown_attribute, unused_values
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, warning
 from robodata_pipelines.settings.decisions import Review
-from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
+from robodata_pipelines.settings.options import Bounds, DatasetSettings, Modality, RelativeActions, is_measured
 from robodata_pipelines.sources.agreement import agree
+from robodata_pipelines.sources.choosing import chosen
 from robodata_pipelines.sources.duplicates import Duplicates
 from robodata_pipelines.sources.joint_evidence import refuse_other_orders, refuse_other_units
 from robodata_pipelines.sources.joint_ranges import measure_ranges, with_archived
@@ -27,6 +28,7 @@ from robodata_pipelines.sources.labels import with_labels
 from robodata_pipelines.sources.members import Member, MemberNames, Members, list_member
 from robodata_pipelines.sources.side_files import as_member, merged_extras
 from robodata_pipelines.sources.side_tables import TASK_NUMBERS
+from robodata_pipelines.sources.smoothness import Measured
 from robodata_pipelines.splits import SPLIT
 from robodata_pipelines.steps.conform import conformed, joint_orders
 from robodata_pipelines.steps.language import with_one_language_type
@@ -117,6 +119,7 @@ class MergeSource(Source):
             {each.name: each for each in self.members}, members, names, context, self._only_compares
         )
         merged = duplicates.removed_from(self._joined(members | fitted, names, context.schema))
+        merged = chosen(merged, context, partial(self._smoothness, members, names))
         robots = sorted({part for each in ready.values() for part in (each.info.robot_type or "").split("+")} - {""})
         fps, robot = next(iter(ready.values())).info.fps, "+".join(robots) or None
         extras, remarks = merged_extras(ready, features, public)
@@ -144,6 +147,16 @@ class MergeSource(Source):
             },
         )
 
+    def _smoothness(
+        self, members: Members, names: Mapping[str, MemberNames], episodes: Sequence[ListedEpisode]
+    ) -> Measured:
+        wanted, measured = {episode.source for episode in episodes}, Measured()
+        for member in self.members:
+            name = names[member.name]
+            if own := [episode for episode in members[member.name].ready if name(episode.source) in wanted]:
+                measured |= {name(source): value for source, value in member.source.inner.smoothness(own).items()}
+        return measured
+
     def _archived(self, members: Members, names: Mapping[str, MemberNames], context: SourceContext) -> set[str]:
         """The members with published episodes that `keep_missing` keeps, and that have no source now."""
         if not (self.settings.keep_missing and context.earlier.entries):
@@ -167,7 +180,8 @@ class MergeSource(Source):
         used = {entry for listed in members for entry in listed.used}
         attributes = sorted({SPLIT, *(name for setting, name in used if setting == "attribute")})
         is_waiting = any(concerned(listed.remarks, Level.WAITING) for listed in members)
-        for name in (name for name in self.settings.where if name.casefold() not in attributes and not is_waiting):
+        asked = (name for name, wanted in self.settings.where.items() if not is_measured(name, wanted))
+        for name in (name for name in asked if name.casefold() not in attributes and not is_waiting):
             raise unknown_attribute(name, attributes)
         for setting in ("drop", "rename", "kinds", "cameras", "features") if is_complete else ():
             for pattern in (entry for entry in getattr(self.settings, setting) if (setting, entry) not in used):
@@ -178,7 +192,7 @@ class MergeSource(Source):
         for name, wanted in self.settings.where.items():
             used = (entry for listed in members.values() for entry in listed.used)
             values = (value for key, value in used if key == f"where {name.casefold()}")
-            yield from unused_values(name, wanted, sorted(values))
+            yield from unused_values(name, () if isinstance(wanted, Bounds) else wanted, sorted(values))
 
     def _joined(self, members: Members, names: Mapping[str, MemberNames], published: PublishedSchema) -> SourceEpisodes:
         """All that the members say, but for their features."""

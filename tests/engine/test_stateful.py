@@ -1,5 +1,6 @@
 """Recordings and settings change at random. Each build must be as its dry run said, and equal a fresh build."""
 
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,11 +13,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 import robodata_pipelines as robodata
-from tests.support.layouts import as_buffer
 from tests.support.reading import Output, convert, foretold
-from tests.support.recordings import TOP, buffer_arrays, ids, write_hdf5
+from tests.support.recordings import TOP, buffer_arrays, ids, write_hdf5, write_zarr
 
 CAPS = {"video_files_size_in_mb": 0.005, "data_files_size_in_mb": 0.008}
+
+
+def shaking(episodes):
+    steps = [np.arange(length) + number / 20 * (np.arange(length) % 2) for number, length in episodes]
+    return buffer_arrays(episodes) | {"state": np.float32(np.concatenate(steps)[:, None] * [1, 2, 3, 4])}
 
 
 class Lab(RuleBasedStateMachine):
@@ -26,13 +31,13 @@ class Lab(RuleBasedStateMachine):
     def start(self, layout):
         self.folder = Path(tempfile.mkdtemp())
         self.raw, self.layout, self.next, self.order, self.written = self.folder / "raw", layout, 10, [], {}
-        self.episodes = {place: (place, 3) for place in range(5, 9)}
+        self.episodes, self.best = {place: (place, 3 if place == 5 else 12) for place in range(5, 9)}, {}
 
     def teardown(self):
         if hasattr(self, "folder"):
             shutil.rmtree(self.folder)
 
-    @rule(place=st.integers(0, 9), length=st.integers(2, 4))
+    @rule(place=st.integers(0, 9), length=st.sampled_from([2, 3, 4, 12, 12]))
     def add_or_change(self, place, length):
         self.next += 1
         self.episodes[place] = self.next, length
@@ -46,13 +51,23 @@ class Lab(RuleBasedStateMachine):
     def rename(self, choice, place):
         self.episodes[place] = self.episodes.pop(sorted(self.episodes)[choice % len(self.episodes)])
 
+    @rule(share=st.sampled_from([0.5, 0.75, None]))
+    def keep_the_best(self, share):
+        self.best = {"best": {"share": share, "by": "smoothness"}} if share else {}
+
+    def wanted(self):
+        """The short ones have no smoothness, and so stay. The others shake the more, the higher their numbers are."""
+        ranked = sorted(episode for episode in self.episodes.values() if episode[1] > 10)
+        worst = ranked[math.ceil(self.best["best"]["share"] * len(ranked)) :] if self.best else []
+        return sorted(episode for episode in self.episodes.values() if episode not in worst)
+
     @rule()
     def lose_the_cache(self):
         shutil.rmtree(self.folder / ".out.robodata/cache", ignore_errors=True)
 
     def record(self):
         """Files that have not changed are left alone, so that the build can take them from its cache."""
-        arrays = {place: buffer_arrays([episode]) for place, episode in self.episodes.items()}
+        arrays = {place: shaking([episode]) for place, episode in self.episodes.items()}
         if self.layout == "files":
             for place in self.written.keys() - arrays:
                 (self.raw / f"episode_{place}.hdf5").unlink()
@@ -63,18 +78,20 @@ class Lab(RuleBasedStateMachine):
             write_hdf5(self.raw / "a.h5", groups)
         else:
             shutil.rmtree(self.raw, ignore_errors=True)
-            as_buffer(self.raw, [self.episodes[place] for place in sorted(self.episodes)])
+            ordered = [self.episodes[place] for place in sorted(self.episodes)]
+            write_zarr(self.raw / "a.zarr", shaking(ordered), np.cumsum([length for _, length in ordered]))
         self.written = dict(self.episodes)
 
     @rule(task=st.sampled_from(["a", "a", "b"]), relative=st.sampled_from([False, False, 2]))
     def rebuild(self, task, relative):
         self.record()
         out, given = self.folder / "out", {"fps": 30, "task": task, "stats": {"relative_actions": relative}}
+        given |= self.best
         result = foretold(robodata.convert, self.raw, out, given | CAPS, allow_removal=True)
         built, fresh = Output(out), convert(self.raw, Path(tempfile.mkdtemp(dir=self.folder)), given)
         order = [(int(episode["stats/action/min"][0]) // 1000, episode["length"]) for episode in built.episodes]
         assert built.holds(order)
-        assert sorted(order) == sorted(self.episodes.values())
+        assert sorted(order) == self.wanted()
         assert [episode for episode in order if episode in self.order] == [e for e in self.order if e in order]
         assert result.converted == len(set(order) - set(self.order))
         counts = {kind: sum(change.change == kind for change in result.changes) for kind in ("add", "remove")}

@@ -1,6 +1,8 @@
 """The settings that pick episodes by name or attribute: which are left out, and which get another task."""
 
+import math
 import posixpath
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from robodata_pipelines.errors import RobodataError, some, suggest
@@ -10,7 +12,7 @@ from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.recordings.roles import specificity
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
-from robodata_pipelines.settings.options import DatasetSettings, Wanted
+from robodata_pipelines.settings.options import Bounds, DatasetSettings, Wanted, is_measured
 from robodata_pipelines.splits import SPLIT, TRAIN
 
 OTHER_SPLIT = "other_split"
@@ -46,7 +48,8 @@ def _split_of(recording: str) -> str:
 
 
 def _wanted_splits(settings: DatasetSettings) -> tuple[object, ...]:
-    return next((wanted for name, wanted in settings.where.items() if name.casefold() == SPLIT), ())
+    wanted = next((wanted for name, wanted in settings.where.items() if name.casefold() == SPLIT), ())
+    return () if isinstance(wanted, Bounds) else wanted
 
 
 def is_other_split(recording: str, settings: DatasetSettings) -> bool:
@@ -55,9 +58,9 @@ def is_other_split(recording: str, settings: DatasetSettings) -> bool:
     return bool(split) and comparable(split) not in map(comparable, _wanted_splits(settings) or (TRAIN,))
 
 
-def _where(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str]) -> dict[str, Wanted]:
-    where = settings.at(episode.recording).where
-    return {name: wanted for name, wanted in where.items() if name.casefold() not in undecided}
+def _where(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str]) -> dict[str, Wanted | Bounds]:
+    where = settings.at(episode.recording).where.items()
+    return {name: wanted for name, wanted in where if not (name.casefold() in undecided or is_measured(name, wanted))}
 
 
 def is_excluded(episode: RawEpisode, settings: DatasetSettings, undecided: Collection[str] = ()) -> bool:
@@ -71,8 +74,23 @@ def is_wanted(episode: RawEpisode, settings: DatasetSettings, undecided: Collect
     """By `where`."""
     # An episode that cannot be read has no attributes, and is not left out for that.
     where = {} if episode.problem else _where(episode, settings, undecided)
-    values = {name: comparable(value) for name, value in _by_name(episode).items()} if where else {}
-    return all(values.get(name.casefold()) in map(comparable, wanted) for name, wanted in where.items())
+    values = _by_name(episode) if where else {}
+    return all(is_among(values.get(name.casefold()), wanted) for name, wanted in where.items())
+
+
+def is_among(value: object, wanted: Wanted | Bounds) -> bool:
+    """None stands for an attribute that the episode lacks."""
+    if not isinstance(wanted, Bounds):
+        return value is not None and comparable(value) in map(comparable, wanted)
+    number, low, high = (number_in(each) for each in (value, wanted.min, wanted.max))
+    return number is not None and (low is None or low <= number) and (high is None or number <= high)
+
+
+def number_in(value: object) -> float | None:
+    """An attribute's value as a number, also where it was stored as text. True is 1."""
+    text = str(value)
+    number = comparable(text.replace(",", ".") if re.fullmatch(r"\s*-?(0,\d+|\d+,(\d\d?|\d{4,}))\s*", text) else text)
+    return number if isinstance(number, int) or (isinstance(number, float) and math.isfinite(number)) else None
 
 
 def given_task(episode: RawEpisode, settings: DatasetSettings, by_name_only: bool = False) -> str | None:
@@ -145,9 +163,13 @@ def check_where(
             raise unknown_attribute(name, sorted({key for _, _, noted in asked for key in noted} - {SPLIT}))
         if lacking:
             yield warning("no_attribute", f"It has no attribute '{name}', so `where` leaves it out.", lacking)
+        ranged = ((source, value) for source, wanted, value in cases if isinstance(wanted, Bounds))
+        if texts := [source for source, value in ranged if value is not None and number_in(value) is None]:
+            yield warning("no_attribute", f"Its '{name}' is no number, so the range in `where` leaves it out.", texts)
         if not settings.is_shared("where", name):
             values = (value for _, _, value in cases if value is not None)
-            yield from unused_values(name, (value for _, wanted, _ in cases for value in wanted), values)
+            lists = (wanted for _, wanted, _ in cases if not isinstance(wanted, Bounds))
+            yield from unused_values(name, (value for wanted in lists for value in wanted), values)
 
 
 def unused_values(name: str, wanted: Iterable[object], present: Iterable[object]) -> Iterator[Remark]:

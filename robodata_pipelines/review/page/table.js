@@ -80,6 +80,7 @@ function tableRow(row, page) {
     [picture],
     [line("source", row.source), line("quiet", task || row.task), line("quiet", attributesOf(row))],
     [line("", `${(row.length / page.fps).toFixed(1)} s`), line("quiet", `${row.length} fr.`)],
+    [line("", row.smoothness?.toFixed(4))],
     [...kinds].map((kind) => element("span", "chip", kind)),
     [line("stars", "★".repeat(rating))],
     [

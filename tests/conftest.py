@@ -46,6 +46,11 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr("robodata_pipelines.dataset.metadata.EPISODES_PER_FILE", 3)
+
+
 @pytest.fixture(scope="session")
 def samples():
     if not os.environ.get("ROBODATA_SAMPLES"):

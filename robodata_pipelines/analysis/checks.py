@@ -204,7 +204,10 @@ class _VideoCheck(_Check):
                 yield f"its pictures are {video.size}, but the shape of '{self.camera}' is {list(feature.shape)}"
             times = np.append(video.frame_times(), np.inf)
             taken, ends = np.zeros(len(times), bool), list[float]()
-            for episode in self.episodes:
+            episodes = self.episodes
+            if feature.shares_frames:
+                episodes = list({(each.videos[self.camera], each.length): each for each in episodes}.values())
+            for episode in episodes:
                 span = episode.videos[self.camera]
                 wanted = span.start + np.arange(episode.length) / fps
                 nearest = np.minimum(np.searchsorted(times, wanted - TOLERANCE_SECONDS), len(times) - 1)
@@ -218,7 +221,7 @@ class _VideoCheck(_Check):
                     yield f"the span of episode {episode.number} overlaps another episode's"
                 taken[nearest] = True
                 ends += [wanted[0], wanted[-1]]
-            rows = sum(episode.length for episode in self.episodes)
+            rows = sum(episode.length for episode in episodes)
             if (unused := len(times) - 1 - rows) < 0:
                 yield f"it has {len(times) - 1} frames, but its episodes have {rows} rows"
             elif unused > self.other_frames:

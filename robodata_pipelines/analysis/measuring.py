@@ -13,11 +13,12 @@ import numpy as np
 from robodata_pipelines.analysis.relative import check_relative, relative_actions, relative_joints, rows_of
 from robodata_pipelines.dataset import metadata, number_stats, picture_stats
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, INDEX_COLUMNS
+from robodata_pipelines.dataset.masks import is_mask, masks_among, real_values
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.number_stats import Method, ShardStats, Spill, StatsArrays
 from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.dataset.pictures import Pictures, sample_indices, thin
-from robodata_pipelines.dataset.reader import Dataset, RowSpans, read_feature
+from robodata_pipelines.dataset.reader import Dataset, Rows, RowSpans, read_feature
 from robodata_pipelines.dataset.tables import TableReader, read_table, to_numpy
 from robodata_pipelines.errors import RobodataError, some, suggest
 from robodata_pipelines.hashing import fingerprint
@@ -113,7 +114,9 @@ class _TableRows:
     def blocks(self, name: str, loaded: dict[str, list[Array]]) -> Iterator[Array]:
         if name == _RELATIVE and self.relative:
             return relative_actions(lambda side: self.blocks(side, loaded), self.lengths, self.info, self.relative)
-        return iter(loaded[name]) if name in loaded else read_feature(self.runs, name, self.info.features[name])
+        features = self.info.features
+        blocks = iter(loaded[name]) if name in loaded else read_feature(self.runs, name, features[name])
+        return real_values(self.runs, name, features, blocks) if name in masks_among(features) else blocks
 
 
 class _TableTask(_TableRows):
@@ -129,7 +132,8 @@ class _TableTask(_TableRows):
         for name, method in self.methods.items():
             blocks, shape = self.blocks(name, loaded), _shape(self.info, name)
             if name != _RELATIVE or not self.relative:
-                measured[name] = number_stats.measure(blocks, shape, self.lengths, self.numbers, method)
+                real = _count_real(self.info, self.runs, self.lengths, name)
+                measured[name] = number_stats.measure(blocks, shape, self.lengths, self.numbers, method, real)
             elif counts := [count for count in rows_of(self.lengths, self.relative.chunk_size).tolist() if count]:
                 measured[name] = number_stats.measure(blocks, shape, counts, range(len(counts)), method)
         return measured
@@ -144,6 +148,17 @@ class _SortTask(_TableRows):
         for block in self.blocks(name, {}):
             spill.add(block)
         return spill.summarise("sorted")[0], spill.sampled_rows
+
+
+def _count_real(info: Info, runs: RowSpans, lengths: Sequence[int], name: str) -> tuple[list[int], list[int]] | None:
+    """For each episode: how many of its rows hold real values, and how many those are. None without a mask."""
+    if not (mask := masks_among(info.features).get(name)):
+        return None
+    flags, rows, values = Rows(read_feature(runs, mask, info.features[mask])), [], []
+    for is_real in map(flags.take_joined, lengths):
+        rows.append(int(is_real.any(axis=1).sum()))
+        values.append(int(is_real.sum()) * math.prod(_shape(info, name)) // is_real.shape[1])
+    return rows, values
 
 
 def _shape(info: Info, name: str) -> tuple[int, ...]:
@@ -213,7 +228,9 @@ class Measurer:
             measured = {name: pair for _ in shard_tasks for name, pair in next(answers).items()}
             for name in cameras:
                 sampled, episodes = [summaries[name, at] for at in shard], dataset.episodes[shard.start : shard.stop]
-                measured[name] = picture_stats.measure(sampled, episodes, self._options.quantiles)
+                real = _count_real(dataset.info, dataset.runs(shard), [each.length for each in episodes], name)
+                is_real = np.array(real[0] if real else [1] * len(shard)) > 0
+                measured[name] = picture_stats.measure(sampled, episodes, self._options.quantiles, is_real)
             pictures = {(name, position): summaries[name, position] for position in shard for name in cameras}
             remarks = [remark for key in pictures for remark in repairs.get(key, ())]
             packed = number_stats.pack({name: measured[name][0] for name in sorted(measured)})
@@ -270,7 +287,9 @@ class Measurer:
 
 
 def measurable(info: Info) -> list[str]:
-    return [name for name, feature in info.features.items() if feature.is_number or feature.is_picture]
+    """Not the masks: lerobot takes any name with "image" in it for a camera's, and refuses other statistics for it."""
+    features = info.features.items()
+    return [name for name, feature in features if (feature.is_number or feature.is_picture) and not is_mask(feature)]
 
 
 def choose_features(info: Info, wanted: Sequence[str] | None) -> list[str]:

@@ -235,8 +235,8 @@ def merge(
 ) -> None:
     """Join datasets and recordings into one training set.
 
-    The sources are called the members of the merge. They need the same features and frame rate. If they differ,
-    nothing is written, and you are told which settings make them agree.
+    The sources are called the members of the merge. If they differ in features or frame rate, nothing is
+    written, and you are told which settings make them agree, such as `fill` and `resample`.
     """
     with _running("merge", places, flags) as run:
         # The members that the file lists may be URLs.

@@ -1,6 +1,7 @@
 """What the commands show: progress on stderr, and results as text or JSON on stdout."""
 
 import dataclasses
+import itertools
 import json
 import shlex
 import sys
@@ -16,6 +17,7 @@ from robodata_pipelines.errors import counted, printable, some
 from robodata_pipelines.progress import OnProgress, Progress, throttled
 from robodata_pipelines.remarks import lines
 
+_MOST_TASKS = 5
 _PAST_TENSE = {"add": "added", "replace": "replaced", "rename": "renamed", "archive": "archived", "remove": "removed"}
 _MOST_CHANGES = 20
 """Of one kind, in a table."""
@@ -97,6 +99,22 @@ def _print_plan(heading: str, result: "robodata.BuildResult") -> None:
         _print_plan("held out", result.holdout)
 
 
+def _print_sides(result: "robodata.BuildResult") -> None:
+    """Each member's largest tasks. A public dataset may have thousands."""
+    if not (result.holdout or any(row.repeats for row in result.members)):
+        return
+    rows = []
+    for (side, member), group in itertools.groupby(result.sides, lambda pair: (pair[0], pair[1].member)):
+        tasks = sorted((row for _, row in group), key=lambda row: -row.episodes)
+        shown = [(row.task, [row]) for row in tasks]
+        if len(shown) > _MOST_TASKS:
+            shown[_MOST_TASKS - 1 :] = [(f"({len(rest := tasks[_MOST_TASKS - 1 :]):,} other tasks)", rest)]
+        for task, alike in shown:
+            counts = (sum(getattr(row, name) for row in alike) for name in ("episodes", "repeats", "frames"))
+            rows.append((side, member, *counts, task))
+    _table(("side", "member", "episodes", "repeats", "frames", "task"), rows)
+
+
 def print_diff(result: "robodata.DiffResult") -> None:
     def text(value: object) -> str:
         return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)
@@ -113,6 +131,7 @@ def print_build(result: "robodata.BuildResult") -> None:
     counts = _counts(result.episodes, result.frames)
     if result.status == "planned":
         _print_plan("planned", result)
+        _print_sides(result)
         return
     if result.status == "skipped":
         state = "is as it was" if result.waiting or result.rejected else "is up to date"
@@ -130,6 +149,7 @@ def print_build(result: "robodata.BuildResult") -> None:
         show(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
     if held := result.holdout:
         show(f"held out: {held.path} ({_counts(held.episodes, held.frames)}; {held.converted:,} converted)")
+    _print_sides(result)
     if any(finding.source for finding in result.findings):
         show(f"Some episodes look suspicious. Watch them:\n  robodata review {shlex.quote(result.path)}")
     if result.train_command:

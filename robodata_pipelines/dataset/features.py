@@ -13,6 +13,7 @@ from robodata_pipelines.pixels import Array
 PICTURE_AXES = ["height", "width", "channels"]
 ACTION, STATE = "action", "observation.state"
 _DEPTH_CODES = 4095
+_SHARES_FRAMES = "shares_frames"
 _ENCODER_KEY = re.compile(r"video\.(?!.*(depth|shift|log))")
 
 
@@ -58,6 +59,11 @@ class Feature:
     def is_depth_video(self) -> bool:
         """lerobot 0.7.1's 12-bit codes. Older datasets flag ordinary RGB video as depth."""
         return self.is_depth and self.dtype == "video" and "video.depth_max" in self.info
+
+    @property
+    def shares_frames(self) -> bool:
+        """Whether episodes with the very same span in a video are repeats. Elsewhere that is a fault."""
+        return bool(self.other.get(_SHARES_FRAMES))
 
     @property
     def dimensions(self) -> tuple[str, ...]:
@@ -129,6 +135,13 @@ INDEX_COLUMNS = ("episode_index", "index", "task_index")
 """These depend on an episode's place in the dataset, so they are set when it is packed."""
 BOOKKEEPING = {"timestamp": Feature("float32", (1,))}
 BOOKKEEPING |= {name: Feature("int64", (1,)) for name in ("frame_index", *INDEX_COLUMNS)}
+
+
+def with_shared_frames(features: Mapping[str, Feature]) -> dict[str, Feature]:
+    videos = {name: feature for name, feature in features.items() if feature.dtype == "video"}
+    return {**features} | {
+        name: replace(each, other=each.other | {_SHARES_FRAMES: True}) for name, each in videos.items()
+    }
 
 
 def plain_number(value: Fraction | float) -> int | float:

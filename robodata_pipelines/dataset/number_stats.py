@@ -291,24 +291,33 @@ def unpack(packed: bytes) -> dict[str, ShardStats]:
 
 @np.errstate(over="ignore", invalid="ignore")
 def measure(
-    blocks: Iterator[Array], shape: tuple[int, ...], lengths: Sequence[int], numbers: Sequence[int], method: Method
+    blocks: Iterator[Array],
+    shape: tuple[int, ...],
+    lengths: Sequence[int],
+    numbers: Sequence[int],
+    method: Method,
+    real: tuple[Sequence[int], Sequence[int]] | None = None,
 ) -> tuple[ShardStats, StatsArrays]:
-    """For a shard and each episode, in one pass and bounded memory. As in lerobot, [N, 3] gives three values."""
+    """For a shard and each episode, in one pass and bounded memory. As in lerobot, [N, 3] gives three values.
+
+    Where filled values come as NaN, `real` counts each episode's rows that have other values, and those values.
+    """
+    frames, values = real or (lengths, np.multiply(lengths, math.prod(shape)))
     count, like_lerobot = sum(lengths), method == "lerobot"
     spill = None if method in ("lerobot", "none") else Spill(count, shape)
     rows = Rows(map(spill.add, blocks) if spill else blocks)
     batches = [_measure_batch(rows, batch, shape, like_lerobot) for batch in _batches(lengths, shape)]
     moments = Moments.joined([batch[0] for batch in batches])
     levels = np.concatenate([batch[1] for batch in batches], axis=2)
-    not_finite = not_finite_episodes(numbers, np.multiply(lengths, math.prod(shape)) - moments.count.sum(axis=0))
-    shard = ShardStats(moments.pooled(), count, np.empty(0), not_finite)
+    not_finite = not_finite_episodes(numbers, values - moments.count.sum(axis=0))
+    shard = ShardStats(moments.pooled(), sum(frames), np.empty(0), not_finite)
     if spill:
         shard_levels, distributions = spill.summarise(method)
         shard = replace(shard, levels=shard_levels, distributions=distributions, sampled_rows=spill.sampled_rows)
     elif like_lerobot:
         weights = np.where(moments.count > 0, lengths, 0)
         shard = replace(shard, levels=average_levels(levels, weights), level_weights=weights.sum(axis=1)[:, None])
-    return shard, moments.statistics(levels, lengths)
+    return shard, moments.statistics(levels, frames)
 
 
 def _batches(lengths: Sequence[int], shape: tuple[int, ...]) -> Iterator[Sequence[int]]:

@@ -4,7 +4,7 @@ import base64
 import itertools
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -87,12 +87,16 @@ def _numbers(summary: PictureSummary) -> Array:
 
 
 def measure(
-    summaries: Sequence[PictureSummary], episodes: Sequence[StoredEpisode], method: str
+    summaries: Sequence[PictureSummary], episodes: Sequence[StoredEpisode], method: str, is_real: Array
 ) -> tuple[ShardStats, StatsArrays]:
     """For a shard and each episode. A sampled frame stands for its share of its episode, so long ones weigh more."""
     frames, numbers = [summary.frames for summary in summaries], [episode.number for episode in episodes]
     shares, scale = np.divide([episode.length for episode in episodes], frames), 1 if summaries[0].is_depth else 255
+    shares, frames = shares * is_real, np.multiply(frames, is_real).tolist()
     moments, levels, distributions = (_depth if summaries[0].is_depth else _colour)(summaries, shares, method)
+    # A filled episode counts like one without a finite value.
+    ends = {"low": np.where(is_real, moments.low, np.nan), "high": np.where(is_real, moments.high, np.nan)}
+    moments = replace(moments, count=moments.count * is_real, **ends)
     if method == "lerobot":
         weights = np.tile(frames, (len(distributions), 1))
         overall, weights, distributions = number_stats.average_levels(levels, weights), weights.sum(axis=1)[:, None], []
@@ -143,7 +147,7 @@ def _thinned(values: Array, weights: Array, most: int) -> Distribution:
     """Sorted and no more than `most`, so that memory does not grow with the episodes."""
     values, places = np.unique(values, return_inverse=True)
     weights = np.bincount(places, weights)
-    if len(values) <= most:
+    if len(values) <= most or not weights.any():
         return values, weights
     running = np.cumsum(weights)
     picked = np.searchsorted(running, (np.arange(most) + 0.5) * running[-1] / most)

@@ -61,7 +61,7 @@ def build(
         builds = [OutputBuild(source, *pair, workers, run) for pair in zip(outputs, stores, strict=True)]
         context = SourceContext.of(builds[0].previous, workers, builds[0].cache, run.force)
         snapshots = [snapshot for output in builds if (snapshot := output.snapshot)]
-        entries = [entry for snapshot in snapshots for entry in snapshot.entries]
+        entries = [entry for snapshot in snapshots for entry in snapshot.entries if not entry.is_repeat]
         earlier = EarlierBuilds.of([snapshot.root for snapshot in snapshots], entries)
         context = replace(context, earlier=earlier, published=snapshots)
         # An attempt may find out something that the plan did not know. What it has made is kept for the next.

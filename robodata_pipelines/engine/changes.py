@@ -27,6 +27,8 @@ class Reason(StrEnum):
 
     UNCHANGED = "Nothing has changed."
     NEW = "It is new."
+    REPEAT = "Its member's `weight` repeats it."
+    WEIGHT = "Its member's `weight` is lower now."
     RENAMED = "It was called {}."
     SOURCE_CHANGED = "Its source has changed."
     CORRECTED = "An earlier build stored it wrongly."
@@ -89,6 +91,7 @@ class EpisodeChange:
     """The review's, where the source could not apply it."""
     lost_chunks: tuple[str, ...] = ()
     """The keys for whose sake the source's episode is not taken."""
+    repeat_of: "EpisodeChange | None" = None
 
     @property
     def source(self) -> str:

@@ -66,7 +66,9 @@ class RetentionPolicy:
 
     def retained(self, record: EpisodeRecord) -> EpisodeRecord | None:
         """With its parts under today's names."""
-        parts, place = {}, "" if record.is_detached else record.recording
+        # A member that is no longer listed has taken its own settings along.
+        is_unlisted = record.lineage.member and record.lineage.member not in self._settings._folders
+        parts, place = {}, "" if record.is_detached or is_unlisted else record.recording
         settings = self._settings.at(place)
         is_alike = self._before and self._has_same_shaping(self._before.at(place), settings)
         is_edited = any(feature.function in self._edited for feature in settings.features.values())
@@ -92,7 +94,7 @@ def compare(
     entries: Sequence[IndexEntry] = published.snapshot.entries if published else ()
     by_name = {entry.source: index for index, entry in enumerate(entries)}
     trusts_keys = not (parts.force or (published and published.damaged))
-    settled, changed = set(), []
+    settled, changed = {index for index, entry in enumerate(entries) if entry.is_repeat}, []
     for ready in listed.ready:
         index = by_name.get(ready.source, -1) if trusts_keys else -1
         if index >= 0 and entries[index].key == ready.key and entries[index].tasks == ready.tasks:

@@ -48,7 +48,7 @@ def match(
 ) -> list[EpisodeChange]:
     """Pairs each episode with where it was, or where its content was, or where its name was. The others follow."""
     pairs = [EpisodeChange(None, entry, index) for index, entry in enumerate(published)]
-    by_name = {entry.source: index for index, entry in enumerate(published)}
+    by_name = {entry.source: index for index, entry in enumerate(published) if not entry.is_repeat}
     pieces: dict[str, list[int]] = {}
     for name in (name for name in by_name if name != uncut_name(name)):
         pieces.setdefault(uncut_name(name), []).append(by_name[name])
@@ -112,11 +112,11 @@ def match(
         # After archiving, a recorder starts its numbers again. So a name counts only for the same take, or for the
         # last episode of a file that has only grown.
         free, takes = {episode.source: episode for episode in rest}, {}
-        lasts = {old.recording: index for index, old in enumerate(published) if not old.missing}
+        lasts = {old.recording: index for index, old in enumerate(published) if not (old.missing or old.is_repeat)}
         stayed = Counter(
             pair.old.recording for pair in pairs if pair.old and pair.listed and pair.source == pair.old.source
         )
-        counts = Counter(old.recording for old in published if not old.missing)
+        counts = Counter(old.recording for old in published if not (old.missing or old.is_repeat))
         for index, old in enumerate(published):
             if not old.missing and (new := free.get(old.source)):
                 is_last = lasts[old.recording] == index and 0 < stayed[old.recording] == counts[old.recording] - 1
@@ -124,7 +124,8 @@ def match(
                 if has_grown or (new.identity and take_of(new.identity) == take_of(old.identity)):
                     takes[old.source] = index
         by_name = takes
-    return pairs + [EpisodeChange(episode) for episode in pair_by(same_recording, rest)]
+    added = [EpisodeChange(episode) for episode in pair_by(same_recording, rest)]
+    return [pair for pair, old in zip(pairs, published, strict=True) if not old.is_repeat] + added
 
 
 def diff(

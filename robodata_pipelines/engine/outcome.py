@@ -10,7 +10,7 @@ from robodata_pipelines.dataset.metadata import STATS, Stats
 from robodata_pipelines.engine import reporting
 from robodata_pipelines.engine.changes import EpisodeChange, moves, reported
 from robodata_pipelines.engine.plan import VersionPlan
-from robodata_pipelines.engine.result import BuildResult, obstacles, repo_id, train_command
+from robodata_pipelines.engine.result import BuildResult, MemberTask, obstacles, repo_id, train_command
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import some
@@ -70,6 +70,7 @@ class Outcome:
             features={name: feature.to_json() for name, feature in features.items()},
             changes=reported(self.changes),
             moved=moves(self.changes),
+            members=_by_member_and_task(plan.entries),
             train_command=train_command(features, name, folder, _for_training(plan.entries)) if suits_act else None,
             _would_write=not is_same,
         )
@@ -89,9 +90,20 @@ class Outcome:
             episodes=len(snapshot.entries) if snapshot else 0,
             frames=snapshot.frames if snapshot else 0,
             reused=len(snapshot.entries) if snapshot else 0,
+            members=_by_member_and_task(snapshot.entries if snapshot else ()),
         )
         levels = Level.SET_ASIDE, Level.WAITING
         return render(result, [remark for remark in remarks if remark.level in levels or remark.kind == "held_open"])
+
+
+def _by_member_and_task(entries: Sequence[IndexEntry]) -> list[MemberTask]:
+    groups: dict[tuple[str, str], list[IndexEntry]] = {}
+    for entry in (entry for entry in entries if entry.member):
+        groups.setdefault((entry.member, entry.tasks[0][0]), []).append(entry)
+    return [
+        MemberTask(*key, len(group), sum(each.is_repeat for each in group), sum(each.length for each in group))
+        for key, group in sorted(groups.items())
+    ]
 
 
 def _for_training(entries: Sequence[IndexEntry]) -> list[int] | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from robodata_pipelines.analysis.relative import check_relative, relative_in
+from robodata_pipelines.dataset.features import with_shared_frames
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.engine import guards, reporting
 from robodata_pipelines.engine.cache import Cache
@@ -22,6 +23,7 @@ from robodata_pipelines.engine.parts import KnownParts
 from robodata_pipelines.engine.places import by_split, with_returned
 from robodata_pipelines.engine.plan import VersionPlan, Writer
 from robodata_pipelines.engine.relabelling import Relabelling
+from robodata_pipelines.engine.repeats import repeat_record, with_repeats, without_repeats
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import Source, SourceEpisodes, State
@@ -241,12 +243,13 @@ class OutputBuild:
     def finish(self, is_last: bool = True) -> BuildResult:
         """Commits the changes, unless there are none or this is a dry run. Only the last commit completes a build."""
         listed, published, run, remarks = self._listed, self._published, self._run, self._remarks
+        self.changes = with_repeats(self.changes, listed, published)
         if all(change.kind is Kind.REMOVE for change in self.changes):
             return self._withdraw()
         if not listed.is_ordered:
             self.changes, self._vanished = with_returned(self.changes, self._vanished, time.time())
         self.changes = by_split(self.changes) if listed.declares_splits else self.changes
-        remarks += reporting.on_changes(self.changes, published.root, listed) if published else []
+        remarks += reporting.on_changes(without_repeats(self.changes), published.root, listed) if published else []
         plan = self._version_plan()
         is_same = self._is_same(plan)
         if is_same and published and (fault := plan.writer.stats_fault(published, plan.info)):
@@ -321,15 +324,17 @@ class OutputBuild:
             entries.append(entry)
             if record and not (snapshot and change.old and record == snapshot.record(change.old_index)):
                 records[index] = record
-            if record and change.listed:
+            if record and change.listed and not change.repeat_of:
                 own_columns[index] = self._opened[change.source].own_columns
         labels = [(entry.source, repr(entry.labels)) for entry in entries if entry.labels]
-        relabelled = self._relabelling.own_columns
+        relabelled, info = self._relabelling.own_columns, listed.info
+        if any(change.repeat_of for change in staying):
+            info = replace(info, features=with_shared_frames(info.features))
         return VersionPlan(
             self._output.writer,
             self._published,
             replace(root, review_labels=fingerprint(labels)[:16] if labels else ""),
-            listed.info,
+            info,
             entries,
             old_indices=[change.old_index for change in staying],
             preprocessing=dump_preprocessing(listed.preprocessing),
@@ -348,6 +353,8 @@ class OutputBuild:
 
     def _next(self, change: EpisodeChange) -> tuple[IndexEntry, EpisodeRecord | None]:
         """Its entry in the next index, and its record if that may differ from the published one."""
+        if change.repeat_of:
+            return self._next_repeat(change, change.repeat_of)
         if change.listed and (record := self._records.get(change.source)):
             return IndexEntry.of(record, change.listed.key), record
         assert change.old
@@ -360,6 +367,15 @@ class OutputBuild:
         record = replace(record, source=kept.source, tasks=kept.tasks)
         record = replace(record, missing=kept.missing, is_detached=kept.is_detached)
         return IndexEntry.of(record, self._retention.key if kept.missing else ""), record
+
+    def _next_repeat(self, repeat: EpisodeChange, change: EpisodeChange) -> tuple[IndexEntry, EpisodeRecord | None]:
+        if not (record := self._next(change)[1]):
+            if repeat.old and repeat.kind is Kind.KEEP:
+                return repeat.old, None
+            assert self._published
+            record = self._published.snapshot.record(change.old_index)
+        record = repeat_record(repeat, record, self._published)
+        return IndexEntry.of(record, ""), record
 
     def _is_same(self, plan: VersionPlan) -> bool:
         published, listed = self._published, self._listed

@@ -24,6 +24,7 @@ from robodata_pipelines.manifest.root import FORMAT, FileRecord, ManifestRoot, S
 from robodata_pipelines.manifest.sharing import is_description
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.serialization import load
+from robodata_pipelines.settings.labels import repeated_name
 from robodata_pipelines.splits import declared_splits, split_of
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Task
@@ -173,6 +174,13 @@ class VersionPlan:
             if not old or (old.id, old.file, old.start) != (part.id, part.file, part.start):
                 files[index] = ""
         return files
+
+    @cached_property
+    def repeats(self) -> dict[int, int]:
+        """By the index of each repeat: that of its episode, whose frames and own columns it has."""
+        names = {index: repeated_name(entry.source) for index, entry in enumerate(self.entries) if entry.is_repeat}
+        indices = {entry.source: index for index, entry in enumerate(self.entries if names else ())}
+        return {index: indices[name] for index, name in names.items()}
 
     @cached_property
     def first_frames(self) -> list[int]:

@@ -143,7 +143,7 @@ def on_version(
         for remark in remarks
     ]
     final += [replace(remark, episodes=(entry.source,)) for entry in entries for remark in entry.warnings]
-    if kept := [entry.source for entry in entries if entry.missing]:
+    if kept := [entry.source for entry in entries if entry.missing and not entry.is_repeat]:
         text = f"`keep_missing` keeps {counted(len(kept), 'episode')} whose recordings are gone."
         final.append(notice("kept", text, kept))
     final += obstacles(info.features)
@@ -158,6 +158,7 @@ def on_version(
     return final + [
         about(camera, warning("black_camera", text, [entry.source], [camera]))
         for entry in entries
+        if not entry.is_repeat
         for camera, (black, _) in entry.dead_cameras.items()
         if black == 1 and camera not in labels
     ]

@@ -21,6 +21,17 @@ def repo_id(name: str) -> str:
     return f"local/{plain}" if plain == name else f"local/{plain}_{fingerprint(name)[:6]}"
 
 
+@dataclass(frozen=True)
+class MemberTask:
+    """The episodes of a merge that have one member and one first task. `repeats` are counted among them."""
+
+    member: str
+    task: str
+    episodes: int
+    repeats: int
+    frames: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class BuildResult:
     """What every build returns: what is published now, what had to be made, and what to know."""
@@ -51,10 +62,18 @@ class BuildResult:
     train_command: str | None = None
     modality: dict[str, Any] = field(default_factory=dict)
     """For an export: the content of its modality.json."""
+    members: list[MemberTask] = field(default_factory=list)
+    """For a merge, and for its held-out side: what it holds, by member and task."""
     holdout: "BuildResult | None" = None
     """For a merge: its held-out side, if it has one. That has only its findings; the other remarks are here."""
     _remarks: tuple[Remark, ...] = field(default=(), repr=False, compare=False)
     _would_write: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def sides(self) -> list[tuple[str, MemberTask]]:
+        """For a merge: the `members` of the training side, and then of the held-out one."""
+        held_out = self.holdout.members if self.holdout else []
+        return [("training", row) for row in self.members] + [("held out", row) for row in held_out]
 
     @property
     def pointers(self) -> list[str]:

@@ -98,6 +98,8 @@ class SourceEpisodes:
     is_held_out: bool = False
     is_side: bool = False
     """These three as the manifest has them."""
+    times_taken: Callable[[str, str], int | None] | None = None
+    """For a training side: how often it holds the episode of this source and identity. None if no weight says."""
     declares_splits: bool = False
     """Whether info.json is to declare the episodes' attribute `split`."""
     tasks: Sequence[str] = ()

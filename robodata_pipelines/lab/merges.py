@@ -116,7 +116,7 @@ class LabMerge:
         values = self.entry.settings.model_dump(
             mode="json", exclude_defaults=True, exclude={"keep_versions", "export"}, by_alias=True
         )
-        values |= {"holdout": self.entry.settings.holdout} if "holdout" in self.entry.settings.model_fields_set else {}
+        values |= self.entry.settings.model_dump(mode="json", include={"holdout"}, exclude_unset=True)
         values |= {"relative_actions": True} if self.entry.settings.stats.chooses_actions else {}
         return MergeState(
             settings={key: fingerprint(value)[:16] for key, value in values.items()},

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import (
+    FILLED,
     TABLE,
     Anomaly,
     EpisodeRecord,
@@ -21,7 +22,7 @@ from robodata_pipelines.manifest.records import (
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import adapter, dump
-from robodata_pipelines.settings.labels import Labels
+from robodata_pipelines.settings.labels import Labels, repeated_name
 
 DIGEST_START, _BATCH_ROWS = 8, 2000
 _PLAIN = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
@@ -64,6 +65,8 @@ class IndexEntry(NamedTuple):
     @classmethod
     def of(cls, record: EpisodeRecord, key: str) -> Self:
         summary, pictures = record.parts[TABLE].summary or EpisodeSummary("", ""), record.pictures
+        filled = {anomaly.feature for anomaly in summary.anomalies if anomaly.kind == FILLED}
+        real = {name: shown for name, shown in pictures.items() if name not in filled}
         return cls(
             record.source,
             record.recording,
@@ -84,11 +87,16 @@ class IndexEntry(NamedTuple):
             record.warnings,
             summary.anomalies,
             summary.profile,
-            {name: (shown.black, shown.frozen) for name, shown in pictures.items() if shown.black or shown.frozen},
+            {name: (shown.black, shown.frozen) for name, shown in real.items() if shown.black or shown.frozen},
             _numbers_and_pictures(summary, record.length, pictures),
             record.lineage.timeline,
             record.lineage.labels,
         )
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether a weight of this very merge has added it. A crop or an export holds its copy like any episode."""
+        return repeated_name(self.source) != self.source
 
     @property
     def name(self) -> str:

@@ -25,6 +25,8 @@ COPIED = "copied"
 """The recipe of a video that was taken from another dataset without encoding."""
 PROFILE = ("low", "high", "mean", "std", "gap", "gap_frame")
 """Of each joint of the action. `gap` is the furthest that the state stays from it, and `gap_frame` is when."""
+FILLED = "filled"
+"""The kind of anomaly that is no fault: a merge has filled in that feature, or that dimension of it."""
 TaskRuns = tuple[tuple[str, int], ...]
 """Each task text, and how many frames in a row have it."""
 SLACK_SECONDS = 0.001

@@ -1,20 +1,26 @@
 """Gives each episode of a merge its side, such that none is ever published on both."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from robodata_pipelines.engine.cuts import Recut
 from robodata_pipelines.engine.guards import ALLOW_REMOVAL
+from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes
 from robodata_pipelines.errors import RobodataError, counted, some
 from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
+from robodata_pipelines.settings.options import HoldoutSettings
 from robodata_pipelines.sources.upstream import held_out_place
 from robodata_pipelines.splits import SPLIT, is_held_out
-from robodata_pipelines.steps.holdout import is_drawn, side
+from robodata_pipelines.steps.holdout import Chosen, side
 from robodata_pipelines.storage.location import Location
+
+_RULE = "holdout"
+"""A choice of the training side's, where more than a share decides."""
 
 
 class NeedsHeldOutSideError(Exception):
@@ -25,10 +31,10 @@ class NeedsHeldOutSideError(Exception):
 class Holdout:
     """The fields after `training` are as of the last call of `divide`."""
 
-    share: float
+    rule: HoldoutSettings
     is_chosen: bool
-    """Whether the user has said what the share is to be, even if that is none."""
-    allows_removal: bool
+    """Whether the user has said what is to be held out, even if that is nothing."""
+    run: RunOptions
     training: Location
     remarks: list[Remark] = field(default_factory=list)
     trained_members: set[str] = field(default_factory=set)
@@ -43,7 +49,7 @@ class Holdout:
         is_waiting = bool(concerned(listed.remarks, Level.WAITING))
         if len(declared) == len(listed.ready) and all(map(_was_declared, trained)) and (trained or not is_waiting):
             declared = []
-        if published[0] and published[0].root.holdout:
+        if published[0] and has_holdout(published[0].root):
             self._require_choice()
         free = {episode.source for episode in listed.ready} - {episode.source for episode in declared}
         self.trained_members = {source.partition("/")[0] for source in free}
@@ -51,20 +57,26 @@ class Holdout:
             if declared:
                 raise NeedsHeldOutSideError
             return [listed]
-        drawn = (episode for episode in listed.ready if self.share and is_drawn(episode.identity, self.share))
-        takes = _takes((*drawn, *declared, *(entry for entry in held if entry.missing and _was_declared(entry))))
+        chosen = Chosen(self.rule, listed, trained, _choices(published[0]).get(_RULE, ""))
+        takes = _takes(
+            (*chosen.episodes, *declared, *(entry for entry in held if entry.missing and _was_declared(entry)))
+        )
         leaving = _takes(listed.ready) & _takes(held) - takes - _takes(trained)
         coming = _takes(listed.ready) & _takes(trained) & takes - _takes(held)
         self._check(listed, published, takes, leaving)
         others = {episode.source for episode in listed.ready if _take(episode) in takes}
         crossed = [episode.source for episode in listed.ready if _take(episode) in leaving or _take(episode) in coming]
         self.remarks = list(self._remarks(declared, crossed, is_empty=bool(listed.ready) and not (others or held)))
+        self.remarks += chosen.remarks
+        choices = listed.schema.choices | ({_RULE: chosen.note} if chosen.note else {})
         # The side that gives episodes is committed first. Where both do, the training side takes its own later.
-        self.has_withheld = bool(leaving and coming)
+        self.has_withheld = bool(leaving and coming) and not self.run.dry_run
         withheld = {episode.source for episode in listed.ready if self.has_withheld and _take(episode) in leaving}
         held_out = side(listed, {episode.source for episode in listed.ready} - others)
         return [
-            replace(side(listed, others | withheld), holdout=self.share),
+            replace(
+                side(listed, others | withheld), holdout=self.rule.share, schema=replace(listed.schema, choices=choices)
+            ),
             replace(held_out, is_held_out=True, is_side=True),
         ]
 
@@ -91,7 +103,7 @@ class Holdout:
         if any(_take(entry) in leaving and not _was_declared(entry) for entry in held):
             self._require_choice()
         cut = dict(item for snapshot in published if snapshot for item in _cut_anew(snapshot, listed))
-        if cut and self.share and not self.allows_removal:
+        if cut and self.rule.share and not self.rule.by and not self.run.allow_removal:
             if parts := [name for name, is_part in cut.items() if is_part]:
                 raise RobodataError(
                     f"The parts of a split bag are now one episode, so frames of {some(parts, 3)} could change sides "
@@ -112,9 +124,19 @@ class Holdout:
         if crossed:
             text = "It has changed sides, between the training set and the held-out set. Evaluate only policies that"
             yield warning("changed_sides", f"{text} are trained from now on.", crossed)
-        if self.share and is_empty:
-            text = f"`holdout: {self.share:g}` takes none of the episodes that are there, so no episode is held out."
-            yield warning("no_holdout", f"{text} Raise it, or add episodes.")
+        if self.rule and is_empty:
+            is_plain = not (self.rule.by or self.rule.where)
+            rule, remedy = (f": {self.rule.share:g}", "Raise it") if is_plain else ("", "Change it")
+            text = f"`holdout{rule}` takes none of the episodes that are there, so no episode is held out."
+            yield warning("no_holdout", f"{text} {remedy}, or add episodes.")
+
+
+def has_holdout(training: ManifestRoot) -> bool:
+    return bool(training.holdout or _RULE in training.schema.choices)
+
+
+def _choices(snapshot: Snapshot | None) -> Mapping[str, str]:
+    return snapshot.root.schema.choices if snapshot else {}
 
 
 def _is_declared(episode: ListedEpisode, listed: SourceEpisodes) -> bool:

@@ -14,22 +14,24 @@ from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.output import Output
 from robodata_pipelines.engine.result import BuildResult
 from robodata_pipelines.engine.run import RunOptions
+from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import RobodataError, introduced, storage_faults
 from robodata_pipelines.manifest.root import V3
-from robodata_pipelines.manifest.snapshot import readable_root
-from robodata_pipelines.operations.holdout import Holdout, NeedsHeldOutSideError
+from robodata_pipelines.manifest.snapshot import Snapshot, readable_root
+from robodata_pipelines.operations.holdout import Holdout, NeedsHeldOutSideError, has_holdout
 from robodata_pipelines.operations.recall import Asked, recall, refuse_function
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Level, about, render, warning
 from robodata_pipelines.settings.layers import Layer
-from robodata_pipelines.settings.merges import MemberSpec, MergeEntry
+from robodata_pipelines.settings.merges import MemberSpec, MergeEntry, weight_of
 from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.settings.request import Request, storable
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.members import Member
 from robodata_pipelines.sources.merged import MergeSource
 from robodata_pipelines.sources.upstream import HELD_OUT_ENDING, held_out_place, holds_held_out, is_held_out_side
+from robodata_pipelines.steps.weight import weighted
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.writers import WRITERS
@@ -89,11 +91,11 @@ def open_members(places: Sequence[MemberPlace], entry: MergeEntry, name: str, se
                 )
             settings = entry.for_member(member, current_root(place.location), place.layers)
             source = FolderSource(place.location, settings, 0 if place.home else settle_seconds)
-            members.append(Member(member, source, place.home))
+            members.append(Member(member, source, place.home, weight_of(place.layers)))
     # It holds only for a whole merge, but whoever wrote it beside the recordings may archive them.
     is_archiving = any(member.source.settings.keep_missing for member in members)
     below = [Layer("A member's dataset.yaml", {"keep_missing": True})] * is_archiving
-    return MergeSource(members, name, replace(entry, layers=(*below, *entry.layers)).shared)
+    return MergeSource(members, name, replace(entry, layers=(*below, *entry.layers)).shared, entry.settings.fill)
 
 
 def merge(
@@ -151,7 +153,7 @@ def merge(
 def build_merge(
     members: MergeSource, settings: MergeSettings, target: Location, run: RunOptions, reset: bool = False
 ) -> BuildResult:
-    holdout = Holdout(settings.holdout, reset or "holdout" in settings.model_fields_set, run.allow_removal, target)
+    holdout = Holdout(settings.holdout, reset or "holdout" in settings.model_fields_set, run, target)
     remedy = f"List that member again, or set `keep_missing: true`. To remove its episodes, {ALLOW_REMOVAL}."
     training = Output(target, members.name, "merge", WRITERS[V3], remedy)
     other = replace(training, location=held_out_place(target), name=f"{members.name}_val", role="For the held-out side")
@@ -161,14 +163,20 @@ def build_merge(
             f"{HELD_OUT_ENDING}, or choose another destination."
         )
     before = readable_root(current_root(target))
-    has_side = settings.holdout or (before and before.holdout) or is_held_out_side(other.location)
+    has_side = settings.holdout or (before and has_holdout(before)) or is_held_out_side(other.location)
+    weights = {member.name: member.weight for member in members.members}
+
+    def divide(listed: SourceEpisodes, published: Sequence[Snapshot | None]) -> list[SourceEpisodes]:
+        trained, *held = holdout.divide(listed, published)
+        return [weighted(trained, weights, lambda source: 1 + members.repeats[source]), *held]
+
     try:
-        result, *held_out = build(members, [training, other] if has_side else [training], run, holdout.divide)
+        result, *held_out = build(members, [training, other] if has_side else [training], run, divide)
     except NeedsHeldOutSideError:
-        result, *held_out = build(members, [training, other], run, holdout.divide)
+        result, *held_out = build(members, [training, other], run, divide)
     remarks = [*result._remarks, *holdout.remarks]
     if holdout.has_withheld and result.status == "written":
-        rest = build(members, [training, other], run, holdout.divide)[0]
+        rest = build(members, [training, other], run, divide)[0]
         result = replace(rest, changes=result.changes + rest.changes, moved=result.moved)
     held = [member.name for member in members.members if holds_held_out(member.source.location)]
     if len(held) < len(members.members) and (held := [name for name in held if name in holdout.trained_members]):

@@ -221,8 +221,10 @@ def _made(column: Column, rows: Mapping[str, Array]) -> Any:
 
 
 def _restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:
-    last = next(stage for stage in reversed(stages) if stage.columns)
-    shapes = {column.name: column.shape for column in last.columns}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for stage in stages:
+        step = step_of(stage)
+        shapes = step.shapes(shapes) if step else {column.name: column.shape for column in stage.columns}
     # openpi's name for it.
     feature = ACTION if ACTION in shapes else "actions"
     if not (shape := shapes.get(feature)):

@@ -24,12 +24,13 @@ from robodata_pipelines.operations.verify_episode import EpisodeComparison
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Remark, reasons, render, warning
+from robodata_pipelines.settings.labels import repeated_name
 from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings
 from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.members import Member
-from robodata_pipelines.sources.merged import MergeSource
+from robodata_pipelines.sources.merged import MergeSource, published_fill
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import Place, current_root, locate
 from robodata_pipelines.workers.pools import open_workers
@@ -140,7 +141,7 @@ class _SourceCheck:
         """The problems in all numbers and pictures. Warnings are added to `remarks`."""
         dataset, snapshot, listed, computed = self.dataset, self.snapshot, self._list(sources, workers), self.computed
         by_name = {episode.source: episode for episode in listed.opened(listed.ready)}
-        names = [entry.source for entry in snapshot.entries] if snapshot else list(by_name)
+        names = [repeated_name(entry.source) for entry in snapshot.entries] if snapshot else list(by_name)
         if len(names) != len(dataset.episodes):
             return [f"The source has {len(names)} usable episodes, but the dataset has {len(dataset.episodes)}."]
         if computed:
@@ -225,7 +226,9 @@ class _SourceCheck:
             settings = self._at_the_rate(manifest.settings_of(name, self._trusted))
             settings._is_member = True
             members.append(Member(name, FolderSource(place, settings)))
-        return MergeSource(members, self.location.name, DatasetSettings(), only_compares=True)
+        return MergeSource(
+            members, self.location.name, DatasetSettings(), published_fill(manifest.schema), only_compares=True
+        )
 
     def _trusted(self, values: dict[str, Any]) -> dict[str, Any]:
         """A manifest lies inside a dataset, so a `function` in it runs only if `--config` names the same."""

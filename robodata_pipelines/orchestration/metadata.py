@@ -136,6 +136,8 @@ def of_build(result: BuildResult, dataset: Dataset) -> Metadata:
 def of_merge(result: BuildResult, dataset: Dataset, settings: MergeSettings) -> Metadata:
     members = Counter(entry.member for entry in Snapshot.require(dataset.root).entries)
     shown = of_build(result, dataset) | {"members": table(["Member", "Episodes"], list(members.items()))}
+    rows = [(side, row.member, row.task, row.episodes, row.repeats, row.frames) for side, row in result.sides]
+    shown["sides"] = table(["Side", "Member", "Task", "Episodes", "Repeats", "Frames"], rows)
     if held := result.holdout:
         shown |= {"held_out_episodes": held.episodes, "held_out_path": dg.MetadataValue.path(held.path)}
     values = settings.model_dump(mode="json", exclude_defaults=True, by_alias=True)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.analysis.findings import examined, find, true_manifest
+from robodata_pipelines.analysis.findings import examined, find, true_manifest, without_repeats
 from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_INDEX
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.dataset.reader import Dataset
@@ -85,7 +85,7 @@ class ReviewSession:
         self.general = [finding.text for finding in by_episode[None]]
         reviewed, rows = manifest.reviewed if manifest else Reviewed(), []
         corrected, fps, cut = set(reviewed.corrected), float(self.dataset.info.fps), dict[object, Row]()
-        for index, episode in inputs.episodes:
+        for index, episode in without_repeats(inputs.episodes):
             record, key = snapshot.record(index) if snapshot else None, _recorded_as(episode.name, episode.identity)
             if not (row := cut.get(key)):
                 rows.append(row := self._row(uncut_name(episode.name), episode.identity, 0, episode.tasks[0][0]))

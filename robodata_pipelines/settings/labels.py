@@ -15,6 +15,7 @@ TIME = r"(?:(\d{1,4}):)?((?:\d{1,9}\.?\d*|\.\d+)(?:e-\d+)?) ?s?"
 MARK_NAME = r"\w[\w -]{0,63}"
 RATING, MAX_RATING = "rating", 5
 _PIECE = re.compile(r" \(piece \d+\)")
+_REPEAT, _REPEAT_END = " (repeat ", " by weight)"
 
 
 class Subtask(NamedTuple):
@@ -56,8 +57,17 @@ def piece_name(name: str, number: int) -> str:
 
 
 def uncut_name(name: str) -> str:
-    """The name of the episode that a piece was cut from. Any other name stays."""
-    return _PIECE.sub("", name) if " (piece " in name else name
+    """The name of the episode that a piece was cut from, or that a repeat is of. Any other name stays."""
+    return repeated_name(_PIECE.sub("", name) if " (piece " in name else name)
+
+
+def repeat_name(name: str, number: int) -> str:
+    return f"{name}{_REPEAT}{number}{_REPEAT_END}"
+
+
+def repeated_name(name: str) -> str:
+    """The name of the episode that a repeat is of. Any other name stays."""
+    return name.rpartition(_REPEAT)[0] if name.endswith(_REPEAT_END) else name
 
 
 def as_ranges(written: Any) -> tuple[Span, ...]:

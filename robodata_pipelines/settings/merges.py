@@ -7,11 +7,11 @@ from typing import Self
 
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.settings.layers import Layer, dataset_settings, folder_layers, overridden, validate
-from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings, MergeSettings
+from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings, MemberSettings, MergeSettings
 from robodata_pipelines.storage.location import Location
 
 MOST_MEMBERS = 10_000
-_MERGE_KEYS = ("from", "cropped", "holdout", "export")
+_MERGE_KEYS = ("from", "cropped", "holdout", "fill", "export")
 _BINDING = ("task", "robot_type")
 """Written for all members, these still outrank what a member stores."""
 FOR_THE_WHOLE = ("keep_missing", "keep_versions", "stats", "crop", "modality", "share_attributes", *SIZE_CAPS)
@@ -35,7 +35,7 @@ class MemberSpec:
                 "{path: NAME_OR_PATH, ...} with its settings."
             )
         layer = _without(layer, ("path",))
-        validate(DatasetSettings, [layer])
+        validate(MemberSettings, [layer])
         for key in (key for key in FOR_THE_WHOLE if key in layer.values):
             raise RobodataError(
                 f"{layer.where((key,))}: `{key}` holds for a whole merge. Move it out of the member, to beside `from`."
@@ -82,6 +82,7 @@ class MergeEntry:
     def for_member(self, name: str, root: Location, layers: Sequence[Layer]) -> DatasetSettings:
         """Later ones win: the shared settings, the member's dataset.yaml, and its own `layers`. Lists add up."""
         shared, folder = self.settings, folder_layers(root)
+        layers = [_without(layer, ("weight",)) for layer in layers]
         below = [replace(_without(layer, (*_BINDING, *_BY_EPISODE)), is_default=True) for layer in self.layers]
         binding = [replace(_only(layer, _BINDING), is_default=False) for layer in self.layers]
         tasks = {inner: task for entry, task in shared.tasks.items() if (inner := _within(name, entry))}
@@ -97,6 +98,11 @@ class MergeEntry:
         settings._inherited |= {("task", "from")} if settings.task == shared.task else set()
         settings._is_member, settings._above = True, (*binding, *layers)
         return settings
+
+
+def weight_of(layers: Sequence[Layer]) -> float:
+    """From the settings that were written with a member."""
+    return validate(MemberSettings, [_only(layer, ("weight",)) for layer in layers]).weight
 
 
 def _only(layer: Layer, keys: Container[str]) -> Layer:

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PrivateAttr, WithJsonSchema
+from pydantic.functional_serializers import model_serializer
 from pydantic.functional_validators import BeforeValidator, PlainValidator, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
@@ -20,6 +21,7 @@ from robodata_pipelines.settings.patterns import Patterns
 
 MAX_PICTURE_SIDE = 16_384
 MAX_RATE = 10_000
+MAX_WEIGHT = 100
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 PIXEL_RANGE = r"(?:0(?:\.\.|-))?(1|255)(?:\.0)?"
 FUNCTION_NAME = r"\w+(\.\w+)*:\w+(\.\w+)*"
@@ -597,6 +599,45 @@ def _with_v(value: object) -> str:
     return "v" + str(value).lower().removeprefix("v")
 
 
+@_accepts(lambda schema: either(schema, spelled(SHARE)))
+def _typed_share(value: object) -> object:
+    """Such as 0,1 or 10%."""
+    typed = re.fullmatch(SHARE, value.strip()) if isinstance(value, str) else None
+    return float(typed[1].replace(",", ".")) / (100 if typed[2] else 1) if typed else value
+
+
+class HoldoutSettings(Options):
+    """Which episodes a merge keeps out of training."""
+
+    share: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_typed_share)] = 0
+    """The share of the episodes that is held out, or with `by` the share of the groups."""
+    by: Text | None = None
+    """An attribute, `task` or `member`. Episodes with the same value form a group, which stays on one side."""
+    where: dict[str, Wanted] = {}
+    """Holds out the episodes whose attributes have these values, such as {scene: kitchen}."""
+
+    @model_validator(mode="after")
+    def _groups_need_a_share(self) -> Self:
+        if self.by and "share" not in self.model_fields_set:
+            raise ValueError(f"`by` needs a `share`, such as {{share: 0.1, by: {self.by}}}")
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self.share or self.where)
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, dump: Callable[[Self], Any]) -> Any:
+        """A plain share stays a number, whose fingerprint a lab has stored."""
+        return dump(self) if self.by or self.where else self.share
+
+
+class MemberSettings(DatasetSettings):
+    """The settings inside one item of a merge's `from`."""
+
+    weight: Annotated[float, Field(gt=0, le=MAX_WEIGHT), BeforeValidator(_typed_share)] = 1
+    """How often the training set holds each episode of this member: 3 repeats each twice, and 0.5 takes about half."""
+
+
 class MergeSettings(DatasetSettings):
     """One entry of `merges`: its own keys, and the dataset settings for all its members. `merges.py` reads `from`."""
 
@@ -604,18 +645,24 @@ class MergeSettings(DatasetSettings):
     """The datasets and folders to join, each as a name, glob, path or URL, or as {path: ...} with settings."""
     cropped: bool = False
     """Takes the cropped copies of this lab's datasets, instead of the full ones."""
-    holdout: float = Field(default=0, ge=0, lt=1)
-    """The share of the episodes, such as 0.1, that is kept out of training and goes into <name>_val."""
+    holdout: HoldoutSettings = Field(default_factory=HoldoutSettings)
+    """What is kept out of training, and goes into <name>_val: a share such as 0.1, groups, or a condition."""
+    fill: bool | Texts = False
+    """Lets the members differ in all features (`true`) or in these. What one lacks is black or zero, with a mask."""
     export: Annotated[Literal["v2.1"], BeforeValidator(_with_v)] | None = None
     """Also writes a copy in this LeRobot format, for openpi and GR00T."""
 
     @field_validator("holdout", mode="before")
     @classmethod
-    @_accepts(lambda schema: either(schema, spelled(SHARE)))
-    def _as_typed(cls, value: object) -> object:
-        """Such as 0,1 or 10%."""
-        typed = re.fullmatch(SHARE, value.strip()) if isinstance(value, str) else None
-        return float(typed[1].replace(",", ".")) / (100 if typed[2] else 1) if typed else value
+    @_accepts(lambda schema: either(schema, {"type": "number", "minimum": 0, "exclusiveMaximum": 1}, spelled(SHARE)))
+    def _share_alone(cls, value: object) -> object:
+        return value if isinstance(value, dict | HoldoutSettings) else {"share": value}
+
+    @field_validator("fill", mode="before")
+    @classmethod
+    @_accepts(lambda schema: either(SWITCH, schema))
+    def _all_or_some(cls, value: object) -> object:
+        return SWITCHES.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 class LabSettings(Options):

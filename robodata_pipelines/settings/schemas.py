@@ -13,7 +13,15 @@ from robodata_pipelines.settings.decisions import REVIEW
 from robodata_pipelines.settings.labels import MAX_RATING, TIME
 from robodata_pipelines.settings.layers import SCHEMA_FILES
 from robodata_pipelines.settings.merges import FOR_THE_WHOLE
-from robodata_pipelines.settings.options import DatasetSettings, LabSettings, MergeSettings, Schema, either, spelled
+from robodata_pipelines.settings.options import (
+    DatasetSettings,
+    LabSettings,
+    MemberSettings,
+    MergeSettings,
+    Schema,
+    either,
+    spelled,
+)
 
 # The newest draft that every release of the YAML language server knows.
 _DRAFT = "http://json-schema.org/draft-07/schema#"
@@ -30,7 +38,9 @@ def schema_text(file: str) -> str:
     """For "robodata.yaml", "dataset.yaml" or "review.yaml". The first two are made from the models in `options`."""
     if file == REVIEW:
         return json.dumps({"$schema": _DRAFT, "title": file, **_review()}, indent=2) + "\n"
-    classes = [LabSettings, DatasetSettings, MergeSettings] if file == "robodata.yaml" else [DatasetSettings]
+    classes = (
+        [LabSettings, DatasetSettings, MergeSettings, MemberSettings] if file == "robodata.yaml" else [DatasetSettings]
+    )
     inputs: list[Any] = [(model, "validation") for model in classes]
     models = models_json_schema(inputs, ref_template=_REFERENCE, schema_generator=_AsTyped)[1]["$defs"]
     if LabSettings in classes:
@@ -71,7 +81,7 @@ def _add_sections(models: dict[str, Schema]) -> None:
     """The models leave these unparsed, so that one dataset's mistake stops no other."""
     names = DatasetSettings.__name__, MergeSettings.__name__, "Member"
     dataset, merge, member = ({"$ref": _REFERENCE.format(model=name)} for name in names)
-    lab, shared = models[LabSettings.__name__]["properties"], models[DatasetSettings.__name__]
+    lab, shared = models[LabSettings.__name__]["properties"], models.pop(MemberSettings.__name__)
     lab["defaults"] |= either(dataset, _BLANK)
     lab["datasets"] |= either(_by_key(dataset), _BLANK)
     lab["merges"] |= either(_by_key(merge), _BLANK)

@@ -1,38 +1,112 @@
 """Finds the features and the rate that the members of a merge share, or lists all in which they differ."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from fractions import Fraction
+from typing import cast
 
-from robodata_pipelines.dataset.features import BOOKKEEPING, Feature
+from robodata_pipelines.dataset.features import BOOKKEEPING, Feature, task_columns, with_shared_frames
+from robodata_pipelines.dataset.masks import is_mask, mask_for, mask_name, masks_among
 from robodata_pipelines.dataset.metadata import Info
-from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.errors import RobodataError, some, suggest
 
 _DEPTH_CODING = ("video.depth_min", "video.depth_max", "video.shift", "video.use_log")
 _MOST_LINES = 40
 Features = Mapping[str, Feature]
 """One feature, by member."""
+Filling = bool | tuple[str, ...]
+"""As the setting `fill` has it."""
+_PUBLISHED = "the published episodes"
 
 
-def agree(members: Mapping[str, Info], orders: Mapping[str, list[str]]) -> dict[str, Feature]:
-    """The merged features. `orders` are the published orders of joints, by feature."""
-    by_name: dict[str, dict[str, Feature]] = defaultdict(dict)
-    for member, info in members.items():
-        for name in (name for name in info.features if name not in BOOKKEEPING):
-            by_name[name][member] = info.features[name].plain
+def agree(
+    members: Mapping[str, Info], orders: Mapping[str, list[str]], fill: Filling, kept: Mapping[str, Feature]
+) -> dict[str, Feature]:
+    """The merged features. `orders` are the published orders of joints, and `kept` published features that stay."""
+    declared = ({_PUBLISHED: kept} if kept else {}) | {member: info.features for member, info in members.items()}
+    by_name, masked = defaultdict[str, dict[str, Feature]](dict), set[str]()
+    for member, own in declared.items():
+        masked.update(masks_among(own))
+        for name in (name for name in own if name not in BOOKKEEPING and not is_mask(own[name])):
+            by_name[name][member] = own[name].plain
     lines = list(_rates({member: info.fps for member, info in members.items()}))
     for name, features in by_name.items():
-        lines += [*_absence(name, by_name, list(members)), *_differences(name, features)]
+        may_fill = fill is True or any(_names(entry, name) for entry in fill or ())
+        if len(features) < len(declared):
+            masked.add(name)
+            lines += [] if may_fill and _can_fill(name, features) else [_absence(name, by_name, list(declared))]
+        if may_fill and _can_unite(features):
+            masked.add(name)
+            lines += _other_spellings(name, features)
+            by_name[name] = _united(features, orders.get(name, []))
+        lines += _differences(name, by_name[name])
+    for name in (name for name in masked if mask_name(name) in by_name):
+        lines.append(f"'{mask_name(name)}' is a recorded feature, and `fill` needs that name. `rename` it.")
     if lines:
         listed = "".join(f"\n- {line}" for line in lines[:_MOST_LINES])
         more = f"\n- and {len(lines) - _MOST_LINES} more" * (len(lines) > _MOST_LINES)
         raise RobodataError(
-            "The members differ, so nothing was merged. Give these settings to the member that is to change:"
+            "The members differ, so nothing was merged. `fill` goes beside `from`, and other settings into the member "
+            "that is to change:"
             f"{listed}{more}"
         )
-    return {name: _merged(features, orders.get(name, [])) for name, features in by_name.items()} | BOOKKEEPING
+    merged = {name: _merged(features, orders.get(name, [])) for name, features in by_name.items()}
+    shared = (name for name, features in by_name.items() if any(each.shares_frames for each in features.values()))
+    merged |= with_shared_frames({name: merged[name] for name in shared})
+    return merged | {mask_name(name): mask_for(merged[name]) for name in merged if name in masked} | BOOKKEEPING
+
+
+def check_filling(fill: Filling, features: Mapping[str, Feature]) -> None:
+    for entry in () if isinstance(fill, bool) else fill:
+        if not any(_names(entry, name) for name in features):
+            raise RobodataError(f"`fill` names '{entry}', which no member has. {suggest(entry, list(features))}")
+
+
+def _names(entry: str, feature: str) -> bool:
+    """An entry of `fill` is a feature, a glob, or the end of a name, such as a camera's own."""
+    return entry == feature or fnmatchcase(feature, entry) or feature.endswith(f".{entry}")
+
+
+def _can_fill(name: str, features: Features) -> bool:
+    """In a column of task numbers, a zero would be some task."""
+    first = next(iter(features.values()))
+    return (first.is_picture or first.is_number or first.dtype == "string") and not task_columns({name: first})
+
+
+def _can_unite(features: Features) -> bool:
+    """Whether they are vectors of different joints, each with a name of its own."""
+    joints = [feature.dimensions for feature in features.values() if feature.is_number]
+    are_named = len(joints) == len(features) and all(0 < len({*names}) == len(names) for names in joints)
+    return are_named and len(set(map(frozenset, joints))) > 1
+
+
+def _other_spellings(name: str, features: Features) -> Iterator[str]:
+    spellings = defaultdict[str, dict[str, str]](dict)
+    for member, feature in features.items():
+        for joint in feature.dimensions:
+            spellings[re.sub(r"[\s_]|(?<=\w)[-.](?=\w)", "", joint.casefold())].setdefault(member, joint)
+    for spread in filter(None, map(_spread, spellings.values())):
+        yield f"'{name}' has the joint {spread}. Give it one name: `features: {{{name}: {{names: [...]}}}}`."
+
+
+def _united(features: Features, published: list[str]) -> dict[str, Feature]:
+    """Each as it is with all joints. Those that are published keep their places."""
+    found = dict.fromkeys(joint for feature in features.values() for joint in feature.dimensions)
+    joints = list(dict.fromkeys((*(joint for joint in published if joint in found), *found)))
+    listed = {member: each for member, each in features.items() if isinstance(each.unit, list)}
+    units = {
+        member: dict(zip(each.dimensions, cast(list[str], each.unit), strict=False)) for member, each in listed.items()
+    }
+    known = {joint: unit for own in units.values() for joint, unit in own.items()}
+    united = {member: replace(feature, shape=(len(joints),), names=joints) for member, feature in features.items()}
+    for member, own in units.items():
+        unit = [own.get(joint, known.get(joint)) for joint in joints]
+        united[member] = replace(united[member], other=united[member].other | {"unit": unit})
+    return united
 
 
 def _spread(values: Mapping[str, object]) -> str:
@@ -46,29 +120,22 @@ def _spread(values: Mapping[str, object]) -> str:
 def _rates(rates: Mapping[str, Fraction]) -> Iterator[str]:
     if len(set(rates.values())) > 1:
         slowest = min(rates.values())
-        steps = {member: rate / slowest for member, rate in rates.items() if rate != slowest}
-        remedies = [
-            f"`every_nth: {step}` for {member}"
-            if step.denominator == 1
-            else f"leave {member} out, since no `every_nth` gives it that rate"
-            for member, step in steps.items()
-        ]
         spread = _spread({member: f"{float(rate):g} fps" for member, rate in rates.items()})
-        yield f"The rate is {spread}. To reach {float(slowest):g} fps: {some(remedies)}."
+        yield f"The rate is {spread}. Choose one for all members, such as `resample: {slowest}`."
 
 
-def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> Iterator[str]:
+def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> str:
     holders = by_name[name]
-    if lacking := [member for member in members if member not in holders]:
-        held = next(iter(holders.values()))
-        # A like feature that only the others have is probably the same under another name.
-        twins = [
-            other
-            for other, theirs in by_name.items()
-            if lacking[0] in theirs and not theirs.keys() & holders.keys() and _is_like(held, theirs[lacking[0]])
-        ]
-        rename = f"`rename: {{{name}: {twins[0]}}}` if that is the same, or " if twins else ""
-        yield f"'{name}' is in {some(holders)}, but not in {some(lacking)}. Where it is: {rename}`drop: [{name}]`."
+    held, lacking = next(iter(holders.values())), [member for member in members if member not in holders]
+    # A like feature that only the others have is probably the same under another name.
+    twins = [
+        other
+        for other, theirs in by_name.items()
+        if lacking[0] in theirs and not theirs.keys() & holders.keys() and _is_like(held, theirs[lacking[0]])
+    ]
+    remedies = [f"`rename: {{{name}: {twin}}}` if that is the same" for twin in twins[:1]]
+    remedies += [f"`fill: [{name}]`"] * _can_fill(name, holders) + [f"`drop: [{name}]`"]
+    return f"'{name}' is in {some(holders)}, but not in {some(lacking)}. Set {', or '.join(remedies)}."
 
 
 def _is_like(first: Feature, second: Feature) -> bool:
@@ -104,12 +171,15 @@ def _differences(name: str, features: Features) -> Iterator[str]:
             return f"`features: {{{name}: {{{text}}}}}`"
 
         yield from differing("has the type", lambda feature: feature.dtype, setting("dtype: float32"))
-        yield from differing(
-            "has the shape", lambda feature: list(feature.shape), setting('from: "KEY[JOINT,JOINT,...]"')
-        )
+        unite, select = f"`fill: [{name}]` unites the joints by name", setting('from: "KEY[JOINT,JOINT,...]"')
+        if unnamed := [member for member, feature in features.items() if not feature.dimensions]:
+            unite += f", once {setting('names: [...]')} gives them names in {some(unnamed)}"
+        are_vectors = all(len(feature.shape) == 1 for feature in features.values())
+        remedy = f"{unite}. Or keep those that all have: {select}" if are_vectors else select
+        yield from differing("has the shape", lambda feature: list(feature.shape), remedy)
         yield from differing("has the unit", _unit, setting("scale: FACTOR"))
         if len({feature.shape for feature in features.values()}) == 1:
-            remedy = f"If they are the same joints in the same order: {setting('names: [...]')}"
+            remedy = f"If they are the same joints in the same order: {setting('names: [...]')}. Otherwise {unite}"
             yield from differing("has the joints", _joints, remedy)
 
 

@@ -97,7 +97,8 @@ class Duplicates:
 
     def _copies(self) -> Iterator[_Copy]:
         sides = enumerate(snapshot.entries for snapshot in self.context.published)
-        places = {(old.source, old.identity): (side, index) for side, olds in sides for index, old in enumerate(olds)}
+        published = ((old, (side, index)) for side, olds in sides for index, old in enumerate(olds))
+        places = {(old.source, old.identity): place for old, place in published if not old.is_repeat}
         for member, listed in self.listings.items():
             for episode in listed.episodes:
                 role = _Role.READY if episode.state is State.READY else _Role.DROPPED

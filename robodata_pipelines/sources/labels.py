@@ -74,7 +74,9 @@ class _LabelPlan:
 
     def __post_init__(self) -> None:
         self.ready = {name: listed for name, listed in self.members.items() if listed.ready}
-        self._published = [entry for snapshot in self.context.published for entry in snapshot.entries]
+        self._published = [
+            entry for snapshot in self.context.published for entry in snapshot.entries if not entry.is_repeat
+        ]
         self._absent = list(self._staying_without_source())
         # Each labelled episode, with the settings that apply to it.
         labelled = [

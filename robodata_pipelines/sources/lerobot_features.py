@@ -1,6 +1,6 @@
 """Maps the features of a LeRobot dataset, and declares the output's. Each stays as it is, unless a setting names it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from types import MappingProxyType
@@ -10,8 +10,9 @@ import numpy as np
 
 from robodata_pipelines.analysis.checks import declares
 from robodata_pipelines.dataset.features import BOOKKEEPING, PICTURE_AXES, Feature, plain_number
+from robodata_pipelines.dataset.masks import mask_for, mask_name, masks_among
 from robodata_pipelines.dataset.video_writer import Encoding
-from robodata_pipelines.errors import BadEpisodeError
+from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, is_named_camera
@@ -120,11 +121,32 @@ def features_of(
             feature = replace(feature, info=feature.info | {"depth_unit": column.unit})
         features[name] = replace(feature, other=feature.other | unit_of(column))
         order.setdefault(name, order[key])
+    features |= {mask_name(name): mask_for(features[name].plain) for name in _still_masked(declared, plan.columns)}
     renewed = ("timestamp", "frame_index") if is_retimed else ()
     features |= {name: BOOKKEEPING[name] if name in renewed else declared[name] for name in BOOKKEEPING}
     for name in (name for name, feature in features.items() if is_retimed and "fps" in feature.other):
         features[name] = replace(features[name], other=features[name].other | {"fps": plain_number(fps)})
     return {name: features[name] for name in sorted(features, key=order.__getitem__)}
+
+
+def _still_masked(declared: Mapping[str, Feature], columns: Sequence[Column]) -> Iterator[str]:
+    """The columns of a filled merge that keep a mask. Raises if one would part from it, unless that is dropped."""
+    masks, by_name = masks_among(declared), {column.name: column for column in columns}
+    used = {source.key for column in columns for source in column.inputs}
+    for column in columns:
+        if key := next((source.key for source in column.inputs if masks.get(source.key) in used), None):
+            mask, wanted = (
+                by_name.get(mask_name(column.name)),
+                [replace(each, key=mask_name(each.key)) for each in column.inputs],
+            )
+            shape = column.shape if column.kind == "numeric" and len(column.shape) == 1 else (1,)
+            if not (mask and [*mask.inputs] == wanted and mask.shape == shape and mask.dtype == "bool"):
+                raise RobodataError(
+                    f"'{key}' is filled in some episodes, and '{masks[key]}' would not fit the '{column.name}' that "
+                    "the settings make of it. Give those settings to the merge's members, or make "
+                    f"'{mask_name(column.name)}' in the same way. With `drop: [{masks[key]}]`, filled values count."
+                )
+            yield column.name
 
 
 def is_laid_as_stored(column: Column, name: str) -> bool:

@@ -137,7 +137,8 @@ def _crowded(dataset: Dataset) -> dict[int, str]:
         spans = sorted((video.file, video.start, index) for index, video in videos.items())
         for (file, start, index), (next_file, next_start, next_index) in itertools.pairwise(spans):
             rows, room = dataset.episodes[index].length, round((next_start - start) * fps)
-            if file and file == next_file and room < rows:
+            is_repeat = dataset.info.features[camera].shares_frames and videos[index] == videos[next_index]
+            if file and file == next_file and room < rows and not is_repeat:
                 text = (
                     f"its rows and those of another episode share frames of '{camera}'. `exclude` it, or write it again"
                 )

@@ -25,6 +25,7 @@ class Member:
     name: str
     source: FolderSource
     home: Location | None = None
+    weight: float = 1
 
 
 class MemberNames:

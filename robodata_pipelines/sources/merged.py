@@ -1,13 +1,16 @@
 """Episodes from several sources, the members of a merge. Each is named by its member and its source there."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from robodata_pipelines.dataset.features import Feature, task_columns
-from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.dataset.labels import without_labels
+from robodata_pipelines.dataset.masks import masks_among
+from robodata_pipelines.dataset.metadata import INFO, Info
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, some
@@ -17,9 +20,11 @@ from robodata_pipelines.manifest.root import Origin, PublishedSchema
 from robodata_pipelines.manifest.sharing import public_name
 from robodata_pipelines.recordings.mapping.selection import unknown_attribute, unused_values
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, warning
+from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.decisions import Review
+from robodata_pipelines.settings.labels import repeated_name
 from robodata_pipelines.settings.options import DatasetSettings, Modality, RelativeActions
-from robodata_pipelines.sources.agreement import agree
+from robodata_pipelines.sources.agreement import Filling, agree, check_filling
 from robodata_pipelines.sources.duplicates import Duplicates
 from robodata_pipelines.sources.joint_evidence import refuse_other_orders, refuse_other_units
 from robodata_pipelines.sources.joint_ranges import measure_ranges, with_archived
@@ -29,22 +34,34 @@ from robodata_pipelines.sources.side_files import as_member, merged_extras
 from robodata_pipelines.sources.side_tables import TASK_NUMBERS
 from robodata_pipelines.splits import SPLIT
 from robodata_pipelines.steps.conform import conformed, joint_orders
+from robodata_pipelines.steps.fill import filled
 from robodata_pipelines.steps.language import with_one_language_type
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
-_ORDERS = "orders of joints"
-"""A choice of the merge's own."""
+_ORDERS, _FILLED = "orders of joints", "filled features"
+"""Choices of the merge's own."""
+
+
+def published_fill(schema: PublishedSchema) -> Filling:
+    return tuple(json.loads(schema.choices.get(_FILLED, "[]")))
 
 
 class MergeSource(Source):
     """`settings` are those that the members share. With `only_compares`, what is published is not judged again."""
 
     def __init__(
-        self, members: Sequence[Member], name: str, settings: DatasetSettings, only_compares: bool = False
+        self,
+        members: Sequence[Member],
+        name: str,
+        settings: DatasetSettings,
+        fill: Filling,
+        only_compares: bool = False,
     ) -> None:
         super().__init__(members[0].source.location, name, settings)
-        self.members, self._only_compares = members, only_compares
+        self.members, self._fill, self._only_compares = members, fill, only_compares
+        self.repeats = Counter[str]()
+        """By merged source: its repeats in a member that is itself a weighted merge. As of the last listing."""
         self._opened: dict[str, Episode] = {}
         """By merged source: the episode as its member has opened it."""
 
@@ -92,7 +109,8 @@ class MergeSource(Source):
         return [episodes[source] for source in sources]
 
     def list_episodes(self, context: SourceContext) -> SourceEpisodes:
-        members = {member.name: list_member(member, context) for member in self.members}
+        self.repeats.clear()
+        members = {each.name: self._without_repeats(each.name, list_member(each, context)) for each in self.members}
         ready = {name: listed for name, listed in members.items() if listed.ready}
         self._check_shared(list(members.values()), is_complete=len(ready) == len(members))
         _check_places(ready)
@@ -102,7 +120,13 @@ class MergeSource(Source):
         choices = {key: json.loads(context.schema.choices.get(key, "null")) for key in (_ORDERS, TASK_NUMBERS)}
         united = with_labels(members, context, self._archived(members, names, context))
         ready = united.members
-        features = agree({name: listed.info for name, listed in ready.items()}, choices[_ORDERS] or {})
+        infos = {name: listed.info for name, listed in ready.items()}
+        kept = self._published_features(ready, members, context)
+        features = agree(infos, choices[_ORDERS] or {}, self._fill, kept)
+        if len(ready) == len(members) and not (kept or self._only_compares):
+            check_filling(self._fill, features)
+        pictures = {name: form for listed in ready.values() for name, form in listed.pictures.items()}
+        own, ready = ready, {name: filled(listed, features, pictures) for name, listed in ready.items()}
         numbers = {name: feature for name, feature in features.items() if feature.is_number}
         orders = {name: feature.dimensions for name, feature in numbers.items() if feature.dimensions}
         tasks = [*(choices[TASK_NUMBERS] or ()), *(text for listed in ready.values() for text in listed.tasks)]
@@ -112,7 +136,7 @@ class MergeSource(Source):
         fitted = {name: conformed(as_member(ready[name], public[name]), features, tasks) for name in ready}
         fitted = {name: with_one_language_type(listed) for name, listed in fitted.items()}
         if not self._only_compares:
-            self._check_values(ready, fitted, features, context)
+            self._check_values(own, fitted, features, context)
         duplicates = Duplicates(
             {each.name: each for each in self.members}, members, names, context, self._only_compares
         )
@@ -124,14 +148,15 @@ class MergeSource(Source):
             text = f"The members' robots differ, so '{robot}' is stored. If they are one kind, set `robot_type`."
             remarks.append(warning("other_robots", text))
         made = {_ORDERS: json.dumps(orders), TASK_NUMBERS: json.dumps(tasks)} | united.choices
+        made |= {_FILLED: json.dumps([*masks])} if (masks := masks_among(features)) else {}
         return replace(
             merged,
             info=Info(fps, features, robot, settings.data_files_size_in_mb, settings.video_files_size_in_mb),
             schema=replace(merged.schema, choices=merged.schema.choices | made),
-            settings=_with_modality(merged.settings, ready, features),
+            settings=_with_modality(merged.settings, own, features),
             open=partial(self._open, fitted, names),
             examples=[names[name].opened(episode) for name, listed in fitted.items() for episode in listed.examples],
-            remarks=[*merged.remarks, *remarks, *_differences(ready, features)],
+            remarks=[*merged.remarks, *remarks, *_differences(ready, features), *_what_is_filled(own, features)],
             tasks=tasks,
             relabel=next(iter(ready.values())).relabel,
             extras=replace(extras, made_files=united.files),
@@ -143,6 +168,32 @@ class MergeSource(Source):
                 for folder, stages in listed.preprocessing.items()
             },
         )
+
+    def _without_repeats(self, member: str, listed: SourceEpisodes) -> SourceEpisodes:
+        """They count towards their episodes' weights here, so they share frames again and are never held out."""
+        repeats = {
+            each.source: name for each in listed.ready if (name := repeated_name(each.original)) != each.original
+        }
+        self.repeats.update(f"{member}/{name}" for name in repeats.values())
+        return (
+            replace(listed, episodes=[each for each in listed.episodes if each.source not in repeats])
+            if repeats
+            else listed
+        )
+
+    def _published_features(self, ready: Members, members: Members, context: SourceContext) -> dict[str, Feature]:
+        """If they were filled, and a member's episodes may stay without it: the others go on being filled to them."""
+        absent = {entry.member for snapshot in context.published for entry in snapshot.entries} - ready.keys()
+        is_unusable = any(concerned(members[name].remarks, Level.WAITING) for name in absent & members.keys())
+        is_kept = self.settings.keep_missing or self._only_compares or is_unusable
+        if not (
+            _FILLED in context.schema.choices and context.published and (self._only_compares or (absent and is_kept))
+        ):
+            return {}
+        declared = (load((context.published[0].folder / INFO).read_if_present(), dict[str, Any]) or {}).get(
+            "features", {}
+        )
+        return without_labels({name: Feature.from_json(feature) for name, feature in declared.items()})
 
     def _archived(self, members: Members, names: Mapping[str, MemberNames], context: SourceContext) -> set[str]:
         """The members with published episodes that `keep_missing` keeps, and that have no source now."""
@@ -158,7 +209,9 @@ class MergeSource(Source):
         archived = [entry for entry in entries if entry.member not in members]
         if len(members) > 1 or archived:
             declared = {name: listed.info.features for name, listed in members.items()}
-            ranges = measure_ranges(fitted, features, context)
+            measured = measure_ranges(fitted, features, context).items()
+            ranges = {name: {each: rows[each] for each in rows if name in declared[each]} for name, rows in measured}
+            ranges = {name: rows for name, rows in ranges.items() if rows}
             refuse_other_orders(ranges, features, declared)
             refuse_other_units(with_archived(ranges, archived), features, declared)
 
@@ -255,6 +308,19 @@ def _differences(members: Members, features: Mapping[str, Feature]) -> Iterator[
             yield about(name, notice("mixed_codecs", text))
 
 
+def _what_is_filled(members: Members, features: Mapping[str, Feature]) -> Iterator[Remark]:
+    for name, mask in masks_among(features).items():
+        for member, listed in members.items():
+            own, whole = listed.info.features.get(name), features[name]
+            if not own:
+                what = f"is missing, and is filled with {'black' if whole.is_picture else 'zeros'}"
+            elif own.dimensions and (lacking := [each for each in whole.dimensions if each not in own.dimensions]):
+                what = f"lacks the joints {some(lacking, 10)}, which are filled with zeros"
+            else:
+                continue
+            yield about(name, notice("filled", f"{what}. Stock trainers ignore '{mask}', which says so.", [member]))
+
+
 def _choice_of_actions(members: Members) -> RelativeActions | None:
     """Recordings have made no choice, unless their settings have."""
     choices: dict[RelativeActions | None, list[str]] = defaultdict(list)
@@ -271,9 +337,14 @@ def _choice_of_actions(members: Members) -> RelativeActions | None:
     return next(iter(choices), None)
 
 
+def _has_joints_in_place(own: Mapping[str, Feature], merged: Mapping[str, Feature]) -> bool:
+    pairs = ((own[name], feature) for name, feature in merged.items() if feature.is_number and name in own)
+    return all(before.dimensions in ((), now.dimensions) for before, now in pairs)
+
+
 def _with_modality(settings: DatasetSettings, members: Members, features: Mapping[str, Feature]) -> DatasetSettings:
     """The groups of joints that the members have, if those agree and their joints stay in place."""
-    named = (listed for listed in members.values() if not joint_orders(listed.info.features, features))
+    named = (listed for listed in members.values() if _has_joints_in_place(listed.info.features, features))
     groups = [listed.settings.modality for listed in named if listed.settings.modality != Modality()]
     if "modality" in settings.model_fields_set or not groups or groups.count(groups[0]) < len(groups):
         return settings

@@ -8,13 +8,14 @@ from robodata_pipelines.manifest.preprocessing import Stage
 from robodata_pipelines.serialization import adapter
 from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
 from robodata_pipelines.steps.conform import Conform
+from robodata_pipelines.steps.fill import Fill
 from robodata_pipelines.steps.step import Step, apply_step
 
 
 def step_named(name: str) -> type[Step] | None:
-    """By its setting. A merge conforms its members without one."""
+    """By its setting. A merge fills and conforms its members without one."""
     if name not in STEP_SETTINGS:
-        return Conform if name == Conform.name else None
+        return next((step for step in (Fill, Conform) if step.name == name), None)
     module, _, class_name = STEP_SETTINGS[name].step.partition(".")
     step: type[Step] = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
     return step

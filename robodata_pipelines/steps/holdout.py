@@ -1,21 +1,110 @@
-"""Divides episodes into a training side and a held-out side, each by its own content alone."""
+"""Divides episodes into a training side and a held-out side, by their content or their attributes."""
 
-from collections.abc import Set
+import json
+from collections.abc import Sequence, Set
 from dataclasses import replace
+from typing import Any
 
-from robodata_pipelines.engine.source import SourceEpisodes, State
-from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, State
+from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.recordings.mapping.selection import unused_values
 from robodata_pipelines.recordings.signals import take_of
+from robodata_pipelines.recordings.values import comparable
+from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
+from robodata_pipelines.settings.options import HoldoutSettings
+
+Episode = ListedEpisode | IndexEntry
+
+
+def draw(*keys: str) -> float:
+    """A number from 0 to 1 that follows from the keys alone. Never change this: episodes would change sides."""
+    return int(fingerprint(*keys)[:12], 16) / 16**12
 
 
 def is_drawn(identity: str, fraction: float) -> bool:
-    """A larger fraction holds out the same episodes, and more. Never change this: it would leak them into training."""
+    """A larger fraction holds out the same episodes, and more."""
     if not identity:
         raise RobodataError(
             "`holdout` tells episodes apart by their recorded values, and these have none. Do not `drop` their action."
         )
-    return int(fingerprint("holdout", take_of(identity))[:12], 16) < fraction * 16**12
+    return draw("holdout", take_of(identity)) < fraction
+
+
+class Chosen:
+    """The `episodes` that a rule holds out. `note` is for the next build, which passes it in as `before`."""
+
+    def __init__(
+        self, rule: HoldoutSettings, listed: SourceEpisodes, trained: Sequence[IndexEntry], before: str
+    ) -> None:
+        self._rule, self.remarks, ready = rule, list[Remark](), listed.ready
+        self._by = rule.by.casefold() if rule.by and rule.share else ""
+        if not concerned(listed.remarks, Level.WAITING):
+            self._check_names([*ready, *trained])
+        self._sides = self._exceptions(ready, trained, json.loads(before or "[]")) if self._by else {}
+        self.note = json.dumps([self._by, self._sides]) if self._by or rule.where else ""
+        self.episodes = [episode for episode in ready if self._matches(episode) or self._is_drawn(episode)]
+        if self._by and (lacking := [episode.source for episode in ready if self._group(episode) is None]):
+            text = f"It has no attribute '{rule.by}', so it is in none of the holdout's groups."
+            self.remarks.append(notice("no_attribute", text, lacking))
+        present = (
+            {episode.source for episode in listed.episodes} if self.note and listed.settings.keep_missing else None
+        )
+        archived = (old for old in trained if present is not None and old.source not in present and not old.is_repeat)
+        if stuck := [old.source for old in archived if self._matches(old) or (self._by and self._is_drawn(old))]:
+            text = "`holdout` takes it, but its recording is gone, so it stays in the training set. Bring that back."
+            self.remarks.append(warning("not_held_out", text, stuck))
+
+    def _check_names(self, episodes: Sequence[Episode]) -> None:
+        known = sorted({name for episode in episodes for name in _attributes(episode)})
+        for name in filter(None, (self._rule.by, *self._rule.where)) if episodes else ():
+            if name.casefold() not in known:
+                raise RobodataError(
+                    f"`holdout` names '{name}', an attribute that no episode has. {suggest(name, known)}"
+                )
+        for name, wanted in self._rule.where.items():
+            values = (_attributes(episode).get(name.casefold()) for episode in episodes)
+            self.remarks += unused_values(name, wanted, (value for value in values if value is not None))
+
+    def _exceptions(self, ready: Sequence[Episode], trained: Sequence[Episode], before: list[Any]) -> dict[str, bool]:
+        """By group: whether it is held out. Of a few, a share may draw none or all. Then the nearest crosses."""
+        is_same_rule = before[:1] == [self._by]
+        earlier: dict[str, bool] = before[1] if is_same_rule else {}
+        groups = {self._group(episode) for episode in ready}
+        named = {group for group in groups if group is not None}
+        held = {group for group in named if earlier.get(group, self._draw(group) < self._rule.share)}
+        if held and held == groups and not (is_same_rule and trained):
+            return earlier | {max(held, key=self._draw): False}
+        # An append takes no group out of training.
+        free = named - {self._group(old) for old in trained if is_same_rule}
+        if len(groups) > 1 and free and not held and not any(earlier.values()):
+            return earlier | {min(free, key=self._draw): True}
+        return earlier
+
+    def _draw(self, group: str) -> float:
+        return draw("holdout", self._by, group)
+
+    def _group(self, episode: Episode) -> str | None:
+        value = _attributes(episode).get(self._by)
+        return None if value is None else str(comparable(value))
+
+    def _is_drawn(self, episode: Episode) -> bool:
+        if not self._by:
+            return bool(self._rule.share) and is_drawn(episode.identity, self._rule.share)
+        group = self._group(episode)
+        return group is not None and self._sides.get(group, self._draw(group) < self._rule.share)
+
+    def _matches(self, episode: Episode) -> bool:
+        if not (where := self._rule.where):
+            return False
+        values = {name: comparable(value) for name, value in _attributes(episode).items()}
+        return all(values.get(name.casefold()) in map(comparable, wanted) for name, wanted in where.items())
+
+
+def _attributes(episode: Episode) -> dict[str, object]:
+    given = {"member": episode.source.partition("/")[0], "task": episode.tasks[0][0] if episode.tasks else ""}
+    return given | {name.casefold(): value for name, value in episode.attributes.items()}
 
 
 def side(listed: SourceEpisodes, others: Set[str]) -> SourceEpisodes:

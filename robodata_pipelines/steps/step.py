@@ -56,6 +56,10 @@ class Step:
         """Does the same to one row on the robot."""
         return values
 
+    def shapes(self, before: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """The shapes that it gives numeric features."""
+        return before
+
     def invert(self, values: dict[str, Array]) -> dict[str, Array]:
         """Undoes it for a policy's actions, each as (row, ...)."""
         return values

@@ -73,6 +73,8 @@ class Packer:
         runs: list[list[int]] = []
         by_file, last = dict[str, list[int]](), dict[str, list[int]]()
         for index, file in enumerate(self._published):
+            if name != TABLE and index in plan.repeats:
+                continue
             if file:
                 packs_with = packing.packs_with if (packing := self._files[file].packing) else ""
             else:
@@ -85,7 +87,7 @@ class Packer:
             run.append(index)
             by_file[file] = last[packs_with] = run
         old = plan.published.snapshot.entries if plan.published and keeps_breaks else []
-        sizes = Counter(entry.files.get(name) for entry in old)
+        sizes = Counter(entry.files.get(name) for entry in old if name == TABLE or not entry.is_repeat)
         return sorted((group for run in runs for group in self._fill(run, sizes)), key=lambda group: group.episodes[0])
 
     def _fill(self, run: list[int], sizes: Counter[str | None]) -> Iterator[Group]:
@@ -179,7 +181,13 @@ class Packer:
 def pack(plan: VersionPlan, name: str) -> list[tuple[Group, OutputFile]]:
     """The files of the table or of one camera, numbered as v3.0 has them."""
     packer, camera = Packer(plan, name), None if name == TABLE else name
-    return [(group, packer.output(group, file_path(camera, number))) for number, group in enumerate(packer.groups())]
+    files = [(group, packer.output(group, file_path(camera, number))) for number, group in enumerate(packer.groups())]
+    for index, first in plan.repeats.items() if camera else ():
+        if index in plan.records or first in plan.records:
+            own, shared = (plan.record(at).parts[name] for at in (index, first))
+            if own != (placed := replace(shared, pictures=own.pictures)):
+                plan.place(index, name, placed)
+    return files
 
 
 def _extend(spans: list[Span], span: Span) -> None:

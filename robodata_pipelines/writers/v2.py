@@ -7,7 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE, Feature, plain_number
+from robodata_pipelines.dataset.masks import masks_among
 from robodata_pipelines.dataset.metadata import FILES_PER_CHUNK, STATS, Info, Stats, is_own_column
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import (
@@ -23,8 +26,9 @@ from robodata_pipelines.engine.plan import EpisodeStats, OutputFile, PlannedShar
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.engine.tasks import CopyTask
 from robodata_pipelines.errors import RobodataError, some
+from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import Published
-from robodata_pipelines.manifest.records import TABLE, EpisodeRecord
+from robodata_pipelines.manifest.records import FILLED, TABLE, EpisodeRecord
 from robodata_pipelines.manifest.root import V2
 from robodata_pipelines.remarks import notice
 from robodata_pipelines.serialization import load
@@ -132,11 +136,37 @@ class V2Writer(Writer):
             for row, index in enumerate(shard.episodes):
                 of_episode = {name: {key: values[key][row] for key in values} for name, values in features.items()}
                 lines[index] = json.dumps({"episode_index": index, "stats": of_episode}, allow_nan=False).encode()
-        (stage / EPISODE_STATS).write_bytes(b"".join(lines[index] + b"\n" for index in range(len(plan.entries))))
+        ordered = [lines[index] for index in range(len(plan.entries))]
+        ordered = _pooling_as_real(ordered, plan) if masks_among(plan.info.features) else ordered
+        (stage / EPISODE_STATS).write_bytes(b"".join(line + b"\n" for line in ordered))
         return {}
 
     def open(self, folder: Location, shards: Sequence[PlannedShard] | None) -> Dataset:
         return V2Dataset(folder, only={index for shard in shards for index in shard.episodes} if shards else None)
+
+
+def _pooling_as_real(lines: Sequence[bytes], plan: VersionPlan) -> list[bytes]:
+    """lerobot pools these lines, and knows no masks. So what is filled gets the statistics of all that is real."""
+    episodes, masks = [json.loads(line) for line in lines], masks_among(plan.info.features)
+    entries = [
+        IndexEntry.of(plan.records[at], "") if at in plan.records else entry for at, entry in enumerate(plan.entries)
+    ]
+    for name in masks.keys() & episodes[0]["stats"].keys():
+        own = {key: np.array([episode["stats"][name][key] for episode in episodes], np.float64) for key in _STATS}
+        is_real = np.ones(own["mean"].shape, np.bool_)
+        for row, entry in enumerate(entries):
+            for each in (each for each in entry.anomalies if (each.kind, each.feature) == (FILLED, name)):
+                is_real[row, slice(None) if each.dimension is None else each.dimension] = False
+        counts = is_real * own["count"].reshape(-1, *[1] * (is_real.ndim - 1))
+        shares = counts / np.maximum(counts.sum(axis=0), 1)
+        mean = (shares * own["mean"]).sum(axis=0)
+        pooled = {"mean": mean, "std": np.sqrt((shares * (own["std"] ** 2 + (own["mean"] - mean) ** 2)).sum(axis=0))}
+        pooled["min"] = np.nan_to_num(np.where(is_real, own["min"], np.inf).min(axis=0), posinf=0)
+        pooled["max"] = np.nan_to_num(np.where(is_real, own["max"], -np.inf).max(axis=0), neginf=0)
+        for key, overall in pooled.items():
+            for episode, values in zip(episodes, np.where(is_real, own[key], overall), strict=True):
+                episode["stats"][name][key] = values.tolist()
+    return [json.dumps(episode, allow_nan=False).encode() for episode in episodes]
 
 
 def _refuse_long_episodes(listed: SourceEpisodes) -> None:

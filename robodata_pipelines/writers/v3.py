@@ -110,11 +110,12 @@ def _other_columns(
     """Those of the source's writer, and the statistics that stay."""
     columns: dict[str, pa.ChunkedArray] = {}
     if plan.own_schema:
-        kept = [index for index in shard.episodes if index not in plan.own_columns]
+        owners = [plan.repeats.get(index, index) for index in shard.episodes]
+        kept = [index for index in owners if index not in plan.own_columns]
         old = published.rows([plan.old_indices[index] for index in kept])
         rows = dict(zip(kept, old.select(list(filter(is_own_column, old.column_names))).to_pylist(), strict=False))
-        listed = [plan.own_columns.get(index) or rows.get(index, {}) for index in shard.episodes]
-        listed = [{**row, **plan.relabelled.get(index, {})} for index, row in zip(shard.episodes, listed, strict=True)]
+        listed = [plan.own_columns.get(index) or rows.get(index, {}) for index in owners]
+        listed = [{**row, **plan.relabelled.get(index, {})} for index, row in zip(owners, listed, strict=True)]
         columns = {column.name: _column([row.get(column.name) for row in listed], column) for column in plan.own_schema}
     if keeps_stats:
         old = published.rows([plan.old_indices[index] for index in shard.episodes])

@@ -1,7 +1,9 @@
 """Recordings and settings change at random. Each build must be as its dry run said, and equal a fresh build."""
 
+import math
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import robodata_pipelines as robodata
 from tests.support.layouts import as_buffer
+from tests.support.mixing import has_stats_of
 from tests.support.reading import Output, convert, foretold
 from tests.support.recordings import TOP, buffer_arrays, ids, write_hdf5
 
 CAPS = {"video_files_size_in_mb": 0.005, "data_files_size_in_mb": 0.008}
+WEIGHTS = st.sampled_from([2, 0.5, 1, 2.5])
 
 
 class Lab(RuleBasedStateMachine):
@@ -27,6 +31,7 @@ class Lab(RuleBasedStateMachine):
         self.folder = Path(tempfile.mkdtemp())
         self.raw, self.layout, self.next, self.order, self.written = self.folder / "raw", layout, 10, [], {}
         self.episodes = {place: (place, 3) for place in range(5, 9)}
+        self.times = {}
 
     def teardown(self):
         if hasattr(self, "folder"):
@@ -66,8 +71,8 @@ class Lab(RuleBasedStateMachine):
             as_buffer(self.raw, [self.episodes[place] for place in sorted(self.episodes)])
         self.written = dict(self.episodes)
 
-    @rule(task=st.sampled_from(["a", "a", "b"]), relative=st.sampled_from([False, False, 2]))
-    def rebuild(self, task, relative):
+    @rule(task=st.sampled_from(["a", "a", "b"]), relative=st.sampled_from([False, False, 2]), weight=WEIGHTS)
+    def rebuild(self, task, relative, weight):
         self.record()
         out, given = self.folder / "out", {"fps": 30, "task": task, "stats": {"relative_actions": relative}}
         result = foretold(robodata.convert, self.raw, out, given | CAPS, allow_removal=True)
@@ -86,6 +91,31 @@ class Lab(RuleBasedStateMachine):
                 assert np.allclose(built.stats[name][key], values)
         self.order = order
         self.follow(out)
+        self.mix(out, weight, built.stats[TOP])
+
+    def mix(self, out, weight, camera_stats):
+        """With a partner that has a force, and no camera."""
+        mixed, partner = self.folder / "mixed", self.folder / "partner"
+        arrays = buffer_arrays([(1, 3)]) | {"top": None, "force": np.float32([4, 5, 9])}
+        if not partner.exists():
+            write_hdf5(partner / "a.h5", arrays)
+        given = CAPS | {"fps": 30, "fill": True, "stats": {"relative_actions": False}}
+        foretold(robodata.merge, [{"path": out, "weight": weight}, partner], mixed, given, allow_removal=True)
+        output = Output(mixed)
+        numbers, is_own = output["action"][:, 0], output[f"mask.{TOP}"]
+        assert is_own.tolist() == (numbers >= 2000).tolist()
+        assert output.numbers() == (numbers * is_own).tolist()
+        times = Counter(int(number) // 1000 for number in numbers if number % 1000 == 0)
+        for number, _ in self.order:
+            assert math.floor(weight) <= times[number] <= math.ceil(weight)
+            assert self.times.setdefault((number, weight), times[number]) == times[number]
+        assert times.keys() <= {1, *(number for number, _ in self.order)}
+        (force,) = (name for name in output.stats if name.endswith("force"))
+        assert has_stats_of(output.stats[force], arrays["force"])
+        assert has_stats_of(output.stats["action"], output["action"])
+        if weight % 1 == 0:
+            assert np.allclose(output.stats[TOP]["mean"], camera_stats["mean"])
+        assert robodata.verify(mixed, out, workers=0).warnings == []
 
     def follow(self, out):
         crop, merged, exported = (self.folder / name for name in ("crop", "merged", "exported"))

@@ -12,17 +12,19 @@ import numpy as np
 from robodata_pipelines.analysis.findings import summaries
 from robodata_pipelines.analysis.findings.summaries import CLOCK, GRIPPER, ExaminedEpisode, FindingInputs, least_move
 from robodata_pipelines.dataset.features import ACTION, STATE
+from robodata_pipelines.dataset.masks import masks_among
 from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import some
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import examine
-from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part, unpack_profiles
+from robodata_pipelines.manifest.records import FILLED, TABLE, EpisodeRecord, Part, unpack_profiles
 from robodata_pipelines.manifest.root import FORMAT, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import Snapshot, open_ends
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Level, Remark
+from robodata_pipelines.settings.labels import repeated_name
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
@@ -41,7 +43,12 @@ _FEWEST_TO_COMPARE = 8
 
 
 def anomalies(inputs: FindingInputs) -> Iterator[Remark]:
-    pairs = [(episode, anomaly) for episode in inputs.episodes for anomaly in episode.entry.anomalies]
+    pairs = [
+        (episode, anomaly)
+        for episode in inputs.episodes
+        for anomaly in episode.entry.anomalies
+        if anomaly.kind != FILLED
+    ]
     habits = [anomaly for _, anomaly in pairs if anomaly.kind in _HABITS]
     counts = Counter((anomaly.kind, anomaly.feature, anomaly.dimension) for anomaly in habits)
     episodes, profiles = _profiles(inputs.episodes if counts else ())
@@ -150,7 +157,9 @@ def constant_dimensions(inputs: FindingInputs) -> Iterator[Remark]:
             continue
         low, high, first, last = (np.ravel(end).astype(np.float64) for end in ends)
         narrow = last - first <= 1e-3 * np.maximum(np.maximum(abs(first), abs(last)), np.median(high - low))
-        for kind, chosen in (("constant", low == high), ("nearly constant", narrow & (low != high))):
+        # A joint that is filled in every episode has no values, and so zeros for statistics.
+        is_real = (low != 0) | (name not in masks_among(inputs.info.features))
+        for kind, chosen in (("constant", (low == high) & is_real), ("nearly constant", narrow & (low != high))):
             if chosen.any():
                 places = (f"{feature.dimension(int(place))} at {first[place]:.4g}" for place in np.flatnonzero(chosen))
                 text = f"'{name}' is {kind} over all episodes in dimension {some(places, 10)}."
@@ -161,8 +170,29 @@ FINDERS = [anomalies, duplicates, constant_dimensions, dead_cameras]
 FINDERS += [unfollowed_actions, outlying_lengths, outlying_motions]
 
 
+_COMPARING_JOINTS = (anomalies, unfollowed_actions, outlying_motions)
+
+
+def without_repeats(episodes: Sequence[ExaminedEpisode]) -> list[ExaminedEpisode]:
+    """Whatever holds for a repeat is said of its episode."""
+    return [episode for episode in episodes if repeated_name(name := episode.entry.name) == name]
+
+
+def _with_the_same_joints(inputs: FindingInputs) -> list[FindingInputs]:
+    if masks_among(inputs.info.features).keys().isdisjoint((ACTION, STATE)):
+        return [inputs]
+    groups = defaultdict(list)
+    for episode in inputs.episodes:
+        filled = (each for each in episode.entry.anomalies if each.kind == FILLED and each.feature in (ACTION, STATE))
+        groups[tuple(filled)].append(episode)
+    return [replace(inputs, episodes=episodes) for episodes in groups.values()]
+
+
 def find(inputs: FindingInputs) -> list[Remark]:
-    return [finding for finder in FINDERS for finding in finder(inputs)]
+    inputs = replace(inputs, episodes=without_repeats(inputs.episodes))
+    groups = _with_the_same_joints(inputs)
+    cases = ((finder, each) for finder in FINDERS for each in (groups if finder in _COMPARING_JOINTS else [inputs]))
+    return [finding for finder, each in cases for finding in finder(each)]
 
 
 def true_manifest(dataset: Dataset) -> Snapshot | None:

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE
+from robodata_pipelines.dataset.masks import masks_among
 from robodata_pipelines.dataset.metadata import Info, Stats
 from robodata_pipelines.dataset.reader import Dataset, Rows, RowSpans, read_feature
 from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.records import PROFILE, Anomaly, EpisodeSummary, pack_profile
+from robodata_pipelines.manifest.records import FILLED, PROFILE, Anomaly, EpisodeSummary, pack_profile
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, signals_among
@@ -209,6 +210,13 @@ class _SummaryTask:
             anomalies += [Anomaly("not_finite", name, "", row, at) for at, row in sorted(not_finite.items())[:10]]
             small |= {name: np.concatenate(kept)} if kept else {}
         signals = [small[name] for name in signals_among({name: name for name in small})]
+        for name, mask in masks_among(self.info.features).items():
+            is_real = small[mask].any(axis=0) if mask in small else np.ones(1, np.bool_)
+            if is_real.any():
+                anomalies += [Anomaly(FILLED, name, dimension=at) for at in np.flatnonzero(~is_real).tolist()]
+            else:
+                anomalies.append(Anomaly(FILLED, name))
+                small.pop(name, None)
         rows = EpisodeNumbers(small, self.info, float(self.info.fps))
         with np.errstate(all="ignore"):
             anomalies += [anomaly for finder in ROW_RULES for anomaly in finder(rows)]

@@ -1,0 +1,90 @@
+"""`holdout` takes whole groups, or the episodes that match a condition."""
+
+import pytest
+
+import robodata_pipelines as robodata
+from robodata_pipelines import RobodataError
+from tests.support.mixing import record
+from tests.support.reading import Output, command, foretold
+
+OPERATORS = ["ann", "bo", "cy", "di", "ed", "flo"]
+
+
+def add(folder, number, **attributes):
+    record(folder, number, ["n", "a"], 2, {"fps": 30} | attributes)
+
+
+def sides(raw, out, holdout, **settings):
+    result = foretold(robodata.merge, [raw], out, {"holdout": holdout} | settings)
+    paths = (out, result.holdout and result.holdout.path)
+    return result, *({number for number, _ in Output(path).takes} if path else set() for path in paths)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.5])
+def test_groups_stay_whole_and_on_their_side(share, raw, out):
+    rule = {"share": share, "by": "Operator"}
+    for number in range(3):
+        add(raw, number, operator=OPERATORS[number])
+    _, trained, held = sides(raw, out, rule)
+    assert trained
+    assert held
+    for number in range(3, 12):
+        add(raw, number, operator=OPERATORS[number % 6].upper())
+    add(raw, 20)
+    result, now_trained, now_held = sides(raw, out, rule)
+    assert (trained < now_trained, held < now_held, result.warnings) == (True, True, [])
+    assert {number % 6 for number in now_trained - {20}}.isdisjoint(number % 6 for number in now_held)
+    assert 20 in now_trained
+    assert "no attribute 'Operator'" in " ".join(result.notices)
+    assert robodata.merge([raw], out, workers=0).status == "skipped"
+
+
+def test_a_condition_and_no_silent_change_of_sides(raw, out):
+    for number, scene in enumerate(["kitchen", "lab", "Kitchen", "lab"]):
+        add(raw, number, scene=scene)
+    kitchen = {"where": {"scene": "kitchen"}}
+    assert sides(raw, out, kitchen)[1:] == ({1, 3}, {0, 2})
+    add(raw, 0, scene="lab")
+    add(raw, 1, scene="kitchen")
+    result, *numbers = sides(raw, out, kitchen)
+    assert numbers == [{0, 3}, {1, 2}]
+    assert [text for text in result.warnings if "changed sides" in text and "0.h5" in text and "1.h5" in text]
+    with pytest.raises(RobodataError, match="held-out episodes would enter training"):
+        robodata.merge([raw], out, {"task": "Other."}, workers=0)
+
+
+def test_an_archived_episode_cannot_join_its_group(raw, out):
+    for number, scene in enumerate(["kitchen", "lab", "kitchen"]):
+        add(raw, number, scene=scene)
+    sides(raw, out, 0, keep_missing=True)
+    (raw / "0.h5").unlink()
+    result, *numbers = sides(raw, out, {"where": {"scene": "kitchen"}}, keep_missing=True)
+    assert numbers == [{0, 1}, {2}]
+    assert [text for text in result.warnings if "0.h5" in text and "stays in the training set" in text]
+
+
+def test_the_command_shows_each_side(tmp_path):
+    for number, (member, task) in enumerate([("a", "Pick."), ("a", "Pick."), ("a", "Pour."), ("b", "Pour.")]):
+        add(tmp_path / member, number, task=task)
+    (tmp_path / "mix.yaml").write_text("from: [{path: a, weight: 2}, b]\nholdout: {where: {task: Pour.}}")
+    for flags in (["--dry-run"], []):
+        lines = command(
+            "merge", "out", "--config", "mix.yaml", "--workers", 0, *flags, cwd=tmp_path
+        ).stdout.splitlines()
+        rows = [" ".join(line.split()) for line in lines if line.startswith(("training ", "held out "))]
+        assert rows == ["training a 4 2 8 Pick.", "held out a 1 0 2 Pour.", "held out b 1 0 2 Pour."]
+
+
+@pytest.mark.parametrize(
+    ("holdout", "text"),
+    [
+        ({"share": 0.1, "by": "scen"}, "scene"),
+        ({"by": "scene"}, "needs a `share`"),
+        ({"share": 2}, "share"),
+        ({"where": {"scene": "lab"}}, "training set would be empty"),
+    ],
+)
+def test_mistakes(holdout, text, raw, out):
+    add(raw, 0, scene="lab")
+    with pytest.raises(RobodataError, match=text):
+        robodata.merge([raw], out, {"holdout": holdout}, workers=0)

@@ -78,7 +78,8 @@ class PictureTask:
     def subject(self) -> str:
         return f"episode {self.pictures.episode} of {self.pictures.name}"
 
-    def __call__(self) -> tuple[PictureSummary, list[Remark]]:
+    def sample(self) -> tuple[list[Array], list[str]]:
+        """The thinned frames, and what had to be repaired to find them."""
         pictures, repairs = self.pictures, list[str]()
         if span := pictures.span:
             sample, repairs = pictures.video().sample(span.start, span.stop, pictures.length, self.count)
@@ -86,6 +87,10 @@ class PictureTask:
             sample = [thin(picture) for picture in pictures.at(sample_indices(pictures.length, self.count))]
         if len({picture.shape for picture in sample}) > 1:
             raise RobodataError(f"The pictures in {self.subject} differ in size. Write the dataset again.")
+        return sample, repairs
+
+    def __call__(self) -> tuple[PictureSummary, list[Remark]]:
+        pictures, (sample, repairs) = self.pictures, self.sample()
         summary = picture_stats.summarise(pictures.feature, sample, decoded=True)
         texts = (f"The video of {self.subject} disagrees with its metadata: {repair}." for repair in repairs)
         return summary, [warning("video_disagrees", text, features=[pictures.name]) for text in texts]

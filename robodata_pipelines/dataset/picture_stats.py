@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from robodata_pipelines.dataset import number_stats
+from robodata_pipelines.dataset import number_stats, outlines
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.number_stats import LEVELS, Distribution, Moments, ShardStats, StatsArrays
 from robodata_pipelines.dataset.reader import StoredEpisode
@@ -17,7 +17,7 @@ from robodata_pipelines.pixels import Array
 
 _SHADES = np.arange(256.0)
 _DEPTH_POINTS = 2048
-_BLACK = 8
+BLACK = 8
 _Measured = tuple[Moments, Array, list[Distribution]]
 """Each episode's moments and quantiles, and each channel's distribution over all episodes."""
 
@@ -37,6 +37,8 @@ class PictureSummary:
     black: float
     """The shares of the sampled frames that repeat the one before, and that show nothing."""
     not_finite: int = 0
+    outline: str = ""
+    """The coarse outline of a colour camera's mean picture. Older releases took none."""
 
 
 def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> PictureSummary:
@@ -54,10 +56,11 @@ def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Pic
         numbers = np.zeros((channels, 256))
         for start, channel in itertools.product(range(0, len(rows), step), range(channels)):
             numbers[channel] += cv2.calcHist([rows[start : start + step]], [channel], None, [256], [0, 256]).ravel()
-        black = np.mean(stack.reshape(len(stack), -1).max(axis=1) <= _BLACK)
+        black = np.mean(stack.reshape(len(stack), -1).max(axis=1) <= BLACK)
     packed = base64.b64encode(zlib.compress(numbers.astype("<f8").tobytes(), 1)).decode()
     frozen = _frozen(stack, decoded)
-    return PictureSummary(len(stack), channels, is_depth, packed, decoded, frozen, float(black), not_finite)
+    outline = "" if is_depth else outlines.pack(outlines.coarse(outlines.outline(stack.mean(axis=0, dtype=np.float32))))
+    return PictureSummary(len(stack), channels, is_depth, packed, decoded, frozen, float(black), not_finite, outline)
 
 
 def _frozen(stack: Array, decoded: bool) -> float:

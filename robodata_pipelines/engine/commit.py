@@ -10,11 +10,13 @@ from robodata_pipelines.analysis.findings.summaries import summarize
 from robodata_pipelines.analysis.measuring import measurable
 from robodata_pipelines.dataset.metadata import STATS, write_json
 from robodata_pipelines.dataset.reader import Dataset
+from robodata_pipelines.engine.baselines import measure_baselines
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.plan import OutputFile, PlannedShard, VersionPlan
 from robodata_pipelines.engine.statistics import ShardStatistics, Statistics
 from robodata_pipelines.engine.tasks import ChecksumTask, CopyTask
 from robodata_pipelines.errors import VerificationError, some
+from robodata_pipelines.manifest.baselines import with_baselines
 from robodata_pipelines.manifest.index import IndexEntry, encode_index
 from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING
@@ -60,7 +62,7 @@ def commit(
             statistics, remarks = stage.write_content(outputs, shards, stats, cache)
         else:
             stage.keep_content(outputs, shards, keeps_stats=statistics is None)
-        root = stage.write_manifest(shards, statistics)
+        root = stage.write_manifest(shards, statistics, cache)
     return root, [*remarks, *store.publish(folder, keep_versions)]
 
 
@@ -87,6 +89,7 @@ class _Stage:
 
     def __post_init__(self) -> None:
         self._files: dict[str, FileRecord] = {}
+        self._checked: Dataset | None = None
 
     def _take_over(self, paths: Mapping[str, str]) -> None:
         """By new path: the published one."""
@@ -131,7 +134,7 @@ class _Stage:
         self._keep_shards(shards)
         plan.writer.write_shards(folder, plan, changed, None)
         if changed:
-            dataset = plan.writer.open(folder, changed)
+            dataset = self._checked = plan.writer.open(folder, changed)
             remarks = self._check(dataset, [output for output in outputs if output.task])
             # The checks have shown that, for the new files now and for the others when they were written.
             dataset.row_starts = [plan.record(index).parts[TABLE].start for index in dataset.numbers]
@@ -175,7 +178,7 @@ class _Stage:
             index = dataset.numbers[place]
             plan.place(index, TABLE, replace(plan.record(index).parts[TABLE], summary=summary))
 
-    def write_manifest(self, shards: Sequence[PlannedShard], statistics: Statistics | None) -> ManifestRoot:
+    def write_manifest(self, shards: Sequence[PlannedShard], statistics: Statistics | None, cache: Cache) -> ManifestRoot:
         """With the statistics. It records every file, and brings over the user's own."""
         plan, published = self.plan, self.plan.published
         for shard in shards:
@@ -186,7 +189,8 @@ class _Stage:
         if statistics:
             write_json(self.folder / STATS, plan.writer.declare_stats(statistics.kept | statistics.measurement.stats))
         if plan.preprocessing:
-            self._write(PREPROCESSING, plan.preprocessing)
+            baselines = measure_baselines(plan, shards, self._open, cache, self.workers)
+            self._write(PREPROCESSING, with_baselines(plan.preprocessing, plan.version, baselines))
         written = [self._write_list(shard, episode_files.get(shard.number, "")) for shard in shards]
         index = self._write_by_checksum("index-{}.parquet", encode_index(plan.entries))
         for path, content in plan.descriptions.items():
@@ -203,6 +207,12 @@ class _Stage:
         root = replace(plan.root, format=FORMAT, tool=__version__, time=time.time(), version=plan.version)
         write_root(self.folder, root := replace(root, index=index, shards=written, files=files))
         return root
+
+    def _open(self, shards: Sequence[PlannedShard]) -> Dataset:
+        """At least these shards."""
+        if self._checked and {shard.episodes.start for shard in shards} <= set(self._checked.numbers):
+            return self._checked
+        return self.plan.writer.open(self.folder, shards)
 
     def _write_list(self, shard: PlannedShard, episode_file: str) -> Shard:
         plan = self.plan

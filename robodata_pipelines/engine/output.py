@@ -27,11 +27,12 @@ from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import Source, SourceEpisodes, State
 from robodata_pipelines.errors import PassingError, RefusedError, RobodataError, introduced
 from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.manifest.baselines import is_up_to_date
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import open_output
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, dump_preprocessing
 from robodata_pipelines.manifest.records import EpisodeRecord
-from robodata_pipelines.manifest.root import FORMAT, VANISHED, FileRecord, ManifestRoot, Origin
+from robodata_pipelines.manifest.root import FORMAT, VANISHED, ManifestRoot, Origin
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.progress import Progress
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
@@ -376,7 +377,7 @@ class OutputBuild:
     def _has_other_notes(self, plan: VersionPlan) -> bool:
         """Whether the manifest changes in a way that is worth a version, though the dataset's files do not."""
         assert self._published
-        snapshot, file = self._published.snapshot, self._published.root.files.get(PREPROCESSING)
+        snapshot = self._published.snapshot
 
         def notes(root: ManifestRoot) -> object:
             remembered = root.request, root.settings, root.identities, root.aliases
@@ -386,7 +387,7 @@ class OutputBuild:
         return (
             notes(snapshot.root) != notes(replace(plan.root, format=FORMAT))
             or not plan.is_described
-            or not (file and file.checksum == FileRecord.of(plan.preprocessing or b"").checksum)
+            or not is_up_to_date(snapshot.folder / PREPROCESSING, plan.preprocessing or b"{}", plan.version)
             or any((was.attributes, was.lineage) != (now.attributes, now.lineage) for was, now in old)
         )
 

@@ -60,6 +60,8 @@ class IndexEntry(NamedTuple):
     """Equal for duplicates. Empty if it has nothing to tell it apart by."""
     timeline: Timeline | None
     labels: Labels
+    outlines: str = ""
+    """Those of its cameras in the order of their names, with a space after each."""
 
     @classmethod
     def of(cls, record: EpisodeRecord, key: str) -> Self:
@@ -88,6 +90,7 @@ class IndexEntry(NamedTuple):
             _numbers_and_pictures(summary, record.length, pictures),
             record.lineage.timeline,
             record.lineage.labels,
+            "".join(f"{pictures[name].outline} " for name in sorted(pictures)),
         )
 
     @property
@@ -124,7 +127,9 @@ def decode_index(content: bytes) -> list[IndexEntry]:
     parsers = {name: cache(adapter(kind).validate_json) for name, kind in _COLUMNS if kind not in _PLAIN}
     entries: list[IndexEntry] = []
     for batch in pq.ParquetFile(pa.BufferReader(content)).iter_batches(_BATCH_ROWS, use_threads=False):
-        values = {name: batch[name].to_numpy(zero_copy_only=False).tolist() for name, _ in _COLUMNS}
+        stored = {name: batch[name].to_numpy(zero_copy_only=False).tolist() for name in batch.schema.names}
+        # An older release's index lacks the columns that have a default.
+        values = {name: stored.get(name) or [IndexEntry._field_defaults[name]] * len(batch) for name, _ in _COLUMNS}
         values |= {name: map(parse, values[name]) for name, parse in parsers.items()}
         entries += map(IndexEntry._make, zip(*values.values(), strict=True))
     return entries

@@ -12,8 +12,10 @@ import numpy as np
 from robodata_pipelines import pixels
 from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
+from robodata_pipelines.manifest.baselines import read_stored
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Preprocessing, Stage, read_preprocessing
 from robodata_pipelines.manifest.sharing import find_public_name
+from robodata_pipelines.operations.observation_check import ObservationCheck, Problem, is_finite, not_finite
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, DarkPictureError, Reading, exact_cast
 from robodata_pipelines.recordings.model import Stream
@@ -31,6 +33,7 @@ class Preprocessor:
     `dataset` is its folder or URL, its meta/robodata_preprocessor.json, or a folder that holds a copy of that file.
     `member` is needed where the members of a merge were prepared differently, or for a subfolder's own settings.
     `functions` has the code for each `function` setting, by its name there or by its feature's. None is ever imported.
+    `version` is the id of the dataset's version, or empty if an older release wrote the file.
     """
 
     def __init__(
@@ -45,12 +48,17 @@ class Preprocessor:
             place = locate(dataset, storage_options)
             root = place if place.name.endswith(".json") else current_root(place)
             files = (root / PREPROCESSING, root / PREPROCESSING.rpartition("/")[2], root)
-            preprocessing = next(filter(None, map(read_preprocessing, files)), None)
+            found = ((file, chains) for file in files if (chains := read_preprocessing(file)))
+            file, preprocessing = next(found, (root, {}))
         if not preprocessing:
             raise RobodataError(
                 f"{place} has no {PREPROCESSING}. Build it again, which encodes nothing, or check the path."
             )
-        self._stages = _stages_of(member or "", preprocessing, str(place))
+        names = _chains_of(member or "", preprocessing, str(place))
+        with storage_faults():
+            stored = read_stored(file)
+        self._stages, self.version = preprocessing[names[0]], stored.version
+        self._check = ObservationCheck(stored.of_chains(names))
         self._functions = functions or {}
         if source := self._stages[0].unknown:
             raise RobodataError(
@@ -86,25 +94,40 @@ class Preprocessor:
 
     def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Nested dicts count as groups. Keys that no observation feature needs are ignored."""
-        values = dict(_flat(observation))
+        values, spoiled = self._prepared(observation)
+        if spoiled:
+            raise RobodataError(not_finite(spoiled[0]).message)
+        # Copies, since a camera's driver reuses its buffer and torch refuses negative strides.
+        return {name: value if isinstance(value, str) else np.array(value, order="C") for name, value in values.items()}
+
+    def check(self, observation: Mapping[str, Any]) -> list[Problem]:
+        """How an observation differs from the training data. It remembers each camera's last picture."""
+        values, spoiled = self._prepared(observation)
+        return [*map(not_finite, spoiled), *self._check(values)]
+
+    def _prepared(self, observation: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The features that are finite, and the names of the others."""
+        values, spoiled = dict(_flat(observation)), list[str]()
         for stage, step in self._plan:
             if stage.columns:
                 joints = stage.joints
-                values |= {key: _by_name(key, values, joints[key]) for key in stage.sources if key in joints}
-                rows = {key: _row(key, values, *stage.sources[key]) for key in stage.sources}
-                values = {column.name: _made(column, rows) for column in stage.columns}
+                keys = [key for key in stage.sources if key not in spoiled]
+                values |= {key: _by_name(key, values, joints[key]) for key in keys if key in joints}
+                rows = {key: _row(key, values, *stage.sources[key]) for key in keys}
+                made = {column.name: _made(column, rows) for column in stage.columns if _has_finite_inputs(column, rows)}
+                values = {name: value for name, value in made.items() if is_finite(value)}
+                spoiled = [column.name for column in stage.columns if column.name not in values]
             elif step:
                 values = step.observation(values)
-        # Copies, since a camera's driver reuses its buffer and torch refuses negative strides.
-        return {name: value if isinstance(value, str) else np.array(value, order="C") for name, value in values.items()}
+        return values, spoiled
 
     def restore_action(self, action: Any) -> dict[str, Any]:
         """One action, or a chunk of them, by source key and in the robot's own units. A bag's joints come by name."""
         return _restored_action(self._stages, action)
 
 
-def _stages_of(member: str, preprocessing: Preprocessing, dataset: str) -> tuple[Stage, ...]:
-    """A subfolder's own settings count only if it is named, or if nothing was recorded beside it."""
+def _chains_of(member: str, preprocessing: Preprocessing, dataset: str) -> list[str]:
+    """Their stages are equal. A subfolder's own settings count only if it is named, or if nothing was recorded beside it."""
     wanted = member.strip("/") and (find_public_name(member.strip("/"), preprocessing) or member.strip("/"))
     if not (names := _uppermost(wanted, preprocessing)):
         named = [name for name in preprocessing if name]
@@ -120,7 +143,7 @@ def _stages_of(member: str, preprocessing: Preprocessing, dataset: str) -> tuple
             f"The sources of {dataset} were prepared differently. Pass as `member` the one that was recorded like "
             f"this robot: {some(map(repr, _within(wanted, preprocessing)), 40)}."
         )
-    return preprocessing[names[0]]
+    return names
 
 
 def _within(folder: str, names: Iterable[str]) -> list[str]:
@@ -194,12 +217,23 @@ def _row(key: str, values: Mapping[str, Any], shape: tuple[int, ...], dtype: str
             f"'{key}' is {row.dtype} {list(row.shape)}, but it was recorded as {dtype} {list(shape)}. Pass it as the "
             "recorder got it."
         )
+    if not is_finite(row) and np.dtype(dtype).kind != "f":
+        return row.reshape(shape)
     try:
         return exact_cast(row.reshape(shape), dtype, key)
     except BadEpisodeError:
         raise RobodataError(
             f"'{key}' was recorded as {dtype}, which cannot hold these values. Check its unit."
         ) from None
+
+
+def _has_finite_inputs(column: Column, rows: Mapping[str, Array]) -> bool:
+    """Making a column could hide a NaN. A function may mend one, and in depth it is a hole: their results decide."""
+    if any(source.key not in rows for source in column.inputs):
+        return False
+    if column.kind == "depth" or (column.change and column.change.function):
+        return True
+    return all(is_finite(np.atleast_1d(rows[part.key])[..., part.index or slice(None)]) for part in column.inputs)
 
 
 def _made(column: Column, rows: Mapping[str, Array]) -> Any:

@@ -10,11 +10,13 @@ from functools import cache
 import numpy as np
 
 from robodata_pipelines.analysis.findings import summaries
+from robodata_pipelines.analysis.findings.cameras import swapped_cameras
 from robodata_pipelines.analysis.findings.summaries import CLOCK, GRIPPER, ExaminedEpisode, FindingInputs, least_move
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.metadata import EPISODES, INFO
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import some
+from robodata_pipelines.manifest.baselines import read_baselines
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.integrity import examine
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Part, unpack_profiles
@@ -157,7 +159,7 @@ def constant_dimensions(inputs: FindingInputs) -> Iterator[Remark]:
                 yield Remark(Level.FINDING, kind.replace(" ", "_"), text, features=(name,))
 
 
-FINDERS = [anomalies, duplicates, constant_dimensions, dead_cameras]
+FINDERS = [anomalies, duplicates, constant_dimensions, dead_cameras, swapped_cameras]
 FINDERS += [unfollowed_actions, outlying_lengths, outlying_motions]
 
 
@@ -219,7 +221,8 @@ def examined(
     is_indexed = snapshot and all(record is snapshot.record(index) for index, record in records.items())
     entries = snapshot.entries if snapshot and is_indexed else [IndexEntry.of(item, "") for item in records.values()]
     labels = snapshot.root.schema.labels if snapshot else ()
-    return FindingInputs(dataset.info, dataset.stored_stats or {}, list(map(ExaminedEpisode, records, entries)), labels)
+    episodes = list(map(ExaminedEpisode, records, entries))
+    return FindingInputs(dataset.info, dataset.stored_stats or {}, episodes, labels, read_baselines(dataset.root))
 
 
 def find_in_dataset(dataset: Dataset, workers: Workers | None = None) -> list[Remark]:
@@ -231,5 +234,5 @@ def find_in_output(folder: Location) -> list[Remark]:
     snapshot = Snapshot.open(folder)
     if not snapshot or snapshot.root.format < FORMAT or (state := examine(snapshot)).edited or state.damaged:
         return find_in_dataset(Dataset(folder))
-    ends = open_ends(folder, snapshot.root)
-    return find(FindingInputs.of(ends.info, ends.stored_stats or {}, snapshot.entries, snapshot.root.schema.labels))
+    ends, labels = open_ends(folder, snapshot.root), snapshot.root.schema.labels
+    return find(FindingInputs.of(ends.info, ends.stored_stats or {}, snapshot.entries, labels, folder))

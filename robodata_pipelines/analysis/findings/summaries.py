@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,12 +14,14 @@ from robodata_pipelines.dataset.features import ACTION, BOOKKEEPING, STATE
 from robodata_pipelines.dataset.metadata import Info, Stats
 from robodata_pipelines.dataset.reader import Dataset, Rows, RowSpans, read_feature
 from robodata_pipelines.hashing import Hasher
+from robodata_pipelines.manifest.baselines import Baseline, read_baselines
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import PROFILE, Anomaly, EpisodeSummary, pack_profile
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, signals_among
 from robodata_pipelines.remarks import Level, Remark, Spot
+from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 
 CLOCK = re.compile(r"(^|[._])(time|times|timestamps?|time_stamps?|stamp|t)(_n?s|_ms|_us)?$", re.IGNORECASE)
@@ -177,10 +179,11 @@ class FindingInputs:
     stats: Stats
     episodes: Sequence[ExaminedEpisode]
     labels: Collection[str] = ()
+    baselines: Mapping[str, Baseline] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, info: Info, stats: Stats, entries: Iterable[IndexEntry], labels: Collection[str]) -> Self:
-        return cls(info, stats, list(map(ExaminedEpisode._make, enumerate(entries))), labels)
+    def of(cls, info: Info, stats: Stats, entries: Iterable[IndexEntry], labels: Collection[str], folder: Location) -> Self:
+        return cls(info, stats, list(map(ExaminedEpisode._make, enumerate(entries))), labels, read_baselines(folder))
 
 
 @dataclass(frozen=True)

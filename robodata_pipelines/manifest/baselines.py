@@ -1,0 +1,74 @@
+"""What a dataset's observations are usually like. The `Preprocessor`'s file holds that, with the version's id.
+
+Older releases ignore these keys, so they need no new format of that file.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from robodata_pipelines.dataset import outlines
+from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.manifest.preprocessing import PREPROCESSING
+from robodata_pipelines.serialization import adapter, load
+from robodata_pipelines.storage.location import Location
+
+Range = tuple[list[float | None], list[float | None]]
+"""The lowest and the highest value at each place of a feature's last axis. None where no value is finite."""
+
+
+@dataclass(frozen=True)
+class CameraBaseline:
+    """One camera in some sampled episodes. Depth has no `outlines`."""
+
+    outlines: str = ""
+    """One for each episode, packed."""
+    likeness: float = 0
+    """How like the other episodes' outlines a frame usually is. It is low for a camera that moves."""
+
+    def __post_init__(self) -> None:
+        outlines.unpack(self.outlines)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Of one member, or of a dataset without members. Cameras that are mostly black, and labels, are left out."""
+
+    ranges: dict[str, Range] = field(default_factory=dict)
+    cameras: dict[str, CameraBaseline] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StoredBaselines:
+    """`baselines` are by each member's public name, or under ''. Both fields are empty in an older release's file."""
+
+    version: str = ""
+    baselines: dict[str, Baseline] = field(default_factory=dict)
+
+    def of_chains(self, names: Iterable[str]) -> list[Baseline]:
+        members = dict.fromkeys(name.partition("/")[0] for name in names)
+        own = [self.baselines[member] for member in members if member in self.baselines]
+        return own or list(self.baselines.values())
+
+
+def with_baselines(preprocessing: bytes, version: str, baselines: dict[str, Baseline]) -> bytes:
+    added = adapter(StoredBaselines).dump_python(StoredBaselines(version, baselines), mode="json")
+    return json.dumps({"version": version} | json.loads(preprocessing) | added, separators=(",", ":")).encode()
+
+
+def is_up_to_date(file: Location, preprocessing: bytes, version: str) -> bool:
+    """The baselines follow from the version, so they need no comparing."""
+    stored = load(file.read_if_present(), dict[str, Any]) or {}
+    return all(stored.get(key) == value for key, value in (json.loads(preprocessing) | {"version": version}).items())
+
+
+def read_stored(file: Location) -> StoredBaselines:
+    if stored := load(file.read_if_present(), StoredBaselines):
+        return stored
+    raise RobodataError(f"{file} is damaged. Build that dataset again.")
+
+
+def read_baselines(folder: Location) -> Mapping[str, Baseline]:
+    """Empty if the dataset's file is absent or damaged."""
+    return (load((folder / PREPROCESSING).read_if_present(), StoredBaselines) or StoredBaselines()).baselines

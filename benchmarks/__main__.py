@@ -14,12 +14,12 @@ from pathlib import Path
 
 import loky
 
-from benchmarks import bags, depth, exporting, folders, growing, merging, reviewing, rlds, scale_out, workloads
+from benchmarks import bags, depth, exporting, folders, growing, merging, reviewing, rlds, robot, scale_out, workloads
 from benchmarks.timing import Row, alternating, compared, faster, fresh, ours, peak_megabytes, peer, span, timed
 
 GROUPS = (
     "start cameras jpeg pusht depth bags shift rlds folders "
-    "crop stats merge export tenfold clouds huge review memory scale"
+    "crop stats merge export robot tenfold clouds huge review memory scale"
 )
 
 
@@ -152,6 +152,9 @@ class Bench:
 
     def export(self) -> Iterator[Row]:
         return exporting.measure(self.work, self.clips, self.repeats)
+
+    def robot(self) -> Iterator[Row]:
+        return robot.measure(self.work, self.clips)
 
     def tenfold(self) -> Iterator[Row]:
         return growing.tenfold(self.work, self.repeats)

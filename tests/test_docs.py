@@ -63,6 +63,7 @@ def test_the_robot_example(tmp_path, monkeypatch):
     convert(tmp_path / "recordings", tmp_path / "dataset")
     exec(examples("docs/robot.md", "python")[0], found := {})
     assert (found["batch"][TOP].shape, found["command"]["action"].tolist()) == ((16, 24, 3), [0, 20, 40, 60])
+    exec(next(block for block in examples("docs/robot.md", "python") if ".check(" in block), found)
 
 
 def test_the_example_of_decisions(raw):

@@ -61,16 +61,26 @@ def are_swapped(likeness: Array, first: int, second: int) -> Array:
     return np.asarray((np.minimum(*gains) > 0) & (gains[0] + gains[1] > _SWAP_GAIN))
 
 
-def swapped_minority(outlines: Array) -> dict[int, tuple[int, int]]:
-    """Of (camera, sample, ...): the samples with two cameras the other way round than most, and those cameras.
+def _pair_likeness(first: Array, second: Array) -> Array:
+    """From two cameras' outlines in the same samples. Its axes are camera, camera, sample and sample."""
+    vectors = unit(np.array([first, second]))
+    return np.asarray(np.einsum("aip,bjp->abij", vectors, vectors))
+
+
+def can_tell_apart(first: Array, second: Array) -> bool:
+    """Whether a swap of two cameras would show in most samples, given the others. Otherwise a likeness is chance."""
+    likeness = _pair_likeness(first, second)
+    best = np.where(np.eye(len(first)), -1, likeness).max(axis=3) if len(first) > 1 else likeness
+    return bool(are_swapped(best[::-1], 0, 1).mean() >= 0.75)
+
+
+def swapped_minority(outlines: Array) -> set[int]:
+    """Of (camera, sample, ...): the samples with two cameras the other way round than in most samples.
 
     In a tie the earlier samples count as right.
     """
-    vectors, swapped = unit(outlines), {}
-    likeness = np.einsum("aip,bjp->abij", vectors, vectors)
-    votes = 1 + 0.5 ** np.arange(1, outlines.shape[1] + 1)
-    for first, second in itertools.combinations(range(len(outlines)), 2):
-        pair = likeness[np.ix_((first, second), (first, second))]
-        against, alike = are_swapped(pair, 0, 1), are_swapped(pair[::-1], 0, 1)
-        swapped |= dict.fromkeys(np.flatnonzero(against @ votes > alike @ votes).tolist(), (first, second))
+    votes, swapped = 1 + 0.5 ** np.arange(1, outlines.shape[1] + 1), set()
+    for first, second in itertools.combinations(outlines, 2):
+        against = are_swapped(_pair_likeness(first, second), 0, 1) @ votes
+        swapped.update(np.flatnonzero(against > votes.sum() / 2).tolist())
     return swapped

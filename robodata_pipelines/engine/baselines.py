@@ -1,5 +1,6 @@
 """Measures a version's baselines from its own files. What is cached of a shard or an episode is not read again."""
 
+import itertools
 import json
 import math
 from collections import defaultdict
@@ -148,7 +149,7 @@ def _camera_baselines(samples: Mapping[str, Sequence[_Sample]]) -> dict[str, Cam
     lit = {name: own for name, own in samples.items() if 2 * sum(sample.is_black for sample in own) <= len(own)}
     frames = {name: [outlines.unpack(sample.outlines) for sample in own] for name, own in lit.items() if own[0].outlines}
     means = np.array([[episode.mean(axis=0) for episode in own] for own in frames.values()])
-    swapped = outlines.swapped_minority(means) if frames else {}
+    swapped = outlines.swapped_minority(means) if frames else set()
     baselines = dict.fromkeys(lit, CameraBaseline())
     for (name, own), mean in zip(frames.items(), means, strict=True):
         kept = [place for place in range(len(own)) if place not in swapped] or [0]
@@ -157,9 +158,12 @@ def _camera_baselines(samples: Mapping[str, Sequence[_Sample]]) -> dict[str, Cam
 
 
 def _usual_likeness(episodes: Sequence[Array]) -> float:
-    """Each frame is compared with the other episodes, as a new one will be; or else with its episode's other frames."""
-    groups = episodes if len(episodes) > 1 else list(episodes[0][:, None])
-    means, scores = np.array([group.mean(axis=0) for group in groups]), []
-    for place, group in enumerate(groups if len(groups) > 1 else ()):
-        scores += (outlines.unit(group) @ outlines.known(np.delete(means, place, axis=0)).T).max(axis=1).tolist()
-    return round(float(np.median(scores)), 2) if scores else 0
+    """The lower of two medians: of the likeness of an episode's frames to each other, and to the other episodes."""
+    vectors, means = list(map(outlines.unit, episodes)), np.array([frames.mean(axis=0) for frames in episodes])
+    within = [first @ second for own in vectors for first, second in itertools.combinations(own, 2)]
+    across = [
+        score
+        for place, own in enumerate(vectors if len(vectors) > 1 else ())
+        for score in (own @ outlines.known(np.delete(means, place, axis=0)).T).max(axis=1)
+    ]
+    return round(float(min((np.median(scores) for scores in (within, across) if scores), default=0)), 2)

@@ -15,7 +15,7 @@ from robodata_pipelines.pixels import Array
 
 _FROZEN_CHECKS = 10
 """A control loop that is quicker than its camera sees each picture several times."""
-_FIXED, _STEADY = 0.45, 0.75
+_FIXED, _STEADY = 0.4, 0.75
 """A camera's usual likeness from which a shift can be told, and from which any other view is wrong."""
 _FAR, _GAIN = 0.07, 0.12
 """A camera has moved if a shift by this share of its picture gains this much likeness."""
@@ -73,8 +73,9 @@ class _Comparison:
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
         self._limits = {name: _limits(ends) for name, ends in baseline.ranges.items()}
-        packed = {name: camera.outlines for name, camera in baseline.cameras.items() if camera.outlines}
-        self._known = {name: outlines.known(outlines.unpack(own)) for name, own in packed.items()}
+        own = {name: outlines.unpack(camera.outlines) for name, camera in baseline.cameras.items() if camera.outlines}
+        self._known = {name: outlines.known(own[name]) for name in own}
+        self._pairs = {(a, b) for a, b in itertools.permutations(own, 2) if outlines.can_tell_apart(own[a], own[b])}
 
     def ranges(self, values: Mapping[str, Any]) -> Iterator[Problem]:
         for name in (name for name in self._limits if name in values):
@@ -93,7 +94,7 @@ class _Comparison:
     def cameras(self, vectors: Mapping[str, Array]) -> Iterator[Problem]:
         names = [name for name in self._known if name in vectors]
         likeness = np.array([[(self._known[other] @ vectors[name]).max() for other in names] for name in names])
-        pairs = itertools.permutations(range(len(names)), 2)
+        pairs = [(a, b) for a, b in np.ndindex(len(names), len(names)) if (names[a], names[b]) in self._pairs]
         partners = {first: second for first, second in pairs if outlines.are_swapped(likeness, first, second)}
         for place, name in enumerate(names):
             if place in partners:

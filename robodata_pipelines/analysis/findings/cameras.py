@@ -44,7 +44,7 @@ def _swapped(episodes: Sequence[ExaminedEpisode], pair: list[int], cameras: int,
     first, second = pair
     split = ((episode, episode.entry.outlines.split(" ")) for episode in episodes)
     shown = [(each, own[first] + own[second]) for each, own in split if len(own) > cameras and own[first] and own[second]]
-    if not shown:
+    if not (shown and outlines.can_tell_apart(*usual)):
         return []
     vectors = outlines.unit(outlines.unpack("".join(packed for _, packed in shown), (2, *outlines.COARSE)))
     known = [outlines.known(outlines.coarse(own)) for own in usual]

@@ -19,12 +19,13 @@ from robodata_pipelines.dataset.reader import Dataset, read_feature
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.plan import PlannedShard, VersionPlan
 from robodata_pipelines.hashing import fingerprint, text_digest
-from robodata_pipelines.manifest.baselines import Baseline, CameraBaseline, Range
-from robodata_pipelines.manifest.sharing import find_public_name
+from robodata_pipelines.manifest.baselines import Baseline, CameraBaseline, Range, members_of
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.workers.tasks import Workers
 
-_MOST_EPISODES, _FRAMES, _MOST_VALUES = 12, 4, 256
+_MOST_EPISODES, _MOST_IN_ALL = 12, 48
+"""Sampled of each member, and of all members together."""
+_FRAMES, _MOST_VALUES = 4, 256
 _Ranges = dict[str, dict[str, Range]]
 """By member, and then by feature."""
 
@@ -68,7 +69,8 @@ def measure_baselines(
     members, episodes = _public_members(plan), defaultdict(list)
     for index, member in enumerate(members):
         episodes[member].append(index)
-    sampled = {member: _spaced(indices) for member, indices in episodes.items()}
+    most = min(_MOST_EPISODES, max(2, _MOST_IN_ALL // len(episodes)))
+    sampled = {member: _spaced(indices, most) for member, indices in episodes.items()}
     range_table, sample_table = cache.table("ranges", _Ranges), cache.table("outlines", _Sample)
     range_keys = [_range_key(plan, shard, members, numbers) for shard in shards]
     sample_keys = {
@@ -97,7 +99,9 @@ def measure_baselines(
     baselines = {}
     for member, indices in sorted(sampled.items()):
         ranges = {name: _pooled(shard[member][name] for shard in by_shard if member in shard) for name in numbers}
-        samples = {name: [*filter(None, (sample_table.get(sample_keys[name, at]) for at in indices))] for name in cameras}
+        samples = {
+            name: [*filter(None, (sample_table.get(sample_keys[name, at]) for at in indices))] for name in cameras
+        }
         baselines[member] = Baseline(ranges, _camera_baselines(samples))
     range_table.save(range_keys)
     sample_table.save(sample_keys.values())
@@ -111,14 +115,13 @@ def _has_a_range(name: str, feature: Feature) -> bool:
 
 def _public_members(plan: VersionPlan) -> list[str]:
     """For each episode."""
-    names = [chain.partition("/")[0] for chain in json.loads(plan.preprocessing or b"{}").get("chains", ())]
-    public = {member: find_public_name(member, names) or "" for member in {entry.member for entry in plan.entries}}
-    return [public[entry.member] for entry in plan.entries]
+    chains = json.loads(plan.preprocessing or b"{}").get("chains", ())
+    return members_of(plan.entries, [] if "" in chains else [chain.partition("/")[0] for chain in chains])
 
 
-def _spaced(indices: list[int]) -> list[int]:
+def _spaced(indices: list[int], most: int) -> list[int]:
     """Every 2**n-th. So each day of recording has its share, and an append never picks an old episode anew."""
-    while len(indices) > _MOST_EPISODES:
+    while len(indices) > most:
         indices = indices[::2]
     return indices
 
@@ -147,7 +150,9 @@ def _pooled(ranges: Iterable[Range]) -> Range:
 def _camera_baselines(samples: Mapping[str, Sequence[_Sample]]) -> dict[str, CameraBaseline]:
     """Episodes with swapped cameras are left out, or the robot's could be either way round."""
     lit = {name: own for name, own in samples.items() if 2 * sum(sample.is_black for sample in own) <= len(own)}
-    frames = {name: [outlines.unpack(sample.outlines) for sample in own] for name, own in lit.items() if own[0].outlines}
+    frames = {
+        name: [outlines.unpack(sample.outlines) for sample in own] for name, own in lit.items() if own[0].outlines
+    }
     means = np.array([[episode.mean(axis=0) for episode in own] for own in frames.values()])
     swapped = outlines.swapped_minority(means) if frames else set()
     baselines = dict.fromkeys(lit, CameraBaseline())

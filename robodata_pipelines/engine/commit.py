@@ -178,7 +178,9 @@ class _Stage:
             index = dataset.numbers[place]
             plan.place(index, TABLE, replace(plan.record(index).parts[TABLE], summary=summary))
 
-    def write_manifest(self, shards: Sequence[PlannedShard], statistics: Statistics | None, cache: Cache) -> ManifestRoot:
+    def write_manifest(
+        self, shards: Sequence[PlannedShard], statistics: Statistics | None, cache: Cache
+    ) -> ManifestRoot:
         """With the statistics. It records every file, and brings over the user's own."""
         plan, published = self.plan, self.plan.published
         for shard in shards:

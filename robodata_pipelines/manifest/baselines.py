@@ -4,13 +4,15 @@ Older releases ignore these keys, so they need no new format of that file.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from robodata_pipelines.dataset import outlines
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING
+from robodata_pipelines.manifest.sharing import find_public_name
 from robodata_pipelines.serialization import adapter, load
 from robodata_pipelines.storage.location import Location
 
@@ -50,6 +52,15 @@ class StoredBaselines:
         members = dict.fromkeys(name.partition("/")[0] for name in names)
         own = [self.baselines[member] for member in members if member in self.baselines]
         return own or list(self.baselines.values())
+
+
+def members_of(entries: Sequence[IndexEntry], names: Collection[str]) -> list[str]:
+    """Each episode's member among these public names, or ''. In what is made from a merge, its name begins with that."""
+    if not any(names):
+        return [""] * len(entries)
+    members = [entry.member or entry.original.partition("/")[0] for entry in entries]
+    public = {member: find_public_name(member, names) or "" for member in set(members)}
+    return [public[member] for member in members]
 
 
 def with_baselines(preprocessing: bytes, version: str, baselines: dict[str, Baseline]) -> bytes:

@@ -35,7 +35,9 @@ def is_finite(value: Any) -> bool:
 
 
 def not_finite(feature: str) -> Problem:
-    return Problem("not_finite", feature, f"'{feature}' holds NaN or infinity, which no policy can take. Check its sensor.")
+    return Problem(
+        "not_finite", feature, f"'{feature}' holds NaN or infinity, which no policy can take. Check its sensor."
+    )
 
 
 class ObservationCheck:
@@ -53,14 +55,20 @@ class ObservationCheck:
             content, (last, count) = picture.tobytes(), self._last.get(name, (b"", 0))
             self._last[name] = content, (count := count + 1 if content == last else 1)
             if picture.max() <= (BLACK if picture.dtype == np.uint8 else 0):
-                problems.append(Problem("black_camera", name, f"Camera '{name}' is black. Check its cable and its cap."))
+                problems.append(
+                    Problem("black_camera", name, f"Camera '{name}' is black. Check its cable and its cap.")
+                )
                 continue
             if count >= _FROZEN_CHECKS:
                 text = f"Camera '{name}' has given the same picture {count} times in a row. Restart its driver."
                 problems.append(Problem("frozen_camera", name, text))
             if picture.dtype == np.uint8:
                 vectors[name] = outlines.unit(outlines.outline(picture))
-        found = ([*each.ranges(values), *each.cameras(vectors)] for each in self._comparisons)
+        found = []
+        for comparison in self._comparisons:
+            found.append([*comparison.ranges(values), *comparison.cameras(vectors)])
+            if not found[-1]:
+                break
         return problems + min(found, key=len, default=[])
 
     def _is_camera(self, name: str, value: Any) -> bool:

@@ -114,7 +114,9 @@ class Preprocessor:
                 keys = [key for key in stage.sources if key not in spoiled]
                 values |= {key: _by_name(key, values, joints[key]) for key in keys if key in joints}
                 rows = {key: _row(key, values, *stage.sources[key]) for key in keys}
-                made = {column.name: _made(column, rows) for column in stage.columns if _has_finite_inputs(column, rows)}
+                made = {
+                    column.name: _made(column, rows) for column in stage.columns if _has_finite_inputs(column, rows)
+                }
                 values = {name: value for name, value in made.items() if is_finite(value)}
                 spoiled = [column.name for column in stage.columns if column.name not in values]
             elif step:

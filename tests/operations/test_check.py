@@ -1,6 +1,7 @@
 """`Preprocessor.check` and the finding `camera_changed`: what is wrong is found, and what is only new is not."""
 
 import json
+import shutil
 
 import av
 import cv2
@@ -10,7 +11,8 @@ import pytest
 from robodata_pipelines import Preprocessor, RobodataError, export, inspect, stats, versions
 from robodata_pipelines.analysis.measuring import PictureTask
 from tests.support.reading import convert, crop, merge
-from tests.support.recordings import TOP, WRIST, write_hdf5
+from tests.support.recordings import TOP, WRIST, aloha_arrays, write_hdf5
+from tests.support.servers import PROJECT
 
 FILE, STATE, STEPS = "meta/robodata_preprocessor.json", "observation.state", 6
 
@@ -60,7 +62,7 @@ def found(prepare, observation):
 
 
 def flagged(path):
-    return [finding["source"] for finding in inspect(path).findings if finding["kind"] == "camera_changed"]
+    return [finding.source for finding in inspect(path, workers=0).findings if finding.kind == "camera_changed"]
 
 
 BOTH = {("camera_changed", TOP), ("camera_changed", WRIST)}
@@ -98,10 +100,10 @@ def test_what_is_not_finite_is_refused_even_where_a_setting_would_hide_it(tmp_pa
     def as_floats(observation):
         return observation | {"top": observation["top"] / np.float32(255), "grip": np.uint8(7)}
 
-    settings = {"features": {STATE: {"from": ["qpos[0:2]", "grip"]}}}
+    settings = {"features": {STATE: {"from": ["qpos", "grip"]}}}
     convert(record(tmp_path / "raw", [0], as_floats), tmp_path / "out", settings)
     prepare, good = Preprocessor(crop(tmp_path / "out").result.path), as_floats(observe(0))
-    assert np.isfinite(prepare(good | {"qpos": [0, 0, np.nan]})[STATE]).all()
+    assert np.isfinite(prepare(good | {"unused": np.nan})[STATE]).all()
     bad = [(STATE, {"qpos": [np.inf, 0, 0]}), (STATE, {"grip": np.nan}), (TOP, {"top": good["top"] * np.nan})]
     for feature, change in bad:
         assert found(prepare, good | change) == {("not_finite", feature)}
@@ -109,6 +111,14 @@ def test_what_is_not_finite_is_refused_even_where_a_setting_would_hide_it(tmp_pa
             prepare(good | change)
     with pytest.raises(RobodataError, match="NaN or infinity"):
         prepare.restore_action([0, np.inf, 0])
+
+
+def test_a_build_gives_an_older_file_its_baseline_and_encodes_nothing(tmp_path, encodings):
+    lab = shutil.copytree(PROJECT / "tests/stored/format-2", tmp_path / "lab")
+    step = {key: rows[0] for key, rows in aloha_arrays(0, 5).items()} | {"observations/qpos": np.full(4, 1e6)}
+    assert not Preprocessor(lab / "arm-crop").check(step)
+    crop(lab / "arm", lab / "arm-crop", crop_params={"top": (0, 0, 32, 48)}, resize_size=(16, 24))
+    assert (found(Preprocessor(lab / "arm-crop"), step), encodings) == ({("out_of_range", STATE)}, [])
 
 
 def test_each_member_has_its_own_baseline_through_a_crop_and_an_export(tmp_path):
@@ -141,7 +151,7 @@ def test_a_swapped_day_is_found_and_an_append_gives_the_file_of_a_fresh_build(tm
     monkeypatch.setattr(PictureTask, "sample", lambda task: decoded.append(task.pictures.episode) or sample(task))
     result = convert(raw, out).result
     assert decoded == [12, 12]
-    assert [finding["kind"] for finding in result.findings].count("camera_changed") == 3
+    assert [finding.kind for finding in result.findings].count("camera_changed") == 3
     assert flagged(out) == [f"episode_{episode}.hdf5" for episode in range(11, 14)]
     assert found(Preprocessor(out), swapped(observe(999))) == BOTH
     convert(raw, tmp_path / "fresh")

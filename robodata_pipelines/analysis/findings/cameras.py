@@ -8,7 +8,7 @@ import numpy as np
 
 from robodata_pipelines.analysis.findings.summaries import ExaminedEpisode, FindingInputs
 from robodata_pipelines.dataset import outlines
-from robodata_pipelines.manifest.sharing import find_public_name
+from robodata_pipelines.manifest.baselines import members_of
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import Remark
 
@@ -18,11 +18,11 @@ _ALIKE = 0.5
 
 def swapped_cameras(inputs: FindingInputs) -> Iterator[Remark]:
     """Each episode is compared with its member's baseline, and each member with the other members."""
-    by_member = defaultdict(list)
-    for episode in inputs.episodes if len(inputs.info.pictures) > 1 else ():
-        by_member[episode.entry.member].append(episode)
-    names = sorted(inputs.info.pictures)
-    baselines = {member: inputs.baselines.get(find_public_name(member, inputs.baselines) or "") for member in by_member}
+    names, by_member = sorted(inputs.info.pictures), defaultdict(list)
+    episodes = inputs.episodes if len(names) > 1 else ()
+    for episode, member in zip(episodes, members_of([each.entry for each in episodes], inputs.baselines), strict=True):
+        by_member[member].append(episode)
+    baselines = {member: inputs.baselines.get(member) for member in by_member}
     for pair in itertools.combinations(names, 2):
         usual = {}
         for member, baseline in baselines.items():
@@ -43,7 +43,9 @@ def _swapped(episodes: Sequence[ExaminedEpisode], pair: list[int], cameras: int,
     """`pair` are places among all the `cameras`, and `usual` has those two cameras' outlines."""
     first, second = pair
     split = ((episode, episode.entry.outlines.split(" ")) for episode in episodes)
-    shown = [(each, own[first] + own[second]) for each, own in split if len(own) > cameras and own[first] and own[second]]
+    shown = [
+        (each, own[first] + own[second]) for each, own in split if len(own) > cameras and own[first] and own[second]
+    ]
     if not (shown and outlines.can_tell_apart(*usual)):
         return []
     vectors = outlines.unit(outlines.unpack("".join(packed for _, packed in shown), (2, *outlines.COARSE)))

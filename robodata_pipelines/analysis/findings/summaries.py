@@ -182,7 +182,9 @@ class FindingInputs:
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, info: Info, stats: Stats, entries: Iterable[IndexEntry], labels: Collection[str], folder: Location) -> Self:
+    def of(
+        cls, info: Info, stats: Stats, entries: Iterable[IndexEntry], labels: Collection[str], folder: Location
+    ) -> Self:
         return cls(info, stats, list(map(ExaminedEpisode._make, enumerate(entries))), labels, read_baselines(folder))
 
 

@@ -61,6 +61,8 @@ class IndexEntry(NamedTuple):
     """Equal for duplicates. Empty if it has nothing to tell it apart by."""
     timeline: Timeline | None
     labels: Labels
+    outlines: str = ""
+    """Those of its cameras in the order of their names, with a space after each."""
 
     @classmethod
     def of(cls, record: EpisodeRecord, key: str) -> Self:
@@ -91,6 +93,7 @@ class IndexEntry(NamedTuple):
             _numbers_and_pictures(summary, record.length, pictures),
             record.lineage.timeline,
             record.lineage.labels,
+            "".join(f"{pictures[name].outline} " for name in sorted(pictures)),
         )
 
     @property

@@ -14,6 +14,7 @@ from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import Attributes
+from robodata_pipelines.recordings.row_map import Steps
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.labels import NO_LABELS, Labels
 
@@ -105,7 +106,7 @@ class Timeline:
     step: float
     seconds: float
 
-    def of(self, frames: range) -> "Timeline":
+    def of(self, frames: Steps) -> "Timeline":
         """For an episode of only these frames."""
         return Timeline(round(self.start + frames.start * self.step, 9), self.step * frames.step, self.seconds)
 

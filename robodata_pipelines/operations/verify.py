@@ -237,6 +237,8 @@ class _SourceCheck:
         return values | {"features": features}
 
     def _at_the_rate(self, settings: DatasetSettings) -> DatasetSettings:
+        if settings.resample:
+            return settings
         result = overridden(settings, [arguments(fps=self.dataset.info.fps * settings.every_nth)])
         result._folders = settings._folders
         return result

@@ -10,7 +10,7 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.row_map import RowMap
+from robodata_pipelines.recordings.row_map import RowMap, Steps
 from robodata_pipelines.remarks import Remark
 
 Streams = Sequence["Stream"]
@@ -129,9 +129,9 @@ class Stream:
         """With its own rows, if it is paired."""
         return replace(self, rows=self.samples, row_map=None, initial=None) if self.row_map else self
 
-    def taken(self, steps: range) -> Array:
+    def taken(self, steps: Steps) -> Array:
         """The recorded rows at these steps of its episode."""
-        return self.row_map.rows[steps.start : steps.stop : steps.step] if self.row_map else np.array(steps, np.int64)
+        return self.row_map.rows[np.array(steps, np.int64)] if self.row_map else np.array(steps, np.int64)
 
     @property
     def row_bytes(self) -> int:
@@ -178,6 +178,8 @@ class Convention:
     tasks: tuple[str, ...] = ()
     """The first of these that is not empty gives the task."""
     embeddings: tuple[str, ...] = ()
+    turn: tuple[str, float] | None = None
+    """If `action` is a step's move, its turn and a gripper: the form of that turn, and the radians that 1 stands for."""
 
 
 NO_CONVENTION = Convention()
@@ -205,6 +207,8 @@ class Facts:
     paired_span: tuple[float, float] | None = None
     """If it is paired by time: how many seconds after its start the first row lies, and how many it lasts."""
     convention: Convention = NO_CONVENTION
+    relative: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
+    """For a key that `relative_to` has made: that setting, and the `Parts` of its values."""
 
 
 @dataclass(frozen=True, slots=True)

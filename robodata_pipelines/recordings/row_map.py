@@ -1,7 +1,8 @@
 """Every change of time is one row map, and each column's kind says how it follows the map.
 
-Pairing, `every_nth`, `trim`, a split, a cut and `action_from_next_state` all come down to this: row i of the dataset
-takes the stored row `taken[i]`. Stored rows that no row takes belong to the last row before them, or else to the first.
+Pairing, `resample`, `every_nth`, `trim`, a split, a cut and `action_from_next_state` all come down to this: row i of
+the dataset takes the stored row `taken[i]`. Stored rows that no row takes belong to the last row before them, or else
+to the first.
 """
 
 import base64
@@ -10,6 +11,7 @@ import re
 import zlib
 from dataclasses import dataclass
 from enum import StrEnum
+from fractions import Fraction
 from functools import lru_cache
 from typing import Self
 
@@ -30,6 +32,7 @@ _OUTCOME = re.compile(
     r"\b(dones?|terminals?|terminated|terminations?|truncated|truncations?|timeouts?|success(es|ful)?|succeeded"
     r"|failed|failures?|is first|is last|episode (starts?|ends?)|end of episode)\b|^(extra )?first$"
 )
+_START = re.compile(r"first|start", re.IGNORECASE)
 _EVENT = re.compile(r"\b(events?|collisions?|flags?|resets?|key ?frames?|markers?|clicks?)\b")
 _ON_OFF = re.compile(r"\b(interventions?|pedal|buttons?)\b")
 
@@ -63,6 +66,46 @@ def _packed(values: Array) -> str:
 @lru_cache(16)
 def _unpacked(text: str) -> bytes:
     return zlib.decompress(base64.b64decode(text))
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """A `range` of steps whose stride is no whole number. A frame between two steps takes the earlier one."""
+
+    start: Fraction
+    step: Fraction
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, frame: int) -> int:
+        return math.floor(self.start + range(self.count)[frame] * self.step)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        # In Python's integers, since a float that is a hair too small would take the step before.
+        unit = math.lcm(self.start.denominator, self.step.denominator)
+        places = int(self.start * unit) + np.arange(self.count, dtype=object) * int(self.step * unit)
+        return np.asarray(places // unit, np.int64)
+
+    @property
+    def shares(self) -> Array:
+        """How far each frame lies from its step towards the next."""
+        return np.asarray(np.maximum(float(self.start) + np.arange(self.count) * float(self.step) - np.array(self), 0))
+
+
+Steps = range | Grid
+
+
+def steps_from(start: Fraction | int, stride: Fraction | int, count: int) -> Steps:
+    if start.denominator == stride.denominator == 1:
+        return range(int(start), int(start + count * stride), int(stride))
+    return Grid(Fraction(start), Fraction(stride), count)
+
+
+def steps_at(kept: Steps, frames: range, later: Fraction | int = 0) -> Steps:
+    """The steps of these frames, which may reach beyond the `kept` ones; or those that are so many steps `later`."""
+    return steps_from(kept.start + frames.start * kept.step + later, kept.step, len(frames))
 
 
 class Follow(StrEnum):
@@ -140,6 +183,29 @@ def followed(stored: Array, taken: Array, sampled: Array, follow: Follow) -> Arr
     return None if np.array_equal(made, sampled, equal_nan=made.dtype.kind == "f") else made
 
 
+def upsampled(stored: Array, taken: Array, follow: Follow, name: str) -> Array:
+    """A column's rows, where several take the same step. What came of that step comes once, in the last of them.
+
+    An event, or a flag that starts something, is in the first. A flag that stays on has no gaps.
+    """
+    steps, places = np.unique(taken, return_inverse=True)
+    once = followed(stored, steps, stored[steps], follow)
+    once = stored[steps] if once is None else once
+    if follow in (Follow.LABEL, Follow.PULSE):
+        return np.asarray(once[places])
+    words = re.sub(r"[\W\d_]+", " ", name.lower())
+    is_early = follow is Follow.FLAG and bool(_START.search(words) or not _OUTCOME.search(words))
+    rows, neighbours = once[places], places + (1 if is_early else -1)
+    others = once[np.clip(neighbours, 0, len(once) - 1)]
+    if follow in (Follow.SUM, Follow.FLAG):
+        stays_on = (others == rows) & (follow is Follow.FLAG)
+        stays_on[(neighbours < 0) | (neighbours == len(once))] = False
+        others[~stays_on] = "" if rows.dtype == object else 0
+    is_repeat = np.diff(places, prepend=-1) == 0 if is_early else np.diff(places, append=-1) == 0
+    rows[is_repeat] = others[is_repeat]
+    return np.asarray(rows)
+
+
 @dataclass(frozen=True, slots=True)
 class Piece:
     """Some `frames` of an episode that has `length`. It also takes the rewards and flags of the `owned` frames.
@@ -151,10 +217,9 @@ class Piece:
     owned: range
     length: int
 
-    def uncut(self, kept: range) -> range:
+    def uncut(self, kept: Steps) -> Steps:
         """The steps of the whole episode's frames, from those of the piece's."""
-        first = kept.start - self.frames.start * kept.step
-        return range(first, first + self.length * kept.step, kept.step)
+        return steps_at(kept, range(-self.frames.start, self.length - self.frames.start))
 
     def rows(self, whole: Array, follow: Follow) -> Array:
         """A column's, from those of the whole episode. A held value or a next observation goes with its frame."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from fractions import Fraction
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
@@ -16,11 +17,13 @@ from robodata_pipelines.pixels import Array, Display
 from robodata_pipelines.recordings import formats, roles
 from robodata_pipelines.recordings.formats.container import BLOCK_BYTES, Container, plain, reading
 from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.row_map import Steps, steps_at
 from robodata_pipelines.recordings.slices import parse_slice
 from robodata_pipelines.storage.location import Location
 
 UNIT_SLACK = 0.01
 """How far a quaternion's length may be from 1."""
+_SAMPLED_ROWS = 200
 
 
 class VideoFile(NamedTuple):
@@ -111,16 +114,18 @@ class StreamReader:
                 yield self._initial(stream, rows[:early])
                 yield from self.blocks(stream, rows[early:])
             elif stream.initial and (is_early := taken[:, None] < stream.initial.first_rows).any():
-                stored = np.concatenate(list(self._taken(stream, taken)))
+                stored = np.concatenate(list(self._taken(stream.as_recorded, taken)))
                 # The joints that no message names come last.
                 stored = np.pad(stored, ((0, 0), (0, is_early.shape[1] - stored.shape[1])))
                 yield np.where(is_early, self._initial(stream, rows), stored)
             elif row_map.shares:
                 shares = row_map.weights[rows.start : rows.stop : rows.step]
-                before, after = (np.concatenate(list(self._taken(stream, at))) for at in (taken, taken + (shares > 0)))
+                before, after = (
+                    np.concatenate(list(self._taken(stream.as_recorded, at))) for at in (taken, taken + (shares > 0))
+                )
                 yield _blended(before, after, shares, stream.quaternions)
             else:
-                yield from self._taken(stream, taken)
+                yield from self._taken(stream.as_recorded, taken)
             return
         position = 0
         start, stop = stream.start + rows[0], stream.start + rows[-1] + 1
@@ -155,18 +160,54 @@ class StreamReader:
         return values.astype(stream.dtype).reshape(len(rows), *stream.shape)
 
     def _taken(self, stream: Stream, wanted: Array) -> Iterator[Array]:
-        """The stored rows with these numbers, which never fall but may repeat."""
-        position, stored = int(wanted[0]), stream.as_recorded
-        for block in self.blocks(stored, range(position, int(wanted[-1]) + 1)):
+        """The rows with these numbers, which never fall but may repeat."""
+        position = int(wanted[0])
+        for block in self.blocks(stream, range(position, int(wanted[-1]) + 1)):
             first, last = np.searchsorted(wanted, (position, position + len(block)))
             size = max(len(block), BLOCK_BYTES * len(block) // block.nbytes)
             yield from (block[wanted[at : min(at + size, last)] - position] for at in range(first, last, size))
             position += len(block)
 
-    def values(self, stream: Stream, rows: range) -> Array:
+    def sampled(self, stream: Stream, steps: Steps, method: str = "previous") -> Iterator[Array]:
+        """As `blocks`, for frames that may lie between two steps. After the last step, that one holds."""
+        if isinstance(steps, range):
+            yield from self.blocks(stream, steps)
+        elif method != "linear":
+            yield from self._taken(stream, rows_for(steps, method, stream.rows))
+        else:
+            taken, shares = np.array(steps), steps.shares
+            ends = taken, np.minimum(taken + 1, stream.rows - 1)
+            before, after = (np.concatenate(list(self._taken(stream, at))) for at in ends)
+            yield _blended(before, after, shares, self.quaternions(stream))
+
+    def quaternions(self, stream: Stream) -> tuple[int, ...]:
+        """Where four values in a row mostly have the length 1, whatever they are called."""
+        if stream.form != "array" or not 4 <= np.prod(stream.shape) <= 1024:
+            return ()
+        rows = self.values(stream, range(0, stream.rows, -(-stream.rows // _SAMPLED_ROWS)))
+        rows = rows.reshape(len(rows), -1).astype(np.float64)
+        fits = []
+        for at in range(rows.shape[1] - 3):
+            norms = np.linalg.norm(rows[:, at : at + 4], axis=1)
+            # A tracker that has not started, or is lost, gives zeros or NaN.
+            if (norms > 0).any() and (error := np.quantile(np.abs(norms[norms > 0] - 1), 0.9)) < UNIT_SLACK:
+                # Of two that overlap, the quaternion is the one that changes in more of its values.
+                fits.append((round(error, 5), -np.count_nonzero(np.ptp(rows[:, at : at + 4], axis=0)), at))
+        starts: list[int] = []
+        for _, _, at in sorted(fits):
+            starts += [at] * all(abs(at - other) >= 4 for other in starts)
+        return tuple(sorted(starts))
+
+    def values(self, stream: Stream, rows: Steps) -> Array:
         """The rows as one array, with pictures decoded and text as str."""
-        blocks = [decoded(stream, block) for block in self.blocks(stream, rows)]
+        blocks = [decoded(stream, block) for block in self.sampled(stream, rows)]
         return np.concatenate(blocks) if blocks else np.empty((0, *stream.shape), stream.dtype)
+
+
+def rows_for(steps: Steps, method: str, rows: int) -> Array:
+    """The row that each frame takes, of so many `rows`. Halfway between two, the earlier one is the `nearest`."""
+    later = Fraction(1, 2) - Fraction(1, 10**30) if method == "nearest" else 0
+    return np.asarray(np.minimum(np.array(steps_at(steps, range(len(steps)), later)), rows - 1))
 
 
 def stream_for(text: str, streams: Sequence[Stream], renamed: Mapping[str, str]) -> Stream | None:

@@ -39,6 +39,7 @@ _SURVEYED = (
     "length_tolerance",
     "drop",
     "fps",
+    "resample",
     "align",
     "missing_chunks",
     "episodes",

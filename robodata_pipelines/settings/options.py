@@ -119,7 +119,7 @@ DEFAULT_CROP_SIZE = (128, 128)
 SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
 NAMING_FEATURES = ("rename", "drop", "features", "kinds", "action_from_next_state")
 """The dataset settings that can add or remove a feature."""
-SHAPING = (*NAMING_FEATURES, "fps", "cameras", "align", "every_nth", "codec", "quality")
+SHAPING = (*NAMING_FEATURES, "fps", "cameras", "align", "every_nth", "resample", "codec", "quality")
 """Those that shape an episode's parts."""
 
 
@@ -172,8 +172,8 @@ class RotationSettings(Options):
 
     source: RotationForm = Field(alias="from")
     """The form in which the rotation was recorded, such as quat_xyzw."""
-    to: RotationForm
-    """The form that the rotation gets in the dataset, such as rot6d."""
+    to: RotationForm = ""
+    """The form that the rotation gets in the dataset, such as rot6d, if that is another."""
     axes: str | None = None
     """The axes of the form `euler`: small letters such as xyz for fixed ones, and capitals for moving ones."""
     at: Offset | None = None
@@ -186,7 +186,7 @@ class RotationSettings(Options):
         if not isinstance(values, dict):
             return values
         forms = {}
-        for key in ("source" if "source" in values else "from", "to"):
+        for key in ("source" if "source" in values else "from", *["to"] * bool(values.get("to"))):
             text = str(values.get(key, "")).strip()
             euler = re.fullmatch(r"euler[_ :-]?([xyz]{3}|)", text, re.IGNORECASE)
             axes = euler and (euler[1] or str(values.get("axes") or ""))
@@ -223,6 +223,20 @@ class FeatureSettings(Options):
     """Writes a rotation in another form, such as {from: quat_xyzw, to: rot6d}."""
     function: Annotated[str, AfterValidator(_module_and_name), WithJsonSchema(spelled(FUNCTION_NAME))] | None = None
     """Your own `module:name` that changes each episode's array, allowed only in robodata.yaml and --config."""
+    delta: bool | None = None
+    """Whether each recorded row is a step's change, which `resample` and `every_nth` then add up."""
+    relative_to: Annotated[Literal["state", "previous"], Lowered] | None = None
+    """Stores the action as its difference from the `state`, or from the `previous` action."""
+    absolute: Texts = ()
+    """The values that `delta` and `relative_to` leave as they are, by a word of their name or by their place."""
+
+    @model_validator(mode="after")
+    def _each_has_its_effect(self) -> Self:
+        if self.delta and self.relative_to:
+            raise ValueError("with `delta: true` it is a difference already. Remove `relative_to`")
+        if self.absolute and not (self.delta or self.relative_to):
+            raise ValueError("`absolute` needs `relative_to`, or `delta: true`")
+        return self
 
     @property
     def by_place(self) -> list[str]:
@@ -465,6 +479,8 @@ class DatasetSettings(Options):
     """Pairs the recorded streams by their times (`true`, or options), or by their row numbers (`false`)."""
     every_nth: int = Field(default=1, gt=0)
     """Keeps only every nth step, which divides the frame rate by n."""
+    resample: Rate | None = None
+    """The frame rate that the dataset gets, above or below that of the recordings."""
     length_tolerance: int = Field(default=0, ge=0)
     """By how many rows an episode's arrays may differ in length, in which case all are cut to the shortest."""
     action_from_next_state: bool = False
@@ -525,6 +541,21 @@ class DatasetSettings(Options):
         if value is None or not SWITCHES.get(str(value).lower(), value != 0):
             return None if value is None else False
         return EpisodeSettings.model_validate(value)
+
+    @model_validator(mode="after")
+    def _one_new_rate(self) -> Self:
+        if self.resample and self.every_nth > 1:
+            raise ValueError("`resample` and `every_nth` both set the rate. Remove `every_nth`, or set it to 1")
+        return self
+
+    @property
+    def pairs_by_time(self) -> bool | None:
+        """None if the recordings decide. Beside `resample`, a `method` alone only says how to resample."""
+        if self.align is None or (
+            self.align and self.resample and self.align == AlignSettings(method=self.align.method) != AlignSettings()
+        ):
+            return None
+        return bool(self.align)
 
     @property
     def events(self) -> EpisodeSettings | None:

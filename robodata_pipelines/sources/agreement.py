@@ -46,15 +46,9 @@ def _spread(values: Mapping[str, object]) -> str:
 def _rates(rates: Mapping[str, Fraction]) -> Iterator[str]:
     if len(set(rates.values())) > 1:
         slowest = min(rates.values())
-        steps = {member: rate / slowest for member, rate in rates.items() if rate != slowest}
-        remedies = [
-            f"`every_nth: {step}` for {member}"
-            if step.denominator == 1
-            else f"leave {member} out, since no `every_nth` gives it that rate"
-            for member, step in steps.items()
-        ]
+        wanted = f"{float(slowest):g}" if Fraction(f"{float(slowest):g}") == slowest else slowest
         spread = _spread({member: f"{float(rate):g} fps" for member, rate in rates.items()})
-        yield f"The rate is {spread}. To reach {float(slowest):g} fps: {some(remedies)}."
+        yield f"The rate is {spread}. Set `resample: {wanted}`, or any other rate, for the whole merge."
 
 
 def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> Iterator[str]:

@@ -146,10 +146,11 @@ def feature_of(column: Column, encoding: Encoding | None) -> Feature:
 
 
 def recipes_of(
-    columns: Sequence[Column], encodings: Mapping[str, Encoding], fps: Fraction, every_nth: int, **table: bool
+    columns: Sequence[Column], encodings: Mapping[str, Encoding], fps: Fraction, stride: Fraction, **table: bool
 ) -> dict[str, str]:
     """By part. A video's recipe leaves out its feature's name, so that renaming a camera keeps its video."""
-    rows = step("rows", 1, None, fps=fps, every_nth=every_nth > 1 and every_nth)
+    nth = int(stride) if stride.denominator == 1 else str(stride)
+    rows = step("rows", 1, None, fps=fps, every_nth=nth != 1 and nth)
     steps = {column.name: column.step for column in columns}
     videos = {name: recipe(rows, steps[name], encoding.step) for name, encoding in encodings.items()}
     in_table = {column.name: steps[column.name] for column in columns if not column.is_video}
@@ -178,7 +179,7 @@ def seconds_for(raw: RawEpisode, folder: Location) -> float:
 
 def timeline_of(planned: PlannedEpisode, fps: Fraction) -> Timeline:
     """Of its steps, where it is a recorded episode. The rate that it stores counts before any that is given."""
-    facts, rate = planned.raw.facts, fps * planned.every_nth
+    facts, rate = planned.raw.facts, fps * planned.stride
     step = float(1 / (Fraction(facts.fps) if facts.fps and not facts.paired_span else rate))
     start, seconds = facts.paired_span or (0, 0)
     steps = planned.steps + max(column.ahead for column in planned.columns)

@@ -272,7 +272,8 @@ class DatasetSource(MappedSource):
         columns = plan.columns
         if not plan.episodes or not fps:
             return common, None
-        keeps_rate, is_v2 = fps == declared.fps and settings.every_nth == 1, isinstance(dataset, V2Dataset)
+        stride = plan.episodes[0].stride
+        keeps_rate, is_v2 = fps == declared.fps and stride == 1, isinstance(dataset, V2Dataset)
         is_split = any(":" in source for source in tables)
         is_retimed = not keeps_rate or is_split or dataset.has_wrong_times or bool(settings.trim)
         self._is_uncut = keeps_rate and not is_split and (is_v2 or not is_retimed)
@@ -283,9 +284,7 @@ class DatasetSource(MappedSource):
         features = features_of(declared.features, plan, encodings, fps, is_retimed)
         marks_success = bool(settings.success) and success_becomes_feature(plan, settings)
         features |= {SUCCESS: Feature("bool", (1,))} if marks_success else {}
-        recipes = recipes_of(
-            columns, encodings, fps, settings.every_nth, is_retimed=is_retimed, marks_success=marks_success
-        )
+        recipes = recipes_of(columns, encodings, fps, stride, is_retimed=is_retimed, marks_success=marks_success)
         content = partial(DatasetContent, dataset.root, "", features, fps, marks_success)
         keeps_numbers = (
             self.records and not (is_retimed or marks_success) and has_same_numbers(columns, declared.features)

@@ -19,8 +19,8 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, Reading, exact_cast
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Stream
-from robodata_pipelines.recordings.row_map import Follow, followed
-from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.row_map import Follow, Steps, followed, steps_at, upsampled
+from robodata_pipelines.recordings.streams import StreamReader, rows_for
 from robodata_pipelines.sources.content import MappedContent
 from robodata_pipelines.sources.lerobot_times import TimeShift, has_times, moved_events, shifted_notes, with_cameras
 from robodata_pipelines.steps.annotations import FLIPS, Window, with_moved_places
@@ -48,15 +48,15 @@ class DatasetReader(StreamReader):
             stream.key, feature, 0, stream.rows, self.folder / stream.file, signature, self.info.fps, span, 0
         )
 
-    def tables(self, slot: str, table: Stream, rows: range, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    def tables(self, slot: str, table: Stream, rows: Steps, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """Each slot reads on from where it stopped, so a file's episodes cost one pass."""
         key = self.folder / table.file, self._signatures[table.file], columns
         reader = cached_handle(f"table {slot}", key, lambda: TableReader(self.folder / table.file, columns))
-        position = 0
+        position, wanted = rows[0], np.array(rows)
         for block in reader.read(table.start + rows[0], rows[-1] + 1 - rows[0]):
-            wanted = np.arange(-position % rows.step, block.num_rows, rows.step)
+            first, stop = np.searchsorted(wanted, (position, position + block.num_rows))
+            yield block.take(to_arrow(wanted[first:stop] - position)) if rows.step != 1 else block
             position += block.num_rows
-            yield block.take(to_arrow(wanted)) if rows.step > 1 else block
 
     def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
         key, feature = stream.key, self.info.features[stream.key]
@@ -113,7 +113,7 @@ class DatasetContent(MappedContent):
         before, kept = self.reader.info.fps, self.planned.kept
         first = round(self.table.seconds * before)
         is_same = len(kept) == self.table.rows and before == self.fps and not self.planned.raw.label
-        return None if is_same else TimeShift(range(first + kept.start, first + kept.stop, kept.step), before, self.fps)
+        return None if is_same else TimeShift(steps_at(kept, range(len(kept)), first), before, self.fps)
 
     @property
     def _languages(self) -> list[Column]:
@@ -176,11 +176,11 @@ class DatasetContent(MappedContent):
         return fingerprint(digests | {name: hasher.hexdigest() for name, hasher in hashers.items()})
 
     def _block(self, reading: Reading, frames: range) -> Block:
-        rows = self.planned.kept[frames.start : frames.stop]
+        rows = steps_at(self.planned.kept, frames)
         stored, info = pa.concat_tables(self.reader.tables("rows", self.table, rows)), self.reader.info
         is_timed = info.videos and not self.is_by_row
         times = to_numpy(stored["timestamp"], (), "timestamp") - self.table.seconds if is_timed else None
-        if times is not None and not (np.abs(times.astype(np.float64) * float(info.fps) - rows) < 0.5).all():
+        if times is not None and not (np.abs(times.astype(np.float64) * float(info.fps) - np.array(rows)) < 0.5).all():
             raise RobodataError(
                 f"The timestamps of {self.planned.raw.source} in {self.folder / self.table.file} are not frame_index / "
                 "fps, so its rows and frames cannot be paired. Write the source again."
@@ -206,15 +206,17 @@ class DatasetContent(MappedContent):
         for column in (column for column in self._columns(TABLE) if column.as_stored and column.name not in columns):
             stream = reading.streams[column.inputs[0].key]
             follow = column.follow(stream, kept)
-            if follow is Follow.SAMPLE and column not in languages:
+            if follow is Follow.SAMPLE and column not in languages and not column.methods:
                 continue
             tables = self.reader.tables(f"column {stream.key}", stream, range(stream.as_recorded.rows), [stream.key])
             stored = pa.concat_tables(tables)[stream.key].combine_chunks()
             if column in languages:
                 columns[column.name] = self._moved_language(stored, stream.key)
+            elif column.methods:
+                columns[column.name] = stored.take(rows_for(kept, column.method(), stream.rows))
             else:
                 feature = self.reader.info.features[stream.key]
-                columns[column.name] = _followed(stored, feature, self.planned, follow, stream)
+                columns[column.name] = _followed(stored, feature, self.planned, follow, stream, column.name)
         return columns
 
     def _moved_language(self, stored: pa.Array, key: str) -> pa.Array:
@@ -232,19 +234,22 @@ class DatasetContent(MappedContent):
         column, reading, frames = self._columns(camera)[0], self._reading(), range(self.planned.length)
         if column.as_stored:
             pictures = self.reader.pictures(reading.streams[column.inputs[0].key])
-            yield from pictures.at(self.planned.kept)
+            yield from pictures.at(rows_for(self.planned.kept, column.method(), pictures.length).tolist())
         else:
             yield from reading.pictures(column, frames)
         report.digest = self.digest(camera)
 
 
-def _followed(column: pa.Array, feature: Feature, planned: PlannedEpisode, follow: Follow, stream: Stream) -> pa.Array:
+def _followed(
+    column: pa.Array, feature: Feature, planned: PlannedEpisode, follow: Follow, stream: Stream, name: str
+) -> pa.Array:
     """In its writer's own type."""
     taken, uncut = np.array(planned.kept), np.array(planned.uncut.kept)
     if not (feature.is_number or feature.dtype == "string"):
         return column.take(taken)
     values = to_numpy(column, stream.shape, stream.key) if feature.is_number else np.array(column.to_pylist(), object)
-    rows = followed(values, uncut, values[uncut], follow)
+    is_upsampled, name = planned.stride < 1, f"{name} {stream.key}"
+    rows = upsampled(values, uncut, follow, name) if is_upsampled else followed(values, uncut, values[uncut], follow)
     if planned.piece:
         rows = planned.piece.rows(values[uncut] if rows is None else rows, follow)
     if rows is None or np.array_equal(rows, values[taken]):

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from robodata_pipelines.dataset.metadata_repair import TOLERANCE_SECONDS
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.row_map import owners
+from robodata_pipelines.recordings.row_map import Steps, owners
 
 _SPAN_LIST = re.compile(r"(.*)start_(frames|times)")
 _SPAN_KEYS = (("start", "end"), ("start_frame", "end_frame"))
@@ -22,7 +22,7 @@ _SPAN_KEYS = (("start", "end"), ("start_frame", "end_frame"))
 class TimeShift:
     """`kept` are the rows of the source's episode that stay. `before` and `fps` are the two rates."""
 
-    kept: range
+    kept: Steps
     before: Fraction
     fps: Fraction
 
@@ -32,8 +32,8 @@ class TimeShift:
 
     def seconds(self, times: Array) -> Array:
         """A time on a frame becomes that frame's own, since lerobot compares the two exactly."""
-        frames = (times.astype(np.float64) * float(self.before) - self.kept.start) / self.kept.step
-        slack = (TOLERANCE_SECONDS + np.abs(times) * 2.0**-23) * float(self.before) / self.kept.step
+        frames = (times.astype(np.float64) * float(self.before) - float(self.kept.start)) / float(self.kept.step)
+        slack = (TOLERANCE_SECONDS + np.abs(times) * 2.0**-23) * float(self.before) / float(self.kept.step)
         frames = np.where(np.abs(frames - np.rint(frames)) <= slack, np.rint(frames), frames)
         return np.asarray(frames * self.fps.denominator / self.fps.numerator)
 
@@ -83,7 +83,7 @@ def shifted_notes(column: pa.Array, shift: TimeShift) -> pa.Array:
     return _in_rows(notes.filter(stays), rows[stays], len(column), column.type)
 
 
-def moved_events(column: pa.Array, kept: range) -> pa.Array:
+def moved_events(column: pa.Array, kept: Steps) -> pa.Array:
     """From all rows to the `kept` ones. Each event goes to the row that takes its place."""
     if not _fields(column):
         return column.take(np.array(kept))

@@ -39,7 +39,7 @@ def _of_mapping(episode: Episode) -> dict[str, str]:
     """By part."""
     if not isinstance(content := episode.content, MappedContent):
         return {}
-    columns, timing = content.planned.columns, (content.fps, content.planned.every_nth)
+    columns, timing = content.planned.columns, (content.fps, int(content.planned.stride))
     if content.is_as_stored:
         return _of_crop({}, episode)
     table = fingerprint([_dumped(column) for column in columns if not column.is_video], timing, content.marks_success)

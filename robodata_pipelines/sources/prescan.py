@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
@@ -54,7 +55,7 @@ class _PrescanTask(SourceTask[SignalSummary]):
         # An action that is taken from the next state has one step fewer than the recording, and was not recorded.
         steps, recorded = self.episode.steps, self.episode.steps + max(column.ahead for column in self.episode.columns)
         reader, identity = self.open_reader(), ""
-        reading = replace(self.episode, every_nth=1, length=recorded).reading(reader)
+        reading = replace(self.episode, stride=Fraction(1), length=recorded).reading(reader)
         signals = [reading.values(column, range(recorded)).reshape(recorded, -1) for column in self.columns]
         # What cannot be read may have been dropped for that reason.
         with suppress(BadEpisodeError):
@@ -109,6 +110,8 @@ def prescan(
         is_whole = all(
             stream.rows - episode.length in (0, bool(place)) for place, row in enumerate(recorded) for stream in row
         )
+        is_whole = is_whole and episode.stride == 1 and not any(column.delta for column in episode.columns)
+        is_whole = is_whole and not any(feature.relative_to for feature in settings.features.values())
         if recorded and (trim or not is_whole or stored != [[stream.key for stream in row] for row in recorded]):
             altered.add(raw.source)
         is_unknown = not raw.identity or any(stream.row_map for stream in raw.streams)
@@ -116,7 +119,7 @@ def prescan(
             continue
         if trim and not columns:
             raise RobodataError("`trim` needs an action or a state to see motion in. Define one under `features`.")
-        rate = float((plan.fps or 0) * episode.every_nth) if trim else 0
+        rate = float((plan.fps or 0) * episode.stride) if trim else 0
         if columns or recorded:
             keys[raw.source] = key = fingerprint(raw.source, raw.signature, raw.reading, episode.steps, recipe, rate)
             tasks[key] = _PrescanTask(
@@ -146,7 +149,7 @@ def _apply(
             identity = raw.identity or summary.identity
             raw = replace(raw, identity=identity) if raw.source in altered else raw
             episode = replace(episode, raw=raw, identity=identity, mapped_identity=summary.mapped_identity)
-            rate = float((plan.fps or 0) * episode.every_nth)
+            rate = float((plan.fps or 0) * episode.stride)
             episodes.append(_trimmed(episode, summary.moves, trim, rate) if summary.moves and trim else episode)
         else:
             episodes.append(episode)
@@ -154,7 +157,11 @@ def _apply(
 
 
 def _trimmed(episode: PlannedEpisode, moves: tuple[int, int], trim: TrimSettings, rate: float) -> PlannedEpisode:
-    margin, nth = round(trim.margin_seconds * rate), episode.every_nth
+    margin, nth = round(trim.margin_seconds * rate), episode.stride
     first = min(max(0, moves[0] - margin) // nth, episode.length - 1) if trim.start else 0
-    stop = min(episode.length, -(-(moves[1] + margin) // nth) + 1) if trim.end else episode.length
+    stop = (
+        min(episode.length, math.ceil((moves[1] + margin) / nth + max(1, 1 / nth) - 1) + 1)
+        if trim.end
+        else episode.length
+    )
     return episode.within(range(first, stop))

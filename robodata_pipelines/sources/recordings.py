@@ -166,7 +166,7 @@ class RecordingsSource(MappedSource):
             columns, quality = planned.columns, schema.default_quality
             videos = (column for column in columns if column.is_video)
             encodings[key] = {video.name: encoding_of(video, fps, settings.codec, quality) for video in videos}
-            recipes[key] = recipes_of(columns, encodings[key], fps, planned.every_nth, marks_success=marks_success)
+            recipes[key] = recipes_of(columns, encodings[key], fps, planned.stride, marks_success=marks_success)
         usual = encodings[id(plan.columns)]
         features = {column.name: feature_of(column, usual.get(column.name)) for column in plan.columns}
         features |= ({SUCCESS: Feature("bool", (1,))} if marks_success else {}) | BOOKKEEPING

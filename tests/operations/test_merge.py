@@ -72,7 +72,7 @@ def test_every_difference_is_listed_before_any_work_and_the_settings_settle_them
     write_hdf5(tmp_path / "b/0.h5", arrays | {"cam": paint(ids(1, 10), (64, 64))}, {"/": {"fps": 60}})
     with pytest.raises(RobodataError) as refusal:
         merge([first, tmp_path / "b"], out)
-    for text in ("`every_nth: 2` for b", "dtype: float32", "[4] in a; [6] in b", "`drop: [observation.qvel]`"):
+    for text in ("`resample: 30`", "dtype: float32", "[4] in a; [6] in b", "`drop: [observation.qvel]`"):
         assert text in str(refusal.value)
     assert f"`rename: {{observation.images.cam: {TOP}}}`" in str(refusal.value)
     own = {

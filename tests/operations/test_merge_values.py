@@ -100,7 +100,7 @@ def test_unnamed_joints_in_another_order_are_refused_with_their_names(tmp_path, 
 def test_another_fps_for_a_member_is_refused_unless_it_is_meant(tmp_path, out):
     usual, fast = member(tmp_path / "a", motion(0), fps=30), member(tmp_path / "b", motion(1), fps=50)
     double = convert(member(tmp_path / "raw", motion(2), fps=60), tmp_path / "c", fps=None).root
-    for place, remedy in ((fast, "`every_nth` resamples"), (double, "`every_nth: 2` and no `fps`")):
+    for place, remedy in ((fast, "`resample: 30`"), (double, "`resample: 30`")):
         with pytest.raises(RobodataError, match=rf"slow motion.*{remedy}.*relabel_fps: true"):
             merge([usual, {"path": place, "fps": 30}], out, dry_run=True)
     near = {"path": member(tmp_path / "d", motion(3), fps=29.97), "fps": 30}
@@ -112,7 +112,7 @@ def test_another_fps_for_a_member_is_refused_unless_it_is_meant(tmp_path, out):
 def test_nor_does_fps_slow_a_dataset_down_in_a_copy_or_an_export(tmp_path, out):
     source = convert(member(tmp_path / "raw", motion(0), fps=60), tmp_path / "source", fps=None).root
     for build in (robodata.convert, robodata.export):
-        with pytest.raises(RobodataError, match=r"slow motion.*every_nth: 2.*relabel_fps: true"):
+        with pytest.raises(RobodataError, match=r"slow motion.*resample: .*relabel_fps: true"):
             build(source, out, {"fps": 30}, workers=0)
     output = convert(source, out, {"relabel_fps": True}, fps=30)
     assert (output.info["fps"], output.lengths, output.result.warnings) == (30, [40], [])

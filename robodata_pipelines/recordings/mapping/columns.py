@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from robodata_pipelines import pixels
 from robodata_pipelines.deferred import cv2
@@ -14,11 +16,12 @@ from robodata_pipelines.hashing import Hasher, RecipeStep, fingerprint, step
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import RANGE_MARGIN, Geometry, Kind
+from robodata_pipelines.recordings.mapping.deltas import ABSOLUTE, Delta
 from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import ChecksumError, Stream
-from robodata_pipelines.recordings.row_map import Follow, Piece, follow_of, followed
+from robodata_pipelines.recordings.row_map import Follow, Piece, Steps, follow_of, followed, steps_at, upsampled
 from robodata_pipelines.recordings.slices import KeySlice
-from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes
+from robodata_pipelines.recordings.streams import StreamReader, decode_row, decoded, row_bytes, rows_for
 
 STATE, ACTION = "observation.state", "action"
 _POLICY_INPUT = re.compile(r"action|observation\.(state|environment_state|.*(point_?clouds?|pcd))")
@@ -69,14 +72,21 @@ class Column:
     is_named: bool = False
     """Whether `rename` or `features` names it."""
     change: ValueChange | None = None
+    delta: Annotated[Delta | None, Field(exclude=True)] = field(default=None, compare=False)
+    methods: Annotated[tuple[str, ...], Field(exclude=True)] = field(default=(), compare=False)
+    """How it gets to another rate: added up, or by a method for each input. A robot needs neither, so no file has them."""
 
     @property
     def unchanged(self) -> "Column":
-        return replace(self, change=None, shape=self.change.source, dtype="float64") if self.change else self
+        plain = replace(self, delta=None, methods=())
+        return replace(plain, change=None, shape=self.change.source, dtype="float64") if self.change else plain
 
-    def follow(self, stream: Stream, kept: range) -> Follow:
+    def method(self, number: int = 0) -> str:
+        return self.methods[number] if self.methods else "previous"
+
+    def follow(self, stream: Stream, kept: Steps) -> Follow:
         """How one of its inputs follows the row map. Where the frames are just the recorded rows, nothing has to."""
-        if self.picture or self.ahead or not (stream.row_map or len(kept) < stream.rows):
+        if self.picture or self.ahead or not (stream.row_map or len(kept) < stream.rows or kept.step != 1):
             return Follow.SAMPLE
         return follow_of(self.name, stream.key, stream.dtype, stream.shape)
 
@@ -94,7 +104,20 @@ class Column:
         """Names and units only label the data, so changing them makes nothing again."""
         keys = [(source.key, {"picks": source.picks} if source.picks else source.part) for source in self.inputs]
         steps = {"picture": self.picture and self.picture.step, "change": self.change and self.change.step}
-        return step("column", 1, self, "kind", "shape", "dtype", "ahead", "as_stored", keys=keys, **steps)
+        return step(
+            "column",
+            1,
+            self,
+            "kind",
+            "shape",
+            "dtype",
+            "ahead",
+            "as_stored",
+            "methods",
+            keys=keys,
+            delta=self.delta and asdict(self.delta),
+            **steps,
+        )
 
 
 class FourthChannelVariesError(Exception):
@@ -111,11 +134,12 @@ class Reading:
 
     reader: StreamReader
     streams: Mapping[str, Stream]
-    kept: range
+    kept: Steps
     """The steps that become frames."""
     piece: Piece | None = None
     _hashers: dict[tuple[str, int], Hasher] = field(default_factory=dict)
     _episodes: dict[str, Array] = field(default_factory=dict)
+    _sums: dict[str, Array] = field(default_factory=dict)
     _folds: dict[tuple[str, int], Array | None] = field(default_factory=dict)
     _brightest: dict[str, float] = field(default_factory=dict)
     _dim_scenes: set[str] = field(default_factory=set)
@@ -125,10 +149,6 @@ class Reading:
     def length(self) -> int:
         return len(self.kept)
 
-    def _steps(self, frames: range, ahead: int = 0) -> range:
-        first, stride = self.kept.start + ahead * self.kept.step, self.kept.step
-        return range(first + frames.start * stride, first + frames.stop * stride, stride)
-
     def _folded(self, column: Column, number: int) -> Array | None:
         """All frames of one input, if rows that no frame takes bring something to them."""
         if (column.name, number) not in self._folds:
@@ -136,7 +156,11 @@ class Reading:
             if (follow := column.follow(stream, self.kept)) is not Follow.SAMPLE:
                 stored = self.reader.values(recorded := stream.as_recorded, range(recorded.rows))
                 kept = self.piece.uncut(self.kept) if self.piece else self.kept
-                folded = followed(stored, stream.taken(kept), sampled := self.reader.values(stream, kept), follow)
+                taken, sampled = stream.taken(kept), self.reader.values(stream, kept)
+                if kept.step < 1:
+                    folded = upsampled(stored, taken, follow, f"{column.name} {stream.key}")
+                else:
+                    folded = followed(stored, taken, sampled, follow)
                 if self.piece:
                     folded = self.piece.rows(decoded(stream, sampled) if folded is None else folded, follow)
             self._folds[column.name, number] = folded
@@ -145,7 +169,10 @@ class Reading:
     def _blocks(self, column: Column, number: int, frames: range) -> Iterator[Array]:
         stream, folded = self.streams[column.inputs[number].key], self._folded(column, number)
         hasher = self._hashers.setdefault((column.name, number), Hasher(f"{stream.dtype} {stream.shape}".encode()))
-        sampled = self.reader.blocks(stream, self._steps(frames, column.ahead))
+        if column.delta and not frames.start:
+            _feed(hasher, self.reader.values(stream.as_recorded, range(stream.as_recorded.rows)))
+        steps = steps_at(self.kept, frames, column.ahead * max(self.kept.step, 1))
+        sampled = self.reader.sampled(stream, steps, column.method(number))
         for block in sampled if folded is None else [folded[frames.start : frames.stop]]:
             _feed(hasher, block)
             yield block
@@ -186,6 +213,54 @@ class Reading:
         return exact_cast(values, column.dtype, column.name)
 
     def _joined(self, column: Column, frames: range, dtype: str) -> Array:
+        if not column.delta:
+            return self._sampled(column, frames, dtype)
+        if column.name not in self._sums:
+            self._sums[column.name] = self._added_up(column, column.delta)
+        sums = self._sums[column.name][frames.start : frames.stop]
+        return sums if column.change else exact_cast(sums, dtype, column.name)
+
+    def _added_up(self, column: Column, delta: Delta) -> Array:
+        """All frames, in the recorded units. Inputs with clocks of their own are each added up over their own rows."""
+        rows = self._sampled(column, range(self.length), "float64").reshape(self.length, -1).copy()
+        scale = np.array((column.change and column.change.scale) or 1.0)
+        scale, offset = np.where(scale == 0, 1, scale), np.array((column.change and column.change.offset) or 0.0)
+        by_clock, start = dict[object, tuple[Stream, Array, list[int]]](), 0
+        for source in column.inputs:
+            stream = self.streams[source.key]
+            count = stream.as_recorded.rows
+            values = self.reader.values(stream.as_recorded, range(count)).reshape(count, -1)
+            values = values[:, source.index or slice(None)]
+            _, stored, places = by_clock.setdefault((stream.row_map, count), (stream, np.tile(rows[0], (count, 1)), []))
+            stored[:, start : start + values.shape[1]] = values
+            places += range(start, start := start + values.shape[1])
+        for stream, stored, places in by_clock.values():
+            changes = delta.between(stored * scale + offset, self._bounds(column, stream, delta), column.name)
+            added = [place for place in places if delta.parts[place] != ABSOLUTE]
+            rows[:, added] = ((changes - offset) / scale)[:, added]
+        return rows
+
+    def _bounds(self, column: Column, stream: Stream, delta: Delta) -> Array:
+        """Where each frame's change begins among the stored rows, and where the last one's ends."""
+        if delta.is_backward:
+            return np.array(steps_at(self.kept, range(-1, self.length), 1)).clip(min=1)
+        steps = steps_at(self.kept, range(self.length + 1))
+        if stream.row_map:
+            taken = np.append(
+                stream.row_map.rows, stream.row_map.rows[-1] + np.diff(stream.row_map.rows).max(initial=1)
+            )
+            # The rows that take the same sample share its change.
+            first, stop = np.searchsorted(taken, taken), np.searchsorted(taken, taken, "right")
+            places = taken + (np.arange(len(taken)) - first) / (stop - first)
+            return np.asarray(places[np.minimum(np.array(steps), len(places) - 1)])
+        if isinstance(steps, range):
+            return np.array(steps)
+        if steps.step < 1 or "linear" in column.methods:
+            return np.asarray(np.array(steps) + steps.shares)
+        # Whole steps, so that a frame's change leads to the next frame's state.
+        return rows_for(steps, column.method(), stream.rows + 1)
+
+    def _sampled(self, column: Column, frames: range, dtype: str) -> Array:
         parts = []
         for number, source in enumerate(column.inputs):
             stream = self.streams[source.key]

@@ -44,6 +44,29 @@ def followers(action: Array, state: Array) -> dict[int, int]:
     return found if sum(spreads[place] == scales[place] for place in found) > 1 else {}
 
 
+def is_delta(action: Array, state: Array) -> bool | None:
+    """Whether the action goes with how far the state moves in a step, and not with where it is. None if neither shows."""
+    if len(action) < _FEWEST_ROWS or not (np.isfinite(action).all() and np.isfinite(state).all()):
+        return None
+    action, moves = action[:, np.ptp(action, axis=0) > 0], np.diff(state, axis=0)
+    # What changes a velocity is a force.
+    is_velocity = (_correlations(state[1:], moves) > 0.9) & (np.abs(_correlations(state, state)) < 0.5)
+    if not action.size or not (moves := moves[:, ~is_velocity.any(axis=1) | is_velocity.any(axis=0)]).size:
+        return None
+    lags = [lag for lag in _LAGS if lag < len(action) / 4]
+    with_moves = np.max([_correlations(action, moves[lag:]).max(axis=1) for lag in lags[:3]], axis=0)
+    with_places = np.max([_correlations(action, state[lag:]).max(axis=1) for lag in lags[:8]], axis=0)
+    deltas = int(((with_moves > 0.7) & (with_moves > with_places)).sum())
+    return deltas >= max(min(2, len(with_moves)), len(with_moves) / 4)
+
+
+def _correlations(first: Array, second: Array) -> Array:
+    """Of each column of one with each of the other, over the rows that both have. 0 for one that is constant."""
+    centred = [rows - rows.mean(axis=0) for rows in (first[: len(second)], second[: len(first)])]
+    first, second = (rows / np.maximum(np.linalg.norm(rows, axis=0), 1e-9) for rows in centred)
+    return np.asarray(first.T @ second)
+
+
 def _distances(first: Array, second: Array) -> Array:
     """The root mean square between each column of one and each of the other."""
     means = first.mean(axis=0)[:, None] - second.mean(axis=0)

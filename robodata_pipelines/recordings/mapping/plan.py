@@ -1,6 +1,8 @@
 """From a survey and the settings to one schema, one rate, and the episodes that fit them."""
 
+import math
 import posixpath
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -13,12 +15,15 @@ from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column,
 from robodata_pipelines.recordings.mapping.evidence import Expected
 from robodata_pipelines.recordings.mapping.feature_set import Candidate
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures, names_stream
-from robodata_pipelines.recordings.mapping.sampling import MappingChoices
+from robodata_pipelines.recordings.mapping.rates import stride_of
+from robodata_pipelines.recordings.mapping.resampling import resampled
+from robodata_pipelines.recordings.mapping.sampling import MappingChoices, Sampler
 from robodata_pipelines.recordings.mapping.selection import NAMING, attributes_of, entries_naming, given_task, select
 from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
-from robodata_pipelines.recordings.row_map import Follow, Piece
+from robodata_pipelines.recordings.row_map import Follow, Piece, Steps, steps_from
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
+from robodata_pipelines.recordings.timing.pairing import MAX_ROWS
 from robodata_pipelines.recordings.timing.report import remarks_on
 from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
@@ -33,10 +38,11 @@ class PlannedEpisode:
     length: int
     tasks: tuple[tuple[str, int], ...]
     """Each task text, and how many frames in a row have it."""
-    every_nth: int
+    stride: Fraction
+    """How many steps lie between two frames."""
     task_from: str
     steps: int
-    """How many frames it would have without `every_nth` and `trim`."""
+    """How many frames it would have without `resample`, `every_nth` and `trim`."""
     expected: Expected
     trimmed: tuple[int, int] = (0, 0)
     """How many frames `trim` has cut from its start and from its end."""
@@ -62,10 +68,9 @@ class PlannedEpisode:
         return self.raw.facts.success and not (self.piece and self.piece.owned.stop < self.piece.length)
 
     @property
-    def kept(self) -> range:
+    def kept(self) -> Steps:
         """The steps that become its frames."""
-        first = self.trimmed[0] * self.every_nth
-        return range(first, first + self.length * self.every_nth, self.every_nth)
+        return steps_from(self.trimmed[0] * self.stride, self.stride, self.length)
 
     @property
     def folds(self) -> bool:
@@ -96,7 +101,7 @@ class Plan:
     unsound: dict[str, str] = field(default_factory=dict)
     """The same for those that are set aside because their own data shows that they would be wrong."""
     fps: Fraction | None = None
-    """After `every_nth`."""
+    """After `resample` or `every_nth`."""
     robot_type: str | None = None
     schema: str = ""
     choices: MappingChoices = field(default_factory=dict)
@@ -134,7 +139,7 @@ def make_plan(survey: Survey, name: str, finder: SchemaFinder, undecided: Collec
         plan.used |= {("attribute", key), *[(f"where {key}", str(value))] * (key in asked)}
     if candidates:
         _report(candidates, settings, plan)
-        _add_episodes(candidates, settings, name, plan)
+        _add_episodes(candidates, settings, name, plan, finder.sampler)
     videos = [path for path in survey.listing.files if path.lower().endswith((".mp4", ".avi", ".mkv", ".svo"))]
     if videos and plan.episodes and not any(column.picture for column in plan.columns):
         text = f"There is no camera in the recordings, and the videos beside them are not read: {some(videos, 3)}."
@@ -176,15 +181,26 @@ def _report(candidates: list[Candidate], settings: DatasetSettings, plan: Plan) 
     plan.robot_type = (stored if stored and settings.inherited("robot_type") else settings.robot_type or stored) or None
 
 
-def _add_episodes(candidates: list[Candidate], settings: DatasetSettings, name: str, plan: Plan) -> None:
+def _add_episodes(
+    candidates: list[Candidate], settings: DatasetSettings, name: str, plan: Plan, sampler: Sampler
+) -> None:
     untitled, usual, shared = [], candidates[0].features.columns, {}
-    for features in {candidate.features for candidate in candidates}:
-        shared[features] = tuple(replace(column, names=usual[key].names) for key, column in features.columns.items())
-    for candidate in candidates:
-        raw, step = candidate.raw, candidate.settings.every_nth
+    kinds = [(each.features, stride_of(each), not each.raw.facts.paired_span) for each in candidates]
+    alike = defaultdict(list)
+    for kind, candidate in zip(kinds, candidates, strict=True):
+        alike[kind].append(candidate)
+    for kind, group in alike.items():
+        named = [replace(column, names=usual[key].names) for key, column in kind[0].columns.items()]
+        shared[kind] = tuple(resampled(named, group, kind[1], sampler))
+    for kind, candidate in zip(kinds, candidates, strict=True):
+        raw, step = candidate.raw, kind[1]
         steps = candidate.aligned.steps - candidate.settings.action_from_next_state
-        length = -(-candidate.aligned.steps // step) - candidate.settings.action_from_next_state
-        if not length:
+        length = math.ceil((candidate.aligned.steps - candidate.settings.action_from_next_state * max(step, 1)) / step)
+        if step < 1 and length > MAX_ROWS:
+            reason = f"it would have {length:,} frames, beyond the limit of {MAX_ROWS:,}. Check `fps` and `resample`"
+            plan.remarks.append(set_aside("unmappable", raw.source, reason))
+            continue
+        if length < 1:
             reason = "it has one step, so no next state to take the action from"
             plan.remarks.append(set_aside("too_short", raw.source, reason))
             continue
@@ -195,7 +211,7 @@ def _add_episodes(candidates: list[Candidate], settings: DatasetSettings, name: 
         spans = zip(starts, bounds, bounds[1:], strict=False)
         tasks = tuple((text, stop - start) for (text, _), start, stop in spans if stop > start)
         origin = "the settings" if task else raw.facts.task_from if raw.facts.tasks else "the dataset's name"
-        columns, expected = shared[candidate.features], candidate.features.mapped.expected
+        columns, expected = shared[kind], candidate.features.mapped.expected
         plan.episodes.append(PlannedEpisode(raw, columns, length, tasks, step, origin, steps, expected))
     if untitled:
         text = f"No task is stored or set, so it is the dataset's name, '{name}'. Set `task`."

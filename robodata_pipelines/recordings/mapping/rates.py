@@ -18,44 +18,61 @@ _UNITS = (1, 1e3, 1e6, 1e9)
 """A recorded clock may count seconds, ms, µs or ns."""
 
 
+def _step_rate(candidate: Candidate) -> Fraction | None:
+    """That of its steps. Streams with times of their own are paired at the new rate at once."""
+    settings, facts = candidate.settings, candidate.raw.facts
+    if settings.resample and facts.paired_span:
+        return settings.resample
+    return Fraction(facts.fps) if facts.fps and not (settings.fps and settings.given("fps")) else settings.fps
+
+
+def stride_of(candidate: Candidate) -> Fraction:
+    """How many steps lie between two of its frames."""
+    rate, settings = _step_rate(candidate), candidate.settings
+    return rate / settings.resample if rate and settings.resample else Fraction(settings.every_nth)
+
+
 def at_one_rate(candidates: list[Candidate], published: str | None, remarks: list[Remark]) -> Fraction | None:
-    """The usual rate, after `every_nth`. Episodes at any other are set aside in `remarks`."""
-    kinds = [(id(candidate.settings), candidate.raw.facts.fps) for candidate in candidates]
+    """The usual rate, after `resample` or `every_nth`. Episodes at any other are set aside in `remarks`."""
+    kinds = [(id(each.settings), each.raw.facts.fps, not each.raw.facts.paired_span) for each in candidates]
     examples = dict(zip(kinds, candidates, strict=True))
     rates = {}
     for kind, example in examples.items():
-        settings, stored = example.settings, example.raw.facts.fps
-        rate = Fraction(stored) if stored and not (settings.fps and settings.given("fps")) else settings.fps
-        rates[kind] = rate and rate / settings.every_nth
+        rate = _step_rate(example)
+        rates[kind] = rate and rate / stride_of(example)
     certain = {kind for kind, example in examples.items() if example.raw.facts.fps or example.settings.given("fps")}
+    certain |= {kind for kind, example in examples.items() if example.settings.resample and rates[kind]}
     votes = Counter(rates[kind] for kind in kinds if kind in certain or not certain)
     usual = next((rate for rate, _ in votes.most_common(1)), None)
     usual = next((rate for rate in votes if certain and str(rate) == published), usual)
     for kind, example in examples.items():
         rate, stored, settings = rates[kind], example.raw.facts.fps, example.settings
-        if rate and (not usual or rate == usual) and stored and Fraction(stored) != rate * settings.every_nth:
+        is_overridden = stored and Fraction(stored) != _step_rate(example)
+        if (
+            rate
+            and rate == (usual or rate)
+            and is_overridden
+            and not (settings.resample and example.raw.facts.paired_span)
+        ):
             text = f"The recordings store {float(Fraction(stored)):g} fps, but the {settings.fps} given is used."
-            remedy = "So they play at another speed. To resample them, remove `fps` and set `every_nth`."
+            remedy = "So they play at another speed. To resample them, set `resample` in place of `fps`."
             remarks += [] if settings.relabel_fps else [warning("rate_overridden", f"{text} {remedy}")]
     for kind, candidate in zip(kinds, candidates, strict=True):
         raw, rate = candidate.raw, rates[kind]
         if usual and rate != usual:
             odd = f"it runs at {float(rate):g} fps" if rate else "it stores no frame rate"
-            reason = f"{odd}, and the others at {float(usual):g}. Move it to a dataset of its own, or set `fps` for all"
+            remedy = f"Set `resample: {float(usual):g}`" if rate else "Set `fps` for all"
+            reason = f"{odd}, and the others at {float(usual):g}. {remedy}, or move it to a dataset of its own"
             remarks.append(set_aside("other_rate", raw.source, reason))
         elif raw.facts.clock and rate:
-            remarks += _against_the_clock(candidate, float(rate * candidate.settings.every_nth))
+            remarks += _against_the_clock(candidate, float(rate * stride_of(candidate)))
     return usual
 
 
 def refuse_relabelling(stored: float, given: float) -> None:
     if abs(given / stored - 1) <= _TOLERANCE:
         return
-    step = max(1, round(stored / given))
-    remedy = "`every_nth` resamples, but only to a half, a third and so on of the stored rate. Remove `fps`."
-    if abs(given * step / stored - 1) <= _TOLERANCE:
-        rate = "no `fps`" if stored == given * step else f"`fps: {given * step:g}`"
-        remedy = f"To resample it, give it `every_nth: {step}` and {rate}."
+    remedy = f"To give it that rate, set `resample: {given:g}` in place of `fps`."
     raise RobodataError(
         f"The source stores {stored:g} fps, so `fps: {given:g}` would make it play "
         f"{'in slow motion' if given < stored else 'too fast'}. Nothing was changed. {remedy} If the stored "
@@ -79,6 +96,6 @@ def _against_the_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
         yield replace(warning("clock_rate", f"{text} {remedy}", [raw.source]), detail=f"{ticked:.4g} Hz")
     else:
         cause = f"its clock '{key}' ticks at {ticked:.4g} Hz, so at {used:g} fps it would play at another speed"
-        remedy = f"Set `fps: {ticked:.3g}`, or `align: true` to take rows by time"
+        remedy = f"Set `fps: {ticked:.3g}`, with `resample: {used:g}` to keep that rate; or `align: true` to take rows by time"
         overruling = "If the clock is wrong, set `relabel_fps: true`"
         yield set_aside("clock_rate", raw.source, f"{cause}. {remedy}. {overruling}")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -182,6 +183,15 @@ class Sampler:
 
         question = f"followers {fingerprint(self.folder, action.step, state.step, state.names)[:16]}"
         return dict(self._settled(question, answer, differ) or ())
+
+    def is_delta(self, action: Column, state: Column) -> bool:
+        """Whether the action looks like a step's change, in at least half of the episodes that show anything."""
+
+        def answer() -> bool:
+            verdicts = self._of_episodes(evidence.is_delta, (action, state))
+            return verdicts.count(True) >= max(1, verdicts.count(False))
+
+        return bool(self._settled(f"delta {fingerprint(action.step, state.step)[:16]}", answer, operator.ne))
 
     def extent(self, column: Column) -> Extent | None:
         def answer() -> tuple[float, ...] | None:

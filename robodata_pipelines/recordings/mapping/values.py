@@ -26,7 +26,7 @@ _SLACK = 0.1
 """How far from 1 the length of a quaternion or an axis may be. Beyond it, the values are something else."""
 
 
-def _names(form: str) -> list[str]:
+def rotation_names(form: str) -> list[str]:
     return _NAMES.get(form) or [f"angle{number}_{axis}" for number, axis in enumerate(form[6:].lower(), 1)]
 
 
@@ -48,12 +48,12 @@ class ValueChange:
                 cause = f"`{key}` gives '{name}' {len(getattr(settings, key))} numbers for {shape[-1]} values"
                 raise BadEpisodeError(f"{cause}. Give one number, or one for each")
         if rotation := settings.rotation:
-            size, width = len(_names(rotation.source)), math.prod(shape)
+            size, width = len(rotation_names(rotation.source)), math.prod(shape)
             if width != size if rotation.at is None else rotation.at + size > width:
                 cause = f"a rotation as {rotation.source} has {size} values, but '{name}' has {width}"
                 raise BadEpisodeError(f"{cause}. Take just those with `from`, or say where they start with `at`")
         function = Function.find(settings.function) if settings.function else None
-        change = cls(shape, settings.scale, settings.offset, rotation, function)
+        change = cls(shape, settings.scale, settings.offset, rotation if rotation and rotation.to else None, function)
         return None if change == cls(shape) else change
 
     @property
@@ -67,13 +67,15 @@ class ValueChange:
         """Of a row, before the function."""
         if not self.rotation:
             return self.source
-        return (math.prod(self.source) - len(_names(self.rotation.source)) + len(_names(self.rotation.to)),)
+        return (
+            math.prod(self.source) - len(rotation_names(self.rotation.source)) + len(rotation_names(self.rotation.to)),
+        )
 
     def renamed(self, names: tuple[str, ...]) -> tuple[str, ...]:
         if not (rotation := self.rotation):
             return names
         start = rotation.at or 0
-        renamed = (*names[:start], *_names(rotation.to), *names[start + len(_names(rotation.source)) :])
+        renamed = (*names[:start], *rotation_names(rotation.to), *names[start + len(rotation_names(rotation.source)) :])
         return renamed if (len(renamed),) == self.shape else ()
 
     def __call__(self, rows: Array, name: str) -> Array:
@@ -83,8 +85,8 @@ class ValueChange:
             values = values.astype(np.float64) * (self.scale or 1) + (self.offset or 0)
         if rotation := self.rotation:
             start, flat = rotation.at or 0, values.reshape(len(values), -1)
-            stop = start + len(_names(rotation.source))
-            turned = _written(_read(flat[:, start:stop], rotation.source, name), rotation.to)
+            stop = start + len(rotation_names(rotation.source))
+            turned = written_rotations(read_rotations(flat[:, start:stop], rotation.source, name), rotation.to)
             values = np.hstack([flat[:, :start], turned, flat[:, stop:]])
         return _called(self.function, values, name) if self.function else values
 
@@ -94,16 +96,16 @@ class ValueChange:
             what = f"the function {self.function.name}" if self.function else "a `scale` of 0"
             raise RobodataError(f"'{name}' was made with {what}, which cannot be undone. Restore it yourself.")
         if rotation := self.rotation:
-            start, stop = rotation.at or 0, (rotation.at or 0) + len(_names(rotation.to))
+            start, stop = rotation.at or 0, (rotation.at or 0) + len(rotation_names(rotation.to))
             try:
-                turned = _written(_rotations(rows[:, start:stop], rotation.to), rotation.source)
+                turned = written_rotations(nearest_rotations(rows[:, start:stop], rotation.to), rotation.source)
             except ValueError:
                 raise RobodataError(f"'{name}' holds values that are far from any {rotation.to} rotation.") from None
             rows = np.hstack([rows[:, :start], turned, rows[:, stop:]])
         return np.asarray((rows.reshape(len(rows), *self.source) - (self.offset or 0)) / (self.scale or 1))
 
 
-def _read(values: Array, form: str, name: str) -> Any:
+def read_rotations(values: Array, form: str, name: str) -> Any:
     is_intact = np.isfinite(values).all(axis=1)
     if form.startswith("quat"):
         is_intact &= abs(np.linalg.norm(values, axis=1) - 1) <= _SLACK
@@ -119,10 +121,10 @@ def _read(values: Array, form: str, name: str) -> Any:
     if not is_intact.all():
         row = values[is_intact.argmin()].ravel().round(4).tolist()
         raise BadEpisodeError(f"'{name}' holds {row}, which is no rotation as {form}. Check `from` and `rotation`")
-    return _rotations(values, form)
+    return nearest_rotations(values, form)
 
 
-def _rotations(values: Array, form: str) -> Any:
+def nearest_rotations(values: Array, form: str) -> Any:
     kind = rotations.Rotation
     if form.startswith("rot6d"):
         # Gram-Schmidt, as the policies that use this form do.
@@ -143,7 +145,7 @@ def _of_matrices(matrices: Array) -> Any:
     return rotations.Rotation.from_quat(rotations.Rotation.from_matrix(matrices).as_quat(canonical=True))
 
 
-def _written(turns: Any, form: str) -> Array:
+def written_rotations(turns: Any, form: str) -> Array:
     if form.startswith("quat"):
         return np.asarray(turns.as_quat(scalar_first=form == "quat_wxyz"))
     if form.startswith("euler") or form == "rotvec":

@@ -22,7 +22,7 @@ from robodata_pipelines.recordings.model import DROPPED, Initial, Omission, Stre
 from robodata_pipelines.recordings.row_map import Follow, follow_of
 from robodata_pipelines.recordings.signals import is_small
 from robodata_pipelines.recordings.slices import parse_slice
-from robodata_pipelines.recordings.streams import UNIT_SLACK, StreamReader, stream_for
+from robodata_pipelines.recordings.streams import StreamReader, stream_for
 from robodata_pipelines.recordings.timing import initial
 from robodata_pipelines.recordings.timing.clocks import ClockFinder, TimeFiles, entry_for, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.pairing import pair, ticking
@@ -34,7 +34,6 @@ from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
 _A_CLOCK = Omission("it is a clock, by which the streams are paired", is_expected=True)
 _UNASKED = Omission("it is a field of an unusual message. `rename` or `features` takes it in", is_expected=True)
 _LABEL = re.compile(r"task|stage|phase|label|mode(?!l)|skill", re.IGNORECASE)
-_SAMPLED_ROWS = 200
 _STATE, _ACTION = "observation.state", "action"
 
 
@@ -133,7 +132,7 @@ class EpisodeTiming:
     @cached_property
     def _fits_by_row(self) -> bool:
         """Whether only the clocks can speak for pairing by time."""
-        if self.is_timed or self.settings.align is not None:
+        if self.is_timed or self.settings.pairs_by_time is not None:
             return False
         try:
             tolerance = self.settings.length_tolerance
@@ -146,8 +145,8 @@ class EpisodeTiming:
     @cached_property
     def applies(self) -> bool:
         """Unless the settings say, arrays are paired by time where their lengths or their clocks disagree."""
-        if self.is_timed or self.settings.align is not None or not self._has_clocks:
-            return self.is_timed or bool(self.settings.align)
+        if self.is_timed or self.settings.pairs_by_time is not None or not self._has_clocks:
+            return self.is_timed or bool(self.settings.pairs_by_time)
         if not self._fits_by_row:
             return True
         clocks = {stream: times for stream, times in self._by_clock.items() if stream.key in self._required}
@@ -181,7 +180,7 @@ class EpisodeTiming:
 
     def remarks_if_by_row(self, source: str) -> Iterator[Remark]:
         """For an episode that is paired by row although it has clocks."""
-        if self.settings.align is not None or not self._has_clocks:
+        if self.settings.pairs_by_time is not None or not self._has_clocks:
             return
         if self._drift:
             text = "Its clocks share no moment, so it is paired by row. To pair it by time, set `align.offsets`."
@@ -259,7 +258,7 @@ class EpisodeTiming:
             raise UnsoundError("nothing was recorded in it. `exclude` it")
         bounds = (take.start, take.stop) if take else None
         streams, left_out, remarks, first_row = pair(
-            tracks, required, self._grippers - required, self.fps, source, bounds
+            tracks, required, self._grippers - required, self.settings.resample or self.fps, source, bounds
         )
         for track in silent:
             key = track.stream.key
@@ -372,7 +371,7 @@ class EpisodeTiming:
                 self.left_out[stream.key] = Omission(str(error).partition(". ")[0].replace(f"'{stream.key}'", "it", 1))
         leading = [stream for stream in clocks if apparent_kind(stream) == "camera"]
         leading = leading or [stream for stream in clocks if stream.key in self._required]
-        for stream, times in in_nanoseconds(clocks, leading, options, self.fps).items():
+        for stream, times in in_nanoseconds(clocks, leading, options, self.fps or self.settings.resample).items():
             yield from self._track(stream, times, {})
 
     def _likely_owners(self, stream: Stream) -> list[Stream]:
@@ -415,7 +414,7 @@ class EpisodeTiming:
             return
         kind, max_age = self._kind(stream), self._option("max_age", stream)
         method = self._option("method", stream, "previous") if kind in (Kind.SENSOR, Kind.COMMAND) else "previous"
-        quaternions = self._quaternions(stream) if method == "linear" and not holds_pictures(stream) else ()
+        quaternions = self.reader.quaternions(stream) if method == "linear" and not holds_pictures(stream) else ()
         read = partial(self.reader.values, stream, range(stream.rows))
         track = Track(stream, times, read, kind, method, max_age, by_joint, quaternions)
         yield replace(track, initial=self._initial(stream, kind), is_signal=self._is_signal(stream))
@@ -425,21 +424,3 @@ class EpisodeTiming:
             return False
         is_evident = any(stream.key == other.key for streams in self._evident.values() for other in streams)
         return is_evident or roles.is_signal(stream.key) or self._named.get(stream.key) in (_STATE, _ACTION)
-
-    def _quaternions(self, stream: Stream) -> tuple[int, ...]:
-        """Where four values in a row mostly have the length 1, whatever they are called."""
-        if stream.form != "array" or not 4 <= np.prod(stream.shape) <= 1024:
-            return ()
-        rows = self.reader.values(stream, range(0, stream.rows, -(-stream.rows // _SAMPLED_ROWS)))
-        rows = rows.reshape(len(rows), -1).astype(np.float64)
-        fits = []
-        for at in range(rows.shape[1] - 3):
-            norms = np.linalg.norm(rows[:, at : at + 4], axis=1)
-            # A tracker that has not started, or is lost, gives zeros or NaN.
-            if (norms > 0).any() and (error := np.quantile(np.abs(norms[norms > 0] - 1), 0.9)) < UNIT_SLACK:
-                # Of two that overlap, the quaternion is the one that changes in more of its values.
-                fits.append((round(error, 5), -np.count_nonzero(np.ptp(rows[:, at : at + 4], axis=0)), at))
-        starts: list[int] = []
-        for _, _, at in sorted(fits):
-            starts += [at] * all(abs(at - other) >= 4 for other in starts)
-        return tuple(sorted(starts))

@@ -5,6 +5,7 @@
 | DROID | lerobot's `examples/port_datasets/port_droid.py`, openpi's `droid_rlds_dataset.py` |
 | The other keys | OpenVLA's `oxe/configs.py` and `oxe/transforms.py`, openpi's `convert_libero_data_to_lerobot.py` |
 | The other rates | any4lerobot's `oxe_utils/configs.py` |
+| Turns | Bridge's own description of its action; `output_max` in robosuite's `osc_pose.json` |
 | Colours | rlds_dataset_mod's `prepare_open_x.sh`, any4lerobot's `oxe_utils/transforms.py` |
 """
 
@@ -35,14 +36,14 @@ CONVENTIONS = (
             success=("file_path", "/success/"),
         ),
     ),
-    (r"bridge.*", Convention("Bridge", 5, _STATE, ("action",))),
+    (r"bridge.*", Convention("Bridge", 5, _STATE, ("action",), turn=("euler_xyz", 1))),
     (r"bridge.*", Convention("Bridge in Open X", 5, _STATE, (*_MOVE, "action/open_gripper"))),
     (
         r"fractal20220817_data",
         Convention("RT-1", 3, ("observation/base_pose_tool_reached", "observation/gripper_closed"), _RT1_ACTION),
     ),
     # The shards of libero_10_no_noops are named liber_o10.
-    (r"liber_?o.*", Convention("LIBERO", 20, _STATE, ("action",))),
+    (r"liber_?o.*", Convention("LIBERO", 20, _STATE, ("action",), turn=("rotvec", 0.5))),
     (r"berkeley_autolab_ur5", Convention("Berkeley UR5", 5, action=_RT1_ACTION, bgr=("observation/hand_image",))),
     (r"stanford_hydra.*", Convention("Stanford HYDRA", 10, bgr=_BOTH_CAMERAS)),
     (r"utaustin_mutex", Convention("MUTEX", 20, bgr=_BOTH_CAMERAS)),

@@ -120,8 +120,9 @@ def _spread(values: Mapping[str, object]) -> str:
 def _rates(rates: Mapping[str, Fraction]) -> Iterator[str]:
     if len(set(rates.values())) > 1:
         slowest = min(rates.values())
+        wanted = f"{float(slowest):g}" if Fraction(f"{float(slowest):g}") == slowest else slowest
         spread = _spread({member: f"{float(rate):g} fps" for member, rate in rates.items()})
-        yield f"The rate is {spread}. Choose one for all members, such as `resample: {slowest}`."
+        yield f"The rate is {spread}. Set `resample: {wanted}`, or any other rate, for the whole merge."
 
 
 def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> str:

@@ -46,9 +46,9 @@ class Outcome:
         features, labels, name = plan.info.features, listed.schema.labels, repo_id(self.name)
         remarks = reporting.on_version(remarks, plan.entries, plan.info, labels)
         if not dry_run:
-            folder = current_root(location)
-            stats = load((folder / STATS).read_if_present(), Stats) or {}
-            remarks += find(FindingInputs.of(plan.info, stats, plan.entries, labels, folder))
+            version = current_root(location)
+            stats = load((version / STATS).read_if_present(), Stats) or {}
+            remarks += find(FindingInputs.of(plan.info, stats, plan.entries, labels, version))
             if plan.published and (damaged := plan.published.damaged):
                 remarks.append(warning("repaired", f"Damaged or missing files were rebuilt: {some(sorted(damaged))}."))
         lengths = [entry.length for entry in plan.entries if entry.source in converted]

@@ -55,7 +55,7 @@ class StoredBaselines:
 
 
 def members_of(entries: Sequence[IndexEntry], names: Collection[str]) -> list[str]:
-    """Each episode's member among these public names, or ''. In what is made from a merge, its name begins with that."""
+    """Each episode's member among these public names, or ''. In what is made from a merge, its name begins so."""
     if not any(names):
         return [""] * len(entries)
     members = [entry.member or entry.original.partition("/")[0] for entry in entries]

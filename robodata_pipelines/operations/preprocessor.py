@@ -129,7 +129,7 @@ class Preprocessor:
 
 
 def _chains_of(member: str, preprocessing: Preprocessing, dataset: str) -> list[str]:
-    """Their stages are equal. A subfolder's own settings count only if it is named, or if nothing was recorded beside it."""
+    """Their stages are equal. A subfolder's own settings count only if it is named, or has no recording beside it."""
     wanted = member.strip("/") and (find_public_name(member.strip("/"), preprocessing) or member.strip("/"))
     if not (names := _uppermost(wanted, preprocessing)):
         named = [name for name in preprocessing if name]

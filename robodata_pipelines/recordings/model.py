@@ -179,7 +179,7 @@ class Convention:
     """The first of these that is not empty gives the task."""
     embeddings: tuple[str, ...] = ()
     turn: tuple[str, float] | None = None
-    """If `action` is a step's move, its turn and a gripper: the form of that turn, and the radians that 1 stands for."""
+    """If `action` is a step's move, its turn and a gripper: the turn's form, and the radians that 1 stands for."""
 
 
 NO_CONVENTION = Convention()

@@ -53,7 +53,7 @@ def usual_joint_extents(episodes: Sequence[Array]) -> list[list[float]]:
     """Each joint's lower median, among the episodes in which it is not zero."""
     shapes = [each.shape for each in episodes]
     alike = [each for each in episodes if each.shape == statistics.mode(shapes)]
-    by_joint = np.moveaxis(alike, 0, -1).tolist() if alike else []
+    by_joint = np.stack(alike, axis=-1).tolist() if alike else []
     return [[statistics.median_low([*filter(None, joint)] or [0.0]) for joint in kind] for kind in by_joint]
 
 

@@ -125,7 +125,18 @@ class Row:
 
     def to_json(self) -> dict[str, Any]:
         hidden = (*_OBVIOUS, RATING) if self.built.rating else _OBVIOUS
-        plain = ('id', 'index', 'source', 'length', 'task', 'trimmed', 'smoothness', 'is_pending', 'is_archived', 'is_unwanted')
+        plain = (
+            "id",
+            "index",
+            "source",
+            "length",
+            "task",
+            "trimmed",
+            "smoothness",
+            "is_pending",
+            "is_archived",
+            "is_unwanted",
+        )
         return {name: getattr(self, name) for name in plain} | {
             "indices": [piece.index for piece in self.pieces],
             "attributes": {name: str(value) for name, value in self.attributes.items() if name not in hidden},

@@ -181,6 +181,7 @@ class MergeSource(Source):
             if own := [episode for episode in members[member.name].ready if name(episode.source) in wanted]:
                 measured |= {name(source): value for source, value in member.source.inner.smoothness(own).items()}
         return measured
+
     def _without_repeats(self, member: str, listed: SourceEpisodes) -> SourceEpisodes:
         """They count towards their episodes' weights here, so they share frames again and are never held out."""
         repeats = {

@@ -160,7 +160,7 @@ def _trimmed(episode: PlannedEpisode, moves: tuple[int, int], trim: TrimSettings
     margin, nth = round(trim.margin_seconds * rate), episode.stride
     first = min(max(0, moves[0] - margin) // nth, episode.length - 1) if trim.start else 0
     stop = (
-        min(episode.length, math.ceil((moves[1] + margin) / nth + max(1, 1 / nth) - 1) + 1)
+        min(episode.length, math.ceil((moves[1] + margin) / nth + max(Fraction(1), 1 / nth) - 1) + 1)
         if trim.end
         else episode.length
     )

@@ -13,7 +13,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import Remark
 
 _ALIKE = 0.5
-"""Coarse outlines are often a little alike by chance. So a swap counts only if each picture is this like the other's."""
+"""Coarse outlines are often a little alike by chance. So a swap needs that each picture is this like the other's."""
 
 
 def swapped_cameras(inputs: FindingInputs) -> Iterator[Remark]:

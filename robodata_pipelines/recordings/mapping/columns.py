@@ -74,7 +74,7 @@ class Column:
     change: ValueChange | None = None
     delta: Annotated[Delta | None, Field(exclude=True)] = field(default=None, compare=False)
     methods: Annotated[tuple[str, ...], Field(exclude=True)] = field(default=(), compare=False)
-    """How it gets to another rate: added up, or by a method for each input. A robot needs neither, so no file has them."""
+    """How it gets to another rate: added up, or by a method for each input. A robot needs neither."""
 
     @property
     def unchanged(self) -> "Column":

@@ -99,7 +99,7 @@ class Delta:
         shares = (bounds - rows)[:, None]
 
         def summed(values: Array) -> Array:
-            return np.diff((np.cumsum(values, axis=0) - values)[rows] + shares * values[rows], axis=0)
+            return np.asarray(np.diff((np.cumsum(values, axis=0) - values)[rows] + shares * values[rows], axis=0))
 
         # A running sum would carry one NaN into all later rows.
         is_lost = ~np.isfinite(stored)

@@ -46,7 +46,7 @@ def followers(action: Array, state: Array) -> dict[int, int]:
 
 
 def is_delta(action: Array, state: Array) -> bool | None:
-    """Whether the action goes with how far the state moves in a step, and not with where it is. None if neither shows."""
+    """Whether the action goes with how far the state moves, and not with where it is. None if neither shows."""
     if len(action) < _FEWEST_ROWS or not (np.isfinite(action).all() and np.isfinite(state).all()):
         return None
     action, moves = action[:, np.ptp(action, axis=0) > 0], np.diff(state, axis=0)

@@ -195,7 +195,8 @@ def _add_episodes(
     for kind, candidate in zip(kinds, candidates, strict=True):
         raw, step = candidate.raw, kind[1]
         steps = candidate.aligned.steps - candidate.settings.action_from_next_state
-        length = math.ceil((candidate.aligned.steps - candidate.settings.action_from_next_state * max(step, 1)) / step)
+        ahead = max(step, Fraction(1)) if candidate.settings.action_from_next_state else 0
+        length = math.ceil((candidate.aligned.steps - ahead) / step)
         if step < 1 and length > MAX_ROWS:
             reason = f"it would have {length:,} frames, beyond the limit of {MAX_ROWS:,}. Check `fps` and `resample`"
             plan.remarks.append(set_aside("unmappable", raw.source, reason))

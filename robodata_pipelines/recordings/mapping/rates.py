@@ -96,6 +96,6 @@ def _against_the_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
         yield replace(warning("clock_rate", f"{text} {remedy}", [raw.source]), detail=f"{ticked:.4g} Hz")
     else:
         cause = f"its clock '{key}' ticks at {ticked:.4g} Hz, so at {used:g} fps it would play at another speed"
-        remedy = f"Set `fps: {ticked:.3g}`, with `resample: {used:g}` to keep that rate; or `align: true` to take rows by time"
+        remedy = f"Set `fps: {ticked:.3g}`, with `resample: {used:g}` to keep that rate; or `align: true` to go by time"
         overruling = "If the clock is wrong, set `relabel_fps: true`"
         yield set_aside("clock_rate", raw.source, f"{cause}. {remedy}. {overruling}")

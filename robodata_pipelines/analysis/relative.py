@@ -30,6 +30,11 @@ def relative_joints(info: Info, options: RelativeActions) -> Array:
             f"Relative actions need '{ACTION}' and '{STATE}' as vectors. Define them under `features`, "
             "or set `stats: {relative_actions: false}`."
         )
+    if action.relative_to:
+        raise RobodataError(
+            f"'{ACTION}' is stored as a difference already, so a trainer must not subtract the state from it. Build "
+            f"without `relative_to`. {_OR_ABSOLUTE}"
+        )
     names, words = action.joined_names, options.absolute
     mask = np.array([not any(word in name.lower() for word in words) for name in names] or [True] * action.shape[0])
     for word in () if options.absolute == RelativeActions.model_fields["absolute"].default else words:

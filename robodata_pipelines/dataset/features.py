@@ -1,7 +1,7 @@
 """A feature as info.json declares it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Self
@@ -87,6 +87,31 @@ class Feature:
         """As its writer declared it: one for all values, one for each, or None."""
         declared = self.info | self.other
         return declared.get("unit") or declared.get("units")
+
+    @property
+    def relative_to(self) -> str:
+        """That setting, if it has made the feature."""
+        return str(self.other.get("relative_to", ""))
+
+    @property
+    def relative_values(self) -> dict[str, str]:
+        """By a value's name, or else its place: `added`, `absolute`, or the form of its rotation."""
+        return dict(self.other.get("relative_values") or {})
+
+    @property
+    def relative_parts(self) -> tuple[str, ...]:
+        """The same in the values' order. A joint that a merge has filled in counts as absolute."""
+        parts = self.relative_values
+        return tuple(parts.get(label, "absolute") for label in self._labels) if parts else ()
+
+    @property
+    def _labels(self) -> Sequence[str]:
+        names, width = self.dimensions, self.plain.shape[0]
+        return names if len({*names}) == width else list(map(str, range(width)))
+
+    def relative(self, to: str, parts: Sequence[str]) -> Self:
+        declared = {"relative_to": to, "relative_values": dict(zip(self._labels, parts, strict=True))}
+        return replace(self, other=self.other | declared)
 
     @property
     def plain(self) -> Self:

@@ -55,9 +55,20 @@ class RetentionPolicy:
             was.get(name, now) != now and {*was[name]} == {*now} and listed.joints.get(name) == now
             for name, now in joints.items()
         )
+        # A source that has become relative, or absolute, changes no setting here.
+        before = published.features if published else {}
+        self._is_otherwise_relative = any(
+            feature.relative_to != before[name].relative_to
+            or any(feature.relative_values.get(at, part) != part for at, part in before[name].relative_values.items())
+            for name, feature in listed.info.features.items()
+            if name in before
+        )
         layers = {"": self._settings} | self._settings._folders
         shaping = {folder: settings.model_dump(include=self._shaping) for folder, settings in layers.items()}
-        self.key = fingerprint(features, functions, recipes, shaping, joints)[:16]
+        relative = [
+            (each.relative_to, each.relative_parts) for each in listed.info.features.values() if each.relative_to
+        ]
+        self.key = fingerprint(features, functions, recipes, shaping, joints, *relative)[:16]
 
     def _has_same_shaping(self, before: DatasetSettings, now: DatasetSettings) -> bool:
         if (key := (id(before), id(now))) not in self._is_alike:
@@ -76,7 +87,7 @@ class RetentionPolicy:
             wanted, named = self._recipes[id(settings), name], record.parts.get(name)
             fitting = (part for part in (named, *record.parts.values()) if part and part.recipe in wanted)
             part = next(fitting, named if is_alike and not (name == TABLE and is_edited) else None)
-            if part is None or self._is_reordered or not self._is_intact(part):
+            if part is None or self._is_reordered or self._is_otherwise_relative or not self._is_intact(part):
                 return None
             parts[name] = part
         return record if parts == record.parts else replace(record, parts=parts)

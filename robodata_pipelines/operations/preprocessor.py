@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from robodata_pipelines import pixels
 from robodata_pipelines.dataset.features import ACTION
-from robodata_pipelines.errors import BadEpisodeError, RobodataError, some, storage_faults, suggest
+from robodata_pipelines.errors import BadEpisodeError, RobodataError, counted, some, storage_faults, suggest
 from robodata_pipelines.manifest.baselines import read_stored
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Preprocessing, Stage, read_preprocessing
 from robodata_pipelines.manifest.sharing import find_public_name
@@ -22,9 +22,13 @@ from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.settings.functions import Function
 from robodata_pipelines.steps import step_of
+from robodata_pipelines.steps.relative import Relative
 from robodata_pipelines.steps.step import Step
 from robodata_pipelines.storage.location import LocalLocation
 from robodata_pipelines.storage.places import Place, current_root, locate
+
+_Plan = list[tuple[Stage, Step | None]]
+_Observation = Mapping[str, Any]
 
 
 class Preprocessor:
@@ -67,12 +71,19 @@ class Preprocessor:
             )
 
     @cached_property
-    def _plan(self) -> list[tuple[Stage, Step | None]]:
-        """The stages, with only the columns that the observation features depend on."""
+    def _plan(self) -> _Plan:
         last = next(stage for stage in reversed(self._stages) if stage.columns)
-        wanted, plan = {column.name for column in last.columns if column.name.startswith("observation.")}, []
-        for stage in reversed(self._stages):
-            columns = tuple(self._ready(column) for column in stage.columns if column.name in wanted)
+        return self._plan_for(
+            {each.name for each in last.columns if each.name.startswith("observation.")}, self._stages
+        )
+
+    def _plan_for(self, wanted: set[str], stages: Sequence[Stage]) -> _Plan:
+        """The stages, with only the columns that these features depend on."""
+        plan, is_action = [], wanted == {ACTION}
+        for stage in reversed(stages):
+            columns = tuple(column for column in stage.columns if column.name in wanted)
+            # The action before was to reach the present state.
+            columns = tuple(self._ready(replace(each, ahead=0) if is_action else each) for each in columns)
             wanted = {source.key for column in columns for source in column.inputs} if stage.columns else wanted
             sources = {key: stage.sources[key] for key in stage.sources if key in wanted}
             plan.append((replace(stage, columns=columns, sources=sources), step_of(stage)))
@@ -94,21 +105,25 @@ class Preprocessor:
 
     def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Nested dicts count as groups. Keys that no observation feature needs are ignored."""
-        values, spoiled = self._prepared(observation)
-        if spoiled:
-            raise RobodataError(not_finite(spoiled[0]).message)
+        values = self._finite(observation, self._plan)
         # Copies, since a camera's driver reuses its buffer and torch refuses negative strides.
         return {name: value if isinstance(value, str) else np.array(value, order="C") for name, value in values.items()}
 
     def check(self, observation: Mapping[str, Any]) -> list[Problem]:
         """How an observation differs from the training data. It remembers each camera's last picture."""
-        values, spoiled = self._prepared(observation)
+        values, spoiled = self._prepared(observation, self._plan)
         return [*map(not_finite, spoiled), *self._check(values)]
 
-    def _prepared(self, observation: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    def _finite(self, observation: _Observation, plan: _Plan) -> dict[str, Any]:
+        values, spoiled = self._prepared(observation, plan)
+        if spoiled:
+            raise RobodataError(not_finite(spoiled[0]).message)
+        return values
+
+    def _prepared(self, observation: _Observation, plan: _Plan) -> tuple[dict[str, Any], list[str]]:
         """The features that are finite, and the names of the others."""
         values, spoiled = dict(_flat(observation)), list[str]()
-        for stage, step in self._plan:
+        for stage, step in plan:
             if stage.columns:
                 joints = stage.joints
                 keys = [key for key in stage.sources if key not in spoiled]
@@ -123,9 +138,32 @@ class Preprocessor:
                 values = step.observation(values)
         return values, spoiled
 
-    def restore_action(self, action: Any) -> dict[str, Any]:
-        """One action, or a chunk of them, by source key and in the robot's own units. A bag's joints come by name."""
-        return _restored_action(self._stages, action)
+    def restore_action(
+        self, action: Any, observation: _Observation | Sequence[_Observation] | None = None
+    ) -> dict[str, Any]:
+        """One action, or a chunk of them, by source key and in the robot's own units. A bag's joints come by name.
+
+        With `relative_to: state`, each action needs the `observation` of its own step. With `previous`, that holds the
+        last command, by the keys that this returns.
+        """
+        return _restored_action(self._stages, action, partial(self._absolute, observation))
+
+    def _absolute(self, observation: Any, step: Relative, stages: Sequence[Stage], rows: Array) -> Array:
+        """`stages` are those before the step."""
+        given = observation if isinstance(observation, list | tuple) else [observation] * (observation is not None)
+        if step.reference == ACTION and (len(given) != 1 or rows.ndim > 2):
+            raise RobodataError(
+                "Each action is relative to the one before. Pass one chunk, and as `observation` one dict with the "
+                "last command, as `restore_action` returned it."
+            )
+        if step.reference != ACTION and len(given) != (count := math.prod(rows.shape[:-1])):
+            raise RobodataError(
+                f"Each action is relative to the state of its own step, so this needs {counted(count, 'observation')}, "
+                f"and got {len(given)}. Restore each action of a chunk when its step has come, with that `observation`."
+            )
+        plan = self._plan_for({step.reference}, stages)
+        references = np.array([np.ravel(self._finite(each, plan)[step.reference]) for each in given], np.float64)
+        return step.restored(rows.reshape(-1, rows.shape[-1]), references)
 
 
 def _chains_of(member: str, preprocessing: Preprocessing, dataset: str) -> list[str]:
@@ -256,7 +294,9 @@ def _made(column: Column, rows: Mapping[str, Array]) -> Any:
     return made
 
 
-def _restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:
+def _restored_action(
+    stages: Sequence[Stage], action: Any, absolute: Callable[[Relative, Sequence[Stage], Array], Array]
+) -> dict[str, Any]:
     shapes: dict[str, tuple[int, ...]] = {}
     for stage in stages:
         step = step_of(stage)
@@ -273,13 +313,15 @@ def _restored_action(stages: Sequence[Stage], action: Any) -> dict[str, Any]:
         raise RobodataError(f"An action has the shape {list(shape)}. This has {list(array.shape)}.")
     if not np.isfinite(array).all():
         raise RobodataError("The action holds NaN or infinity, which no robot may be sent. Check the policy.")
-    values = {feature: array.reshape(-1, *shape)}
-    for stage in reversed(stages):
+    values, lead = {feature: array.reshape(-1, *shape)}, array.shape[: -len(shape)]
+    for place, stage in reversed([*enumerate(stages)]):
         if stage.columns:
             values = _source_arrays(stage, values)
-        elif step := step_of(stage):
+        elif isinstance(step := step_of(stage), Relative) and ACTION in values:
+            values[ACTION] = absolute(step, stages[:place], values[ACTION].reshape(*lead, -1))
+        elif step:
             values = step.invert(values)
-    first, lead = next(stage for stage in stages if stage.columns), array.shape[: -len(shape)]
+    first = next(stage for stage in stages if stage.columns)
     restored: dict[str, Any] = {}
     for key, rows in values.items():
         shape, dtype = first.sources[key]

@@ -245,6 +245,7 @@ class FeatureSettings(Options):
     def by_place(self) -> list[str]:
         """Those of its keys whose meaning depends on the order of the joints."""
         lists = [key for key in ("scale", "offset") if len(set(getattr(self, key))) > 1]
+        lists += ["absolute"] * any(entry.lstrip("-").isdigit() for entry in self.absolute)
         return lists + [key for key in ("names", "rotation", "function") if getattr(self, key)]
 
 
@@ -597,6 +598,12 @@ class DatasetSettings(Options):
     def _one_new_rate(self) -> Self:
         if self.resample and self.every_nth > 1:
             raise ValueError("`resample` and `every_nth` both set the rate. Remove `every_nth`, or set it to 1")
+        return self
+
+    @model_validator(mode="after")
+    def _only_the_action_is_relative(self) -> Self:
+        if names := [name for name, feature in self.features.items() if feature.relative_to and name != "action"]:
+            raise ValueError(f"`relative_to` is for the feature `action`, and not for '{names[0]}'")
         return self
 
     @property

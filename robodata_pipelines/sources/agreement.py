@@ -35,6 +35,7 @@ def agree(
             by_name[name][member] = own[name].plain
     lines = list(_rates({member: info.fps for member, info in members.items()}))
     for name, features in by_name.items():
+        lines += _other_references(name, features)
         may_fill = fill is True or any(_names(entry, name) for entry in fill or ())
         if len(features) < len(declared):
             masked.add(name)
@@ -107,6 +108,31 @@ def _united(features: Features, published: list[str]) -> dict[str, Feature]:
         unit = [own.get(joint, known.get(joint)) for joint in joints]
         united[member] = replace(united[member], other=united[member].other | {"unit": unit})
     return united
+
+
+def _relative_values(features: Features) -> dict[str, dict[str, str]]:
+    """By member. Values without names are taken to be in the order of the others'."""
+    names = next((feature.dimensions for feature in features.values() if feature.dimensions), ())
+    named = {member: each if each.dimensions else replace(each, names=list(names)) for member, each in features.items()}
+    return {
+        member: each.relative_values
+        if each.dimensions
+        else named[member].relative("", each.relative_parts).relative_values
+        for member, each in features.items()
+        if each.relative_parts
+    }
+
+
+def _other_references(name: str, features: Features) -> Iterator[str]:
+    """A difference and a target look alike, and so do differences from two things."""
+    remedy = f"Give all the same `features: {{{name}: {{relative_to: ..., absolute: [...]}}}}`"
+    kinds = {member: each.relative_to and f"`relative_to: {each.relative_to}`" for member, each in features.items()}
+    if spread := _spread({member: kind or "absolute" for member, kind in kinds.items()}):
+        yield f"'{name}' is {spread}. {remedy}."
+    values = _relative_values(features)
+    for joint in dict.fromkeys(joint for own in values.values() for joint in own):
+        if spread := _spread({member: own[joint] for member, own in values.items() if joint in own}):
+            yield f"The value {joint} of '{name}' is {spread}. {remedy}."
 
 
 def _spread(values: Mapping[str, object]) -> str:
@@ -210,5 +236,7 @@ def _joints(feature: Feature) -> list[str] | None:
 
 def _merged(features: Features, published: list[str]) -> Feature:
     feature = next((feature for feature in features.values() if feature.dimensions), next(iter(features.values())))
+    if relative := {joint: part for own in _relative_values(features).values() for joint, part in own.items()}:
+        feature = replace(feature, other=feature.other | {"relative_values": relative})
     is_reordered = feature.is_number and published and _joints(replace(feature, names=published)) == _joints(feature)
     return replace(feature, names=published) if is_reordered and tuple(published) != feature.dimensions else feature

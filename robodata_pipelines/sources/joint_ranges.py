@@ -60,7 +60,10 @@ def _range_of(joint: Array) -> list[float]:
 
 def measure_ranges(members: Members, features: Mapping[str, Feature], context: SourceContext) -> Ranges:
     """Of the first episodes, which an append leaves as they are. The `members` have the merged `features`."""
-    vectors = (name for name, each in features.items() if each.is_number and len(each.shape) == 1)
+    # A relative action is as small as its robot is quick, whatever the unit.
+    vectors = (
+        name for name, each in features.items() if each.is_number and len(each.shape) == 1 and not each.relative_to
+    )
     names = [name for name in vectors if _PLACES.search(name) and not _NO_PLACES.search(name)]
     names = [name for name in names if features[name].dtype != "bool" and features[name].shape[0] <= WIDEST]
     table, owners, tasks = context.cache.table("ranges", _Measured), dict[str, str](), dict[str, _RangeTask]()

@@ -1,5 +1,6 @@
 """Maps the features of a LeRobot dataset, and declares the output's. Each stays as it is, unless a setting names it."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -17,6 +18,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings import roles
 from robodata_pipelines.recordings.kinds import LABEL_WORDS, Geometry, Kind, is_named_camera
 from robodata_pipelines.recordings.mapping.columns import ACTION, Column, Picture
+from robodata_pipelines.recordings.mapping.deltas import ABSOLUTE, ADDED
 from robodata_pipelines.recordings.mapping.mapper import Mapper
 from robodata_pipelines.recordings.mapping.plan import Plan
 from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS
@@ -119,7 +121,7 @@ def features_of(
             plan.remarks.append(about(name, warning("mended", text, features=[name])))
         if column.unit and column.kind == "depth":
             feature = replace(feature, info=feature.info | {"depth_unit": column.unit})
-        features[name] = replace(feature, other=feature.other | unit_of(column))
+        features[name] = _still_relative(replace(feature, other=feature.other | unit_of(column)), column, declared)
         order.setdefault(name, order[key])
     features |= {mask_name(name): mask_for(features[name].plain) for name in _still_masked(declared, plan.columns)}
     renewed = ("timestamp", "frame_index") if is_retimed else ()
@@ -127,6 +129,25 @@ def features_of(
     for name in (name for name, feature in features.items() if is_retimed and "fps" in feature.other):
         features[name] = replace(features[name], other=features[name].other | {"fps": plain_number(fps)})
     return {name: features[name] for name in sorted(features, key=order.__getitem__)}
+
+
+def _still_relative(feature: Feature, column: Column, declared: Mapping[str, Feature]) -> Feature:
+    """Says which of its values `relative_to` has made. Raises if a setting would take those for absolute."""
+    sources = [(declared[source.key].plain, source.index or slice(None)) for source in column.inputs]
+    if not (to := next((own.relative_to for own, _ in sources if own.relative_parts), "")):
+        return feature
+    parts = np.concatenate(
+        [np.array(own.relative_parts or [ABSOLUTE] * math.prod(own.shape))[at] for own, at in sources]
+    )
+    if change := column.change:
+        is_shifted = (parts != ABSOLUTE) & (np.array(change.offset or 0) != 0)
+        is_scaled_turn = ~np.isin(parts, (ABSOLUTE, ADDED)) & (np.array(change.scale or 1) != 1)
+        if change.rotation or change.function or is_shifted.any() or is_scaled_turn.any():
+            raise RobodataError(
+                f"'{column.name}' is relative already, and `features` would change it as if it were absolute. Give "
+                "those settings to the build that sets `relative_to`."
+            )
+    return feature.relative(to, parts.tolist())
 
 
 def _still_masked(declared: Mapping[str, Feature], columns: Sequence[Column]) -> Iterator[str]:

@@ -63,6 +63,7 @@ def survey_dataset(
     task_indices = dataset.by_episode("task_index")
     problems = _crowded(dataset) | dataset.problems
     reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
+    relative = {name: (each.relative_to, each.relative_parts) for name, each in features.items() if each.relative_parts}
     layout = f"LeRobot {dataset.version} dataset"
     added = own_columns(dataset).to_pylist()
     notes = EpisodeNotes() if records else read_episode_notes(dataset.root)
@@ -103,7 +104,7 @@ def survey_dataset(
             layout,
             own,
             signature,
-            facts=Facts(rate, tasks, success, robot, attributes=attributes, task_from=task_from),
+            facts=Facts(rate, tasks, success, robot, attributes=attributes, task_from=task_from, relative=relative),
             problem=problems.get(episode.index, ""),
             names=_names(name, episode, record),
             reading=reading,

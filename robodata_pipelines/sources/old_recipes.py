@@ -40,6 +40,8 @@ def _of_mapping(episode: Episode) -> dict[str, str]:
     if not isinstance(content := episode.content, MappedContent):
         return {}
     columns, timing = content.planned.columns, (content.fps, int(content.planned.stride))
+    if content.planned.stride.denominator > 1:
+        return {}
     if content.is_as_stored:
         return _of_crop({}, episode)
     table = fingerprint([_dumped(column) for column in columns if not column.is_video], timing, content.marks_success)
@@ -54,7 +56,8 @@ def _dumped(column: Column) -> dict[str, Any]:
     values["picture"] = values["picture"] and {key: values["picture"][key] for key in _PICTURE}
     values["inputs"] = [{"key": source.key, "part": source.part} for source in column.inputs]
     # What that release could not do must not pass for anything that it made.
-    return values | ({"new": column.step} if column.change or any(source.picks for source in column.inputs) else {})
+    is_new = column.change or column.delta or any(source.picks for source in column.inputs)
+    return values | ({"new": column.step} if is_new else {})
 
 
 def _of_crop(crops: Mapping[str, Any], episode: Episode) -> dict[str, str]:

@@ -9,13 +9,14 @@ from robodata_pipelines.serialization import adapter
 from robodata_pipelines.settings.options import STEP_SETTINGS, DatasetSettings
 from robodata_pipelines.steps.conform import Conform
 from robodata_pipelines.steps.fill import Fill
+from robodata_pipelines.steps.relative import Relative, with_relative_action
 from robodata_pipelines.steps.step import Step, apply_step
 
 
 def step_named(name: str) -> type[Step] | None:
-    """By its setting. A merge fills and conforms its members without one."""
+    """By its setting. A merge fills and conforms its members without one, and `relative_to` is part of `features`."""
     if name not in STEP_SETTINGS:
-        return next((step for step in (Fill, Conform) if step.name == name), None)
+        return next((step for step in (Fill, Conform, Relative) if step.name == name), None)
     module, _, class_name = STEP_SETTINGS[name].step.partition(".")
     step: type[Step] = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
     return step
@@ -44,6 +45,9 @@ def steps_for(settings: DatasetSettings, operation: str) -> list[type[Step]]:
 
 
 def with_steps(listed: SourceEpisodes, settings: DatasetSettings, operation: str) -> SourceEpisodes:
-    for step in steps_for(listed.settings, operation) if listed.examples else ():
+    if not listed.examples:
+        return listed
+    listed = with_relative_action(listed)
+    for step in steps_for(listed.settings, operation):
         listed = apply_step(listed, step.of(settings, listed))
     return listed

@@ -10,6 +10,7 @@ from robodata_pipelines.dataset.features import ACTION, STATE, Feature
 from robodata_pipelines.dataset.v2 import MODALITY
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.recordings.mapping.deltas import ABSOLUTE
 from robodata_pipelines.remarks import Remark, about, warning
 from robodata_pipelines.settings.options import Modality
 from robodata_pipelines.steps.joint_groups import Groups, Joints, groups_of, reordered
@@ -41,6 +42,9 @@ def _modality(listed: SourceEpisodes, stored: Mapping[str, dict[str, Any]]) -> t
     groups, remarks = _groups(features, listed.settings.modality, modality)
     for key, spans in groups.items():
         modality[key] = {group: {"start": start, "end": end} for group, (start, end) in spans.items()}
+    if ACTION in features and (parts := features[ACTION].relative_parts):
+        for group in (group for group in modality.get("action", {}).values() if "original_key" not in group):
+            group |= {"absolute": False} if {*parts[group["start"] : group["end"]]} != {ABSOLUTE} else {}
     cameras = [name for name in listed.info.videos if not features[name].is_depth]
     keys = _camera_keys(cameras) | {
         entry.get("original_key", ""): key for key, entry in stored.get("video", {}).items() if isinstance(entry, dict)
@@ -123,6 +127,8 @@ def _obstacles(features: Mapping[str, Feature], labels: Sequence[str]) -> Iterat
             text = f"is depth, which neither openpi nor GR00T takes. Set `drop: [{name}]`."
         elif name in labels:
             text = f"holds labels, which neither trainer takes. Set `drop: [{name}]`, or `kinds: {{{name}: camera}}`."
+        elif feature.relative_to:
+            text = "is relative already. Turn off GR00T's relative actions, and openpi's `DeltaActions`."
         elif feature.dtype == "image":
             text = f"is stored as images, and GR00T takes only video. Set `cameras: {{{name}: {{storage: video}}}}`."
         elif feature.is_number and len(feature.shape) > 1:

@@ -19,12 +19,16 @@ from tests.support.reading import Output, convert, foretold
 from tests.support.recordings import TOP, buffer_arrays, ids, write_hdf5, write_zarr
 
 CAPS = {"video_files_size_in_mb": 0.005, "data_files_size_in_mb": 0.008}
-WEIGHTS = st.sampled_from([2, 0.5, 1, 2.5])
+WEIGHTS, RATES = st.sampled_from([2, 0.5, 1, 2.5]), st.sampled_from([20, 20, 45, 30])
 
 
 def shaking(episodes):
     steps = [np.arange(length) + number / 20 * (np.arange(length) % 2) for number, length in episodes]
     return buffer_arrays(episodes) | {"state": np.float32(np.concatenate(steps)[:, None] * [1, 2, 3, 4])}
+
+
+def steps_at(rate, length):
+    return np.arange(math.ceil(length * rate / 30)) * 30 // rate
 
 
 class Lab(RuleBasedStateMachine):
@@ -86,8 +90,10 @@ class Lab(RuleBasedStateMachine):
             write_zarr(self.raw / "a.zarr", shaking(ordered), np.cumsum([length for _, length in ordered]))
         self.written = dict(self.episodes)
 
-    @rule(task=st.sampled_from(["a", "a", "b"]), relative=st.sampled_from([False, False, 2]), weight=WEIGHTS)
-    def rebuild(self, task, relative, weight):
+    @rule(
+        task=st.sampled_from(["a", "a", "b"]), relative=st.sampled_from([False, False, 2]), weight=WEIGHTS, rate=RATES
+    )
+    def rebuild(self, task, relative, weight, rate):
         self.record()
         out, given = self.folder / "out", {"fps": 30, "task": task, "stats": {"relative_actions": relative}}
         given |= self.best
@@ -107,29 +113,33 @@ class Lab(RuleBasedStateMachine):
                 assert np.allclose(built.stats[name][key], values)
         self.order = order
         self.follow(out)
-        self.mix(out, weight, built.stats[TOP])
+        self.mix(out, weight, rate, built.stats[TOP])
 
-    def mix(self, out, weight, camera_stats):
+    def mix(self, out, weight, rate, camera_stats):
         """With a partner that has a force, and no camera."""
         mixed, partner = self.folder / "mixed", self.folder / "partner"
         arrays = buffer_arrays([(1, 3)]) | {"top": None, "force": np.float32([4, 5, 9])}
         if not partner.exists():
             write_hdf5(partner / "a.h5", arrays)
-        given = CAPS | {"fps": 30, "fill": True, "stats": {"relative_actions": False}}
+        given = CAPS | {"fps": 30, "resample": rate, "fill": True, "stats": {"relative_actions": False}}
         foretold(robodata.merge, [{"path": out, "weight": weight}, partner], mixed, given, allow_removal=True)
         output = Output(mixed)
         numbers, is_own = output["action"][:, 0], output[f"mask.{TOP}"]
         assert is_own.tolist() == (numbers >= 2000).tolist()
         assert output.numbers() == (numbers * is_own).tolist()
-        times = Counter(int(number) // 1000 for number in numbers if number % 1000 == 0)
+        lengths, times = dict(self.order) | {1: 3}, Counter()
+        for rows in np.split(numbers, np.cumsum(output.lengths)[:-1]):
+            number = int(rows[0]) // 1000
+            assert rows.tolist() == (1000 * number + steps_at(rate, lengths[number])).tolist()
+            times[number] += 1
         for number, _ in self.order:
             assert math.floor(weight) <= times[number] <= math.ceil(weight)
             assert self.times.setdefault((number, weight), times[number]) == times[number]
         assert times.keys() <= {1, *(number for number, _ in self.order)}
         (force,) = (name for name in output.stats if name.endswith("force"))
-        assert has_stats_of(output.stats[force], arrays["force"])
+        assert has_stats_of(output.stats[force], arrays["force"][steps_at(rate, 3)])
         assert has_stats_of(output.stats["action"], output["action"])
-        if weight % 1 == 0:
+        if weight % 1 == 0 and rate == 30:
             assert np.allclose(output.stats[TOP]["mean"], camera_stats["mean"])
         assert robodata.verify(mixed, out, workers=0).warnings == []
 

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
@@ -201,11 +203,14 @@ def by_episode(output, values):
     return [values[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_cuts_of_rows_against_a_plain_reference(raw, out, seed):
     rng = np.random.default_rng(seed)
     count, settings = 2 * int(rng.integers(30, 50)), random_cuts(rng)
     (arrays, subtasks), fps, is_dataset = random_steps(rng, count), int(rng.choice([10, 30, 50])), seed % 2
+    if seed >= 18:
+        settings |= {"every_nth": 1, "resample": fps * [0.3, 0.6, 0.8, 1.5, 2][seed % 5]}
+    stride = fps / Fraction(settings["resample"]) if seed >= 18 else settings["every_nth"]
     write_hdf5(raw / "a.h5", arrays | {"instruction": np.array([at(subtasks, step) for step in range(count)], "S")})
     source, whole = raw, {"split_on": "none"}
     if is_dataset:
@@ -213,21 +218,31 @@ def test_random_cuts_of_rows_against_a_plain_reference(raw, out, seed):
     split = [whole, {"episode_length": count // 2}, {"split_on": "next.done" if is_dataset else "done"}][seed % 3]
     output = convert(source, out, settings | split, fps=fps)
     bounds = [0, count] if split is whole else [0, count // 2, count]
-    steps, nth = output["observation.number"], settings["every_nth"]
+    steps = output["observation.number"]
+    assert output.info["fps"] == pytest.approx(float(fps / stride))
     assert output.numbers() == steps.tolist()
     assert np.array_equal(output["observation.state"], arrays["qpos"][steps])
-    ahead = settings["action_from_next_state"]
-    assert np.array_equal(output["action"], arrays["qpos"][steps + nth] if ahead else arrays["action"][steps])
     assert output.tasks == [at(subtasks, step) for step in steps]
     assert not is_dataset or subtasks_in(output) == output.tasks
-    covered = []
+    covered, later = [], []
     for kept, (start, stop) in zip(by_episode(output, steps.tolist()), itertools.pairwise(bounds), strict=True):
-        assert (set(np.diff(kept)), (kept[0] - start) % nth) == ({nth}, 0)
-        covered += [slice(*pair) for pair in itertools.pairwise([start, *kept[1:], stop])]
+        grids = ([start + (first + row) * stride for row in range(len(kept))] for first in range(4 * count))
+        grid = next(grid for grid in grids if list(map(math.floor, grid)) == kept)
+        assert "trim" in settings or (grid[0], grid[-1] + 2 * max(stride, 1) >= stop) == (start, True)
+        later += [math.floor(place + max(stride, 1)) for place in grid]
+        # Of the rows that show the same step, the last has what came of it.
+        covered += [
+            slice(*pair)
+            for pair in itertools.pairwise([start, *(step if step > kept[0] else start for step in kept[1:]), stop])
+        ]
+    ahead = settings["action_from_next_state"]
+    assert np.array_equal(output["action"], arrays["qpos"][later] if ahead else arrays["action"][steps])
     assert output["next.reward"] == pytest.approx([arrays["reward"][rows].sum() for rows in covered])
     assert output["next.reward"].sum() == pytest.approx(arrays["reward"].sum())
     for name, key in (("next.done", "done"), ("next.success", "success"), ("extra.info.event", "info/event")):
-        assert output[name].tolist() == [arrays[key][rows].any() for rows in covered]
+        wanted = np.array([arrays[key][rows].any() for rows in covered])
+        assert {*steps[output[name]]} == {*steps[wanted]}
+        assert (stride < 1 and key != "done") or np.array_equal(output[name], wanted)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -247,7 +262,8 @@ def test_random_clocks_against_a_plain_reference(raw, seed):
     arrays |= {"subtask": np.array([f"part {number}" for number in range(4)], "S")}
     write_hdf5(raw / "a.h5", arrays | {f"{key}_timestamps": 1.7e9 + values for key, values in times.items()})
     align = {"method": {"info/now": "linear"}}
-    output = convert(raw, settings=settings | {"align": align, "action_from_next_state": False}, fps=fps)
+    settings |= {"every_nth": 1, "resample": fps} if seed % 3 == 0 else {"fps": fps}
+    output = convert(raw, settings=settings | {"align": align, "action_from_next_state": False}, fps=None)
     now, period = output["extra.info.now"], settings["every_nth"] / fps
     assert np.diff(now) == pytest.approx(period, abs=1e-5)
 

@@ -82,6 +82,8 @@ def test_every_setting_has_one_sentence(schemas):
         "align: {method: nearest, max_age: {top: 0.5}, clocks: t, unit: ms, offsets: {top: -0.04}}",
         *(f"stats: {{relative_actions: {value}}}" for value in (50, 0, "false", "{chunk_size: 4, absolute: hand}")),
         *(f"crop: {{resize_size: {size}}}" for size in ("null", "[8, 8]", "{top: [8, 8], wrist: null}")),
+        "resample: 29.97\nfeatures: {action: {relative_to: State, absolute: [gripper, 6], delta: false}}",
+        "features: {action: {delta: true, absolute: -1, rotation: {from: rotvec, at: 3}}}",
         "modality: {state: {arm: [0, 6]}}",
     ],
 )
@@ -100,7 +102,7 @@ def test_both_accept(schemas, text):
         *("features: {a: {form: b}}", "features: {a: {function: smooth}}", "features: {a: {scale: big}}"),
         *("features: {a: {rotation: {from: quat, to: rot6d}}}", "features: {a: {rotation: {to: rot6d}}}"),
         *("stats: {relative_actions: true}", "crop: {crop_params: {top: [0, 0, 0, 8]}}", "where: {a: []}"),
-        *("drop: {a: b}", "holdout: 0.1"),
+        *("drop: {a: b}", "holdout: 0.1", "resample: 0", "features: {action: {relative_to: goal}}"),
     ],
 )
 def test_both_refuse(schemas, text):

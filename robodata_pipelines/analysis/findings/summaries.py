@@ -222,6 +222,8 @@ class _SummaryTask:
             else:
                 anomalies.append(Anomaly(FILLED, name))
                 small.pop(name, None)
+        # The rules are about targets. A difference rightly jumps, and rests at zero.
+        small = {name: values for name, values in small.items() if not self.info.features[name].relative_to}
         rows = EpisodeNumbers(small, self.info, float(self.info.fps))
         with np.errstate(all="ignore"):
             anomalies += [anomaly for finder in ROW_RULES for anomaly in finder(rows)]

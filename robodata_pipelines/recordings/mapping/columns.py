@@ -243,7 +243,10 @@ class Reading:
     def _bounds(self, column: Column, stream: Stream, delta: Delta) -> Array:
         """Where each frame's change begins among the stored rows, and where the last one's ends."""
         if delta.is_backward:
-            return np.array(steps_at(self.kept, range(-1, self.length), 1)).clip(min=1)
+            steps = steps_at(self.kept, range(-1, self.length), 1)
+            if isinstance(steps, range) or "linear" not in column.methods:
+                return rows_for(steps, column.method(), stream.rows + 1).clip(min=1)
+            return np.asarray(np.array(steps) + steps.shares).clip(min=1)
         steps = steps_at(self.kept, range(self.length + 1))
         if stream.row_map:
             taken = np.append(

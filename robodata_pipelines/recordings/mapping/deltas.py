@@ -20,8 +20,9 @@ Parts = tuple[str, ...]
 _NAMED = [(form, rotation_names(form)) for form in ROTATIONS if form != "euler_xyz"]
 _NAMED.sort(key=lambda entry: -len(entry[1]))
 _NAMED += [("euler_xyz", ["roll", "pitch", "yaw"]), ("rotvec", ["axis_angle1", "axis_angle2", "axis_angle3"])]
+_NAMED += [("rotvec", ["wx", "wy", "wz"])]
 _NAMED += [(f"quat_{axes}", list(axes)) for axes in ("xyzw", "wxyz")]
-_JOINT = re.compile(r"joint|shoulder|elbow|wrist|waist|torso|hip|ankle|neck|head")
+JOINT = re.compile(r"joint|shoulder|elbow|wrist|waist|torso|hip|ankle|neck|head", re.IGNORECASE)
 """A humanoid has three motors called roll, pitch and yaw."""
 
 
@@ -31,7 +32,8 @@ def named_rotations(names: Sequence[str]) -> Parts:
     for form, endings in _NAMED:
         for start in range(len(names) - len(endings) + 1):
             stem, stop = names[start].removesuffix(endings[0]), start + len(endings)
-            is_named = names[start:stop] == [stem + ending for ending in endings] and not _JOINT.search(stem)
+            is_named = names[start:stop] == [stem + ending for ending in endings]
+            is_named = is_named and not (endings[0] == "roll" and JOINT.search(stem))
             if is_named and {*parts[start:stop]} == {ADDED}:
                 parts[start:stop] = [form] * len(endings)
     return tuple(parts)

@@ -28,9 +28,14 @@ from robodata_pipelines.recordings.row_map import Follow, follow_of
 from robodata_pipelines.recordings.timing.clocks import entry_for
 from robodata_pipelines.settings.options import FeatureSettings
 
-_DELTA = re.compile(r"(?<![a-z])(deltas?|d[xyz]|d(roll|pitch|yaw)|dr[xyz]|world_vector)(?![a-z])", re.IGNORECASE)
 _TURN = re.compile(r"rot|orient|euler|rpy|quat|angle|pose", re.IGNORECASE)
 _PER_SECOND = re.compile(r"vel|twist|speed|torque|effort|force", re.IGNORECASE)
+_DELTA = re.compile(
+    rf"^(?!.*({_PER_SECOND.pattern})).*(?<![a-z])(deltas?|d[xyz]|d(roll|pitch|yaw)|dr[xyz]|world_vector)(?![a-z])",
+    re.IGNORECASE,
+)
+"""MoveIt Servo's `delta_twist_cmds` is a velocity."""
+_BY_NAME, _BY_VALUES = "its name says so", "its values go with how far the state moves, and not with where it is"
 _OPEN_X = {"rotation_delta": "euler_xyz", "gripper_closedness_action": ADDED}
 
 
@@ -48,12 +53,23 @@ def resampled(
         feature, delta = settings.features.get(column.name) or FeatureSettings(), None
         if stride != 1 or (raw.facts.paired_span and (settings.resample or feature.delta)):
             delta = _delta(column, feature, alike[0], streams)
-            if not delta and feature.delta is None and column.name == ACTION:
-                _refuse_if_suspected(column, columns, alike, sampler)
+            if not delta and feature.delta is None and _is_suspected(column, columns, alike, sampler):
+                raise _refusal(column.name, _BY_VALUES)
+        if feature.relative_to and feature.delta is None and not raw.facts.relative:
+            is_named = _delta(column, feature, alike[0], streams, is_strict=False)
+            if is_named or _is_suspected(column, columns, alike, sampler):
+                raise RobodataError(
+                    f"'{ACTION}' seems to be each step's change already: {_BY_NAME if is_named else _BY_VALUES}. "
+                    "Remove `relative_to`. If it is a target, add `delta: false`."
+                )
         methods = tuple(_method(column, streams[source.key], entries) for source in column.inputs)
         methods = methods if stride.denominator > 1 and {*methods} != {"previous"} else ()
         as_stored = column.as_stored and not (delta or "linear" in methods)
         made.append(replace(column, delta=delta, methods=methods, as_stored=as_stored))
+    by_name = {column.name: {*column.methods} or {"previous"} for column in made}
+    is_from_state = any(to == "state" for to, _ in raw.facts.relative.values())
+    if is_from_state and by_name.keys() >= {ACTION, STATE} and by_name[ACTION] != by_name[STATE]:
+        raise RobodataError(f"'{ACTION}' is relative to the state, so both need the same `align.method`.")
     return made
 
 
@@ -80,12 +96,14 @@ def _names(column: Column, streams: Mapping[str, Stream]) -> list[str]:
     return [stream.names[at] if stream.names else stream.key for stream, own in _inputs(column, streams) for at in own]
 
 
-def _delta(column: Column, feature: FeatureSettings, example: Candidate, streams: Mapping[str, Stream]) -> Delta | None:
+def _delta(
+    column: Column, feature: FeatureSettings, example: Candidate, streams: Mapping[str, Stream], is_strict: bool = True
+) -> Delta | None:
     """From the settings, from what a dataset of ours declares, from a public dataset's convention, or from names."""
     is_vector = column.kind == "numeric" and all(len(streams[source.key].shape) < 2 for source in column.inputs)
     if feature.delta and (not is_vector or column.ahead):
         raise RobodataError(f"'{column.name}' is no recorded vector, so it cannot be added up. Remove its `delta`.")
-    if not is_vector or column.ahead or feature.delta is False:
+    if not is_vector or column.ahead:
         return None
     inputs, names, facts = list(_inputs(column, streams)), _names(column, streams), example.raw.facts
     if any(stream.key in facts.relative for stream, _ in inputs):
@@ -93,7 +111,7 @@ def _delta(column: Column, feature: FeatureSettings, example: Candidate, streams
         pairs = zip(declared, inputs, strict=True)
         parts = tuple(its[at] if to == "previous" else ABSOLUTE for (to, its), (_, own) in pairs for at in own)
         return Delta(parts, is_backward=True) if {*parts} != {ABSOLUTE} else None
-    if not (feature.delta or column.name.partition(".")[0] in (ACTION, "actions")):
+    if feature.delta is False or not (feature.delta or column.name.partition(".")[0] in (ACTION, "actions")):
         return None
     known = [_known_parts(stream, own, facts.convention.turn) for stream, own in inputs]
     parts, by_name = tuple(part for each in known for part in each), named_rotations(names)
@@ -108,8 +126,8 @@ def _delta(column: Column, feature: FeatureSettings, example: Candidate, streams
         return None
     if feature.rotation:
         parts = with_rotation(parts, feature.rotation.source, feature.rotation.at)
-    elif not feature.delta and {*parts} <= {ADDED, ABSOLUTE} and _may_hold_more(inputs, parts):
-        raise _refusal(column.name, "its name says so, but not which of its values are a rotation or a gripper")
+    elif is_strict and not feature.delta and {*parts} <= {ADDED, ABSOLUTE} and _may_hold_more(inputs, parts):
+        raise _refusal(column.name, f"{_BY_NAME}, but not which of its values are a rotation or a gripper")
     radians = facts.convention.turn[1] if facts.convention.turn and not feature.scale else 1
     return Delta(with_absolute(parts, names, feature.absolute), radians)
 
@@ -134,18 +152,17 @@ def _may_hold_more(inputs: Sequence[tuple[Stream, list[int]]], parts: Parts) -> 
     )
 
 
-def _refuse_if_suspected(
-    action: Column, columns: Sequence[Column], alike: Sequence[Candidate], sampler: Sampler
-) -> None:
-    state, raw = next((column for column in columns if column.name == STATE), None), alike[0].raw
+def _is_suspected(action: Column, columns: Sequence[Column], alike: Sequence[Candidate], sampler: Sampler) -> bool:
+    """Datasets for openpi have the names `actions` and `state`."""
+    state = next((column for column in columns if column.name in (STATE, "state")), None)
     keys = [source.key for source in action.inputs]
-    if not state or action.ahead or raw.facts.relative or any(map(_PER_SECOND.search, (*keys, *action.names))):
-        return
-    pair = action.unchanged, state.unchanged
-    if all(each.kind == "numeric" and len(each.shape) == 1 and each.shape[0] <= MOST_JOINTS for each in pair):
-        sampler.alike = [candidate.raw for candidate in alike]
-        if sampler.is_delta(*pair):
-            raise _refusal(ACTION, "its values go with how far the state moves, and not with where it is")
+    if not state or action.name not in (ACTION, "actions") or action.ahead or alike[0].raw.facts.relative.keys() & keys:
+        return False
+    if any(map(_PER_SECOND.search, (*keys, *action.names))):
+        return False
+    pair, sampler.alike = (action.unchanged, state.unchanged), [candidate.raw for candidate in alike]
+    are_vectors = all(each.kind == "numeric" and len(each.shape) == 1 and each.shape[0] <= MOST_JOINTS for each in pair)
+    return are_vectors and sampler.is_delta(*pair)
 
 
 def _refusal(name: str, evidence: str) -> RobodataError:

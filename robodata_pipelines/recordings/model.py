@@ -209,6 +209,8 @@ class Facts:
     convention: Convention = NO_CONVENTION
     relative: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
     """For a key that `relative_to` has made: that setting, and the `Parts` of its values."""
+    deltas: tuple[str, ...] = ()
+    """The keys that a dataset declares as each step's change."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -236,6 +236,8 @@ def _joints(feature: Feature) -> list[str] | None:
 
 def _merged(features: Features, published: list[str]) -> Feature:
     feature = next((feature for feature in features.values() if feature.dimensions), next(iter(features.values())))
+    if any(each.other.get("delta") for each in features.values()):
+        feature = replace(feature, other=feature.other | {"delta": True})
     if relative := {joint: part for own in _relative_values(features).values() for joint, part in own.items()}:
         feature = replace(feature, other=feature.other | {"relative_values": relative})
     is_reordered = feature.is_number and published and _joints(replace(feature, names=published)) == _joints(feature)

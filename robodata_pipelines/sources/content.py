@@ -131,14 +131,15 @@ def encoding_of(column: Column, fps: Fraction, codec: str, defaults: DefaultQual
     return Encoding.choose(codec, size, fps, column.quality, defaults)
 
 
-def unit_of(column: Column) -> dict[str, object]:
-    """As a numeric feature declares it."""
-    return {"unit": column.unit} if column.unit and column.kind == "numeric" else {}
+def meaning_of(column: Column) -> dict[str, object]:
+    """What a numeric feature declares beyond its form."""
+    declared = {"unit": column.unit, "delta": column.is_delta}
+    return {key: value for key, value in declared.items() if value and column.kind == "numeric"}
 
 
 def feature_of(column: Column, encoding: Encoding | None) -> Feature:
     if column.kind in ("numeric", "text"):
-        return Feature(column.dtype, column.shape, list(column.names) or None, other=unit_of(column))
+        return Feature(column.dtype, column.shape, list(column.names) or None, other=meaning_of(column))
     if encoding:
         return Feature("video", column.shape, PICTURE_AXES, encoding.info)
     info = {"is_depth_map": True} | ({"depth_unit": column.unit} if column.unit else {})

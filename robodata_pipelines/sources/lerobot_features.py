@@ -26,7 +26,7 @@ from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.remarks import about, warning
 from robodata_pipelines.settings.options import CameraSettings
-from robodata_pipelines.sources.content import feature_of, unit_of
+from robodata_pipelines.sources.content import feature_of, meaning_of
 
 
 class DeclaredMapper(Mapper):
@@ -121,7 +121,7 @@ def features_of(
             plan.remarks.append(about(name, warning("mended", text, features=[name])))
         if column.unit and column.kind == "depth":
             feature = replace(feature, info=feature.info | {"depth_unit": column.unit})
-        features[name] = _still_relative(replace(feature, other=feature.other | unit_of(column)), column, declared)
+        features[name] = _still_relative(replace(feature, other=feature.other | meaning_of(column)), column, declared)
         order.setdefault(name, order[key])
     features |= {mask_name(name): mask_for(features[name].plain) for name in _still_masked(declared, plan.columns)}
     renewed = ("timestamp", "frame_index") if is_retimed else ()

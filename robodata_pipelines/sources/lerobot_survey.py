@@ -64,6 +64,7 @@ def survey_dataset(
     problems = _crowded(dataset) | dataset.problems
     reading = " ".join(filter(None, (_tags(dataset, camera) for camera in info.videos)))
     relative = {name: (each.relative_to, each.relative_parts) for name, each in features.items() if each.relative_parts}
+    deltas = tuple(name for name, feature in features.items() if feature.other.get("delta"))
     layout = f"LeRobot {dataset.version} dataset"
     added = own_columns(dataset).to_pylist()
     notes = EpisodeNotes() if records else read_episode_notes(dataset.root)
@@ -104,7 +105,7 @@ def survey_dataset(
             layout,
             own,
             signature,
-            facts=Facts(rate, tasks, success, robot, attributes=attributes, task_from=task_from, relative=relative),
+            facts=Facts(rate, tasks, success, robot, attributes=attributes, task_from=task_from, relative=relative, deltas=deltas),
             problem=problems.get(episode.index, ""),
             names=_names(name, episode, record),
             reading=reading,

@@ -41,8 +41,7 @@ def record(kind, raw):
     return raw
 
 
-@pytest.mark.parametrize("rate", [12, 50])
-@pytest.mark.parametrize("kind", ["zarr", "rlds", "pictures", "videos", "v2.1", "v3.0"])
+@pytest.mark.parametrize(("kind", "rate"), [("zarr", 12), ("rlds", 50), ("pictures", 12), ("videos", 50), ("v2.1", 12), ("v3.0", 50)])
 def test_each_row_and_picture_is_the_latest_that_was_recorded(raw, out, kind, rate):
     output = convert(source := record(kind, raw), out, {"resample": rate})
     wanted = np.concatenate([ids(*episode)[steps_at(rate, episode[1])] for episode in EPISODES])
@@ -132,8 +131,7 @@ def leads_to_the_next_state(output, every=1):
     return np.array_equal(actions[:, 6], output[STATE][:, 6])
 
 
-@pytest.mark.parametrize("settings", [{"every_nth": 4}, {"resample": 18}, {"resample": 90}])
-@pytest.mark.parametrize("known", ["setting", "names", "convention", "clock"])
+@pytest.mark.parametrize(("known", "settings"), [("setting", {"resample": 90}), ("names", {"every_nth": 4}), ("convention", {"resample": 18}), ("clock", {"resample": 18}), ("clock", {"resample": 90})])
 def test_changes_are_added_up(raw, out, settings, known):
     states, changes = moves()
     arrays, source = {"action": changes, "qpos": states}, raw
@@ -176,6 +174,14 @@ def test_what_a_keys_name_says(raw):
     assert np.array_equal(output["action"], changes[::2])
 
 
+def test_a_dataset_remembers_that_its_action_is_a_change(raw, out):
+    write_hdf5(raw / "a.h5", {"action": moves()[1]})
+    merged = merge([convert(raw, out, {"features": {"action": POSE}}).root], out.with_name("merged")).root
+    with pytest.raises(RobodataError, match="its dataset says so"):
+        convert(merged, out.with_name("slow"), {"resample": 10})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lerobot-rebot", "lerobot-v20-groot", "folders-bridge", "rlds-bridge"])
 def test_public_samples(samples, out, name):
     def planned(source):

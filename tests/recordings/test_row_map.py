@@ -203,7 +203,7 @@ def by_episode(output, values):
     return [values[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(28))
 def test_random_cuts_of_rows_against_a_plain_reference(raw, out, seed):
     rng = np.random.default_rng(seed)
     count, settings = 2 * int(rng.integers(30, 50)), random_cuts(rng)

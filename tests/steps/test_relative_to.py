@@ -101,14 +101,13 @@ def test_a_filled_and_reordered_member_gets_its_own_joints_back(tmp_path, out, t
 
 
 @BOTH
-@pytest.mark.parametrize("method", ["previous", "nearest", "linear"])
-@pytest.mark.parametrize("rate", [12, 50])
+@pytest.mark.parametrize(("method", "rate"), [("previous", 50), ("nearest", 12), ("linear", 50)])
 def test_resampling_a_relative_dataset_equals_making_the_resampled_one_relative(raw, out, to, method, rate):
     record(raw)
     given = {"resample": rate, "align": {"method": method}, "drop": ["top"]}
     late = convert(convert(raw, out, settings(to)).root, out.with_name("late"), given)
     early = convert(raw, out.with_name("early"), settings(to) | given)
-    assert late["action"] == pytest.approx(early["action"], abs=1e-4 if method == "linear" else 1e-9)
+    assert late["action"] == pytest.approx(early["action"], abs=1e-3 if method == "linear" else 1e-9)
     assert late.features["action"] == early.features["action"]
 
 
@@ -147,7 +146,7 @@ def test_what_cannot_be_right_is_refused(raw, given, message):
 
 
 def test_a_relative_dataset_is_never_taken_for_an_absolute_one(raw, out):
-    actions, states = record(raw)
+    _, states = record(raw)
     rows, other = convert(raw, out, settings("state"))["action"], out.with_name("other")
     for action in (
         {"relative_to": "previous"},

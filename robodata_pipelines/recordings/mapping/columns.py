@@ -75,6 +75,8 @@ class Column:
     delta: Annotated[Delta | None, Field(exclude=True)] = field(default=None, compare=False)
     methods: Annotated[tuple[str, ...], Field(exclude=True)] = field(default=(), compare=False)
     """How it gets to another rate: added up, or by a method for each input. A robot needs neither."""
+    is_delta: Annotated[bool, Field(exclude=True)] = field(default=False, compare=False)
+    """Whether info.json is to say that it holds each step's change, since its name may not."""
 
     @property
     def unchanged(self) -> "Column":

@@ -14,6 +14,7 @@ from robodata_pipelines.recordings.mapping.columns import ACTION, STATE, Column
 from robodata_pipelines.recordings.mapping.deltas import (
     ABSOLUTE,
     ADDED,
+    JOINT,
     Delta,
     Parts,
     named_rotations,
@@ -36,6 +37,7 @@ _DELTA = re.compile(
 )
 """MoveIt Servo's `delta_twist_cmds` is a velocity."""
 _BY_NAME, _BY_VALUES = "its name says so", "its values go with how far the state moves, and not with where it is"
+_BY_DATASET = "its dataset says so"
 _OPEN_X = {"rotation_delta": "euler_xyz", "gripper_closedness_action": ADDED}
 
 
@@ -51,21 +53,27 @@ def resampled(
             raise RobodataError(f"`align.method` names '{entry}', which the recordings lack. {suggest(entry, streams)}")
     for column in columns:
         feature, delta = settings.features.get(column.name) or FeatureSettings(), None
+        is_declared = feature.delta is None and not column.ahead and any(it.key in raw.facts.deltas for it in column.inputs)
+        if is_declared and stride != 1:
+            raise _refusal(column.name, _BY_DATASET)
         if stride != 1 or (raw.facts.paired_span and (settings.resample or feature.delta)):
             delta = _delta(column, feature, alike[0], streams)
             if not delta and feature.delta is None and _is_suspected(column, columns, alike, sampler):
                 raise _refusal(column.name, _BY_VALUES)
         if feature.relative_to and feature.delta is None and not raw.facts.relative:
             is_named = _delta(column, feature, alike[0], streams, is_strict=False)
-            if is_named or _is_suspected(column, columns, alike, sampler):
+            if is_declared or is_named or _is_suspected(column, columns, alike, sampler):
+                evidence = _BY_DATASET if is_declared else _BY_NAME if is_named else _BY_VALUES
                 raise RobodataError(
-                    f"'{ACTION}' seems to be each step's change already: {_BY_NAME if is_named else _BY_VALUES}. "
+                    f"'{ACTION}' seems to be each step's change already: {evidence}. "
                     "Remove `relative_to`. If it is a target, add `delta: false`."
                 )
         methods = tuple(_method(column, streams[source.key], entries) for source in column.inputs)
         methods = methods if stride.denominator > 1 and {*methods} != {"previous"} else ()
         as_stored = column.as_stored and not (delta or "linear" in methods)
-        made.append(replace(column, delta=delta, methods=methods, as_stored=as_stored))
+        is_known = raw.facts.convention.name and _delta(column, feature, alike[0], streams, is_strict=False)
+        is_delta = bool(feature.delta or is_declared or is_known)
+        made.append(replace(column, delta=delta, methods=methods, as_stored=as_stored, is_delta=is_delta))
     by_name = {column.name: {*column.methods} or {"previous"} for column in made}
     is_from_state = any(to == "state" for to, _ in raw.facts.relative.values())
     if is_from_state and by_name.keys() >= {ACTION, STATE} and by_name[ACTION] != by_name[STATE]:
@@ -126,7 +134,7 @@ def _delta(
         return None
     if feature.rotation:
         parts = with_rotation(parts, feature.rotation.source, feature.rotation.at)
-    elif is_strict and not feature.delta and {*parts} <= {ADDED, ABSOLUTE} and _may_hold_more(inputs, parts):
+    elif is_strict and not feature.delta and {*parts} <= {ADDED, ABSOLUTE} and _may_hold_more(inputs, parts, names):
         raise _refusal(column.name, f"{_BY_NAME}, but not which of its values are a rotation or a gripper")
     radians = facts.convention.turn[1] if facts.convention.turn and not feature.scale else 1
     return Delta(with_absolute(parts, names, feature.absolute), radians)
@@ -144,8 +152,11 @@ def _known_parts(stream: Stream, places: Sequence[int], turn: tuple[str, float] 
     ]
 
 
-def _may_hold_more(inputs: Sequence[tuple[Stream, list[int]]], parts: Parts) -> bool:
-    """Whether a key that is called a delta may hold more than a position, or joints with names."""
+def _may_hold_more(inputs: Sequence[tuple[Stream, list[int]]], parts: Parts, names: Sequence[str]) -> bool:
+    """Whether what is called a delta may hold more than a position, or joints with names."""
+    added = (name for name, part in zip(names, parts, strict=True) if part == ADDED and not JOINT.search(name))
+    if sum(bool(_TURN.search(name)) for name in added) > 2:
+        return True
     return ADDED in parts and any(
         _DELTA.search(stream.key) and not stream.names and (len(own) > 3 or _TURN.search(stream.key))
         for stream, own in inputs

@@ -83,6 +83,9 @@ class StreamReader:
         while self._open:
             self._open.popitem()[1].close()
 
+    def skimming(self) -> "StreamReader":
+        return StreamReader(self.folder, skims=True)
+
     def turn_to(self, recording: str) -> None:
         """Lets go of the files and blocks of any other recording."""
         if recording != self._recording:

@@ -38,6 +38,9 @@ class DatasetReader(StreamReader):
     def close(self) -> None:
         close_cached_handles()
 
+    def skimming(self) -> StreamReader:
+        return self
+
     def turn_to(self, recording: str) -> None:
         """Episodes share files, so those stay open."""
 

@@ -41,7 +41,9 @@ def record(kind, raw):
     return raw
 
 
-@pytest.mark.parametrize(("kind", "rate"), [("zarr", 12), ("rlds", 50), ("pictures", 12), ("videos", 50), ("v2.1", 12), ("v3.0", 50)])
+@pytest.mark.parametrize(
+    ("kind", "rate"), [("zarr", 12), ("rlds", 50), ("pictures", 12), ("videos", 50), ("v2.1", 12), ("v3.0", 50)]
+)
 def test_each_row_and_picture_is_the_latest_that_was_recorded(raw, out, kind, rate):
     output = convert(source := record(kind, raw), out, {"resample": rate})
     wanted = np.concatenate([ids(*episode)[steps_at(rate, episode[1])] for episode in EPISODES])
@@ -131,7 +133,16 @@ def leads_to_the_next_state(output, every=1):
     return np.array_equal(actions[:, 6], output[STATE][:, 6])
 
 
-@pytest.mark.parametrize(("known", "settings"), [("setting", {"resample": 90}), ("names", {"every_nth": 4}), ("convention", {"resample": 18}), ("clock", {"resample": 18}), ("clock", {"resample": 90})])
+@pytest.mark.parametrize(
+    ("known", "settings"),
+    [
+        ("setting", {"resample": 90}),
+        ("names", {"every_nth": 4}),
+        ("convention", {"resample": 18}),
+        ("clock", {"resample": 18}),
+        ("clock", {"resample": 90}),
+    ],
+)
 def test_changes_are_added_up(raw, out, settings, known):
     states, changes = moves()
     arrays, source = {"action": changes, "qpos": states}, raw

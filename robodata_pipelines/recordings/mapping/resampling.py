@@ -53,7 +53,9 @@ def resampled(
             raise RobodataError(f"`align.method` names '{entry}', which the recordings lack. {suggest(entry, streams)}")
     for column in columns:
         feature, delta = settings.features.get(column.name) or FeatureSettings(), None
-        is_declared = feature.delta is None and not column.ahead and any(it.key in raw.facts.deltas for it in column.inputs)
+        is_declared = (
+            feature.delta is None and not column.ahead and any(it.key in raw.facts.deltas for it in column.inputs)
+        )
         if is_declared and stride != 1:
             raise _refusal(column.name, _BY_DATASET)
         if stride != 1 or (raw.facts.paired_span and (settings.resample or feature.delta)):

@@ -154,7 +154,7 @@ class Sampler:
             episode = episodes[place]
             size = sum(stream.rows * stream.row_bytes + stream.chunk_bytes for stream in episode.streams)
             work = partial(_judge_signals, judge, columns, episode)
-            reader = StreamReader(self._reader.folder, skims=True)
+            reader = self._reader.skimming()
             tasks.append(_ReadTask(work, reader, episode.source, extra_seconds(size, reader.folder)))
         return [verdict for verdict in self._workers.map(tasks) if not isinstance(verdict, Failure)]
 

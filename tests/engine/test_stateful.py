@@ -122,6 +122,7 @@ class Lab(RuleBasedStateMachine):
         if not partner.exists():
             write_hdf5(partner / "a.h5", arrays)
         given = CAPS | {"fps": 30, "resample": rate, "fill": True, "stats": {"relative_actions": False}}
+        given |= {"features": {"observation.state": {"unit": "rad"}}}
         foretold(robodata.merge, [{"path": out, "weight": weight}, partner], mixed, given, allow_removal=True)
         output = Output(mixed)
         numbers, is_own = output["action"][:, 0], output[f"mask.{TOP}"]

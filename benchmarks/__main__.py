@@ -15,7 +15,19 @@ from pathlib import Path
 import loky
 
 from benchmarks import bags, depth, exporting, folders, growing, merging, reviewing, rlds, robot, scale_out, workloads
-from benchmarks.timing import Row, alternating, compared, faster, fresh, ours, peak_megabytes, peer, span, timed
+from benchmarks.timing import (
+    Row,
+    alternating,
+    compared,
+    faster,
+    fresh,
+    importing,
+    ours,
+    peak_megabytes,
+    peer,
+    span,
+    timed,
+)
 
 GROUPS = (
     "start cameras jpeg pusht depth bags shift rlds folders "
@@ -66,9 +78,11 @@ class Bench:
     def start(self) -> Iterator[Row]:
         small = fresh(self.work / "small")
         workloads.record_file(small / "episode_0.hdf5", next(workloads.pusht_episodes(self.options.pusht)))
-        times = alternating(5, help=lambda: timed("--help"), small=lambda: self.convert(small, fps=10))
+        times = alternating(
+            9, help=lambda: timed("--help"), small=lambda: self.convert(small, fps=10), imports=importing
+        )
         yield "`robodata --help`", span(times["help"]), "", ""
-        yield "Converting one episode of Push-T", span(times["small"]), "", ""
+        yield compared("One episode of Push-T, against importing five libraries", times["small"], times["imports"])
 
     def cameras(self) -> Iterator[Row]:
         raw, cores = self.raw, loky.cpu_count()

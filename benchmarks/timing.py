@@ -49,6 +49,13 @@ def timed(*arguments: object) -> float:
     return time.perf_counter() - started
 
 
+def importing() -> float:
+    """What any converter in Python has to load."""
+    started = time.perf_counter()
+    _run([sys.executable, "-c", "import numpy, h5py, av, pyarrow.parquet, pydantic"])
+    return time.perf_counter() - started
+
+
 def ours(*arguments: object, expect: dict | None = None, is_warm: bool = False, code: Path | None = None) -> float:
     """The seconds of a whole `robodata` command. `is_warm` says that it reads next to nothing of its input.
 

@@ -22,13 +22,16 @@ class _Deferred:
 if TYPE_CHECKING:
     import av as av
     import cv2 as cv2
+    from PIL import Image as Image
 else:
     # Only for pictures and video.
-    av, cv2 = _Deferred("av"), _Deferred("cv2")
+    av, cv2, Image = map(_Deferred, ("av", "cv2", "PIL.Image"))
 simplejpeg, imagecodecs, rotations = map(_Deferred, ("simplejpeg", "imagecodecs", "scipy.spatial.transform"))
 # Each for one kind of recording. `zarr_store` subclasses zarr, which plain zarr v2 arrays do without.
 h5py, hdf5plugin, numcodecs, zarr = map(_Deferred, ("h5py", "hdf5plugin", "numcodecs", "zarr"))
 image_codecs, zarr_store = _Deferred("imagecodecs.numcodecs"), _Deferred(f"{__package__}.recordings.formats.zarr_store")
+# For split bags, and names that are not ASCII.
+natsort = _Deferred("natsort")
 # For CSV.
 charset_normalizer = _Deferred("charset_normalizer")
 # For bags.
@@ -46,14 +49,14 @@ crc32c = _Deferred("google_crc32c")
 fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "loky", "distributed"))
 # For sharing a dataset. `huggingface_hub` is an extra too.
 pathspec, huggingface_hub = _Deferred("pathspec"), _Deferred("huggingface_hub")
-# For the command, which shows its help and starts its workers before it loads numpy and pydantic.
+# For the command, which shows its help without numpy and pydantic.
 rich_console, rich_progress = _Deferred("rich.console"), _Deferred("rich.progress")
 lab_defaults, project, building, options, schemas = (
     _Deferred(f"{__package__}.{name}")
     for name in ("cli.lab_defaults", "lab.project", "lab.building", "settings.options", "settings.schemas")
 )
 review_server, review_session = (_Deferred(f"{__package__}.review.{name}") for name in ("server", "session"))
-local_workers, pools = _Deferred(f"{__package__}.workers.local"), _Deferred(f"{__package__}.workers.pools")
+pools = _Deferred(f"{__package__}.workers.pools")
 
 PUBLIC = {
     "errors": ("RobodataError",),

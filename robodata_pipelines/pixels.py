@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from robodata_pipelines.deferred import av, imagecodecs, simplejpeg
+from robodata_pipelines.deferred import Image, av, imagecodecs, simplejpeg
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.settings.options import MAX_PICTURE_SIDE
 
@@ -58,7 +57,7 @@ def decode(content: bytes, palette_indices: bool = False) -> Array:
     return picture.reshape(*picture.shape[:2], -1)
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(content: bytes) -> "Image.Image":
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except Exception as error:

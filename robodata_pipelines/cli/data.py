@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,8 @@ import typer
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
 from robodata_pipelines.cli.shared import AS_JSON, Destination, argument, command, exit_on_error, option, report, switch
-from robodata_pipelines.deferred import lab_defaults, local_workers, options, pools, review_server, review_session
+from robodata_pipelines.deferred import lab_defaults, options, pools, review_server, review_session
+from robodata_pipelines.startup import may_fork, preload
 
 _WORKER_FLAGS = ("workers", "scheduler", "as_json")
 _SWITCHES = ("force", "allow_removal", "reset", "dry_run")
@@ -59,21 +59,18 @@ _BY = option(
 SourceDataset = Annotated[str, argument("SRC", "A LeRobot dataset; a path or a URL.")]
 
 
-def _early_workers(are_needed: bool, flags: dict[str, Any]) -> AbstractContextManager[None]:
-    """A command that is sure to need its workers starts them at once."""
-    are_local = flags["workers"] != 0 and not flags["scheduler"]
-    return pools.prestarted(flags["workers"]) if are_needed and are_local else nullcontext()
+def _loaded(module: str, workers: int | None = None, scheduler: str | None = None) -> AbstractContextManager[None]:
+    """Loads `operations.<module>`, and only then starts the workers, so that they need not load it again."""
+    preload(f"robodata_pipelines.operations.{module}")
+    return pools.prestarted(workers) if may_fork() and workers != 0 and not scheduler else nullcontext()
 
 
 @contextmanager
 def _running(module: str, places: Sequence[str], flags: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Gives the run flags as arguments for a function of `operations.<module>`. A failure is of the last place."""
     switches = {name: True for name in _SWITCHES if flags.get(name)}
-    builds = "dry_run" in flags and not flags["dry_run"]
-    is_new = builds and "://" not in places[-1] and not Path(places[-1]).exists()
     failures = exit_on_error(flags["as_json"], places[-1], "dry_run" in switches)
-    with _early_workers(is_new, flags), failures, terminal.progress_bars() as progress:
-        local_workers.preload(f"robodata_pipelines.operations.{module}")
+    with _loaded(module, flags["workers"], flags["scheduler"]), failures, terminal.progress_bars() as progress:
         arguments = lab_defaults.run_arguments(flags["workers"], flags["scheduler"], *places)
         yield arguments | switches | {"progress": progress}
 
@@ -99,7 +96,7 @@ def inspect(
     that `convert` would make of it, such as observation.state.
     """
     files: dict[str, Any] = {"config": config, "write_config": write_config, "contact_sheet": contact_sheet}
-    with pools.prestarted(None), exit_on_error(as_json, source):
+    with _loaded("inspect"), exit_on_error(as_json, source):
         settings, storage = lab_defaults.settings_for(source), lab_defaults.storage_options(source)
         result = robodata.inspect(source, settings, fps=fps, storage_options=storage, **files)
     report(result, terminal.print_inspection, as_json)
@@ -171,15 +168,14 @@ def stats(
     asked: dict[str, Any] = {"features": names, "quantiles": quantiles, "relative_actions": relative_actions}
     asked |= {"video_frames_per_episode": video_frames_per_episode, "write": not no_write, "force": force}
     status = 0
-    with _early_workers(force or no_write, flags):
-        for dataset in datasets:
-            try:
-                with _running("stats", [dataset], flags) as run:
-                    settings = lab_defaults.settings_for(dataset, section="stats")
-                    result = robodata.stats(dataset, settings=settings, **asked, **run)
-                report(result, terminal.print_stats, flags["as_json"])
-            except typer.Exit as failure:
-                status = failure.exit_code
+    for dataset in datasets:
+        try:
+            with _running("stats", [dataset], flags) as run:
+                settings = lab_defaults.settings_for(dataset, section="stats")
+                result = robodata.stats(dataset, settings=settings, **asked, **run)
+            report(result, terminal.print_stats, flags["as_json"])
+        except typer.Exit as failure:
+            status = failure.exit_code
     raise typer.Exit(status)
 
 

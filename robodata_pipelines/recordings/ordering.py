@@ -1,20 +1,18 @@
 """The order of names that hold numbers."""
 
 import re
-from collections.abc import Callable
-from typing import Any
 
-from natsort import natsort_keygen, ns
+from robodata_pipelines.deferred import natsort
 
 _DIGITS = re.compile(r"\d+")
-_natsort_key: Callable[[str], tuple[Any, ...]] = natsort_keygen(alg=ns.IGNORECASE)
 
 
 def natural(name: str) -> tuple[str, str]:
     """Sorts episode_2 before episode_10, as natsort does in each folder. Its keys are slow to make and to compare."""
     if name.isascii():
         return _DIGITS.sub(lambda digits: _sortable(digits[0]), name.lower()).replace("/", "\0"), name
-    pieces = (piece for part in name.split("/") for piece in (*_natsort_key(part), "/"))
+    key = natsort.natsort_keygen(alg=natsort.ns.IGNORECASE)
+    pieces = (piece for part in name.split("/") for piece in (*key(part), "/"))
     text = "".join(_sortable(str(piece)) if isinstance(piece, int) else piece for piece in pieces)
     return text[:-1].replace("/", "\0"), name
 

@@ -17,8 +17,9 @@ from typing import Any
 from robodata_pipelines.deferred import distributed
 from robodata_pipelines.errors import PassingError, missing_extra, some
 from robodata_pipelines.release import release
+from robodata_pipelines.startup import NoPandas
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.local import LocalWorkers, NoPandas
+from robodata_pipelines.workers.local import LocalWorkers
 from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit
 
 _CONNECT_SECONDS = 8

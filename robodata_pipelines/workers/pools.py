@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from robodata_pipelines.errors import RobodataError
+from robodata_pipelines.startup import may_fork
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.cluster import ClusterWorkers
 from robodata_pipelines.workers.local import LocalWorkers
@@ -24,10 +25,13 @@ def open_workers(count: int | None, scheduler: str | None, *sources: Location) -
 
 @contextmanager
 def prestarted(count: int | None) -> Iterator[None]:
-    """For whoever is about to ask for these workers: they load their modules meanwhile."""
+    """For whoever is about to ask for these workers. They start before it has opened or locked anything."""
     workers = LocalWorkers(count)
     with workers:
-        workers.warm_up()
+        if may_fork():
+            workers.fork()
+        else:
+            workers.warm_up()
         _prestarted.append(workers)
         try:
             yield

@@ -159,7 +159,7 @@ def none_is_left(processes):
 @pytest.mark.slow
 def test_the_task_of_a_worker_that_dies_goes_to_a_new_one(raw, out):
     build, children = slow_build(raw, out)
-    next(child for child in children if "popen_loky" in " ".join(child.cmdline())).send_signal(signal.SIGSEGV)
+    children[0].send_signal(signal.SIGSEGV)
     errors = build.communicate(timeout=120)[1]
     assert (build.returncode, "Fatal" in errors) == (0, False)
     assert none_is_left(children)

@@ -18,8 +18,8 @@ import cv2  # noqa: F401
 import h5py  # noqa: F401
 
 from robodata_pipelines import RobodataError, convert, merge
+from robodata_pipelines.startup import preload
 from robodata_pipelines.storage import disk_store
-from robodata_pipelines.workers.local import preload
 
 CHANGES = {"os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "swap"}
 

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, Self
 
-from natsort import natsorted
-
+from robodata_pipelines.deferred import natsort
 from robodata_pipelines.storage.location import is_hidden
 
 METADATA = "metadata.yaml"
@@ -21,13 +20,13 @@ _JOINED = re.compile(r"(.*\.bag)\+(\d+)\.bag")
 
 
 def ros2_parts(children: Iterable[str]) -> list[str]:
-    return natsorted(name for name in children if not is_hidden(name) and _ROS2.fullmatch(name))
+    return [name for name in natsort.natsorted(children) if not is_hidden(name) and _ROS2.fullmatch(name)]
 
 
 def ros1_parts(folder: str, children: Collection[str]) -> list[str]:
     """All bags in a folder that ends in `.bag` are one, whatever their names and times."""
     parts = (name for name in children if name.endswith((".bag", ".bag.active")) and not is_hidden(name))
-    return natsorted(parts) if folder.endswith(".bag") else []
+    return natsort.natsorted(parts) if folder.endswith(".bag") else []
 
 
 def is_bag_folder(name: str, children: Collection[str]) -> bool:

@@ -20,9 +20,10 @@ from robodata_pipelines.remarks import Level, sentences
 from robodata_pipelines.settings import options as settings
 from robodata_pipelines.storage.places import locate
 from tests.support.folders import jpegs
-from tests.support.lerobots import OLD
+from tests.support.lerobots import NEW, OLD
+from tests.support.mixing import has_stats_of
 from tests.support.reading import Output, command, convert, crop
-from tests.support.recordings import TOP, WRIST, aloha, aloha_arrays, buffer_arrays, paint, write_hdf5
+from tests.support.recordings import TOP, WRIST, aloha, aloha_arrays, buffer_arrays, ids, paint, vectors, write_hdf5
 from tests.support.rlds import droid, write_rlds
 from tests.support.servers import PROJECT
 from tests.support.timed import Bag, Rig
@@ -141,7 +142,50 @@ def test_the_training_set_from_three_folders(tmp_path, lerobots, monkeypatch):
     assert numbers == [*kept, *range(5000, 5012, 2), *range(6000, 6012), *range(7000, 7012)]
     assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
     (tmp_path / "robodata.yaml").write_text(lab)
-    assert LabConfig.load().merge("pick_all").settings.holdout == 0.1
+    assert LabConfig.load().merge("pick_all").settings.holdout.share == 0.1
+
+
+def test_from_three_unlike_sources_to_the_robot(samples, tmp_path, lerobots, monkeypatch):
+    operators, takes = ("ann", "bo", "cy"), {}
+    for number in range(6):
+        takes[number] = {key: vectors(number, 20, seed=seed) for seed, key in enumerate(("action", "state"))}
+        pictures = {"top": paint(ids(number, 20)), "wrist": paint(ids(number, 20) + 500)}
+        write_hdf5(tmp_path / f"own/{number}.h5", takes[number] | pictures, {"/": {"operator": operators[number % 3]}})
+    write_v2(tmp_path / "partner", {0: (6, 12), 1: (7, 12)})
+    (bridge,) = (samples / "rlds-bridge").rglob("dataset_info.json")
+    shutil.copytree(bridge.parent, tmp_path / "bridge_dataset/1.0.0")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mix.yaml").write_text(examples(page := "docs/mixing.md", "yaml")[0])
+    lines, training = examples(page, "sh")
+    done = [command(*shlex.split(line)[1:]) for line in lines.splitlines()]
+    assert [step.returncode for step in done] == [0, 0], done[0].stderr
+    assert training in done[0].stdout.replace(f"{tmp_path}/", "")
+
+    mix, held = Output("mix"), Output("mix_val")
+    is_own, is_public = mix[f"mask.{WRIST}"], mix["mask.action"][:, -1]
+    trained = sorted({int(first) // 1000 for first in mix["action"][is_own, 0]})
+    kept_out = sorted({int(first) // 1000 for first in held["action"][held[f"mask.{WRIST}"], 0]})
+    assert sorted(trained + kept_out) == list(range(6))
+    assert {number % 3 for number in trained}.isdisjoint(number % 3 for number in kept_out)
+    assert (len(kept_out) > 0, held[f"mask.{WRIST}"].sum()) == (True, 12 * len(kept_out))
+    own = np.vstack([takes[number]["action"][np.arange(12) * 5 // 3] for number in trained] * 3)
+    assert sorted(mix["action"][is_own, :4].tolist()) == sorted(own.tolist())
+    partner = {tuple(row) for number in (6, 7) for row in vectors(number, 12)[:, [0, 2, 1, 3]].tolist()}
+    assert {*map(tuple, mix["action"][~is_own & ~is_public, :4].tolist())} <= partner
+    assert np.array(mix.numbers())[~is_public].tolist() == mix["action"][~is_public, 0].tolist()
+    assert (5 < is_public.sum() / 60 < 20, mix[WRIST][~is_own].max() <= 2) == (True, True)
+    for name in ("action", "observation.state"):
+        assert np.array_equal(mix[f"mask.{name}"], (np.arange(11) >= 4) == is_public[:, None])
+        assert has_stats_of(mix.stats[name], np.where(mix[f"mask.{name}"], mix[name], np.nan))
+
+    for release in (OLD, NEW):
+        loaded = lerobots(release).read(tmp_path / "mix", rows := [0, int(is_public.argmax()), int(is_own.argmin())])
+        assert all(np.array_equal(loaded[name], mix[name][rows]) for name in ("action", "mask.action"))
+        assert (loaded[WRIST].max(axis=(1, 2, 3)) > 2).tolist() == is_own[rows].tolist()
+    assert "End of training" in lerobots(OLD).train(training.replace("root=", f"root={tmp_path}/"), tmp_path / "run")
+    exec(examples(page, "python")[0], found := {})
+    assert found["batch"]["observation.state"].tolist() == [*takes[0]["state"][0], *[0] * 7]
+    assert found["command"]["action"].tolist() == takes[0]["state"][0].tolist()
 
 
 def test_from_bags_to_training(tmp_path, lerobots, monkeypatch):

@@ -705,7 +705,7 @@ class HoldoutSettings(Options):
     share: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_typed_share)] = 0
     """The share of the episodes that is held out, or with `by` the share of the groups."""
     by: Text | None = None
-    """An attribute, `task` or `member`. Episodes with the same value form a group, which stays on one side."""
+    """The attribute, or `task` or `member`, whose values form the groups that each stay on one side."""
     where: dict[str, Wanted] = {}
     """Holds out the episodes whose attributes have these values, such as {scene: kitchen}."""
 

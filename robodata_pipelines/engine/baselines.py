@@ -21,6 +21,7 @@ from robodata_pipelines.engine.plan import PlannedShard, VersionPlan
 from robodata_pipelines.hashing import fingerprint, text_digest
 from robodata_pipelines.manifest.baselines import Baseline, CameraBaseline, Range, members_of
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.settings.labels import repeated_name
 from robodata_pipelines.workers.tasks import Workers
 
 _MOST_EPISODES, _MOST_IN_ALL = 12, 48
@@ -66,11 +67,12 @@ def measure_baselines(
     observed = {name: feature for name, feature in plan.info.features.items() if name.startswith("observation.")}
     numbers = {name: feature for name, feature in observed.items() if _has_a_range(name, feature)}
     cameras = [name for name in sorted(observed) if observed[name].is_picture and name not in plan.root.schema.labels]
-    members, episodes = _public_members(plan), defaultdict(list)
-    for index, member in enumerate(members):
-        episodes[member].append(index)
+    members, episodes = _public_members(plan), defaultdict[str, dict[str, int]](dict)
+    for index, (member, entry) in enumerate(zip(members, plan.entries, strict=True)):
+        # An episode beside its repeat would make any camera look the same in all episodes.
+        episodes[member].setdefault(repeated_name(entry.name), index)
     most = min(_MOST_EPISODES, max(2, _MOST_IN_ALL // len(episodes)))
-    sampled = {member: _spaced(indices, most) for member, indices in episodes.items()}
+    sampled = {member: _spaced([*indices.values()], most) for member, indices in episodes.items()}
     range_table, sample_table = cache.table("ranges", _Ranges), cache.table("outlines", _Sample)
     range_keys = [_range_key(plan, shard, members, numbers) for shard in shards]
     sample_keys = {

@@ -22,6 +22,7 @@ from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.settings.functions import Function
 from robodata_pipelines.steps import step_of
+from robodata_pipelines.steps.fill import Fill
 from robodata_pipelines.steps.relative import Relative
 from robodata_pipelines.steps.step import Step
 from robodata_pipelines.storage.location import LocalLocation
@@ -112,7 +113,8 @@ class Preprocessor:
     def check(self, observation: Mapping[str, Any]) -> list[Problem]:
         """How an observation differs from the training data. It remembers each camera's last picture."""
         values, spoiled = self._prepared(observation, self._plan)
-        return [*map(not_finite, spoiled), *self._check(values)]
+        filled = {name for _, step in self._plan if isinstance(step, Fill) for name in step.absent}
+        return [*map(not_finite, spoiled), *self._check({name: values[name] for name in values if name not in filled})]
 
     def _finite(self, observation: _Observation, plan: _Plan) -> dict[str, Any]:
         values, spoiled = self._prepared(observation, plan)

@@ -292,6 +292,9 @@ def _range_or_values(value: object) -> object:
     return Bounds.model_validate(value) if isinstance(value, dict) else value
 
 
+Conditions = dict[str, Annotated[Wanted | Bounds, BeforeValidator(_range_or_values)]]
+
+
 class BestSettings(Options):
     """`best`: which share of each task's episodes is kept."""
 
@@ -504,7 +507,7 @@ class DatasetSettings(Options):
     """The episodes to leave out, by name, number or glob."""
     only_successful: bool = False
     """Leaves out the episodes that were recorded as failed."""
-    where: dict[str, Annotated[Wanted | Bounds, BeforeValidator(_range_or_values)]] = {}
+    where: Conditions = {}
     """Keeps only the episodes whose attributes have these values, such as {operator: [ann, bo], rating: {min: 4}}."""
     best: BestSettings | None = None
     """Keeps only the best share of each task's episodes, such as {share: 0.7, by: smoothness}."""
@@ -706,8 +709,8 @@ class HoldoutSettings(Options):
     """The share of the episodes that is held out, or with `by` the share of the groups."""
     by: Text | None = None
     """The attribute, or `task` or `member`, whose values form the groups that each stay on one side."""
-    where: dict[str, Wanted] = {}
-    """Holds out the episodes whose attributes have these values, such as {scene: kitchen}."""
+    where: Conditions = {}
+    """Holds out the episodes whose attributes have these values, such as {scene: kitchen, day: {min: 20}}."""
 
     @model_validator(mode="after")
     def _groups_need_a_share(self) -> Self:

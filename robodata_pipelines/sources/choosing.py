@@ -38,7 +38,9 @@ def chosen(listed: SourceEpisodes, context: SourceContext, measure: Measure) -> 
         needed = [index for index in indices if _needs_smoothness(snapshot.entries[index], listed.settings)]
         choice.published |= measure_published(snapshot, needed, context.cache, side)
         published += [snapshot.entries[index] for index in indices]
-    left_out, unwanted = choice.outside_range(ready), choice.outside_range(published)
+    # Resampled rows score lower than the recorded steps, by which they were let in.
+    judged = [entry for entry in published if not listed.settings.at(entry.recording).resample]
+    left_out, unwanted = choice.outside_range(ready), choice.outside_range(judged)
     staying = [episode for episode in ready if episode.source not in left_out]
     is_complete = not concerned(listed.remarks, Level.WAITING)
     left_out |= choice.below_best(staying, [each for each in published if each.source not in unwanted], is_complete)

@@ -9,7 +9,7 @@ from typing import Any
 
 from robodata_pipelines.dataset.features import Feature, task_columns
 from robodata_pipelines.dataset.labels import without_labels
-from robodata_pipelines.dataset.masks import masks_among
+from robodata_pipelines.dataset.masks import is_mask, masks_among
 from robodata_pipelines.dataset.metadata import INFO, Info
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
@@ -309,7 +309,7 @@ def _check_places(members: Members) -> None:
 def _differences(members: Members, features: Mapping[str, Feature]) -> Iterator[Remark]:
     """Those that the merge settles by itself."""
     for member, listed in members.items():
-        for name in joint_orders(listed.info.features, features):
+        for name in (name for name in joint_orders(listed.info.features, features) if not is_mask(features[name])):
             yield about(name, notice("reordered", "had its joints in another order, and is reordered.", [member]))
         for name in (name for name, feature in features.items() if feature.is_number and len(feature.dimensions) > 1):
             if not listed.info.features[name].dimensions:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from robodata_pipelines.analysis.smoothness import REVISION, SIGNALS, is_measurable, smoothness, smoothness_in_tables
@@ -11,7 +11,9 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceContext
 from robodata_pipelines.hashing import text_digest
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.manifest.snapshot import Snapshot, open_ends
+from robodata_pipelines.recordings.mapping.columns import Reading
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
+from robodata_pipelines.recordings.row_map import Grid
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.sources.content import open_recording, seconds_for
 from robodata_pipelines.sources.incremental import MappedRecordings
@@ -26,7 +28,7 @@ _Value = list[float | None]
 
 @dataclass(frozen=True)
 class _SmoothnessTask(SourceTask[_Value]):
-    """Reads an episode's state, as the dataset would have it, and no picture."""
+    """Reads an episode's state, and no picture."""
 
     open_reader: Callable[[], StreamReader]
     episode: PlannedEpisode
@@ -44,8 +46,13 @@ class _SmoothnessTask(SourceTask[_Value]):
     def run(self) -> _Value:
         numbers = (column for column in self.episode.columns if column.kind == "numeric")
         columns = {column.name: column for column in numbers if is_measurable(column.shape)}
-        reading, frames = self.episode.reading(self.open_reader()), range(self.episode.length)
-        return [smoothness((reading.values(columns[name], frames) for name in SIGNALS if name in columns), self.fps)]
+        reading, fps = self.episode.reading(self.open_reader()), self.fps
+        if isinstance(kept := reading.kept, Grid):
+            # Rows that skip or repeat steps unevenly look like shaking, so a member would rank by its rate.
+            reading, fps = Reading(reading.reader, reading.streams, range(kept[0], kept[-1] + 1)), fps * kept.step
+            columns = {name: replace(column, delta=None, methods=()) for name, column in columns.items()}
+        frames = range(reading.length)
+        return [smoothness((reading.values(columns[name], frames) for name in SIGNALS if name in columns), fps)]
 
 
 def measure_listed(

@@ -9,11 +9,11 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, Stat
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.recordings.mapping.selection import unused_values
+from robodata_pipelines.recordings.mapping.selection import is_among, unused_values
 from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
-from robodata_pipelines.settings.options import HoldoutSettings
+from robodata_pipelines.settings.options import Bounds, HoldoutSettings
 
 Episode = ListedEpisode | IndexEntry
 
@@ -45,7 +45,7 @@ class Chosen:
         self._sides = self._exceptions(ready, trained, json.loads(before or "[]")) if self._by else {}
         self.note = json.dumps([self._by, self._sides]) if self._by or rule.where else ""
         self.episodes = [episode for episode in ready if self._matches(episode) or self._is_drawn(episode)]
-        if self._by and (lacking := [episode.source for episode in ready if self._group(episode) is None]):
+        if self._by and (lacking := [episode.source for episode in ready if not self._groups(episode)]):
             text = f"It has no attribute '{rule.by}', so it is in none of the holdout's groups."
             self.remarks.append(notice("no_attribute", text, lacking))
         present = (
@@ -64,20 +64,19 @@ class Chosen:
                     f"`holdout` names '{name}', an attribute that no episode has. {suggest(name, known)}"
                 )
         for name, wanted in self._rule.where.items():
-            values = (_attributes(episode).get(name.casefold()) for episode in episodes)
-            self.remarks += unused_values(name, wanted, (value for value in values if value is not None))
+            values = (value for episode in episodes for value in _attributes(episode).get(name.casefold(), ()))
+            self.remarks += unused_values(name, () if isinstance(wanted, Bounds) else wanted, values)
 
     def _exceptions(self, ready: Sequence[Episode], trained: Sequence[Episode], before: list[Any]) -> dict[str, bool]:
         """By group: whether it is held out. Of a few, a share may draw none or all. Then the nearest crosses."""
         is_same_rule = before[:1] == [self._by]
         earlier: dict[str, bool] = before[1] if is_same_rule else {}
-        groups = {self._group(episode) for episode in ready}
-        named = {group for group in groups if group is not None}
-        held = {group for group in named if earlier.get(group, self._draw(group) < self._rule.share)}
+        groups = self._groups(*ready)
+        held = {group for group in groups if earlier.get(group, self._draw(group) < self._rule.share)}
         if held and held == groups and not (is_same_rule and trained):
             return earlier | {max(held, key=self._draw): False}
         # An append takes no group out of training.
-        free = named - {self._group(old) for old in trained if is_same_rule}
+        free = groups - self._groups(*trained) if is_same_rule else groups
         if len(groups) > 1 and free and not held and not any(earlier.values()):
             return earlier | {min(free, key=self._draw): True}
         return earlier
@@ -85,26 +84,27 @@ class Chosen:
     def _draw(self, group: str) -> float:
         return draw("holdout", self._by, group)
 
-    def _group(self, episode: Episode) -> str | None:
-        value = _attributes(episode).get(self._by)
-        return None if value is None else str(comparable(value))
+    def _groups(self, *episodes: Episode) -> set[str]:
+        return {str(comparable(value)) for episode in episodes for value in _attributes(episode).get(self._by, ())}
 
     def _is_drawn(self, episode: Episode) -> bool:
         if not self._by:
             return bool(self._rule.share) and is_drawn(episode.identity, self._rule.share)
-        group = self._group(episode)
-        return group is not None and self._sides.get(group, self._draw(group) < self._rule.share)
+        return any(self._sides.get(group, self._draw(group) < self._rule.share) for group in self._groups(episode))
 
     def _matches(self, episode: Episode) -> bool:
         if not (where := self._rule.where):
             return False
-        values = {name: comparable(value) for name, value in _attributes(episode).items()}
-        return all(values.get(name.casefold()) in map(comparable, wanted) for name, wanted in where.items())
+        values = _attributes(episode)
+        return all(
+            any(is_among(value, wanted) for value in values.get(name.casefold(), ())) for name, wanted in where.items()
+        )
 
 
-def _attributes(episode: Episode) -> dict[str, object]:
-    given = {"member": episode.source.partition("/")[0], "task": episode.tasks[0][0] if episode.tasks else ""}
-    return given | {name.casefold(): value for name, value in episode.attributes.items()}
+def _attributes(episode: Episode) -> dict[str, Sequence[object]]:
+    """The tasks are all those that a policy would be given, whatever an attribute `task` says."""
+    own: dict[str, Sequence[object]] = {name.casefold(): [value] for name, value in episode.attributes.items()}
+    return own | {"member": [episode.source.partition("/")[0]], "task": [text for text, _ in episode.tasks]}
 
 
 def side(listed: SourceEpisodes, others: Set[str]) -> SourceEpisodes:

@@ -121,6 +121,13 @@ def test_a_build_gives_an_older_file_its_baseline_and_encodes_nothing(tmp_path, 
     assert (found(Preprocessor(lab / "arm-crop"), step), encodings) == ({("out_of_range", STATE)}, [])
 
 
+def test_a_weight_does_not_make_a_camera_look_fixed(tmp_path):
+    for room in range(3):
+        record(tmp_path / "raw", [room], room=2 * room)
+    merge([{"path": tmp_path / "raw", "weight": 2}], tmp_path / "out")
+    assert not found(Preprocessor(tmp_path / "out"), observe(50, top=observe(50, room=9)["top"]))
+
+
 def test_each_member_has_its_own_baseline_through_a_crop_and_an_export(tmp_path):
     sources = [record(tmp_path / name / "raw", range(2), room=room) for name, room in (("ada", 0), ("grace", 2))]
     merge(sources, tmp_path / "all")

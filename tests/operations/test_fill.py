@@ -122,6 +122,8 @@ def test_a_filled_merge_as_a_member_keeps_its_masks(members, out, tmp_path):
     members.paths[1] = tmp_path / "third"
     members.add(7)
     assert members.check(merge([first, members.paths[1]], out, FILL))
+    prepare = robodata.Preprocessor(out, member="first/other")
+    assert prepare.check({key: rows[2] for key, rows in members.takes[1].items()}) == []
 
 
 def test_an_archived_member_keeps_its_features(members, out):

@@ -1,11 +1,13 @@
 """`holdout` takes whole groups, or the episodes that match a condition."""
 
+import pyarrow.parquet as pq
 import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from tests.support.mixing import record
 from tests.support.reading import Output, command, foretold
+from tests.support.v2 import table_of, write_v2
 
 OPERATORS = ["ann", "bo", "cy", "di", "ed", "flo"]
 
@@ -37,6 +39,36 @@ def test_groups_stay_whole_and_on_their_side(share, raw, out):
     assert 20 in now_trained
     assert "no attribute 'Operator'" in " ".join(result.notices)
     assert robodata.merge([raw], out, workers=0).status == "skipped"
+
+
+@pytest.mark.parametrize("share", [0.001, 0.999])
+def test_episodes_without_a_group_do_not_stand_in_for_one(share, raw, out):
+    rule = {"share": share, "by": "operator"}
+    add(raw, 0)
+    add(raw, 1, operator="ann")
+    result, *numbers = sides(raw, out, rule)
+    assert (numbers, "no episode is held out" in result.warnings[-1]) == ([{0, 1}, set()], True)
+    add(raw, 2, operator="bo")
+    assert sides(raw, out, rule)[1:] == ({0, 1}, {2})
+
+
+def test_a_range(raw, out):
+    for number, day in enumerate([9, "20", 100]):
+        add(raw, number, day=day)
+    assert sides(raw, out, {"where": {"day": {"min": 20}}})[1:] == ({0}, {1, 2})
+
+
+def test_no_frame_of_a_held_out_task_is_trained_on(raw, out):
+    add(raw, 0, task="Pick.")
+    add(raw, 1, task="Pick.")
+    (raw / "review.yaml").write_text("- {source: 1.h5, task: Pour.}")
+    write_v2(partner := raw.with_name("partner"), {0: (10, 2), 1: (11, 2)}, tasks=("Pick.", "Pour."))
+    for index, numbers in enumerate([[0, 1], [0, 0]]):
+        table = pq.read_table(file := table_of(partner, index))
+        pq.write_table(table.drop_columns("task_index").append_column("task_index", [numbers]), file)
+    for source in (raw, partner):
+        _, trained, held = sides(source, out.with_name(f"of_{source.name}"), {"where": {"task": "Pour."}})
+        assert (trained, held) == (({0}, {1}) if source == raw else ({11}, {10}))
 
 
 def test_a_condition_and_no_silent_change_of_sides(raw, out):

@@ -83,6 +83,7 @@ def test_the_samples(samples, tmp_path):
     output = convert(source, tmp_path / "bridge", fps=5)
     assert (output.lengths, output[STATE].shape, output["action"].shape) == ([10] * 25, (250, 7), (250, 7))
     assert [output.features[f"{CAMERA}_{n}"]["shape"] for n in range(4)] == [[64, 64, 3]] * 4
+    assert "camera_changed" not in [finding.kind for finding in output.result.findings]
     assert verified(output, source)
 
 

@@ -53,6 +53,10 @@ class MergeEntry:
 
     @classmethod
     def of(cls, *layers: Layer) -> Self:
+        for layer in (layer for layer in layers if "weight" in layer.values):
+            raise RobodataError(
+                f"{layer.where(('weight',))}: `weight` holds for one member. Move it there: {{path: ..., weight: 3}}."
+            )
         settings, members = validate(MergeSettings, layers), []
         for layer in [layer for layer in layers if "from" in layer.values][-1:]:
             items = layer.values["from"] if isinstance(layer.values["from"], list | tuple) else [layer.values["from"]]

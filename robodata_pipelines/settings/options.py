@@ -695,17 +695,10 @@ def _with_v(value: object) -> str:
     return "v" + str(value).lower().removeprefix("v")
 
 
-@_accepts(lambda schema: either(schema, spelled(SHARE)))
-def _typed_share(value: object) -> object:
-    """Such as 0,1 or 10%."""
-    typed = re.fullmatch(SHARE, value.strip()) if isinstance(value, str) else None
-    return float(typed[1].replace(",", ".")) / (100 if typed[2] else 1) if typed else value
-
-
 class HoldoutSettings(Options):
     """Which episodes a merge keeps out of training."""
 
-    share: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_typed_share)] = 0
+    share: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_typed_number)] = 0
     """The share of the episodes that is held out, or with `by` the share of the groups."""
     by: Text | None = None
     """The attribute, or `task` or `member`, whose values form the groups that each stay on one side."""
@@ -730,7 +723,7 @@ class HoldoutSettings(Options):
 class MemberSettings(DatasetSettings):
     """The settings inside one item of a merge's `from`."""
 
-    weight: Annotated[float, Field(gt=0, le=MAX_WEIGHT), BeforeValidator(_typed_share)] = 1
+    weight: Annotated[float, Field(gt=0, le=MAX_WEIGHT), BeforeValidator(_typed_number)] = 1
     """How often the training set holds each episode of this member: 3 repeats each twice, and 0.5 takes about half."""
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from robodata_pipelines.dataset.masks import mask_name
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, suggest
 from robodata_pipelines.hashing import fingerprint
@@ -102,7 +103,11 @@ class Cutter:
         if raw.facts.success is not None and raw.original != uncut_name(raw.original):
             # Only the last piece of a review's cut shows how the episode ended.
             return raw
-        for flag in (stream.as_recorded for stream in attempt.streams if stream.key in self._successes):
+        streams = {stream.key: stream.as_recorded for stream in attempt.streams}
+        for flag in (streams[key] for key in self._successes if key in streams):
+            # A flag that a merge has filled in is no failure.
+            if (mask := streams.get(mask_name(flag.key))) and not self.reader.values(mask, range(mask.rows)).any():
+                continue
             success = bool((self.reader.values(flag, range(flag.rows)) > 0).any())
             return replace(raw, facts=replace(raw.facts, success=success))
         return raw

@@ -24,11 +24,12 @@ def weighted(listed: SourceEpisodes, weights: Mapping[str, float], in_member: Ca
     thinned = [episode.source for episode in listed.ready if times(episode.source, episode.identity) == 0]
     if not thinned:
         return replace(listed, times_taken=times)
-    names = set(thinned)
+    names, text = set(thinned), "Its member's `weight` is below 1, and leaves it out."
+    text += " The dataset has no copy of it, so keep its recording." * listed.settings.keep_missing
     return replace(
         listed,
         times_taken=times,
         episodes=[each._replace(state=State.EXCLUDED) if each.source in names else each for each in listed.episodes],
         left_out=[*listed.left_out, *thinned],
-        remarks=[*listed.remarks, notice("thinned", "Its member's `weight` is below 1, and leaves it out.", thinned)],
+        remarks=[*listed.remarks, notice("thinned", text, thinned)],
     )

@@ -157,7 +157,7 @@ def test_repeats_do_not_count_as_vanished_episodes(own, out):
     assert Output(out).takes == before
 
 
-@pytest.mark.parametrize("weight", [0, -1, 1000, "much", float("nan")])
+@pytest.mark.parametrize("weight", [0, -1, 1000, "1,000", "much", float("nan")])
 def test_bad_weights(weight, own, out):
     with pytest.raises(RobodataError, match="weight"):
         mix(out, own=weight)

@@ -380,9 +380,12 @@ def test_in_a_bucket(raw, out, bucket):
         ("own-clocks-openarm", 30, [89, 23], 112),
     ],
 )
-def test_the_samples(samples, name, fps, first, frames):
+def test_the_samples(samples, out, name, fps, first, frames):
     seen = robodata.inspect(samples / name, {"fps": fps}, workers=0)
     assert ([episode.frames for episode in seen.episodes][: len(first)], seen.frames) == (first, frames)
+    if sum(key.kind == "camera" for key in seen.keys) > 1:
+        built = robodata.convert(samples / name, out, fps=fps, workers=0)
+        assert "camera_changed" not in [finding.kind for finding in built.findings]
 
 
 @pytest.mark.slow

@@ -56,6 +56,14 @@ def test_random_motion_is_not_ranked_by_its_length():
     assert abs(np.corrcoef(lengths, values)[0, 1]) < 0.15
 
 
+def test_a_member_does_not_rank_by_its_rate(tmp_path, out):
+    for take, (fps, shake) in enumerate([(50, 0), (10, 0), (30, 0.01), (30, 0.02)]):
+        action = np.float32(ids(take, 2 * fps)[:, None] * [1, 1, 1])
+        arrays = {"action": action, "state": np.float32(motion(2, shake, fps))}
+        write_hdf5(tmp_path / f"at{fps}/{take}.h5", arrays, {"/": {"fps": fps, "task": "Pick."}})
+    assert takes(merge([tmp_path / "at*"], out, HALF | {"resample": 30})) == [0, 1]
+
+
 def test_units_rest_and_grippers_do_not_count():
     joints = motion(6, 0.05)
     value, random = smoothness([joints], 30), np.random.default_rng(0)

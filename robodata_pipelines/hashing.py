@@ -1,5 +1,6 @@
 """Fingerprints, checksums and recipes. Manifests store them, so the algorithm is part of the format."""
 
+import io
 import json
 from dataclasses import fields
 from typing import IO, Any
@@ -19,8 +20,9 @@ def fingerprint(*values: object) -> str:
 
 
 def checksum(file: IO[bytes]) -> str:
-    hasher = Hasher()
-    while block := file.read(4 << 20):
+    # A small block stays in the processor's cache between the read and the hash. From a bucket, each may be a request.
+    hasher, size = Hasher(), 1 << 17 if isinstance(getattr(file, "raw", None), io.FileIO) else 4 << 20
+    while block := file.read(size):
         hasher.update(block)
     return hasher.hexdigest()
 

@@ -159,6 +159,8 @@ class Display:
         is_full = is_yuv and int(frame.color_range) == _FULL_RANGE
         self._scale = f"in_color_matrix={matrix}:in_range={'pc' if is_full else 'tv'}" * (matrix != "bt601" or is_full)
         self._graph: Any = None
+        # Left to itself, each frame would set up a converter of its own.
+        self._reformatter = av.video.reformatter.VideoReformatter()
         turn = frame.side_data.get("DISPLAYMATRIX")
         a, b, _, c, d = np.frombuffer(turn, np.int32)[:5].tolist() if turn else (1, 0, 0, 0, 1)
         self.is_on_its_side = abs(b) > abs(a)
@@ -171,7 +173,8 @@ class Display:
         return self._scale + f" {turn}" * (turn != (False, 1, 1))
 
     def __call__(self, frame: Any) -> Array:
-        picture = np.asarray((self._converted(frame) if self._scale else frame).to_ndarray(format="rgb24"))
+        rgb = self._converted(frame) if self._scale else self._reformatter.reformat(frame, format="rgb24")
+        picture = np.asarray(rgb.to_ndarray())
         return (picture.transpose(1, 0, 2) if self.is_on_its_side else picture)[:: self._down, :: self._across]
 
     def _converted(self, frame: Any) -> Any:

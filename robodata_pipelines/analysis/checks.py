@@ -31,10 +31,12 @@ def find_problems(
     files: Collection[str] | None = None,
     progress: OnProgress | None = None,
     other_frames: Mapping[str, int] | None = None,
+    steady: Collection[str] = (),
 ) -> tuple[list[str], list[Remark]]:
     """Checks the metadata, and the content of `files`: a build's new ones, or all. Returns the faults, and warnings.
 
     `other_frames` counts, for each video, the frames of trim margins and of episodes that were not opened.
+    The `steady` videos are known by their checksums to have a frame at each tick, and are not read to the end again.
     """
     if isinstance(dataset, V2Dataset):
         problems, listed = list(_v2_problems(dataset)), dataset.listed_tasks
@@ -49,8 +51,8 @@ def find_problems(
     root, info, checks = dataset.root, dataset.info, list[_Check]()
     for (path, camera), episodes in videos.items():
         if files is None or path in files:
-            other, is_partial = (other_frames or {}).get(path, 0), dataset.is_partial
-            checks.append(_VideoCheck(path, root / path, episodes, info, camera, files is None, other, is_partial))
+            known = (other_frames or {}).get(path, 0), dataset.is_partial, path in steady
+            checks.append(_VideoCheck(path, root / path, episodes, info, camera, files is None, *known))
     for path, episodes in tables.items():
         if files is None or path in files:
             firsts = [dataset.first_frames[episode.index] for episode in episodes]
@@ -196,13 +198,13 @@ class _VideoCheck(_Check):
     every_episode: bool
     other_frames: int
     is_partial: bool
+    is_steady: bool
 
     def problems(self) -> Iterator[str | Remark]:
         fps, feature = float(self.info.fps), self.info.features[self.camera]
-        with VideoReader(self.file, self.info.fps, feature.is_depth_video) as video:
-            if not declares(feature, video.size):
-                yield f"its pictures are {video.size}, but the shape of '{self.camera}' is {list(feature.shape)}"
-            times = np.append(video.frame_times(), np.inf)
+        with VideoReader(self.file, self.info.fps, feature.is_depth_video, probes=self.every_episode) as video:
+            is_known = self.is_steady and video.stream.average_rate == self.info.fps
+            times = np.append(np.arange(video.stream.frames) / fps if is_known else video.frame_times(), np.inf)
             taken, ends = np.zeros(len(times), bool), list[float]()
             episodes = self.episodes
             if feature.shares_frames:
@@ -228,5 +230,7 @@ class _VideoCheck(_Check):
                 unused -= self.other_frames * self.is_partial
                 yield warning("unused_frames", f"{self.subject} holds {counted(unused, 'frame')} that no episode uses.")
             # A build has just written every packet under one header, so decoding the file's two ends is enough.
-            for _ in video.frames_at(sorted(set(ends if self.every_episode else ends[:1] + ends[-1:]))):
+            for _ in video.decoded_at(sorted(set(ends if self.every_episode else ends[:1] + ends[-1:]))):
                 pass
+            if not declares(feature, video.size):
+                yield f"its pictures are {video.size}, but the shape of '{self.camera}' is {list(feature.shape)}"

@@ -46,4 +46,4 @@ class ActionLeakCheck:
 def _moving(rows: Array) -> set[bytes]:
     with np.errstate(over="ignore"):
         joints = rows.T.astype(np.float32)
-    return {joint.tobytes() for joint in joints if len(joint) > 2 and (joint[1:] != joint[:-1]).any()}
+    return {joint.tobytes() for joint in joints[(joints[:, 1:] != joints[:, :-1]).any(axis=1) & (len(rows) > 2)]}

@@ -5,6 +5,7 @@ import itertools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -68,8 +69,8 @@ def _frozen(stack: Array, decoded: bool) -> float:
         return 0.0
     if decoded and stack.dtype == np.uint8:
         # A codec does not give one picture back twice the same, so compare coarse ones, and only as a whole.
-        coarse = np.stack([cv2.resize(picture, (24, 24), interpolation=cv2.INTER_AREA) for picture in stack])
-        if np.ptp(coarse, axis=0).max() <= 2:
+        coarse = partial(cv2.resize, dsize=(24, 24), interpolation=cv2.INTER_AREA)
+        if all(np.ptp(list(map(coarse, some)), axis=0).max() <= 2 for some in (stack[[0, -1]], stack)):
             return 1.0
     return float(np.mean([a.tobytes() == b.tobytes() for a, b in zip(stack[1:], stack, strict=False)]))
 

@@ -34,14 +34,17 @@ def sample_indices(length: int, count: int) -> list[int]:
 class VideoReader(AbstractContextManager["VideoReader"]):
     """Finds frames in any writer's mp4 by time, as lerobot does. With `depth_codes` they are 12-bit values, not RGB."""
 
-    def __init__(self, file: Location, fps: Fraction, depth_codes: bool = False) -> None:
-        self.file, self._fps, self._depth_codes = file, float(fps), depth_codes
+    def __init__(self, file: Location, fps: Fraction, depth_codes: bool = False, probes: bool = True) -> None:
+        """Unless it `probes`, FFmpeg decodes nothing on opening, and knows the pictures' format only after the first."""
+        self.file, self._fps, self._depth_codes, self._probes = file, float(fps), depth_codes, probes
         self._open()
 
     def _open(self) -> None:
         with self._readable():
             source = str(self.file.path) if isinstance(self.file, LocalLocation) else self.file.open()
-            self._container = av.open(source, "r", "mp4" if self.file.name.endswith(".mp4") else None)
+            form = "mp4" if self.file.name.endswith(".mp4") else None
+            options = {"codec_whitelist": "none"} if form and not self._probes else {}
+            self._container = av.open(source, "r", form, container_options=options)
             if not self._container.streams.video:
                 raise RobodataError(f"{self.file} holds no video. Restore it, or write the dataset again.")
             self.stream = self._container.streams.video[0]
@@ -67,7 +70,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
 
     @cached_property
     def display(self) -> Display:
-        with self._readable(), VideoReader(self.file, Fraction(self._fps)) as other:
+        with self._readable(), VideoReader(self.file, Fraction(self._fps), probes=False) as other:
             if (frame := next(other._container.decode(other.stream), None)) is None:
                 raise RobodataError(f"{self.file} has no frame. Restore it, or write the dataset again.")
             return Display(frame)
@@ -99,6 +102,10 @@ class VideoReader(AbstractContextManager["VideoReader"]):
         return self.display(frame)
 
     def frames_at(self, times: Sequence[float], slack: float = 0.5) -> Iterator[Array]:
+        with self._readable():
+            yield from map(self._picture, self.decoded_at(times, slack))
+
+    def decoded_at(self, times: Sequence[float], slack: float = 0.5) -> Iterator[Any]:
         """The frame at each rising time, within `slack` frames. It seeks unless decoding on is cheaper."""
         frames: Iterator[Any] = iter(())
         frame, reach = None, 2.5 / self._fps
@@ -114,7 +121,9 @@ class VideoReader(AbstractContextManager["VideoReader"]):
                         f"{self.file} has no frame at {time:.4f} s, where its metadata puts one. Check the dataset "
                         "with `robodata verify`, and write it again."
                     )
-                yield self._picture(frame)
+                if frame.pts == self.stream.start_time and "display" not in vars(self):
+                    self.display = Display(frame)
+                yield frame
 
     def _decode_from(self, time: float) -> tuple[Any, Iterator[Any]]:
         # With B-frames, a seek can land on a key frame that is shown after the wanted one.
@@ -187,8 +196,8 @@ class VideoReader(AbstractContextManager["VideoReader"]):
             packets = itertools.dropwhile(lambda packet: self.number(packet) < first, self._packets())
             yield from itertools.islice(packets, count)
 
-    def is_on_the_grid(self, packet: Any) -> bool:
-        return bool(abs(packet.pts * self._tick - self.number(packet) / self._fps) < 1e-4 and not packet.is_discard)
+    def is_on_the_grid(self, packet: Any, number: int) -> bool:
+        return bool(abs(packet.pts * self._tick - number / self._fps) < 1e-4 and not packet.is_discard)
 
     def can_cut(self, spans: Sequence[tuple[float, int]]) -> bool:
         """Whether it holds more than these spans of (start, frames), and `packets_from` can take each out whole."""
@@ -235,7 +244,8 @@ class VideoReader(AbstractContextManager["VideoReader"]):
             seen = 0
             for packet in self._packets():
                 index = round((packet.pts * self._tick - start) * self._fps)
-                hasher.update(str(index).encode() + bytes(packet))
+                hasher.update(b"%d" % index)
+                hasher.update(packet)
                 seen += 0 <= index < length
                 if seen == length or index > length + 64:
                     break

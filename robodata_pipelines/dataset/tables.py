@@ -57,7 +57,9 @@ def image_column(encoded: Sequence[bytes]) -> pa.Array:
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, shape: tuple[int, ...], name: str) -> Array:
     """A numeric column, however its writer nested it, as (rows, *shape). Nulls become NaN."""
-    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    array = column
+    if isinstance(column, pa.ChunkedArray):
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     rows, ragged = len(array), False
     while isinstance(array, pa.ExtensionArray) or pa.types.is_nested(array.type):
         if pa.types.is_struct(array.type):

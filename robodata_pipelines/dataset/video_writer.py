@@ -184,18 +184,18 @@ def join(path: Path, spans: Iterable[tuple[Location, int, int]], fps: Fraction) 
 
 def cut(path: Path, video: VideoReader, start: float, length: int, fps: Fraction) -> bool:
     """Copies just these frames into a file that starts at time 0. False if they cannot be decoded without others."""
-    first, numbers, delay = round(start * fps), list[int](), 0
+    first, numbers, delay, tick = round(start * fps), list[int](), 0, 1 / fps
     with _open_mp4(path, fps) as output:
         stream = output.add_stream_from_template(video.stream, opaque=True)
         for packet in video.packets_from(start, length):
-            is_start = packet.is_keyframe and video.number(packet) == first
-            if not video.is_on_the_grid(packet) or not (numbers or is_start):
+            number = video.number(packet)
+            if not video.is_on_the_grid(packet, number) or not (numbers or (packet.is_keyframe and number == first)):
                 return False
-            numbers.append(video.number(packet) - first)
+            numbers.append(number - first)
             delay = video.delay(packet) if len(numbers) == 1 else delay
             if not max(0, len(numbers) - 1 - delay) <= numbers[-1] < length:
                 return False
-            _mux(output, packet, stream, numbers[-1], 1 / fps, len(numbers) - 1 - delay)
+            _mux(output, packet, stream, numbers[-1], tick, len(numbers) - 1 - delay)
     return sorted(numbers) == list(range(length))
 
 

@@ -162,7 +162,8 @@ class _Stage:
 
     def _check(self, dataset: Dataset, new: Sequence[OutputFile]) -> list[Remark]:
         other_frames = {output.path: output.other_frames for output in new}
-        problems, remarks = find_problems(dataset, self.workers, other_frames.keys(), self.progress, other_frames)
+        steady = {output.path for output in new if output.is_steady}
+        problems, remarks = find_problems(dataset, self.workers, other_frames, self.progress, other_frames, steady)
         if problems:
             raise VerificationError(
                 f"The new version failed its checks, and was not published: {some(problems, 3)} If the source is a "

@@ -106,6 +106,8 @@ class SourceFile:
     signature: str
     checksum: str = ""
     """If its own manifest gives it."""
+    is_shareable: bool = False
+    """Whether the output may link to it. Only robodata is known never to rewrite a video in place."""
 
     @property
     def alias(self) -> str:

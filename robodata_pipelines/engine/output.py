@@ -350,6 +350,7 @@ class OutputBuild:
             extras=listed.extras,
             declares_splits=listed.declares_splits,
             locate=self._parts.locate,
+            shareable=self._parts.shareable,
         )
 
     def _next(self, change: EpisodeChange) -> tuple[IndexEntry, EpisodeRecord | None]:

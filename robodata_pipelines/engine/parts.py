@@ -38,6 +38,8 @@ class KnownParts:
         self._digests: dict[_Key, str] = {}
         self._intact_staged: dict[str, bool] = {}
         self._source_files: dict[str, tuple[Location, str]] = {}
+        self.shareable: set[Location] = set()
+        """The source's files that may be linked to."""
         self._known: list[EpisodeRecord] = []
         self._by_source = defaultdict[str, list[EpisodeRecord]](list)
         self._by_part = defaultdict[tuple[int, str, str], list[EpisodeRecord]](list)
@@ -177,6 +179,7 @@ class KnownParts:
         self._source_files = {
             file.alias: (file.location, file.checksum or str(checksums[file.signature])) for file in files
         }
+        self.shareable = {file.location for file in files if file.is_shareable}
 
     def twins(self, episode: Episode) -> list[list[EpisodeRecord]]:
         """The records made from the same content, as far as their recipes allow a comparison.

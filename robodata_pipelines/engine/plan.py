@@ -45,6 +45,8 @@ class OutputFile:
     """The published files that the task reads."""
     other_frames: int = 0
     """How many of a new video's frames are margins, or belong to episodes that stay in place."""
+    is_steady: bool = False
+    """Whether it has the checksum of a video that an earlier build found to have one frame at each tick."""
 
 
 @dataclass
@@ -144,7 +146,8 @@ class VersionPlan:
     given_tasks: Sequence[str] = ()
     extras: Extras = field(default_factory=Extras)
     locate: Callable[[str], tuple[Location, str]] | None = None
-    """As `KnownParts` does."""
+    shareable: Collection[Location] = ()
+    """Both as `KnownParts` has them."""
     declares_splits: bool = False
     is_same: bool = False
     """Whether only the manifest changes, and perhaps statistics that were measured already."""

@@ -77,19 +77,21 @@ class ChecksumTask:
 
 @dataclass(frozen=True)
 class CopyTask:
-    """Takes over a file as it is."""
+    """Takes over a file as it is. With `links`, both names get the same bytes on the disk if they can."""
 
     source: Location
     checksum: str
     packing: Packing | None
     target: Location
+    links: bool = False
 
     @property
     def subject(self) -> str:
         return str(self.source)
 
     def __call__(self) -> FileRecord:
-        self.source.copy_to(self.target)
+        if not (self.links and self.source.link_to(self.target)):
+            self.source.copy_to(self.target)
         with self.target.open() as copy:
             if checksum(copy) != self.checksum:
                 raise changed_while_copied(self.source)

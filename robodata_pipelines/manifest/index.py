@@ -63,6 +63,7 @@ class IndexEntry(NamedTuple):
     labels: Labels
     outlines: str = ""
     """Those of its cameras in the order of their names, with a space after each."""
+    trimmed: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(cls, record: EpisodeRecord, key: str) -> Self:
@@ -94,6 +95,7 @@ class IndexEntry(NamedTuple):
             record.lineage.timeline,
             record.lineage.labels,
             "".join(f"{pictures[name].outline} " for name in sorted(pictures)),
+            record.lineage.trimmed,
         )
 
     @property

@@ -108,6 +108,11 @@ class Timeline:
     step: float
     seconds: float
 
+    @classmethod
+    def plain(cls, length: int, trimmed: tuple[int, int], fps: float) -> Self:
+        """For an episode that has none stored."""
+        return cls(trimmed[0] / fps, 1 / fps, (length + sum(trimmed)) / fps)
+
     def of(self, frames: Steps) -> "Timeline":
         """For an episode of only these frames."""
         return Timeline(round(self.start + frames.start * self.step, 9), self.step * frames.step, self.seconds)
@@ -178,8 +183,7 @@ class EpisodeRecord:
         return self.lineage.identity or (summary.identity if summary else "")
 
     def timeline(self, fps: float) -> Timeline:
-        before, after = self.lineage.trimmed
-        return self.lineage.timeline or Timeline(before / fps, 1 / fps, (before + self.length + after) / fps)
+        return self.lineage.timeline or Timeline.plain(self.length, self.lineage.trimmed, fps)
 
     @property
     def content(self) -> str:

@@ -314,10 +314,12 @@ class _Search:
         info = "meta" in folders and (listing.folder / f"{folder}meta/info.json").read_if_present()
         if info and b'"codebase_version"' in info:
             listing.lerobot_roots.append(folder.rstrip("/"))
-            for name, entry in (listing.folder / folder.rstrip("/")).walk().items():
+            for name, entry in (inside := (listing.folder / folder.rstrip("/")).walk()).items():
                 is_wanted = not name.startswith(".") and name not in SCHEMA_FILES.values()
                 if is_wanted and self._may_follow(folder + name, entry):
-                    listing.files[folder + name] = entry
+                    # A merge that links to one of our videos moves its ctime.
+                    is_shared = name.startswith("videos/") and "meta/robodata.json" in inside
+                    listing.files[folder + name] = replace(entry, ctime=0) if is_shared else entry
             return
         has_chunks = False
         plain = {

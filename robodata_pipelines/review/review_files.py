@@ -80,7 +80,8 @@ class ReviewFile:
 
     def _find_paths(self) -> list[str]:
         recordings = {name.partition(":")[0] for name in self.identities if ":" in name}
-        folders = {name[:end] for name in self.identities for end, sign in enumerate(name, 1) if sign == "/"}
+        deepest = {name[: name.rfind("/") + 1] for name in self.identities}
+        folders = {name[:end] for name in deepest for end, sign in enumerate(name, 1) if sign == "/"}
         others = [*map(review_beside, recordings), *(folder + REVIEW for folder in folders)]
         inside = [path for path in others if path == posixpath.normpath(path) and path[:1] not in "./"]
         if isinstance(self.folder, LocalLocation) or len(inside) <= _MOST_REQUESTS:

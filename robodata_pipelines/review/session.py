@@ -7,15 +7,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.analysis.findings import examined, find, true_manifest, without_repeats
+from robodata_pipelines.analysis.findings import examined, find, is_indexed, true_manifest, without_repeats
 from robodata_pipelines.analysis.smoothness import smoothness_in_tables
 from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_INDEX
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import SUB_TASKS, open_any
+from robodata_pipelines.engine.build import fewer_collections
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.config import CONFIG_FILE, LabConfig, config_path
@@ -69,8 +72,13 @@ class ReviewSession:
         # Our own metadata needs no repair, which would read every table.
         is_ours = (root / MANIFEST).exists() and (root / "meta/episodes").exists()
         self.dataset = Dataset(root) if is_ours else open_any(root)
-        snapshot = true_manifest(self.dataset)
+        snapshot = true_manifest(self.dataset, with_records=False)
         self.manifest = manifest = snapshot.root if snapshot else None
+        if is_ours and snapshot and is_indexed(snapshot):
+            # Its build has checked that each table holds just its episodes, in their order.
+            tables = (list(episodes) for _, episodes in groupby(self.dataset.episodes, attrgetter("data_file")))
+            lengths = ([episode.length for episode in episodes[:-1]] for episodes in tables)
+            self.dataset.row_starts = [start for own in lengths for start in accumulate(own, initial=0)]
         # Now, and not while somebody waits for the first episode.
         self.dataset.row_starts  # noqa: B018
         self.review_files = review_files_of(target.place, target.source, target.options)
@@ -87,21 +95,16 @@ class ReviewSession:
         reviewed, rows = manifest.reviewed if manifest else Reviewed(), []
         corrected, fps, cut = set(reviewed.corrected), float(self.dataset.info.fps), dict[object, Row]()
         for index, episode in without_repeats(inputs.episodes):
-            record, key = snapshot.record(index) if snapshot else None, _recorded_as(episode.name, episode.identity)
-            if not (row := cut.get(key)):
-                rows.append(row := self._row(uncut_name(episode.name), episode.identity, 0, episode.tasks[0][0]))
-            timeline = record.timeline(fps) if record else Timeline(0, 1 / fps, episode.length / fps)
+            name = episode.name
+            if not (row := cut.get(_recorded_as(name, episode.identity)) if cut else None):
+                rows.append(row := self._row(uncut_name(name), episode.identity, 0, episode.tasks[0][0]))
+            timeline = episode.timeline or Timeline.plain(episode.length, episode.trimmed, fps)
             row.add(Piece(index, timeline, episode.length, by_episode.get(index, ())))
-            row.is_corrected |= not corrected.isdisjoint((row.source, episode.name))
-            if record:
-                row.attributes, row.trimmed, row.built = (
-                    record.attributes,
-                    record.lineage.trimmed,
-                    record.lineage.labels,
-                )
-                row.is_archived |= record.missing or episode.name in archived
+            row.is_corrected |= not corrected.isdisjoint((row.source, name))
+            row.attributes, row.trimmed, row.built = episode.attributes, episode.trimmed, episode.labels
+            row.is_archived |= episode.missing or name in archived
             if row.built.ranges:
-                cut[key] = row
+                cut[_recorded_as(name, episode.identity)] = row
         for place, gone in enumerate((*reviewed.dropped, *reviewed.unwanted)):
             if (key := _recorded_as(gone.source, gone.identity)) in cut:
                 continue
@@ -128,7 +131,7 @@ class ReviewSession:
         self.subtask_texts = subtask_texts_in(root) if any(map(self.may_have_subtasks, rows)) else {}
 
     def _row(self, source: str, identity: str, length: int, task: str) -> Row:
-        prefix = max((start for start in self.review_files if source.startswith(start)), key=len, default=None)
+        prefix = max(filter(source.startswith, self.review_files), key=len, default=None)
         if prefix is None:
             # It is kept from a member that the merge no longer has.
             prefix = source[: source.find("/") + 1]
@@ -261,10 +264,12 @@ class SessionCache:
             with self._locks[key]:
                 session = self._sessions.get(key)
                 while session is None or session.version != target.version():
-                    session = ReviewSession(target, progress)
                     # It lives long, and each search of a large one for cycles would stall the page for half a second.
-                    gc.unfreeze()
-                    gc.collect()
+                    with fewer_collections():
+                        session = ReviewSession(target, progress)
+                    if self._sessions:
+                        gc.unfreeze()
+                        gc.collect()
                     gc.freeze()
                 others = [item for item in self._sessions.items() if item[0] != key]
                 self._sessions = dict([*others[1 - _MOST_OPEN :], (key, session)])

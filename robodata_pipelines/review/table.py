@@ -33,7 +33,7 @@ class Piece:
     findings: Sequence[Remark] = ()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Row:
     """A recorded episode. The dataset has it as one or more `pieces`, unless a review keeps it out."""
 
@@ -59,10 +59,15 @@ class Row:
     id: str = ""
     smoothness: float | None = None
     """The lowest of its pieces, once the session has measured them."""
+    findings: Sequence[Remark] = ()
+    """Those of all its pieces."""
+    _words: str = ""
 
     def add(self, piece: Piece) -> None:
-        self.pieces = sorted([*self.pieces, piece], key=lambda each: each.timeline.start)
+        self.pieces = sorted([*self.pieces, piece], key=lambda each: each.timeline.start) if self.pieces else [piece]
         self.length += piece.length
+        if piece.findings:
+            self.findings = [finding for each in self.pieces for finding in each.findings]
 
     @property
     def index(self) -> int | None:
@@ -78,10 +83,6 @@ class Row:
         """Whether `subtasks_as` has put one in the place of its task."""
         return any(subtask.text == self.task for subtask in self.built.subtasks or ())
 
-    @cached_property
-    def findings(self) -> list[Remark]:
-        return [finding for piece in self.pieces for finding in piece.findings]
-
     @property
     def is_pending(self) -> bool:
         """Whether the dataset does not follow its decision yet."""
@@ -92,26 +93,28 @@ class Row:
             return is_writable or self.decided is not UNDECIDED
         has_task = self.is_corrected if self.task_is_subtask else self.task == self.decided.task
         is_stale = not has_task if self.decided.task else self.is_corrected and is_writable
-        wanted = self.decided.labels
+        wanted = NO_LABELS if self.decided is UNDECIDED else self.decided.labels
         if self.is_archived:
             # Without its recording it cannot be cut, and keeps the labels that nothing replaces.
             wanted = replace(wanted.over(self.built), ranges=self.built.ranges)
         has_other_labels = is_writable and wanted != self.built
         return self.index is not None and (is_stale or has_other_labels)
 
-    @cached_property
+    @property
     def kinds(self) -> set[str]:
         return {finding.kind for finding in self.findings}
 
-    @cached_property
+    @property
     def severity(self) -> int:
-        return sum(_MILD.get(kind, 5) for kind in self.kinds)
+        return sum(_MILD.get(kind, 5) for kind in self.kinds) if self.findings else 0
 
-    @cached_property
+    @property
     def words(self) -> str:
-        attributes = (f"{name}={value}" for name, value in self.attributes.items())
-        findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
-        return "\n".join((self.source, self.task, *attributes, *findings)).casefold()
+        if not self._words:
+            attributes = (f"{name}={value}" for name, value in self.attributes.items())
+            findings = (f"{finding.kind.replace('_', ' ')} {finding.text}" for finding in self.findings)
+            self._words = "\n".join((self.source, self.task, *attributes, *findings)).casefold()
+        return self._words
 
     def _shown_findings(self) -> Iterator[dict[str, Any]]:
         for number, piece in enumerate(self.pieces, 1):

@@ -412,7 +412,8 @@ class DatasetSource(MappedSource):
     def _file(self, path: str) -> SourceFile:
         """In a bucket the root changes with every version, so the signature is taken of the dataset's own place."""
         signature = fingerprint(str(self.location), path, self._identities[path])
-        return SourceFile(self.dataset.root / path, signature, self._checksums.get(path, ""))
+        is_shareable = self.settings.is_member and bool(self.records) and path in self._checksums
+        return SourceFile(self.dataset.root / path, signature, self._checksums.get(path, ""), is_shareable)
 
 
 def _still_held(labels: Labels, features: Container[str], settings: DatasetSettings) -> Labels:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.storage.location import LocalLocation, Location, clear_partial_files
+from robodata_pipelines.storage.location import LocalLocation, Location, clear_partial_files, flush
 from robodata_pipelines.storage.store import SAFE_NAME, TABLE_FOLDERS, Store, link_or_copy
 
 SIDE_SUFFIX = ".robodata"
@@ -51,7 +51,7 @@ class DiskStore(Store):
 
     def withdraw(self) -> None:
         self._root.replace(str(self.stage()))
-        _flush(self._root.parent)
+        flush(self._root.parent)
         self._tidy()
 
     def _versions(self) -> list[str]:
@@ -81,7 +81,7 @@ class DiskStore(Store):
                 # This one takes no new space, and brings the old version back.
                 os.replace(stage.path, self._root)
                 raise
-        _flush(self._root.parent)
+        flush(self._root.parent)
 
     def _prune(self, stage: Location, keep: int | None) -> None:
         assert isinstance(stage, LocalLocation)
@@ -122,7 +122,7 @@ class DiskStore(Store):
                 LocalLocation(twin).share_with(partial)
             else:
                 (old / path).copy_to(partial)
-                _flush(partial.path)
+                flush(partial.path)
             os.utime(partial.path, ns=(shared.st_atime_ns, shared.st_mtime_ns))
             partial.path.replace(old.path / path)
 
@@ -188,19 +188,9 @@ def exchange(first: Path, second: Path) -> bool:
 
 def _flush_tree(root: LocalLocation) -> None:
     """Without this, a power cut could leave the new names pointing at empty files."""
-    files = [root.path / path for path in root.walk()]
-    folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root.path)}
-    # A file with several names was flushed with the version that it is linked from.
-    for path in (*(file for file in files if file.stat().st_nlink == 1), *folders):
-        _flush(path)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
+    for folder, _, names in os.walk(root.path, topdown=False):
+        # A file with several names was flushed when it was linked, or with the version that it is linked from.
+        for file in (f"{folder}/{name}" for name in names):
+            if os.stat(file).st_nlink == 1:
+                flush(file)
+        flush(folder)

@@ -1,5 +1,6 @@
 """One small interface over local paths and fsspec URLs."""
 
+import errno
 import os
 import re
 import shutil
@@ -108,15 +109,31 @@ class Location(ABC):
 
     def copy_to(self, target: "Location") -> None:
         with self.open() as source, target.writing() as path, path.open("wb") as copy:
+            if isinstance(self, LocalLocation) and hasattr(os, "copy_file_range"):
+                # On Btrfs, XFS and ZFS, both then use the same blocks until one of them is changed.
+                with suppress(OSError):
+                    while os.copy_file_range(source.fileno(), copy.fileno(), 1 << 30):
+                        pass
             shutil.copyfileobj(source, copy, 4 << 20)
 
     def share_with(self, target: "Location") -> None:
         """Like `copy_to`, for a file that will never change, so that both may use the same bytes."""
         if isinstance(self, LocalLocation) and isinstance(target, LocalLocation):
+            with suppress(OSError):
+                return os.link(self.path, target.path)
             target.path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(OSError):
                 return os.link(self.path, target.path)
         return self.copy_to(target)
+
+    def link_to(self, target: "Location") -> bool:
+        """Makes `target` a hard link to it, if the disk can, and flushes it, which publishing leaves out for links."""
+        if isinstance(self, LocalLocation) and isinstance(target, LocalLocation):
+            with suppress(OSError), target.writing() as path:
+                os.link(self.resolved(), path)
+                flush(path)
+                return True
+        return False
 
     def seen_from(self, other: "Location") -> str:
         """Its text, for storing at `other`. Between folders it is relative, so it holds no user's name and can move."""
@@ -248,6 +265,17 @@ def clear_partial_files(folder: Location) -> None:
     for path in folder.walk() if isinstance(folder, LocalLocation) else ():
         if re.search(r"(^|/)\.[0-9a-f]{32}\.tmp$", path):
             (folder / path).remove()
+
+
+def flush(path: Path | str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _entry(status: os.stat_result, is_link: bool) -> Entry:

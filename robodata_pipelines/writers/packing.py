@@ -15,7 +15,7 @@ from robodata_pipelines.dataset import metadata, video_writer
 from robodata_pipelines.dataset.labels import labels_among
 from robodata_pipelines.dataset.metadata import Info, file_path
 from robodata_pipelines.dataset.pictures import VideoReader
-from robodata_pipelines.dataset.tables import TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
+from robodata_pipelines.dataset.tables import BLOCK_BYTES, TableReader, TableWriter, hub_metadata, numpy_type, to_arrow
 from robodata_pipelines.engine.plan import OutputFile, VersionPlan
 from robodata_pipelines.engine.tasks import CopyTask, changed_while_copied
 from robodata_pipelines.hashing import checksum, fingerprint, unlabelled
@@ -151,11 +151,13 @@ class Packer:
         if published:
             return OutputFile(path, published)
         sources = [plan.locate(file) for file in read if is_copied and file not in self._files]
-        pack = partial(PackTask, spans, self._info, numbering, sources, FileRecord(0, "", "", content, packing))
+        links, record = any(file in plan.shareable for file, _ in sources), FileRecord(0, "", "", content, packing)
+        pack = partial(PackTask, spans, self._info, numbering, sources, record, links=links)
         task: Callable[[Location], Task[FileRecord]] = (
-            partial(CopyTask, source, source_checksum, packing) if is_whole else pack
+            partial(CopyTask, source, source_checksum, packing, links=links) if is_whole else pack
         )
-        return OutputFile(path, "", task, [file for file in read if file in self._files], frames - sum(lengths))
+        repacks, is_steady = [file for file in read if file in self._files], is_whole and links and bool(packing)
+        return OutputFile(path, "", task, repacks, frames - sum(lengths), is_steady)
 
     def _numbering(self, episodes: list[int], lengths: list[int]) -> Numbering:
         plan = self._plan
@@ -211,6 +213,8 @@ class PackTask:
     record: FileRecord
     """Still without its size and checksum."""
     target: Location
+    links: bool = False
+    """Whether a source that the file comes out equal to takes its place, as a member's last video does in an append."""
 
     @property
     def subject(self) -> str:
@@ -226,26 +230,42 @@ class PackTask:
                 if file.checksum() != expected:
                     raise changed_while_copied(file)
             with path.open("rb") as written:
-                return replace(self.record, checksum=checksum(written), size=written.tell())
+                record = replace(self.record, checksum=checksum(written), size=written.tell())
+        for file, expected in self.sources if self.links else ():
+            if expected == record.checksum and file.link_to(self.target) and self.target.checksum() != expected:
+                raise changed_while_copied(file)
+        return record
 
     def _join_tables(self, path: Path, numbering: Numbering) -> None:
         episode_ends = np.cumsum(numbering.lengths)
         task_indices, task_lengths = np.array(numbering.tasks, np.int64).T
         task_ends = np.cumsum(task_lengths)
         with TableWriter(path, hub_metadata(self.info.features)) as writer:
-            for file, start, count in self.spans:
-                with closing(TableReader(file)) as reader:
-                    for block in reader.read(start, count):
-                        rows = np.arange(writer.rows, writer.rows + block.num_rows)
-                        numbers = {
-                            "episode_index": numbering.first_episode + np.searchsorted(episode_ends, rows, "right"),
-                            "index": numbering.first_index + rows,
-                            "task_index": task_indices[np.searchsorted(task_ends, rows, "right")],
-                        }
-                        columns = dict(zip(block.column_names, block.columns, strict=True))
-                        for name, values in numbers.items():
-                            # A copy of another writer's dataset keeps that writer's types.
-                            dtype = numpy_type(columns[name].type) if name in columns else "int64"
-                            columns[name] = to_arrow(values.astype(dtype))
-                        last = {name: columns.pop(name) for name in numbering.last_columns if name in columns}
-                        writer.write(pa.table(columns | last))
+            for block in _blocks(self.spans):
+                rows = np.arange(writer.rows, writer.rows + block.num_rows)
+                numbers = {
+                    "episode_index": numbering.first_episode + np.searchsorted(episode_ends, rows, "right"),
+                    "index": numbering.first_index + rows,
+                    "task_index": task_indices[np.searchsorted(task_ends, rows, "right")],
+                }
+                columns = dict(zip(block.column_names, block.columns, strict=True))
+                for name, values in numbers.items():
+                    # A copy of another writer's dataset keeps that writer's types.
+                    dtype = numpy_type(columns[name].type) if name in columns else "int64"
+                    columns[name] = to_arrow(values.astype(dtype))
+                last = {name: columns.pop(name) for name in numbering.last_columns if name in columns}
+                writer.write(pa.table(columns | last))
+
+
+def _blocks(spans: Sequence[Span]) -> Iterator[pa.Table]:
+    """Their rows. Those of short episodes come together, since each block costs as much as thousands of rows."""
+    held, size = list[pa.Table](), 0
+    for file, start, count in spans:
+        with closing(TableReader(file)) as reader:
+            for block in reader.read(start, count):
+                if held and (size >= BLOCK_BYTES // 8 or not block.schema.equals(held[0].schema)):
+                    yield pa.concat_tables(held)
+                    held, size = [], 0
+                held.append(block)
+                size += block.nbytes
+    yield pa.concat_tables(held)

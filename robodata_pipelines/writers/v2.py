@@ -228,7 +228,7 @@ def _video(plan: VersionPlan, camera: str, index: int, published: str) -> Output
     assert plan.locate
     if not part.is_staged:
         return OutputFile(path, part.file)
-    return OutputFile(path, task=partial(CopyTask, plan.locate(part.file)[0], part.id, None))
+    return OutputFile(path, task=partial(CopyTask, plan.locate(part.file)[0], part.id, None, links=True))
 
 
 def _write_lines(file: Location, lines: Iterable[object]) -> None:

@@ -49,7 +49,8 @@ class V3Writer(Writer):
     def lay_out(self, plan: VersionPlan) -> tuple[list[OutputFile], list[range]]:
         videos, tables = [pair for camera in plan.info.videos for pair in pack(plan, camera)], pack(plan, TABLE)
         shards = [range(group.episodes[0], group.episodes[-1] + 1) for group, _ in tables]
-        return [output for _, output in (*videos, *tables)], shards
+        # A table of many episodes takes longest, so it is begun first.
+        return [output for _, output in (*tables, *videos)], shards
 
     def write_metadata(self, stage: Location, plan: VersionPlan) -> None:
         metadata.write_tasks(stage, list(plan.tasks))

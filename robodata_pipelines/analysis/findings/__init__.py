@@ -197,21 +197,25 @@ def find(inputs: FindingInputs) -> list[Remark]:
     return [finding for finder, each in cases for finding in finder(each)]
 
 
-def true_manifest(dataset: Dataset) -> Snapshot | None:
-    """None if robodata did not make the dataset, or if another tool has changed its episodes since."""
+def true_manifest(dataset: Dataset, with_records: bool = True) -> Snapshot | None:
+    """None if robodata did not make the dataset, or if another tool has changed its episodes since.
+
+    Without `with_records`, those are read only if the index cannot stand for them.
+    """
     lengths = [episode.length for episode in dataset.episodes]
     with suppress(DamagedManifestError):
-        snapshot = Snapshot.open(dataset.root, with_records=True)
+        snapshot = Snapshot.open(dataset.root, with_records)
         if snapshot and [entry.length for entry in snapshot.entries] == lengths:
+            if not (with_records or is_indexed(snapshot)):
+                snapshot.records()
             return snapshot
     return None
 
 
-def _with_true_summaries(dataset: Dataset, snapshot: Snapshot) -> dict[int, EpisodeRecord]:
-    """By episode: its record, without the summaries of files that are not as they were written."""
+def _changed_files(snapshot: Snapshot) -> set[str]:
+    """The tables and videos that are not as they were written. All count as such if their metadata is not."""
     present, files = snapshot.folder.walk(), snapshot.root.files
 
-    @cache
     def is_as_written(path: str) -> bool:
         if path not in files or path not in present or present[path].size != files[path].size:
             return False
@@ -221,10 +225,21 @@ def _with_true_summaries(dataset: Dataset, snapshot: Snapshot) -> dict[int, Epis
         return (snapshot.folder / path).checksum() == files[path].checksum
 
     has_same_metadata = all(is_as_written(path) for path in files if path.startswith((INFO, EPISODES)))
-    records = dict(enumerate(snapshot.records()))
+    content = (path for path in files if path.startswith(("data/", "videos/")))
+    return {path for path in content if not (has_same_metadata and is_as_written(path))}
+
+
+def is_indexed(snapshot: Snapshot) -> bool:
+    """Whether its index is true of its files."""
+    return snapshot.root.format == FORMAT and not _changed_files(snapshot)
+
+
+def _with_true_summaries(snapshot: Snapshot) -> dict[int, EpisodeRecord]:
+    """By episode: its record, without the summaries of files that are not as they were written."""
+    records, changed = dict(enumerate(snapshot.records())), _changed_files(snapshot)
     for index, record in records.items():
         for name, part in record.parts.items():
-            if not (has_same_metadata and is_as_written(part.file)):
+            if part.file in changed:
                 # Decisions hang on its identity, which therefore outlasts the summary.
                 lineage = replace(record.lineage, identity=record.identity)
                 bare = replace(part, summary=None, pictures={})
@@ -236,8 +251,12 @@ def examined(
     dataset: Dataset, workers: Workers, progress: OnProgress | None = None, snapshot: Snapshot | None = None
 ) -> FindingInputs:
     """Of a dataset from any writer. Its `true_manifest` need not be given."""
-    if snapshot := snapshot or true_manifest(dataset):
-        records = _with_true_summaries(dataset, snapshot)
+    snapshot, stats = snapshot or true_manifest(dataset, with_records=False), dataset.stored_stats or {}
+    labels = snapshot.root.schema.labels if snapshot else ()
+    if snapshot and is_indexed(snapshot):
+        return FindingInputs.of(dataset.info, stats, snapshot.entries, labels, dataset.root)
+    if snapshot:
+        records = _with_true_summaries(snapshot)
     else:
         records, rows = {}, {TABLE: Part("", "", "", "")}
         for episode, tasks in zip(dataset.episodes, dataset.by_episode("task_index"), strict=True):
@@ -248,11 +267,8 @@ def examined(
     readable = [index for index in lacking if index not in dataset.problems]
     for index, summary in summaries.summarize(dataset, readable, workers, progress).items():
         records[index] = records[index].with_part(TABLE, replace(records[index].parts[TABLE], summary=summary))
-    is_indexed = snapshot and all(record is snapshot.record(index) for index, record in records.items())
-    entries = snapshot.entries if snapshot and is_indexed else [IndexEntry.of(item, "") for item in records.values()]
-    labels = snapshot.root.schema.labels if snapshot else ()
-    episodes = list(map(ExaminedEpisode, records, entries))
-    return FindingInputs(dataset.info, dataset.stored_stats or {}, episodes, labels, read_baselines(dataset.root))
+    episodes = [ExaminedEpisode(index, IndexEntry.of(record, "")) for index, record in records.items()]
+    return FindingInputs(dataset.info, stats, episodes, labels, read_baselines(dataset.root))
 
 
 def find_in_dataset(dataset: Dataset, workers: Workers | None = None) -> list[Remark]:

@@ -114,7 +114,8 @@ def compare(
         parts.load(index for index in sorted(archived) if not starts.isdisjoint(entries[index].digests.split()))
     parts.renew_sampled_digests(opened.values(), workers, progress)
     videos = (copy.file for episode in opened.values() for copy in episode.copies.values())
-    parts.take_checksums({*videos, *listed.extras.files.values()}, workers)
+    tables = (episode.stored_table.file for episode in opened.values() if episode.stored_table)
+    parts.take_checksums({*videos, *tables, *listed.extras.files.values()}, workers)
 
     index_of = {id(record): index for index, record in parts.records.items()}
     same_take, twins, shared = set(), {}, dict[int, list[int]]()

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from robodata_pipelines.dataset.features import Feature
+from robodata_pipelines.dataset.features import INDEX_COLUMNS, Feature
 from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.tables import TableReader
@@ -20,6 +20,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.storage.location import Location
+from robodata_pipelines.workers.tasks import cached_handle
 
 Block = dict[str, "pa.Array | pa.ChunkedArray | list[Array]"]
 """Some rows: Arrow columns, and lists of pictures for the image columns that are to be encoded."""
@@ -129,6 +130,23 @@ class Copy:
     digest: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class StoredTable:
+    """An episode's rows in a file of the source, with the `id` and `size` of the part that they were made as."""
+
+    file: SourceFile
+    start: int
+    length: int
+    id: str
+    size: int
+
+    def holds(self, rows: pa.Table) -> bool:
+        """Whether these are all its rows, but for the columns that packing numbers."""
+        reader = cached_handle("stored table", self.file, lambda: TableReader(self.file.location))
+        stored = pa.concat_tables(reader.read(self.start, self.length))
+        return bool(stored.select([name for name in stored.column_names if name not in INDEX_COLUMNS]).equals(rows))
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Episode:
     """Its parts are its table and a video for each camera: made, or copied."""
@@ -145,6 +163,8 @@ class Episode:
     """For each part that is made. No two are equal, since a part is found again by its recipe."""
     encodings: dict[str, Encoding]
     copies: dict[str, Copy] = field(default_factory=dict)
+    stored_table: StoredTable | None = None
+    """If its rows come out as they are there, they are packed from there, and get no file of their own."""
     absent_chunks: tuple[str, ...] = ()
     reading: str = ""
     lineage: Lineage = field(default_factory=Lineage)

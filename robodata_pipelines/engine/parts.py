@@ -222,7 +222,8 @@ class KnownParts:
                 part = next((part for part in candidates if (part.recipe, part.digest) == wanted), None)
                 if not part or record.length != episode.length:
                     continue
-                if (not self.force or (part.is_staged and _state(record) == _state(episode))) and self.is_intact(part):
+                is_fresh = self._is_unpublished(part) and _state(record) == _state(episode)
+                if (not self.force or is_fresh) and self.is_intact(part):
                     parts[name] = part
                     warnings |= dict.fromkeys(record.warnings if {*record.parts} <= {TABLE, *episode.features} else ())
                     break
@@ -231,8 +232,12 @@ class KnownParts:
 
     def _alike(self, episode: Episode, recipe: str, digest: str) -> Iterator[list[EpisodeRecord]]:
         """A published part comes before a staged one, which would have to be packed."""
-        yield sorted(self._by_source.get(episode.source, ()), key=_is_staged)
+        named = self._by_source.get(episode.source, ())
+        yield sorted(named, key=lambda record: any(map(self._is_unpublished, record.parts.values())))
         yield self._by_part.get((episode.length, unlabelled(recipe), digest), [])
+
+    def _is_unpublished(self, part: Part) -> bool:
+        return part.is_staged or part.file in self._source_files
 
     def _copied(self, episode: Episode, copy: Copy) -> Part:
         span = copy.start, copy.stop
@@ -249,6 +254,8 @@ class KnownParts:
         return replace(part, span=span, margins=copy.margins)
 
     def is_intact(self, part: Part) -> bool:
+        if part.file in self._source_files:
+            return True
         if not part.is_staged:
             return bool(self._published and self._published.is_intact(part.file))
         if part.file not in self._intact_staged:
@@ -261,10 +268,6 @@ class KnownParts:
         if self._published and path in self._published.root.files:
             return self._published.folder / path, self._published.root.files[path].checksum
         return self._source_files.get(path) or (self.folder / path, "")
-
-
-def _is_staged(record: EpisodeRecord) -> bool:
-    return any(part.is_staged for part in record.parts.values())
 
 
 def _is_sampled(part: Part) -> bool:

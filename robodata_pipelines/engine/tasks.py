@@ -1,5 +1,6 @@
 """What the workers do for a build: read digests, copy files, and make an episode's parts, which outlive a crash."""
 
+import itertools
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -125,21 +126,26 @@ class PartTask(EpisodeTask[EpisodeRecord]):
             parts[name] = self._make(name, f"{attempt}-{number}.{'parquet' if name == TABLE else 'mp4'}", report)
             warnings += report.warnings
         record = self.episode.record(parts, warnings)
-        (self.folder / f"{attempt}.json").write_bytes(dump(record))
+        if any(part.is_staged for part in parts.values()):
+            (self.folder / f"{attempt}.json").write_bytes(dump(record))
         return record
 
     def _make(self, name: str, file: str, report: ReadReport) -> Part:
         episode = self.episode
         samples: dict[str, _Sample] = {}
-        copy = None
+        copy, blocks = None, self._blocks(report, samples)
+        if name == TABLE and (stored := episode.stored_table):
+            first = list(itertools.islice(blocks, 2))
+            if len(first) == 1 and stored.length == episode.length and stored.holds(first[0]) and not samples:
+                alias = stored.file.alias
+                return Part(stored.id, episode.recipes[name], report.digest, alias, stored.start, stored.size)
+            blocks = itertools.chain(first, blocks)
         with (self.folder / file).writing() as path:
             if name == TABLE:
-                leak_check = ActionLeakCheck(episode.features)
                 with TableWriter(path) as writer:
-                    for block in episode.content.rows(report):
-                        leak_check.watch(block)
-                        writer.write(pa.table({key: self._column(key, block[key], samples) for key in block}))
-                count, header, report.warnings = writer.rows, "", [*report.warnings, *leak_check.remarks()]
+                    for block in blocks:
+                        writer.write(block)
+                count, header = writer.rows, ""
             elif copy := episode.content.cut(name, path, report):
                 count, header = episode.length, ""
             else:
@@ -153,6 +159,13 @@ class PartTask(EpisodeTask[EpisodeRecord]):
         summaries = {key: sample.summary() for key, sample in samples.items()}
         summaries |= {"": copy.pictures} if copy and copy.pictures else {}
         return Part(identity, episode.recipes[name], report.digest, file, 0, size, header, summaries)
+
+    def _blocks(self, report: ReadReport, samples: dict[str, "_Sample"]) -> Iterator[pa.Table]:
+        leak_check = ActionLeakCheck(self.episode.features)
+        for block in self.episode.content.rows(report):
+            leak_check.watch(block)
+            yield pa.table({key: self._column(key, block[key], samples) for key in block})
+        report.warnings = [*report.warnings, *leak_check.remarks()]
 
     def _column(self, name: str, values: "pa.Array | list[Array]", samples: dict[str, "_Sample"]) -> pa.Array:
         if not isinstance(values, list):

@@ -14,14 +14,14 @@ from robodata_pipelines.dataset.pictures import picture_at
 from robodata_pipelines.dataset.reader import VideoSpan
 from robodata_pipelines.dataset.v2 import MODALITY, V2Dataset, open_any
 from robodata_pipelines.dataset.video_writer import codec_notices
-from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile
+from robodata_pipelines.engine.episodes import Copy, Episode, SourceFile, StoredTable
 from robodata_pipelines.engine.source import SourceContext, SourceEpisodes
 from robodata_pipelines.engine.tasks import ChecksumTask
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.integrity import CONTENT_FOLDERS, damaged_source
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Stage, followed_by, read_preprocessing
-from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, Reviewed
+from robodata_pipelines.manifest.records import BY_INDEX, TABLE, EpisodeRecord, Reviewed
 from robodata_pipelines.manifest.root import MANIFEST_FOLDER, DamagedManifestError
 from robodata_pipelines.manifest.sharing import older_names, read_episode_notes, with_names
 from robodata_pipelines.manifest.snapshot import Snapshot
@@ -299,6 +299,11 @@ class DatasetSource(MappedSource):
             reader = DatasetReader(dataset.root, declared, signatures)
             record = records[stored.index] if records else None
             table = record.parts[TABLE] if record and keeps_numbers and not planned.piece else None
+            table, stored_table = table if table and table.file in self._intact else None, None
+            # The parts that are made from a dataset outside a merge hold its index columns too.
+            if table and record and settings.is_member and not BY_INDEX.fullmatch(record.recording):
+                source = replace(file(table.file), checksum=self._intact[table.file])
+                stored_table = StoredTable(source, rows.start, record.length, table.id, table.size)
             read, own = content(planned, reader, rows, is_retimed, is_v2), added[stored.index] if added else {}
             timeline, labels = timeline_of(planned, fps), NO_LABELS
             if record and record.identity == raw.identity:
@@ -312,7 +317,8 @@ class DatasetSource(MappedSource):
                     name: self._copy(file(stored.videos[key].file), key, stored.videos[key], record, planned, rows)
                     for name, key in copied.items()
                 },
-                summary=table.summary if table and table.file in self._intact else None,
+                summary=table.summary if table else None,
+                stored_table=stored_table,
                 own_columns=shifted_spans(own, read.shift) if own and read.shift else own,
             )
 

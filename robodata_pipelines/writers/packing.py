@@ -1,5 +1,6 @@
 """Decides which episodes share a file, and joins their parts without encoding anything again."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -150,7 +151,7 @@ class Packer:
             start += length + part.margins[1]
         if published:
             return OutputFile(path, published)
-        sources = [plan.locate(file) for file in read if is_copied and file not in self._files]
+        sources = [(file, known) for file, known in map(plan.locate, [at for at in read if at not in self._files]) if known]
         links, record = any(file in plan.shareable for file, _ in sources), FileRecord(0, "", "", content, packing)
         pack = partial(PackTask, spans, self._info, numbering, sources, record, links=links)
         task: Callable[[Location], Task[FileRecord]] = (
@@ -260,9 +261,9 @@ class PackTask:
 def _blocks(spans: Sequence[Span]) -> Iterator[pa.Table]:
     """Their rows. Those of short episodes come together, since each block costs as much as thousands of rows."""
     held, size = list[pa.Table](), 0
-    for file, start, count in spans:
+    for file, own in itertools.groupby(spans, lambda span: span[0]):
         with closing(TableReader(file)) as reader:
-            for block in reader.read(start, count):
+            for block in (block for _, start, count in own for block in reader.read(start, count)):
                 if held and (size >= BLOCK_BYTES // 8 or not block.schema.equals(held[0].schema)):
                     yield pa.concat_tables(held)
                     held, size = [], 0

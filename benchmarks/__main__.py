@@ -14,12 +14,12 @@ from pathlib import Path
 
 import loky
 
-from benchmarks import bags, depth, exporting, folders, growing, merging, reviewing, rlds, robot, scale_out, workloads
+from benchmarks import bags, depth, folders, growing, merging, reviewing, rlds, robot, scale_out, workloads
 from benchmarks.timing import Row, alternating, compared, faster, fresh, ours, peak_megabytes, peer, span, timed
 
 GROUPS = (
     "start cameras jpeg pusht depth bags shift rlds folders "
-    "crop stats merge export robot tenfold clouds huge review memory scale"
+    "crop stats merge added large foreign robot tenfold export clouds huge server review memory scale"
 )
 
 
@@ -148,10 +148,19 @@ class Bench:
         yield faster("Exact statistics of 1,000,000 rows, `recompute_stats`", times["ours"], times["peer"])
 
     def merge(self) -> Iterator[Row]:
-        return merging.measure(self.work, self.clips, self.repeats)
+        return merging.small(self.work, self.clips, self.repeats)
+
+    def added(self) -> Iterator[Row]:
+        return merging.added(self.work, self.clips, self.repeats)
+
+    def large(self) -> Iterator[Row]:
+        return merging.large(self.work, self.clips, self.repeats)
+
+    def foreign(self) -> Iterator[Row]:
+        return merging.foreign(self.work, self.clips, self.repeats)
 
     def export(self) -> Iterator[Row]:
-        return exporting.measure(self.work, self.clips, self.repeats)
+        return growing.exports(self.work, self.repeats)
 
     def robot(self) -> Iterator[Row]:
         return robot.measure(self.work, self.clips)
@@ -164,6 +173,9 @@ class Bench:
 
     def huge(self) -> Iterator[Row]:
         return growing.huge(self.work, self.repeats)
+
+    def server(self) -> Iterator[Row]:
+        return reviewing.server(self.work, self.repeats)
 
     def review(self) -> Iterator[Row]:
         return reviewing.measure(self.work, self.repeats)

@@ -67,7 +67,7 @@ class Growing:
 
 
 def tenfold(work: Path, repeats: int):
-    sides, derived = {}, {"A crop's": ("crop", "--resize", 16, 16), "A merge's": ("merge",), "An export's": ("export",)}
+    sides, derived = {}, {"A crop's": ("crop", "--resize", 16, 16), "A merge's": ("merge",)}
     for count in (300, 3000):
         lab = Growing(work, count)
         sides["An append", count] = partial(lab.convert, 1)
@@ -78,6 +78,18 @@ def tenfold(work: Path, repeats: int):
     times = alternating(repeats, **{f"{name} {count}": side for (name, count), side in sides.items()})
     for name in dict.fromkeys(name for name, _ in sides):
         yield compared(f"{name} at 3,000 episodes, against 300", times[f"{name} 3000"], times[f"{name} 300"])
+
+
+def exports(work: Path, repeats: int):
+    def append(lab: Growing) -> float:
+        lab.convert(1)
+        return lab.derive("export", converted=1)
+
+    few, many = (Growing(work, count) for count in (300, 3000))
+    for lab in (few, many):
+        lab.derive("export")
+    times = alternating(repeats, few=partial(append, few), many=partial(append, many))
+    yield compared("An export's append at 3,000 episodes, against 300", times["many"], times["few"])
 
 
 def huge(work: Path, repeats: int):

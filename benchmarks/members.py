@@ -7,6 +7,7 @@ from unittest import mock
 
 import cv2
 import h5py
+import loky
 import numpy as np
 
 import robodata_pipelines as robodata
@@ -15,6 +16,8 @@ from benchmarks.workloads import CAMERAS
 from robodata_pipelines.engine.tasks import PartTask
 
 MEMBERS = 4
+_videos = {}
+"""By camera and take: the part that this process has encoded, and its bytes."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Members:
                 file[key] = rng.normal(size=(self.steps, 14)).astype(np.float32)
             for name in CAMERAS:
                 take = folder.parent / f"{self.name}-take-{number % self.takes}.h5"
-                file[f"observations/images/{name}"] = h5py.ExternalLink((folder / take.name).name, name)
+                file[f"observations/images/{name}"] = h5py.ExternalLink(take.name, name)
                 if not (folder / take.name).exists():
                     (folder / take.name).hardlink_to(take)
 
@@ -51,26 +54,30 @@ class Members:
                         frame = cv2.resize(clip[(50 * take + step) % len(clip)], self.size[::-1])
                         pictures[step] = cv2.add(frame, noise[top : top + self.size[0]], dtype=cv2.CV_8U)
 
-    def build(self, work: Path, clips: list) -> list[Path]:
-        members, videos, make = [work / f"{self.name}-{number}" for number in range(MEMBERS)], {}, PartTask._make
+    def _convert(self, member: Path, number: int) -> None:
+        (raw := fresh(member.with_name(f"raw-{member.name}"))).mkdir()
+        for episode in range(self.episodes):
+            self.record(raw, number * self.episodes + episode)
+        make = PartTask._make
 
         def make_once(task: PartTask, name: str, file: str, report):
             if name not in task.episode.encodings:
                 return make(task, name, file, report)
             key = name, int(re.search(r"\d+", task.episode.source)[0]) % self.takes
-            if key not in videos:
-                videos[key] = make(task, name, file, report), (task.folder / file).read_bytes()
-            (task.folder / file).write_bytes(videos[key][1])
-            return replace(videos[key][0], file=file)
+            if key not in _videos:
+                _videos[key] = make(task, name, file, report), (task.folder / file).read_bytes()
+            (task.folder / file).write_bytes(_videos[key][1])
+            return replace(_videos[key][0], file=file)
 
-        if not members[-1].exists():
+        with mock.patch.object(PartTask, "_make", make_once):
+            robodata.convert(raw, fresh(member), {"fps": 30}, workers=0)
+
+    def build(self, work: Path, clips: list) -> list[Path]:
+        members = [work / f"{self.name}-{number}" for number in range(MEMBERS)]
+        if not all(member.exists() for member in members):
             self._record_takes(work, clips)
-            for number, member in enumerate(members):
-                (raw := fresh(work / f"raw-{member.name}")).mkdir()
-                for episode in range(self.episodes):
-                    self.record(raw, number * self.episodes + episode)
-                with mock.patch.object(PartTask, "_make", make_once):
-                    robodata.convert(raw, fresh(member), {"fps": 30}, workers=0)
+            with loky.ProcessPoolExecutor(2, env={"OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}) as pool:
+                list(pool.map(self._convert, members, range(MEMBERS)))
         return members
 
 

@@ -11,9 +11,11 @@ from pathlib import Path
 import av
 import cv2
 import h5py
+import loky
 import numpy as np
 import zarr
 
+from robodata_pipelines.dataset.pictures import sample_indices
 from robodata_pipelines.dataset.video_writer import DefaultQuality, Encoding
 
 
@@ -175,6 +177,26 @@ def bare(source: str, folder: str, processes: str, codec: str = "h264") -> dict:
     return {"seconds": time.perf_counter() - started}
 
 
+def _sample_video(job: tuple[Path, int]) -> None:
+    path, steps = job
+    wanted, waiting = set(sample_indices(steps, 32)), []
+    with av.open(str(path)) as video:
+        video.streams.video[0].codec_context.thread_count = 1
+        for number, packet in enumerate(packet for packet in video.demux(video=0) if packet.size):
+            waiting = [packet] if packet.is_keyframe else [*waiting, packet]
+            while waiting and number % steps in wanted:
+                waiting.pop(0).decode()
+
+
+def sample(steps: str, *roots: str) -> dict:
+    """Decodes only what the frames for the statistics depend on. Nothing is turned into RGB, counted or written."""
+    jobs = [(path, int(steps)) for root in roots for path in Path(root).rglob("*.mp4")]
+    started = time.perf_counter()
+    with multiprocessing.get_context("fork").Pool(loky.cpu_count()) as pool:
+        pool.map(_sample_video, jobs, chunksize=1)
+    return {"seconds": time.perf_counter() - started}
+
+
 if __name__ == "__main__":
-    job = {"write": write, "crop": crop, "stats": stats, "merge": merge, "quality": quality, "bare": bare}[sys.argv[1]]
+    job = {job.__name__: job for job in (write, crop, stats, merge, quality, bare, sample)}[sys.argv[1]]
     print("\n" + json.dumps(job(*sys.argv[2:])))

@@ -1,11 +1,11 @@
 """The review page in Chromium, on a dataset of 50,000 episodes."""
 
+import re
 import time
 from pathlib import Path
 
-import psutil
-
-from benchmarks.growing import MANY, Growing
+from benchmarks.growing import MANY
+from benchmarks.many import repeated_dataset
 from benchmarks.timing import span
 from tests.support.dagster_dev import browser
 from tests.support.reviewing import reviewing
@@ -41,15 +41,27 @@ def _visit(page, url: str, number: int) -> dict[str, float]:
     }
 
 
+def server(work: Path, repeats: int):
+    place, firsts, laters, peaks = repeated_dataset(work, MANY), [], [], []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        with reviewing(work, place) as server:
+            assert server.ask("episodes")["total"] == MANY
+            firsts.append(time.perf_counter() - started)
+            assert server.ask("episodes", search="episode_4999")["total"] == 11
+            laters.append(time.perf_counter() - started - firsts[-1])
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+            peaks.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6)
+    yield f"Review of {MANY:,} episodes: from the command's start to the first table", span(firsts), "", ""
+    yield "The server's first search", span(laters), "", ""
+    yield "Its peak memory", span(peaks, " MB"), "", ""
+
+
 def measure(work: Path, repeats: int):
-    place, visits = Growing(work, MANY).dataset, []
-    started = time.perf_counter()
-    with reviewing(work, place) as server:
-        yield f"Review of {MANY:,} episodes: the command starts", span([time.perf_counter() - started]), "", ""
+    visits = []
+    with reviewing(work, repeated_dataset(work, MANY)) as server:
         for turn in range(repeats):
             with browser(server.url) as page:
                 visits.append(_visit(page, server.url, MANY - 1000 * (turn + 1)))
-        memory = max(child.memory_info().rss for child in psutil.Process().children()) / 1e6
     for name in visits[0]:
         yield name, span([visit[name] for visit in visits]), "", ""
-    yield "Memory of its server", f"{memory:,.0f} MB", "", ""

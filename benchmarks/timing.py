@@ -102,9 +102,9 @@ def alternating(
 
 def copying(members: list[Path], target: Path) -> float:
     settle(members)
+    target.mkdir()
     started = time.perf_counter()
-    for member in members:
-        shutil.copytree(member, target / member.name)
+    _run(["cp", "-r", *members, target])
     # Our output is on the disk when the command returns.
     os.sync()
     return time.perf_counter() - started

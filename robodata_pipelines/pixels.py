@@ -160,7 +160,7 @@ class Display:
         self._scale = f"in_color_matrix={matrix}:in_range={'pc' if is_full else 'tv'}" * (matrix != "bt601" or is_full)
         self._graph: Any = None
         # Left to itself, each frame would set up a converter of its own.
-        self._reformatter = av.video.reformatter.VideoReformatter()
+        self._reformatter = av.video.reformatter.VideoReformatter()  # type: ignore[attr-defined]
         turn = frame.side_data.get("DISPLAYMATRIX")
         a, b, _, c, d = np.frombuffer(turn, np.int32)[:5].tolist() if turn else (1, 0, 0, 0, 1)
         self.is_on_its_side = abs(b) > abs(a)

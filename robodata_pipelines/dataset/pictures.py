@@ -35,7 +35,7 @@ class VideoReader(AbstractContextManager["VideoReader"]):
     """Finds frames in any writer's mp4 by time, as lerobot does. With `depth_codes` they are 12-bit values, not RGB."""
 
     def __init__(self, file: Location, fps: Fraction, depth_codes: bool = False, probes: bool = True) -> None:
-        """Unless it `probes`, FFmpeg decodes nothing on opening, and knows the pictures' format only after the first."""
+        """Unless it `probes`, FFmpeg decodes nothing on opening, and learns the format from the first frame."""
         self.file, self._fps, self._depth_codes, self._probes = file, float(fps), depth_codes, probes
         self._open()
 

@@ -119,8 +119,6 @@ class Location(ABC):
     def share_with(self, target: "Location") -> None:
         """Like `copy_to`, for a file that will never change, so that both may use the same bytes."""
         if isinstance(self, LocalLocation) and isinstance(target, LocalLocation):
-            with suppress(OSError):
-                return os.link(self.path, target.path)
             target.path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(OSError):
                 return os.link(self.path, target.path)

@@ -1,5 +1,6 @@
 """The interface through which a dataset's versions are staged, published and pinned."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -128,10 +129,15 @@ class Store(ABC):
 
 def link_or_copy(old: Location, new: Location, paths: Mapping[str, str]) -> None:
     """Takes files into another version; `paths` gives the old path by the new. Small files are not worth sharing."""
+    are_local = isinstance(old, LocalLocation) and isinstance(new, LocalLocation)
 
     def take(path: str) -> None:
+        if are_local and path.startswith(_SHARED):
+            # An export has files by the thousand, and making a path of each takes longer than linking it.
+            with suppress(OSError):
+                return os.link(f"{old}/{paths[path]}", f"{new}/{path}")
         source = old / paths[path]
-        (source.share_with if path.startswith(_SHARED) else source.copy_to)(new / path)
+        return (source.share_with if path.startswith(_SHARED) else source.copy_to)(new / path)
 
     # In a bucket each is a request, which mostly waits.
     with ThreadPoolExecutor(16) as threads:

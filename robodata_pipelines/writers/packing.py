@@ -151,7 +151,9 @@ class Packer:
             start += length + part.margins[1]
         if published:
             return OutputFile(path, published)
-        sources = [(file, known) for file, known in map(plan.locate, [at for at in read if at not in self._files]) if known]
+        sources = [
+            (file, known) for file, known in map(plan.locate, [at for at in read if at not in self._files]) if known
+        ]
         links, record = any(file in plan.shareable for file, _ in sources), FileRecord(0, "", "", content, packing)
         pack = partial(PackTask, spans, self._info, numbering, sources, record, links=links)
         task: Callable[[Location], Task[FileRecord]] = (

@@ -75,6 +75,8 @@ class Column:
     delta: Annotated[Delta | None, Field(exclude=True)] = field(default=None, compare=False)
     methods: Annotated[tuple[str, ...], Field(exclude=True)] = field(default=(), compare=False)
     """How it gets to another rate: added up, or by a method for each input. A robot needs neither."""
+    is_delta: Annotated[bool, Field(exclude=True)] = field(default=False, compare=False)
+    """Whether info.json is to say that it holds each step's change, since its name may not."""
 
     @property
     def unchanged(self) -> "Column":
@@ -243,7 +245,10 @@ class Reading:
     def _bounds(self, column: Column, stream: Stream, delta: Delta) -> Array:
         """Where each frame's change begins among the stored rows, and where the last one's ends."""
         if delta.is_backward:
-            return np.array(steps_at(self.kept, range(-1, self.length), 1)).clip(min=1)
+            steps = steps_at(self.kept, range(-1, self.length), 1)
+            if isinstance(steps, range) or "linear" not in column.methods:
+                return rows_for(steps, column.method(), stream.rows + 1).clip(min=1)
+            return np.asarray(np.array(steps) + steps.shares).clip(min=1)
         steps = steps_at(self.kept, range(self.length + 1))
         if stream.row_map:
             taken = np.append(

@@ -54,10 +54,7 @@ class Members:
                         frame = cv2.resize(clip[(50 * take + step) % len(clip)], self.size[::-1])
                         pictures[step] = cv2.add(frame, noise[top : top + self.size[0]], dtype=cv2.CV_8U)
 
-    def _convert(self, member: Path, number: int) -> None:
-        (raw := fresh(member.with_name(f"raw-{member.name}"))).mkdir()
-        for episode in range(self.episodes):
-            self.record(raw, number * self.episodes + episode)
+    def _convert(self, raw: Path, member: Path) -> None:
         make = PartTask._make
 
         def make_once(task: PartTask, name: str, file: str, report):
@@ -70,14 +67,19 @@ class Members:
             return replace(_videos[key][0], file=file)
 
         with mock.patch.object(PartTask, "_make", make_once):
-            robodata.convert(raw, fresh(member), {"fps": 30}, workers=0)
+            assert robodata.convert(raw, fresh(member), {"fps": 30}, workers=0).converted == self.episodes
 
     def build(self, work: Path, clips: list) -> list[Path]:
         members = [work / f"{self.name}-{number}" for number in range(MEMBERS)]
         if not all(member.exists() for member in members):
             self._record_takes(work, clips)
+            # All links come first. A take that gets another while it is read counts as changed.
+            raws = [fresh(work / f"raw-{member.name}") for member in members]
+            for number in range(MEMBERS * self.episodes):
+                raws[number // self.episodes].mkdir(exist_ok=True)
+                self.record(raws[number // self.episodes], number)
             with loky.ProcessPoolExecutor(2, env={"OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}) as pool:
-                list(pool.map(self._convert, members, range(MEMBERS)))
+                list(pool.map(self._convert, raws, members))
         return members
 
 

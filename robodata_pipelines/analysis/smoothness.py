@@ -38,8 +38,10 @@ def _of_signal(signal: Array, window: int) -> float | None:
     is_gradual = ((joints > low) & (joints < high)).any(axis=0)
     joints = joints[:, is_gradual] / (high - low)[is_gradual]
     steps = np.diff(joints, axis=0)
-    # An angle that passes from half a turn to minus half a turn has hardly moved.
-    steps[(np.abs(steps) > 0.9) & (np.abs(joints[1:] + joints[:-1]) < 0.1)] = 0
+    # An angle that passes from half a turn to minus half a turn has moved about as in the steps beside.
+    wraps = (np.abs(steps) > 0.9) & (np.abs(joints[1:] + joints[:-1]) < 0.1)
+    around = np.pad(np.where(wraps, 0, steps), ((1, 1), (0, 0)))
+    steps = np.where(wraps, (around[:-2] + around[2:]) / 2, steps)
     kept, whole = (_averaged(steps, window) ** 2).sum(axis=0), _averaged(steps**2, window).sum(axis=0)
     if not (moves := whole > 0).any():
         return None

@@ -1,7 +1,7 @@
 """One output's way through a build: plan, make, finish."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,9 +113,10 @@ class OutputBuild:
                 "first, then run with `allow_removal`."
             )
         usable = (State.READY, State.OTHER_SIDE) if published else (State.READY,)
-        if not any(episode.state in usable for episode in listed.episodes):
+        if not (any(episode.state in usable for episode in listed.episodes) or self._has_only_archived_left):
             return False
-        self._listed = listed = self._output.writer.prepare(self._with_choice_of_actions(listed))
+        listed = self._output.writer.prepare(self._with_choice_of_actions(listed))
+        self._listed = listed = _in_order_of(published.features if published else {}, listed)
         self._remarks = list(listed.remarks)
         settings = list(reporting.changed_settings(self.previous, listed)) if self.previous else []
         if settings and run.progress:
@@ -147,6 +148,13 @@ class OutputBuild:
             self._guard(old_place)
             return self._check_staying()
 
+    @property
+    def _has_only_archived_left(self) -> bool:
+        """Whether the recordings that are present can be read, and yet none is wanted, as after `best`."""
+        listed = self._listed
+        are_left_out = all(episode.state is State.EXCLUDED for episode in listed.episodes)
+        return bool(self._published and listed.settings.keep_missing and listed.examples and are_left_out)
+
     def _guard(self, old_place: str | None) -> None:
         listed, published, run = self._listed, self._published, self._run
         guards.refuse_mistakes(listed)
@@ -174,7 +182,9 @@ class OutputBuild:
         must_wait = guards.must_wait(self.changes, waiting, self._remarks, self._may_remove)
         # One side of a holdout goes on without recordings of its own, and the held-out one even without episodes.
         is_side = any(episode.state is State.OTHER_SIDE for episode in self._listed.episodes)
-        staying = (change.listed or (is_side and change.kept) for change in self.changes)
+        staying = (
+            change.listed or ((is_side or self._has_only_archived_left) and change.kept) for change in self.changes
+        )
         self.can_go_on = not must_wait and (any(staying) or bool(self._output.role and self._published))
         return self.can_go_on
 
@@ -417,6 +427,14 @@ class OutputBuild:
             with self._faults():
                 raise guards.nothing_usable(str(self._source), self._remarks)
         return self._outcome().unchanged(self.snapshot, self._remarks)
+
+
+def _in_order_of(published: Collection[str], listed: SourceEpisodes) -> SourceEpisodes:
+    """All shards need their columns in one order, and a policy takes its cameras in the order of its training."""
+    features = listed.info.features
+    if {*published} != {*features}:
+        return listed
+    return replace(listed, info=replace(listed.info, features={name: features[name] for name in published}))
 
 
 def _places(origins: Sequence[Origin]) -> list[str]:

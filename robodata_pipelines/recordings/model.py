@@ -53,7 +53,7 @@ class Timing:
 class Initial:
     """What a stream holds before its first sample: these `values`, or those at some `places` of a paired stream."""
 
-    values: tuple[float | str, ...] = ()
+    values: tuple[bool | float | str, ...] = ()
     stream: "Stream | None" = None
     places: tuple[int, ...] = ()
     first_rows: tuple[int, ...] = ()

@@ -56,6 +56,8 @@ def propose(session: ReviewSession, row: Row, only_new: bool) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Example:
+    """An episode whose subtasks can be proposed for others."""
+
     source: str
     subtasks: Sequence[Subtask]
     motion: Motion

@@ -35,7 +35,7 @@ MAX_DEPTH = 20
 _NULL_MATTERS = ("resize_size", "storage_options")
 _MAY_REPEAT = ("datasets", "merges", "crop", "stats")
 """A run in Dagster offers these sections for pasting at the end of a file. There they lie over the earlier ones."""
-_UNION_BRANCH = re.compile(r"(tuple|dict)\[|(str|bool|int|float)$")
+_UNION_BRANCH = re.compile(r"(tuple|dict|function-\w+)\[|(str|bool|int|float)$")
 _SHAPES = {"crop_params": "A box is [top, left, height, width], with offsets from 0 and sizes from 1."}
 _SHAPES |= dict.fromkeys(("resize_size", "resize"), "A size is [height, width], both from 1.")
 _FOR_ALL = (

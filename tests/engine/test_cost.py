@@ -12,6 +12,7 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines.analysis.findings import find_in_output
 from robodata_pipelines.dataset import metadata
+from robodata_pipelines.engine import baselines
 from robodata_pipelines.recordings.mapping import plan
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.writers import v2
@@ -27,6 +28,8 @@ sys.addaudithook(lambda event, arguments: event == "open" and _watching and _wat
 def small_shards(monkeypatch):
     monkeypatch.setattr(metadata, "EPISODES_PER_FILE", SHARD)
     monkeypatch.setattr(v2, "EPISODES_PER_SHARD", SHARD)
+    # Otherwise some appends decode their new episode for the robot's baseline, and some do not.
+    monkeypatch.setattr(baselines, "_MOST_EPISODES", 1)
 
 
 @contextmanager

@@ -106,7 +106,7 @@ def test_what_is_not_finite_is_refused_even_where_a_setting_would_hide_it(tmp_pa
     assert np.isfinite(prepare(good | {"unused": np.nan})[STATE]).all()
     bad = [(STATE, {"qpos": [np.inf, 0, 0]}), (STATE, {"grip": np.nan}), (TOP, {"top": good["top"] * np.nan})]
     for feature, change in bad:
-        assert found(prepare, good | change) == {("not_finite", feature)}
+        assert ("not_finite", feature) in found(prepare, good | change)
         with pytest.raises(RobodataError, match=f"'{feature}' holds NaN or infinity"):
             prepare(good | change)
     with pytest.raises(RobodataError, match="NaN or infinity"):

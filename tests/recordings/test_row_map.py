@@ -71,7 +71,7 @@ def test_the_next_observation_stays_one_step_ahead_where_the_end_is_trimmed(raw)
     states = np.minimum(np.arange(61.0), 20)[:, None] + np.arange(2)
     later = states[1:] + np.arange(60)[:, None] / 1000
     write_hdf5(raw / "a.h5", {"actions": -states[:-1], "observations": states[:-1], "next_observations": later})
-    output = convert(raw, settings={"trim": True})
+    output = convert(raw, settings={"trim": {"end": True}})
     assert 20 < output.lengths[0] < 50
     assert np.array_equal(output["next.observations"], later[: output.lengths[0]])
 

@@ -331,6 +331,7 @@ def test_long_texts_and_close_values_can_be_read_and_a_reload_keeps_the_search(a
     tab.press("/")
     tab.type("left\n")
     tab["#rows tr"].to_have_count(1)
+    tab.page.wait_for_url("**/*search=left&*")
     tab.page.reload()
     tab.shows(3)
     assert [tab.page.locator(field).input_value() for field in ("#search", "#show")] == ["left", "undecided"]

@@ -322,4 +322,5 @@ def test_takes_that_are_cut_from_a_built_dataset_are_reviewed_each_by_itself(raw
         server.decide("a.h5 (take 1)", decision="drop")
         assert build() == [(1.4, 2), (8, 10)]
         assert (len(server.rows()), server.rows(show="pending")) == (3, {})
-        assert server.of_episode("episode", "a.h5 (take 0)")["length"] == 50
+        shown = server.of_episode("episode", "a.h5 (take 0)")
+        assert (shown["length"], shown["lacks_cuts"]) == (15, True)

@@ -116,7 +116,7 @@ def test_ties_and_episodes_without_a_value_stay(raw):
     output = convert(raw, settings={"best": {"share": "50 %", "by": "score"}})
     assert takes(output) == [2, 3, 4, 5, 6]
     assert any("cannot rank" in text and "5.h5" in text and "6.h5" in text for text in output.result.warnings)
-    with pytest.raises(robodata.RobodataError, match=r"'scor', for which no episode has a number.*Score"):
+    with pytest.raises(robodata.RobodataError, match=r"'scor', for which no episode has a number.*score"):
         convert(raw, settings={"best": {"share": 0.5, "by": "scor"}})
 
 
@@ -172,7 +172,7 @@ def test_archived_episodes_are_ranked_but_stay(raw, out):
 
 def test_a_merge_ranks_over_all_members_and_moves_no_side(tmp_path, out):
     members = [record(tmp_path / "a", range(1, 7)), convert(record(tmp_path / "b", range(7, 13)), tmp_path / "c").root]
-    trained, held = takes(merge(members, out, holdout=0.4)), takes(tmp_path / "out_val")
+    trained, held = takes(merge(members, out, holdout=0.65)), takes(tmp_path / "out_val")
     foretold(robodata.merge, members, out, {"best": {"share": 0.66}})
     assert [takes(out), takes(tmp_path / "out_val")] == [[n for n in side if n <= 8] for side in (trained, held)]
     foretold(robodata.merge, members, out, {})

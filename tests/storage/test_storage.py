@@ -94,8 +94,8 @@ def test_an_append_moves_only_what_changed(place, raw, monkeypatch):
     assert [path[-12:-4] for path in content if path.endswith(".mp4")] == ["file-003"] * 2 * place.is_bucket
     output = place.pulled()
     assert output.holds([*THREE, (3, 6)])
-    # One data file and two videos; the card, three files of meta/, the index, and the episode lists that changed.
-    assert (first.fetched_files, output.result.fetched_files) == (22, 9 if place.is_bucket else 12)
+    # One data file and two videos; the card, four files of meta/, the index, and the episode lists that changed.
+    assert (first.fetched_files, output.result.fetched_files) == (22, 10 if place.is_bucket else 13)
     assert place.pulled().result.status == place.convert(SMALL_FILES).status == "skipped"
 
 

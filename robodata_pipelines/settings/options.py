@@ -741,7 +741,7 @@ class MergeSettings(DatasetSettings):
     holdout: HoldoutSettings = Field(default_factory=HoldoutSettings)
     """What is kept out of training, and goes into <name>_val: a share such as 0.1, groups, or a condition."""
     fill: bool | Texts = False
-    """Lets the members differ in all features (`true`) or in these, and makes what one lacks black or zero, with a mask."""
+    """Lets the members differ in all features (`true`) or in these: what one lacks is black or zero, with a mask."""
     export: Annotated[Literal["v2.1"], BeforeValidator(_with_v)] | None = None
     """Also writes a copy in this LeRobot format, for openpi and GR00T."""
 

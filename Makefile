@@ -14,7 +14,7 @@ install = $(UV) venv --quiet --allow-existing --python "$$($(2) -c 'import sys; 
 	--editable . --requirements pyproject.toml --all-extras --group dev --constraints \
 	"constraints/python$$($(2) -c 'import sys; print("3.11" if sys.version_info < (3, 12) else "3.12")').txt"
 
-.PHONY: install demo up test quick lint bench pins bytecode fuzz lowest soak
+.PHONY: install demo up test quick lint bench pins bytecode fuzz lowest soak hosts
 
 install: .venv/installed
 
@@ -41,6 +41,9 @@ fuzz: bytecode
 MINUTES ?= 60
 soak: bytecode
 	$(BIN)/python -m tests.support.soak $(MINUTES)
+
+hosts: bytecode
+	$(BIN)/python -m tests.support.hosts
 
 # The quick tests, with each dependency of the package and its s3, gs, dask and hub extras at the lowest version allowed.
 lowest: | $(UV)

@@ -15,7 +15,7 @@ from robodata_pipelines.dataset import outlines
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.picture_stats import BLACK
 from robodata_pipelines.dataset.pictures import Pictures
-from robodata_pipelines.dataset.reader import Dataset, read_feature
+from robodata_pipelines.dataset.reader import Dataset, RowSpans, read_feature
 from robodata_pipelines.engine.cache import Cache
 from robodata_pipelines.engine.plan import PlannedShard, VersionPlan
 from robodata_pipelines.hashing import fingerprint, text_digest
@@ -55,6 +55,22 @@ class _SampleTask:
         return _Sample(bool(np.max(frames) <= BLACK), outlines.pack(np.stack(list(map(outlines.outline, frames)))))
 
 
+@dataclass(frozen=True)
+class _RangeTask:
+    """Measures one shard. `runs` are the rows of each member in it."""
+
+    subject: str
+    runs: Mapping[str, RowSpans]
+    numbers: Mapping[str, Feature]
+
+    def __call__(self) -> _Ranges:
+        features = self.numbers.items()
+        return {
+            member: {name: _pooled(map(_range_of, read_feature(runs, name, feature))) for name, feature in features}
+            for member, runs in self.runs.items()
+        }
+
+
 def measure_baselines(
     plan: VersionPlan,
     shards: Sequence[PlannedShard],
@@ -86,11 +102,15 @@ def measure_baselines(
     if wanted:
         dataset = open_shards([shard for shard in shards if shard.number in wanted])
         positions = {index: position for position, index in enumerate(dataset.numbers)}
-        for key, shard in unmeasured.items():
+        range_tasks = []
+        for shard in unmeasured.values():
             by_member = defaultdict(list)
             for index in shard.episodes:
                 by_member[members[index]].append(positions[index])
-            range_table.put(key, {member: _ranges(dataset, own, numbers) for member, own in by_member.items()})
+            runs = {member: dataset.runs(own) if numbers else [] for member, own in by_member.items()}
+            range_tasks.append(_RangeTask(f"the ranges of data file {shard.number}", runs, numbers))
+        for key, of_shard in zip(unmeasured, workers.map(range_tasks, light=True), strict=True):
+            range_table.put(key, of_shard)
         pictures = [Pictures.of(dataset, name, dataset.episodes[positions[at]]) for name, at in unsampled.values()]
         tasks = [_SampleTask(PictureTask(each, _FRAMES)) for each in pictures]
         for key, sample in zip(unsampled, workers.map(tasks, light=len(tasks) <= 4 * _MOST_EPISODES), strict=True):
@@ -129,11 +149,6 @@ def _spaced(indices: list[int], most: int) -> list[int]:
 def _range_key(plan: VersionPlan, shard: PlannedShard, members: Sequence[str], numbers: Iterable[str]) -> str:
     own = slice(shard.episodes.start, shard.episodes.stop)
     return text_digest(" ".join([*numbers, *members[own], *(entry.content for entry in plan.entries[own])]))
-
-
-def _ranges(dataset: Dataset, positions: Sequence[int], numbers: Mapping[str, Feature]) -> dict[str, Range]:
-    runs = dataset.runs(positions) if numbers else []
-    return {name: _pooled(map(_range_of, read_feature(runs, name, feature))) for name, feature in numbers.items()}
 
 
 def _range_of(values: Array) -> Range:

@@ -121,6 +121,7 @@ class OutputBuild:
         if settings and run.progress:
             run.progress(Progress(f"Settings have changed: {' '.join(remark.text for remark in settings)}"))
         self._parts = KnownParts(self._store.staged_parts, published, listed.old_recipes, self.cache)
+        self._parts.check_staged(self._workers)
         self._retention = RetentionPolicy(listed, published, self._parts.is_intact)
         self._opened, self._comparison = compare(
             published, listed, self._parts, self._retention, self._workers, run.progress

@@ -15,7 +15,7 @@ from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Pa
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import load
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import Location, for_each
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _Key = tuple[str, str, str, int, str]
@@ -44,9 +44,18 @@ class KnownParts:
         self._by_recipes = defaultdict[frozenset[str], list[EpisodeRecord]](list)
         self._twins: dict[tuple[frozenset[str], ...], dict[object, list[EpisodeRecord]]] = {}
         self._copies: dict[str, Part] = {}
-        for name in folder.walk():
-            if name.endswith(".json") and (staged := load((folder / name).read_if_present(), EpisodeRecord)):
+        self._staged_files = folder.walk().keys()
+        names = [name for name in self._staged_files if name.endswith(".json")]
+        for content in for_each(folder, lambda name: (folder / name).read_if_present(), names):
+            if staged := load(content, EpisodeRecord):
                 self._add(staged)
+
+    def check_staged(self, workers: Workers) -> None:
+        """After an interrupted build they can be most of a dataset, which is too much for one process to read."""
+        staged = (part for record in self._known for part in record.parts.values() if part.is_staged)
+        parts = [part for part in staged if part.file in self._staged_files]
+        checksums = workers.map([ChecksumTask(self.folder / part.file) for part in parts], light=True)
+        self._intact_staged |= {part.file: now == part.id for part, now in zip(parts, checksums, strict=True)}
 
     def load(self, indices: Iterable[int]) -> None:
         """Only the published episodes that were loaded can be matched, or give their parts."""

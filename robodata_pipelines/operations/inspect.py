@@ -224,7 +224,7 @@ def _sheet(
             tasks.append(_FrameTask(mapped.reader, episode, column, frame))
             labels.append(f"episode {index}, frame {frame}")
     rows: dict[str, list[previews.Tile]] = defaultdict(list)
-    for task, label, picture in zip(tasks, labels, workers.local.map(tasks), strict=True):
+    for task, label, picture in zip(tasks, labels, workers.map(tasks), strict=True):
         if isinstance(picture, Failure):
             remarks.append(warning("unreadable", picture.reason, [task.subject], [task.column.name]))
         else:

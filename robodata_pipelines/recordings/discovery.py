@@ -2,6 +2,7 @@
 
 import posixpath
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,7 +22,7 @@ from robodata_pipelines.recordings.videos import SIDE_VIDEO, videos_beside
 from robodata_pipelines.settings.decisions import Review, is_review, review_beside
 from robodata_pipelines.settings.folders_above import FileAbove, decisions_above, files_above, review_of_dataset
 from robodata_pipelines.settings.layers import SCHEMA_FILES, SETTINGS_FILES
-from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_hidden
+from robodata_pipelines.storage.location import Entry, LocalLocation, Location, for_each, is_hidden
 
 _NOT_UTF8 = "its name is not valid UTF-8, so the dataset cannot record it. Rename it"
 _SIDE_FILE_ENDINGS = (".json", *(f"/{name}" for name in SETTINGS_FILES))
@@ -227,20 +228,33 @@ def _recording(path: str, format: Format, location: Location, entry: Entry, chil
     return Recording(path, format, entry.signature, entry.modified, entry.size)
 
 
+def _entries_now(listing: Listing, paths: list[str]) -> dict[str, Entry]:
+    """Of those that are still there. Behind a URL, one request can list a folder's worth of them."""
+    folder, listed = listing.folder, dict[str, Entry]()
+    fewest = max(4, (len(listing.recordings) + len(listing.files)) // 200)
+    for parent, count in () if isinstance(folder, LocalLocation) else Counter(map(posixpath.dirname, paths)).items():
+        children = (folder / parent).children() if count >= fewest else {}
+        listed |= {posixpath.join(parent, name): entry for name, entry in children.items()}
+    others = [path for path in paths if path not in listed]
+    asked = dict(zip(others, for_each(folder, lambda path: (folder / path).entry(), others), strict=True))
+    return {path: entry for path in paths if (entry := listed.get(path) or asked[path])}
+
+
 def look_again(listing: Listing, paths: Collection[str]) -> Listing:
     """Some of a listing's recordings and their side files as they are now, without listing the folder again."""
     folder, wanted = listing.folder, [old for old in listing.recordings if old.path in paths]
     recordings = _Search(Listing(folder)).again([old for old in wanted if old.members])
+    own = {old.path: old.parts if old.path in old.parts else [old.path] for old in wanted if not old.members}
+    entries = _entries_now(listing, [path for paths in own.values() for path in paths])
+    folders = [path for path, entry in entries.items() if entry.is_dir]
+    inside = dict(zip(folders, for_each(folder, lambda path: (folder / path).children(), folders), strict=True))
     for old in (old for old in wanted if not old.members):
-        files_now = []
-        for path in old.parts if old.path in old.parts else [old.path]:
-            if entry := (location := folder / path).entry():
-                children = location.children() if entry.is_dir else {}
-                files_now.append(_recording(path, old.format, location, entry, children))
-        recordings += [Recording.of_parts(files_now)] if files_now else []
+        present = (path for path in own[old.path] if path in entries)
+        now = [_recording(path, old.format, folder / path, entries[path], inside.get(path, {})) for path in present]
+        recordings += [Recording.of_parts(now)] if now else []
     sidecars = {sidecar for old in wanted for sidecar in (*old.sidecars, *listing.video_files(old.path))}
-    files = {path: (folder / path).entry() for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)}
-    again = Listing(folder, recordings, {path: entry for path, entry in files.items() if entry})
+    files = [path for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)]
+    again = Listing(folder, recordings, _entries_now(listing, files))
     # Whose they are depends on the other recordings too.
     again.videos, present = {}, again.files.keys()
     for path in paths:

@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 from typing import IO, Any, NamedTuple, Self
@@ -15,11 +15,11 @@ from robodata_pipelines.deferred import av
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array, Display
 from robodata_pipelines.recordings import formats, roles
-from robodata_pipelines.recordings.formats.container import BLOCK_BYTES, Container, plain, reading
+from robodata_pipelines.recordings.formats.container import BLOCK_BYTES, MEMBERS, Container, plain, reading
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.row_map import Steps, steps_at
 from robodata_pipelines.recordings.slices import parse_slice
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import LocalLocation, Location
 
 UNIT_SLACK = 0.01
 """How far a quaternion's length may be from 1."""
@@ -90,12 +90,19 @@ class StreamReader:
             self._recording = recording
 
     def container(self, file: str) -> Container:
+        if file not in self._open and (named := self._named_format(file)):
+            # That saves a request, unless it is a folder with a file's ending.
+            with suppress(BadEpisodeError):
+                self._open[file] = named(self.folder, file, self.container)
         if file not in self._open:
             with reading("the file"):
                 format = formats.of_recording(self.folder, file)
             self._open[file] = format(self.folder, file, self.container)
-            self._open[file].skims = self._skims
+        self._open[file].skims = self._skims
         return self._open[file]
+
+    def _named_format(self, file: str) -> formats.Format | None:
+        return None if isinstance(self.folder, LocalLocation) or MEMBERS in file else formats.of_file(file)
 
     def blocks(self, stream: Stream, rows: range) -> Iterator[Array]:
         """The rows as they are stored, in blocks of a few megabytes."""

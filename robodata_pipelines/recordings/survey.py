@@ -117,9 +117,7 @@ class SurveyPlan:
         listing.videos = self.listing.videos
         contents = {recording.path: known.get(self.keys[recording.path], Contents()) for recording in recordings}
         tasks = [self._task(recording) for recording in recordings if self.keys[recording.path] not in known]
-        # Shards are too many and too large for one machine, and no C library looks into them here.
-        pool = workers if all(task.recording.format.is_sharded for task in tasks) else workers.local
-        for task, outcome in zip(tasks, pool.map(tasks), strict=True):
+        for task, outcome in zip(tasks, workers.map(tasks), strict=True):
             if isinstance(outcome, Failure):
                 outcome = Contents(problem=outcome.reason, was_interrupted=outcome.kind == INTERRUPTED)
             contents[task.subject] = outcome

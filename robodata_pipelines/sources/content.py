@@ -25,7 +25,7 @@ from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import notice, warning
 from robodata_pipelines.settings.options import DatasetSettings
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.workers.tasks import cached_handle, extra_seconds
 
 SUCCESS = "next.success"
@@ -192,6 +192,8 @@ def episode_of(
     """`timeline` is that of its steps."""
     planned, raw, first = content.planned, content.planned.raw, content.planned.trimmed[0]
     success = str(planned.success) * content.marks_success
+    # Its cameras lie interleaved, so each machine that took one would fetch them all.
+    is_remote_bag = any(stream.role for stream in raw.streams) and not isinstance(content.folder, LocalLocation)
     return Episode(
         source=raw.source,
         recording=raw.recording,
@@ -207,5 +209,5 @@ def episode_of(
         reading=raw.reading + success + f" from {first}" * bool(first) + content.moves,
         lineage=Lineage(raw.identity, raw.original, trimmed=planned.uncut.trimmed, timeline=timeline.of(planned.kept)),
         seconds=seconds_for(raw, content.folder),
-        is_read_whole=bool(formats.of_shard(raw.recording)),
+        is_read_whole=bool(formats.of_shard(raw.recording)) or is_remote_bag,
     )

@@ -87,12 +87,12 @@ class RecordingsSource(MappedSource):
             text = f"No episode has {some(tables, 3)}. If those are episodes, set `episodes: {{folders: GLOB}}`."
             self._remarks.append(notice("unread_tables", text))
         joining = Joining(listing)
-        listing = joining.joined(context.cache.run("extents", Extent, joining.tasks, context.workers.local.map))
+        listing = joining.joined(context.cache.run("extents", Extent, joining.tasks, context.workers.map))
         self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
         sharded = ShardedFolders(listing)
         sharded.refuse_versions()
         if not ending(self.location.name):
-            shards = context.cache.run("shards", list[str], sharded.tasks, context.workers.local.map)
+            shards = context.cache.run("shards", list[str], sharded.tasks, context.workers.map)
             self._remarks += sharded.on_absent(shards, self.settings)
         unplanned = [path for path in paths if path not in planned]
         if unread := sorted(self.listing.files.keys() - listing.files) + unplanned:
@@ -129,7 +129,7 @@ class RecordingsSource(MappedSource):
         survey, incomplete = self._survey(names, context.cache, workers)
         ready, waiting, busy = settle(survey, self.settle_seconds)
         reader = StreamReader(folder)
-        sampler = Sampler(reader, schema.choices, workers.local)
+        sampler = Sampler(reader, schema.choices, workers)
         finder = SchemaFinder(settings, sampler, Mapper, schema.key, not context.force, schema.kept_features)
         plan = make_plan(ready, self.name, finder, self._undecided)
         opening = partial(partial, open_recording, folder, uuid.uuid4().hex, skims=True)

@@ -7,16 +7,19 @@ import stat
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Self, TypeVar
 
 import filelock
 
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import checksum
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +198,14 @@ class LocalLocation(Location):
 
     def resolved(self) -> str:
         return os.path.realpath(self.path)
+
+
+def for_each(place: Location, action: Callable[[str], Answer], names: Iterable[str]) -> list[Answer]:
+    """The answers in order. Behind a URL each is a request, which mostly waits, so several run at once."""
+    if isinstance(place, LocalLocation):
+        return list(map(action, names))
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(action, names))
 
 
 def private_temp_folder() -> Path:

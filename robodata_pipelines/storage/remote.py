@@ -7,7 +7,8 @@ import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -36,7 +37,7 @@ _HUB_LISTING_SECONDS = 30
 _hub_listed: dict[str, float] = {}
 _ranges: dict[str, bool] = {}
 _answered: set[tuple[str, str]] = set()
-_BLOCK = 1 << 20
+_BLOCK, _HELD_BLOCKS = 256 << 10, 64
 _SMALL = 64 << 10
 _MOST_AHEAD = 16 << 20
 
@@ -196,19 +197,39 @@ class RemoteLocation(Location):
             _ranges[host] = len(reply) == 1
         return _ranges[host]
 
+    def read_exactly(self, start: int, stop: int) -> bytes:
+        if len(content := self.read_bytes(start, stop)) != stop - start:
+            raise StorageError(f"{self} gave {len(content)} bytes, not the {stop - start} asked for. Run again.")
+        return content
+
     def open(self) -> IO[bytes]:
+        if self.protocol == "s3":
+            head, size = self.request(self._head_and_size)
+            return io.BufferedReader(RangedFile(self.read_exactly, size, head))
         if (entry := self.entry()) is None:
             raise FileNotFoundError(2, "No such object", str(self))
         if entry.size < 2 or not self._serves_ranges():
             return self._downloaded()
+        return io.BufferedReader(RangedFile(self.read_exactly, entry.size))
 
-        def fetch(start: int, stop: int) -> bytes:
-            content = self.read_bytes(start, stop) if start < stop else b""
-            if len(content) != max(0, stop - start):
-                raise StorageError(f"{self} gave {len(content)} bytes, not the {stop - start} asked for. Run again.")
-            return content
+    def _head_and_size(self) -> tuple[bytes, int]:
+        """The reply with an object's first block also gives its size, so a small object costs one request."""
+        fs, (bucket, _, key) = self.fs, self.path.partition("/")
+        try:
+            reply = fs.call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes=0-{_BLOCK - 1}", **fs.req_kw)
+        except FileNotFoundError:
+            raise FileNotFoundError(2, "No such object", str(self)) from None
+        except OSError as error:
+            if error_code(error) == "InvalidRange":
+                return b"", 0
+            raise
 
-        return io.BufferedReader(RangedFile(fetch, entry.size))
+        async def read() -> bytes:
+            with closing(reply["Body"]) as body:
+                return bytes(await body.read())
+
+        head = fsspec.asyn.sync(fs.loop, read)
+        return head, int(reply.get("ContentRange", f"/{len(head)}").rpartition("/")[2])
 
     def write_bytes(self, content: bytes) -> None:
         self._write(lambda: self.fs.pipe_file(self.path, content))
@@ -240,8 +261,8 @@ class RemoteLocation(Location):
         with suppress(FileNotFoundError):
             if self.protocol == "s3":
                 # `rm` would read the keys as glob patterns.
-                for start in range(0, len(paths), 1000):
-                    self._delete(paths[start : start + 1000])
+                with ThreadPoolExecutor(8) as threads:
+                    list(threads.map(self._delete, (paths[at : at + 1000] for at in range(0, len(paths), 1000))))
             else:
                 self.request(lambda: [self.fs.rm_file(path) for path in paths])
 
@@ -309,12 +330,15 @@ def _refuse_secrets(options: Mapping[str, Any]) -> None:
 
 
 class RangedFile(io.RawIOBase):
-    """Small reads share cached blocks, for the scattered metadata of HDF5, zip and parquet. Large ones read ahead."""
+    """Scattered small reads share cached blocks, as in HDF5, zip and parquet. Large or successive ones read ahead."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._position = fetch, size, 0
-        self._blocks = fsspec.caching.BlockCache(_BLOCK, lambda start, stop: fetch(start, min(stop, size)), size, 16)
-        self._window, self._window_start, self._consumed = b"", 0, 0
+    def __init__(
+        self, fetch: Callable[[int, int], bytes], size: int, head: bytes = b"", most_ahead: int = _MOST_AHEAD
+    ) -> None:
+        """`head` is the first block, if that is at hand."""
+        self._fetch, self._size, self._position, self._most_ahead = fetch, size, 0, most_ahead
+        self._blocks = {0: head} if head else {}
+        self._window, self._window_start, self._block_end = b"", 0, len(head) or -1
 
     def readable(self) -> bool:
         return True
@@ -336,13 +360,23 @@ class RangedFile(io.RawIOBase):
         self._position += len(content)
         return len(content)
 
-    def _read(self, start: int, stop: int) -> bytes | memoryview:
-        if not self._window_start <= start <= stop <= self._window_start + len(self._window):
-            if stop - start < _SMALL:
-                return bytes(self._blocks._fetch(start, stop))
-            follows = abs(start - self._consumed) <= _SMALL
-            size = max(stop - start + _SMALL, min(2 * len(self._window), _MOST_AHEAD) if follows else 0)
-            self._window = b""
-            self._window, self._window_start = self._fetch(start, min(start + size, self._size)), start
-        self._consumed = stop
+    def _read(self, start: int, stop: int) -> memoryview:
+        """At least the first of these bytes."""
+        end, first = self._window_start + len(self._window), start // _BLOCK * _BLOCK
+        if not self._window_start <= start < end:
+            follows = (self._window and start == end) or start == self._block_end
+            if first in self._blocks or (stop - start < _SMALL and not follows):
+                return memoryview(self._block(first))[start - first : stop - first]
+            ahead = min(max(2 * len(self._window), 4 * _BLOCK), self._most_ahead) if follows else 0
+            stop_fetching, self._window = min(max(stop + _SMALL, start + ahead), self._size), b""
+            self._window, self._window_start = self._fetch(start, stop_fetching), start
         return memoryview(self._window)[start - self._window_start : stop - self._window_start]
+
+    def _block(self, first: int) -> bytes:
+        if not (block := self._blocks.pop(first, b"")):
+            self._block_end = min(first + _BLOCK, self._size)
+            block = self._fetch(first, self._block_end)
+        if len(self._blocks) >= _HELD_BLOCKS:
+            del self._blocks[next(iter(self._blocks))]
+        self._blocks[first] = block
+        return block

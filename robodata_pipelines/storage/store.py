@@ -3,7 +3,6 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import filelock
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
 from robodata_pipelines.progress import OnProgress, Progress
 from robodata_pipelines.remarks import Remark, warning
-from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch
+from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch, for_each
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 TABLE_FOLDERS = ("data/", "meta/episodes/")
@@ -133,9 +132,7 @@ def link_or_copy(old: Location, new: Location, paths: Mapping[str, str]) -> None
         source = old / paths[path]
         (source.share_with if path.startswith(_SHARED) else source.copy_to)(new / path)
 
-    # In a bucket each is a request, which mostly waits.
-    with ThreadPoolExecutor(16) as threads:
-        list((map if isinstance(new, LocalLocation) else threads.map)(take, paths))
+    for_each(new, take, paths)
 
 
 def check_name(name: str, what: str) -> None:

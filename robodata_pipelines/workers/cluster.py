@@ -2,15 +2,17 @@
 
 import importlib
 import importlib.util
-import itertools
+import multiprocessing
 import socket
 import sys
+import threading
 import time
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -19,16 +21,19 @@ from robodata_pipelines.errors import PassingError, missing_extra, some
 from robodata_pipelines.release import release
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.local import LocalWorkers, NoPandas
-from robodata_pipelines.workers.tasks import Result, Task, Workers, lost_worker, time_limit
+from robodata_pipelines.workers.tasks import Result, Task, Workers, given_read_seconds, read_seconds, time_limit
 
 _CONNECT_SECONDS = 8
 _NO_WORKER_SECONDS = 120
 _STALL_SECONDS = 1800
 """How long other builds may keep a shared cluster from finishing any task of this one."""
+_BATCH = 16
+"""Neighbouring episodes share open files, and the scheduler spends milliseconds on each thing that it hands out."""
+_thread = threading.local()
 
 
 class ClusterWorkers(Workers):
-    """The workers of a Dask cluster that somebody else has started."""
+    """The workers of a Dask cluster that somebody else has started. Each runs its tasks in a process of its own."""
 
     is_remote = True
 
@@ -39,11 +44,7 @@ class ClusterWorkers(Workers):
             raise missing_extra("dask", "A `scheduler`")
         self._address, self._session = address, uuid.uuid4().hex
         self._needed: tuple[Location, ...] = ()
-        # It starts while Dask loads and connects.
-        self.local = local = LocalWorkers(1, ["robodata_pipelines.recordings.survey"])
-        local.warm_up()
         with ExitStack() as opened:
-            opened.enter_context(local)
             try:
                 with warnings.catch_warnings(action="ignore", category=distributed.versions.VersionMismatchWarning):
                     self._client: Any = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -79,13 +80,15 @@ class ClusterWorkers(Workers):
 
     def _run(self, tasks: Sequence[Task[Result]]) -> Iterator[tuple[int, Result]]:
         executor = self._client.get_executor(pure=False)
-        pending = iter(enumerate(tasks))
-        running: dict[Future[Result], int] = {}
+        check, seconds = _Check(release(), self._needed, self._session), read_seconds()
+        pending, running = range(len(tasks)), dict[Future[list[Result]], range]()
         alive = moved = time.monotonic()
         while True:
             # A few at a time, so that the builds that share a cluster take turns.
-            for number, task in itertools.islice(pending, max(0, 2 * self.count - len(running))):
-                running[executor.submit(_checked, task, release(), self._needed, self._session)] = number
+            while pending and len(running) < 2 * self.count:
+                size = max(1, min(_BATCH, len(pending) // (4 * self.count)))
+                batch, pending = pending[:size], pending[size:]
+                running[executor.submit(_run_apart, check, [tasks[number] for number in batch], seconds)] = batch
             if not running:
                 return
             done = wait(running, timeout=2, return_when=FIRST_COMPLETED).done
@@ -94,17 +97,17 @@ class ClusterWorkers(Workers):
             elif time.monotonic() - alive > _NO_WORKER_SECONDS:
                 raise self._lost("has no worker left that is not gone, or paused for lack of memory")
             moved = time.monotonic() if done else moved
-            longest = max(time_limit(tasks[number]) for number in running.values())
-            if time.monotonic() - moved > _STALL_SECONDS + longest:
-                stuck = some((tasks[number].subject for number in running.values()), 3)
-                remedy = "Restart its workers. If a file is damaged, a local build sets it aside"
-                raise self._lost(f"has stalled on {stuck}. {remedy}")
+            if (still := time.monotonic() - moved - _STALL_SECONDS) > 0 and all(
+                still > sum(time_limit(tasks[number]) for number in batch) for batch in running.values()
+            ):
+                stuck = some((tasks[batch[0]].subject for batch in running.values()), 3)
+                raise self._lost(f"has stalled on {stuck}. Restart its workers")
             for future in done:
-                number = running.pop(future)
+                batch = running.pop(future)
                 try:
-                    yield number, future.result()
+                    yield from zip(batch, future.result(), strict=True)
                 except distributed.KilledWorker:
-                    yield number, lost_worker(tasks[number])
+                    raise self._lost(f"has lost several workers in a row, at {tasks[batch[0]].subject}") from None
                 except CancelledError:
                     raise self._lost("dropped the work") from None
                 except ImportError as error:
@@ -138,17 +141,36 @@ def _cannot_see(worker: str, what: object) -> PassingError:
     )
 
 
+@dataclass(frozen=True)
+class _Check:
+    """A worker may have joined after the first checks. A missing mount would then look like missing recordings."""
+
+    release: str
+    needed: tuple[Location, ...]
+    session: str
+    subject = "its first checks"
+
+    def __call__(self) -> None:
+        _check_once(self)
+
+
 @lru_cache(64)
-def _check_access(needed: tuple[Location, ...], session: str) -> None:
-    """Once for each session. Without it, a missing mount would look like missing recordings."""
-    for location in needed:
+def _check_once(check: _Check) -> None:
+    if release() != check.release:
+        raise PassingError(
+            f"A Dask worker has robodata-pipelines {release()}, not {check.release}. Install the same version."
+        )
+    for location in check.needed:
         if not location.exists():
             raise _cannot_see(f"on {socket.gethostname()}", location)
 
 
-def _checked(task: Task[Result], expected: str, needed: tuple[Location, ...], session: str) -> Result:
-    """A worker may have joined after the first checks."""
-    if (version := release()) != expected:
-        raise PassingError(f"A Dask worker has robodata-pipelines {version}, not {expected}. Install the same version.")
-    _check_access(needed, session)
-    return task()
+def _run_apart(check: _Check, tasks: list[Task[Any]], seconds: float) -> list[Any]:
+    """In a thread of a Dask worker. A recording that hangs or crashes costs only the thread's process, as locally."""
+    if not hasattr(_thread, "workers"):
+        # Dask's nanny makes its worker a daemon, which may start no process. Ours ends with its parent anyway.
+        multiprocessing.current_process().daemon = False
+        _thread.workers = LocalWorkers(1)
+    given_read_seconds.set(seconds)
+    results: list[Any] = _thread.workers.map([check, *tasks])
+    return results[1:]

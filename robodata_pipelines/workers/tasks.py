@@ -4,18 +4,21 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol, TypeVar, cast
 
 from robodata_pipelines.errors import BadEpisodeError, PassingError
 from robodata_pipelines.progress import Meter
 from robodata_pipelines.remarks import INTERRUPTED
+from robodata_pipelines.storage.fetched import forget_fetched
 from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds, seconds_from
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 _held = threading.local()
+given_read_seconds = ContextVar[float]("read_seconds")
+"""On a cluster, the environment of the build counts, and not the worker's."""
 
 
 class Task(Protocol[Result_co]):
@@ -65,11 +68,15 @@ def extra_seconds(size: int, place: Location) -> float:
     return size / 1e6 + (0 if isinstance(place, LocalLocation) else 5 * retry_seconds())
 
 
+def read_seconds() -> float:
+    return given_read_seconds.get(seconds_from("ROBODATA_READ_SECONDS", 30))
+
+
 def time_limit(task: Task[Any]) -> float:
     """In seconds; 0 for none."""
     if not isinstance(task, SourceTask):
         return 0
-    return seconds_from("ROBODATA_READ_SECONDS", 30) + min(task.seconds, 1e6)
+    return read_seconds() + min(task.seconds, 1e6)
 
 
 def lost_worker(task: Task[Any], was_late: bool = False) -> Any:
@@ -109,11 +116,7 @@ class Workers(AbstractContextManager["Workers"]):
 
     def __exit__(self, *_: object) -> None:
         close_cached_handles()
-
-    @cached_property
-    def local(self) -> "Workers":
-        """For the first look at recordings, which is too light for a cluster and must not crash its workers."""
-        return self
+        forget_fetched()
 
     def check_access(self, *locations: Location) -> None:
         """Refuses to go on if a worker cannot see these."""

@@ -17,13 +17,17 @@ import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from robodata_pipelines.errors import StorageError
 from robodata_pipelines.storage import bucket_store
+from robodata_pipelines.storage.fetched import fetched_once, forget_fetched
+from robodata_pipelines.storage.location import private_temp_folder
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.storage.remote import RemoteLocation
+from tests.storage.test_storage import Place
 from tests.support import rlds
 from tests.support.public_storage import ENVIRONMENT, URLS, PublicStorage
 from tests.support.reading import Output, command, convert, crop
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import S3_ENVIRONMENT
+from tests.support.timed import Rig, two_cameras
 
 
 @pytest.fixture
@@ -113,6 +117,42 @@ def test_rotated_credentials_are_read_again(bucket, tmp_path, monkeypatch):
         target.read_bytes()
     use(S3_ENVIRONMENT["AWS_SECRET_ACCESS_KEY"])
     assert target.read_bytes() == b"content"
+
+
+@pytest.mark.parametrize("kind", ["mcap", "ros1", "sqlite"])
+def test_a_bag_with_several_cameras_is_fetched_once(bucket, raw, out, tmp_path, monkeypatch, kind):
+    import s3fs
+
+    two_cameras(0, kind).write(raw)
+    (place := Place(bucket, tmp_path)).upload(raw)
+    fetched, call = [], s3fs.S3FileSystem._call_s3
+
+    async def counting(self, method, *arguments, **options):
+        reply = await call(self, method, *arguments, **options)
+        is_bag = method == "get_object" and options["Key"].endswith((".mcap", ".bag", ".db3"))
+        fetched.append(reply["ContentLength"] if is_bag else 0)
+        return reply
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counting)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", fsspec.asyn.sync_wrapper(counting))
+    monkeypatch.setattr("robodata_pipelines.storage.fetched._BLOCK", 300_007)
+    built = convert(place.raw, out)
+    assert sum(fetched) == max(file.stat().st_size for file in raw.rglob("*"))
+    assert all(Rig.of(0, 0.5).check(built, camera=f"observation.images.{name}") for name in ("top", "wrist"))
+    assert not list(private_temp_folder().glob("fetched/*"))
+
+
+def test_fetched_blocks_take_little_room_and_follow_a_change(bucket, monkeypatch):
+    monkeypatch.setattr("robodata_pipelines.storage.fetched._BLOCK", 10)
+    monkeypatch.setattr("robodata_pipelines.storage.fetched._MOST_BLOCKS", 4)
+    file = locate(f"{bucket}/a.mcap")
+    for content in (b"", bytes(range(65)), bytes(range(100, 165))):
+        file.write_bytes(content)
+        kept = fetched_once(file, file.entry())
+        assert (kept.read_bytes(-8), kept.read_bytes(9, 31)) == (content[-8:], content[9:31])
+        assert kept.open().read() == file.open().read() == content
+        assert len(list(private_temp_folder().glob("fetched/*"))) <= 4
+    forget_fetched()
 
 
 def test_a_delete_that_the_bucket_refuses(bucket, raw, monkeypatch):

@@ -146,6 +146,19 @@ class Bag:
         return path
 
 
+def two_cameras(number, kind="mcap"):
+    """Half a second of a `Rig` with a second camera, and 2 MB of a topic that makes no feature."""
+    rig, bag = Rig.of(number, seconds=0.5), Bag(kind)
+    bag.add_rig(rig).add_rig(rig, state="", action="", camera="/wrist/image_raw/compressed")
+    for time in rig.camera[:10]:
+        noise = np.random.default_rng(time).integers(1, 255, 200_000, np.uint8)
+        bag.add(
+            "/ballast", time, bag.new("std_msgs/UInt8MultiArray", bag.new("std_msgs/MultiArrayLayout", [], 0), noise)
+        )
+    bag.messages.sort()
+    return bag
+
+
 def takes(folder, numbers):
     """A short MCAP bag for each number. Its joints are those of a `Rig`, plus 1,000 times that number."""
     for number in numbers:

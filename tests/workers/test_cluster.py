@@ -1,5 +1,6 @@
 """A real Dask scheduler and worker processes."""
 
+import re
 import shutil
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
+from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.workers.local import LocalWorkers
 from tests.storage.test_storage import Place
 from tests.support import rlds
@@ -17,6 +19,7 @@ from tests.support.reading import Output, command, content, convert, crop, merge
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import PROJECT, DaskCluster, Postgres, find_postgres, free_ports, kill, wait_for
 from tests.support.v2 import write_v2
+from tests.workers.test_damaged_files import trapped  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -57,12 +60,24 @@ def test_a_worker_is_killed_and_the_dataset_equals_a_local_build(clusters, raw, 
     )
 
 
-def test_rlds_shards_are_read_on_the_cluster_alone(clusters, raw, monkeypatch):
-    rlds.write_rlds(raw, train=[[rlds.episode(number), rlds.episode(number + 1)] for number in (0, 2, 4)])
-    local, run = [], LocalWorkers._run
-    monkeypatch.setattr(LocalWorkers, "_run", lambda self, tasks: local.extend(tasks) or run(self, tasks))
-    assert convert(raw, scheduler=clusters().address).holds([(number, 4) for number in range(6)], rlds.CAMERA)
-    assert not [task for task in local if type(task).__name__ in ("_SurveyTask", "PartTask")]
+def test_only_the_cluster_opens_recordings_and_it_sets_damaged_ones_aside(
+    clusters, trapped, out, tmp_path, monkeypatch
+):
+    """The time limit is the build's own, whatever the workers' environment says."""
+    cluster = clusters(workers=1, environment={"ROBODATA_READ_SECONDS": "1000"})
+    shards = rlds.write_rlds(tmp_path / "rlds", train=[[rlds.episode(n), rlds.episode(n + 1)] for n in (0, 2, 4)])
+    monkeypatch.setattr(LocalWorkers, "_run", None)
+    monkeypatch.setattr(StreamReader, "container", None)
+    built = convert(trapped, out, scheduler=cluster.address)
+    assert built.holds([(0, 6)])
+    reasons = {
+        each["source"]: re.search("crashed|took over 6 s", each["reason"])[0]
+        for each in built.result.to_json()["rejected"]
+    }
+    assert reasons == {"crashes.hdf5": "crashed", "hangs.hdf5": "took over 6 s", "later.hdf5": "crashed"}
+    assert cluster.workers[0].poll() is None
+    built = convert(shards[0].parent, tmp_path / "of-rlds", scheduler=cluster.address)
+    assert built.holds([(number, 4) for number in range(6)], rlds.CAMERA)
 
 
 def test_an_unreachable_scheduler(raw):

@@ -22,6 +22,7 @@ from robodata_pipelines.recordings.formats.bags.parts import METADATA
 from robodata_pipelines.recordings.formats.bags.windows import Chunk, Window, chunks_in
 from robodata_pipelines.recordings.formats.container import MAX_ROW_BYTES
 from robodata_pipelines.recordings.model import NotARecordingError, UnfinishedError
+from robodata_pipelines.storage.fetched import fetched_once
 from robodata_pipelines.storage.location import LocalLocation, Location, scratch_folder
 
 _MCAP_MAGIC, _ROS1_MAGIC = b"\x89MCAP0\r\n", b"#ROSBAG V2.0\n"
@@ -285,15 +286,18 @@ class BagFiles:
         self.unlisted: list[str] = []
         """The files in a rosbag2's folder that its metadata.yaml does not name."""
         first, later_parts = parts.split_name(location.name)
+        own = None if later_parts else location.entry()
         if later_parts:
             self._files = [location.parent / name for name in self._series(location.parent, first, later_parts)]
-        elif (entry := location.entry()) and entry.is_dir:
+        elif own and own.is_dir:
             self._files = [location / name for name in self._listed(location)]
-        for file in self._files:
-            if not (entry := file.entry()):
+        for place, file in enumerate(self._files):
+            if not (entry := (file == location and own) or file.entry()):
                 raise UnfinishedError(f"its part {file.name} is missing. Copy the whole folder again")
+            # The survey, the numbers and each camera take a pass of their own.
+            self._files[place] = fetched = fetched_once(file, entry)
             if not file.name.endswith(".zstd"):
-                {".mcap": _check_mcap, ".db3": _check_sqlite}.get(_suffix(file), _check_ros1)(file, entry.size)
+                {".mcap": _check_mcap, ".db3": _check_sqlite}.get(_suffix(file), _check_ros1)(fetched, entry.size)
 
     def _series(self, folder: Location, first: str, later_parts: int) -> list[str]:
         names, following = [first], dict(parts.successive(folder.children()))

@@ -35,6 +35,7 @@ _NO_LOGIN = ("anon", False)
 _EXTRAS = {"s3": "s3", "gs": "gs", "gcs": "gs", "hf": "hub"}
 _HUB_LISTING_SECONDS = 30
 _hub_listed: dict[str, float] = {}
+_s3_clients: dict[tuple[str, str, int], Any] = {}
 _ranges: dict[str, bool] = {}
 _answered: set[tuple[str, str]] = set()
 _BLOCK, _HELD_BLOCKS = 256 << 10, 64
@@ -74,6 +75,10 @@ class RemoteLocation(Location):
 
     @property
     def fs(self) -> Any:
+        # fsspec would build a client for each thread, which costs as much as dozens of requests.
+        shared = _s3_clients.get(key := (self.protocol, self.options, os.getpid()))
+        if shared is not None and shared._cache.get(shared._fs_token) is shared:
+            return shared
         options = self.storage_options
         if self.protocol == "s3":
             # `request` does the retrying, against one deadline.
@@ -90,6 +95,8 @@ class RemoteLocation(Location):
         if self.protocol == "hf" and time.time() - _hub_listed.get(self.options, 0) > _HUB_LISTING_SECONDS:
             fs.invalidate_cache()
             _hub_listed[self.options] = time.time()
+        if self.protocol == "s3":
+            _s3_clients[key] = fs
         return fs
 
     @property

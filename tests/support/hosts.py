@@ -106,7 +106,6 @@ def build_and_compare():
     from tests.support.reading import content
 
     write_recordings(raw := WORK / "raw")
-    wait_for(lambda: "Start Seaweed S3" in (WORK / "store.log").read_text(), "SeaweedFS")
     wait_for(lambda: socket.socket().connect_ex((ADDRESSES["store"], 8333)) == 0, "SeaweedFS")
     (fs := s3fs.S3FileSystem()).mkdir("lab")
     fs.put(str(raw), "lab/raw", recursive=True, batch_size=1)
@@ -126,9 +125,7 @@ def build_and_compare():
         local = build(places(WORK), WORK / name, workers=int(name == "hdf5"), **options)
         pulled = robodata.pull(f"s3://lab/{name}", WORK / "pulled" / name).path
         assert content(pulled) == content(WORK / name) != {}
-        aside = [
-            [(each["source"], each["reason"][:20]) for each in one.to_json()["rejected"]] for one in (remote, local)
-        ]
+        aside = [[(each.source, each.reason[:20]) for each in one.rejected] for one in (remote, local)]
         assert aside[0] == aside[1]
         size = sum(file.stat().st_size for file in (raw / name).rglob("*") if file.is_file())
         figures = {"episodes": remote.episodes, "set_aside": aside[0], "bytes_of_recordings": size}
@@ -143,7 +140,7 @@ def build_and_compare():
     assert both("rlds", robodata.convert, "raw/rlds", fps=30) == (9, [])
     with mock.patch.dict(os.environ, ROBODATA_READ_SECONDS="10", ROBODATA_RETRY_SECONDS="1"):
         assert both("hdf5", robodata.convert, "raw/hdf5", fps=30) == (3, [("episode_11.hdf5", "reading it took over")])
-    assert both("merged", robodata.merge, ["rlds", "hdf5"]) == (12, [])
+    assert both("merged", robodata.merge, ["rlds", "hdf5"], settings={"fill": True}) == (12, [])
     assert both("exported", robodata.export, "merged") == (12, [])
     assert both("bags", robodata.convert, "raw/bags", cut_off, fps=30) == (8, [])
     assert [address for address in client.nthreads() if ADDRESSES["worker1"] in address] == []

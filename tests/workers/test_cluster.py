@@ -19,9 +19,10 @@ from tests.support.reading import Output, command, content, convert, crop, merge
 from tests.support.recordings import add_aloha, aloha
 from tests.support.servers import PROJECT, DaskCluster, Postgres, find_postgres, free_ports, kill, wait_for
 from tests.support.v2 import write_v2
-from tests.workers.test_damaged_files import trapped  # noqa: F401
+from tests.workers import test_damaged_files
 
 pytestmark = pytest.mark.slow
+trapped = test_damaged_files.trapped
 
 
 @pytest.fixture
@@ -70,10 +71,7 @@ def test_only_the_cluster_opens_recordings_and_it_sets_damaged_ones_aside(
     monkeypatch.setattr(StreamReader, "container", None)
     built = convert(trapped, out, scheduler=cluster.address)
     assert built.holds([(0, 6)])
-    reasons = {
-        each["source"]: re.search("crashed|took over 6 s", each["reason"])[0]
-        for each in built.result.to_json()["rejected"]
-    }
+    reasons = {each.source: re.search("crashed|took over 6 s", each.reason)[0] for each in built.result.rejected}
     assert reasons == {"crashes.hdf5": "crashed", "hangs.hdf5": "took over 6 s", "later.hdf5": "crashed"}
     assert cluster.workers[0].poll() is None
     built = convert(shards[0].parent, tmp_path / "of-rlds", scheduler=cluster.address)

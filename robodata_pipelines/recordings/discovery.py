@@ -249,8 +249,8 @@ def look_again(listing: Listing, paths: Collection[str]) -> Listing:
     folders = [path for path, entry in entries.items() if entry.is_dir]
     inside = dict(zip(folders, for_each(folder, lambda path: (folder / path).children(), folders), strict=True))
     for old in (old for old in wanted if not old.members):
-        present = (path for path in own[old.path] if path in entries)
-        now = [_recording(path, old.format, folder / path, entries[path], inside.get(path, {})) for path in present]
+        there = (path for path in own[old.path] if path in entries)
+        now = [_recording(path, old.format, folder / path, entries[path], inside.get(path, {})) for path in there]
         recordings += [Recording.of_parts(now)] if now else []
     sidecars = {sidecar for old in wanted for sidecar in (*old.sidecars, *listing.video_files(old.path))}
     files = [path for path in listing.files if path in sidecars or SIDE_VIDEO.search(path)]

@@ -155,7 +155,8 @@ if __name__ == "__main__":
         # The names of the namespaces lie under /run. When the first process ends, the kernel ends all others.
         inside = with_own_folders([sys.executable, "-m", __spec__.name, "inside"], ["mount -t tmpfs names /run"])
         os.execvpe("unshare", ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", *inside], ENVIRONMENT)
-    assert os.getpid() == 1, "Run it without arguments."
+    if os.getpid() != 1:
+        sys.exit("Run it without arguments.")
     connect_hosts()
     start_servers()
     try:

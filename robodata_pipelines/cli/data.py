@@ -17,6 +17,7 @@ from robodata_pipelines.startup import may_fork, preload
 _WORKER_FLAGS = ("workers", "scheduler", "as_json")
 _SWITCHES = ("force", "allow_removal", "reset", "dry_run")
 _BUILD_FLAGS = (*_SWITCHES, *_WORKER_FLAGS)
+_FOR_ENCODING = ("av", "cv2", "numpy.ma", "pyarrow.compute")
 Codec = StrEnum("Codec", ["h264", "av1"])
 Quantiles = StrEnum("Quantiles", ["merged", "exact", "lerobot"])
 
@@ -59,10 +60,15 @@ _BY = option(
 SourceDataset = Annotated[str, argument("SRC", "A LeRobot dataset; a path or a URL.")]
 
 
-def _loaded(module: str, workers: int | None = None, scheduler: str | None = None) -> AbstractContextManager[None]:
-    """Loads `operations.<module>`, and only then starts the workers, so that they need not load it again."""
+def _loaded(module: str, places: Sequence[str], flags: dict[str, Any]) -> AbstractContextManager[None]:
+    """Loads `operations.<module>`, and only then starts the workers, so that they need not load anything again."""
     preload(f"robodata_pipelines.operations.{module}")
-    return pools.prestarted(workers) if may_fork() and workers != 0 and not scheduler else nullcontext()
+    if not may_fork() or flags.get("workers") == 0 or flags.get("scheduler"):
+        return nullcontext()
+    is_first_build = flags.get("dry_run") is False and not Path(places[-1]).exists()
+    has_bucket = any(place.startswith("s3://") for place in places) and find_spec("s3fs")
+    preload(*_FOR_ENCODING * is_first_build, *["s3fs"] * bool(has_bucket))
+    return pools.prestarted(flags.get("workers"))
 
 
 @contextmanager
@@ -70,7 +76,7 @@ def _running(module: str, places: Sequence[str], flags: dict[str, Any]) -> Itera
     """Gives the run flags as arguments for a function of `operations.<module>`. A failure is of the last place."""
     switches = {name: True for name in _SWITCHES if flags.get(name)}
     failures = exit_on_error(flags["as_json"], places[-1], "dry_run" in switches)
-    with _loaded(module, flags["workers"], flags["scheduler"]), failures, terminal.progress_bars() as progress:
+    with _loaded(module, places, flags), failures, terminal.progress_bars() as progress:
         arguments = lab_defaults.run_arguments(flags["workers"], flags["scheduler"], *places)
         yield arguments | switches | {"progress": progress}
 
@@ -96,7 +102,7 @@ def inspect(
     that `convert` would make of it, such as observation.state.
     """
     files: dict[str, Any] = {"config": config, "write_config": write_config, "contact_sheet": contact_sheet}
-    with _loaded("inspect"), exit_on_error(as_json, source):
+    with _loaded("inspect", [source], {}), exit_on_error(as_json, source):
         settings, storage = lab_defaults.settings_for(source), lab_defaults.storage_options(source)
         result = robodata.inspect(source, settings, fps=fps, storage_options=storage, **files)
     report(result, terminal.print_inspection, as_json)

@@ -15,7 +15,7 @@ from robodata_pipelines.manifest.records import COPIED, TABLE, EpisodeRecord, Pa
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import load
-from robodata_pipelines.storage.location import Location
+from robodata_pipelines.storage.location import Location, for_each
 from robodata_pipelines.workers.tasks import Failure, Workers
 
 _Key = tuple[str, str, str, int, str]
@@ -38,15 +38,26 @@ class KnownParts:
         self._digests: dict[_Key, str] = {}
         self._intact_staged: dict[str, bool] = {}
         self._source_files: dict[str, tuple[Location, str]] = {}
+        self.shareable: set[Location] = set()
+        """The source's files that may be linked to."""
         self._known: list[EpisodeRecord] = []
         self._by_source = defaultdict[str, list[EpisodeRecord]](list)
         self._by_part = defaultdict[tuple[int, str, str], list[EpisodeRecord]](list)
         self._by_recipes = defaultdict[frozenset[str], list[EpisodeRecord]](list)
         self._twins: dict[tuple[frozenset[str], ...], dict[object, list[EpisodeRecord]]] = {}
         self._copies: dict[str, Part] = {}
-        for name in folder.walk():
-            if name.endswith(".json") and (staged := load((folder / name).read_if_present(), EpisodeRecord)):
+        self._staged_files = folder.walk().keys()
+        names = [name for name in self._staged_files if name.endswith(".json")]
+        for content in for_each(folder, lambda name: (folder / name).read_if_present(), names):
+            if staged := load(content, EpisodeRecord):
                 self._add(staged)
+
+    def check_staged(self, workers: Workers) -> None:
+        """After an interrupted build they can be most of a dataset, which is too much for one process to read."""
+        staged = (part for record in self._known for part in record.parts.values() if part.is_staged)
+        parts = [part for part in staged if part.file in self._staged_files]
+        checksums = workers.map([ChecksumTask(self.folder / part.file) for part in parts], light=True)
+        self._intact_staged |= {part.file: now == part.id for part, now in zip(parts, checksums, strict=True)}
 
     def load(self, indices: Iterable[int]) -> None:
         """Only the published episodes that were loaded can be matched, or give their parts."""
@@ -177,6 +188,7 @@ class KnownParts:
         self._source_files = {
             file.alias: (file.location, file.checksum or str(checksums[file.signature])) for file in files
         }
+        self.shareable = {file.location for file in files if file.is_shareable}
 
     def twins(self, episode: Episode) -> list[list[EpisodeRecord]]:
         """The records made from the same content, as far as their recipes allow a comparison.
@@ -219,7 +231,8 @@ class KnownParts:
                 part = next((part for part in candidates if (part.recipe, part.digest) == wanted), None)
                 if not part or record.length != episode.length:
                     continue
-                if (not self.force or (part.is_staged and _state(record) == _state(episode))) and self.is_intact(part):
+                is_fresh = self._is_unpublished(part) and _state(record) == _state(episode)
+                if (not self.force or is_fresh) and self.is_intact(part):
                     parts[name] = part
                     warnings |= dict.fromkeys(record.warnings if {*record.parts} <= {TABLE, *episode.features} else ())
                     break
@@ -228,8 +241,12 @@ class KnownParts:
 
     def _alike(self, episode: Episode, recipe: str, digest: str) -> Iterator[list[EpisodeRecord]]:
         """A published part comes before a staged one, which would have to be packed."""
-        yield sorted(self._by_source.get(episode.source, ()), key=_is_staged)
+        named = self._by_source.get(episode.source, ())
+        yield sorted(named, key=lambda record: any(map(self._is_unpublished, record.parts.values())))
         yield self._by_part.get((episode.length, unlabelled(recipe), digest), [])
+
+    def _is_unpublished(self, part: Part) -> bool:
+        return part.is_staged or part.file in self._source_files
 
     def _copied(self, episode: Episode, copy: Copy) -> Part:
         span = copy.start, copy.stop
@@ -246,6 +263,8 @@ class KnownParts:
         return replace(part, span=span, margins=copy.margins)
 
     def is_intact(self, part: Part) -> bool:
+        if part.file in self._source_files:
+            return True
         if not part.is_staged:
             return bool(self._published and self._published.is_intact(part.file))
         if part.file not in self._intact_staged:
@@ -258,10 +277,6 @@ class KnownParts:
         if self._published and path in self._published.root.files:
             return self._published.folder / path, self._published.root.files[path].checksum
         return self._source_files.get(path) or (self.folder / path, "")
-
-
-def _is_staged(record: EpisodeRecord) -> bool:
-    return any(part.is_staged for part in record.parts.values())
 
 
 def _is_sampled(part: Part) -> bool:

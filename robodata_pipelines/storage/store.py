@@ -1,9 +1,9 @@
 """The interface through which a dataset's versions are staged, published and pinned."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import filelock
 from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError
 from robodata_pipelines.progress import OnProgress, Progress
 from robodata_pipelines.remarks import Remark, warning
-from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch
+from robodata_pipelines.storage.location import LocalLocation, Location, clear_scratch, for_each
 
 SAFE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 TABLE_FOLDERS = ("data/", "meta/episodes/")
@@ -128,14 +128,17 @@ class Store(ABC):
 
 def link_or_copy(old: Location, new: Location, paths: Mapping[str, str]) -> None:
     """Takes files into another version; `paths` gives the old path by the new. Small files are not worth sharing."""
+    are_local = isinstance(old, LocalLocation) and isinstance(new, LocalLocation)
 
     def take(path: str) -> None:
+        if are_local and path.startswith(_SHARED):
+            # An export has files by the thousand, and making a path of each takes longer than linking it.
+            with suppress(OSError):
+                return os.link(f"{old}/{paths[path]}", f"{new}/{path}")
         source = old / paths[path]
-        (source.share_with if path.startswith(_SHARED) else source.copy_to)(new / path)
+        return (source.share_with if path.startswith(_SHARED) else source.copy_to)(new / path)
 
-    # In a bucket each is a request, which mostly waits.
-    with ThreadPoolExecutor(16) as threads:
-        list((map if isinstance(new, LocalLocation) else threads.map)(take, paths))
+    for_each(new, take, paths)
 
 
 def check_name(name: str, what: str) -> None:

@@ -163,15 +163,15 @@ def test_a_filled_flag_is_no_failure(tmp_path, out):
         record(tmp_path / f"day{number // 2}", number, JOINTS, attributes=attributes)
     merge([tmp_path / "day0", tmp_path / "day1"], out, FILL)
     copy = convert(out, tmp_path / "copy", {"only_successful": True})
-    (reason,) = copy.result.set_aside.values()
+    (reason,) = (each.reason for each in copy.result.rejected)
     assert (copy.takes, "does not say whether it succeeded" in reason) == ([(0, 0)], True)
 
 
 def test_a_scaled_relative_action_comes_back_in_the_robots_own_joints(members, out):
-    scaled = {"path": members.paths[1], "features": {key: {"scale": 2} for key in ("action", "observation.state")}}
+    scaled = {"path": members.paths[1], "features": {key: {"scale": 4} for key in ("action", "observation.state")}}
     output = merge([members.paths[0], scaled], out, FILL | {"features": {"action": {"relative_to": "state"}}})
-    take, stored = members.takes[1], output["action"][output["observation.state"][:, 0] == 2 * 1002][0]
-    assert np.allclose(stored, 2 * np.nan_to_num(members.rows([1]) - members.rows([1], "state"))[2], atol=1e-5)
+    take, stored = members.takes[1], output["action"][output["observation.state"][:, 0] == 4 * 1002][0]
+    assert np.allclose(stored, 4 * np.nan_to_num(members.rows([1]) - members.rows([1], "state"))[2], atol=1e-5)
     restored = robodata.Preprocessor(out, member="other").restore_action(stored, {"state": take["state"][2]})
     assert np.allclose(restored["action"], take["action"][2])
 

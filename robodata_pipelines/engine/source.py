@@ -86,6 +86,8 @@ class SourceEpisodes:
     identities: Mapping[str, str] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Both as the manifest has them."""
+    copies: Sequence[ListedEpisode] = ()
+    """In a merge: the episodes that are left out because another member holds the same."""
     stand_ins: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """By the source and the identity of a published episode: the other source that gives the same episode now."""
     unwanted: Set[str] = frozenset()

@@ -57,7 +57,7 @@ class Holdout:
             if declared:
                 raise NeedsHeldOutSideError
             return [listed]
-        chosen = Chosen(self.rule, listed, trained, _choices(published[0]).get(_RULE, ""))
+        chosen = Chosen(self.rule, listed, trained, held, _choices(published[0]).get(_RULE, ""))
         takes = _takes(
             (*chosen.episodes, *declared, *(entry for entry in held if entry.missing and _was_declared(entry)))
         )

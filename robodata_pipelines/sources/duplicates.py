@@ -63,6 +63,7 @@ class Duplicates:
     only_compares: bool = False
     _changes: dict[str, ListedEpisode] = field(default_factory=dict)
     _stand_ins: dict[tuple[str, str], str] = field(default_factory=dict)
+    _spare: set[str] = field(default_factory=set)
     _remarks: list[Remark] = field(default_factory=list)
 
     def removed_from(self, merged: SourceEpisodes) -> SourceEpisodes:
@@ -91,6 +92,7 @@ class Duplicates:
                 changes.get(each.source, each) if each.state is State.READY else each for each in merged.episodes
             ],
             left_out=[*merged.left_out, *(name for name, each in changes.items() if each.state is State.EXCLUDED)],
+            copies=[each for each in merged.ready if each.source in self._spare],
             stand_ins=self._stand_ins,
             remarks=[*merged.remarks, *self._remarks],
         )
@@ -172,6 +174,7 @@ class Duplicates:
             self._remarks.append(replace(notice("published_once", text, [copy.name]), detail=f"as {kept.name}"))
             if copy.listed:
                 self._change(copy, state=State.EXCLUDED)
+                self._spare.add(copy.name)
             if copy.listed and kept.listed and copy.name in corrected and kept.name not in corrected:
                 self._change(kept, tasks=((copy.listed.tasks[0][0], kept.listed.length),))
 

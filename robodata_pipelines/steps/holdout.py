@@ -36,16 +36,23 @@ class Chosen:
     """The `episodes` that a rule holds out. `note` is for the next build, which passes it in as `before`."""
 
     def __init__(
-        self, rule: HoldoutSettings, listed: SourceEpisodes, trained: Sequence[IndexEntry], before: str
+        self,
+        rule: HoldoutSettings,
+        listed: SourceEpisodes,
+        trained: Sequence[IndexEntry],
+        held: Sequence[IndexEntry],
+        before: str,
     ) -> None:
-        self._rule, self.remarks, ready = rule, list[Remark](), listed.ready
+        # The copy that is published may lack the attribute that holds an episode out.
+        self._rule, self.remarks, ready = rule, list[Remark](), [*listed.ready, *listed.copies]
         self._by = rule.by.casefold() if rule.by and rule.share else ""
         if not concerned(listed.remarks, Level.WAITING):
             self._check_names([*ready, *trained])
         self._sides = self._exceptions(ready, trained, json.loads(before or "[]")) if self._by else {}
         self.note = json.dumps([self._by, self._sides]) if self._by or rule.where else ""
         self.episodes = [episode for episode in ready if self._matches(episode) or self._is_drawn(episode)]
-        if self._by and (lacking := [episode.source for episode in ready if not self._groups(episode)]):
+        grouped = {episode.identity for episode in ready if self._by and self._groups(episode)}
+        if self._by and (lacking := [episode.source for episode in listed.ready if episode.identity not in grouped]):
             text = f"It has no attribute '{rule.by}', so it is in none of the holdout's groups."
             self.remarks.append(notice("no_attribute", text, lacking))
         present = (
@@ -55,6 +62,11 @@ class Chosen:
         if stuck := [old.source for old in archived if self._matches(old) or (self._by and self._is_drawn(old))]:
             text = "`holdout` takes it, but its recording is gone, so it stays in the training set. Bring that back."
             self.remarks.append(warning("not_held_out", text, stuck))
+        archived = (old for old in held if present is not None and old.source not in present)
+        in_training = self._groups(*listed.ready) - self._groups(*self.episodes) if self._by else set()
+        if stuck := [old.source for old in archived if self._groups(old) & in_training]:
+            text = f"Its '{rule.by}' is trained on, but its recording is gone, so it stays held out. Bring that back."
+            self.remarks.append(warning("still_held_out", text, stuck))
 
     def _check_names(self, episodes: Sequence[Episode]) -> None:
         known = sorted({name for episode in episodes for name in _attributes(episode)})

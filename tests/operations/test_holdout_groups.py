@@ -95,6 +95,25 @@ def test_an_archived_episode_cannot_join_its_group(raw, out):
     assert [text for text in result.warnings if "0.h5" in text and "stays in the training set" in text]
 
 
+def test_an_archived_episode_cannot_follow_its_group_into_training(raw, out):
+    for number, operator in enumerate(["ann", "ann", "bo", "bo"]):
+        add(raw, number, operator=operator, day=number % 2)
+    sides(raw, out, {"where": {"day": 1}}, keep_missing=True)
+    for number in (1, 3):
+        (raw / f"{number}.h5").unlink()
+    result, (trained,), held = sides(raw, out, {"share": 0.001, "by": "operator"}, keep_missing=True)
+    (text,) = (text for text in result.warnings if "stays held out" in text)
+    assert (held, text.partition(":")[0]) == ({0, 1, 2, 3} - {trained}, f"{raw.name}/{trained + 1}.h5")
+
+
+def test_a_copy_without_the_attribute_is_held_out_with_its_group(raw, out):
+    for number, scene in enumerate(["kitchen", "lab"]):
+        add(raw, number, scene=scene)
+        add(bare := raw.with_name("bare"), number)
+    result = robodata.merge([bare, raw], out, {"holdout": {"where": {"scene": "kitchen"}}}, workers=0)
+    assert (Output(out).takes, Output(result.holdout.path).takes) == ([(1, 0)], [(0, 0)])
+
+
 def test_the_command_shows_each_side(tmp_path):
     for number, (member, task) in enumerate([("a", "Pick."), ("a", "Pick."), ("a", "Pour."), ("b", "Pour.")]):
         add(tmp_path / member, number, task=task)

@@ -61,7 +61,10 @@ def test_a_member_does_not_rank_by_its_rate(tmp_path, out):
         action = np.float32(ids(take, 2 * fps)[:, None] * [1, 1, 1])
         arrays = {"action": action, "state": np.float32(motion(2, shake, fps))}
         write_hdf5(tmp_path / f"at{fps}/{take}.h5", arrays, {"/": {"fps": fps, "task": "Pick."}})
-    assert takes(merge([tmp_path / "at*"], out, HALF | {"resample": 30, "features": {"action": {"delta": False}}})) == [0, 1]
+    assert takes(merge([tmp_path / "at*"], out, HALF | {"resample": 30, "features": {"action": {"delta": False}}})) == [
+        0,
+        1,
+    ]
 
 
 def test_units_rest_and_grippers_do_not_count():

@@ -158,4 +158,4 @@ class Lab(RuleBasedStateMachine):
 
 
 TestLab = pytest.mark.slow(Lab.TestCase)
-TestLab.settings = settings(max_examples=5, stateful_step_count=16, deadline=None, derandomize=True, database=None)
+TestLab.settings = settings(max_examples=7, stateful_step_count=16, deadline=None, derandomize=True, database=None)

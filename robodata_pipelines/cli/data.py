@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -68,7 +70,8 @@ def _loaded(module: str, places: Sequence[str], flags: dict[str, Any]) -> Abstra
     is_first_build = flags.get("dry_run") is False and not Path(places[-1]).exists()
     has_bucket = any(place.startswith("s3://") for place in places) and find_spec("s3fs")
     preload(*_FOR_ENCODING * is_first_build, *["s3fs"] * bool(has_bucket))
-    return pools.prestarted(flags.get("workers"))
+    started: AbstractContextManager[None] = pools.prestarted(flags.get("workers"))
+    return started
 
 
 @contextmanager

@@ -110,11 +110,8 @@ class EpisodeMaker:
             facts = replace(with_rows(facts, streams, reader), clock=None, paired_span=span)
         else:
             streams = list(self._by_row.streams_of(take) if take else episode.streams)
-            left_out, remarks, facts = (
-                {},
-                list(timing.remarks_if_by_row(episode.source)),
-                with_rows(facts, streams, reader),
-            )
+            left_out = self._by_row.left_out() if take else {}
+            remarks, facts = list(timing.remarks_if_by_row(episode.source)), with_rows(facts, streams, reader)
             if self.format.is_sharded:
                 # Its signals are at hand now, and a later read would cost requests of its own.
                 with suppress(BadEpisodeError):

@@ -167,6 +167,16 @@ def test_any_input_is_cut_alike(raw, out, kind):
     assert robodata.verify(out, source, workers=0).warnings == []
 
 
+def test_a_camera_that_is_too_short_is_not_lost_in_silence(raw):
+    arrays = as_arrays()
+    write_hdf5(raw / "a.h5", arrays | {"top": arrays["top"][:260], "force": arrays["qpos"][:260]})
+    with pytest.raises(RobodataError, match="'top' has 260 rows and no clock, where the recording has 275 steps"):
+        cut(raw, {"while": "pedal"})
+    output = cut(raw, {"while": "pedal"}, drop=["top"])
+    assert len(output.lengths) == len(TAKES)
+    assert "'force' is left out: it has no row for each step." in output.result.notices
+
+
 def test_a_gap_in_the_clock_of_arrays(raw):
     arrays = as_arrays()
     write_hdf5(

@@ -9,11 +9,12 @@ import numpy as np
 
 from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.lengths import step_count
-from robodata_pipelines.recordings.model import Stream
+from robodata_pipelines.recordings.kinds import is_required
+from robodata_pipelines.recordings.lengths import not_per_step, step_count
+from robodata_pipelines.recordings.model import DROPPED, NOT_PER_STEP, Omission, Stream
 from robodata_pipelines.recordings.row_map import Follow, RowMap, follow_of
 from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.recordings.timing.clocks import Clock, in_nanoseconds, is_clock
+from robodata_pipelines.recordings.timing.clocks import Clock, entry_for, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.recordings.timing.tracks import SECOND, in_order
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
@@ -47,12 +48,17 @@ class ByRow:
     def extent(self) -> tuple[int, int]:
         return (int(self._times[0]), int(self._times[-1]) + 1) if self.steps else (0, 0)
 
+    def _fits(self, stream: Stream) -> bool:
+        return abs(stream.rows - self.steps) <= max(1, self.settings.length_tolerance)
+
+    def _misfit(self, stream: Stream) -> str:
+        return f"'{stream.key}' has {stream.rows} rows and no clock, where the recording has {self.steps} steps"
+
     def times_of(self, stream: Stream) -> Array:
         if stream.rows == 1:
             return self._times[:1]
-        if abs(stream.rows - self.steps) > max(1, self.settings.length_tolerance):
-            cause = f"'{stream.key}' has {stream.rows} rows and no clock, where the recording has {self.steps} steps"
-            raise BadEpisodeError(f"{cause}. Give it a row for each step, or a clock")
+        if not self._fits(stream):
+            raise BadEpisodeError(f"{self._misfit(stream)}. Give it a row for each step, or a clock")
         return self._times[: stream.rows]
 
     def running(self) -> list[Array]:
@@ -67,12 +73,22 @@ class ByRow:
         stop = int(self._times[rows.stop]) if rows.stop < self.steps else self.extent[1]
         return Take(int(self._times[rows.start]), stop, stop)
 
+    def left_out(self) -> dict[str, Omission]:
+        """The streams that cannot be cut into takes. Raises if a policy would learn from one."""
+        static, left_out = not_per_step([self.streams], self.settings.length_tolerance), {}
+        for stream in (stream for stream in self.streams if not self._fits(stream)):
+            if entry_for(stream, self.settings.drop) is not None:
+                left_out[stream.key] = DROPPED
+            elif is_required(stream) and stream.key not in static:
+                raise BadEpisodeError(f"{self._misfit(stream)}. Record it again, or `drop` it")
+            else:
+                left_out[stream.key] = static.get(stream.key, NOT_PER_STEP)
+        return left_out
+
     def streams_of(self, take: Take) -> Iterator[Stream]:
         """A reward or a flag that comes before the next take is still this one's."""
         rows, following = self.rows_of(take)
-        for stream in self.streams:
-            if abs(stream.rows - self.steps) > max(1, self.settings.length_tolerance):
-                continue
+        for stream in filter(self._fits, self.streams):
             own = range(rows.start, min(rows.stop, stream.rows))
             name = self.settings.rename.get(stream.key, "")
             follow = follow_of(name, stream.key, stream.dtype, stream.shape) if stream.form == "array" else None

@@ -3,9 +3,10 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from robodata_pipelines.recordings.formats import stem
+from robodata_pipelines.recordings.formats.folders.finding import folders_of
 from robodata_pipelines.recordings.model import Video
 
 SIDE_VIDEO = re.compile(r"(?:^|/)videos/(\d+)/([^/]+)\.mp4$", re.IGNORECASE)
@@ -23,7 +24,7 @@ def videos_beside(recordings: Collection[str], files: Collection[str]) -> dict[s
     if not video_files:
         return {}
     stems = {stem(path): path for path in recordings}
-    counts = Counter(folder for path in recordings for folder in _folders(path))
+    counts = Counter(folder for path in recordings for folder in folders_of(path))
     lone = {posixpath.dirname(path): path for path in recordings if counts[posixpath.dirname(path)] == 1}
     times, neighbours = defaultdict(list), Counter(map(posixpath.dirname, video_files))
     for path in files:
@@ -33,7 +34,7 @@ def videos_beside(recordings: Collection[str], files: Collection[str]) -> dict[s
     for path in video_files:
         base, folder = path[: -len(".mp4")], posixpath.dirname(path)
         cuts = [at for at, sign in enumerate(base) if sign in "/_-." and base[:at] in stems]
-        lone_folder = next((above for above in list(_folders(path))[:3] if above in lone), None)
+        lone_folder = next((above for above in list(folders_of(path))[:3] if above in lone), None)
         if cuts:
             owner, name = stems[base[: cuts[-1]]], base[cuts[-1] + 1 :]
         elif lone_folder is not None and not _is_anothers(base, lone[lone_folder]):
@@ -47,12 +48,6 @@ def videos_beside(recordings: Collection[str], files: Collection[str]) -> dict[s
         if (camera := "_".join(words)) and not _NO_CAMERA.fullmatch(camera):
             videos[owner].append(Video(camera, path, tuple(sorted(time_files))))
     return dict(videos)
-
-
-def _folders(path: str) -> Iterator[str]:
-    """From its own up to the top."""
-    while path:
-        yield (path := posixpath.dirname(path))
 
 
 def _is_anothers(video: str, recording: str) -> bool:

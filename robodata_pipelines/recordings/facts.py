@@ -6,7 +6,7 @@ import math
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -238,6 +238,12 @@ def unit_of(value: Any) -> str:
     return next((unit for unit, words in _UNITS.items() if re.fullmatch(words, str(value).lower())), "")
 
 
+def task_runs(texts: Iterable[object]) -> tuple[tuple[str, int], ...]:
+    """Each text, and the row from which it holds. An empty one changes nothing."""
+    rows = ((text, row) for row, value in enumerate(texts) if (text := str(value or "").strip()))
+    return tuple(next(run) for _, run in itertools.groupby(rows, lambda pair: pair[0]))
+
+
 def with_rows(facts: Facts, streams: Sequence[Stream], reader: StreamReader) -> Facts:
     """Success, the task and the time may be stored with every step."""
     # Of several tasks the last one counts, so the convention's first choice comes last.
@@ -252,8 +258,7 @@ def with_rows(facts: Facts, streams: Sequence[Stream], reader: StreamReader) -> 
             texts = [str(text).strip() for text in reader.values(stream, range(stream.rows))]
             if stream.rows not in {other.rows for other in streams if other.form != "text"}:
                 texts = texts[:1]
-            rows = itertools.groupby(((text, row) for row, text in enumerate(texts) if text), lambda pair: pair[0])
-            if tasks := tuple(next(run) for _, run in rows):
+            if tasks := task_runs(texts):
                 facts = replace(facts, tasks=tasks, task_from=f"the array '{stream.key}'")
         elif is_flag and roles.clock_owner(stream.key) is not None and stream.rows > 2 and not facts.clock:
             with suppress(BadEpisodeError):

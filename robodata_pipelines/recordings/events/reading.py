@@ -10,7 +10,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.events import results
 from robodata_pipelines.recordings.events.samples import Samples, missing, one_value
 from robodata_pipelines.recordings.events.takes import Takes
-from robodata_pipelines.recordings.facts import scalars
+from robodata_pipelines.recordings.facts import scalars, task_runs
 from robodata_pipelines.recordings.model import Attributes, Facts, Stream, UnsoundError
 from robodata_pipelines.recordings.streams import StreamReader, stream_for
 from robodata_pipelines.recordings.timing.takes import Take
@@ -77,7 +77,7 @@ class EventReader:
     def _tasks(self, text: str, rows: Sequence[Stream]) -> tuple[tuple[str, int], ...]:
         if not (stream := self._stream(text)):
             if isinstance(noted := self.noted.get(text.lower()), str) and noted.strip():
-                return results.task_runs([noted])
+                return task_runs([noted])
             raise missing("task.from", text, self.streams)
         if stream.form != "text":
             raise BadEpisodeError(f"`task.from` names '{text}', which holds numbers. Name a key that holds texts")
@@ -86,7 +86,7 @@ class EventReader:
             if stream.role or stream.rows > 1
             else stream
         )
-        if not (own and (runs := results.task_runs(self.reader.values(own, range(own.rows))))):
+        if not (own and (runs := task_runs(self.reader.values(own, range(own.rows))))):
             raise UnsoundError(f"'{text}' gives it no task. Send one before the take ends, or `exclude` it")
         return runs
 

@@ -1,8 +1,6 @@
-"""What a take was told to do, whether it succeeded, and what else held during it."""
+"""Whether a take succeeded, and what else held during it."""
 
-import itertools
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -14,12 +12,6 @@ from robodata_pipelines.settings.options import SuccessSettings
 
 SUCCEEDED = re.compile(r"succe\w*|ok(ay)?|pass(ed)?|good|complete(d)?", re.IGNORECASE)
 _FAILED = re.compile(r"fail\w*|unsucce\w*|abort\w*|bad|error|time_?out|discard\w*|cancel\w*", re.IGNORECASE)
-
-
-def task_runs(texts: Iterable[object]) -> tuple[tuple[str, int], ...]:
-    """Each text, and the row from which it holds. An empty one changes nothing."""
-    rows = ((text, row) for row, value in enumerate(texts) if (text := str(value or "").strip()))
-    return tuple(next(run) for _, run in itertools.groupby(rows, lambda pair: pair[0]))
 
 
 def verdict(value: object, settings: SuccessSettings) -> bool:

@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +17,7 @@ from robodata_pipelines.recordings.formats.folders import columns, documents, fi
 from robodata_pipelines.recordings.formats.folders.documents import OnDisk
 from robodata_pipelines.recordings.formats.folders.names import PICTURES, VIDEOS, has_ending
 from robodata_pipelines.recordings.model import UnfinishedError
-from robodata_pipelines.storage.location import Entry, LocalLocation, Location
+from robodata_pipelines.storage.location import Entry, Location, for_each
 
 MAX_PICTURE_BYTES = 256 << 20
 _STEP_FOLDER = re.compile(r"(?:step|frame|t)?[_-]?(\d+)/([^/]+)(\.\w+)", re.IGNORECASE)
@@ -107,10 +106,7 @@ class EpisodeFiles:
                 return (self._folder / path).read_bytes(0, self.entries[path].size)
 
         def rows(start: int, stop: int) -> Array:
-            if isinstance(self._folder, LocalLocation):
-                return columns.objects(list(map(read, paths[start:stop])))
-            with ThreadPoolExecutor(16) as requests:
-                return columns.objects(list(requests.map(read, paths[start:stop])))
+            return columns.objects(for_each(self._folder, read, paths[start:stop]))
 
         return OnDisk((len(paths),), np.dtype(object), rows)
 

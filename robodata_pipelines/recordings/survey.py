@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from fractions import Fraction
 from typing import Any
 
 from robodata_pipelines.errors import BadEpisodeError
@@ -288,8 +287,7 @@ class _Surveyor:
         inside = {key: array for key, array in cut.arrays.items() if may_hold_videos and holds_video(array, reader)}
         arrays = {key: stored for key, stored in cut.arrays.items() if key not in inside}
         streams, left_out, states = self._streams(replace(cut, arrays=arrays))
-        is_set = settings.fps and (settings.given("fps") or not facts.fps)
-        fps = settings.fps if is_set else Fraction(facts.fps) if facts.fps else None
+        fps = settings.rate_for(facts.fps)
         video_streams = VideoStreams(reader, streams, fps, self._is_dropped)
         if videos and cut.span:
             streams += video_streams.of_a_buffer(videos, cut.span[1] - cut.span[0])

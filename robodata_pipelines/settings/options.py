@@ -661,6 +661,10 @@ class DatasetSettings(Options):
         """Whether a setting was written for this very dataset."""
         return name in self.model_fields_set and not self.inherited(name)
 
+    def rate_for(self, stored: str) -> Fraction | None:
+        """For a recording that stores this rate, or none. An `fps` from `defaults` does not outrank it."""
+        return Fraction(stored) if stored and not (self.fps and self.given("fps")) else self.fps
+
     def only(self, *names: str) -> Self:
         """These settings as they are, and all others at their defaults."""
         kept = type(self).model_validate({name: getattr(self, name) for name in self.model_fields_set & {*names}})

@@ -23,7 +23,7 @@ def _step_rate(candidate: Candidate) -> Fraction | None:
     settings, facts = candidate.settings, candidate.raw.facts
     if settings.resample and facts.paired_span:
         return settings.resample
-    return Fraction(facts.fps) if facts.fps and not (settings.fps and settings.given("fps")) else settings.fps
+    return settings.rate_for(facts.fps)
 
 
 def stride_of(candidate: Candidate) -> Fraction:

@@ -89,8 +89,7 @@ def is_named_camera(key: str) -> bool:
 
 def is_required(stream: Stream) -> bool:
     """Pictures, actions and states: a policy learns from these."""
-    is_signal = roles.is_signal(stream.key) and not roles.is_clock_or_counter(stream.key, stream.dtype)
-    return is_signal or apparent_kind(stream) in ("camera", "depth")
+    return roles.holds_signal(stream.key, stream.dtype) or apparent_kind(stream) in ("camera", "depth")
 
 
 def may_be_required(path: str, simulated: bool) -> bool:

@@ -174,10 +174,15 @@ def joint_names(key: str, widths: Mapping[str, int]) -> tuple[str, ...]:
 
 
 @lru_cache(4096)
-def is_signal(key: str, simulated: bool = False) -> bool:
+def is_signal(key: str) -> bool:
     """Whether a key's name fits the action or the state, or a piece of one."""
-    rules = _RULES.get(role(key, simulated), ())
+    rules = _RULES.get(role(key), ())
     return not is_clock(key) and any(_fits(_inner(key), pattern) for rule in rules for pattern in rule)
+
+
+def holds_signal(key: str, dtype: str) -> bool:
+    """The same, but no counter, as `action/index` may be."""
+    return is_signal(key) and not is_clock_or_counter(key, dtype)
 
 
 def has_observation_group(keys: Sequence[str]) -> bool:
@@ -196,6 +201,11 @@ def is_core(key: str) -> bool:
     if role(key) == "observation":
         return any(_fits(_inner(key), rule[0]) for rule in STATE_RULES if len(rule) == 1 and "*" not in rule[0])
     return key.lower() in ("action", "actions") or outcome(key) in ("next.reward", "next.done")
+
+
+def is_core_signal(key: str) -> bool:
+    """The same, but only a state or an action, and no reward or `done`."""
+    return is_core(key) and not outcome(key)
 
 
 def step_count(rows: Mapping[str, int]) -> int:

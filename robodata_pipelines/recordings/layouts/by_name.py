@@ -148,7 +148,7 @@ def _by_number(recording: OpenRecording, group: str, arrays: Arrays, place: int)
         key = re.sub(r"/[/_\-. ]+", "/", path[: match.start()] + path[match.end() :]).strip("/_-. ")
         number = int(re.findall(r"\d+", match[0])[0])
         members[number][key] = array
-        if roles.is_core(key) and not roles.outcome(key):
+        if roles.is_core_signal(key):
             with_signal.add(number)
             is_told |= bool(match["word"])
     signals = {f"the arrays numbered {number}": members[number] for number in sorted(with_signal)}

@@ -109,7 +109,7 @@ def _out_of_step(arrays: dict[str, Stored], ends: list[int]) -> list[str]:
         is_picture = len(array.shape) == 4
         faster = array.rows > total and array.rows % total == 0 and (is_picture or len(ends) > 1)
         one_more_each = len(ends) > 1 and array.rows == total + len(ends) and (is_picture or only_results_fit)
-        if exact and (faster or one_more_each) and not (is_picture or _is_signal(key, array)):
+        if exact and (faster or one_more_each) and not (is_picture or roles.holds_signal(key, array.dtype.name)):
             optional.append(key)
         elif exact and (faster or one_more_each):
             cause = f"'{key}' has {array.rows} rows and '{exact[0]}' has {total}, so they cannot be paired step by step"
@@ -142,13 +142,13 @@ def split_arrays(recording: OpenRecording, group: str, stored: Arrays) -> Split 
         has_last_observation = array.rows == total + 1 and roles.role(key) in ("observation", "extra")
         if array.rows == total or has_last_observation or abs(array.rows - total) <= settings.length_tolerance:
             per_step[key] = array
-        elif _is_signal(key, array) or (len(array.shape) == 4 and array.rows > 1):
+        elif roles.holds_signal(key, array.dtype.name) or (len(array.shape) == 4 and array.rows > 1):
             cause = f"'{key}' has {array.rows} rows where the others have {total}, so its episodes cannot be told apart"
             raise BadEpisodeError(f"{cause}. Record it again, or `drop` it")
     if longer := [key for key, array in per_step.items() if array.rows > total]:
         notices.append(f"{', '.join(longer)}: more rows than there are steps; the last are left out.")
     bounds = list(itertools.pairwise(sorted(ends | {0, total})))
-    core = (array for key, array in per_step.items() if roles.is_core(key) and not roles.outcome(key))
+    core = (array for key, array in per_step.items() if roles.is_core_signal(key))
     signals = [array for array in core if array.row_bytes < 4096]
     may_be_padded = total not in ends and not settings.episode_length and len(signals) > 1
     if may_be_padded and not any(recording.read(array)[bounds[-1][0] :].any() for array in signals):
@@ -192,10 +192,6 @@ def _marked_ends(recording: OpenRecording, arrays: Arrays, total: int, notices: 
             remedy = f"Set `split_on: {key}` to split it there, or `split_on: none` if it is one episode"
             raise BadEpisodeError(f"'{key}' starts again at row {row}, so it may hold several episodes. {remedy}")
     return set().union(*(_flagged(key, flag) for key, flag in flags.items())), f"on {', '.join(flags)}"
-
-
-def _is_signal(key: str, array: Stored) -> bool:
-    return roles.is_signal(key) and not roles.is_clock_or_counter(key, array.dtype.name)
 
 
 def _restart(clock: Array) -> int:

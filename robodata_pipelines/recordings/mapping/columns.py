@@ -96,8 +96,7 @@ class Column:
     def is_required(self) -> bool:
         """Whether a policy may learn from it. An episode that lacks any other column is still of use."""
         key = self.inputs[0].key
-        is_command = roles.role(key) == "action" and roles.is_signal(key)
-        is_command = is_command and not roles.is_clock_or_counter(key, self.dtype)
+        is_command = roles.role(key) == "action" and roles.holds_signal(key, self.dtype)
         is_input = self.kind in ("camera", "depth") or bool(_POLICY_INPUT.fullmatch(self.name))
         return self.is_named or is_command or is_input
 

@@ -89,9 +89,7 @@ class FolderContainer(Container):
                     tree.faults[key] = BadEpisodeError(f"'{key}' {column.reason}. Mend it, or `drop` it")
                 else:
                     tree.skipped[key] = f"it {column.reason}"
-        signals = {
-            key: len(array.shape) for key, array in arrays.items() if roles.is_core(key) and not roles.outcome(key)
-        }
+        signals = {key: len(array.shape) for key, array in arrays.items() if roles.is_core_signal(key)}
         if signals and min(signals.values()) > 2:
             remedy = "Store each in a file of its own, and name those files with `episodes: {folders: GLOB}`"
             raise BadEpisodeError(f"each row of '{min(signals)}' is a table, so its rows seem to be episodes. {remedy}")
@@ -109,7 +107,7 @@ class FolderContainer(Container):
 
     def _is_one_step(self, arrays: dict[str, Array | OnDisk]) -> bool:
         """A robot with one joint looks the same, unless a name, a table of rows or a camera shows the episode."""
-        signals = [array for key, array in arrays.items() if roles.is_core(key) and not roles.outcome(key)]
+        signals = [array for key, array in arrays.items() if roles.is_core_signal(key)]
         has_rows = any(has_ending(place, (".csv", ".tsv", ".parquet", ".jsonl")) for place in self._tables)
         has_camera = self._tree.videos or any(_shows_pictures(key, array) for key, array in arrays.items())
         is_named = names.EPISODE.search(posixpath.basename(self._path))

@@ -27,7 +27,7 @@ def keys_in(tables: Mapping[str, Table]) -> tuple[dict[str, tuple[Table, str]], 
     keys, owners, repeats = dict[str, dict[str, str]](), dict[str, str](), dict[str, BadEpisodeError]()
     for place, table in tables.items():
         own = _keys_of(posixpath.splitext(place)[0], table)
-        core = [key for key in own.values() if roles.is_core(key) and not roles.outcome(key)]
+        core = [key for key in own.values() if roles.is_core_signal(key)]
         if taken := next((key for key in core if key in owners), ""):
             remedy = f"If each is an episode, say so with `episodes: {{folders: GLOB}}`. Otherwise `drop` '{place}'"
             repeats[place] = BadEpisodeError(f"{owners[taken]} and {place} both hold its '{taken}'. {remedy}")

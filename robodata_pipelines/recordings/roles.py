@@ -12,49 +12,49 @@ from robodata_pipelines.recordings.ordering import natural
 Role = Literal["action", "observation", "outcome", "next", "extra"]
 
 
-def _words(pattern: str) -> re.Pattern[str]:
+def _regex(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
-METADATA_GROUP = _words(r"meta|metadata|additional_info|config|settings|attrs")
-STATIC = _words(r"intrinsic|extrinsic|calib|distortion|(^|_)names$|^initial_state/|^compress_len$")
+METADATA_GROUP = _regex(r"meta|metadata|additional_info|config|settings|attrs")
+STATIC = _regex(r"intrinsic|extrinsic|calib|distortion|(^|_)names$|^initial_state/|^compress_len$")
 RESERVED = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
-_OBSERVATIONS = _words(r"(obs|observations?)([/.]|$)")
-_ACTION = _words(r"(actions?|acts?|master|leader)([/._]|$)|[^/]*_actions?$|.*/actions?$")
-_CLOCK = _words(r"(^|[/._])(time|times|timestamps?|stamp|t|mask|valid|is_pad)(_n?s|_ms)?$")
-_NOT_A_COMMAND = _words(r"(prev|previous|last|past)_|joint_action/")
-_NEXT = _words(r"next[_./]((obs|observations?)[/.](?=.))?")
-_EXTRA = _words(
+_OBSERVATIONS = _regex(r"(obs|observations?)([/.]|$)")
+_ACTION = _regex(r"(actions?|acts?|master|leader)([/._]|$)|[^/]*_actions?$|.*/actions?$")
+_CLOCK = _regex(r"(^|[/._])(time|times|timestamps?|stamp|t|mask|valid|is_pad)(_n?s|_ms)?$")
+_NOT_A_COMMAND = _regex(r"(prev|previous|last|past)_|joint_action/")
+_NEXT = _regex(r"next[_./]((obs|observations?)[/.](?=.))?")
+_EXTRA = _regex(
     r"(env_states?|sim_states?|simulator_states?|mujoco_states?|initial_state|infos?|\w+_infos?|privileged\w*|debug)(/|$)"
     r"|(time|times|timestamps?|time_?stamps?|t|steps?|index|frame_index|task_index|is_first|is_last|first|seed|stage"
     r"|discounts?|returns?|rtg|interventions|episode|episode_\w+|(ep|traj|demo)_(index|idx|id)|\w*demo_end_pose)$"
 )
 _OUTCOMES = {
-    "next.reward": _words(r"(next[._/])?(rewards?|rews?)"),
-    "next.done": _words(r"(next[._/])?(is_)?(dones?|terminals?|terminated|terminations?)"),
-    "next.truncated": _words(r"(next[._/])?(is_)?(truncated|truncations?|timeouts?)"),
-    "next.success": _words(r"(next[._/])?(is_)?(success|successes)"),
+    "next.reward": _regex(r"(next[._/])?(rewards?|rews?)"),
+    "next.done": _regex(r"(next[._/])?(is_)?(dones?|terminals?|terminated|terminations?)"),
+    "next.truncated": _regex(r"(next[._/])?(is_)?(truncated|truncations?|timeouts?)"),
+    "next.success": _regex(r"(next[._/])?(is_)?(success|successes)"),
 }
-_PICTURE_GROUP = _words(r"(rgb_|depth_|color_)?(images?|imgs?)(_depth)?|sensor_data|vision|cameras?|videos|depths?|rgb")
-_PICTURE_LEAF = _words(r"rgb|colou?rs?|images?|img|depths?|frames|data")
+_PICTURE_GROUP = _regex(r"(rgb_|depth_|color_)?(images?|imgs?)(_depth)?|sensor_data|vision|cameras?|videos|depths?|rgb")
+_PICTURE_LEAF = _regex(r"rgb|colou?rs?|images?|img|depths?|frames|data")
 
-_COUNTER = _words(
+_COUNTER = _regex(
     r"(^|[/._])(index|indices|idx|ids?|count|counter|seq|sequence|steps?|frames?|ticks?|n?secs?|nanosecs?)$"
 )
-_STEP_COUNTER = _words(
+_STEP_COUNTER = _regex(
     r"(^|[/._])((frame|step|sample|row|msg|message)_?(index|idx|id|count|counter|num|number|no)|(time_?)?steps?|frame|seq)$"
     r"|(^|/)(index|idx|counter)$"
 )
-_PAST = _words(r"\b(prev|previous|last|past)\b")
-_MEASURED = _words(r"\b(actual|measured|feedback)\b")
+_PAST = _regex(r"\b(prev|previous|last|past)\b")
+_MEASURED = _regex(r"\b(actual|measured|feedback)\b")
 _ROBOT = r"(joints?|q|dq|qpos|qvel|ee|eef|tcp|gripper|cartesian|arm|pose|vel|velocity|velocities|torques?|state)"
 _TRUE_ROLES: dict[Role, re.Pattern[str]] = {
-    "extra": _words(
+    "extra": _regex(
         r"\b(success(es|ful)?|succeeded|fail(ed|ures?)?|outcomes?|rewards?|returns?|rtg|dones?|terminals?|terminated"
         r"|terminations?|truncated|truncations?|timeouts?|is last|privileged|datagen info)\b"
     ),
-    "next": _words(r"\b(next|future)\b"),
-    "action": _words(
+    "next": _regex(r"\b(next|future)\b"),
+    "action": _regex(
         r"\b(actions?|acts?|cmds?|commands?|commanded|ctrl|controller info|set ?points?|lead|leader|master|teleop\w*"
         r"|operator|gello|space ?mouse|joystick|joy|gamepad|vr|oculus|goal (joints?|qpos|gripper))\b"
         r"|\bcontrols?$|\bcmd|\bq(target|des|cmd)|\b(joints?|gripper) goal\b|\bdesired pos"
@@ -62,8 +62,8 @@ _TRUE_ROLES: dict[Role, re.Pattern[str]] = {
     ),
 }
 """By role: the words in a key that say that the robot did not know its values at that step."""
-EPISODE_WORD = _words(r".*(demo|demonstration|traj|trajectory|episode|rollout|trial)|ep|run|take|seq|sequence|try")
-_GENERIC_WORD = _words(
+EPISODE_WORD = _regex(r".*(demo|demonstration|traj|trajectory|episode|rollout|trial)|ep|run|take|seq|sequence|try")
+_GENERIC_WORD = _regex(
     r"compressed\w*|image_\w+|image|images|raw|data|h26[45]|ffmpeg|video|foxglove|jpe?g|png|colou?r|rgb"
 )
 _ALOHA_JOINTS = ("waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper")
@@ -123,17 +123,22 @@ def role(key: str, simulated: bool = False) -> Role:
     return "action" if _ACTION.match(key) and not _NOT_A_COMMAND.match(key) else "observation"
 
 
+def words_in(name: str) -> str:
+    """With a space between them: `arm_2/isDone` is `arm is Done`."""
+    return re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip()
+
+
 @lru_cache(4096)
 def true_role(key: str) -> Role | None:
     """For a key that lies among the observations: its true role, if it is a command, an outcome or of a later step."""
-    words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", _inner(key)).strip()
+    words = words_in(_inner(key))
     if _NOT_A_COMMAND.match(key) or _MEASURED.search(words) or _PAST.search(words.replace("is last", "")):
         return None
     return next((kind for kind, pattern in _TRUE_ROLES.items() if pattern.search(words)), None)
 
 
 def is_clock(key: str) -> bool:
-    return bool(_words(r"(^|[/._])(time|times|time_?stamps?|stamp|t)(_[num]?s|_secs?)?$").search(key))
+    return bool(_regex(r"(^|[/._])(time|times|time_?stamps?|stamp|t)(_[num]?s|_secs?)?$").search(key))
 
 
 @lru_cache(4096)

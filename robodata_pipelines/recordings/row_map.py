@@ -18,6 +18,7 @@ from typing import Self
 import numpy as np
 
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.roles import words_in
 
 _WIDEST, _WIDEST_NEXT = 64, 1 << 14
 """In values a row. A column that follows otherwise than by sampling is held in memory."""
@@ -135,7 +136,7 @@ def follow_of(feature: str, key: str, dtype: str, shape: tuple[int, ...]) -> Fol
         return otherwise
     is_input, is_whole = feature.startswith(("observation.", "action.")), not dtype.startswith("float")
     for name in (feature, key):
-        words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().lower()
+        words = words_in(name).lower()
         if _NO_STEPS_OWN.search(words.replace("timeout", "done")):
             break
         if _REWARD.search(words) and dtype != "object":

@@ -18,7 +18,7 @@ _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
 _MATRICES = {1: "bt709", 4: "fcc", 7: "smpte240m", 9: "bt2020", 10: "bt2020"}
 """By FFmpeg's number for a colour space. Any other is BT.601, which is what encoders write when they tag nothing."""
-_FULL_RANGE = 2
+FULL_RANGE = 2
 
 
 def check_size(height: int, width: int) -> None:
@@ -155,7 +155,7 @@ class Display:
     def __init__(self, frame: Any) -> None:
         is_yuv = not frame.format.is_rgb and not frame.format.name.startswith("gray")
         matrix = _MATRICES.get(int(frame.colorspace), "bt601") if is_yuv else "bt601"
-        is_full = is_yuv and int(frame.color_range) == _FULL_RANGE
+        is_full = is_yuv and int(frame.color_range) == FULL_RANGE
         self._scale = f"in_color_matrix={matrix}:in_range={'pc' if is_full else 'tv'}" * (matrix != "bt601" or is_full)
         self._graph: Any = None
         # Left to itself, each frame would set up a converter of its own.

@@ -57,7 +57,7 @@ class BagContainer(Container):
         self._whole = TopicReader(self._files)
         self._windows: dict[Window, TopicReader] = {}
         self._times: dict[str, Times] = {}
-        self._shown: dict[str, PictureTopic] = {}
+        self._pictures: dict[str, PictureTopic] = {}
         self._misordered: set[str] = set()
         self._by_turns: set[str] = set()
         """The paths whose messages name other joints in turn, so that a row depends on the messages before it."""
@@ -71,7 +71,6 @@ class BagContainer(Container):
 
     def tree(self) -> Tree:
         tree, channels = Tree(attrs={"": dict(self._files.notes)}), dict[str, Channel]()
-        shown = self._shown
         numbers: dict[str, Fields] = defaultdict(lambda: defaultdict(Series))
         with reading("the bag"):
             for record in self._files.records():
@@ -83,19 +82,19 @@ class BagContainer(Container):
                         raise BadEpisodeError(f"it has more than the limit of {MAX_KEYS:,} topics. Filter it")
                 elif (topic := record.channel.topic) not in tree.skipped and topic not in tree.broken:
                     with self._whole.noting(tree, record.channel):
-                        self._take(record, shown, numbers[topic])
+                        self._collect(record, numbers[topic])
             for topic, channel in channels.items():
                 if topic not in tree.skipped and topic not in tree.broken:
                     with self._whole.noting(tree, channel):
-                        if topic in shown:
-                            self._describe_pictures(tree, topic, shown[topic])
+                        if topic in self._pictures:
+                            self._describe_pictures(tree, topic, self._pictures[topic])
                         else:
                             self._describe_fields(tree, self._whole.as_read.get(channel, channel), numbers.get(topic))
-        settle_twins(tree, shown, self._times)
-        tree.remarks += self._remarks(tree, shown)
+        settle_twins(tree, self._pictures, self._times)
+        tree.remarks += self._remarks(tree)
         return tree
 
-    def _remarks(self, tree: Tree, shown: dict[str, PictureTopic]) -> Iterator[Remark]:
+    def _remarks(self, tree: Tree) -> Iterator[Remark]:
         recording, later_parts = parts.split_name(self.file)
         if later_parts:
             text = (
@@ -105,25 +104,26 @@ class BagContainer(Container):
         if unlisted := self._files.unlisted:
             text = f"Its folder has files that {parts.METADATA} does not list, so they are not read."
             yield replace(notice("unlisted_parts", text, [recording]), detail=some(unlisted, 3))
-        for topic in (topic for topic in shown if shown[topic].lost and topic in tree.arrays.keys() - tree.twins):
+        with_losses = (topic for topic, pictures in self._pictures.items() if pictures.lost)
+        for topic in (topic for topic in with_losses if topic in tree.arrays.keys() - tree.twins):
             text = "has lost video packets, so it has no pictures from each loss to the next key frame."
             yield about(topic, notice("lost_packets", text, [recording]))
         for topic in (topic for topic in self._whole.plans if topic not in tree.skipped):
             text = "has planned moves of several points among its single commands. Those moves are skipped."
             yield about(topic, notice("planned_moves", text, [recording]))
 
-    def _take(self, record: Message, shown: dict[str, PictureTopic], by_field: Fields) -> None:
+    def _collect(self, record: Message, by_field: Fields) -> None:
         if reason := why_unwanted(record.channel):
             raise UndecodableError(reason)
         channel, message = self._whole.decoded(record)
         if channel.short_type not in PICTURE_TYPES:
             self._whole.collect(record.time, channel, message, by_field)
             return
-        if channel.topic not in shown:
+        if channel.topic not in self._pictures:
             packing = Packing.of(message)
             packing.refuse_preview(channel.topic)
-            shown[channel.topic] = PictureTopic(message, packing)
-        shown[channel.topic].add(record.time, message)
+            self._pictures[channel.topic] = PictureTopic(message, packing)
+        self._pictures[channel.topic].add(record.time, message)
 
     def _describe_pictures(self, tree: Tree, topic: str, pictures: PictureTopic) -> None:
         times, packing = pictures.rows(), pictures.packing
@@ -165,7 +165,7 @@ class BagContainer(Container):
         return self._times[path]
 
     def part(self, path: str, rows: range, beside: Sequence[tuple[str, range]]) -> tuple[str, int]:
-        if (topic := self._shown.get(path.removesuffix(IRREGULAR))) and topic.packing.is_video:
+        if (topic := self._pictures.get(path.removesuffix(IRREGULAR))) and topic.packing.is_video:
             found = None if topic.is_irregular else topic.window_for(rows)
             return (found[0].on(path), found[1]) if found else (path, rows.start)
         spans = [self._times[other].logged[its.start : its.stop] for other, its in (*beside, (path, rows))]

@@ -18,8 +18,8 @@ from robodata_pipelines.recordings.formats.bags.pictures import Packing, content
 
 _REORDERS = "its video has B-frames, which come out of order. Set the encoder's `max_b_frames` to 0"
 _DAMAGED = "its video is damaged at message {}"
-_B_FRAME, _FULL_RANGE = 3, 2
-"""FFmpeg's numbers."""
+_B_FRAME = 3
+"""FFmpeg's number."""
 _DECODERS = {"av1": "libdav1d", "vp9": "libvpx-vp9"}
 """FFmpeg's own needs a GPU for AV1, and overlooks a VP9 packet that is cut short."""
 _TICK = Fraction(1)
@@ -128,7 +128,7 @@ def pictures_of(messages: Iterable[dict[str, Any]], packing: Packing, gaps: Coll
         pixels.check_size(picture.height, picture.width)
         if codec == "theora":
             # ROS's plugin uses the whole range, which Theora cannot declare.
-            picture.color_range = _FULL_RANGE
+            picture.color_range = pixels.FULL_RANGE
         display = display or Display(picture)
         yield _demosaiced(picture, packing.target) if packing.target.startswith("bayer") else display(picture)
 

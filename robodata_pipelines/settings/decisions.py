@@ -77,7 +77,7 @@ class Decision:
 
     @property
     def has_labels(self) -> bool:
-        return bool(self.ranges or self.subtasks is not None or self.marks or self.rating)
+        return bool(self.labels)
 
     @property
     def labels(self) -> Labels:

@@ -323,13 +323,12 @@ def with_subfolders(
         # Other programs call their files dataset.yaml too.
         for layer in (layer for layer in (folder_layers(root / folder) if inside else ()) if not skip(folder, layer)):
             written, above = validate(DatasetSettings, [layer]), result.at(folder)
-            for key in _FOR_ALL:
-                if key in layer.values and getattr(written, key) != getattr(settings, key):
-                    text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
-                    remarks.append(about(key, warning("ignored_setting", text)))
-            if written.episode_folders:
-                text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
-                remarks.append(about("episodes.folders", warning("ignored_setting", text)))
+            ignored = [
+                key for key in _FOR_ALL if key in layer.values and getattr(written, key) != getattr(settings, key)
+            ]
+            ignored += ["episodes.folders"] if written.episode_folders else []
+            text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
+            remarks += [about(key, warning("ignored_setting", text)) for key in ignored]
             values = {key: value for key, value in layer.values.items() if key not in _FOR_ALL}
             values["tasks"] = {_from_root(folder, name, inside): task for name, task in written.tasks.items()}
             nested = overridden(above, [replace(layer, values=values), *settings._above])

@@ -160,7 +160,7 @@ class DiskStore(Store):
             self._tidy()
 
     def _tidy(self) -> None:
-        for name in ("ready", "retired", "staging"):
+        for name in ("ready", "staging"):
             (self._side / name).remove()
 
 

@@ -25,7 +25,7 @@ _WIDEST, _WIDEST_NEXT = 64, 1 << 14
 _SPARSE = 0.2
 """The largest share of the rows in which single pulses are set."""
 _REWARD = re.compile(r"\b(rewards?|rews?)\b")
-_NO_STEPS_OWN = re.compile(
+_NOT_OF_ONE_STEP = re.compile(
     r"\b(prev|previous|past|cum\w*|accum\w*|total|sum|returns?|to go|running|mean|avg|average|pred\w*|model|value"
     r"|prob\w*|rate|weights?|scale|count|time\w*|stamps?|t|ts)\b|(?<!is )\blast \w|\bepisode rew"
 )
@@ -137,7 +137,7 @@ def follow_of(feature: str, key: str, dtype: str, shape: tuple[int, ...]) -> Fol
     is_input, is_whole = feature.startswith(("observation.", "action.")), not dtype.startswith("float")
     for name in (feature, key):
         words = words_in(name).lower()
-        if _NO_STEPS_OWN.search(words.replace("timeout", "done")):
+        if _NOT_OF_ONE_STEP.search(words.replace("timeout", "done")):
             break
         if _REWARD.search(words) and dtype != "object":
             return Follow.FLAG if dtype == "bool" else Follow.SUM

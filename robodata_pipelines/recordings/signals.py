@@ -16,7 +16,7 @@ WIDEST = 1024
 """A feature with more values in a row is no signal."""
 _CORE = ("action", "actions"), ("observation.state", "state")
 """With the names that datasets for openpi have."""
-_OF_A_BAG = "-bag"
+_BAG_SUFFIX = "-bag"
 _SHARE = 0.02
 """A joint has left its rest when it is this share of its range away, and clear of its noise."""
 _NOISE_WIDTH = 6
@@ -77,12 +77,12 @@ def read_identity(signals: Sequence[Sequence[Stream]], reader: StreamReader) -> 
         if len(set(counts)) > 1:
             parts = [np.concatenate([np.sort(part, axis=1).ravel() for part in parts])[:, None]]
         arrays.append(np.hstack(parts))
-    return identity_of(arrays) + _OF_A_BAG * bool(signals[0][0].role) if arrays else ""
+    return identity_of(arrays) + _BAG_SUFFIX * bool(signals[0][0].role) if arrays else ""
 
 
 def is_of_a_bag(identity: str) -> bool:
     """Whether it is of a bag's messages. Formats 1 and 2 took the paired rows instead."""
-    return identity.endswith(_OF_A_BAG)
+    return identity.endswith(_BAG_SUFFIX)
 
 
 def take_of(identity: str) -> str:

@@ -214,7 +214,7 @@ class _Surveyor:
         episodes = tuple(
             each for cut in split.cuts for each in self._episodes(cut, split.layout, videos.get(cut.label, {}))
         )
-        self._notices += self._pointing_out()
+        self._notices += self._hint_remarks()
         notices = (*self._notices, *(notice("layout", text, [self._recording.path]) for text in split.notices))
         singles = {path for path, stored in tree.arrays.items() if math.prod(stored.shape) == 1}
         left_out = {path: single_value(path) if path in singles else why for path, why in split.left_out.items()}
@@ -224,7 +224,7 @@ class _Surveyor:
             episodes, left_out, notices, linked_files=tuple(self._linked), hints=tuple(as_yaml(self._hints))
         )
 
-    def _pointing_out(self) -> Iterator[Remark]:
+    def _hint_remarks(self) -> Iterator[Remark]:
         lines, path = "; ".join(f"`{line}`" for line in as_yaml(self._hints)), [self._recording.path]
         if "episodes" in self._hints:
             text = f"It seems to hold several takes, but is one episode. To cut it, set {lines}"

@@ -89,7 +89,7 @@ class ClusterWorkers(Workers):
             while pending and len(running) < 2 * self.count:
                 size = max(1, min(_BATCH, len(pending) // (4 * self.count)))
                 batch, pending = pending[:size], pending[size:]
-                running[executor.submit(_run_apart, check, [tasks[number] for number in batch], seconds)] = batch
+                running[executor.submit(_run_in_process, check, [tasks[number] for number in batch], seconds)] = batch
             if not running:
                 return
             done = wait(running, timeout=2, return_when=FIRST_COMPLETED).done
@@ -166,7 +166,7 @@ def _check_once(check: _Check) -> None:
             raise _cannot_see(f"on {socket.gethostname()}", location)
 
 
-def _run_apart(check: _Check, tasks: list[Task[Any]], seconds: float) -> list[Any]:
+def _run_in_process(check: _Check, tasks: list[Task[Any]], seconds: float) -> list[Any]:
     """In a thread of a Dask worker. A recording that hangs or crashes costs only the thread's process, as locally."""
     if not hasattr(_thread, "workers"):
         # Dask's nanny makes its worker a daemon, which may start no process. Ours ends with its parent anyway.

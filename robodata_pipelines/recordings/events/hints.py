@@ -36,7 +36,7 @@ def hints_for(streams: Sequence[Stream], samples_of: Callable[[Stream], Samples]
     if (
         settings.episodes is not False
         and not settings.events
-        and (cutting := next(_cuttings(singles, samples_of), None))
+        and (cutting := next(_likely_cuts(singles, samples_of), None))
     ):
         hints["episodes"] = cutting
     if not (hints or settings.events or any(stream.role for stream in streams)):
@@ -57,7 +57,7 @@ def hints_for(streams: Sequence[Stream], samples_of: Callable[[Stream], Samples]
     return hints
 
 
-def _cuttings(streams: Sequence[Stream], samples_of: Callable[[Stream], Samples]) -> Iterator[dict[str, Any]]:
+def _likely_cuts(streams: Sequence[Stream], samples_of: Callable[[Stream], Samples]) -> Iterator[dict[str, Any]]:
     topics = [stream for stream in streams if stream.role.startswith("other")]
     starts, stops = ([topic for topic in topics if words.search(topic.key)] for words in (_START, _STOP))
     if len(starts) == len(stops) == 1 and len(samples_of(starts[0]).events) > 1:

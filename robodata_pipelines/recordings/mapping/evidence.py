@@ -116,7 +116,7 @@ class Expected:
                 cause = f"its '{name}' reaches about {sizes[0]:.3g}, but that of other episodes {sizes[1]:.3g}"
                 remedy = f"Move it to a subfolder with settings of its own, where {TO_RADIANS}"
                 raise BadEpisodeError(
-                    f"{cause}, as in another unit. {remedy}. {_stating(name, 'If the unit is the same')}"
+                    f"{cause}, as in another unit. {remedy}. {_unit_remedy(name, 'If the unit is the same')}"
                 )
         if not self.pairs:
             return
@@ -133,7 +133,7 @@ class Expected:
             raise BadEpisodeError(f"its joints are in another order in the state than in the action: {pairs}. {remedy}")
         if not (columns[ACTION].unit or columns[STATE].unit) and (name := in_degrees(action, state, self.pairs)):
             other = STATE if name == ACTION else ACTION
-            remedy = f"Under `features`, {TO_RADIANS}. {_stating(name, 'To keep them so', 'deg')}"
+            remedy = f"Under `features`, {TO_RADIANS}. {_unit_remedy(name, 'To keep them so', 'deg')}"
             raise BadEpisodeError(f"its '{name}' is in degrees, and its '{other}' in radians. {remedy}")
 
 
@@ -145,5 +145,5 @@ def in_other_units(first: Array, second: Array) -> list[float]:
     return [extent.size for extent in pair if are_apart]
 
 
-def _stating(name: str, lead: str, unit: str = "rad") -> str:
+def _unit_remedy(name: str, lead: str, unit: str = "rad") -> str:
     return f"{lead}, state it: `features: {{{name}: {{unit: {unit}}}}}`"

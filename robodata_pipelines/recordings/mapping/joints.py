@@ -88,8 +88,8 @@ def match(
 ) -> Match:
     """`found` are the followers that the data shows. Names come first, then the data, and then the recorded order."""
     named = _by_name(commands, states)
-    grippers = _in_turn(commands, states, named, only_grippers=True)
-    guessed = _in_turn(commands, states, grippers) if len(commands) == len(states) else grippers
+    grippers = _by_order(commands, states, named, only_grippers=True)
+    guessed = _by_order(commands, states, grippers) if len(commands) == len(states) else grippers
     found = {place: own for place, own in found.items() if place not in named and own not in named.values()}
     is_contradicted = sum(guessed.get(place) != own for place, own in found.items()) > 1
     pairs = _corrected(guessed, found, len(commands) == len(states)) if is_contradicted else guessed
@@ -114,7 +114,7 @@ def _by_name(commands: Sequence[Joint], states: Sequence[Joint]) -> dict[int, in
     return {place: places[joint.words] for place, joint in enumerate(commands) if joint.name and joint.words in places}
 
 
-def _in_turn(
+def _by_order(
     commands: Sequence[Joint], states: Sequence[Joint], known: Mapping[int, int], only_grippers: bool = False
 ) -> dict[int, int]:
     """Pairs the values that are left in their order, each side by itself where both tell sides apart."""

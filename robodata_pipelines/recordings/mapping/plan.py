@@ -23,7 +23,7 @@ from robodata_pipelines.recordings.model import Omission, RawEpisode, Stream
 from robodata_pipelines.recordings.row_map import Follow, Piece, Steps, steps_from
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
-from robodata_pipelines.recordings.timing.pairing import MAX_ROWS
+from robodata_pipelines.recordings.timing.pairing import MAX_FRAMES
 from robodata_pipelines.recordings.timing.report import remarks_on
 from robodata_pipelines.remarks import INTERRUPTED, Level, Remark, about, notice, set_aside, warning
 from robodata_pipelines.settings.options import DatasetSettings
@@ -197,8 +197,8 @@ def _add_episodes(
         steps = candidate.aligned.steps - candidate.settings.action_from_next_state
         ahead = max(step, Fraction(1)) if candidate.settings.action_from_next_state else 0
         length = math.ceil((candidate.aligned.steps - ahead) / step)
-        if step < 1 and length > MAX_ROWS:
-            reason = f"it would have {length:,} frames, beyond the limit of {MAX_ROWS:,}. Check `fps` and `resample`"
+        if step < 1 and length > MAX_FRAMES:
+            reason = f"it would have {length:,} frames, beyond the limit of {MAX_FRAMES:,}. Check `fps` and `resample`"
             plan.remarks.append(set_aside("unmappable", raw.source, reason))
             continue
         if length < 1:

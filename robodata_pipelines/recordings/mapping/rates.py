@@ -65,7 +65,7 @@ def at_one_rate(candidates: list[Candidate], published: str | None, remarks: lis
             reason = f"{odd}, and the others at {float(usual):g}. {remedy}, or move it to a dataset of its own"
             remarks.append(set_aside("other_rate", raw.source, reason))
         elif raw.facts.clock and rate:
-            remarks += _against_the_clock(candidate, float(rate * stride_of(candidate)))
+            remarks += _check_clock(candidate, float(rate * stride_of(candidate)))
     return usual
 
 
@@ -80,7 +80,7 @@ def refuse_relabelling(stored: float, given: float) -> None:
     )
 
 
-def _against_the_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
+def _check_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
     raw, settings = candidate.raw, candidate.settings
     assert raw.facts.clock
     key, step = raw.facts.clock

@@ -21,7 +21,7 @@ _LATE = Omission("it begins late. `align.initial` can say what it is until then"
 _FAULTY = Omission("it falls silent for longer than `align.max_age`, or cannot take its `align.method`")
 _FAR = 60 * SECOND
 """An event that lies further from its episode is on another clock."""
-MAX_ROWS = 10_000_000
+MAX_FRAMES = 10_000_000
 _SLACK = 500
 """A float64 holds today's date to about this."""
 _PHASES = 16
@@ -65,7 +65,9 @@ def pair(
     origin, streams = min(track.start for track in needed), []
     for track in (track for track in tracks if track.stream.key not in left_out):
         key = track.stream.key
-        stream = _on(rows, replace(track, initial=span.initials[key]) if key in span.initials else track, fps, origin)
+        stream = _paired(
+            rows, replace(track, initial=span.initials[key]) if key in span.initials else track, fps, origin
+        )
         streams.append(replace(stream, fault=_gripper_fault(track, span)) if key in grippers else stream)
     return [initial.with_paired_source(stream, streams) for stream in streams], left_out, span.remarks, int(rows[0])
 
@@ -97,19 +99,19 @@ def ticking(track: Track, origin: int) -> Timing:
     )
 
 
-def _on(rows: Array, track: Track, fps: Fraction, origin: int) -> Stream:
-    taken, shares = samples_at(track.times, rows, "previous" if track.kind is Kind.EVENT else track.method)
+def _paired(rows: Array, track: Track, fps: Fraction, origin: int) -> Stream:
+    taken, shares = _samples_at(track.times, rows, "previous" if track.kind is Kind.EVENT else track.method)
     if track.kind is not Kind.SENSOR and track.method != "previous":
         # A command holds until the next one, so nothing leads up to one that comes after a pause.
-        held = samples_at(track.times, rows, "previous")[0]
+        held = _samples_at(track.times, rows, "previous")[0]
         is_pause = np.diff(track.times, append=track.times[-1])[held] > track.longest_silence(track.times)
         taken, shares = np.where(is_pause, held, taken), None if shares is None else np.where(is_pause, 0, shares)
     is_early = rows + _SLACK < track.start
     ages = np.abs(rows - track.times[taken]) / 1e6
     for times in track.by_joint.values():
-        ages = np.maximum(ages, np.abs(rows - times[samples_at(times, track.times[taken], "previous")[0]]) / 1e6)
+        ages = np.maximum(ages, np.abs(rows - times[_samples_at(times, track.times[taken], "previous")[0]]) / 1e6)
     ages[is_early] = 0
-    repeated, skipped = slips(taken, stride_of(track.times, fps)) if holds_pictures(track.stream) else (0, 0)
+    repeated, skipped = _slips(taken, _samples_per_row(track.times, fps)) if holds_pictures(track.stream) else (0, 0)
     mean, most = round(float(ages.mean()), 3), round(float(ages.max()), 3)
     timing = replace(ticking(track, origin), mean_age_ms=mean, max_age_ms=most, repeated=repeated, skipped=skipped)
     paired = replace(track.stream, rows=len(rows), samples=track.stream.rows, timing=timing)
@@ -122,15 +124,15 @@ def _on(rows: Array, track: Track, fps: Fraction, origin: int) -> Stream:
     return replace(paired, row_map=RowMap.of(taken, shares), quaternions=track.quaternions)
 
 
-def rows_between(start: int, end: int, fps: Fraction) -> Array:
+def _rows_between(start: int, end: int, fps: Fraction) -> Array:
     count = max(0, (end + _SLACK - start) * fps // SECOND + 1)
-    if count > MAX_ROWS:
-        cause = f"it would last {(end - start) / SECOND:,.0f} s, beyond the limit of {MAX_ROWS:,} rows"
+    if count > MAX_FRAMES:
+        cause = f"it would last {(end - start) / SECOND:,.0f} s, beyond the limit of {MAX_FRAMES:,} rows"
         raise BadEpisodeError(f"{cause}. Check its clocks")
     return np.asarray(start + np.rint(np.arange(count) * float(SECOND / fps)).astype(np.int64))
 
 
-def samples_at(times: Array, grid: Array, method: str) -> tuple[Array, Array | None]:
+def _samples_at(times: Array, grid: Array, method: str) -> tuple[Array, Array | None]:
     """Each row's sample; and for `linear`, how far the row lies from that towards the next."""
     before = np.maximum(np.searchsorted(times, grid + _SLACK, "right") - 1, 0)
     if method == "previous":
@@ -142,13 +144,13 @@ def samples_at(times: Array, grid: Array, method: str) -> tuple[Array, Array | N
     return before, np.where(spans > 0, np.maximum(grid - times[before], 0) / np.maximum(spans, 1), 0)
 
 
-def slips(rows: Array, stride: int) -> tuple[int, int]:
+def _slips(rows: Array, stride: int) -> tuple[int, int]:
     """How many samples are repeated, and how many are skipped beyond those that a faster stream has to lose."""
     steps = np.diff(rows)
     return int((steps == 0).sum()), int(np.maximum(steps - stride, 0).sum())
 
 
-def stride_of(times: Array, fps: Fraction) -> int:
+def _samples_per_row(times: Array, fps: Fraction) -> int:
     return max(1, int(np.ceil(SECOND / fps / (period_of(times) or SECOND) - 0.1)))
 
 
@@ -160,12 +162,12 @@ def best_grid(start: int, end: int, fps: Fraction, steady: Sequence[tuple[Array,
         # Just after the latest of its samples, as they scatter within one period.
         phases |= {int(offsets[np.diff(offsets, append=offsets[0] + period).argmax()]) + 1} if len(offsets) else set()
         phases |= {period * step // _PHASES for step in range(_PHASES)}
-    strides = [stride_of(times, fps) for times, _ in steady]
+    strides = [_samples_per_row(times, fps) for times, _ in steady]
 
     def cost(grid: Array) -> tuple[int, float]:
-        chosen = [(times, samples_at(times, grid, method)[0]) for times, method in steady]
-        slipped = sum(sum(slips(rows, stride)) for (_, rows), stride in zip(chosen, strides, strict=True))
+        chosen = [(times, _samples_at(times, grid, method)[0]) for times, method in steady]
+        slipped = sum(sum(_slips(rows, stride)) for (_, rows), stride in zip(chosen, strides, strict=True))
         return slipped, round(sum(float(np.abs(grid - times[rows]).mean()) for times, rows in chosen), -4)
 
-    grids = (rows_between(start + (phase if period - phase > _SLACK else 0), end, fps) for phase in sorted(phases))
+    grids = (_rows_between(start + (phase if period - phase > _SLACK else 0), end, fps) for phase in sorted(phases))
     return min((grid for grid in grids if len(grid)), key=cost)

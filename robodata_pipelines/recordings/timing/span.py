@@ -16,7 +16,7 @@ from robodata_pipelines.remarks import Remark, about, warning
 
 _MOTION, _ASTRAY = 0.1, 0.25
 """Shares of a joint's range: how far it has to go to count as moving, and as having left its command."""
-_JUST = 1000
+_END_MARGIN = 1000
 """More than the slack with which a row takes a sample."""
 _SETTLING = 3 * SECOND // 10
 
@@ -46,7 +46,7 @@ class Span:
         early, self._latest = min(ends, key=ends.__getitem__), max(int(track.times[-1]) for track in self._timed)
         self._earliest = min(track.start for track in self._timed)
         if self.bounds:
-            self._earliest, self._latest = self.bounds[0], self.bounds[1] - _JUST
+            self._earliest, self._latest = self.bounds[0], self.bounds[1] - _END_MARGIN
         self.start, self.end = max(late.start, self._earliest), int(min(ends[early], self._latest))
         if self.end < self.start:
             gap = f"'{late.stream.key}' begins {(self.start - self.end) / SECOND:,.4g} s after '{early.stream.key}'"

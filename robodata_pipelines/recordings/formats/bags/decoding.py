@@ -72,9 +72,11 @@ def _ros(channel: Channel) -> Decoder:
     definitions = {**_standard(), **defined}
     if channel.encoding == "ros1":
         # Extra bytes at the end are ignored, as ROS does.
-        read = _Wire({**definitions, **_ROS1_TIMES}, "<", False).message(name)
+        read = _RosDecoder({**definitions, **_ROS1_TIMES}, "<", False).message(name)
         return lambda payload: read(payload, 0)[0]
-    by_header = {bytes([0, flag]): _Wire(definitions, order, True).message(name) for flag, order in enumerate("><")}
+    by_header = {
+        bytes([0, flag]): _RosDecoder(definitions, order, True).message(name) for flag, order in enumerate("><")
+    }
     return lambda payload: by_header[payload[:2]](payload, _CDR_HEADER)[0]
 
 
@@ -110,7 +112,7 @@ def _as_dict(message: Any) -> dict[str, Any]:
     return values
 
 
-class _Wire:
+class _RosDecoder:
     """Builds a reader for each type. In CDR each number lies at a multiple of its size; in ROS 1 nothing is padded."""
 
     def __init__(self, definitions: Definitions, order: str, is_cdr: bool) -> None:

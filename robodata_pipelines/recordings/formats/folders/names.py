@@ -30,12 +30,12 @@ _CONTENT = (
 _PARTS = "left|right|arms?|hands?|grippers?|wrist|head|top|front|side|base|leader|follower|robot|imu|force|transformed"
 _CONTENT_NAME = re.compile(rf"(({_CONTENT})[\W\d_]*)+|cam(era)?[_-].*|.*[_-](cam|camera|images|rgb|depth)", re.I)
 _PART_NAME = re.compile(rf"(({_CONTENT}|{_PARTS})[\W\d_]*)+", re.IGNORECASE)
-_ASIDE = (
+_STRAY_WORDS = (
     r"previews?|thumbs?|thumbnails?|plots?|figures|screenshots?|vis|viz|visuali[sz][a-z]+|debug|overlays?|combined"
     r"|calib[a-z]*|(in|ex)trinsics?|backup|checkpoints"
 )
-_STRAY_FILE = re.compile(rf"(?<![a-z])({_ASIDE})(?![a-z])", re.IGNORECASE)
-_STRAY_FOLDER = re.compile(rf"(({_ASIDE}|{_CONTENT}|{_PARTS})[\W\d_]*)+", re.IGNORECASE)
+_STRAY_FILE = re.compile(rf"(?<![a-z])({_STRAY_WORDS})(?![a-z])", re.IGNORECASE)
+_STRAY_FOLDER = re.compile(rf"(({_STRAY_WORDS}|{_CONTENT}|{_PARTS})[\W\d_]*)+", re.IGNORECASE)
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z_\- ]*\d+[_\-.](?=.*\d)")
 _COPY = re.compile(r"(( -)? copy( \(?\d+\)?)?| ?\(\d+\))(?=\.\w+$)", re.IGNORECASE)
 _NOTE = re.compile(

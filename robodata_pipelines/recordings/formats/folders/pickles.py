@@ -69,7 +69,7 @@ class _Unpickler(pickle.Unpickler):
 
 def load(content: bytes, name: str) -> Any:
     """Dicts, lists, numbers, texts, bytes, numpy arrays and `Foreign`s. Pickles that follow each other form a list."""
-    file, values, maker, count = io.BytesIO(content), list[Any](), _Maker(len(content), name), 0
+    file, values, maker, count = io.BytesIO(content), list[Any](), _ValueBuilder(len(content), name), 0
     while (start := file.tell()) < len(content) or not values:
         for number, (opcode, argument, _) in enumerate(pickletools.genops(file)):
             # The unpickler would allocate a table of that size, or use classes that other code has registered.
@@ -81,7 +81,7 @@ def load(content: bytes, name: str) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-class _Maker:
+class _ValueBuilder:
     """Makes the values that are admitted."""
 
     def __init__(self, size: int, name: str) -> None:

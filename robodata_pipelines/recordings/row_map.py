@@ -18,13 +18,14 @@ from typing import Self
 import numpy as np
 
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.recordings.roles import words_in
 
 _WIDEST, _WIDEST_NEXT = 64, 1 << 14
 """In values a row. A column that follows otherwise than by sampling is held in memory."""
 _SPARSE = 0.2
 """The largest share of the rows in which single pulses are set."""
 _REWARD = re.compile(r"\b(rewards?|rews?)\b")
-_NO_STEPS_OWN = re.compile(
+_NOT_OF_ONE_STEP = re.compile(
     r"\b(prev|previous|past|cum\w*|accum\w*|total|sum|returns?|to go|running|mean|avg|average|pred\w*|model|value"
     r"|prob\w*|rate|weights?|scale|count|time\w*|stamps?|t|ts)\b|(?<!is )\blast \w|\bepisode rew"
 )
@@ -135,8 +136,8 @@ def follow_of(feature: str, key: str, dtype: str, shape: tuple[int, ...]) -> Fol
         return otherwise
     is_input, is_whole = feature.startswith(("observation.", "action.")), not dtype.startswith("float")
     for name in (feature, key):
-        words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().lower()
-        if _NO_STEPS_OWN.search(words.replace("timeout", "done")):
+        words = words_in(name).lower()
+        if _NOT_OF_ONE_STEP.search(words.replace("timeout", "done")):
             break
         if _REWARD.search(words) and dtype != "object":
             return Follow.FLAG if dtype == "bool" else Follow.SUM

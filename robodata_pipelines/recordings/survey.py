@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from fractions import Fraction
 from typing import Any
 
 from robodata_pipelines.errors import BadEpisodeError
@@ -215,7 +214,7 @@ class _Surveyor:
         episodes = tuple(
             each for cut in split.cuts for each in self._episodes(cut, split.layout, videos.get(cut.label, {}))
         )
-        self._notices += self._pointing_out()
+        self._notices += self._hint_remarks()
         notices = (*self._notices, *(notice("layout", text, [self._recording.path]) for text in split.notices))
         singles = {path for path, stored in tree.arrays.items() if math.prod(stored.shape) == 1}
         left_out = {path: single_value(path) if path in singles else why for path, why in split.left_out.items()}
@@ -225,7 +224,7 @@ class _Surveyor:
             episodes, left_out, notices, linked_files=tuple(self._linked), hints=tuple(as_yaml(self._hints))
         )
 
-    def _pointing_out(self) -> Iterator[Remark]:
+    def _hint_remarks(self) -> Iterator[Remark]:
         lines, path = "; ".join(f"`{line}`" for line in as_yaml(self._hints)), [self._recording.path]
         if "episodes" in self._hints:
             text = f"It seems to hold several takes, but is one episode. To cut it, set {lines}"
@@ -288,8 +287,7 @@ class _Surveyor:
         inside = {key: array for key, array in cut.arrays.items() if may_hold_videos and holds_video(array, reader)}
         arrays = {key: stored for key, stored in cut.arrays.items() if key not in inside}
         streams, left_out, states = self._streams(replace(cut, arrays=arrays))
-        is_set = settings.fps and (settings.given("fps") or not facts.fps)
-        fps = settings.fps if is_set else Fraction(facts.fps) if facts.fps else None
+        fps = settings.rate_for(facts.fps)
         video_streams = VideoStreams(reader, streams, fps, self._is_dropped)
         if videos and cut.span:
             streams += video_streams.of_a_buffer(videos, cut.span[1] - cut.span[0])

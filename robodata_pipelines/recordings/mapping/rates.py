@@ -23,7 +23,7 @@ def _step_rate(candidate: Candidate) -> Fraction | None:
     settings, facts = candidate.settings, candidate.raw.facts
     if settings.resample and facts.paired_span:
         return settings.resample
-    return Fraction(facts.fps) if facts.fps and not (settings.fps and settings.given("fps")) else settings.fps
+    return settings.rate_for(facts.fps)
 
 
 def stride_of(candidate: Candidate) -> Fraction:
@@ -65,7 +65,7 @@ def at_one_rate(candidates: list[Candidate], published: str | None, remarks: lis
             reason = f"{odd}, and the others at {float(usual):g}. {remedy}, or move it to a dataset of its own"
             remarks.append(set_aside("other_rate", raw.source, reason))
         elif raw.facts.clock and rate:
-            remarks += _against_the_clock(candidate, float(rate * stride_of(candidate)))
+            remarks += _check_clock(candidate, float(rate * stride_of(candidate)))
     return usual
 
 
@@ -80,7 +80,7 @@ def refuse_relabelling(stored: float, given: float) -> None:
     )
 
 
-def _against_the_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
+def _check_clock(candidate: Candidate, used: float) -> Iterator[Remark]:
     raw, settings = candidate.raw, candidate.settings
     assert raw.facts.clock
     key, step = raw.facts.clock

@@ -10,7 +10,7 @@ from tests.support.interface import describe
 from tests.support.servers import PROJECT
 
 NEW_DEFAULTS = {"setting StatsSettings quantiles": "'merged'"}
-"""Each is in the upgrade notes of docs/operations.md, and its old value is still accepted."""
+"""Each is in CHANGELOG.md, and its old value is still accepted."""
 
 
 def test_all_that_the_release_offered_is_still_there():

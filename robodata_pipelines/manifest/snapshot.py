@@ -84,8 +84,8 @@ class Snapshot:
         return cls.open(folder, with_records)  # A build has published meanwhile.
 
     @classmethod
-    def require(cls, folder: Location, with_records: bool = False) -> Self:
-        if snapshot := cls.open(folder, with_records):
+    def require(cls, folder: Location) -> Self:
+        if snapshot := cls.open(folder):
             return snapshot
         raise not_published(folder)
 

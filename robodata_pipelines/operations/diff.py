@@ -7,10 +7,7 @@ from typing import Any
 
 from robodata_pipelines.engine.changes import Change, EpisodeChange, Kind, Reason, reported, shape_alike, why_replaced
 from robodata_pipelines.engine.reporting import differing_settings
-from robodata_pipelines.errors import (
-    RobodataError,
-    storage_faults,
-)
+from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.kept import KeptVersions
 from robodata_pipelines.manifest.snapshot import Snapshot

@@ -6,21 +6,9 @@ from typing import Any
 
 from robodata_pipelines.dataset.metadata import STATS
 from robodata_pipelines.engine.keeping import pin_name
-from robodata_pipelines.errors import (
-    RobodataError,
-    StorageError,
-    UnreachableError,
-    some,
-    storage_faults,
-)
+from robodata_pipelines.errors import RobodataError, StorageError, UnreachableError, some, storage_faults
 from robodata_pipelines.hashing import fingerprint
-from robodata_pipelines.manifest.integrity import (
-    Published,
-    check_apart,
-    examine,
-    open_output,
-    refuse_foreign,
-)
+from robodata_pipelines.manifest.integrity import Published, check_apart, examine, open_output, refuse_foreign
 from robodata_pipelines.manifest.kept import KeptVersions
 from robodata_pipelines.manifest.root import MANIFEST
 from robodata_pipelines.manifest.snapshot import Snapshot

@@ -11,10 +11,9 @@ from robodata_pipelines.analysis import checks, measuring
 from robodata_pipelines.analysis.relative import relative_in
 from robodata_pipelines.analysis.stats_check import episode_findings, stats_findings
 from robodata_pipelines.dataset.features import BOOKKEEPING
-from robodata_pipelines.dataset.metadata_repair import RepairedDataset
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.dataset.v2 import V2Dataset, is_v2
+from robodata_pipelines.dataset.v2 import is_v2, open_any
 from robodata_pipelines.engine.source import Source, SourceContext, SourceEpisodes
 from robodata_pipelines.errors import RobodataError, VerificationError, some, storage_faults
 from robodata_pipelines.manifest.integrity import examine
@@ -72,7 +71,7 @@ def verify(
     places = source if isinstance(source, Sequence) and not isinstance(source, str) else [source] * bool(source)
     origins = [locate(place, storage_options) for place in places if place]
     root = current_root(location)
-    opened = V2Dataset(root) if is_v2(root) else RepairedDataset(root)
+    opened = open_any(root)
     snapshot = Snapshot.open(opened.root, with_records=True)
     manifest, records = (snapshot.root, snapshot.records()) if snapshot else (None, [])
     problems = [f"{fault}. `robodata convert` makes a copy without this fault." for fault in opened.faults]

@@ -8,16 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from robodata_pipelines.errors import (
-    RobodataError,
-    counted,
-    some,
-    storage_faults,
-    suggest,
-)
-from robodata_pipelines.manifest.integrity import (
-    is_published,
-)
+from robodata_pipelines.errors import RobodataError, counted, some, storage_faults, suggest
+from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.manifest.kept import KeptVersions
 from robodata_pipelines.manifest.snapshot import Snapshot, not_published, read_root
 from robodata_pipelines.operations.diff import changes_between, settings_between

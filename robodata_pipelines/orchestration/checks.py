@@ -11,6 +11,7 @@ from dagster._core.definitions.asset_checks import asset_check_evaluation
 
 from robodata_pipelines.analysis.findings import find_in_output
 from robodata_pipelines.analysis.lerobot_check import load_in_lerobot
+from robodata_pipelines.dataset.card import escape_markdown
 from robodata_pipelines.engine.build import fewer_collections
 from robodata_pipelines.errors import RobodataError, some, storage_faults
 from robodata_pipelines.lab.config import LabConfig
@@ -24,7 +25,6 @@ from robodata_pipelines.remarks import Level, concerned, reasons, sentences
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.storage.store import check_name
-from robodata_pipelines.writers.card import escape_markdown
 
 Target = asset_check_evaluation.AssetCheckEvaluationTargetMaterializationData
 # Without a partitions definition, a check's results would not say which dataset they are about.

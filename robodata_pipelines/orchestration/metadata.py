@@ -13,6 +13,7 @@ import yaml
 from PIL import Image
 
 from robodata_pipelines.analysis import previews
+from robodata_pipelines.dataset.card import escape_markdown
 from robodata_pipelines.dataset.features import BOOKKEEPING
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.engine.result import BuildResult
@@ -28,7 +29,6 @@ from robodata_pipelines.operations.stats import StatsResult
 from robodata_pipelines.remarks import Finding, Level, Remark
 from robodata_pipelines.settings.layers import folder_layers
 from robodata_pipelines.settings.options import DatasetSettings, MergeSettings
-from robodata_pipelines.writers.card import escape_markdown
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100

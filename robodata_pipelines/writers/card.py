@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 
 from robodata_pipelines.dataset.card import ALL_ATTRIBUTES, ATTRIBUTES, FEATURES, LICENSES, MEMBERS, Card
-from robodata_pipelines.dataset.card import escape_markdown as escape_markdown
 from robodata_pipelines.dataset.features import plain_number
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.engine.plan import VersionPlan

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from robodata_pipelines.manifest.records import BY_INDEX
 from robodata_pipelines.manifest.root import DamagedManifestError, ManifestRoot
-from robodata_pipelines.manifest.snapshot import Snapshot, readable_root
+from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions
 from robodata_pipelines.review.table import Row
-from robodata_pipelines.sources.upstream import origins_of
+from robodata_pipelines.sources.upstream import manifest_at, origins_of
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import cache_of, current_root, locate
 
@@ -32,10 +32,6 @@ class Build:
     def is_kept_version(self) -> bool:
         """Such as a pin, which no build changes."""
         return self.place.parent.name in ("pins", "versions") and not cache_of(self.place).parent.exists()
-
-
-def manifest_at(place: Location) -> ManifestRoot | None:
-    return readable_root(current_root(place)) if (entry := place.entry()) and entry.is_dir else None
 
 
 class Builds:

@@ -10,10 +10,10 @@ from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.lab.config import CONFIG_FILE, CONFIG_VARIABLE, LabConfig
 from robodata_pipelines.lab.merges import LabMerge
 from robodata_pipelines.operations.merge import find_paths
-from robodata_pipelines.review.builds import Build, Builds, manifest_at
+from robodata_pipelines.review.builds import Build, Builds
 from robodata_pipelines.review.review_files import review_files_of
 from robodata_pipelines.review.table import Row
-from robodata_pipelines.sources.upstream import HELD_OUT_ENDING
+from robodata_pipelines.sources.upstream import HELD_OUT_ENDING, manifest_at
 from robodata_pipelines.storage.location import Location
 
 _ALLOW_REMOVAL = "--allow-removal"

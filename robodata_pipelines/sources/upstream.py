@@ -18,13 +18,13 @@ _KEPT_VERSION = re.compile(r"(.*/)\.([^/]+)\.robodata/(?:pins|versions)/[^/]+")
 Options = Mapping[str, Any] | None
 
 
-def _root_at(place: Location) -> ManifestRoot | None:
+def manifest_at(place: Location) -> ManifestRoot | None:
     return readable_root(current_root(place)) if (entry := place.entry()) and entry.is_dir else None
 
 
 def origins_of(place: Location) -> list[tuple[str, str]] | None:
     """Each member's name and place. None if robodata did not make it."""
-    return _origins(place, root) if (root := _root_at(place)) else None
+    return _origins(place, root) if (root := manifest_at(place)) else None
 
 
 def _origins(place: Location, root: ManifestRoot) -> list[tuple[str, str]]:
@@ -35,7 +35,7 @@ def _origins(place: Location, root: ManifestRoot) -> list[tuple[str, str]]:
 
 def is_output(place: Location) -> bool:
     """Rather than somebody's copy of one. An output's versions and pins lie in a folder beside it."""
-    return _has_a_store(place) and _root_at(place) is not None
+    return _has_a_store(place) and manifest_at(place) is not None
 
 
 def _has_a_store(place: Location) -> bool:
@@ -69,7 +69,7 @@ def chain(
     """
 
     def links(prefix: str, at: Location | str, made: ManifestRoot | None, depth: int) -> Iterator[Link]:
-        own = None if isinstance(at, str) else _root_at(at) if depth else root
+        own = None if isinstance(at, str) else manifest_at(at) if depth else root
         if isinstance(at, str) or not own:
             yield Link(prefix, at, None, made, True)
             return
@@ -86,7 +86,7 @@ def chain(
 
 def first_sources(place: Location, options: Options) -> dict[str, Location | str]:
     """By what the names of its episodes start with."""
-    return {link.prefix: link.place for link in chain(place, _root_at(place), options, all) if link.is_first}
+    return {link.prefix: link.place for link in chain(place, manifest_at(place), options, all) if link.is_first}
 
 
 def held_out_place(training: Location) -> Location:
@@ -95,17 +95,17 @@ def held_out_place(training: Location) -> Location:
 
 def is_held_out_side(place: Location) -> bool:
     """Format 2 shows that only by its name, and by the same members as its training side's."""
-    if not (root := _root_at(place)) or root.request.is_known:
+    if not (root := manifest_at(place)) or root.request.is_known:
         return bool(root and root.is_side)
     is_named_so = root.operation == "merge" and place.name.endswith(HELD_OUT_ENDING)
-    training = _root_at(place.parent / place.name.removesuffix(HELD_OUT_ENDING)) if is_named_so else None
+    training = manifest_at(place.parent / place.name.removesuffix(HELD_OUT_ENDING)) if is_named_so else None
     members = {origin.home or origin.place for origin in root.origins}
     return bool(training and any((origin.home or origin.place) in members for origin in training.origins))
 
 
 def holds_held_out(place: Location, root: ManifestRoot | None = None) -> bool:
     """Whether it is the held-out side of a merge, or is made from one. Format 2 did not hand that on."""
-    if not (root := root or _root_at(place)) or root.request.is_known:
+    if not (root := root or manifest_at(place)) or root.request.is_known:
         return root.is_held_out if root else read_episode_notes(place).is_held_out
     links = ((link.root, link.place) for link in chain(place, root, options_for(place)))
     return any(own and (own.is_held_out or (not isinstance(at, str) and is_held_out_side(at))) for own, at in links)

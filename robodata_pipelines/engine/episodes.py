@@ -14,7 +14,7 @@ from robodata_pipelines.dataset.picture_stats import PictureSummary
 from robodata_pipelines.dataset.pictures import Pictures
 from robodata_pipelines.dataset.tables import TableReader
 from robodata_pipelines.dataset.video_writer import Encoding
-from robodata_pipelines.hashing import fingerprint
+from robodata_pipelines.hashing import RecipeStep, fingerprint, recipe
 from robodata_pipelines.manifest.records import TABLE, EpisodeRecord, EpisodeSummary, Lineage, Part, TaskRuns
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.model import Attributes
@@ -185,6 +185,10 @@ class Episode:
         }
         source = self.signature, self.reading, self.length, self.absent_chunks, self.attributes, self.own_columns
         return fingerprint(source, self.recipes, copies, repr(self.lineage))[:16]
+
+    def recipes_with(self, table_step: RecipeStep) -> dict[str, str]:
+        """For a step that changes its rows."""
+        return self.recipes | {TABLE: recipe(self.recipes[TABLE], table_step)}
 
     def pixels(self, parts: Iterable[str]) -> int:
         """How many the videos among these parts hold."""

@@ -13,8 +13,6 @@ from robodata_pipelines.dataset.tables import IMAGE_TYPE, feature_column, frame_
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.hashing import recipe
-from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import exact_cast
 from robodata_pipelines.steps.step import Step, apply_step
@@ -54,7 +52,7 @@ class Conform(Step):
             content=_Conformed(episode.content, features, listed.info.fps, self.orders, self.tasks),
             features=features,
             summary=None if self.orders or self.tasks else episode.summary,
-            recipes=episode.recipes | {TABLE: recipe(episode.recipes[TABLE], self.recipe)},
+            recipes=episode.recipes_with(self.recipe),
         )
 
     def observation(self, values: dict[str, Any]) -> dict[str, Any]:

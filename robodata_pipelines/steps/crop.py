@@ -9,8 +9,7 @@ from robodata_pipelines.dataset.features import task_columns
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, suggest
-from robodata_pipelines.hashing import RecipeStep, recipe, step
-from robodata_pipelines.manifest.records import TABLE
+from robodata_pipelines.hashing import RecipeStep, step
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import about, notice
 from robodata_pipelines.settings.layers import layer_of, overridden
@@ -79,10 +78,10 @@ class Crop(PictureStep):
         windows = {camera: crop.window for camera, crop in self.cameras.items() if crop.window != (0, 0, 1, 1)}
         if not (columns and windows):
             return episode
-        moved = recipe(episode.recipes[TABLE], step("move places", 1, None, windows=windows))
+        moved = step("move places", 1, None, windows=windows)
         unnamed = [(None, window) for window in windows.values() if len(listed.pictures) == 1]
         content = WithMovedPlaces(episode.content, columns, dict([*windows.items(), *unnamed]), episode.source)
-        return replace(episode, content=content, recipes=episode.recipes | {TABLE: moved})
+        return replace(episode, content=content, recipes=episode.recipes_with(moved))
 
     def schema(self, listed: SourceEpisodes) -> SourceEpisodes:
         boxes, sizes = ({name: getattr(crop, key) for name, crop in self.cameras.items()} for key in ("box", "size"))

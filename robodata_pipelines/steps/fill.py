@@ -15,7 +15,6 @@ from robodata_pipelines.dataset.video_writer import Encoding
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.hashing import fingerprint, recipe, step
-from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.steps.step import Step, apply_step
 
@@ -85,7 +84,7 @@ class Fill(Step):
             content=_Filled(episode.content, self, features, episode.length, digest),
             features=features,
             summary=None,
-            recipes=episode.recipes | videos | {TABLE: recipe(episode.recipes[TABLE], self.recipe)},
+            recipes=episode.recipes_with(self.recipe) | videos,
             encodings=episode.encodings | black,
         )
 

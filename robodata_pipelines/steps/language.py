@@ -10,8 +10,6 @@ import pyarrow as pa
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.hashing import recipe
-from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.steps.step import Step, apply_step
 
 _TEXTS = dict.fromkeys(("role", "content", "style"), pa.string())
@@ -33,8 +31,8 @@ class LanguageType(Step):
     columns: tuple[str, ...]
 
     def apply(self, episode: Episode, listed: SourceEpisodes) -> Episode:
-        recipes = episode.recipes | {TABLE: recipe(episode.recipes[TABLE], self.recipe)}
-        return replace(episode, content=_Typed(episode.content, self.columns), recipes=recipes)
+        content = _Typed(episode.content, self.columns)
+        return replace(episode, content=content, recipes=episode.recipes_with(self.recipe))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,6 @@ from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.v2 import is_loadable
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import SourceEpisodes
-from robodata_pipelines.hashing import recipe
-from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.remarks import about, notice
 from robodata_pipelines.steps.step import Step, apply_step
 
@@ -39,4 +37,4 @@ class OldReaders(Step):
         return replace(listed, info=replace(listed.info, features=features), remarks=[*listed.remarks, *remarks])
 
     def apply(self, episode: Episode, listed: SourceEpisodes) -> Episode:
-        return replace(episode, recipes=episode.recipes | {TABLE: recipe(episode.recipes[TABLE], self.recipe)})
+        return replace(episode, recipes=episode.recipes_with(self.recipe))

@@ -13,8 +13,6 @@ from robodata_pipelines.deferred import rotations
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, some
-from robodata_pipelines.hashing import recipe
-from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.arms import joint_words
 from robodata_pipelines.recordings.mapping import deltas, evidence
@@ -103,7 +101,7 @@ class Relative(Step):
             content=_Relative(episode.content, self, listed.info.features),
             features=episode.features | {ACTION: listed.info.features[ACTION]},
             summary=None,
-            recipes=episode.recipes | {TABLE: recipe(episode.recipes[TABLE], self.recipe)},
+            recipes=episode.recipes_with(self.recipe),
         )
 
     def differences(self, actions: Array, references: Array) -> Array:

@@ -10,8 +10,7 @@ from robodata_pipelines.dataset.tables import feature_column, to_numpy
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.hashing import recipe, step
-from robodata_pipelines.manifest.records import TABLE
+from robodata_pipelines.hashing import step
 from robodata_pipelines.recordings.mapping.columns import exact_cast
 from robodata_pipelines.steps.step import Step
 
@@ -29,7 +28,7 @@ class Renumber(Step):
         if not any(pairs.values()):
             return episode
         moved = step(self.name, self.revision, None, moved=pairs)
-        return replace(episode, summary=None, recipes=episode.recipes | {TABLE: recipe(episode.recipes[TABLE], moved)})
+        return replace(episode, summary=None, recipes=episode.recipes_with(moved))
 
 
 @dataclass(frozen=True)

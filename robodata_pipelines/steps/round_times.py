@@ -10,8 +10,6 @@ from robodata_pipelines.dataset.tables import frame_numbers, to_arrow, to_numpy
 from robodata_pipelines.dataset.v2 import export_times
 from robodata_pipelines.engine.episodes import Block, Episode, ReadReport, Wrapped
 from robodata_pipelines.engine.source import SourceEpisodes
-from robodata_pipelines.hashing import recipe
-from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.steps.step import Step
 
 
@@ -26,8 +24,7 @@ class RoundTimesUp(Step):
         nearest = to_numpy(frame_numbers(frames, fps)["timestamp"], (), "timestamp")
         if np.array_equal(export_times(frames, fps), nearest):
             return episode
-        recipes = episode.recipes | {TABLE: recipe(episode.recipes[TABLE], self.recipe)}
-        return replace(episode, content=_RoundedUp(episode.content, fps), recipes=recipes)
+        return replace(episode, content=_RoundedUp(episode.content, fps), recipes=episode.recipes_with(self.recipe))
 
 
 @dataclass(frozen=True)

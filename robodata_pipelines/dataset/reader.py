@@ -16,6 +16,7 @@ from robodata_pipelines.dataset.metadata import DATA_PATH, EPISODES, INFO, STATS
 from robodata_pipelines.dataset.tables import TableReader, open_parquet, read_scalars, read_table, readable, to_numpy
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
+from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.options import parse_rate
 from robodata_pipelines.storage.location import Entry, Location
 
@@ -307,6 +308,12 @@ def read_declared(root: Location) -> dict[str, Any]:
         return dict(json.loads(content))
     except (ValueError, TypeError) as error:
         raise RobodataError(f"{root / INFO} is not valid JSON ({error}). Restore it.") from None
+
+
+def declared_features(root: Location) -> dict[str, Feature]:
+    """Empty if info.json is missing, or is no JSON object."""
+    declared = load((root / INFO).read_if_present(), dict[str, Any]) or {}
+    return {name: Feature.from_json(feature) for name, feature in declared.get("features", {}).items()}
 
 
 def _check_version(declared: dict[str, Any], root: Location) -> None:

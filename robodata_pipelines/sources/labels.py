@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 import pyarrow as pa
 
@@ -21,7 +20,7 @@ from robodata_pipelines.dataset.labels import (
     labels_among,
     mark_feature,
 )
-from robodata_pipelines.dataset.metadata import INFO
+from robodata_pipelines.dataset.reader import declared_features
 from robodata_pipelines.dataset.v2 import SUB_TASKS
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.extras import joined_columns
@@ -31,7 +30,6 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import TaskRuns
-from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.sources.cuts import fault_in
 from robodata_pipelines.sources.side_tables import UnitedTables, unite
@@ -142,9 +140,8 @@ class _LabelPlan:
             yield from absent.values()
 
     def _published_features(self) -> dict[str, Feature]:
-        files = ((snapshot.folder / INFO).read_if_present() for snapshot in self.context.published)
-        declared = ((load(file, dict[str, Any]) or {}).get("features", {}) for file in files)
-        return labels_among({name: Feature.from_json(each[name]) for each in declared for name in each})
+        sides = (declared_features(snapshot.folder) for snapshot in self.context.published)
+        return labels_among({name: feature for features in sides for name, feature in features.items()})
 
     def _mark(self, name: str) -> Feature:
         """A flag of that name that was recorded keeps its type."""

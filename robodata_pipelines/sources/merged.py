@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from robodata_pipelines.dataset.features import Feature, task_columns
 from robodata_pipelines.dataset.labels import without_labels
 from robodata_pipelines.dataset.masks import is_mask, masks_among
-from robodata_pipelines.dataset.metadata import INFO, Info
+from robodata_pipelines.dataset.metadata import Info
+from robodata_pipelines.dataset.reader import declared_features
 from robodata_pipelines.engine.episodes import Episode
 from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, some
@@ -20,7 +20,6 @@ from robodata_pipelines.manifest.root import Origin, PublishedSchema
 from robodata_pipelines.manifest.sharing import public_name
 from robodata_pipelines.recordings.mapping.selection import unknown_attribute, unused_values
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, warning
-from robodata_pipelines.serialization import load
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.labels import repeated_name
 from robodata_pipelines.settings.options import Bounds, DatasetSettings, Modality, RelativeActions, is_measured
@@ -203,10 +202,7 @@ class MergeSource(Source):
             _FILLED in context.schema.choices and context.published and (self._only_compares or (absent and is_kept))
         ):
             return {}
-        declared = (load((context.published[0].folder / INFO).read_if_present(), dict[str, Any]) or {}).get(
-            "features", {}
-        )
-        return without_labels({name: Feature.from_json(feature) for name, feature in declared.items()})
+        return without_labels(declared_features(context.published[0].folder))
 
     def _archived(self, members: Members, names: Mapping[str, MemberNames], context: SourceContext) -> set[str]:
         """The members with published episodes that `keep_missing` keeps, and that have no source now."""

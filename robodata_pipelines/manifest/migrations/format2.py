@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from robodata_pipelines.dataset.features import Feature
-from robodata_pipelines.dataset.metadata import EPISODES, INFO, is_own_column
+from robodata_pipelines.dataset.metadata import EPISODES, is_own_column
+from robodata_pipelines.dataset.reader import declared_features
 from robodata_pipelines.dataset.tables import read_table
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
@@ -79,11 +79,10 @@ def _schema(key: str, choices: dict[str, str]) -> dict[str, Any]:
 
 
 def _published_features(settings: dict[str, Any], folder: Location) -> dict[str, Any]:
-    declared = (load((folder / INFO).read_if_present(), dict[str, Any]) or {}).get("features", {})
     defined = settings.get("features", {})
     return {
-        name: {"sources": defined.get(name, {}).get("from") or (), "names": Feature.from_json(feature).dimensions}
-        for name, feature in declared.items()
+        name: {"sources": defined.get(name, {}).get("from") or (), "names": feature.dimensions}
+        for name, feature in declared_features(folder).items()
     }
 
 

@@ -1,7 +1,7 @@
 """From a plan's columns to an episode that can be read: its features, its recipes and its content."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -26,7 +26,7 @@ from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import notice, warning
 from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import LocalLocation, Location
-from robodata_pipelines.workers.tasks import cached_handle, extra_seconds
+from robodata_pipelines.workers.tasks import Result, SourceTask, cached_handle, extra_seconds
 
 SUCCESS = "next.success"
 
@@ -176,6 +176,23 @@ def success_becomes_feature(plan: Plan, settings: DatasetSettings) -> bool:
 
 def seconds_for(raw: RawEpisode, folder: Location) -> float:
     return extra_seconds(sum(stream.rows * stream.row_bytes + stream.chunk_bytes for stream in raw.streams), folder)
+
+
+@dataclass(frozen=True)
+class PlannedTask(SourceTask[Result]):
+    """A task that reads an episode of a plan, before any of its parts is made."""
+
+    open_reader: Callable[[], StreamReader]
+    episode: PlannedEpisode
+    seconds_allowed: float
+
+    @property
+    def subject(self) -> str:
+        return self.episode.raw.source
+
+    @property
+    def seconds(self) -> float:
+        return self.seconds_allowed
 
 
 def timeline_of(planned: PlannedEpisode, fps: Fraction) -> Timeline:

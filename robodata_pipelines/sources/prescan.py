@@ -16,9 +16,9 @@ from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, r
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import set_aside
 from robodata_pipelines.settings.options import DatasetSettings, TrimSettings
-from robodata_pipelines.sources.content import seconds_for
+from robodata_pipelines.sources.content import PlannedTask, seconds_for
 from robodata_pipelines.storage.location import Location
-from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers
+from robodata_pipelines.workers.tasks import Failure, Workers
 
 Signals = list[list[Stream]]
 
@@ -33,23 +33,12 @@ class SignalSummary:
 
 
 @dataclass(frozen=True)
-class _PrescanTask(SourceTask[SignalSummary]):
+class _PrescanTask(PlannedTask[SignalSummary]):
     """Reads the `recorded` signals, and every step of some columns before any value is changed. `rate` times them."""
 
-    open_reader: Callable[[], StreamReader]
-    episode: PlannedEpisode
     recorded: Signals
     columns: list[Column]
     rate: float
-    seconds_allowed: float
-
-    @property
-    def subject(self) -> str:
-        return self.episode.raw.source
-
-    @property
-    def seconds(self) -> float:
-        return self.seconds_allowed
 
     def run(self) -> SignalSummary:
         # An action that is taken from the next state has one step fewer than the recording, and was not recorded.
@@ -123,7 +112,7 @@ def prescan(
         if columns or recorded:
             keys[raw.source] = key = fingerprint(raw.source, raw.signature, raw.reading, episode.steps, recipe, rate)
             tasks[key] = _PrescanTask(
-                reader_for(raw.recording), episode, recorded, columns, rate, seconds_for(raw, folder)
+                reader_for(raw.recording), episode, seconds_for(raw, folder), recorded, columns, rate
             )
     if tasks:
         summaries = cache.run("prescans", SignalSummary, tasks, workers.map)

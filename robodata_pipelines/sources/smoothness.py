@@ -14,11 +14,10 @@ from robodata_pipelines.manifest.snapshot import Snapshot, open_ends
 from robodata_pipelines.recordings.mapping.columns import Reading
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.row_map import Grid
-from robodata_pipelines.recordings.streams import StreamReader
-from robodata_pipelines.sources.content import open_recording, seconds_for
+from robodata_pipelines.sources.content import PlannedTask, open_recording, seconds_for
 from robodata_pipelines.sources.incremental import MappedRecordings
 from robodata_pipelines.sources.lerobot_content import DatasetReader
-from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers
+from robodata_pipelines.workers.tasks import Failure, Workers
 
 Measured = dict[str, float | None]
 """By source. An episode that cannot be read now is absent."""
@@ -27,21 +26,10 @@ _Value = list[float | None]
 
 
 @dataclass(frozen=True)
-class _SmoothnessTask(SourceTask[_Value]):
+class _SmoothnessTask(PlannedTask[_Value]):
     """Reads an episode's state, and no picture."""
 
-    open_reader: Callable[[], StreamReader]
-    episode: PlannedEpisode
     fps: float
-    seconds_allowed: float
-
-    @property
-    def subject(self) -> str:
-        return self.episode.raw.source
-
-    @property
-    def seconds(self) -> float:
-        return self.seconds_allowed
 
     def run(self) -> _Value:
         numbers = (column for column in self.episode.columns if column.kind == "numeric")
@@ -66,11 +54,11 @@ def measure_listed(
         if isinstance(reader, DatasetReader):
             # One pass over a table beats a worker's task for each episode.
             with Workers() as here:
-                return here.map([_SmoothnessTask(lambda: reader, episode, fps, 0) for episode in planned])
+                return here.map([_SmoothnessTask(lambda: reader, episode, 0, fps) for episode in planned])
         opening = partial(partial, open_recording, reader.folder, session, skims=True)
         return context.workers.map(
             [
-                _SmoothnessTask(opening(episode.raw.recording), episode, fps, seconds_for(episode.raw, reader.folder))
+                _SmoothnessTask(opening(episode.raw.recording), episode, seconds_for(episode.raw, reader.folder), fps)
                 for episode in planned
             ]
         )

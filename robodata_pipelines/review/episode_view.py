@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from robodata_pipelines.dataset.reader import read_feature
 from robodata_pipelines.dataset.tables import to_numpy
 from robodata_pipelines.deferred import cv2
 from robodata_pipelines.engine.episodes import ReadReport
+from robodata_pipelines.engine.subtasks import runs_of
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.pixels import Array
@@ -134,7 +134,7 @@ def own_subtasks(session: ReviewSession, row: Row) -> list[Subtask]:
         )
     episode = _published(session, row)
     texts = (session.subtask_texts.get(number, "") for number in episode.values([SUBTASK_INDEX])[0].ravel().tolist())
-    return as_subtasks(tuple((text, len(list(frames))) for text, frames in groupby(texts)), episode.timeline)
+    return as_subtasks(runs_of(texts), episode.timeline)
 
 
 def description(episode: ShownEpisode) -> dict[str, Any]:

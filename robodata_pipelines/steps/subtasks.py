@@ -17,6 +17,7 @@ from robodata_pipelines.dataset.tables import read_table, to_numpy
 from robodata_pipelines.dataset.v2 import SUB_TASKS
 from robodata_pipelines.engine.episodes import Episode, ReadReport
 from robodata_pipelines.engine.source import SourceEpisodes
+from robodata_pipelines.engine.subtasks import runs_of
 from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import TaskRuns
@@ -107,8 +108,7 @@ def _by_index(episode: Episode, index: str, texts: Mapping[int, str]) -> list[st
 
 
 def _runs(subtasks: Sequence[str | None]) -> TaskRuns:
-    groups = itertools.groupby(text or "" for text in subtasks)
-    return tuple((text, len(list(frames))) for text, frames in groups) if any(subtasks) else ()
+    return runs_of(text or "" for text in subtasks) if any(subtasks) else ()
 
 
 def spans_of(runs: TaskRuns) -> list[dict[str, Any]]:

@@ -84,13 +84,13 @@ class Preprocessor:
         for stage in reversed(stages):
             columns = tuple(column for column in stage.columns if column.name in wanted)
             # The action before was to reach the present state.
-            columns = tuple(self._ready(replace(each, ahead=0) if is_action else each) for each in columns)
+            columns = tuple(self._for_the_robot(replace(each, ahead=0) if is_action else each) for each in columns)
             wanted = {source.key for column in columns for source in column.inputs} if stage.columns else wanted
             sources = {key: stage.sources[key] for key in stage.sources if key in wanted}
             plan.append((replace(stage, columns=columns, sources=sources), step_of(stage)))
         return plan[::-1]
 
-    def _ready(self, column: Column) -> Column:
+    def _for_the_robot(self, column: Column) -> Column:
         if column.ahead:
             raise RobodataError(f"'{column.name}' is taken from the next step, which a robot cannot know. `drop` it.")
         if column.picture:
@@ -132,7 +132,7 @@ class Preprocessor:
                 values |= {key: _by_name(key, values, joints[key]) for key in keys if key in joints}
                 rows = {key: _row(key, values, *stage.sources[key]) for key in keys}
                 made = {
-                    column.name: _made(column, rows) for column in stage.columns if _has_finite_inputs(column, rows)
+                    column.name: _value_of(column, rows) for column in stage.columns if _has_finite_inputs(column, rows)
                 }
                 values = {name: value for name, value in made.items() if is_finite(value)}
                 spoiled = [column.name for column in stage.columns if column.name not in values]
@@ -278,7 +278,7 @@ def _has_finite_inputs(column: Column, rows: Mapping[str, Array]) -> bool:
     return all(is_finite(np.atleast_1d(rows[part.key])[..., part.index or slice(None)]) for part in column.inputs)
 
 
-def _made(column: Column, rows: Mapping[str, Array]) -> Any:
+def _value_of(column: Column, rows: Mapping[str, Array]) -> Any:
     if column.kind == "text":
         return rows[column.inputs[0].key].item()
     if column.as_stored:

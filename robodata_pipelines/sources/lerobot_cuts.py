@@ -22,7 +22,7 @@ from robodata_pipelines.settings.options import DatasetSettings, KeySettings
 from robodata_pipelines.sources.content import SUCCESS
 from robodata_pipelines.sources.lerobot_content import DatasetReader
 
-Piece = tuple[RawEpisode, Stream]
+_EpisodeWithRows = tuple[RawEpisode, Stream]
 """An episode, and a stream that stands for its rows. A piece's `samples` count the rows up to the next piece."""
 
 
@@ -44,7 +44,7 @@ class Cutter:
         self._ends = set(splitting) - set(unknown)
         self._successes = [key for key in flags if roles.outcome(key) == SUCCESS][: settings.only_successful]
 
-    def pieces(self, whole: RawEpisode, rows: Stream) -> Iterator[Piece]:
+    def pieces(self, whole: RawEpisode, rows: Stream) -> Iterator[_EpisodeWithRows]:
         if whole.problem:
             yield whole, rows
             return

@@ -15,7 +15,7 @@ from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
 from robodata_pipelines.settings.options import Bounds, HoldoutSettings
 
-Episode = ListedEpisode | IndexEntry
+_Episode = ListedEpisode | IndexEntry
 
 
 def draw(*keys: str) -> float:
@@ -68,7 +68,7 @@ class Chosen:
             text = f"Its '{rule.by}' is trained on, but its recording is gone, so it stays held out. Bring that back."
             self.remarks.append(warning("still_held_out", text, stuck))
 
-    def _check_names(self, episodes: Sequence[Episode]) -> None:
+    def _check_names(self, episodes: Sequence[_Episode]) -> None:
         known = sorted({name for episode in episodes for name in _attributes(episode)})
         for name in filter(None, (self._rule.by, *self._rule.where)) if episodes else ():
             if name.casefold() not in known:
@@ -79,7 +79,7 @@ class Chosen:
             values = (value for episode in episodes for value in _attributes(episode).get(name.casefold(), ()))
             self.remarks += unused_values(name, () if isinstance(wanted, Bounds) else wanted, values)
 
-    def _exceptions(self, ready: Sequence[Episode], trained: Sequence[Episode], before: list[Any]) -> dict[str, bool]:
+    def _exceptions(self, ready: Sequence[_Episode], trained: Sequence[_Episode], before: list[Any]) -> dict[str, bool]:
         """By group: whether it is held out. Of a few, a share may draw none or all. Then the nearest crosses."""
         is_same_rule = before[:1] == [self._by]
         earlier: dict[str, bool] = before[1] if is_same_rule else {}
@@ -96,15 +96,15 @@ class Chosen:
     def _draw(self, group: str) -> float:
         return draw("holdout", self._by, group)
 
-    def _groups(self, *episodes: Episode) -> set[str]:
+    def _groups(self, *episodes: _Episode) -> set[str]:
         return {str(comparable(value)) for episode in episodes for value in _attributes(episode).get(self._by, ())}
 
-    def _is_drawn(self, episode: Episode) -> bool:
+    def _is_drawn(self, episode: _Episode) -> bool:
         if not self._by:
             return bool(self._rule.share) and is_drawn(episode.identity, self._rule.share)
         return any(self._sides.get(group, self._draw(group) < self._rule.share) for group in self._groups(episode))
 
-    def _matches(self, episode: Episode) -> bool:
+    def _matches(self, episode: _Episode) -> bool:
         if not (where := self._rule.where):
             return False
         values = _attributes(episode)
@@ -113,7 +113,7 @@ class Chosen:
         )
 
 
-def _attributes(episode: Episode) -> dict[str, Sequence[object]]:
+def _attributes(episode: _Episode) -> dict[str, Sequence[object]]:
     """The tasks are all those that a policy would be given, whatever an attribute `task` says."""
     own: dict[str, Sequence[object]] = {name.casefold(): [value] for name, value in episode.attributes.items()}
     return own | {"member": [episode.source.partition("/")[0]], "task": [text for text, _ in episode.tasks]}

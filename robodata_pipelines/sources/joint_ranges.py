@@ -66,7 +66,7 @@ def measure_ranges(members: Members, features: Mapping[str, Feature], context: S
     )
     names = [name for name in vectors if _PLACES.search(name) and not _NO_PLACES.search(name)]
     names = [name for name in names if features[name].dtype != "bool" and features[name].shape[0] <= WIDEST]
-    table, owners, tasks = context.cache.table("ranges", _Measured), dict[str, str](), dict[str, _RangeTask]()
+    table, owners, tasks = context.cache.table("joints", _Measured), dict[str, str](), dict[str, _RangeTask]()
     for member, listed in members.items() if names else ():
         keys = {each.source: fingerprint(member, each.source, each.key, names) for each in listed.ready[:_EPISODES]}
         owners |= dict.fromkeys(keys.values(), member)

@@ -8,6 +8,7 @@ import pytest
 
 from robodata_pipelines import RobodataError, verify
 from robodata_pipelines.recordings.discovery import discover
+from robodata_pipelines.sources import joint_ranges
 from robodata_pipelines.storage.places import locate
 from tests.operations.test_merge import built, fives
 from tests.support.reading import Output, convert, flip_byte, merge
@@ -75,3 +76,11 @@ def test_rows_that_a_setting_changes_are_not_taken_from_the_members_table(member
     output = merge(members, out, {"features": {"action": {"scale": 2}}, "exclude": ["b/episode_2.hdf5"]})
     assert np.array_equal(output["action"], 2 * np.concatenate([vectors(number, 5) for number in (0, 1, 3)]))
     assert np.allclose(output.stats["action"]["mean"], output["action"].mean(axis=0))
+
+
+def test_an_append_does_not_read_the_members_joints_again(members, out, monkeypatch):
+    built(members[1], [4, 5, 6])
+    merge(members, out)
+    built(members[1], [7])
+    monkeypatch.setattr(joint_ranges._RangeTask, "run", lambda task: pytest.fail(f"{task.subject} was read again."))
+    assert merge(members, out).holds(fives(*range(8)))

@@ -78,7 +78,7 @@ from robodata_pipelines.sources.pending import Pending, by_numbers, pending_for
 from robodata_pipelines.sources.prescan import prescan
 from robodata_pipelines.sources.side_files import extras_of, with_sources_terms, without_tables_by_row
 from robodata_pipelines.sources.side_tables import side_tables, with_lasting_numbers
-from robodata_pipelines.sources.upstream import holds_held_out
+from robodata_pipelines.sources.upstream import has_a_store, holds_held_out
 from robodata_pipelines.storage.location import Entry, LocalLocation, Location, is_stray_file
 from robodata_pipelines.storage.places import current_root
 from robodata_pipelines.workers.tasks import Workers, close_cached_handles
@@ -121,6 +121,8 @@ class DatasetSource(MappedSource):
         # In an encrypted bucket, each version's copy of a file has another ETag.
         self._intact = {path: file.checksum for path, file in sized.items() if dataset.files[path].stamp == file.stamp}
         self._identities = self._signatures | ({} if isinstance(dataset.root, LocalLocation) else self._intact)
+        # Whoever has copied one of our datasets may copy a newer one over it, which rewrites its videos in place.
+        self._is_plain_copy = isinstance(dataset.root, LocalLocation) and not has_a_store(dataset.root)
         self._videos: dict[str, list[str]] = {}
         """By episode: the files of its videos."""
 
@@ -418,7 +420,8 @@ class DatasetSource(MappedSource):
     def _file(self, path: str) -> SourceFile:
         """In a bucket the root changes with every version, so the signature is taken of the dataset's own place."""
         signature = fingerprint(str(self.location), path, self._identities[path])
-        is_shareable = self.settings.is_member and bool(self.records) and path in self._checksums
+        is_ours = bool(self.records) and path in self._checksums and not self._is_plain_copy
+        is_shareable = self.settings.is_member and is_ours
         return SourceFile(self.dataset.root / path, signature, self._checksums.get(path, ""), is_shareable)
 
 

@@ -35,10 +35,10 @@ def _origins(place: Location, root: ManifestRoot) -> list[tuple[str, str]]:
 
 def is_output(place: Location) -> bool:
     """Rather than somebody's copy of one. An output's versions and pins lie in a folder beside it."""
-    return _has_a_store(place) and manifest_at(place) is not None
+    return has_a_store(place) and manifest_at(place) is not None
 
 
-def _has_a_store(place: Location) -> bool:
+def has_a_store(place: Location) -> bool:
     return ".robodata/" in str(place) or cache_of(place).parent.exists()
 
 
@@ -76,7 +76,7 @@ def chain(
         texts = _origins(at, own)
         origins = [(name, text if options is None and "://" in text else locate(text, options)) for name, text in texts]
         are_there = (not isinstance(origin, str) and origin.exists() for _, origin in origins)
-        goes_on = bool(origins) and depth <= _LONGEST_CHAIN and (_has_a_store(at) or enough(are_there))
+        goes_on = bool(origins) and depth <= _LONGEST_CHAIN and (has_a_store(at) or enough(are_there))
         yield Link(prefix, at, own, made, not goes_on)
         for member, origin in origins if goes_on else ():
             yield from links(prefix + f"{member}/" * bool(member), origin, own, depth + 1)

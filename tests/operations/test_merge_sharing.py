@@ -48,6 +48,14 @@ def test_another_writers_files_are_not_touched(members, out):
     assert Output(out).holds(fives(0, 1, 2, 3))
 
 
+def test_a_plain_copy_of_a_member_may_be_overwritten(members, out, tmp_path):
+    copy = shutil.copytree(members[0], tmp_path / "copy")
+    merge([copy, members[1]], out)
+    shutil.copytree(members[1], copy, dirs_exist_ok=True)
+    assert Output(out).holds(fives(0, 1, 2, 3))
+    assert verify(out, workers=0).warnings == []
+
+
 def test_a_damaged_shared_video_is_refused_until_its_member_is_built_again(members, out, tmp_path):
     merge(members, out)
     flip_byte(next(members[0].rglob("*.mp4")))

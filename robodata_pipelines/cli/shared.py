@@ -121,7 +121,7 @@ def exit_on_error(as_json: bool = False, path: str = "", dry_run: bool = False) 
         terminal.say(f"failed: {error}")
         if as_json:
             details = {name: getattr(error, name) for name in ("problems", "changes") if hasattr(error, name)}
-            path = re.sub(r"://[^/]*@|\?.*", "://", path)
+            path = re.sub(r"(?<=://)[^/]*@|\?.*", "", path)
             terminal.print_json({"status": "failed", "path": path, "error": str(error)} | details)
         raise typer.Exit(FAILED) from None
 

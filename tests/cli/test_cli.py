@@ -1,5 +1,6 @@
 """The command line's contract: its JSON, its exit status, and its messages."""
 
+import json
 import os
 import pty
 import re
@@ -10,7 +11,9 @@ import sys
 import pytest
 import typer.main
 
+from robodata_pipelines import RobodataError
 from robodata_pipelines.cli import app
+from robodata_pipelines.cli.shared import exit_on_error
 from tests.support.reading import ROBODATA, Output, command
 from tests.support.recordings import TOP, add_aloha, aloha, aloha_arrays, write_hdf5
 from tests.support.servers import PROJECT
@@ -69,6 +72,12 @@ def test_the_help_loads_nothing_slow():
     arguments = [sys.executable, "-X", "importtime", "-m", "robodata_pipelines", "--help"]
     loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr.split()
     assert not {"numpy", "pydantic", "rich.console", "yaml", "filelock", "multiprocessing"} & set(loaded)
+
+
+def test_the_path_of_a_failure_has_no_credentials(capsys):
+    with pytest.raises(typer.Exit), exit_on_error(True, "s3://me:word@lab/cubes?token=word"):
+        raise RobodataError("It has failed.")
+    assert json.loads(capsys.readouterr().out)["path"] == "s3://lab/cubes"
 
 
 def test_a_failure_is_a_sentence_and_a_json_object(tmp_path):

@@ -1,4 +1,4 @@
-"""Which assets need building, and why: a pure function of the settings, the listing and the manifests."""
+"""Which assets need building, and why, from what a `DatasetState` holds of settings, folders and outputs."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -141,7 +141,7 @@ def lerobot_dataset(context: dg.AssetExecutionContext, config: ConvertConfig, la
 
 @dg.asset(partitions_def=datasets, deps=[lerobot_dataset], group_name=GROUP, kinds={"python", "parquet"})
 def dataset_stats(context: dg.AssetExecutionContext, config: StatsConfig, lab: Lab) -> Result:
-    """Statistics of every feature, recomputed from the published files, with true quantiles."""
+    """Statistics of every feature, recomputed from the published files."""
     with builder_of(context, lab) as builder:
         if builder.is_gone and not config.flags():
             return skipped(context, ARCHIVED, _archived(builder))

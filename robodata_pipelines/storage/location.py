@@ -224,9 +224,14 @@ def for_each(place: Location, action: Callable[[str], Answer], names: Iterable[s
 
 
 def private_temp_folder() -> Path:
-    """Where this user's processes on this machine meet, for locks that belong to no dataset folder."""
-    folder = Path(tempfile.gettempdir()) / f"robodata-{os.getuid() if hasattr(os, 'getuid') else 'user'}"
+    """Where this user's processes on this machine meet, for fetched blocks and for locks that belong to no dataset."""
+    folder = Path(tempfile.gettempdir()) / f"robodata-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise RobodataError(
+            f"{folder} belongs to another user, who could read or change what robodata keeps there. Have it removed, "
+            "or set TMPDIR to a folder of your own."
+        )
     return folder
 
 

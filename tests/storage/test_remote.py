@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import os
 import shutil
 import threading
 import uuid
@@ -263,3 +264,10 @@ def test_rlds_is_streamed_from_public_storage(protocol, raw, out, tmp_path, monk
     sizes = [size for name, size in server.sent if name == shards[1].name]
     assert max(sizes) < 0.51 * later.stat().st_size
     assert sum(sizes) < 1.3 * later.stat().st_size
+
+
+def test_a_temporary_folder_of_another_user_is_refused(monkeypatch):
+    other = os.getuid() + 1
+    monkeypatch.setattr(os, "getuid", lambda: other)
+    with pytest.raises(RobodataError, match=r"belongs to another user.*TMPDIR"):
+        private_temp_folder()

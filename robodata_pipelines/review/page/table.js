@@ -97,7 +97,9 @@ function tableRow(row, page) {
           .join(", "),
       ),
       row.isUnsaved && (row.error ? line("drop", "Not saved") : line("quiet", "Saving…")),
-      row.is_pending && !row.isUnsaved && line("unbuilt", isGone && !row.is_unwanted ? "Not back yet" : "Not built yet"),
+      row.is_pending &&
+        !row.isUnsaved &&
+        line("unbuilt", isGone && !row.is_unwanted ? "Not back yet" : "Not built yet"),
     ],
   ];
   const tr = element("tr", decision === "drop" ? "dropped" : "", ...cells.map((cell) => element("td", "", ...cell)));

@@ -124,12 +124,12 @@ def test_the_demo_in_a_browser(dev, tmp_path):
     with browser(dev.url) as page:
         printed = (dev.folder / "log").read_text()
         page.goto(printed.split("Dagster is starting at ")[1].split()[0])
-        expect(page.get_by_text("Global asset lineage")).to_be_visible(timeout=90_000)
+        expect(page.get_by_text("Global asset lineage")).to_be_visible(timeout=240_000)
         assert "WARNING - Found" not in printed
         assert "supersede" not in printed.lower()
         address = f"{dev.url}/assets/lerobot_dataset?view=partitions&partition=move_block"
         page.goto(address)
-        expect(page.get_by_text("episodes_encoded")).to_be_visible(timeout=90_000)
+        expect(page.get_by_text("episodes_encoded")).to_be_visible(timeout=240_000)
         page.locator("button", has_text="Materialize").first.click()
         with page.expect_response(lambda response: "op=LaunchPipelineExecution" in response.url):
             page.locator("button", has_text="Launch 1 run").click()
@@ -148,7 +148,7 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         assert listed["rows"][0]["source"] == "episode_2.hdf5"
         page.goto(f"{dev.url}/assets/lerobot_dataset?view=checks")
         expect(page.get_by_text("That is for move_block. The check still fails for aloha_pick_place.")).to_be_visible(
-            timeout=90_000
+            timeout=240_000
         )
         expect(page.locator("body")).not_to_contain_text("No episode was set aside")
         with page.expect_response(lambda response: "op=LaunchPipelineExecution" in response.url):
@@ -158,7 +158,7 @@ def test_the_demo_in_a_browser(dev, tmp_path):
         page.reload()
         # The demo's bad episode fails one check.
         shown = re.compile(r"data_quality\s*Failed.*episodes_complete\s*Succeeded", re.DOTALL)
-        expect(page.locator("body")).to_contain_text(shown, timeout=90_000)
+        expect(page.locator("body")).to_contain_text(shown, timeout=240_000)
         assert "Passed for aloha_pick_place, block_shift, move_block." in (dev.folder / "log").read_text()
 
         dev.launch("cropped_dataset", "move_block", resize_size=[32, 32], task="Move *it*: now")

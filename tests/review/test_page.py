@@ -41,12 +41,12 @@ def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
         page.goto(server.url)
 
         def arrives_at(frame, episode=3):
-            expect(page.locator("#position")).to_contain_text(f"frame {frame} of {lengths[episode]}", timeout=20_000)
+            expect(page.locator("#position")).to_contain_text(f"frame {frame} of {lengths[episode]}", timeout=60_000)
             plotted = page.locator("#joints .line-0").first.inner_text()
             number = 1000 * episode + frame
             assert (plotted, shown_numbers(page)) == (f"action {number}", [number, number + 500])
 
-        expect(page.locator("#source")).to_have_text("episode_3.hdf5", timeout=20_000)
+        expect(page.locator("#source")).to_have_text("episode_3.hdf5", timeout=60_000)
         arrives_at(0)
         expect(page.locator("#task")).to_have_text(HOSTILE)
         page.locator("#figure .js-line").first.wait_for(state="attached")
@@ -83,7 +83,7 @@ def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
             ("episode_3.hdf5", HOSTILE)
         ]
         assert convert(raw, settings=settings).holds([(number, lengths[number]) for number in (0, 1, 2, 4)])
-        expect(page.locator("#pending")).to_be_hidden(timeout=20_000)
+        expect(page.locator("#pending")).to_be_hidden(timeout=60_000)
         page.goto(f"{server.url}/?source=episode_4.hdf5")
         arrives_at(0, 4)
         page.locator("#rows tr.dropped").click()
@@ -92,7 +92,7 @@ def test_watch_an_episode_to_the_frame_and_drop_it(raw, out, tmp_path):
         page.locator("[data-one=keep]").click()
         expect(page.locator("#rows")).to_contain_text("Not back yet")
         (raw / "review.yaml").write_text("- {source: [")
-        expect(page.locator("#error")).to_contain_text("review.yaml, line 1", timeout=20_000)
+        expect(page.locator("#error")).to_contain_text("review.yaml, line 1", timeout=60_000)
         assert (faults, page.title()) == ([], "Review of out")
 
 

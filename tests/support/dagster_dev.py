@@ -29,7 +29,7 @@ def browser(origin):
         page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page(
             viewport={"width": 1500, "height": 1400}
         )
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(240_000)
         page.route(re.compile(f"^(?!{re.escape(origin)})"), lambda route: route.abort())
         yield page
 

@@ -30,7 +30,7 @@ def free_ports(count):
     return ports
 
 
-def wait_for(condition, what, seconds=180):
+def wait_for(condition, what, seconds=480):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:

@@ -183,9 +183,8 @@ class OutputBuild:
         must_wait = guards.must_wait(self.changes, waiting, self._remarks, self._may_remove)
         # One side of a holdout goes on without recordings of its own, and the held-out one even without episodes.
         is_side = any(episode.state is State.OTHER_SIDE for episode in self._listed.episodes)
-        staying = (
-            change.listed or ((is_side or self._has_only_archived_left) and change.kept) for change in self.changes
-        )
+        kept_ones_suffice = is_side or self._has_only_archived_left
+        staying = (change.listed or (kept_ones_suffice and change.kept) for change in self.changes)
         self.can_go_on = not must_wait and (any(staying) or bool(self._output.role and self._published))
         return self.can_go_on
 

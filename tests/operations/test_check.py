@@ -100,13 +100,13 @@ def test_what_is_not_finite_is_refused_even_where_a_setting_would_hide_it(tmp_pa
     def as_floats(observation):
         return observation | {"top": observation["top"] / np.float32(255), "grip": np.uint8(7)}
 
-    settings = {"features": {STATE: {"from": ["qpos", "grip"]}}}
+    settings = {"features": {STATE: {"from": ["qpos", "grip"]}}, "drop": ["qpos", "grip"]}
     convert(record(tmp_path / "raw", [0], as_floats), tmp_path / "out", settings)
     prepare, good = Preprocessor(crop(tmp_path / "out").result.path), as_floats(observe(0))
     assert np.isfinite(prepare(good | {"unused": np.nan})[STATE]).all()
     bad = [(STATE, {"qpos": [np.inf, 0, 0]}), (STATE, {"grip": np.nan}), (TOP, {"top": good["top"] * np.nan})]
     for feature, change in bad:
-        assert ("not_finite", feature) in found(prepare, good | change)
+        assert found(prepare, good | change) == {("not_finite", feature)}
         with pytest.raises(RobodataError, match=f"'{feature}' holds NaN or infinity"):
             prepare(good | change)
     with pytest.raises(RobodataError, match="NaN or infinity"):

@@ -54,12 +54,14 @@ def large(work: Path, clips: list, repeats: int):
         copy=lambda: copying(members, fresh(work / "out")),
         merge=lambda: ours("merge", *members, fresh(out), expect={"episodes": count}),
         export=lambda: ours("export", out, fresh(work / "out"), expect={"episodes": count}),
+        bare=lambda: peer("cut", LARGE.steps, out, fresh(work / "out"))["seconds"],
     )
     fresh(work / "out")
     size, own = _megabytes(out), _megabytes(out, most_links=1)
     yield compared(f"Merge of {size:,.0f} MB in {count} episodes, against `cp -r`", times["merge"], times["copy"])
     yield "The space that it adds", f"{own:.1f} MB", f"{size:,.0f} MB", span([100 * own / size], "%")
     yield compared("Its export, against `cp -r`", times["export"], times["copy"])
+    yield compared("A bare loop that only cuts its videos, against `cp -r`", times["bare"], times["copy"])
 
 
 def foreign(work: Path, clips: list, repeats: int):

@@ -197,6 +197,30 @@ def sample(steps: str, *roots: str) -> dict:
     return {"seconds": time.perf_counter() - started}
 
 
+def _cut_video(job: tuple[Path, int, Path]) -> None:
+    path, steps, target = job
+    with av.open(str(path)) as video:
+        packets = (packet for packet in video.demux(video=0) if packet.size)
+        for number, episode in enumerate(itertools.batched(packets, steps)):
+            start = episode[0].pts
+            with av.open(str(file := target.with_stem(f"{target.stem}-{number}")), "w") as output:
+                stream = output.add_stream_from_template(video.streams.video[0], opaque=True)
+                for packet in episode:
+                    packet.stream, packet.pts, packet.dts = stream, packet.pts - start, packet.dts - start
+                    output.mux_one(packet)
+            assert file.stat().st_size
+
+
+def cut(steps: str, root: str, folder: str) -> dict:
+    """Copies each episode's packets into a file of its own. No tables, checksums or checks."""
+    Path(folder).mkdir()
+    jobs = [(path, int(steps), Path(folder, f"{at}.mp4")) for at, path in enumerate(Path(root).rglob("*.mp4"))]
+    started = time.perf_counter()
+    with multiprocessing.get_context("fork").Pool(loky.cpu_count()) as pool:
+        pool.map(_cut_video, jobs, chunksize=1)
+    return {"seconds": time.perf_counter() - started}
+
+
 if __name__ == "__main__":
-    job = {job.__name__: job for job in (write, crop, stats, merge, quality, bare, sample)}[sys.argv[1]]
+    job = {job.__name__: job for job in (write, crop, stats, merge, quality, bare, sample, cut)}[sys.argv[1]]
     print("\n" + json.dumps(job(*sys.argv[2:])))

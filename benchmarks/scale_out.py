@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -26,19 +27,32 @@ def measure(work: Path, cameras: Path, pusht: Path | None, repeats: int):
     try:
         for label, source in (("Cameras", cameras), ("100 episodes of Push-T's size", small)):
             server.fs.put(str(source), f"bucket/{source.name}", recursive=True, batch_size=1)
-            times = _times(source, work / "out", cluster.address, repeats)
+            times = _times(source, work / "out", cluster.address, server, repeats)
             for name, words in (("dask", "on Dask"), ("bucket", "from and to a bucket")):
                 yield compared(f"{label} {words}, against a local build", times[name], times["local"])
+            by_hand = [sum(turn) for turn in zip(times["local"], times["transfer"], strict=True)]
+            yield compared(f"{label}: a download, a local build and an upload", by_hand, times["local"])
     finally:
         cluster.stop()
         server.stop()
         fresh(server.folder)
 
 
-def _times(source: Path, out: Path, scheduler: str, repeats: int) -> dict[str, list[float]]:
+def _transfer(server: S3Server, source: Path, out: Path) -> float:
+    """What any tool has to move: the recordings out of the bucket, and the dataset into it."""
+    started, copy = time.perf_counter(), out.with_name("download")
+    server.fs.get(f"bucket/{source.name}", str(copy), recursive=True, batch_size=loky.cpu_count())
+    server.fs.put(str(out), f"bucket/{uuid.uuid4().hex}", recursive=True)
+    seconds = time.perf_counter() - started
+    fresh(copy)
+    return seconds
+
+
+def _times(source: Path, out: Path, scheduler: str, server: S3Server, repeats: int) -> dict[str, list[float]]:
     return alternating(
         repeats,
         local=lambda: ours("convert", source, fresh(out), "--fps", 30),
+        transfer=lambda: _transfer(server, source, out),
         dask=lambda: ours("convert", source, fresh(out), "--fps", 30, "--scheduler", scheduler),
         bucket=lambda: ours("convert", f"s3://bucket/{source.name}", f"s3://bucket/{uuid.uuid4().hex}", "--fps", 30),
     )

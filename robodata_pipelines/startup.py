@@ -5,6 +5,8 @@ import importlib
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 """The environment of a worker, since there is one for each core."""
@@ -35,15 +37,21 @@ def skip_pandas() -> None:
     sys.meta_path.insert(0, NoPandas())
 
 
-def preload(*modules: str) -> None:
-    """The cycle collector would spend a seventh of the start on objects that all stay."""
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """For making many objects that all stay. The cycle collector would spend a seventh of the time on them."""
     gc.disable()
     try:
-        for module in modules:
-            importlib.import_module(module)
+        yield
         gc.freeze()
     finally:
         gc.enable()
+
+
+@without_collections()
+def preload(*modules: str) -> None:
+    for module in modules:
+        importlib.import_module(module)
 
 
 class NoPandas:

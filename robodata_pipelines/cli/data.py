@@ -333,6 +333,7 @@ def review(
         if not parent:
             terminal.show(f"The review page is at {address}\nCtrl-C stops it. Each decision is saved at once.")
 
+    preload("robodata_pipelines.review.server")
     with exit_on_error():
         with terminal.progress_bars() as progress:
             # What a dataset was made from may be in a bucket.

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +25,7 @@ RowSpans = list[tuple[Location, int, int]]
 """Rows in their order, as (file, first row, count)."""
 
 
-@dataclass(frozen=True, slots=True)
-class VideoSpan:
+class VideoSpan(NamedTuple):
     """The video file that holds an episode's frames, and when they start and stop in it, in seconds."""
 
     file: str

@@ -18,7 +18,6 @@ from robodata_pipelines.dataset.labels import LANGUAGE, STAGE_LISTS, SUBTASK_IND
 from robodata_pipelines.dataset.metadata import INFO
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.dataset.v2 import SUB_TASKS, open_any
-from robodata_pipelines.engine.build import fewer_collections
 from robodata_pipelines.errors import RobodataError, storage_faults
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.lab.config import CONFIG_FILE, LabConfig, config_path
@@ -34,6 +33,7 @@ from robodata_pipelines.review.recorded import RecordedEpisodes, subtask_texts_i
 from robodata_pipelines.review.review_files import ReviewFile, StorageOptions, review_files_of
 from robodata_pipelines.review.table import SHOWN, UNDECIDED, Piece, Row, fields_of
 from robodata_pipelines.settings.labels import Labels, uncut_name
+from robodata_pipelines.startup import without_collections
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import current_root, locate
 from robodata_pipelines.storage.store import SAFE_NAME
@@ -153,8 +153,8 @@ class ReviewSession:
         self._unmatched = [text for file in files for text in file.unmatched(reviews[file], self.builds.left_out(file))]
         for row in self.rows.values():
             row.decided = decided[row.review_file].get(row.name, UNDECIDED)
-        self.counts = {name: sum(map(bool, map(test, self.rows.values()))) for name, test in SHOWN.items()}
-        self._pending = [row for row in self.rows.values() if row.is_pending]
+        shown = {name: list(filter(test, self.rows.values())) for name, test in SHOWN.items()}
+        self.counts, self._pending = {name: len(rows) for name, rows in shown.items()}, shown["pending"]
         self._texts = _most_used(each.text for row in self.rows.values() for each in row.decided.subtasks or ())
         self._marks = _most_used(name for row in self.rows.values() for name, _ in row.decided.marks)
         self._stamps = stamps
@@ -265,12 +265,11 @@ class SessionCache:
                 session = self._sessions.get(key)
                 while session is None or session.version != target.version():
                     # It lives long, and each search of a large one for cycles would stall the page for half a second.
-                    with fewer_collections():
+                    with without_collections():
                         session = ReviewSession(target, progress)
-                    if self._sessions:
-                        gc.unfreeze()
-                        gc.collect()
-                    gc.freeze()
+                        if self._sessions:
+                            gc.unfreeze()
+                            gc.collect()
                 others = [item for item in self._sessions.items() if item[0] != key]
                 self._sessions = dict([*others[1 - _MOST_OPEN :], (key, session)])
                 yield session

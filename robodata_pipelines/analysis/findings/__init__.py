@@ -1,6 +1,5 @@
 """Looks for data that loads but would spoil training. A finder compares the episodes' summaries, and reads no file."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,7 +21,6 @@ from robodata_pipelines.manifest.integrity import examine
 from robodata_pipelines.manifest.records import FILLED, TABLE, EpisodeRecord, Part, unpack_profiles
 from robodata_pipelines.manifest.root import FORMAT, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import Snapshot, open_ends
-from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Level, Remark
 from robodata_pipelines.settings.labels import repeated_name
@@ -52,8 +50,8 @@ def anomalies(inputs: FindingInputs) -> Iterator[Remark]:
     ]
     habits = [anomaly for _, anomaly in pairs if anomaly.kind in _HABITS]
     counts = Counter((anomaly.kind, anomaly.feature, anomaly.dimension) for anomaly in habits)
-    episodes, profiles = _profiles(inputs.episodes if counts else ())
-    ends = np.array([profiles[:, 0].min(axis=0), profiles[:, 1].max(axis=0)]) if episodes else None
+    episodes, profiles = inputs.profiles
+    ends = np.array([profiles[:, 0].min(axis=0), profiles[:, 1].max(axis=0)]) if counts and episodes else None
     for episode, anomaly in pairs:
         kind, feature, dimension = anomaly.kind, anomaly.feature, anomaly.dimension
         if counts[kind, feature, dimension] > max(2, len(inputs.episodes) / 2):
@@ -84,35 +82,28 @@ def dead_cameras(inputs: FindingInputs) -> Iterator[Remark]:
                 yield episode.finding(f"{state}_camera", f"Camera '{camera}' is {state}.", camera, detail)
 
 
-def _by_task(inputs: FindingInputs, fewest: int) -> list[list[ExaminedEpisode]]:
+def _by_task(episodes: Sequence[ExaminedEpisode], fewest: int) -> Iterator[tuple[list[ExaminedEpisode], list[int]]]:
+    """The episodes of each task that has enough, and their places."""
     by_task = defaultdict(list)
-    for episode in inputs.episodes:
-        by_task[episode.entry.tasks[0][0]].append(episode)
-    return [episodes for episodes in by_task.values() if len(episodes) >= fewest]
+    for place, episode in enumerate(episodes):
+        by_task[episode.entry.tasks[0][0]].append(place)
+    return (([episodes[at] for at in places], places) for places in by_task.values() if len(places) >= fewest)
 
 
 def outlying_lengths(inputs: FindingInputs) -> Iterator[Remark]:
-    for episodes in _by_task(inputs, 4):
+    for episodes, _ in _by_task(inputs.episodes, 4):
         lengths = [episode.length for episode in episodes]
         usual = float(np.median(lengths))
         spread = float(np.median(np.abs(np.subtract(lengths, usual))))
-        for episode in episodes:
-            if not usual / 2.5 <= episode.length <= usual * 2.5 and abs(episode.length - usual) > 4 * spread:
+        for episode, length in zip(episodes, lengths, strict=True):
+            if not usual / 2.5 <= length <= usual * 2.5 and abs(length - usual) > 4 * spread:
                 text = f"An outlying length, where {usual:g} frames is usual."
-                yield episode.finding("outlying_length", text, detail=f"{episode.length} frames")
-
-
-def _profiles(episodes: Sequence[ExaminedEpisode]) -> tuple[list[ExaminedEpisode], Array]:
-    """Those that have a profile, and the profiles as (episode, entry, joint)."""
-    group = [episode for episode in episodes if episode.entry.profile]
-    profiles = unpack_profiles([episode.entry.profile for episode in group]) if group else np.empty((0, 4, 0))
-    is_finite = np.asarray(np.isfinite(profiles[:, :4]).all(axis=(1, 2)))
-    return list(itertools.compress(group, is_finite)), profiles[is_finite].astype(np.float64)
+                yield episode.finding("outlying_length", text, detail=f"{length} frames")
 
 
 def unfollowed_actions(inputs: FindingInputs) -> Iterator[Remark]:
     """Only for joints whose state follows closely in most episodes. That shows that the two are in the same units."""
-    episodes, profiles = _profiles(inputs.episodes)
+    episodes, profiles = inputs.profiles
     if len(episodes) < 3 or STATE not in inputs.info.features:
         return
     action, (low, high, _, _, gaps, frames) = inputs.info.features[ACTION], profiles.transpose(1, 0, 2)
@@ -129,9 +120,9 @@ def unfollowed_actions(inputs: FindingInputs) -> Iterator[Remark]:
 
 def outlying_motions(inputs: FindingInputs) -> Iterator[Remark]:
     """By each joint's mean and spread, in units of how far that joint usually moves. Many alike are no outliers."""
-    for episodes, profiles in map(_profiles, _by_task(inputs, _FEWEST_TO_COMPARE)):
-        if len(episodes) < _FEWEST_TO_COMPARE:
-            continue
+    profiled, all_profiles = inputs.profiles
+    for episodes, places in _by_task(profiled, _FEWEST_TO_COMPARE):
+        profiles = all_profiles[places, :4]
         spans = np.median(profiles[:, 1] - profiles[:, 0], axis=0)
         units = np.maximum(spans, 0.25 * np.median(spans[spans > 0])) if spans.any() else np.inf
         distances = (np.abs(profiles[:, 2:4] - np.median(profiles[:, 2:4], axis=0)) / units).max(axis=1)

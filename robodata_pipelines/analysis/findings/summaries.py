@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from robodata_pipelines.dataset.reader import Dataset, Rows, RowSpans, read_feat
 from robodata_pipelines.hashing import Hasher
 from robodata_pipelines.manifest.baselines import Baseline, read_baselines
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.records import FILLED, PROFILE, Anomaly, EpisodeSummary, pack_profile
+from robodata_pipelines.manifest.records import FILLED, PROFILE, Anomaly, EpisodeSummary, pack_profile, unpack_profiles
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, signals_among
@@ -187,6 +188,14 @@ class FindingInputs:
         cls, info: Info, stats: Stats, entries: Iterable[IndexEntry], labels: Collection[str], folder: Location
     ) -> Self:
         return cls(info, stats, list(map(ExaminedEpisode._make, enumerate(entries))), labels, read_baselines(folder))
+
+    @cached_property
+    def profiles(self) -> tuple[list[ExaminedEpisode], Array]:
+        """The episodes that have a profile, and the profiles as (episode, entry, joint)."""
+        group = [episode for episode in self.episodes if episode.entry.profile]
+        profiles = unpack_profiles([episode.entry.profile for episode in group]) if group else np.empty((0, 4, 0))
+        is_finite = np.asarray(np.isfinite(profiles[:, :4]).all(axis=(1, 2)))
+        return list(itertools.compress(group, is_finite)), profiles[is_finite].astype(np.float64)
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,7 @@ def inspect(
     with open_workers(workers, None, origin) as pool:
         folder = FolderSource(origin, resolved)
         inspection, remarks, sheet = describe(folder, bool(contact_sheet), SourceContext(pool), with_smoothness=True)
+        remarks += folder.ignored_settings()
         if isinstance(folder.inner, DatasetSource):
             remarks += find_in_dataset(folder.inner.dataset, pool)
     if not (inspection.episodes or inspection._hints or any(key.timing for key in inspection.keys)):

@@ -1,21 +1,18 @@
 """Reads settings from files and arguments, lays them over each other, and says on which line a mistake is."""
 
 import os
-import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from robodata_pipelines.errors import RobodataError
-from robodata_pipelines.remarks import Remark, about, warning
 from robodata_pipelines.settings.functions import look_in
-from robodata_pipelines.settings.options import SIZE_CAPS, STEP_SETTINGS, DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import locate
 
@@ -38,11 +35,6 @@ _MAY_REPEAT = ("datasets", "merges", "crop", "stats")
 _UNION_BRANCH = re.compile(r"(tuple|dict|function-\w+)\[|(str|bool|int|float)$")
 _SHAPES = {"crop_params": "A box is [top, left, height, width], with offsets from 0 and sizes from 1."}
 _SHAPES |= dict.fromkeys(("resize_size", "resize"), "A size is [height, width], both from 1.")
-_FOR_ALL = (
-    *("codec", "robot_type", "strict", "keep_missing", "keep_versions", "license", "share_attributes", "stats"),
-    *STEP_SETTINGS,
-    *SIZE_CAPS,
-)
 
 
 @dataclass(frozen=True)
@@ -305,43 +297,3 @@ def resolve_settings(
         settings = overridden(base, above)
     settings._above = above
     return settings
-
-
-def with_subfolders(
-    settings: DatasetSettings,
-    root: Location,
-    files: Iterable[str],
-    recordings: Sequence[str],
-    skip: Callable[[str, Layer], bool] = lambda *_: False,
-) -> tuple[DatasetSettings, list[Remark]]:
-    """Adds each subfolder's dataset.yaml, unless `skip` says so. `files` and `recordings` are paths from `root`."""
-    folders = sorted({posixpath.dirname(path) for path in files if posixpath.basename(path) in SETTINGS_FILES} - {""})
-    result, remarks = settings.model_copy(), []
-    result._folders = dict(settings._folders)
-    for folder in (folder for folder in folders if folder not in settings._folders):
-        inside = [path.removeprefix(f"{folder}/") for path in recordings if f"{path}/".startswith(f"{folder}/")]
-        # Other programs call their files dataset.yaml too.
-        for layer in (layer for layer in (folder_layers(root / folder) if inside else ()) if not skip(folder, layer)):
-            written, above = validate(DatasetSettings, [layer]), result.at(folder)
-            ignored = [
-                key for key in _FOR_ALL if key in layer.values and getattr(written, key) != getattr(settings, key)
-            ]
-            ignored += ["episodes.folders"] if written.episode_folders else []
-            text = f"is ignored in {folder}/, because it can only be set for the whole dataset."
-            remarks += [about(key, warning("ignored_setting", text)) for key in ignored]
-            values = {key: value for key, value in layer.values.items() if key not in _FOR_ALL}
-            values["tasks"] = {_from_root(folder, name, inside): task for name, task in written.tasks.items()}
-            nested = overridden(above, [replace(layer, values=values), *settings._above])
-            # What is left out further up stays left out.
-            exclude = [*above.exclude, *(_from_root(folder, name, inside) for name in written.exclude)]
-            lists = {"exclude": exclude, "drop": [*above.drop, *written.drop]}
-            result._folders[folder] = overridden(nested, [Layer(layer.origin, lists)])
-    return result, remarks
-
-
-def _from_root(folder: str, name: str, inside: Sequence[str]) -> str:
-    """An episode's name may be a path from the subfolder. Its file's name or its number needs no change."""
-    path = name.partition(":")[0].rstrip("/")
-    nested = (recording for recording in inside if "/" in recording)
-    is_path = any(file.startswith(f"{path}/") or ("/" in path and fnmatchcase(file, path)) for file in nested)
-    return f"{folder}/{name}" if is_path else name

@@ -14,9 +14,9 @@ from robodata_pipelines.recordings.formats import KNOWN
 from robodata_pipelines.recordings.formats.folders.names import TABLES, has_ending
 from robodata_pipelines.recordings.settling import quiet_part
 from robodata_pipelines.recordings.sharded import name_of
-from robodata_pipelines.remarks import still_written
-from robodata_pipelines.settings.layers import with_subfolders
+from robodata_pipelines.remarks import Remark, still_written
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.subfolders import check_subfolders, with_subfolders
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.recordings import RecordingsSource
 from robodata_pipelines.sources.side_files import with_credits
@@ -57,8 +57,13 @@ class FolderSource(Source):
         if listing.refused:
             raise RobodataError("; ".join(f"{path}: {why}" for path, why in list(listing.refused.items())[:3]) + ".")
         root = listing.lerobot_roots[0]
-        settings = with_subfolders(self.settings, listing.folder, listing.files, [f"{root}/meta"])[0].at(root)
+        settings = with_subfolders(self.settings, listing.folder, listing.files, [f"{root}/meta"]).at(root)
         return DatasetSource(self.location, self.name, settings, self._operation, root)
+
+    def ignored_settings(self) -> list[Remark]:
+        listing = self.listing
+        paths = [*(each.path for each in listing.recordings), *(f"{root}/meta" for root in listing.lerobot_roots)]
+        return check_subfolders(self.settings, listing.folder, listing.files, paths)
 
     @property
     def may_grow(self) -> bool:
@@ -71,7 +76,8 @@ class FolderSource(Source):
             name = (self.listing.folder / self.listing.lerobot_roots[0]).name
             waiting = [ListedEpisode(name, State.WAITING)]
             return SourceEpisodes(settings=self.settings, episodes=waiting, remarks=[still_written([name])])
-        return with_credits(self.inner.list_episodes(context), self.listing)
+        ignored, listed = self.ignored_settings(), with_credits(self.inner.list_episodes(context), self.listing)
+        return replace(listed, remarks=[*ignored, *listed.remarks])
 
     def reopen(self) -> bool:
         return "inner" in vars(self) and self.inner.reopen()

@@ -17,7 +17,8 @@ from robodata_pipelines.remarks import Remark, notice, warning
 from robodata_pipelines.settings.decisions import REVIEW, Decision, Review
 from robodata_pipelines.settings.folders_above import decisions_above, files_above, with_exclusions_above
 from robodata_pipelines.settings.labels import NO_LABELS, piece_name, uncut_name
-from robodata_pipelines.settings.layers import dataset_settings, folder_layers, with_subfolders
+from robodata_pipelines.settings.layers import dataset_settings, folder_layers
+from robodata_pipelines.settings.subfolders import with_subfolders
 from robodata_pipelines.sources.upstream import Link, chain, options_for
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import current_root
@@ -192,7 +193,7 @@ def _excluded(link: Link, listing: Listing, identities: Mapping[str, str]) -> It
         return
     settings = with_exclusions_above(dataset_settings(folder_layers(listing.folder)), listing.above)
     paths = [recording.path for recording in listing.recordings]
-    settings = with_subfolders(settings, listing.folder, listing.files, paths)[0]
+    settings = with_subfolders(settings, listing.folder, listing.files, paths)
     if any(layer.exclude for layer in (settings, *settings._folders.values())):
         present = set(paths)
         for name, identity in identities.items():

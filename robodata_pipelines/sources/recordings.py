@@ -31,8 +31,9 @@ from robodata_pipelines.recordings.survey import Survey, SurveyPlan, is_lasting
 from robodata_pipelines.remarks import Remark, notice, still_written, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.folders_above import with_exclusions_above
-from robodata_pipelines.settings.layers import Layer, with_subfolders
+from robodata_pipelines.settings.layers import Layer
 from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.subfolders import with_subfolders
 from robodata_pipelines.sources.content import (
     SUCCESS,
     MappedContent,
@@ -78,8 +79,7 @@ class RecordingsSource(MappedSource):
 
         paths = [recording.path for recording in self.listing.recordings]
         self.settings = with_exclusions_above(self.settings, listing.above)
-        self.settings, remarks = with_subfolders(self.settings, listing.folder, self.listing.files, paths, is_ignored)
-        self._remarks += remarks
+        self.settings = with_subfolders(self.settings, listing.folder, self.listing.files, paths, is_ignored)
         planned = {recording.path for recording in listing.recordings}
         if not self.settings.episode_folders:
             listing = listing.beside_archived(context.earlier.names())

@@ -7,9 +7,9 @@ import pytest
 
 from robodata_pipelines import RobodataError, stats, verify
 from robodata_pipelines.recordings.discovery import discover
-from robodata_pipelines.settings.options import Patterns
+from robodata_pipelines.settings.patterns import Patterns
 from robodata_pipelines.storage.places import locate
-from tests.support.reading import command, convert, crop
+from tests.support.reading import command, convert, crop, merge
 from tests.support.recordings import THREE, TOP, WRIST, add_aloha, aloha, ids, number_in, paint
 
 KEY = "observations/images/top"
@@ -99,5 +99,53 @@ def test_crop_and_stats_settings_reach_their_commands(raw, out, tmp_path):
 
 def test_another_programs_file_among_no_recordings_is_ignored(raw):
     (aloha(raw) / "labels").mkdir()
-    (raw / "labels/dataset.yaml").write_text("nc: 3")
+    (raw / "labels/dataset.yaml").write_text("nc: 3\nlicense: MIT")
     assert convert(raw).holds(THREE)
+
+
+@pytest.mark.parametrize("gone", [[], [1], [1, 2]])
+def test_keep_missing_in_a_subfolder_costs_no_episode(raw, out, gone):
+    for episode in range(3):
+        add_aloha(raw / ("tuesday" if episode else "monday"), episode)
+    convert(raw)
+    (raw / "tuesday/dataset.yaml").write_text("task: Late.\nkeep_missing: true")
+    for episode in gone:
+        (raw / f"tuesday/episode_{episode}.hdf5").unlink()
+    for build in (lambda: convert(raw), lambda: merge([raw], out.with_name("merged"))):
+        with pytest.raises(RobodataError, match=r"tuesday/dataset\.yaml, line 2: `keep_missing`.* Move it to"):
+            build()
+    assert convert(raw, settings={"keep_missing": True}).holds([(0, 6), (1, 6), (2, 6)])
+
+
+@pytest.mark.parametrize(
+    ("whole", "below", "is_refused"),
+    [
+        ("", "strict: true", True),
+        ("strict: true", "strict: false", False),
+        ("keep_missing: true", "keep_missing: false", False),
+        ("keep_versions: 2", "keep_versions: 5", True),
+        ("keep_versions: 5", "keep_versions: 2", False),
+        ("license: mit", "license: cc-by-nc-4.0", True),
+        ("share_attributes: [sim]", "share_attributes: []", True),
+        ("", "share_attributes: [sim]", False),
+        ("", "episodes: {folders: 'traj*'}", True),
+    ],
+)
+def test_a_setting_of_the_whole_is_ignored_only_where_that_does_no_harm(raw, whole, below, is_refused):
+    add_aloha(raw / "day", 0, 2)
+    (raw / "dataset.yaml").write_text(whole)
+    (raw / "day/dataset.yaml").write_text(below)
+    if is_refused:
+        with pytest.raises(RobodataError, match=f"`{below.partition(':')[0]}.* only for the whole dataset"):
+            convert(raw)
+    else:
+        assert f"'{below.partition(':')[0]}' is ignored in day/" in convert(raw).remarks
+
+
+def test_the_file_in_a_nested_dataset_is_judged_too(raw, out):
+    convert(aloha(raw, [2]), nested := raw.with_name("download") / "arm")
+    (nested / "dataset.yaml").write_text("codec: av1")
+    assert "'codec' is ignored in arm/" in convert(nested.parent).remarks
+    (nested / "dataset.yaml").write_text("keep_missing: true")
+    with pytest.raises(RobodataError, match="only for the whole dataset"):
+        convert(nested.parent)

@@ -11,6 +11,7 @@ from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures
+from robodata_pipelines.recordings.mapping.rewording import Wordings
 from robodata_pipelines.recordings.mapping.sampling import SIGNALS, MappingChoices
 from robodata_pipelines.remarks import Level, Remark, concerned
 from robodata_pipelines.settings.layers import restored
@@ -132,6 +133,8 @@ class PublishedSchema:
     """A fingerprint of the settings that cut recordings into episodes, here and in the builds before, if any do."""
     named: tuple[str, ...] = ()
     """The entries of `exclude`, `tasks` and reviews that have named an episode, and so are no typing mistakes."""
+    wordings: Wordings = ()
+    """Those of `reword`, here and in the builds before."""
     has_old_recipes: bool = False
     """Until the first build after a migration, which alone can tell today's."""
 

@@ -1,6 +1,6 @@
 """Proposes an episode's subtasks from another episode of its task, by aligning their motions. It saves nothing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +12,7 @@ from robodata_pipelines.analysis.alignment import Alignment, align
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.records import Timeline
 from robodata_pipelines.pixels import Array
-from robodata_pipelines.recordings.mapping.rewording import plain_text
+from robodata_pipelines.recordings.mapping.rewording import TaskNames, plain_text
 from robodata_pipelines.review.episode_view import open_episode, own_subtasks
 from robodata_pipelines.review.recorded import time_of
 from robodata_pipelines.review.session import ReviewSession
@@ -65,7 +65,11 @@ class _Example:
 
 def _examples(session: ReviewSession, row: Row) -> Iterator[_Example]:
     """First those that a review has labelled, and among them those of the most similar length."""
-    task_of = _tasks_before_rewording(session)
+    names = TaskNames(texts for build in session.builds.all for texts in build.manifest.schema.wordings)
+
+    def task_of(episode: Row) -> str:
+        return plain_text(names(_task(session, episode)))
+
     task = task_of(row)
     labelled = (
         other
@@ -84,14 +88,6 @@ def _examples(session: ReviewSession, row: Row) -> Iterator[_Example]:
 
 def _task(session: ReviewSession, row: Row) -> str:
     return row.decided.task or (session.recorded.task(row) if row.task_is_subtask else row.task)
-
-
-def _tasks_before_rewording(session: ReviewSession) -> Callable[[Row], str]:
-    """`reword` gives the episodes of one task several texts."""
-    settings = (build.manifest.settings for build in session.builds.all)
-    wordings = (texts for each in settings for texts in each.get("reword", {}).values() if not isinstance(texts, str))
-    first = {plain_text(text): plain_text(texts[0]) for texts in wordings for text in texts}
-    return lambda row: first.get(text := plain_text(_task(session, row)), text)
 
 
 def _subtasks(session: ReviewSession, row: Row) -> Sequence[Subtask]:

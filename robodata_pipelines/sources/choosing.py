@@ -10,6 +10,7 @@ from fractions import Fraction
 from robodata_pipelines.engine.source import ListedEpisode, SourceContext, SourceEpisodes, State
 from robodata_pipelines.errors import RobodataError, counted, suggest
 from robodata_pipelines.manifest.index import IndexEntry
+from robodata_pipelines.recordings.mapping.rewording import TaskNames
 from robodata_pipelines.recordings.mapping.selection import is_among, number_in
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
 from robodata_pipelines.settings.labels import uncut_name
@@ -32,7 +33,8 @@ def chosen(listed: SourceEpisodes, context: SourceContext, measure: Measure) -> 
     if not (context.chooses and listed.ready and any(layer.best or layer.smoothness_range for layer in layers)):
         return listed
     ready, absent = listed.ready, _staying_without_source(listed, context)
-    choice = _Choice(listed.settings, measure([each for each in ready if _needs_smoothness(each, listed.settings)]))
+    measured = measure([each for each in ready if _needs_smoothness(each, listed.settings)])
+    choice = _Choice(listed.settings, TaskNames(listed.schema.wordings), measured)
     published = list[IndexEntry]()
     for side, (snapshot, indices) in enumerate(zip(context.published, absent, strict=True)):
         needed = [index for index in indices if _needs_smoothness(snapshot.entries[index], listed.settings)]
@@ -94,6 +96,7 @@ class _Choice:
     """`listed` and `published` are the smoothness of the episodes that need it. A name may be in both."""
 
     settings: DatasetSettings
+    task_of: TaskNames
     listed: Measured
     published: Measured = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
@@ -138,7 +141,7 @@ class _Choice:
         for episode in episodes:
             if (value := self._value(episode, name)) is not None:
                 # Ranked together, the episodes of a declared test set could crowd out all those for training.
-                tasks[episode.tasks[0][0], is_held_out(episode.attributes)].append((episode, value))
+                tasks[self.task_of(episode.tasks[0][0]), is_held_out(episode.attributes)].append((episode, value))
             elif isinstance(episode, ListedEpisode) and (episode.key or name != SMOOTHNESS):
                 lacking.append(episode.source)
         if not tasks and name != SMOOTHNESS and is_complete:

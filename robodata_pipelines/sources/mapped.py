@@ -11,10 +11,10 @@ from robodata_pipelines.engine.source import ListedEpisode, Source, SourceContex
 from robodata_pipelines.errors import PassingError, counted, nearest, some
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.preprocessing import mapping_stage
-from robodata_pipelines.manifest.root import IgnoredSettings, PublishedSchema
+from robodata_pipelines.manifest.root import IgnoredSettings, ManifestRoot, PublishedSchema
 from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import Plan, PlannedEpisode
-from robodata_pipelines.recordings.mapping.rewording import Rewording, plain_text
+from robodata_pipelines.recordings.mapping.rewording import Rewording, joined_wordings, plain_text
 from robodata_pipelines.recordings.mapping.selection import OTHER_SPLIT
 from robodata_pipelines.recordings.model import RawEpisode
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
@@ -43,6 +43,8 @@ class MappedSource(Source):
     operation: str
     _known_identities: Mapping[str, str] = field(default_factory=dict, init=False)
     """Those that the source itself gives for others, once it has begun."""
+    manifest: ManifestRoot | None = field(default=None, init=False)
+    """The source's own, if robodata made it."""
 
     @abstractmethod
     def _begin(self, context: SourceContext) -> tuple[DatasetSettings, Review, Mapping[str, str]]:
@@ -104,6 +106,8 @@ class MappedSource(Source):
         episodes = cuts.applied(episodes)
         left_out = [episode.original or episode.source for episode in episodes if episode.state is State.EXCLUDED]
         examples = {tuple(episode.recipes.values()): episode for episode in reversed([*mapped.episodes.values()])}
+        own = [(old, *new) for layer in layers for old, new in layer.reword.items()]
+        wordings = joined_wordings(self.manifest.schema.wordings if self.manifest else (), own)
         listed = replace(
             mapped.common,
             episodes=[*episodes, *mapped.common.episodes],
@@ -111,7 +115,7 @@ class MappedSource(Source):
             examples=[*examples.values()][::-1],
             remarks=[*remarks, *checked.remarks, *cuts.remarks],
             used={*mapped.common.used, *cuts.used},
-            schema=replace(mapped.common.schema, named=checked.named),
+            schema=replace(mapped.common.schema, named=checked.named, wordings=wordings),
             mistakes={**mapped.common.mistakes, **checked.mistakes, **cuts.mistakes},
             identities=kept,
             aliases=aliases,

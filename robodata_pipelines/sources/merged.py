@@ -18,6 +18,7 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.manifest.root import Origin, PublishedSchema
 from robodata_pipelines.manifest.sharing import public_name
+from robodata_pipelines.recordings.mapping.rewording import joined_wordings
 from robodata_pipelines.recordings.mapping.selection import unknown_attribute, unused_values
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, warning
 from robodata_pipelines.settings.decisions import Review
@@ -269,10 +270,13 @@ class MergeSource(Source):
         remarks = [names[name].remark(remark) for name, listed in members.items() for remark in listed.remarks]
         remarks = [remark for remark in remarks if mistakes or remark.kind != "mistyped_name"]
         decisions = [decision for name, listed in members.items() for decision in listed.review.below(name).decisions]
+        wordings = joined_wordings(*(each.wordings for each in schemas.values()))
         return SourceEpisodes(
             settings=settings,
             state=fingerprint([listed.state for listed in members.values()]),
-            schema=PublishedSchema("", published.choices, published.default_quality, labels, dict(sources), schemas),
+            schema=PublishedSchema(
+                "", published.choices, published.default_quality, labels, dict(sources), schemas, wordings=wordings
+            ),
             episodes=episodes,
             remarks=[*remarks, *self._unused_values(members)],
             left_out=[episode.source for episode in episodes if episode.state is State.EXCLUDED],

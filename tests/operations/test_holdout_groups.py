@@ -6,7 +6,7 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
 from tests.support.mixing import record
-from tests.support.reading import Output, command, foretold
+from tests.support.reading import Output, command, convert, crop, foretold
 from tests.support.v2 import table_of, write_v2
 
 OPERATORS = ["ann", "bo", "cy", "di", "ed", "flo"]
@@ -139,3 +139,46 @@ def test_mistakes(holdout, text, raw, out):
     add(raw, 0, scene="lab")
     with pytest.raises(RobodataError, match=text):
         robodata.merge([raw], out, {"holdout": holdout}, workers=0)
+
+
+TASKS = ["pick", "pour", "fold"]
+WORDINGS = {task: [f"{task} {word}" for word in ("it", "this", "that")] for task in TASKS}
+BY_TASK = {"share": 0.5, "by": "task"}
+
+
+@pytest.fixture
+def tasks(raw):
+    """Episode n has task n % 3."""
+    for number in range(9):
+        add(raw, number, task=TASKS[number % 3])
+    return raw
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_the_wordings_of_a_task_share_its_side(tasks, out, is_built):
+    source, settings = tasks, {"reword": WORDINGS}
+    if is_built:
+        built = convert(tasks, out.with_name("arm"), settings).root
+        source, settings = crop(built, crop_params={"top": (0, 0, 32, 48)}, resize_size=(16, 24)).root, {}
+    result, trained, held = sides(source, out, BY_TASK, **settings)
+    assert len({*Output(out).tasks, *Output(result.holdout.path).tasks}) > 3
+    assert (bool(trained and held), {n % 3 for n in trained} & {n % 3 for n in held}) == (True, set())
+    for text in ("pour", "pour it"):
+        result, _, held = sides(source, out.with_name(text), {"where": {"task": text}}, **settings)
+        assert (held, result.warnings) == ({1, 4, 7}, [])
+
+
+@pytest.mark.parametrize("share", [0.001, 0.5])
+def test_rewording_moves_no_published_task(tasks, out, share):
+    for number in range(9):
+        add(tasks, number, task=f"{TASKS[number % 3]}.")
+    before = sides(tasks, out, rule := BY_TASK | {"share": share})[1:]
+    for reword in (WORDINGS, {task: [f"now {task}", f"do {task}"] for task in TASKS}, {}):
+        result, *numbers = sides(tasks, out, rule, reword=reword)
+        assert (tuple(numbers), "sides" in " ".join(result.warnings)) == (before, False)
+
+
+def test_texts_that_are_published_on_both_sides_stay_there(tasks, out):
+    before = sides(tasks, out, BY_TASK)[1:]
+    result, *numbers = sides(tasks, out, BY_TASK, reword={"any": TASKS})
+    assert (tuple(numbers), "other wordings of its task are trained on" in " ".join(result.warnings)) == (before, True)

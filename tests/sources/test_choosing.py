@@ -209,3 +209,11 @@ def test_each_piece_is_ranked_by_itself(raw, out):
     assert convert(raw, out).lengths == [60, 60]
     assert convert(raw, out, HALF)["action"].ravel().tolist() == list(range(60, 120))
     assert convert(raw, out).result.status == "skipped"
+
+
+def test_the_wordings_of_a_task_are_ranked_together(raw, out):
+    reword = {"reword": {"Pick.": [f"Pick {number}." for number in range(20)]}}
+    record(raw, range(1, 5))
+    assert takes(convert(raw, out, HALF | reword)) == [1, 2]
+    whole = convert(raw, out.with_name("whole"), reword)
+    assert (len(set(whole.tasks)) > 2, takes(merge([whole.root], out.with_name("best"), HALF))) == (True, [1, 2])

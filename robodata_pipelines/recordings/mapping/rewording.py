@@ -1,16 +1,40 @@
 """Mends or varies tasks by their text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.recordings.signals import take_of
 
 Runs = tuple[tuple[str, int], ...]
+Wordings = tuple[tuple[str, ...], ...]
+"""For each entry of `reword`: the old text, and then the new ones."""
 
 
 def plain_text(text: str) -> str:
     """Letter case, spacing and a final full stop do not tell two tasks apart."""
     return " ".join(text.split()).casefold().rstrip(" .!")
+
+
+def joined_wordings(*all_wordings: Iterable[tuple[str, ...]]) -> Wordings:
+    return tuple(dict.fromkeys(texts for wordings in all_wordings for texts in wordings))
+
+
+class TaskNames:
+    """Gives all wordings of a task one name: its text before it was reworded. Any other text stays as it is."""
+
+    def __init__(self, wordings: Iterable[Sequence[str]]) -> None:
+        self._names: dict[str, str] = {}
+        for texts in ([*map(plain_text, texts)] for texts in wordings):
+            # Entries that share a text are of one task.
+            first, *others = dict.fromkeys([self._names[text] for text in texts if text in self._names] or texts[:1])
+            texts += [text for text, name in self._names.items() if name in others] if others else []
+            self._names |= dict.fromkeys(texts, first)
+
+    def __contains__(self, text: str) -> bool:
+        return bool(self._names) and plain_text(text) in self._names
+
+    def __call__(self, text: str) -> str:
+        return self._names[plain_text(text)] if text in self else text
 
 
 class Rewording:

@@ -91,6 +91,8 @@ class EpisodeChange:
     """The review's, where the source could not apply it."""
     lost_chunks: tuple[str, ...] = ()
     """The keys for whose sake the source's episode is not taken."""
+    sampled_deltas: tuple[str, ...] = ()
+    """The features for whose sake the published episode cannot stay without its source."""
     repeat_of: "EpisodeChange | None" = None
 
     @property

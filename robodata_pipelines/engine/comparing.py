@@ -43,6 +43,9 @@ class RetentionPolicy:
         self._shaping = {*SHAPING, *(name for name, step in STEP_SETTINGS.items() if not step.only_in)}
         self._parts = [*listed.examples[0].recipes, *listed.examples[0].copies]
         self._recipes = defaultdict[tuple[int, str], set[str]](set)
+        self._added_up = {
+            id(self._settings.at(each.recording)): each.added_up for each in listed.examples if each.added_up
+        }
         for episode in listed.examples:
             for name, recipe in episode.recipes.items():
                 self._recipes[id(self._settings.at(episode.recording)), name].add(recipe)
@@ -75,11 +78,23 @@ class RetentionPolicy:
             self._is_alike[key] = before.model_dump(include=self._shaping) == now.model_dump(include=self._shaping)
         return self._is_alike[key]
 
-    def retained(self, record: EpisodeRecord) -> EpisodeRecord | None:
-        """With its parts under today's names."""
+    def _place(self, record: EpisodeRecord) -> str:
         # A member that is no longer listed has taken its own settings along.
         is_unlisted = record.lineage.member and record.lineage.member not in self._settings._folders
-        parts, place = {}, "" if record.is_detached or is_unlisted else record.recording
+        return "" if record.is_detached or is_unlisted else record.recording
+
+    def sampled_deltas(self, record: EpisodeRecord) -> tuple[str, ...]:
+        """The features that are added up now, and of which an older release has kept only every nth row."""
+        if not (record.may_be_misread and self._before and self._before.at(record.recording).every_nth > 1):
+            return ()
+        settings = id(self._settings.at(self._place(record)))
+        return () if record.parts[TABLE].recipe in self._recipes[settings, TABLE] else self._added_up.get(settings, ())
+
+    def retained(self, record: EpisodeRecord) -> EpisodeRecord | None:
+        """With its parts under today's names."""
+        if self.sampled_deltas(record):
+            return None
+        parts, place = {}, self._place(record)
         settings = self._settings.at(place)
         is_alike = self._before and self._has_same_shaping(self._before.at(place), settings)
         is_edited = any(feature.function in self._edited for feature in settings.features.values())
@@ -153,6 +168,7 @@ def compare(
         opened={source: _expected(episode, parts) for source, episode in opened.items()},
         records=parts.records,
         retained={index: retention.retained(record) for index, record in parts.records.items()},
+        sampled_deltas={index: retention.sampled_deltas(record) for index, record in parts.records.items()},
         same_take=same_take,
         twins=twins,
         damaged=damaged,

@@ -35,6 +35,8 @@ class Comparison:
     """Published ones, by index."""
     retained: Mapping[int, EpisodeRecord | None] = field(default_factory=dict)
     """The same, as each could stay without its source; None if it could not."""
+    sampled_deltas: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    """For the same: the features for whose sake it could not."""
     same_take: Set[str] = frozenset()
     """The sources whose content shows them to be the published episode of that name."""
     twins: Mapping[str, list[list[int]]] = field(default_factory=dict)
@@ -155,7 +157,7 @@ def diff(
         elif change.listed and change.source in comparison.opened:
             recording = change.listed.recording
             is_same = has_same_settings(id(before.at(recording)), id(settings.at(recording)))
-            _compare(change, comparison, others_changed, is_same, settings.missing_chunks == "zeros")
+            _compare(change, comparison, others_changed, is_same, settings.at(recording).missing_chunks == "zeros")
             change.is_archived = change.is_retake and before.keep_missing and not settings.keep_missing
     if listed.is_ordered and all(change.listed or change.kind is Kind.REMOVE for change in changes):
         places = {episode.source: place for place, episode in enumerate(ready)}
@@ -207,6 +209,7 @@ def _keep(change: EpisodeChange, kept: IndexEntry, comparison: Comparison) -> No
     retained = comparison.retained.get(index)
     if index in comparison.retained and retained is None:
         change.kind, change.reason, change.kept = Kind.REMOVE, Reason.CANNOT_STAY, None
+        change.sampled_deltas = comparison.sampled_deltas.get(index, ())
     elif retained and retained.content != comparison.records[index].content:
         change.loses_parts = len(retained.parts) < len(comparison.records[index].parts)
         change.classify(Reason.SETTINGS)

@@ -166,6 +166,8 @@ class Episode:
     stored_table: StoredTable | None = None
     """If its rows come out as they are there, they are packed from there, and get no file of their own."""
     absent_chunks: tuple[str, ...] = ()
+    added_up: tuple[str, ...] = ()
+    """The features whose recorded rows are each a step's change, and are added up for the dataset's rate."""
     reading: str = ""
     lineage: Lineage = field(default_factory=Lineage)
     summary: EpisodeSummary | None = None

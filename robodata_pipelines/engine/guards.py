@@ -40,6 +40,9 @@ def refuse_losing_archived(changes: Sequence[EpisodeChange], settings: DatasetSe
         Reason.CANNOT_STAY: ("It does not fit the features or settings, or its files are damaged", "Restore those"),
     }
     cause, remedy = causes.get(lost[0].reason, ("The settings take a camera from it", "Restore the settings"))
+    if deltas := lost[0].sampled_deltas:
+        cause = f"An older release sampled its '{deltas[0]}', which is each step's change and is now added up"
+        remedy = f"Set `features: {{{deltas[0]}: {{delta: false}}}}` to sample all episodes (their motions fall short)"
     if not settings.keep_missing:
         cause = "The dataset was built with `keep_missing: true`, which is not set now"
         remedy = "Set `keep_missing: true` again"

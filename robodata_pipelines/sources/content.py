@@ -224,6 +224,7 @@ def episode_of(
         recipes=recipes,
         encodings=encodings,
         absent_chunks=absent_chunks(raw.streams, planned.columns),
+        added_up=tuple(column.name for column in planned.columns if column.delta),
         reading=raw.reading + success + f" from {first}" * bool(first) + content.moves,
         lineage=Lineage(raw.identity, raw.original, trimmed=planned.uncut.trimmed, timeline=timeline.of(planned.kept)),
         seconds=seconds_for(raw, content.folder),

@@ -10,9 +10,11 @@ import pytest
 import robodata_pipelines as robodata
 from robodata_pipelines.storage.location import Entry
 from tests.support.arms import CHAIN, motion, ticks
-from tests.support.misread import record
+from tests.support.misread import record, record_deltas
 from tests.support.reading import Output, content, convert
 from tests.support.servers import PROJECT
+
+DELTAS = {"task": "Go.", "every_nth": 2, "keep_missing": True, "rename": {"action_delta": "action"}}
 
 
 @pytest.fixture
@@ -70,3 +72,17 @@ def test_the_approach_comes_back_and_no_side_moves(lab):
     assert np.array_equal(output["action"][0], [*motion(ticks(50, 1))[0], 0.08])
     merged = robodata.merge([lab / "raw/gripper"], lab / "merged", holdout=0.5, workers=0)
     assert {change.change for side in (merged, merged.holdout) for change in side.changes} == {"replace"}
+
+
+def test_an_archived_episode_with_sampled_deltas_is_not_mixed_with_sums(raw, out):
+    shutil.copytree(PROJECT / "tests/stored/format-2-deltas", out)
+    record_deltas(raw, 1)
+    with pytest.raises(robodata.RobodataError, match=r"only copy of 0\.h5.*sampled its 'action'.*delta: false"):
+        convert(raw, out)
+    unsummed = DELTAS | {"features": {"action": {"delta": False}}}
+    as_before = convert(raw, shutil.copytree(out, out.with_name("copy")), unsummed)
+    assert as_before["action"][:, 0].tolist() == [1, 1, 1, 2, 2, 2]
+    record_deltas(raw, 0)
+    assert convert(raw, out)["action"][:, 0].tolist() == [2, 2, 2, 4, 4, 4]
+    (raw / "0.h5").unlink()
+    assert convert(raw, out)["action"][:, 0].tolist() == [2, 2, 2, 4, 4, 4]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.arms import CHAIN, ArmBag, motion, ticks
-from tests.support.recordings import hesitant, paint, write_hdf5
+from tests.support.recordings import hesitant, ids, paint, write_hdf5
 
 GRASP = [(1.0, 0.02)]
 
@@ -36,3 +36,10 @@ def record(folder):
         "features: {action: {from: [arm/commands/data, gripper_command/data]}}\n"
     )
     return folder
+
+
+def record_deltas(folder, number):
+    """Six steps, each of which moves the robot by the same distance."""
+    step = np.float32([1, 2, 3]) * (number + 1)
+    arrays = {"action_delta": np.tile(step, (6, 1)), "state": np.arange(6, dtype=np.float32)[:, None] * step}
+    return write_hdf5(folder / f"{number}.h5", arrays | {"top": paint(ids(number, 6))})

@@ -94,16 +94,22 @@ class Cache:
         tasks: Mapping[str, Task[Value | Failure]],
         run: Callable[[list[Any]], list[Any]],
     ) -> dict[str, Value | Failure]:
-        """Each task's result, by its key. Only those that the table lacks are run."""
+        """Each task's result, by its key. Only those that the table lacks are run.
+
+        The tasks may be only some of the table's. So a result stays until another of its subject replaces it.
+        """
         if not tasks:
             return {}
         table = self.table(name, kind)
-        results: dict[str, Value | Failure] = {key: value for key in tasks if (value := table.get(key)) is not None}
+        stored = {key: f"{fingerprint(task.subject)[:16]} {key}" for key, task in tasks.items()}
+        found = {key: table.get(stored[key]) for key in tasks}
+        results: dict[str, Value | Failure] = {key: value for key, value in found.items() if value is not None}
         missing = [key for key in tasks if key not in results]
         for key, result in zip(missing, run([tasks[key] for key in missing]), strict=True):
             results[key] = result
             if not isinstance(result, Failure):
-                table.put(key, result)
+                table.put(stored[key], result)
         if missing:
-            table.save(table)
+            subjects = {key.partition(" ")[0] for key in stored.values()}
+            table.save([*stored.values(), *(key for key in table if key.partition(" ")[0] not in subjects)])
         return results

@@ -11,7 +11,7 @@ from typing import Any
 from robodata_pipelines.dataset import outlines
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.preprocessing import PREPROCESSING
+from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Preprocessing, preprocessing_in
 from robodata_pipelines.manifest.sharing import find_public_name
 from robodata_pipelines.serialization import adapter, load
 from robodata_pipelines.storage.location import Location
@@ -74,10 +74,15 @@ def is_up_to_date(file: Location, preprocessing: bytes, version: str) -> bool:
     return all(stored.get(key) == value for key, value in (json.loads(preprocessing) | {"version": version}).items())
 
 
-def read_stored(file: Location) -> StoredBaselines:
-    if stored := load(file.read_if_present(), StoredBaselines):
-        return stored
-    raise RobodataError(f"{file} is damaged. Build that dataset again.")
+def read_whole(file: Location) -> tuple[Preprocessing, StoredBaselines] | None:
+    """In one read, so that both are of one version. None if there is no such file."""
+    if (content := file.read_if_present()) is None:
+        return None
+    stored = load(content, dict[str, Any]) or {}
+    try:
+        return preprocessing_in(stored, file), adapter(StoredBaselines).validate_python(stored)
+    except ValueError:
+        raise RobodataError(f"{file} is damaged. Build that dataset again.") from None
 
 
 def read_baselines(folder: Location) -> Mapping[str, Baseline]:

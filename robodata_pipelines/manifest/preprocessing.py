@@ -69,9 +69,14 @@ def dump_preprocessing(preprocessing: Preprocessing) -> bytes:
 
 def read_preprocessing(file: Location) -> Preprocessing:
     """Empty if there is no such file."""
-    if (content := file.read_if_present()) is None:
-        return {}
-    stored = load(content, dict[str, Any]) or {}
+    return (
+        {}
+        if (content := file.read_if_present()) is None
+        else preprocessing_in(load(content, dict[str, Any]) or {}, file)
+    )
+
+
+def preprocessing_in(stored: dict[str, Any], file: Location) -> Preprocessing:
     if str(stored.get("format", FORMAT)) not in ("1", str(FORMAT)):
         raise RobodataError(f"{file} was written by a newer robodata-pipelines. Upgrade this one.")
     with suppress(ValueError, KeyError, TypeError, AttributeError):

@@ -12,8 +12,8 @@ import numpy as np
 from robodata_pipelines import pixels
 from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, counted, some, storage_faults, suggest
-from robodata_pipelines.manifest.baselines import read_stored
-from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Preprocessing, Stage, read_preprocessing
+from robodata_pipelines.manifest.baselines import read_whole
+from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Preprocessing, Stage
 from robodata_pipelines.manifest.sharing import find_public_name
 from robodata_pipelines.operations.observation_check import ObservationCheck, Problem, is_finite, not_finite
 from robodata_pipelines.pixels import Array
@@ -53,15 +53,13 @@ class Preprocessor:
             place = locate(dataset, storage_options)
             root = place if place.name.endswith(".json") else current_root(place)
             files = (root / PREPROCESSING, root / PREPROCESSING.rpartition("/")[2], root)
-            found = ((file, chains) for file in files if (chains := read_preprocessing(file)))
-            file, preprocessing = next(found, (root, {}))
-        if not preprocessing:
+            found = next(filter(None, map(read_whole, files)), None)
+        if not found:
             raise RobodataError(
                 f"{place} has no {PREPROCESSING}. Build it again, which encodes nothing, or check the path."
             )
+        preprocessing, stored = found
         names = _chains_of(member or "", preprocessing, str(place))
-        with storage_faults():
-            stored = read_stored(file)
         self._stages, self.version = preprocessing[names[0]], stored.version
         self._check = ObservationCheck(stored.of_chains(names))
         self._functions = functions or {}

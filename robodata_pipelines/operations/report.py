@@ -7,13 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from robodata_pipelines.analysis.findings import true_manifest
+from robodata_pipelines.analysis.findings import is_indexed, true_manifest
 from robodata_pipelines.dataset.v2 import open_any
 from robodata_pipelines.errors import RobodataError, storage_faults, suggest
 from robodata_pipelines.manifest.index import IndexEntry
-from robodata_pipelines.manifest.integrity import examine
 from robodata_pipelines.manifest.records import TaskRuns
-from robodata_pipelines.manifest.root import FORMAT, V3, DamagedManifestError
+from robodata_pipelines.manifest.root import V3, DamagedManifestError
 from robodata_pipelines.manifest.snapshot import Snapshot, open_ends
 from robodata_pipelines.recordings.facts import scalars
 from robodata_pipelines.recordings.model import Attributes
@@ -91,10 +90,8 @@ def _alike(name: str, value: object) -> object:
 def _read(root: Location) -> tuple[Sequence[_Episode | IndexEntry], float, list[str]]:
     with suppress(DamagedManifestError):
         snapshot = Snapshot.open(root)
-        if snapshot and (snapshot.root.format, snapshot.root.writer) == (FORMAT, V3):
-            state = examine(snapshot)
-            if not (state.edited or state.damaged):
-                return snapshot.entries, float(open_ends(root, snapshot.root).info.fps), []
+        if snapshot and snapshot.root.writer == V3 and is_indexed(snapshot):
+            return snapshot.entries, float(open_ends(root, snapshot.root).info.fps), []
     dataset = open_any(root, needs_videos=False)
     snapshot, added, splits = true_manifest(dataset), own_columns(dataset).to_pylist(), splits_of(dataset)
 

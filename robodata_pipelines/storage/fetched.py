@@ -1,11 +1,13 @@
 """Keeps blocks of remote files on this machine's disk, for formats that are read in several passes."""
 
+import fcntl
 import io
 import os
 import shutil
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -62,6 +64,26 @@ def fetched_once(file: Location, state: Entry) -> Location:
     if isinstance(file, RemoteLocation) and not file.protocol.startswith(("http", "memory")):
         return FetchedFile(file.protocol, file.path, file.options, state)
     return file
+
+
+@contextmanager
+def keeping_fetched() -> Iterator[None]:
+    """Builds share the blocks, so the last one to end on this machine removes them. The others remove old ones."""
+    with (private_temp_folder() / "fetched.lock").open("a+") as lock:
+        # Some file systems have no locks.
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                forget_fetched(_MOST_SECONDS if isinstance(error, BlockingIOError) else 0)
+            else:
+                # A fork may still have the file open, and would keep the lock.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+                forget_fetched()
 
 
 def forget_fetched(older_than: float = 0) -> None:

@@ -60,6 +60,7 @@ class ClusterWorkers(Workers):
 
     def __exit__(self, *_: object) -> None:
         self._opened.close()
+        super().__exit__()
 
     def _check_workers(self) -> None:
         try:

@@ -3,15 +3,16 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from functools import cached_property
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from robodata_pipelines.errors import BadEpisodeError, PassingError
 from robodata_pipelines.progress import Meter
 from robodata_pipelines.remarks import INTERRUPTED
-from robodata_pipelines.storage.fetched import forget_fetched
+from robodata_pipelines.storage.fetched import keeping_fetched
 from robodata_pipelines.storage.location import LocalLocation, Location, retry_seconds, seconds_from
 
 Result = TypeVar("Result")
@@ -114,9 +115,17 @@ class Workers(AbstractContextManager["Workers"]):
     count = 1
     is_remote = False
 
+    @cached_property
+    def _claims(self) -> ExitStack:
+        return ExitStack()
+
+    def __enter__(self) -> Self:
+        self._claims.enter_context(keeping_fetched())
+        return self
+
     def __exit__(self, *_: object) -> None:
         close_cached_handles()
-        forget_fetched()
+        self._claims.close()
 
     def check_access(self, *locations: Location) -> None:
         """Refuses to go on if a worker cannot see these."""

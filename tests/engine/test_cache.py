@@ -1,5 +1,7 @@
 """A table of the cache gives back what was put, or nothing."""
 
+from typing import NamedTuple
+
 import pytest
 
 from robodata_pipelines.engine.cache import Cache
@@ -39,3 +41,23 @@ def test_a_damaged_table_is_empty(cache, tmp_path, at):
 def test_another_releases_table_is_empty(cache, monkeypatch):
     monkeypatch.setattr("robodata_pipelines.engine.cache.release", lambda: "another")
     assert stored(cache) == {}
+
+
+class Square(NamedTuple):
+    subject: str
+    number: int
+
+    def __call__(self):
+        return self.number**2
+
+
+def test_a_result_replaces_the_earlier_one_of_its_subject(tmp_path):
+    cache, ran = Cache(locate(tmp_path)), []
+
+    def run(*squares):
+        tasks = {str(square): square for square in squares}
+        return [*cache.run("squares", int, tasks, lambda some: ran.extend(some) or [task() for task in some]).values()]
+
+    assert run(Square("a", 1), Square("b", 2)) == [1, 4]
+    assert [run(Square("a", number)) for number in (3, 4)] == [[9], [16]]
+    assert (run(Square("b", 2)), len(ran), sorted(stored(cache).values())) == ([4], 4, [4, 16])

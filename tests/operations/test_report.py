@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 import robodata_pipelines as robodata
@@ -48,6 +49,13 @@ def test_by_task_member_and_attribute(merged, tmp_path):
     ]
     failed = command("report", merged, "--by", "operater")
     assert (failed.returncode, "operator" in failed.stderr) == (1, True)
+
+
+def test_tasks_that_another_tool_has_renamed(merged):
+    table = pq.read_table(file := merged / "meta/tasks.parquet")
+    place = 1 - table.column_names.index("task_index")
+    pq.write_table(table.set_column(place, table.field(place), [["Lift.", "Shove."]]), file)
+    assert robodata.report(merged).groups == [group(2, 8, task="Lift."), group(1, 4, task="Shove.")]
 
 
 def test_another_writers_dataset(tmp_path):

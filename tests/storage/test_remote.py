@@ -22,6 +22,7 @@ from robodata_pipelines.storage.fetched import fetched_once, forget_fetched
 from robodata_pipelines.storage.location import private_temp_folder
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.storage.remote import RemoteLocation
+from robodata_pipelines.workers.tasks import Workers
 from tests.storage.test_storage import Place
 from tests.support import rlds
 from tests.support.public_storage import ENVIRONMENT, URLS, PublicStorage
@@ -154,6 +155,16 @@ def test_fetched_blocks_take_little_room_and_follow_a_change(bucket, monkeypatch
         assert kept.open().read() == file.open().read() == content
         assert len(list(private_temp_folder().glob("fetched/*"))) <= 4
     forget_fetched()
+
+
+def test_fetched_blocks_stay_until_the_last_build_ends():
+    with Workers():
+        (block := private_temp_folder() / "fetched/block").parent.mkdir(exist_ok=True)
+        block.write_bytes(b"bag")
+        with Workers():
+            assert block.exists()
+        assert block.exists()
+    assert not block.exists()
 
 
 def test_a_delete_that_the_bucket_refuses(bucket, raw, monkeypatch):

@@ -13,7 +13,7 @@ from robodata_pipelines.analysis.findings.cameras import swapped_cameras
 from robodata_pipelines.analysis.findings.summaries import CLOCK, GRIPPER, ExaminedEpisode, FindingInputs, least_move
 from robodata_pipelines.dataset.features import ACTION, STATE
 from robodata_pipelines.dataset.masks import masks_among
-from robodata_pipelines.dataset.metadata import EPISODES, INFO
+from robodata_pipelines.dataset.metadata import EPISODES, INFO, TASKS
 from robodata_pipelines.dataset.reader import Dataset
 from robodata_pipelines.errors import some
 from robodata_pipelines.manifest.baselines import read_baselines
@@ -223,7 +223,7 @@ def _changed_files(snapshot: Snapshot) -> set[str]:
             return True
         return (snapshot.folder / path).checksum() == files[path].checksum
 
-    has_same_metadata = all(is_as_written(path) for path in files if path.startswith((INFO, EPISODES)))
+    has_same_metadata = all(is_as_written(path) for path in files if path.startswith((INFO, TASKS, EPISODES)))
     content = (path for path in files if path.startswith(("data/", "videos/")))
     return {path for path in content if not (has_same_metadata and is_as_written(path))}
 

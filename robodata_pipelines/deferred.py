@@ -51,9 +51,9 @@ fsspec, tenacity, loky, distributed = map(_Deferred, ("fsspec", "tenacity", "lok
 pathspec, huggingface_hub = _Deferred("pathspec"), _Deferred("huggingface_hub")
 # For the command, which shows its help without numpy and pydantic.
 rich_console, rich_progress = _Deferred("rich.console"), _Deferred("rich.progress")
-lab_defaults, project, building, options, schemas = (
+lab_defaults, project, building, option_types, schemas = (
     _Deferred(f"{__package__}.{name}")
-    for name in ("cli.lab_defaults", "lab.project", "lab.building", "settings.options", "settings.schemas")
+    for name in ("cli.lab_defaults", "lab.project", "lab.building", "settings.option_types", "settings.schemas")
 )
 review_server, review_session = (_Deferred(f"{__package__}.review.{name}") for name in ("server", "session"))
 pools = _Deferred(f"{__package__}.workers.pools")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from robodata_pipelines.deferred import Image, av, imagecodecs, simplejpeg
 from robodata_pipelines.errors import BadEpisodeError
-from robodata_pipelines.settings.options import MAX_PICTURE_SIDE
+from robodata_pipelines.settings.option_types import MAX_PICTURE_SIDE
 
 Array = NDArray[Any]
 MAX_PICTURE_PIXELS = 64_000_000

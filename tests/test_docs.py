@@ -17,7 +17,8 @@ from robodata_pipelines.definitions import defs
 from robodata_pipelines.lab.config import LabConfig
 from robodata_pipelines.recordings import layouts
 from robodata_pipelines.remarks import Level, sentences
-from robodata_pipelines.settings import options as settings
+from robodata_pipelines.settings.merge_options import MergeSettings
+from robodata_pipelines.settings.option_types import Options
 from robodata_pipelines.storage.places import locate
 from tests.support.folders import jpegs
 from tests.support.lerobots import NEW, OLD
@@ -113,7 +114,7 @@ def test_settings(raw, tmp_path):
 
 def test_every_setting_is_described():
     text = (PROJECT / "docs/settings.md").read_text()
-    for model in (*settings.Options.__subclasses__(), settings.MergeSettings):
+    for model in (*Options.__subclasses__(), MergeSettings):
         for name, field in model.model_fields.items():
             assert f"`{field.alias or name}`" in text
 

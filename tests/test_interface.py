@@ -5,7 +5,8 @@ import json
 
 from robodata_pipelines.cli import app
 from robodata_pipelines.definitions import defs
-from robodata_pipelines.settings.options import DatasetSettings, LabSettings
+from robodata_pipelines.settings.lab_options import LabSettings
+from robodata_pipelines.settings.options import DatasetSettings
 from tests.support.interface import describe
 from tests.support.servers import PROJECT
 

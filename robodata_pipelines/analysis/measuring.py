@@ -25,7 +25,7 @@ from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.remarks import Remark, about, notice, warning
-from robodata_pipelines.settings.options import RelativeActions, StatsSettings
+from robodata_pipelines.settings.sections import RelativeActions, StatsSettings
 from robodata_pipelines.workers.tasks import Workers
 
 MERGED_BEYOND_VALUES = 4_000_000

@@ -16,7 +16,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.arms import joint_words
 from robodata_pipelines.recordings.mapping import evidence
 from robodata_pipelines.recordings.units import TO_RADIANS
-from robodata_pipelines.settings.options import RelativeActions
+from robodata_pipelines.settings.sections import RelativeActions
 from robodata_pipelines.storage.location import Location
 
 _OR_ABSOLUTE = "Or set `stats: {relative_actions: false}`."

@@ -13,7 +13,7 @@ import typer
 import robodata_pipelines as robodata
 from robodata_pipelines.cli import terminal
 from robodata_pipelines.cli.shared import AS_JSON, Destination, argument, command, exit_on_error, option, report, switch
-from robodata_pipelines.deferred import lab_defaults, options, pools, review_server, review_session
+from robodata_pipelines.deferred import lab_defaults, option_types, pools, review_server, review_session
 from robodata_pipelines.startup import may_fork, preload
 
 _WORKER_FLAGS = ("workers", "scheduler", "as_json")
@@ -26,7 +26,7 @@ Quantiles = StrEnum("Quantiles", ["merged", "exact", "lerobot"])
 
 def _checked_rate(text: str | None) -> str | None:
     try:
-        return text and str(options.parse_rate(text))
+        return text and str(option_types.parse_rate(text))
     except ValueError as error:
         raise typer.BadParameter(f"{error}.") from None
 

@@ -17,7 +17,7 @@ from robodata_pipelines.dataset.tables import TableReader, open_parquet, read_sc
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.serialization import load
-from robodata_pipelines.settings.options import parse_rate
+from robodata_pipelines.settings.option_types import parse_rate
 from robodata_pipelines.storage.location import Entry, Location
 
 _STANDARD_KEYS = {*Info(parse_rate(1), {}).to_json(0, 0, 0), "total_videos", "total_chunks"}

@@ -28,7 +28,7 @@ from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.release import __version__
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.serialization import dump
-from robodata_pipelines.settings.options import StatsSettings
+from robodata_pipelines.settings.sections import StatsSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.store import Store, link_or_copy
 from robodata_pipelines.workers.tasks import Workers

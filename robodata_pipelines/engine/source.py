@@ -20,7 +20,8 @@ from robodata_pipelines.recordings.model import Attributes
 from robodata_pipelines.remarks import Remark
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.labels import NO_LABELS, Labels
-from robodata_pipelines.settings.options import DatasetSettings, RelativeActions, StatsSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import RelativeActions, StatsSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Workers
 

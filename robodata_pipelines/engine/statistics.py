@@ -12,7 +12,7 @@ from robodata_pipelines.engine.plan import EpisodeStats, PlannedShard, VersionPl
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.records import TABLE
 from robodata_pipelines.progress import OnProgress
-from robodata_pipelines.settings.options import StatsSettings
+from robodata_pipelines.settings.sections import StatsSettings
 from robodata_pipelines.workers.tasks import Workers
 
 

@@ -15,9 +15,10 @@ from robodata_pipelines.lab.outputs import last_request
 from robodata_pipelines.manifest.integrity import is_published
 from robodata_pipelines.recordings.formats import ending, stem
 from robodata_pipelines.settings.functions import look_in
+from robodata_pipelines.settings.lab_options import LabSettings
 from robodata_pipelines.settings.layers import Layer, dataset_settings, folder_layers, parse, validate, without_code
 from robodata_pipelines.settings.merges import MergeEntry
-from robodata_pipelines.settings.options import DatasetSettings, LabSettings
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.sources.upstream import HELD_OUT_ENDING
 from robodata_pipelines.storage.location import Location, is_hidden
 from robodata_pipelines.storage.places import locate

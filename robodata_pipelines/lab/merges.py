@@ -27,8 +27,8 @@ from robodata_pipelines.remarks import Remark, render, warning
 from robodata_pipelines.settings.decisions import REVIEW
 from robodata_pipelines.settings.folders_above import files_above
 from robodata_pipelines.settings.layers import Layer, validate
+from robodata_pipelines.settings.merge_options import MergeSettings
 from robodata_pipelines.settings.merges import MemberSpec
-from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.settings.request import Request
 from robodata_pipelines.sources.upstream import held_out_place, is_held_out_side
 from robodata_pipelines.storage.location import Location

@@ -14,8 +14,8 @@ from robodata_pipelines.manifest.root import CARD, MANIFEST, V2, BuildInputs, Da
 from robodata_pipelines.manifest.sharing import GITIGNORE, read_licenses
 from robodata_pipelines.manifest.snapshot import read_root
 from robodata_pipelines.serialization import dump, load
-from robodata_pipelines.settings.options import RelativeActions
 from robodata_pipelines.settings.request import Request
+from robodata_pipelines.settings.sections import RelativeActions
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.storage.places import cache_of, current_root
 

@@ -15,8 +15,9 @@ from robodata_pipelines.recordings.mapping.rewording import Wordings
 from robodata_pipelines.recordings.mapping.sampling import SIGNALS, MappingChoices
 from robodata_pipelines.remarks import Level, Remark, concerned
 from robodata_pipelines.settings.layers import restored
-from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.settings.request import Request
+from robodata_pipelines.settings.sections import RelativeActions
 from robodata_pipelines.storage.location import Location
 
 FORMAT = 3

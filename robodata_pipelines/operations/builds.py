@@ -19,7 +19,9 @@ from robodata_pipelines.operations.saved_settings import saved_section
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import notice, render
 from robodata_pipelines.settings.layers import GivenSettings, arguments, folder_layers
-from robodata_pipelines.settings.options import EXPORT_FORMAT, CropSettings, DatasetSettings
+from robodata_pipelines.settings.merge_options import EXPORT_FORMAT
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import CropSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.steps.annotations import outdated_annotations

@@ -13,7 +13,7 @@ from robodata_pipelines.manifest.root import ManifestRoot
 from robodata_pipelines.manifest.snapshot import Snapshot
 from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
-from robodata_pipelines.settings.options import HoldoutSettings
+from robodata_pipelines.settings.merge_options import HoldoutSettings
 from robodata_pipelines.sources.upstream import held_out_place
 from robodata_pipelines.splits import SPLIT, is_held_out
 from robodata_pipelines.steps.holdout import Chosen, side

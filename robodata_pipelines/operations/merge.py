@@ -24,8 +24,8 @@ from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Level, about, render, warning
 from robodata_pipelines.settings.layers import Layer
+from robodata_pipelines.settings.merge_options import MergeSettings
 from robodata_pipelines.settings.merges import MemberSpec, MergeEntry, weight_of
-from robodata_pipelines.settings.options import MergeSettings
 from robodata_pipelines.settings.request import Request, storable
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.members import Member

@@ -31,8 +31,8 @@ from robodata_pipelines.operations.saved_settings import saved_section
 from robodata_pipelines.progress import OnProgress
 from robodata_pipelines.remarks import Remark, about, notice, render, warning
 from robodata_pipelines.settings.layers import GivenSettings, Layer, arguments, resolve_settings
-from robodata_pipelines.settings.options import StatsSettings
 from robodata_pipelines.settings.request import Request
+from robodata_pipelines.settings.sections import StatsSettings
 from robodata_pipelines.storage.location import Location, clear_partial_files
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
 from robodata_pipelines.storage.store import Store

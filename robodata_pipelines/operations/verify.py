@@ -25,7 +25,8 @@ from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.remarks import Remark, reasons, render, warning
 from robodata_pipelines.settings.labels import repeated_name
 from robodata_pipelines.settings.layers import Layer, arguments, config_layers, overridden, resolve_settings
-from robodata_pipelines.settings.options import DatasetSettings, StatsSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import StatsSettings
 from robodata_pipelines.sources.folder import FolderSource
 from robodata_pipelines.sources.lerobot import DatasetSource
 from robodata_pipelines.sources.members import Member

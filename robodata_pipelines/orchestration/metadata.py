@@ -28,7 +28,8 @@ from robodata_pipelines.operations.report import MEMBER, TASK, grouped
 from robodata_pipelines.operations.stats import StatsResult
 from robodata_pipelines.remarks import Finding, Level, Remark
 from robodata_pipelines.settings.layers import folder_layers
-from robodata_pipelines.settings.options import DatasetSettings, MergeSettings
+from robodata_pipelines.settings.merge_options import MergeSettings
+from robodata_pipelines.settings.options import DatasetSettings
 
 Metadata = dict[str, Any]
 _MOST_ROWS = 100

@@ -18,7 +18,7 @@ from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.formats.container import MAX_ROWS
 from robodata_pipelines.recordings.layouts.base import ONE_EPISODE
-from robodata_pipelines.settings.options import parse_rate
+from robodata_pipelines.settings.option_types import parse_rate
 from robodata_pipelines.storage.location import LocalLocation
 
 _CHUNK_BYTES = 2 << 20

@@ -22,7 +22,7 @@ from robodata_pipelines.recordings.layouts.base import Cut, below
 from robodata_pipelines.recordings.model import Attributes, Facts, Omission, Stream
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import Remark, about, notice
-from robodata_pipelines.settings.options import parse_rate
+from robodata_pipelines.settings.option_types import parse_rate
 from robodata_pipelines.splits import SPLIT
 
 

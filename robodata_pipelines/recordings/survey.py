@@ -26,7 +26,8 @@ from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.episode import named_keys
 from robodata_pipelines.recordings.videos import SIDE_VIDEO
 from robodata_pipelines.remarks import INTERRUPTED, Remark, notice, warning
-from robodata_pipelines.settings.options import AlignSettings, DatasetSettings, KeySettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import AlignSettings, KeySettings
 from robodata_pipelines.storage.location import Entry, Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask, Workers, extra_seconds
 

@@ -7,7 +7,8 @@ from typing import Self
 
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.settings.layers import Layer, dataset_settings, folder_layers, overridden, validate
-from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings, MemberSettings, MergeSettings
+from robodata_pipelines.settings.merge_options import MemberSettings, MergeSettings
+from robodata_pipelines.settings.options import SIZE_CAPS, DatasetSettings
 from robodata_pipelines.storage.location import Location
 
 MOST_MEMBERS = 10_000

@@ -3,25 +3,20 @@
 import ast
 import inspect
 import json
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from robodata_pipelines.settings import options
 from robodata_pipelines.settings.decisions import REVIEW
+from robodata_pipelines.settings.lab_options import LabSettings
 from robodata_pipelines.settings.labels import MAX_RATING, TIME
 from robodata_pipelines.settings.layers import SCHEMA_FILES
+from robodata_pipelines.settings.merge_options import MemberSettings, MergeSettings
 from robodata_pipelines.settings.merges import FOR_THE_WHOLE
-from robodata_pipelines.settings.options import (
-    DatasetSettings,
-    LabSettings,
-    MemberSettings,
-    MergeSettings,
-    Schema,
-    either,
-    spelled,
-)
+from robodata_pipelines.settings.option_types import NUMBER, SWITCH, Options, Schema, either, spelled
+from robodata_pipelines.settings.options import DatasetSettings
 
 # The newest draft that every release of the YAML language server knows.
 _DRAFT = "http://json-schema.org/draft-07/schema#"
@@ -35,7 +30,7 @@ def pointer_line(file: str) -> str:
 
 
 def schema_text(file: str) -> str:
-    """For "robodata.yaml", "dataset.yaml" or "review.yaml". The first two are made from the models in `options`."""
+    """For "robodata.yaml", "dataset.yaml" or "review.yaml". The first two are made from the settings' models."""
     if file == REVIEW:
         return json.dumps({"$schema": _DRAFT, "title": file, **_review()}, indent=2) + "\n"
     classes = (
@@ -71,7 +66,7 @@ def _review() -> Schema:
         "marks": (_by_key(either(listed(span), span)), "For each flag by name: when it is true, as [start, end]."),
         "rating": ({"type": "integer", "minimum": 1, "maximum": MAX_RATING}, f"From 1 to {MAX_RATING}."),
         "content": (text, "The fingerprint by which the entry follows a renamed recording."),
-        "only_this_copy": (options.SWITCH, "Keeps the entry from passing to a copy of the episode."),
+        "only_this_copy": (SWITCH, "Keeps the entry from passing to a copy of the episode."),
     }
     entry = record({key: {"description": why} | either(value, _BLANK) for key, (value, why) in keys.items()}, "source")
     return {"type": ["array", "null"], "items": entry}
@@ -96,10 +91,15 @@ def _by_key(value: Schema) -> Schema:
     return {"type": "object", "additionalProperties": either(value, _BLANK)}
 
 
+def _derived(model: type[Options]) -> Iterator[type[Options]]:
+    for derived in model.__subclasses__():
+        yield from (derived, *_derived(derived))
+
+
 def _descriptions(model: type) -> dict[str, str]:
     """The docstring under each field. pydantic can read them too, but would add 50 ms to the start of every process."""
     texts = {}
-    for base in (base for base in model.__mro__ if issubclass(base, options.Options)):
+    for base in (base for base in model.__mro__ if issubclass(base, Options)):
         definition: Any = ast.parse(inspect.getsource(base)).body[0]
         for field, after in pairwise(definition.body):
             if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
@@ -115,8 +115,8 @@ class _AsTyped(GenerateJsonSchema):
         return {key: part for key, part in super().model_schema(schema).items() if key not in ("title", "description")}
 
     def model_fields_schema(self, schema: Any) -> Schema:
-        result, model = super().model_fields_schema(schema), getattr(options, schema["model_name"])
-        described = _descriptions(model)
+        model = next(model for model in _derived(Options) if model.__name__ == schema["model_name"])
+        result, described = super().model_fields_schema(schema), _descriptions(model)
         for name, field in model.model_fields.items():
             value = result["properties"][key := field.alias or name]
             default = value.pop("default", None)
@@ -155,7 +155,7 @@ class _AsTyped(GenerateJsonSchema):
         return either(super().int_schema(schema), spelled(r"[-+]?\d+"))
 
     def float_schema(self, schema: Any) -> Schema:
-        return either(super().float_schema(schema), spelled(options.NUMBER))
+        return either(super().float_schema(schema), spelled(NUMBER))
 
     def bool_schema(self, schema: Any) -> Schema:
-        return either(options.SWITCH, {"type": "integer", "minimum": 0, "maximum": 1})
+        return either(SWITCH, {"type": "integer", "minimum": 0, "maximum": 1})

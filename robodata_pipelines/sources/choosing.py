@@ -14,7 +14,8 @@ from robodata_pipelines.recordings.mapping.rewording import TaskNames
 from robodata_pipelines.recordings.mapping.selection import is_among, number_in
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
 from robodata_pipelines.settings.labels import uncut_name
-from robodata_pipelines.settings.options import SMOOTHNESS, BestSettings, DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import SMOOTHNESS, BestSettings
 from robodata_pipelines.sources.smoothness import Measured, measure_published
 from robodata_pipelines.splits import is_held_out
 

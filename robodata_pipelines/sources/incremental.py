@@ -22,7 +22,8 @@ from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.survey import Survey
 from robodata_pipelines.remarks import Level, Remark
 from robodata_pipelines.settings.labels import NO_LABELS
-from robodata_pipelines.settings.options import Bounds, DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import Bounds
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ from robodata_pipelines.recordings.mapping.selection import unknown_attribute, u
 from robodata_pipelines.remarks import Level, Remark, about, concerned, notice, warning
 from robodata_pipelines.settings.decisions import Review
 from robodata_pipelines.settings.labels import repeated_name
-from robodata_pipelines.settings.options import Bounds, DatasetSettings, Modality, RelativeActions, is_measured
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import Bounds, Modality, RelativeActions, is_measured
 from robodata_pipelines.sources.agreement import Filling, agree, check_filling
 from robodata_pipelines.sources.choosing import chosen
 from robodata_pipelines.sources.duplicates import Duplicates

@@ -15,7 +15,8 @@ from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.signals import WIDEST, identity_of, motion, read_identity, signals_among
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.remarks import set_aside
-from robodata_pipelines.settings.options import DatasetSettings, TrimSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import TrimSettings
 from robodata_pipelines.sources.content import PlannedTask, seconds_for
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, Workers

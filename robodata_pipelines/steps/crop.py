@@ -13,7 +13,8 @@ from robodata_pipelines.hashing import RecipeStep, step
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.remarks import about, notice
 from robodata_pipelines.settings.layers import layer_of, overridden
-from robodata_pipelines.settings.options import DEFAULT_CROP_SIZE, CropSettings, DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import DEFAULT_CROP_SIZE, CropSettings
 from robodata_pipelines.steps.annotations import Window, WithMovedPlaces
 from robodata_pipelines.steps.step import PictureStep, exact_cameras
 

@@ -15,7 +15,8 @@ from robodata_pipelines.recordings.mapping.selection import is_among, unused_val
 from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Level, Remark, concerned, notice, warning
-from robodata_pipelines.settings.options import Bounds, HoldoutSettings
+from robodata_pipelines.settings.merge_options import HoldoutSettings
+from robodata_pipelines.settings.sections import Bounds
 
 _Episode = ListedEpisode | IndexEntry
 TASK = "task"

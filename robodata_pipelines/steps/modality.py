@@ -12,7 +12,7 @@ from robodata_pipelines.engine.source import SourceEpisodes
 from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.recordings.mapping.deltas import ABSOLUTE
 from robodata_pipelines.remarks import Remark, about, warning
-from robodata_pipelines.settings.options import Modality
+from robodata_pipelines.settings.sections import Modality
 from robodata_pipelines.steps.joint_groups import Groups, Joints, groups_of, reordered
 from robodata_pipelines.steps.step import Step
 

@@ -19,7 +19,8 @@ from robodata_pipelines.recordings.mapping import deltas, evidence
 from robodata_pipelines.recordings.mapping.deltas import ABSOLUTE, ADDED, Parts
 from robodata_pipelines.recordings.mapping.values import nearest_rotations, read_rotations, written_rotations
 from robodata_pipelines.recordings.units import TO_RADIANS
-from robodata_pipelines.settings.options import DatasetSettings, FeatureSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import FeatureSettings
 from robodata_pipelines.steps.step import Step, apply_step
 
 _TURN = re.compile(r"orient|euler|rpy|quat|angle\d_[xyz]|(?<![a-z])(rot|rotvec|rotation)(?![a-z])", re.IGNORECASE)

@@ -14,7 +14,7 @@ from robodata_pipelines.dataset import number_stats, tables
 from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.metadata import Info
 from robodata_pipelines.dataset.reader import Dataset
-from robodata_pipelines.settings.options import RelativeActions, StatsSettings
+from robodata_pipelines.settings.sections import RelativeActions, StatsSettings
 from robodata_pipelines.storage.places import locate
 from robodata_pipelines.workers.tasks import Workers
 from tests.support.reading import Output, convert

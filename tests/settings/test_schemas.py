@@ -13,7 +13,7 @@ from robodata_pipelines.lab.project import refresh_schema
 from robodata_pipelines.recordings.discovery import discover
 from robodata_pipelines.settings.decisions import KEYS
 from robodata_pipelines.settings.layers import dataset_settings, parse
-from robodata_pipelines.settings.options import MergeSettings
+from robodata_pipelines.settings.merge_options import MergeSettings
 from robodata_pipelines.storage.places import locate
 from tests.support.reading import command, convert
 from tests.support.recordings import aloha

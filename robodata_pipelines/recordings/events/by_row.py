@@ -17,7 +17,8 @@ from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.clocks import Clock, entry_for, in_nanoseconds, is_clock
 from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.recordings.timing.tracks import SECOND, in_order
-from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import AlignSettings
 
 
 @dataclass

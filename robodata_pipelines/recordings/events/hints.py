@@ -16,7 +16,8 @@ from robodata_pipelines.recordings.events.takes import Takes
 from robodata_pipelines.recordings.facts import TASK_KEYS
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.timing.tracks import SECOND
-from robodata_pipelines.settings.options import DatasetSettings, EpisodeSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import EpisodeSettings
 
 Hints = dict[str, dict[str, Any]]
 """By setting: its value."""

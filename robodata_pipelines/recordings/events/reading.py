@@ -14,7 +14,8 @@ from robodata_pipelines.recordings.facts import scalars, task_runs
 from robodata_pipelines.recordings.model import Attributes, Facts, Stream, UnsoundError
 from robodata_pipelines.recordings.streams import StreamReader, stream_for
 from robodata_pipelines.recordings.timing.takes import Take
-from robodata_pipelines.settings.options import DatasetSettings, KeySettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import KeySettings
 
 
 class Timeline(Protocol):

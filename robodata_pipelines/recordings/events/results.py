@@ -8,7 +8,7 @@ from robodata_pipelines.errors import BadEpisodeError
 from robodata_pipelines.recordings.events.samples import Samples
 from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.recordings.values import comparable
-from robodata_pipelines.settings.options import SuccessSettings
+from robodata_pipelines.settings.sections import SuccessSettings
 
 SUCCEEDED = re.compile(r"succe\w*|ok(ay)?|pass(ed)?|good|complete(d)?", re.IGNORECASE)
 _FAILED = re.compile(r"fail\w*|unsucce\w*|abort\w*|bad|error|time_?out|discard\w*|cancel\w*", re.IGNORECASE)

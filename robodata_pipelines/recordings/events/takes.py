@@ -11,7 +11,7 @@ from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.events.samples import Samples
 from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.recordings.timing.tracks import SECOND
-from robodata_pipelines.settings.options import EpisodeSettings
+from robodata_pipelines.settings.sections import EpisodeSettings
 
 _BOUNCE, _BOUNCE_SHARE = 0.35 * SECOND, 0.15
 """Unless the settings say, a change is a bounce if it lasts less than both this time and this share of a usual take."""

@@ -9,7 +9,7 @@ from robodata_pipelines.recordings.mapping.joints import Freedom, Joint, match
 from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.remarks import Remark, about, notice
-from robodata_pipelines.settings.options import FeatureSettings
+from robodata_pipelines.settings.sections import FeatureSettings
 
 
 @dataclass

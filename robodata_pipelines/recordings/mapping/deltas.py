@@ -12,7 +12,7 @@ from robodata_pipelines.deferred import rotations
 from robodata_pipelines.errors import RobodataError, suggest
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.values import read_rotations, rotation_names, written_rotations
-from robodata_pipelines.settings.options import ROTATIONS
+from robodata_pipelines.settings.sections import ROTATIONS
 
 ADDED, ABSOLUTE = "added", "absolute"
 Parts = tuple[str, ...]

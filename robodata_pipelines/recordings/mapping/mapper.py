@@ -25,7 +25,8 @@ from robodata_pipelines.recordings.mapping.values import ValueChange
 from robodata_pipelines.recordings.model import DROPPED, Facts, Omission, Stream
 from robodata_pipelines.recordings.slices import KeySlice, parse_slice, with_picks
 from robodata_pipelines.remarks import Remark, about, notice, warning
-from robodata_pipelines.settings.options import CameraSettings, DatasetSettings, FeatureSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import CameraSettings, FeatureSettings
 
 _JOINTS = re.compile(r"qpos|qvel|joint|effort|state|action", re.IGNORECASE)
 _EMBEDDING = Omission("it is an embedding of the task, and no observation. `rename` takes it in")

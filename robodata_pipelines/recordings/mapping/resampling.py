@@ -27,7 +27,7 @@ from robodata_pipelines.recordings.mapping.sampling import Sampler
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.row_map import Follow, follow_of
 from robodata_pipelines.recordings.timing.clocks import entry_for
-from robodata_pipelines.settings.options import FeatureSettings
+from robodata_pipelines.settings.sections import FeatureSettings
 
 _TURN = re.compile(r"rot|orient|euler|rpy|quat|angle|pose", re.IGNORECASE)
 _PER_SECOND = re.compile(r"vel|twist|speed|torque|effort|force", re.IGNORECASE)

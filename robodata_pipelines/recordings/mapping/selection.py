@@ -12,7 +12,9 @@ from robodata_pipelines.recordings.ordering import natural
 from robodata_pipelines.recordings.roles import specificity
 from robodata_pipelines.recordings.values import comparable
 from robodata_pipelines.remarks import Remark, notice, set_aside, warning
-from robodata_pipelines.settings.options import Bounds, DatasetSettings, Wanted, is_measured
+from robodata_pipelines.settings.option_types import Wanted
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import Bounds, is_measured
 from robodata_pipelines.splits import SPLIT, TRAIN
 
 OTHER_SPLIT = "other_split"

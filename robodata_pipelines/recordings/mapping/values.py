@@ -11,7 +11,7 @@ from robodata_pipelines.errors import BadEpisodeError, RobodataError
 from robodata_pipelines.hashing import RecipeStep, step
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.settings.functions import Function
-from robodata_pipelines.settings.options import FeatureSettings, RotationSettings
+from robodata_pipelines.settings.sections import FeatureSettings, RotationSettings
 
 _MATRIX = [f"r{row}{column}" for row in "123" for column in "123"]
 _NAMES = {

@@ -28,7 +28,7 @@ from robodata_pipelines.recordings.kinds import apparent_kind
 from robodata_pipelines.recordings.model import Stream, Streams
 from robodata_pipelines.recordings.streams import StreamReader
 from robodata_pipelines.recordings.timing.tracks import SECOND, period_of
-from robodata_pipelines.settings.options import AlignSettings
+from robodata_pipelines.settings.sections import AlignSettings
 from robodata_pipelines.storage.location import Location
 
 TimeFiles = Mapping[str, Sequence[str]]

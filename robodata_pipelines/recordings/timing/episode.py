@@ -29,7 +29,8 @@ from robodata_pipelines.recordings.timing.pairing import pair, ticking
 from robodata_pipelines.recordings.timing.takes import Take, TakeTracks, recorded_part
 from robodata_pipelines.recordings.timing.tracks import LEAST_MAX_AGE, SECOND, Kind, Track, in_order, period_of
 from robodata_pipelines.remarks import Remark, about, notice, warning
-from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import AlignSettings
 
 _A_CLOCK = Omission("it is a clock, by which the streams are paired", is_expected=True)
 _UNASKED = Omission("it is a field of an unusual message. `rename` or `features` takes it in", is_expected=True)

@@ -12,7 +12,7 @@ from robodata_pipelines.recordings.model import Initial, Stream
 from robodata_pipelines.recordings.row_map import RowMap
 from robodata_pipelines.recordings.slices import parse_slice, with_picks
 from robodata_pipelines.recordings.timing.tracks import Track
-from robodata_pipelines.settings.options import InitialValue
+from robodata_pipelines.settings.sections import InitialValue
 
 _REACH = 4
 """A gripper that holds something stops short of its command, but by less than this many times its own values."""

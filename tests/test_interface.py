@@ -3,27 +3,29 @@
 import ast
 import json
 
-from robodata_pipelines.cli import app
-from robodata_pipelines.definitions import defs
-from robodata_pipelines.settings.lab_options import LabSettings
-from robodata_pipelines.settings.options import DatasetSettings
-from tests.support.interface import describe
+import pytest
+
+from tests.support.interface import describe_today
 from tests.support.servers import PROJECT
 
 NEW_DEFAULTS = {"setting StatsSettings quantiles": "'merged'"}
 """Each is in CHANGELOG.md, and its old value is still accepted."""
+SAME_IN_EFFECT = {"setting  holdout": "None", "setting RotationSettings to": "''"}
+"""The default share is still 0, but comes from a factory. `to` was required."""
 
 
-def test_all_that_the_release_offered_is_still_there():
-    today = describe(app, defs, [DatasetSettings, LabSettings])
-    for name, promised in json.loads((PROJECT / "tests/stored/interface-1.json").read_text()).items():
+@pytest.mark.parametrize("file", ["interface-1.json", "interface-2.json", "format-3/interface.json"])
+def test_all_that_a_release_offered_is_still_there(file):
+    today = describe_today()
+    for name, promised in json.loads((PROJECT / "tests/stored" / file).read_text()).items():
         offered = today[name]
         if isinstance(promised, list) and not name.startswith("robodata "):
-            # A function may gain keyword arguments that have defaults.
-            offered = [
-                item for item in offered if item in promised or item[1] != "KEYWORD_ONLY" or item[2] == "required"
+            # A function may gain arguments that have defaults, if no other changes its place.
+            places = sum(item[1] != "KEYWORD_ONLY" for item in promised)
+            offered = offered[:places] + [
+                item for item in offered[places:] if item in promised or item[2] == "required"
             ]
-        assert offered == NEW_DEFAULTS.get(name, promised), name
+        assert offered == (NEW_DEFAULTS | SAME_IN_EFFECT).get(name, promised), name
 
 
 def test_every_module_and_class_has_a_docstring():

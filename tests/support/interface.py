@@ -61,3 +61,12 @@ def describe(app, definitions, settings_models):
         for trigger in triggers
     }
     return json.loads(json.dumps(found))
+
+
+def describe_today():
+    from robodata_pipelines.cli import app
+    from robodata_pipelines.definitions import defs
+    from robodata_pipelines.settings.lab_options import LabSettings
+    from robodata_pipelines.settings.merge_options import MemberSettings, MergeSettings
+
+    return describe(app, defs, [MemberSettings, MergeSettings, LabSettings])

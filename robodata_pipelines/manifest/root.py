@@ -11,11 +11,13 @@ from robodata_pipelines.hashing import Hasher, fingerprint
 from robodata_pipelines.manifest.records import Reviewed
 from robodata_pipelines.recordings.mapping.candidates import LEFT_OUT
 from robodata_pipelines.recordings.mapping.mapper import KeptFeatures
+from robodata_pipelines.recordings.mapping.rewording import Wordings
 from robodata_pipelines.recordings.mapping.sampling import SIGNALS, MappingChoices
 from robodata_pipelines.remarks import Level, Remark, concerned
 from robodata_pipelines.settings.layers import restored
-from robodata_pipelines.settings.options import DatasetSettings, RelativeActions
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.settings.request import Request
+from robodata_pipelines.settings.sections import RelativeActions
 from robodata_pipelines.storage.location import Location
 
 FORMAT = 3
@@ -132,6 +134,8 @@ class PublishedSchema:
     """A fingerprint of the settings that cut recordings into episodes, here and in the builds before, if any do."""
     named: tuple[str, ...] = ()
     """The entries of `exclude`, `tasks` and reviews that have named an episode, and so are no typing mistakes."""
+    wordings: Wordings = ()
+    """Those of `reword`, here and in the builds before."""
     has_old_recipes: bool = False
     """Until the first build after a migration, which alone can tell today's."""
 

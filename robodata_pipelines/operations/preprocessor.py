@@ -107,8 +107,7 @@ class Preprocessor:
     def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Nested dicts count as groups. Keys that no observation feature needs are ignored."""
         values = self._finite(observation, self._plan)
-        # Copies, since a camera's driver reuses its buffer and torch refuses negative strides.
-        return {name: value if isinstance(value, str) else np.array(value, order="C") for name, value in values.items()}
+        return {name: value if isinstance(value, str) else _as_trained_on(value) for name, value in values.items()}
 
     def check(self, observation: Mapping[str, Any]) -> list[Problem]:
         """How an observation differs from the training data. It remembers each camera's last picture."""
@@ -166,6 +165,11 @@ class Preprocessor:
         plan = self._plan_for({step.reference}, stages)
         references = np.array([np.ravel(self._finite(each, plan)[step.reference]) for each in given], np.float64)
         return step.restored(rows.reshape(-1, rows.shape[-1]), references)
+
+
+def _as_trained_on(value: Array) -> Array:
+    """lerobot loads float64 as float32. It copies: drivers reuse buffers, and torch refuses negative strides."""
+    return np.array(value, np.float32 if value.dtype == np.float64 else None, order="C")
 
 
 def _chains_of(member: str, preprocessing: Preprocessing, dataset: str) -> list[str]:
@@ -231,9 +235,15 @@ def _flat(values: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _flat(value, f"{prefix}{key}/") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
 
 
+def _lacks(key: str, values: Mapping[str, Any]) -> RobodataError:
+    return RobodataError(f"The observation lacks '{key}'. It has: {some(values, 40) or 'nothing'}.")
+
+
 def _by_name(key: str, values: Mapping[str, Any], joints: tuple[str, ...]) -> list[Any]:
     """A list would be in the robot's order, which the dataset does not have."""
     if lacking := [joint for joint in joints if f"{key}/{joint}" not in values]:
+        if not any(f"{name}/".startswith(f"{key}/") for name in values):
+            raise _lacks(key, values)
         raise RobodataError(
             f"Pass '{key}' as a dict by joint, such as dict(zip(msg.name, msg.position)). It lacks {some(lacking)}."
         )
@@ -243,12 +253,15 @@ def _by_name(key: str, values: Mapping[str, Any], joints: tuple[str, ...]) -> li
 def _row(key: str, values: Mapping[str, Any], shape: tuple[int, ...], dtype: str) -> Array:
     """One key's value, as the recordings held it."""
     if key not in values:
-        raise RobodataError(f"The observation lacks '{key}'. It has: {some(values, 40) or 'nothing'}.")
+        raise _lacks(key, values)
     value = values[key]
     if dtype == "object":
         return np.array(str(value), object)
     try:
-        row = pixels.decode(bytes(value)) if isinstance(value, bytes | bytearray) else np.asarray(value)
+        row = np.asarray(value)
+        # ROS 2 holds a compressed picture's bytes in an array.
+        is_encoded = len(shape) > 1 and row.ndim == 1 and row.dtype == np.uint8 and row.size != math.prod(shape)
+        row = pixels.decode(bytes(value)) if is_encoded or isinstance(value, bytes | bytearray) else row
     except (ValueError, TypeError, RuntimeError, RobodataError) as error:
         raise RobodataError(f"'{key}' is no array of numbers, and no JPEG or PNG ({error}).") from None
     # Floats in place of bytes would be a picture in another range.

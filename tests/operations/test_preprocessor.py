@@ -65,6 +65,7 @@ def agrees(prepare, recorded, output, first=0):
         assert sorted(made) == sorted(names)
         for name in names:
             stored = output[name][first + step]
+            stored = stored.astype(np.float32) if stored.dtype == np.float64 else stored  # as lerobot loads it
             assert np.array_equal(made[name].squeeze(), stored), name
             assert made[name].dtype == stored.dtype
     restored = prepare.restore_action(output["action"][first : first + STEPS])

@@ -282,7 +282,7 @@ def test_droid(raw, tmp_path):
     assert np.flatnonzero(output["next.success"]).tolist() == [3, 11]
     assert verified(output, raw)
     keys = {key: getattr(rows, "rows", rows)[0] for key, rows in episodes[0].items() if key.startswith("observation/")}
-    assert np.array_equal(robodata.Preprocessor(output.root)(keys)[STATE], output[STATE][0])
+    assert np.array_equal(robodata.Preprocessor(output.root)(keys)[STATE], output[STATE][0].astype(np.float32))
     settings = {"features": {"action": {"from": "action"}}, "task": {"from": "language_instruction_2"}}
     output = convert(raw, tmp_path / "own", settings | {"only_successful": True, "exclude": 2})
     assert np.array_equal(output["action"], joined(episodes[:1], "action"))

@@ -30,6 +30,7 @@ from robodata_pipelines.errors import RobodataError
 from robodata_pipelines.hashing import fingerprint
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.records import TaskRuns
+from robodata_pipelines.remarks import notice
 from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.sources.cuts import fault_in
 from robodata_pipelines.sources.side_tables import UnitedTables, unite
@@ -166,6 +167,10 @@ class _LabelPlan:
         if has_index and any(counted):
             united.files[PROPORTIONS] = json.dumps(_proportions(counted), indent=4).encode()
         for member, listed in united.members.items():
+            unreviewed = (each.source for each in listed.ready if each.labels.subtasks is None)
+            if any(counted) and (bare := [source for source in unreviewed if not runs[member].get(source)]):
+                text = "It has no subtasks, though other episodes have. `robodata review` can propose them."
+                listed = replace(listed, remarks=[*listed.remarks, notice("no_subtasks", text, bare)])
             united.members[member] = self._with_columns(listed, runs[member], added, united.subtasks)
         return united
 

@@ -51,6 +51,7 @@ def test_the_first_labels_need_no_force_encode_nothing_and_can_be_taken_back(raw
     result = foretold(robodata.convert, review(raw, subtasks=STEPS, marks={"slip": [[0.2, 0.4]]}, rating=4), out)
     output, read = Output(out), lerobot.read(out)
     assert (subtasks(output), marked(output), result.warnings) == (".rrgg....", [2, 3], [])
+    assert any(text.startswith(f"{SECOND}: It has no subtasks") for text in result.notices)
     assert (told(result)[0][2], robodata.diff(out).changes) == ("A review's labels have changed.", result.changes)
     assert read["extra.slip"].nonzero()[0].tolist() == [2, 3]
     assert lerobot.release == NEW or "".join(text or "." for text in read["subtask"]) == ".rrgg...."

@@ -21,6 +21,7 @@ from robodata_pipelines.recordings.mapping.columns import Column
 from robodata_pipelines.recordings.mapping.plan import PlannedEpisode
 from robodata_pipelines.recordings.model import Attributes, Omission, Timing
 from robodata_pipelines.recordings.streams import StreamReader
+from robodata_pipelines.recordings.timing.episode import UNASKED
 from robodata_pipelines.recordings.timing.report import timings
 from robodata_pipelines.remarks import Finding, Level, Rejection, Remark, reasons, render, sentences, warning
 from robodata_pipelines.settings.layers import SCHEMA_FILES, GivenSettings, arguments, config_layers, resolve_settings
@@ -126,7 +127,7 @@ def inspect(
     if write_config:
         file = locate(write_config, storage_options)
         (file.parent / SCHEMA_FILES[_STARTER]).write_bytes(schemas.schema_text(_STARTER).encode())
-        file.write_bytes((schemas.pointer_line(_STARTER) + _starter_config(inspection)).encode())
+        file.write_bytes((schemas.pointer_line(_STARTER) + _starter_config(inspection, fps)).encode())
     if contact_sheet and sheet:
         kind = "PNG" if os.fspath(contact_sheet).lower().endswith(".png") else "JPEG"
         locate(contact_sheet, storage_options).write_bytes(previews.encoded(sheet, kind))
@@ -232,14 +233,19 @@ def _sheet(
     return previews.sheet(rows) if rows else None
 
 
-def _starter_config(inspection: Inspection) -> str:
-    """A dataset.yaml that changes nothing until a line is uncommented, but for what the recordings' events suggest."""
+def _starter_config(inspection: Inspection, given_fps: float | str | None) -> str:
+    """A dataset.yaml that changes nothing until a line is uncommented, but for a given rate and what events suggest."""
     quoted = partial(json.dumps, ensure_ascii=False)
     fps = f"{inspection.fps:.10g}" if inspection.fps else "30  # Needed: the recordings store no rate."
     lines = ["# Settings for this dataset. Put the file in its folder as dataset.yaml, or pass it with --config.", ""]
     task = inspection.episodes[0].task if inspection.episodes else "Pick up the cube."
     has_task = any(line.startswith("task:") for line in inspection._hints)
-    lines += [f"# fps: {fps}", *[f"# task: {quoted(task)}"] * (not has_task), "# robot_type: my_robot", ""]
+    lines += [
+        f"fps: {given_fps}" if given_fps else f"# fps: {fps}",
+        *[f"# task: {quoted(task)}"] * (not has_task),
+        "# robot_type: my_robot",
+        "",
+    ]
     if inspection._hints:
         lines += ["# These keys seem to mark the takes, and to say what each is for and how it ends. Check them."]
         lines += [*inspection._hints, ""]
@@ -249,7 +255,7 @@ def _starter_config(inspection: Inspection) -> str:
     lines += ["drop:", *(f"  # - {quoted(key.key)}" for key in carried)]
     lines += ["rename:", *(f"  # {quoted(key.key)}: {quoted(key.features[-1])}" for key in carried)]
     if lacking := [name for name in (STATE, ACTION) if not any(name in key.features for key in inspection.keys)]:
-        numbers = [key for key in keys if key.kind == "numeric" or "unusual message" in key.reason]
+        numbers = [key for key in keys if key.kind == "numeric" or key.reason == UNASKED.reason]
         lines += ["", "# robodata cannot tell which keys make these features. Uncomment the right ones.", "features:"]
         for name in lacking:
             lines += [f"  {name}:", "    from:", *(f"      # - {quoted(key.key)}" for key in numbers)]

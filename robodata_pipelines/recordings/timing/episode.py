@@ -32,7 +32,7 @@ from robodata_pipelines.remarks import Remark, about, notice, warning
 from robodata_pipelines.settings.options import AlignSettings, DatasetSettings
 
 _A_CLOCK = Omission("it is a clock, by which the streams are paired", is_expected=True)
-_UNASKED = Omission("it is a field of an unusual message. `rename` or `features` takes it in", is_expected=True)
+UNASKED = Omission("it is no known sensor or command. `rename` or `features` takes it in", is_expected=True)
 _LABEL = re.compile(r"task|stage|phase|label|mode(?!l)|skill", re.IGNORECASE)
 _STATE, _ACTION = "observation.state", "action"
 
@@ -195,7 +195,7 @@ class EpisodeTiming:
         self.left_out |= {stream.key: DROPPED for stream in self.streams if stream not in self._wanted}
         tracks = self._with_own_states([*self._of_topics(), *self._of_arrays()])
         if all(track.stream.key in self.only_read for track in tracks):
-            known = [key for key, why in self.left_out.items() if why is _UNASKED]
+            known = [key for key, why in self.left_out.items() if why is UNASKED]
             choice = f"Choose among its fields with `features`. {suggest('', known).rstrip('.')}"
             remedy = choice if known else "Check the recording"
             raise BadEpisodeError(f"it holds no joints, pictures or other streams with times. {remedy}")
@@ -320,7 +320,7 @@ class EpisodeTiming:
     def _of_topics(self) -> Iterator[Track]:
         for topic in (stream for stream in self._wanted if stream.role):
             if topic.role.startswith("other") and topic.key not in {*self._required, *self._grippers, *self._read}:
-                self.left_out[topic.key] = _UNASKED
+                self.left_out[topic.key] = UNASKED
                 continue
             stream, topic_times, first_rows = self._with_early_commands(topic)
             is_stamped = self._option("time", stream) == "header"
@@ -332,7 +332,7 @@ class EpisodeTiming:
             stamps = topic_times.stamped if topic_times.stamped.all() and not is_stamped else None
             for track in self._track(stream, clock(topic_times), by_joint):
                 yield replace(track, stamps=stamps, first_rows=first_rows)
-        unasked = {key.rpartition("/")[0] for key, why in self.left_out.items() if why is _UNASKED}
+        unasked = {key.rpartition("/")[0] for key, why in self.left_out.items() if why is UNASKED}
         unasked -= {stream.key.rpartition("/")[0] for stream in self._wanted if stream.key not in self.left_out}
         text = "has fields that become features only if `rename` or `features` names them."
         remark = notice("unusual_topic", f"{text} `robodata inspect` lists them.")

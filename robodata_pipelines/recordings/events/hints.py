@@ -66,6 +66,9 @@ def _likely_cuts(streams: Sequence[Stream], samples_of: Callable[[Stream], Sampl
         is_named = bool(_PEDAL.search(stream.key))
         is_long_switch = stream.dtype == "bool" and (stream in topics or stream.rows >= _LONG)
         is_other = roles.outcome(stream.key) or _NO_PEDAL.search(stream.key) or GRIPPER.search(stream.key)
+        if not is_other and stream in topics and stream.form == "text":
+            words = samples_of(stream).starts_and_stops
+            yield from [{"while": stream.key}] * bool(words and len(words[0]) > 1)
         if is_other or stream.form == "text" or not (is_named or is_long_switch):
             continue
         samples = samples_of(stream)

@@ -1,6 +1,7 @@
 """The values of one key over time, whether they come as messages or as a column with a row for each step."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,12 @@ from robodata_pipelines.recordings.slices import parse_slice, with_picks
 from robodata_pipelines.recordings.timing.tracks import LEAST_MAX_AGE
 
 _OFF = {"", "0", "0.0", "false", "no", "off", "none", "null", "idle", "stop", "stopped", "released", "up", "inactive"}
+_START, _STOP = (
+    re.compile(
+        rf"((episode|take|record|recording)[ _-]?)?({words})([ _-]?(episode|take|record|recording))?", re.IGNORECASE
+    )
+    for words in ("start|started|begin", "stop|stopped|end|ended|finish|finished|done|save|idle|success|failure")
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +57,16 @@ class Samples:
             return np.asarray(self.times[self.is_on & np.r_[True, ~self.is_on[:-1]]])
         is_switch = self.values.dtype == bool or len(set(self.values.tolist())) == 2
         return np.asarray(self.times[self.is_on] if is_switch and self.is_on.any() else self.times)
+
+    @cached_property
+    def starts_and_stops(self) -> tuple[Array, Array] | None:
+        """If it sends words for both: their times. Other words, such as a gripper's events, may come between them."""
+        if self.values.dtype != object:
+            return None
+        news = self.changes if self.is_steady else slice(None)
+        times, texts = self.times[news], [str(text).strip() for text in self.values[news]]
+        starts, stops = (times[[bool(words.fullmatch(text)) for text in texts]] for words in (_START, _STOP))
+        return (starts, stops) if len(starts) and len(stops) else None
 
 
 def missing(setting: str, text: str, streams: Sequence[Stream]) -> BadEpisodeError:

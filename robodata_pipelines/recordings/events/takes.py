@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,13 @@ _BOUNCE, _BOUNCE_SHARE = 0.35 * SECOND, 0.15
 """Unless the settings say, a change is a bounce if it lasts less than both this time and this share of a usual take."""
 _NO_TAKE = {"", "-1", "-1.0", "nan", "none", "null", "idle"}
 _Span = tuple[int, int]
+
+
+class _Events(NamedTuple):
+    """One kind of event, of a key that sends several."""
+
+    key: str
+    events: Array
 
 
 @dataclass
@@ -34,12 +42,14 @@ class Takes:
         samples = [samples_of(f"episodes.{option}", key) for option, key in self.settings.keys.items()]
         if self.settings.gap_seconds:
             self._between_gaps(clocks(), self.settings.gap_seconds * SECOND)
+        elif self.settings.on_change:
+            self._by_value(*samples)
+        elif samples[0].key == samples[-1].key and (words := samples[0].starts_and_stops):
+            self._started(_Events(f"{samples[0].key}: start", words[0]), _Events(f"{samples[0].key}: stop", words[1]))
         elif self.settings.held:
             self.while_held(*samples)
         elif self.settings.toggle:
             self._toggled(*samples)
-        elif self.settings.on_change:
-            self._by_value(*samples)
         else:
             self._started(*samples)
         starts = [take.start for take in self.found[1:]]
@@ -85,7 +95,7 @@ class Takes:
         for span in (span for span in spans if span[1] - span[0] >= max(bounce, 1)):
             self._add(*span, f"the recording ends while '{pedal.key}' is on" * (is_open and span == spans[-1]))
 
-    def _presses(self, button: Samples, bounce: float) -> list[int]:
+    def _presses(self, button: Samples | _Events, bounce: float) -> list[int]:
         times = button.events
         is_new = np.diff(times, prepend=times[:1] - round(bounce) - 1) > bounce
         self._note(button.key, "bounces, which counts once", times[~is_new].tolist())
@@ -99,7 +109,7 @@ class Takes:
             lacks = f"'{button.key}' is not pressed again. If an earlier press was missed, later takes are pauses"
             self._add(presses[-1], max(self.last, presses[-1]), lacks)
 
-    def _started(self, starts: Samples, stops: Samples) -> None:
+    def _started(self, starts: Samples | _Events, stops: Samples | _Events) -> None:
         bounce = self._bounce(np.diff(np.sort([*starts.events, *stops.events])))
         events = [
             (time, is_start) for is_start, key in enumerate((stops, starts)) for time in self._presses(key, bounce)

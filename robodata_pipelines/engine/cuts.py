@@ -11,7 +11,7 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, Stat
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.root import PublishedSchema
-from robodata_pipelines.recordings.formats.bags.parts import LAST_PART, Ros1Part, is_among_parts, ros2_parts
+from robodata_pipelines.recordings.formats.bags.parts import LAST_PART, PartName, is_among_parts, ros2_parts
 from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
 
@@ -25,17 +25,18 @@ class JoinedBags:
         self._names = {episode.original or episode.source for episode in present}
         self._last_parts = defaultdict[str, dict[str, str]](dict)
         for episode in (episode for episode in present if LAST_PART in episode.attributes):
-            if part := Ros1Part.of(name := episode.original or episode.source):
+            if part := PartName.of(name := _without_take(episode.original or episode.source)):
                 self._last_parts[part.prefix][name] = str(episode.attributes[LAST_PART])
 
     def whole_of(self, old: IndexEntry) -> str:
         folder, file = posixpath.split(old.name)
         if folder in self._names and ros2_parts([file]):
             return folder
-        part, old_last = Ros1Part.of(old.name), str(old.attributes.get(LAST_PART, file))
+        name = _without_take(old.name)
+        part, old_last = PartName.of(name), str(old.attributes.get(LAST_PART, posixpath.basename(name)))
         for first, last in self._last_parts[part.prefix].items() if part else ():
-            is_inside = all(is_among_parts(path, first, last) for path in (old.name, posixpath.join(folder, old_last)))
-            if is_inside and (old.name, old_last) != (first, last):
+            is_inside = all(is_among_parts(path, first, last) for path in (name, posixpath.join(folder, old_last)))
+            if is_inside and (name, old_last) != (first, last):
                 return first
         return ""
 
@@ -43,9 +44,9 @@ class JoinedBags:
 def refuse_doubtful_parts(changes: Sequence[EpisodeChange], listed: SourceEpisodes) -> None:
     """After archiving, a recorder uses a name without a date again. A part of that name may then be the only copy."""
     cut = [change.old for change in changes if change.old and change.reason is Reason.CUT_ANEW]
-    undated = [old for old in cut if (part := Ros1Part.of(old.name)) and not part.date]
+    undated = [old for old in cut if (part := PartName.of(_without_take(old.name))) and not part.date]
     joined = JoinedBags(_present(listed) if undated and listed.settings.keep_missing else [])
-    if names := [old.name for old in undated if joined.whole_of(old)]:
+    if names := [old.name for old in undated if joined.whole_of(old) not in ("", posixpath.dirname(old.name))]:
         raise RobodataError(
             f"The published {some(names, 3)} would give way to one episode that joins the parts of a split bag. "
             f"Nothing was changed. If those are the same files, {ALLOW_REMOVAL}. If the published ones were "
@@ -55,11 +56,11 @@ def refuse_doubtful_parts(changes: Sequence[EpisodeChange], listed: SourceEpisod
 
 def refuse_leftover_parts(changes: Sequence[EpisodeChange]) -> None:
     """A split bag that is half archived would have some of its frames in the dataset twice."""
-    added = [change.name for change in changes if change.listed and not change.old and Ros1Part.of(change.name)]
+    added = [change.name for change in changes if change.listed and not change.old and PartName.of(change.name)]
     archived = (change.old for change in changes if added and change.old and change.kept and change.kept.missing)
     for old in (old for old in archived if LAST_PART in old.attributes):
         first = old.name.partition(" (index ")[0]
-        is_dated = bool((part := Ros1Part.of(first)) and part.date)
+        is_dated = bool((part := PartName.of(first)) and part.date)
         # Without a date, the names may be those of a new recording.
         if is_dated or not (old.missing or first in added):
             for name in (name for name in added if is_among_parts(name, first, str(old.attributes[LAST_PART]))):
@@ -125,4 +126,8 @@ def _present(listed: SourceEpisodes) -> list[ListedEpisode]:
 def _file(source: str, recording: str) -> str:
     """In a merge, an episode of one of our datasets has its recording only in its name."""
     source, recording = uncut_name(source), uncut_name(recording)
-    return recording if source != recording else _NUMBERED.sub("", source)
+    return recording if source != recording else _without_take(source)
+
+
+def _without_take(name: str) -> str:
+    return _NUMBERED.sub("", uncut_name(name))

@@ -1,12 +1,13 @@
-"""Makes one recording of the files that `rosbag record --split` has written without a pause between them."""
+"""Makes one recording of the files that a recorder has written without a pause between them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from robodata_pipelines.recordings.discovery import Listing, Recording
 from robodata_pipelines.recordings.formats.bags import parts
-from robodata_pipelines.recordings.formats.bags.files import Extent, ros1_extent
+from robodata_pipelines.recordings.formats.bags.files import Extent, extent_of
 from robodata_pipelines.recordings.formats.container import reading
+from robodata_pipelines.settings.options import DatasetSettings
 from robodata_pipelines.storage.location import Location
 from robodata_pipelines.workers.tasks import Failure, SourceTask
 
@@ -25,16 +26,21 @@ class ExtentTask(SourceTask[Extent]):
 
     def run(self) -> Extent:
         with reading("the bag"):
-            return ros1_extent(self.folder / self.subject)
+            return extent_of(self.folder / self.subject)
 
 
 class Joining:
     """A name alone cannot tell a later part from the next take. `tasks` find the times that do, and can be cached."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, settings: DatasetSettings) -> None:
         self._listing = listing
         files = {recording.path: recording for recording in listing.recordings if not recording.parts}
-        self._pairs = [(files[path], files[following]) for path, following in parts.successive(files)]
+        self._pairs = [
+            (files[path], files[following])
+            for path, following in parts.successive(files)
+            # Unless events mark the takes, an MCAP file may be one: many recorders begin the next without a pause.
+            if not path.endswith(".mcap") or settings.at(path).events
+        ]
         self.tasks = {_key(file): ExtentTask(listing.folder, file.path) for pair in self._pairs for file in pair}
 
     def joined(self, extents: Mapping[str, Extent | Failure]) -> Listing:

@@ -86,7 +86,7 @@ class RecordingsSource(MappedSource):
         if tables := listing.passed_over():
             text = f"No episode has {some(tables, 3)}. If those are episodes, set `episodes: {{folders: GLOB}}`."
             self._remarks.append(notice("unread_tables", text))
-        joining = Joining(listing)
+        joining = Joining(listing, self.settings)
         listing = joining.joined(context.cache.run("extents", Extent, joining.tasks, context.workers.map))
         self._plan = SurveyPlan(listing, self.settings, schema.settings_in_effect, "video" not in schema.unread)
         sharded = ShardedFolders(listing)

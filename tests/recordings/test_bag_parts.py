@@ -88,8 +88,8 @@ def test_ros1_parts_without_a_pause_are_one_episode(raw, out, names):
 def test_numbered_bags_with_a_pause_stay_apart_and_are_looked_at_once(raw, monkeypatch):
     split(raw, UNDATED, pause=1)
     assert len(convert(raw).lengths) == 3
-    looked, read = [], joining.ros1_extent
-    monkeypatch.setattr(joining, "ros1_extent", lambda file: looked.append(file.name) or read(file))
+    looked, read = [], joining.extent_of
+    monkeypatch.setattr(joining, "extent_of", lambda file: looked.append(file.name) or read(file))
     Bag("ros1").add_rig(RIG).write(raw, "take_3")
     assert (sources(convert(raw).result), looked) == ([("add", "take_3.bag")], ["take_3.bag"])
 

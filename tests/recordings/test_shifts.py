@@ -1,5 +1,7 @@
 """A long recording is cut into episodes by its events."""
 
+import array
+import copy
 import shutil
 
 import numpy as np
@@ -12,7 +14,7 @@ from tests.support.arms import motion, opening, ticks
 from tests.support.reading import Output, command, convert, merge
 from tests.support.recordings import paint, write_hdf5, write_zarr
 from tests.support.shifts import GRASPS, JOINTS, SETTINGS, TAKES, TASKS, Shift, during, joints_at, spans_in
-from tests.support.timed import Bag
+from tests.support.timed import Bag, jpeg
 from tests.support.v2 import write_video
 
 
@@ -74,6 +76,58 @@ def test_start_and_stop_events(raw):
     assert [(each.source, "comes again before any" in each.reason) for each in output.result.rejected] == [
         ("take.mcap:1", True)
     ]
+
+
+def test_one_topic_says_start_and_stop_among_other_words(raw, out):
+    words = [(1, "START"), (2, "released"), (3, "end"), (3.2, "discard"), (3.5, "start"), (4, "abort")]
+    words += [(4.5, "start_recording"), (7, "stop"), (8, "start"), (10, "episode_end")]
+    Shift(camera=False).add_values("/event", words, "String").write(raw)
+    assert '{"while": "event/data"}' in inspect(raw, fps=25, workers=0).warnings[0]
+    for number, episodes in enumerate(({"while": "event"}, {"toggle": "event"}, {"start": "event", "stop": "event"})):
+        output = cut(raw, episodes, out.with_name(str(number)))
+        assert (spans_in(output), [each.source for each in output.result.rejected]) == (TAKES, ["take.mcap:1"])
+
+
+def write_parts(shift, raw, bounds):
+    first = min(time for time, *_ in shift.messages)
+    for number, (start, stop) in bounds.items():
+        part = copy.copy(shift)
+        part.messages = sorted(each for each in shift.messages if start <= (each[0] - first) / 1e9 < stop)
+        part.write(raw, f"shift_{number:02}")
+
+
+def test_a_shift_is_read_across_mcap_files_that_land_in_any_order(raw):
+    shift, settings = Shift().add_pedal().add_words(), SETTINGS | {"keep_missing": True}
+    write_parts(shift, raw, {0: (0, 5), 2: (7.2, 11)})
+    assert spans_in(convert(raw, settings=settings, fps=25)) == TAKES[::2]
+    write_parts(shift, raw, {1: (5, 7.2)})
+    output = convert(raw, settings=settings, fps=25)
+    assert (spans_in(output), output.result.rejected) == ([TAKES[0], TAKES[2], TAKES[1]], [])
+    assert [set(tasks) for tasks in per_episode(output, output.tasks)] == [{TASKS[n]} for n in (0, 2, 1)]
+
+
+def test_mcap_files_are_episodes_until_events_cut_them_and_are_then_not_archived(raw):
+    write_parts(
+        Shift([(0, 4)], 4, camera=False).add_values("/on", [(1, True), (3, False)], "Bool"), raw, {0: (0, 2), 1: (2, 4)}
+    )
+    settings = {"keep_missing": True}
+    assert convert(raw, settings=settings, fps=25).lengths == [50, 50]
+    settings |= {"episodes": {"while": "on"}}
+    with pytest.raises(RobodataError, match="joins the parts"):
+        convert(raw, settings=settings, fps=25)
+    assert convert(raw, settings=settings, fps=25, allow_removal=True).lengths == [50]
+
+
+def test_the_robot_passes_its_messages_and_gets_what_lerobot_gives_a_policy(raw, out):
+    Shift().add_pedal().write(raw)
+    cut(raw, SETTINGS["episodes"])
+    prepare, picture = robodata.Preprocessor(out), paint([7])[0]
+    reading = {f"{side}/joint_states/position": dict(zip(JOINTS, range(4), strict=True)) for side in ("left", "right")}
+    made = prepare(reading | {"top/image_raw/compressed": array.array("B", bytes(jpeg(picture)))})
+    assert (made["observation.state"].dtype, made["observation.state"].tolist()) == (np.float32, [0, 1, 2, 3] * 2)
+    assert np.abs(made["observation.images.top"].astype(int) - picture).mean() < 8
+    with pytest.raises(RobodataError, match=r"lacks 'left/joint_states/position'. It has: /left"):
+        prepare({f"/{key}": value for key, value in reading.items()})
 
 
 def test_a_toggle_a_changing_value_and_gaps(raw, out):
@@ -212,7 +266,7 @@ def test_inspect_points_the_events_out_and_writes_their_settings(raw, camera):
     assert all(
         key in done.stdout + done.stderr for key in ("several takes", "pedal/data", "instruction/data", "result/data")
     )
-    output = convert(raw, fps=25)
+    output = Output(robodata.convert(raw, raw.with_name("takes"), workers=0).path)
     assert (spans_in(output), output.tasks[-1], output["next.success"].sum()) == (TAKES, TASKS[2], 2)
     assert [episode.attributes["success"] for episode in inspect(raw, fps=25, workers=0).episodes] == [
         True,

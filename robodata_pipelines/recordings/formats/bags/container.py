@@ -97,9 +97,7 @@ class BagContainer(Container):
     def _remarks(self, tree: Tree) -> Iterator[Remark]:
         recording, later_parts = parts.split_name(self.file)
         if later_parts:
-            text = (
-                "It is split into files that follow without a pause, and is one episode. If it is several, rename them."
-            )
+            text = "It is split into files that follow without a pause, and read as one. If that is wrong, rename them."
             yield replace(notice("joined_parts", text, [recording]), detail=f"{later_parts + 1} files")
         if unlisted := self._files.unlisted:
             text = f"Its folder has files that {parts.METADATA} does not list, so they are not read."

@@ -241,7 +241,17 @@ class Extent:
     messages: int = 0
 
 
-def ros1_extent(file: Location) -> Extent:
+def extent_of(file: Location) -> Extent:
+    if _suffix(file) != ".mcap":
+        return _ros1_extent(file)
+    with file.open() as content:
+        summary = mcap_reader.SeekingReader(content).get_summary()
+    if not (counts := summary and summary.statistics):
+        return Extent()
+    return Extent(counts.message_start_time, counts.message_end_time, counts.message_count)
+
+
+def _ros1_extent(file: Location) -> Extent:
     """From its index. A bag that is not closed has none, and gives only its first message."""
     entry = file.entry()
     with file.open() as content:

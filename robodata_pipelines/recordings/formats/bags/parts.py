@@ -11,12 +11,13 @@ from robodata_pipelines.storage.location import is_hidden
 
 METADATA = "metadata.yaml"
 LAST_PART = "last_part"
-"""The attribute of a joined ROS 1 bag that holds the name of its last file."""
+"""The attribute of a bag that is joined from loose files, which holds the name of its last file."""
 _ROS2_DATE = r"_\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d"
 _ROS2_DATED = re.compile(rf"(?P<number>\d+)_(?P<prefix>.*){_ROS2_DATE}\.(db3|mcap)(\.zstd)?")
 _ROS2 = re.compile(r"(?P<prefix>.*?)(_(?P<number>\d+))?\.(db3|mcap)(\.zstd)?")
 _ROS1 = re.compile(r"(.*?)(\d{4}(?:-\d\d){5})?_(0|[1-9]\d{0,8})\.bag(\.active)?")
-_JOINED = re.compile(r"(.*\.bag)\+(\d+)\.bag")
+_MCAP = re.compile(r"(.*)_(\d{1,9})\.mcap")
+_JOINED = re.compile(r"(.*\.(?:bag|mcap))\+(\d+)\.bag")
 
 
 def ros2_parts(children: Iterable[str]) -> list[str]:
@@ -54,8 +55,8 @@ def _stems(parts: list[re.Match[str]]) -> set[str]:
     return {part[0].removesuffix(".zstd") for part in parts}
 
 
-class Ros1Part(NamedTuple):
-    """A path as `rosbag record --split` makes it. Each part has the date of its own start, or none with `-O`."""
+class PartName(NamedTuple):
+    """The path of a numbered ROS 1 bag or MCAP file. Without `-O`, `rosbag record --split` dates each by its start."""
 
     prefix: str
     date: str
@@ -63,16 +64,18 @@ class Ros1Part(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> Self | None:
+        if match := path.endswith(".mcap") and _MCAP.fullmatch(path):
+            return cls(f"{match[1]}.mcap", "", int(match[2]))
         match = _ROS1.fullmatch(path) if ".bag" in path else None
         return cls(match[1], match[2] or "", int(match[3])) if match else None
 
 
 def successive(paths: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each ROS 1 bag with the one that, by their names, may continue it."""
-    parts: dict[Ros1Part, str] = {}
+    """Each ROS 1 bag or MCAP file with the one that, by their names, may continue it."""
+    parts: dict[PartName, str] = {}
     for path in sorted(paths):
         # A closed bag sorts before a leftover `.active` of the same name.
-        if part := Ros1Part.of(path):
+        if part := PartName.of(path):
             parts.setdefault(part, path)
     for part, following in pairwise(sorted(parts)):
         if (following.prefix, bool(following.date), following.number) == (
@@ -95,5 +98,5 @@ def split_name(name: str) -> tuple[str, int]:
 
 def is_among_parts(path: str, first: str, last_name: str) -> bool:
     """Whether it is one of the parts from `first` to the file `last_name` beside it."""
-    part, start, end = map(Ros1Part.of, (path, first, posixpath.join(posixpath.dirname(first), last_name)))
+    part, start, end = map(PartName.of, (path, first, posixpath.join(posixpath.dirname(first), last_name)))
     return bool(part and start and end and start <= part <= end and start.number <= part.number <= end.number)

@@ -92,7 +92,7 @@ class PictureTask:
 
     def __call__(self) -> tuple[PictureSummary, list[Remark]]:
         pictures, (sample, repairs) = self.pictures, self.sample()
-        summary = picture_stats.summarise(pictures.feature, sample, decoded=True)
+        summary = picture_stats.summarise(pictures.feature, sample, True, float(pictures.length / pictures.fps))
         texts = (f"The video of {self.subject} disagrees with its metadata: {repair}." for repair in repairs)
         return summary, [warning("video_disagrees", text, features=[pictures.name]) for text in texts]
 

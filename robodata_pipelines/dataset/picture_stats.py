@@ -21,6 +21,8 @@ _DEPTH_POINTS = 2048
 BLACK = 8
 _Measured = tuple[Moments, Array, list[Distribution]]
 """Each episode's moments and quantiles, and each channel's distribution over all episodes."""
+_STILL_SECONDS = 0.5
+"""A freeze lasts this long, or a quarter of its episode. `resample` and a slow camera repeat pictures more briefly."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +44,8 @@ class PictureSummary:
     """The coarse outline of a colour camera's mean picture. Older releases took none."""
 
 
-def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> PictureSummary:
-    """From an episode's sampled and thinned pictures."""
+def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool, seconds: float) -> PictureSummary:
+    """From the sampled and thinned pictures of an episode that lasts so many `seconds`."""
     stack = feature.depth_of(np.stack(pictures)) if feature.is_depth_video else np.stack(pictures)
     is_depth = stack.dtype != np.uint8 or (feature.is_depth and stack.shape[3] == 1)
     channels, not_finite = 1 if is_depth or stack.shape[3] < 3 else 3, 0
@@ -59,12 +61,12 @@ def summarise(feature: Feature, pictures: Sequence[Array], decoded: bool) -> Pic
             numbers[channel] += cv2.calcHist([rows[start : start + step]], [channel], None, [256], [0, 256]).ravel()
         black = np.mean(stack.reshape(len(stack), -1).max(axis=1) <= BLACK)
     packed = base64.b64encode(zlib.compress(numbers.astype("<f8").tobytes(), 1)).decode()
-    frozen = _frozen(stack, decoded)
+    frozen = _frozen(stack, decoded, seconds)
     outline = "" if is_depth else outlines.pack(outlines.coarse(outlines.outline(stack.mean(axis=0, dtype=np.float32))))
     return PictureSummary(len(stack), channels, is_depth, packed, decoded, frozen, float(black), not_finite, outline)
 
 
-def _frozen(stack: Array, decoded: bool) -> float:
+def _frozen(stack: Array, decoded: bool, seconds: float) -> float:
     if len(stack) < 3:
         return 0.0
     if decoded and stack.dtype == np.uint8:
@@ -72,7 +74,9 @@ def _frozen(stack: Array, decoded: bool) -> float:
         coarse = partial(cv2.resize, dsize=(24, 24), interpolation=cv2.INTER_AREA)
         if all(np.ptp(list(map(coarse, some)), axis=0).max() <= 2 for some in (stack[[0, -1]], stack)):
             return 1.0
-    return float(np.mean([a.tobytes() == b.tobytes() for a, b in zip(stack[1:], stack, strict=False)]))
+    repeats = [a.tobytes() == b.tobytes() for a, b in zip(stack[1:], stack, strict=False)]
+    runs = [len([*run]) / len(repeats) for is_repeat, run in itertools.groupby(repeats) if is_repeat]
+    return float(sum(run for run in runs if run >= 0.25 or run * seconds >= _STILL_SECONDS))
 
 
 def _depth_numbers(samples: Array) -> tuple[Array, int]:

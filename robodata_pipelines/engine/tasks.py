@@ -1,6 +1,7 @@
 """What the workers do for a build: read digests, copy files, and make an episode's parts, which outlive a crash."""
 
 import itertools
+import math
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ import pyarrow as pa
 
 from robodata_pipelines.analysis.mapping_mistakes import ActionLeakCheck
 from robodata_pipelines.dataset import video_writer
-from robodata_pipelines.dataset.features import Feature
 from robodata_pipelines.dataset.picture_stats import PictureSummary, summarise
 from robodata_pipelines.dataset.pictures import sample_indices, thin
 from robodata_pipelines.dataset.tables import TableWriter, image_column
@@ -149,7 +149,7 @@ class PartTask(EpisodeTask[EpisodeRecord]):
             elif copy := episode.content.cut(name, path, report):
                 count, header = episode.length, ""
             else:
-                samples[""] = _Sample(episode.features[name], episode.length, self.sample_frames)
+                samples[""] = _Sample(episode, name, self.sample_frames)
                 pictures = samples[""].watch(episode.content.frames(name, report))
                 count, header = video_writer.encode(path, pictures, episode.encodings[name])
             if count != episode.length:
@@ -171,15 +171,16 @@ class PartTask(EpisodeTask[EpisodeRecord]):
         if not isinstance(values, list):
             return values
         if name not in samples:
-            samples[name] = _Sample(self.episode.features[name], self.episode.length, self.sample_frames)
+            samples[name] = _Sample(self.episode, name, self.sample_frames)
         return image_column([encode_lossless(picture) for picture in samples[name].watch(values)])
 
 
 class _Sample:
     """Keeps thinned copies of the frames that statistics use, as they pass."""
 
-    def __init__(self, feature: Feature, length: int, count: int) -> None:
-        self._feature, self._wanted = feature, set(sample_indices(length, count))
+    def __init__(self, episode: Episode, camera: str, count: int) -> None:
+        self._feature, self._wanted = episode.features[camera], set(sample_indices(episode.length, count))
+        self._seconds = episode.length * timeline.step if (timeline := episode.lineage.timeline) else math.inf
         self._position = 0
         self._pictures: list[Array] = []
 
@@ -191,4 +192,4 @@ class _Sample:
             yield picture
 
     def summary(self) -> PictureSummary:
-        return summarise(self._feature, self._pictures, decoded=False)
+        return summarise(self._feature, self._pictures, decoded=False, seconds=self._seconds)

@@ -185,3 +185,11 @@ def test_every_command_names_the_source_and_an_append_examines_only_itself(raw, 
 @pytest.mark.parametrize("name", ["lerobot-rebot", "lerobot-studio", "lerobot-v20-groot", "lerobot-v21"])
 def test_public_datasets_have_no_finding_on_any_episode(samples, name):
     assert [finding for finding in inspect(samples / name, workers=0).findings if finding.source] == []
+
+
+@pytest.mark.parametrize("storage", ["video", "image"])
+def test_the_repeats_of_a_higher_rate_are_no_freeze(raw, storage):
+    add_aloha(raw, 0, 10)
+    add_aloha(raw, 1, 10, **{"observations/images/top": paint(np.minimum(ids(1, 10), 1004))})
+    result = convert(raw, settings={"resample": 10, "cameras": {"*": {"storage": storage}}}, fps=3).result
+    assert [(each.episode, each.feature) for each in result.findings if each.kind == "frozen_camera"] == [(1, TOP)]

@@ -169,7 +169,7 @@ class Convention:
 
     name: str = ""
     fps: int = 0
-    """Only for a message: a rate is never guessed."""
+    """Only for messages, and to check the `fps` that is given: a rate is never guessed."""
     state: tuple[str, ...] = ()
     action: tuple[str, ...] = ()
     bgr: tuple[str, ...] = ()

@@ -201,7 +201,7 @@ class RecordingsSource(MappedSource):
 
     def no_rate(self) -> str:
         in_a_lab = f"under `datasets.{self.name}` in robodata.yaml, or pass --fps"
-        elsewhere = "to the merge's settings" if self.settings.is_member else in_a_lab
+        elsewhere = "beside its `path` under `from`, in the merge's --config" if self.settings.is_member else in_a_lab
         known = {raw.facts.convention.name: raw.facts.convention.fps for raw in self._seen.values() if raw.streams}
         rates = "".join(f"{name} is recorded at {fps} fps. " for name, fps in known.items() if fps)
         setting = f"`fps: {max(known.values())}`" if rates and len(known) == 1 else "`fps: 30`, with the real rate,"

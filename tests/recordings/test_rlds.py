@@ -183,13 +183,16 @@ def test_splits(raw, tmp_path):
     shards[2].write_bytes(b"damaged")
     output = convert(raw, settings={"strict": True})
     assert holds(output, 0)
-    assert f"{shards[1].name}: The split 'val' is left out. To take it, set `where: {{split: val}}`" in output.remarks
+    assert (
+        f"{shards[1].name}: The split 'val' is left out. To take it too, set `where: {{split: [train, val]}}`"
+        in output.remarks
+    )
     assert "settings leave out" not in output.remarks
     assert robodata.ReplayBuffer.open(raw)["action"][:, 0].tolist() == ids(0, 4).tolist()
     assert holds(convert(raw, settings={"where": {"split": ["train", "val"]}}), 0, 1)
     assert holds(convert(raw, settings={"where": {"Split": "VAL"}}), 1)
     shards[0].unlink()
-    with pytest.raises(RobodataError, match=r"where: \{split: val\}"):
+    with pytest.raises(RobodataError, match=r"where: \{split: \[train, val\]\}"):
         convert(raw, tmp_path / "other")
 
 
@@ -376,3 +379,12 @@ def test_a_shard_is_read_about_once(settings, raw, monkeypatch):
     assert 1 <= sum(sizes) / shard.stat().st_size < 1.25
     sizes.clear()
     assert (convert(raw, settings=settings).result.converted, sum(sizes)) == (0, 0)
+
+
+def test_a_rate_for_all_members_does_not_relabel_a_known_dataset(raw, out):
+    write_rlds(raw, "bridge_dataset", train=[[episode(0)]])
+    with pytest.raises(RobodataError, match=r"Bridge is recorded at 5 fps, so at 20 fps .* its own `fps: 5`"):
+        merge([raw], out, {"fps": 20})
+    assert merge([{"path": raw, "fps": 5}], out, {"fps": 20}).result.warnings == []
+    (said,) = robodata.convert(raw, out.parent / "fast", fps=20, dry_run=True, workers=0).warnings
+    assert "Bridge is recorded at 5 fps" in said

@@ -66,6 +66,8 @@ def at_one_rate(candidates: list[Candidate], published: str | None, remarks: lis
             remarks.append(set_aside("other_rate", raw.source, reason))
         elif raw.facts.clock and rate:
             remarks += _check_clock(candidate, float(rate * stride_of(candidate)))
+        elif raw.facts.convention.fps and rate:
+            remarks += _check_known_rate(candidate, float(rate * stride_of(candidate)))
     return usual
 
 
@@ -78,6 +80,19 @@ def refuse_relabelling(stored: float, given: float) -> None:
         f"{'in slow motion' if given < stored else 'too fast'}. Nothing was changed. {remedy} If the stored "
         "rate is wrong, set `relabel_fps: true`."
     )
+
+
+def _check_known_rate(candidate: Candidate, used: float) -> Iterator[Remark]:
+    """An `fps` for all of a merge or a lab was most likely meant for the user's own robot."""
+    known, settings = candidate.raw.facts.convention, candidate.settings
+    if abs(used / known.fps - 1) <= _TOLERANCE or settings.relabel_fps:
+        return
+    text = f"{known.name} is recorded at {known.fps} fps, so at {used:g} fps it plays at another speed"
+    remedy = f"Give it its own `fps: {known.fps}`. `resample` changes the rate"
+    if settings.given("fps"):
+        yield warning("rate_overridden", f"{text}. {remedy}.")
+    else:
+        yield set_aside("other_rate", candidate.raw.source, f"{text}. {remedy}")
 
 
 def _check_clock(candidate: Candidate, used: float) -> Iterator[Remark]:

@@ -125,7 +125,7 @@ def select(
             local = settings.at(episode.recording)
             if is_other_split(episode.recording, local) and not _wanted_splits(local):
                 split = _split_of(episode.recording)
-                text = f"The split '{split}' is left out. To take it, set `where: {{{SPLIT}: {split}}}`."
+                text = f"The split '{split}' is left out. To take it too, set `where: {{{SPLIT}: [{TRAIN}, {split}]}}`."
                 remarks.append(notice(OTHER_SPLIT, text, [episode.recording]))
         elif episode.problem:
             remarks.append(set_aside("unreadable", episode.source, episode.problem))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -34,17 +34,22 @@ def agree(
         for name in (name for name in own if name not in BOOKKEEPING and not is_mask(own[name])):
             by_name[name][member] = own[name].plain
     lines = list(_rates({member: info.fps for member, info in members.items()}))
+    absent = defaultdict[tuple[tuple[str, ...], str, bool, bool], list[str]](list)
     for name, features in by_name.items():
         lines += _other_references(name, features)
         may_fill = fill is True or any(_names(entry, name) for entry in fill or ())
         if len(features) < len(declared):
             masked.add(name)
-            lines += [] if may_fill and _can_fill(name, features) else [_absence(name, by_name, list(declared))]
+            if not (may_fill and _can_fill(name, features)):
+                is_picture = next(iter(features.values())).is_picture
+                absent[tuple(features), _twin(name, by_name), _can_fill(name, features), is_picture].append(name)
         if may_fill and _can_unite(features):
             masked.add(name)
             lines += _other_spellings(name, features)
             by_name[name] = _united(features, orders.get(name, []))
         lines += _differences(name, by_name[name])
+    for (holders, twin, can_fill, _), names in absent.items():
+        lines.append(_absence(names, holders, [member for member in declared if member not in holders], twin, can_fill))
     for name in (name for name in masked if mask_name(name) in by_name):
         lines.append(f"'{mask_name(name)}' is a recorded feature, and `fill` needs that name. `rename` it.")
     if lines:
@@ -151,24 +156,25 @@ def _rates(rates: Mapping[str, Fraction]) -> Iterator[str]:
         yield f"The rate is {spread}. Set `resample: {wanted}`, or any other rate, for the whole merge."
 
 
-def _absence(name: str, by_name: Mapping[str, Features], members: list[str]) -> str:
-    holders = by_name[name]
-    held, lacking = next(iter(holders.values())), [member for member in members if member not in holders]
-    # A like feature that only the others have is probably the same under another name.
-    twins = [
-        other
-        for other, theirs in by_name.items()
-        if lacking[0] in theirs and not theirs.keys() & holders.keys() and _is_like(held, theirs[lacking[0]])
-    ]
-    remedies = [f"`rename: {{{name}: {twin}}}` if that is the same" for twin in twins[:1]]
-    remedies += [f"`fill: [{name}]`"] * _can_fill(name, holders) + [f"`drop: [{name}]`"]
-    return f"'{name}' is in {some(holders)}, but not in {some(lacking)}. Set {', or '.join(remedies)}."
+def _absence(names: list[str], holders: Iterable[str], lacking: list[str], twin: str, can_fill: bool) -> str:
+    remedies = [f"`rename: {{{names[0]}: {twin}}}` if that is the same"] * bool(twin)
+    remedies += [f"`{setting}: [{', '.join(names)}]`" for setting in ["fill"] * can_fill + ["drop"]]
+    subject = f"'{names[0]}' is" if len(names) == 1 else f"{len(names)} features are"
+    return f"{subject} in {some(holders)}, but not in {some(lacking)}. Set {', or '.join(remedies)}."
 
 
-def _is_like(first: Feature, second: Feature) -> bool:
-    if first.is_picture or second.is_picture:
-        return first.is_picture == second.is_picture
-    return _kind(first) == _kind(second) != "language" and first.shape == second.shape
+def _twin(name: str, by_name: Mapping[str, Features]) -> str:
+    """A like feature that only others have is probably the same under another name. They are paired in order."""
+    holders = by_name[name].keys()
+    alike = [other for other, theirs in by_name.items() if _form(theirs) == _form(by_name[name]) != ("language", ())]
+    own = [other for other in alike if by_name[other].keys() == holders]
+    others = [other for other in alike if holders.isdisjoint(by_name[other])]
+    return dict(zip(own, others, strict=False)).get(name, "")
+
+
+def _form(features: Features) -> tuple[str, tuple[int, ...]]:
+    first = next(iter(features.values()))
+    return _kind(first), () if first.is_picture or _kind(first) == "language" else first.shape
 
 
 def _differences(name: str, features: Features) -> Iterator[str]:

@@ -34,7 +34,7 @@ from robodata_pipelines.sources.side_files import as_member, merged_extras
 from robodata_pipelines.sources.side_tables import TASK_NUMBERS
 from robodata_pipelines.sources.smoothness import Measured
 from robodata_pipelines.splits import SPLIT
-from robodata_pipelines.steps.conform import conformed, joint_orders
+from robodata_pipelines.steps.conform import conformed
 from robodata_pipelines.steps.fill import filled
 from robodata_pipelines.steps.language import with_one_language_type
 from robodata_pipelines.storage.location import Location
@@ -158,7 +158,7 @@ class MergeSource(Source):
             settings=_with_modality(merged.settings, own, features),
             open=partial(self._open, fitted, names),
             examples=[names[name].opened(episode) for name, listed in fitted.items() for episode in listed.examples],
-            remarks=[*merged.remarks, *remarks, *_differences(ready, features), *_what_is_filled(own, features)],
+            remarks=[*merged.remarks, *remarks, *_differences(own, features), *_what_is_filled(own, features)],
             tasks=tasks,
             relabel=next(iter(ready.values())).relabel,
             extras=replace(extras, made_files=united.files),
@@ -305,30 +305,35 @@ def _check_places(members: Members) -> None:
 def _differences(members: Members, features: Mapping[str, Feature]) -> Iterator[Remark]:
     """Those that the merge settles by itself."""
     for member, listed in members.items():
-        for name in (name for name in joint_orders(listed.info.features, features) if not is_mask(features[name])):
-            yield about(name, notice("reordered", "had its joints in another order, and is reordered.", [member]))
-        for name in (name for name, feature in features.items() if feature.is_number and len(feature.dimensions) > 1):
-            if not listed.info.features[name].dimensions:
+        for name, whole in features.items():
+            own = listed.info.features.get(name)
+            if not (own and whole.is_number and len(whole.dimensions) > 1) or is_mask(whole):
+                continue
+            if own.dimensions != tuple(joint for joint in whole.dimensions if joint in own.dimensions):
+                yield about(name, notice("reordered", "had its joints in another order, and is reordered.", [member]))
+            if not own.dimensions:
                 text = "has no names, so its values are taken to be in the order of the other members'."
                 yield about(name, warning("unnamed_joints", text, [member]))
     for name in (name for name, feature in features.items() if feature.dtype == "video"):
-        codecs = {str(listed.info.features[name].info.get("video.codec")) for listed in members.values()} - {"None"}
+        videos = filter(None, (listed.info.features.get(name) for listed in members.values()))
+        codecs = {str(video.info.get("video.codec")) for video in videos} - {"None"}
         if len(codecs) > 1:
             text = f"has videos in {' and '.join(sorted(codecs))}, each in files of its own. info.json names only one."
             yield about(name, notice("mixed_codecs", text))
 
 
 def _what_is_filled(members: Members, features: Mapping[str, Feature]) -> Iterator[Remark]:
-    for name, mask in masks_among(features).items():
+    for name in masks_among(features):
         for member, listed in members.items():
             own, whole = listed.info.features.get(name), features[name]
             if not own:
-                what = f"is missing, and is filled with {'black' if whole.is_picture else 'zeros'}"
+                blank = "black" if whole.is_picture else "zeros" if whole.is_number else "empty texts"
+                what = f"is missing, and is filled with {blank}"
             elif own.dimensions and (lacking := [each for each in whole.dimensions if each not in own.dimensions]):
                 what = f"lacks the joints {some(lacking, 10)}, which are filled with zeros"
             else:
                 continue
-            yield about(name, notice("filled", f"{what}. Stock trainers ignore '{mask}', which says so.", [member]))
+            yield about(name, notice("filled", f"{what}. Stock trainers ignore the mask that says so.", [member]))
 
 
 def _choice_of_actions(members: Members) -> RelativeActions | None:

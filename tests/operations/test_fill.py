@@ -1,6 +1,7 @@
 """`fill` lets the members of a merge differ."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -207,3 +208,16 @@ def test_a_feature_never_parts_from_its_mask(members, out, tmp_path):
 def test_fill_changes_nothing_where_members_agree(tmp_path, out):
     before = merge([aloha(tmp_path / "raw")], out).result
     assert merge([tmp_path / "raw"], out, FILL).result.version == before.version
+
+
+def test_unlike_members_are_told_briefly_and_truly(tmp_path, out):
+    own, other, pictures = tmp_path / "own", tmp_path / "other", paint(ids(0, 6))
+    record(own, 0, ["n", "a"], front=pictures, side=pictures, wrist=pictures)
+    record(other, 1, ["x", "y"], a_depth=np.ones((6, 32, 48), np.float32), hand=pictures)
+    with pytest.raises(RobodataError) as refusal:
+        merge([own, other], out)
+    front, hand = "observation.images.front", "observation.images.hand"
+    assert re.findall(r"rename: {(.*?): (.*?)}", str(refusal.value)) == [(front, hand), (hand, front)]
+    assert "2 features are in own, but not in other." in str(refusal.value)
+    notices = robodata.merge([own, other], out, FILL, dry_run=True, workers=0).notices
+    assert [text for text in notices if "reordered" in text] == []

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -112,6 +112,18 @@ def find_public_name(member: str, names: Iterable[str]) -> str | None:
     """The one of these public names that stands for a member, or for a subfolder in one."""
     head, slash, rest = member.partition("/")
     return next((name for name in names if name == member or name.endswith(_ending(head) + slash + rest)), None)
+
+
+def public_folder(name: str) -> str:
+    """What an upload calls a subfolder, which may be named after a person."""
+    return name if re.fullmatch(r"folder-[0-9a-f]{6}", name) else f"folder{_ending(name)}"
+
+
+def public_chain(chain: str, members: Collection[str]) -> str:
+    """A chain is named by a member, a subfolder, or both. Of those only the `members` are public."""
+    parts = chain.split("/") if chain else []
+    kept = max((end for end in range(len(parts) + 1) if "/".join(parts[:end]) in members), default=0)
+    return "/".join([*parts[:kept], *map(public_folder, parts[kept:])])
 
 
 def _ending(member: str) -> str:

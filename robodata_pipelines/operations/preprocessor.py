@@ -1,7 +1,8 @@
 """Does on the robot what the pipeline did to the recordings, with the same code; and undoes it for an action."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import posixpath
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -14,7 +15,7 @@ from robodata_pipelines.dataset.features import ACTION
 from robodata_pipelines.errors import BadEpisodeError, RobodataError, counted, some, storage_faults, suggest
 from robodata_pipelines.manifest.baselines import read_stored
 from robodata_pipelines.manifest.preprocessing import PREPROCESSING, Preprocessing, Stage, read_preprocessing
-from robodata_pipelines.manifest.sharing import find_public_name
+from robodata_pipelines.manifest.sharing import find_public_name, public_folder
 from robodata_pipelines.operations.observation_check import ObservationCheck, Problem, is_finite, not_finite
 from robodata_pipelines.pixels import Array
 from robodata_pipelines.recordings.mapping.columns import Column, DarkPictureError, Reading, exact_cast
@@ -171,6 +172,8 @@ class Preprocessor:
 def _chains_of(member: str, preprocessing: Preprocessing, dataset: str) -> list[str]:
     """Their stages are equal. A subfolder's own settings count only if it is named, or has no recording beside it."""
     wanted = member.strip("/") and (find_public_name(member.strip("/"), preprocessing) or member.strip("/"))
+    if not _within(wanted, preprocessing):
+        wanted = _as_uploaded(wanted, preprocessing)
     if not (names := _uppermost(wanted, preprocessing)):
         named = [name for name in preprocessing if name]
         if len({repr(preprocessing[name]) for name in _uppermost("", preprocessing)}) > 1:
@@ -186,6 +189,16 @@ def _chains_of(member: str, preprocessing: Preprocessing, dataset: str) -> list[
             f"this robot: {some(map(repr, _within(wanted, preprocessing)), 40)}."
         )
     return names
+
+
+def _as_uploaded(member: str, names: Collection[str]) -> str:
+    """`push` hides the names of subfolders."""
+    found = ""
+    for part in member.split("/"):
+        path = posixpath.join(found, part)
+        options = path, find_public_name(path, {name.partition("/")[0] for name in names}) or path
+        found = next((each for each in options if _within(each, names)), posixpath.join(found, public_folder(part)))
+    return found
 
 
 def _within(folder: str, names: Iterable[str]) -> list[str]:

@@ -1,7 +1,10 @@
 """Fetches one version of a dataset into a plain local folder."""
 
+import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from robodata_pipelines.dataset.metadata import STATS
@@ -12,6 +15,7 @@ from robodata_pipelines.manifest.integrity import Published, check_apart, examin
 from robodata_pipelines.manifest.kept import KeptVersions
 from robodata_pipelines.manifest.root import MANIFEST
 from robodata_pipelines.manifest.snapshot import Snapshot
+from robodata_pipelines.operations.push import REPO_ID
 from robodata_pipelines.progress import Meter, OnProgress
 from robodata_pipelines.storage.location import LocalLocation, Location
 from robodata_pipelines.storage.places import Place, current_root, locate, open_store
@@ -42,6 +46,7 @@ def pull(
     progress: OnProgress | None = None,
 ) -> PullResult:
     """Makes or updates a plain local copy, fetching only the files that differ. `version` is an id or a pin's name."""
+    _refuse_hub(str(url), str(destination))
     with storage_faults():
         origin, target = locate(url, storage_options), locate(destination)
         if not isinstance(target, LocalLocation):
@@ -56,6 +61,16 @@ def pull(
                 # A publish may have pruned the version that was being fetched.
                 if version or isinstance(error, UnreachableError) or current_root(origin) == root:
                     raise
+
+
+def _refuse_hub(url: str, destination: str) -> None:
+    """`push` keeps the manifest back, which a pull goes by."""
+    repo_id = re.sub(r"^(hf:/|https://huggingface\.co)/datasets/", "", url).rstrip("/")
+    if REPO_ID.fullmatch(repo_id) and not Path(url).parent.exists():
+        raise RobodataError(
+            f"`pull` finds no dataset at {url}, and does not read the Hugging Face Hub. To download from there, run "
+            f"`hf download {repo_id} --repo-type dataset --revision v3.0 --local-dir {shlex.quote(destination)}`."
+        )
 
 
 def _pull(origin: Location, root: Location, target: Location, force: bool, progress: OnProgress | None) -> PullResult:

@@ -26,7 +26,7 @@ BATCH_FILES, BATCH_BYTES = 64, 500 << 20
 """Files are sent in batches, each of which needs that much room in the temporary folder."""
 COMMIT_FILES = 1000
 """The Hub gives up on a commit that takes it too long to check."""
-_REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _HUBS_FILE = ".gitattributes"
 _OF_A_DATASET = ("data/chunk-", "videos/", "meta/", CARD, "LICENSE", _HUBS_FILE)
 
@@ -58,7 +58,7 @@ def push(
     progress: OnProgress | None = None,
 ) -> PushResult:
     """Makes the repository `repo_id` hold the dataset without its private records, and tags that for lerobot."""
-    if not _REPO_ID.fullmatch(repo_id):
+    if not REPO_ID.fullmatch(repo_id):
         raise RobodataError(
             f"{repo_id!r} is no repo id. Give OWNER/NAME, such as you/cubes: letters and digits, with '_' or a single "
             "'-' or '.' between them."

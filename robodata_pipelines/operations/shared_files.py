@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from robodata_pipelines.dataset.card import ALL_ATTRIBUTES, Card, escape_markdown
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
-from robodata_pipelines.dataset.reader import list_files
+from robodata_pipelines.dataset.reader import list_files, read_declared
+from robodata_pipelines.dataset.tables import TableReader
 from robodata_pipelines.dataset.v2 import EPISODE_LINES, EPISODE_STATS, TASK_LINES, open_any
 from robodata_pipelines.errors import RobodataError, StorageError, some
 from robodata_pipelines.manifest.integrity import damaged_source, examine
@@ -21,6 +24,7 @@ from robodata_pipelines.manifest.sharing import (
     ignores,
     is_description,
     older_names,
+    public_chain,
     read_licenses,
     with_names,
 )
@@ -32,6 +36,11 @@ from robodata_pipelines.storage.places import current_root
 _NEEDED = ("data/", "videos/", EPISODES, INFO, STATS, TASKS, EPISODE_LINES, EPISODE_STATS, TASK_LINES)
 _NOT_OF_THE_DATASET = re.compile(r"(^|/)\.(git|cache)(/|$)|^images/")
 """What a download leaves, and the pictures that lerobot keeps until it has encoded them."""
+_PRIVATE_NAME = re.compile(
+    r"(^|[._])((tele)?operator|user|annotator|author|collector|e?mail|host)(_?(name|id))?$", re.IGNORECASE
+)
+_PRIVATE_TEXT = re.compile(r"(^|[\s\"'=])(~?/[^\s/]+/\S*\.\w|/(home|Users)/|[A-Za-z]:\\)|\w@[\w-]+\.\w")
+"""A file's absolute path, a home folder or an e-mail address. A ROS topic has no ending, and is none."""
 
 
 def state_of(dataset: Location) -> object:
@@ -108,6 +117,7 @@ class SharedVersion:
                 f"{folder / GITIGNORE} names files that lerobot needs ({some(needed, 3)}), so the Hub would leave them "
                 "out. Remove that line, also from the .gitignore of the dataset's source."
             )
+        _refuse_private_texts(folder, present, snapshot.root if snapshot else None)
         card = Card.parse(contents.get(CARD, b"") if CARD not in ignored else b"")
         shared = {path: file for path, file in present.items() if path not in ignored}
         return cls(tag, version, card.license, read_licenses(folder), shared)
@@ -135,7 +145,38 @@ def _cleaned(folder: Location, paths: list[str], manifest: ManifestRoot | None) 
                 card, body=card.body.replace(f"| {escape_markdown(member)} |", f"| {escape_markdown(name)} |")
             )
         contents[path] = bytes(card)
-    if renamed and stored:
-        stored["chains"] = with_names(stored["chains"], renamed)
-        contents[PREPROCESSING] = json.dumps(stored).encode()
+    members = {
+        *read_licenses(folder),
+        *renamed.values(),
+        *(each.member for each in (manifest.origins if manifest else ())),
+    }
+    public = {
+        key: {public_chain(name, members): value for name, value in with_names(stored[key], renamed).items()}
+        for key in ("chains", "baselines")
+        if key in stored
+    }
+    if stored | public != stored:
+        contents[PREPROCESSING] = json.dumps(stored | public).encode()
     return contents
+
+
+def _refuse_private_texts(folder: Location, paths: Iterable[str], manifest: ManifestRoot | None) -> None:
+    """A recorder may write an operator or a path into every row, where it is a column and no attribute."""
+    settings = [manifest.made_with, *manifest.made_with._folders.values()] if manifest else []
+    shared = {name.casefold() for layer in settings for name in layer.share_attributes}
+    features = read_declared(folder)["features"].items()
+    texts = [name for name, feature in features if feature.get("dtype") == "string" and name.casefold() not in shared]
+    found: dict[str, str] = {}
+    for path in (path for path in paths if texts and path.startswith("data/") and path.endswith(".parquet")):
+        with closing(TableReader(folder / path, texts)) as reader:
+            for block, name in ((block, name) for block in reader.read(0, reader.rows) for name in texts):
+                for text in map(str, filter(None, block[name].unique().to_pylist())):
+                    if _PRIVATE_NAME.search(name) or _PRIVATE_TEXT.search(text):
+                        found.setdefault(name, text)
+    if found:
+        examples, names = some(f"{name} ({text[:60]!r})" for name, text in found.items()), ", ".join(found)
+        raise RobodataError(
+            f"Nothing was uploaded, because the rows of {folder} seem to name a person or a machine: {examples}. "
+            f"Build it with `drop: [{names}]` and --allow-removal. To upload them, build it with "
+            f"`share_attributes: [{names}]`."
+        )

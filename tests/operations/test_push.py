@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,10 +12,12 @@ import pytest
 
 import robodata_pipelines as robodata
 from robodata_pipelines import RobodataError
+from robodata_pipelines.operations.shared_files import SharedVersion
+from robodata_pipelines.storage.places import locate
 from tests.support.hub import Hub, Refusal
 from tests.support.lerobots import NEW, OLD, Lerobot
 from tests.support.reading import Output, command, convert, merge
-from tests.support.recordings import THREE, add_aloha, aloha, ids, number_in
+from tests.support.recordings import THREE, TOP, add_aloha, aloha, aloha_arrays, ids, number_in
 from tests.support.servers import PROJECT
 
 REPO = "you/cubes"
@@ -216,3 +219,44 @@ def test_only_a_whole_dataset_is_pushed(foreign, raw, tmp_path):
     for root, text in ((foreign, "is missing"), (convert(raw, tmp_path / "ours").root, "damaged")):
         shutil.rmtree(root / "videos/observation.images.top")
         fails(root, text)
+
+
+def test_no_subfolder_is_named_and_the_robot_still_finds_its_own(raw, out, tmp_path):
+    for number, folder in enumerate(("ada/monday", "grace")):
+        add_aloha(raw / folder, number)
+    swap = "rename: {observations/images/top: wrist, observations/images/wrist: top}"
+    (raw / "ada/monday/dataset.yaml").write_text(swap)
+    (raw / "grace/dataset.yaml").write_text("task: Wave.")
+    row = {key: values[0] for key, values in aloha_arrays(5, 1).items()}
+    convert(raw)
+    merge([out], tmp_path / "merged")
+    for name, member in (("out", ""), ("merged", "out/")):
+        robodata.export(tmp_path / name, tmp_path / f"{name}21", workers=0)
+        for root in (tmp_path / name, tmp_path / f"{name}21"):
+            file = SharedVersion.open(locate(root)).files["meta/robodata_preprocessor.json"]
+            file.copy_to(copy := tmp_path / "uploaded.json")
+            assert re.findall(r"\bada\b|monday|grace", copy.read_text()) == []
+            for folder, camera in (("ada", "wrist"), ("ada/monday", "wrist"), ("grace", "top")):
+                prepared = robodata.Preprocessor(copy, member + folder)(row)
+                assert (prepared[TOP] == row[f"observations/images/{camera}"]).all()
+
+
+def test_columns_that_name_people_or_machines_go_only_if_they_are_shared(raw, out):
+    texts = {"operator": "ada", "log": "/data/ada/1.log", "contact": "ada@lab.example", "topic": "/arm/joint_states"}
+    add_aloha(raw, 0, **{key: [text] * 6 for key, text in texts.items()})
+    convert(raw)
+    with pytest.raises(RobodataError, match=r"`drop: \[extra.contact, extra.log, extra.operator\]`"):
+        robodata.push(out, REPO, dry_run=True)
+    convert(
+        raw,
+        settings={"drop": ["extra.contact", "extra.log"], "share_attributes": ["extra.operator"]},
+        allow_removal=True,
+    )
+    assert robodata.push(out, REPO, dry_run=True).status == "planned"
+
+
+@pytest.mark.parametrize("prefix", ["", "hf://datasets/"])
+def test_a_pull_from_the_hub_names_the_command_that_does_it(prefix, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RobodataError, match=f"`hf download {REPO} --repo-type dataset .* --local-dir copy`"):
+        robodata.pull(prefix + REPO, "copy")

@@ -21,6 +21,7 @@ _MOST_TASKS = 5
 _PAST_TENSE = {"add": "added", "replace": "replaced", "rename": "renamed", "archive": "archived", "remove": "removed"}
 _MOST_CHANGES = 20
 """Of one kind, in a table."""
+_MOST_MOVES = 5
 
 
 def say(text: str) -> None:
@@ -145,8 +146,11 @@ def print_build(result: "robodata.BuildResult") -> None:
         show(f"  {_change_counts(changes)}")
     for camera, box in result.boxes.items():
         show(f"  {camera}: box {list(box)}, now {'×'.join(map(str, result.features[camera]['shape'][:2]))}")
-    for move in result.moved:
+    renumbered = [move for move in result.moved if move.new is not None]
+    for move in [*(move for move in result.moved if move.new is None), *renumbered[:_MOST_MOVES]]:
         show(f"  episode {move.old} ({move.source}) {'was removed' if move.new is None else f'is now {move.new}'}")
+    if len(renumbered) > _MOST_MOVES:
+        show(f"  and {len(renumbered) - _MOST_MOVES:,} more with a new index; --json lists all")
     if held := result.holdout:
         show(f"held out: {held.path} ({_counts(held.episodes, held.frames)}; {held.converted:,} converted)")
     _print_sides(result)

@@ -12,9 +12,9 @@ import pytest
 import typer.main
 
 from robodata_pipelines import RobodataError
-from robodata_pipelines.cli import app
+from robodata_pipelines.cli import app, terminal
 from robodata_pipelines.cli.shared import exit_on_error
-from tests.support.reading import ROBODATA, Output, command
+from tests.support.reading import ROBODATA, Output, command, convert
 from tests.support.recordings import TOP, add_aloha, aloha, aloha_arrays, write_hdf5
 from tests.support.servers import PROJECT
 
@@ -149,3 +149,11 @@ def test_progress_ends_at_its_total_and_one_is_singular(raw, out):
     assert all(len(set(count.split("/"))) == 1 for count in stages.values())
     assert "1 episode, 1 frame," in done.stdout
     assert "1 episode and 1 frame " in (out / "README.md").read_text()
+
+
+def test_a_removal_lists_only_a_few_of_the_later_episodes(raw, capsys):
+    convert(aloha(raw, [3] * 9), settings={"drop": ["observations/images"]})
+    (raw / "episode_0.hdf5").unlink()
+    terminal.print_build(convert(raw).result)
+    said = capsys.readouterr().out
+    assert (said.count(" is now "), "episode_0.hdf5) was removed" in said, "and 3 more" in said) == (5, True, True)

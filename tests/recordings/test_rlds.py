@@ -386,5 +386,6 @@ def test_a_rate_for_all_members_does_not_relabel_a_known_dataset(raw, out):
     with pytest.raises(RobodataError, match=r"Bridge is recorded at 5 fps, so at 20 fps .* its own `fps: 5`"):
         merge([raw], out, {"fps": 20})
     assert merge([{"path": raw, "fps": 5}], out, {"fps": 20}).result.warnings == []
+    assert verified(merge([{"path": raw, "fps": 4}], out.parent / "slow", {"fps": 20, "resample": 4}), raw)
     (said,) = robodata.convert(raw, out.parent / "fast", fps=20, dry_run=True, workers=0).warnings
     assert "Bridge is recorded at 5 fps" in said

@@ -67,7 +67,7 @@ def at_one_rate(candidates: list[Candidate], published: str | None, remarks: lis
         elif raw.facts.clock and rate:
             remarks += _check_clock(candidate, float(rate * stride_of(candidate)))
         elif raw.facts.convention.fps and rate:
-            remarks += _check_known_rate(candidate, float(rate * stride_of(candidate)))
+            remarks += _check_known_rate(candidate, float(rate * stride_of(candidate)), str(rate) == published)
     return usual
 
 
@@ -82,14 +82,14 @@ def refuse_relabelling(stored: float, given: float) -> None:
     )
 
 
-def _check_known_rate(candidate: Candidate, used: float) -> Iterator[Remark]:
-    """An `fps` for all of a merge or a lab was most likely meant for the user's own robot."""
+def _check_known_rate(candidate: Candidate, used: float, is_published: bool) -> Iterator[Remark]:
+    """An `fps` for all of a merge or a lab was most likely meant for the user's own robot. What is published stays."""
     known, settings = candidate.raw.facts.convention, candidate.settings
     if abs(used / known.fps - 1) <= _TOLERANCE or settings.relabel_fps:
         return
     text = f"{known.name} is recorded at {known.fps} fps, so at {used:g} fps it plays at another speed"
     remedy = f"Give it its own `fps: {known.fps}`. `resample` changes the rate"
-    if settings.given("fps"):
+    if settings.given("fps") or is_published:
         yield warning("rate_overridden", f"{text}. {remedy}.")
     else:
         yield set_aside("other_rate", candidate.raw.source, f"{text}. {remedy}")

@@ -100,7 +100,7 @@ class Outcome:
 def _by_member_and_task(entries: Sequence[IndexEntry]) -> list[MemberTask]:
     groups: dict[tuple[str, str], list[IndexEntry]] = {}
     for entry in (entry for entry in entries if entry.member):
-        groups.setdefault((entry.member, entry.tasks[0][0]), []).append(entry)
+        groups.setdefault((entry.member, " / ".join(dict(entry.tasks))), []).append(entry)
     return [
         MemberTask(*key, len(group), sum(each.is_repeat for each in group), sum(each.length for each in group))
         for key, group in sorted(groups.items())

@@ -119,7 +119,7 @@ class OutputBuild:
         self._listed = listed = _in_order_of(published.features if published else {}, listed)
         self._remarks = list(listed.remarks)
         settings = list(reporting.changed_settings(self.previous, listed)) if self.previous else []
-        if settings and run.progress:
+        if settings and run.progress and not self._output.role:
             run.progress(Progress(f"Settings have changed: {' '.join(remark.text for remark in settings)}"))
         self._parts = KnownParts(self._store.staged_parts, published, listed.old_recipes, self.cache)
         self._parts.check_staged(self._workers)

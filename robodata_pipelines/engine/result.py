@@ -23,7 +23,7 @@ def repo_id(name: str) -> str:
 
 @dataclass(frozen=True)
 class MemberTask:
-    """The episodes of a merge that have one member and one first task. `repeats` are counted among them."""
+    """The episodes of a merge that have one member and the same tasks, which slashes join. `repeats` are counted among them."""
 
     member: str
     task: str

@@ -52,7 +52,7 @@ class Holdout:
         if published[0] and has_holdout(published[0].root):
             self._require_choice()
         free = {episode.source for episode in listed.ready} - {episode.source for episode in declared}
-        self.trained_members = {source.partition("/")[0] for source in free}
+        self.trained_members = _members(free)
         if len(published) == 1:
             if declared:
                 raise NeedsHeldOutSideError
@@ -67,7 +67,7 @@ class Holdout:
         others = {episode.source for episode in listed.ready if _take(episode) in takes}
         crossed = [episode.source for episode in listed.ready if _take(episode) in leaving or _take(episode) in coming]
         self.remarks = list(self._remarks(declared, crossed, is_empty=bool(listed.ready) and not (others or held)))
-        self.remarks += chosen.remarks
+        self.remarks += [*chosen.remarks, *self._members_without(listed, [*others, *(old.source for old in held)])]
         choices = listed.schema.choices | ({_RULE: chosen.note} if chosen.note else {})
         # The side that gives episodes is committed first. Where both do, the training side takes its own later.
         self.has_withheld = bool(leaving and coming) and not self.run.dry_run
@@ -129,6 +129,17 @@ class Holdout:
             rule, remedy = (f": {self.rule.share:g}", "Raise it") if is_plain else ("", "Change it")
             text = f"`holdout{rule}` takes none of the episodes that are there, so no episode is held out."
             yield warning("no_holdout", f"{text} {remedy}, or add episodes.")
+
+    def _members_without(self, listed: SourceEpisodes, held: Sequence[str]) -> Iterator[Remark]:
+        """Of a few episodes, a share may draw none. Groups and `where` are meant to leave members out."""
+        lacking = _members(episode.source for episode in listed.ready) - _members(held)
+        if held and lacking and self.rule.share and not (self.rule.by or self.rule.where):
+            text = f"`holdout: {self.rule.share:g}` takes none of its episodes, so the evaluation leaves it out."
+            yield notice("member_not_held_out", f"{text} Raise that, or add episodes.", sorted(lacking))
+
+
+def _members(sources: Iterable[str]) -> set[str]:
+    return {source.partition("/")[0] for source in sources}
 
 
 def has_holdout(training: ManifestRoot) -> bool:

@@ -40,10 +40,10 @@ def how_to_build(builds: Builds, pending: Sequence[Row], lab_file: Path | None) 
             in_lab.append(_destination(build).name)
         else:
             commands.append(_command(build, build in holding))
-    text = "To apply them, run:"
+    text = "To apply your decisions, run:"
     if lab and in_lab:
         needs_user = commands or lost
-        sensor = "To apply them," if needs_user else "Dagster's sensor builds them by itself. Without it,"
+        sensor = "To apply your decisions," if needs_user else "Dagster's sensor builds them by itself. Without it,"
         text = f"{sensor} run this in {lab.file.parent}:"
         names = dict.fromkeys([*in_lab, *_merges_of(lab, in_lab, [file.source for file in files])])
         config = f"{CONFIG_VARIABLE}={shlex.quote(lab.file.name)} " * (lab.file.name != CONFIG_FILE)

@@ -31,18 +31,18 @@ from robodata_pipelines.settings.sections import (
     AlignSettings,
     BestSettings,
     Bounds,
+    CameraSettings,
     Conditions,
     CropSettings,
     EpisodeSettings,
     FeatureSettings,
+    KeySettings,
     Modality,
     StatsSettings,
     SuccessSettings,
     TrimSettings,
     is_measured,
 )
-from robodata_pipelines.settings.sections import CameraSettings as CameraSettings
-from robodata_pipelines.settings.sections import KeySettings as KeySettings
 
 SIZE_CAPS = ("data_files_size_in_mb", "video_files_size_in_mb")
 NAMING_FEATURES = ("rename", "drop", "features", "kinds", "action_from_next_state")

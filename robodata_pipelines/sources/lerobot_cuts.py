@@ -18,7 +18,8 @@ from robodata_pipelines.recordings.timing.clocks import is_clock
 from robodata_pipelines.recordings.timing.takes import Take
 from robodata_pipelines.remarks import Remark, notice
 from robodata_pipelines.settings.labels import uncut_name
-from robodata_pipelines.settings.options import DatasetSettings, KeySettings
+from robodata_pipelines.settings.options import DatasetSettings
+from robodata_pipelines.settings.sections import KeySettings
 from robodata_pipelines.sources.content import SUCCESS
 from robodata_pipelines.sources.lerobot_content import DatasetReader
 

@@ -25,7 +25,7 @@ from robodata_pipelines.recordings.mapping.sampling import MOST_LABELS
 from robodata_pipelines.recordings.model import Stream
 from robodata_pipelines.recordings.slices import KeySlice
 from robodata_pipelines.remarks import about, warning
-from robodata_pipelines.settings.options import CameraSettings
+from robodata_pipelines.settings.sections import CameraSettings
 from robodata_pipelines.sources.content import feature_of, meaning_of
 
 

@@ -52,6 +52,13 @@ def test_nothing_moves_an_episode_across(raw, out, tmp_path):
     assert [[number for number in side if number < 10] for side in more] == list(split)
 
 
+def test_a_member_without_held_out_episodes_is_named(raw, out, tmp_path):
+    training, held = sides([record(raw, range(10))], out)
+    members = [record(tmp_path / "small", training[:1]), record(tmp_path / "large", [*training[1:], *held])]
+    notices = merge(members, tmp_path / "both", holdout=0.4).result.notices
+    assert [text.partition(":")[0] for text in notices if "takes none of its episodes" in text] == ["small"]
+
+
 def test_another_fraction_and_an_empty_side(raw, out):
     held = sides([record(raw, range(10))], out)[1]
     merge([raw], out, holdout=0.8)

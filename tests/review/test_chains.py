@@ -119,7 +119,7 @@ def test_a_labs_export_gets_the_labs_command_from_any_folder(tmp_path):
     decide(tmp_path / "data/exported/all", "arm/episode_1.hdf5", decision="drop")
     with open_sessions(str(tmp_path / "data/exported/all"), None, None, None).open("all") as session:
         assert session.summary()["how_to_build"] == {
-            "text": f"To apply them, run this in {tmp_path}:",
+            "text": f"To apply your decisions, run this in {tmp_path}:",
             "command": "robodata build arm all --allow-removal",
             "warning": "This deletes the only copy of arm/episode_1.hdf5: the recording is archived.",
         }

@@ -66,6 +66,18 @@ def test_the_first_labels_need_no_force_encode_nothing_and_can_be_taken_back(raw
     assert (content(convert(review(raw)).root), encodings) == (before, [])
 
 
+def test_a_merge_counts_an_episode_under_all_its_subtasks(raw, out):
+    review(aloha(raw, (6, 3)), subtasks=STEPS)
+    result = robodata.merge([raw], out, {"fps": 10, "subtasks_as": "task", "task": "."}, workers=0)
+    assert [(row.task, row.episodes, row.frames) for row in result.members] == [(".", 1, 3), (". / r / g", 1, 6)]
+
+
+def test_texts_cannot_be_named_as_the_subtasks_index(raw):
+    add_aloha(raw, 0, 3, stage=np.array([b"r", b"g", b"g"]))
+    with pytest.raises(RobodataError, match=r"expects numbers in 'subtask_index'.*task: \{from: stage\}"):
+        convert(raw, settings={"rename": {"stage": "subtask_index"}})
+
+
 def test_a_short_mark_survives_every_nth_and_goes_with_a_cut(raw, out, tmp_path):
     review(aloha(raw, (20,)), marks={"slip": [[0.4, 0.5], [0.7, 0.8], [1.9, 2]]})
     assert marked(convert(raw, tmp_path / "thin", {"every_nth": 3})) == [3, 6, 18]

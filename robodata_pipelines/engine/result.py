@@ -23,7 +23,7 @@ def repo_id(name: str) -> str:
 
 @dataclass(frozen=True)
 class MemberTask:
-    """The episodes of a merge that have one member and the same tasks, which slashes join. `repeats` are counted among them."""
+    """The episodes of one member that have the same tasks, which slashes join. `repeats` are counted among them."""
 
     member: str
     task: str

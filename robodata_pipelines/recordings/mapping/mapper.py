@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from robodata_pipelines.dataset.labels import SUBTASK_INDEX
 from robodata_pipelines.errors import BadEpisodeError, some
 from robodata_pipelines.pixels import Array, check_size
 from robodata_pipelines.recordings import arms, roles
@@ -255,7 +254,7 @@ class Mapper:
             raise BadEpisodeError(f"lerobot allows no feature named '{name}'. Choose another name, without slashes")
         if "image" in name and column.kind in ("numeric", "text"):
             raise BadEpisodeError(f"lerobot expects a picture in '{name}'. Choose a name without the word 'image'")
-        if name == SUBTASK_INDEX and column.kind == "text":
+        if name == "subtask_index" and column.kind == "text":
             remedy = f"To train on those texts, set `task: {{from: {column.inputs[0].key}}}`"
             raise BadEpisodeError(f"lerobot expects numbers in '{name}', and this one would hold texts. {remedy}")
         self._columns[name] = column

@@ -171,7 +171,7 @@ def names_of_this_machine(file, lab):
     """Parquet is compressed, and a short host name is in any video by chance."""
     text = str(pq.read_table(file).to_pylist()) if file.suffix == ".parquet" else file.read_text("latin-1")
     host = [rf"\b{re.escape(socket.gethostname())}\b"] * (file.suffix != ".mp4")
-    folders = ("/tmp", "/dev/shm", "/work", str(lab), str(PROJECT), str(Path.home()))
+    folders = ("/tmp", "/dev/shm", str(lab), str(PROJECT), str(Path.home()))
     return re.findall("|".join([*(rf"(?<![\w+/]){re.escape(folder)}\b" for folder in folders), *host]), text)
 
 

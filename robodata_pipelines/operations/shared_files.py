@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import pyarrow as pa
+
 from robodata_pipelines.dataset.card import ALL_ATTRIBUTES, Card, escape_markdown
 from robodata_pipelines.dataset.metadata import EPISODES, INFO, STATS, TASKS
 from robodata_pipelines.dataset.reader import list_files, read_declared
@@ -170,7 +172,7 @@ def _refuse_private_texts(folder: Location, paths: Iterable[str], manifest: Mani
     for path in (path for path in paths if texts and path.startswith("data/") and path.endswith(".parquet")):
         with closing(TableReader(folder / path, texts)) as reader:
             for block, name in ((block, name) for block in reader.read(0, reader.rows) for name in texts):
-                for text in map(str, filter(None, block[name].unique().to_pylist())):
+                for text in map(str, filter(None, _distinct(block[name]))):
                     if _PRIVATE_NAME.search(name) or _PRIVATE_TEXT.search(text):
                         found.setdefault(name, text)
     if found:
@@ -180,3 +182,11 @@ def _refuse_private_texts(folder: Location, paths: Iterable[str], manifest: Mani
             f"Build it with `drop: [{names}]` and --allow-removal. To upload them, build it with "
             f"`share_attributes: [{names}]`."
         )
+
+
+def _distinct(column: pa.ChunkedArray) -> list[object]:
+    """Another writer may keep a list of texts in each row."""
+    values = column.combine_chunks()
+    while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        values = values.flatten()
+    return list(values.unique().to_pylist())

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 
 import robodata_pipelines as robodata
@@ -253,6 +254,17 @@ def test_columns_that_name_people_or_machines_go_only_if_they_are_shared(raw, ou
         allow_removal=True,
     )
     assert robodata.push(out, REPO, dry_run=True).status == "planned"
+
+
+def test_lists_of_texts_are_searched_too(foreign):
+    info = json.loads((file := foreign / "meta/info.json").read_text())
+    info["features"]["notes"] = {"dtype": "string", "shape": [2], "names": None}
+    file.write_text(json.dumps(info))
+    for file in foreign.glob("data/*/*.parquet"):
+        table = pq.read_table(file)
+        pq.write_table(table.append_column("notes", [[["fine", "ada@lab.example"]] * len(table)]), file)
+    with pytest.raises(RobodataError, match=r"notes \('ada@lab.example'\)"):
+        SharedVersion.open(locate(foreign))
 
 
 @pytest.mark.parametrize("prefix", ["", "hf://datasets/"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from robodata_pipelines.engine.cuts import Recut
+from robodata_pipelines.engine.cuts import Recut, refuse_leftovers_across_sides
 from robodata_pipelines.engine.guards import ALLOW_REMOVAL
 from robodata_pipelines.engine.run import RunOptions
 from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes
@@ -102,6 +102,8 @@ class Holdout:
         held = published[1].entries if published[1] else ()
         if any(_take(entry) in leaving and not _was_declared(entry) for entry in held):
             self._require_choice()
+        if listed.settings.keep_missing:
+            refuse_leftovers_across_sides([old for each in published if each for old in each.entries], listed.ready)
         cut = dict(item for snapshot in published if snapshot for item in _cut_anew(snapshot, listed))
         if cut and self.rule.share and not self.rule.by and not self.run.allow_removal:
             if parts := [name for name, is_part in cut.items() if is_part]:

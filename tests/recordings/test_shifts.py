@@ -109,8 +109,10 @@ def test_a_shift_is_read_across_mcap_files_that_land_in_any_order(raw):
 @pytest.mark.parametrize("archived", [0, 1])
 def test_a_shift_that_is_half_archived_adds_no_piece_of_a_published_take(raw, archived):
     shift = Shift([(0, 6)], 6, camera=False).add_values("/take", [(n / 10, str(n // 20)) for n in range(60)], "String")
+    for side in ("left", "right"):
+        shift.add_values(f"/{side}/gripper_command", [(3, 0.08), (4.2, 0.08)])
     write_parts(shift, raw, {0: (0, 3), 1: (3, 6)})
-    settings = {"episodes": {"on_change": "take"}, "keep_missing": True, "drop": ["*gripper_command*"]}
+    settings = {"episodes": {"on_change": "take"}, "keep_missing": True}
     assert convert(raw, settings=settings, fps=25).lengths == [50, 50, 50]
     (raw / f"shift_0{archived}.mcap").unlink()
     with pytest.raises(RobodataError, match="Archive all parts"):

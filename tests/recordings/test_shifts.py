@@ -79,13 +79,23 @@ def test_start_and_stop_events(raw):
 
 
 def test_one_topic_says_start_and_stop_among_other_words(raw, out):
-    words = [(1, "START"), (2, "released"), (3, "end"), (3.2, "discard"), (3.5, "start"), (4, "abort")]
+    words = [(1, "START"), (2, "released"), (3, "end"), (3.5, "start"), (4, "abort")]
     words += [(4.5, "start_recording"), (7, "stop"), (8, "start"), (10, "episode_end")]
     Shift(camera=False).add_values("/event", words, "String").write(raw)
     assert '{"while": "event/data"}' in inspect(raw, fps=25, workers=0).warnings[0]
     for number, episodes in enumerate(({"while": "event"}, {"toggle": "event"}, {"start": "event", "stop": "event"})):
         output = cut(raw, episodes, out.with_name(str(number)))
         assert (spans_in(output), [each.source for each in output.result.rejected]) == (TAKES, ["take.mcap:1"])
+
+
+@pytest.mark.parametrize("ending", [("discard", "idle"), ("stop", "Cancel")])
+def test_a_take_that_its_recorder_discards_is_set_aside(raw, out, ending):
+    words = [(1, "start"), (3, "stop"), (4.5, "start"), *zip((6.9, 7), ending, strict=True), (8, "start"), (10, "stop")]
+    Shift(camera=False).add_values("/event", words, "String").write(raw)
+    output = cut(raw, {"while": "event"})
+    (rejected,) = output.result.rejected
+    assert (spans_in(output), rejected.source, "to discard" in rejected.reason) == (TAKES[::2], "take.mcap:1", True)
+    assert len(cut(raw, {"while": "event", "unfinished": "keep"}).lengths) == 3
 
 
 def write_parts(shift, raw, bounds):

@@ -15,11 +15,15 @@ from robodata_pipelines.recordings.slices import parse_slice, with_picks
 from robodata_pipelines.recordings.timing.tracks import LEAST_MAX_AGE
 
 _OFF = {"", "0", "0.0", "false", "no", "off", "none", "null", "idle", "stop", "stopped", "released", "up", "inactive"}
-_START, _STOP = (
+_START, _STOP, _DISCARD = (
     re.compile(
         rf"((episode|take|record|recording)[ _-]?)?({words})([ _-]?(episode|take|record|recording))?", re.IGNORECASE
     )
-    for words in ("start|started|begin", "stop|stopped|end|ended|finish|finished|done|save|idle|success|failure")
+    for words in (
+        "start|started|begin",
+        "stop|stopped|end|ended|finish|finished|done|save|idle|success|failure",
+        "discard|discarded|abort|aborted|cancel|cancell?ed|delete|deleted|redo|re-?record",
+    )
 )
 
 
@@ -61,12 +65,20 @@ class Samples:
     @cached_property
     def starts_and_stops(self) -> tuple[Array, Array] | None:
         """If it sends words for both: their times. Other words, such as a gripper's events, may come between them."""
-        if self.values.dtype != object:
-            return None
-        news = self.changes if self.is_steady else slice(None)
-        times, texts = self.times[news], [str(text).strip() for text in self.values[news]]
-        starts, stops = (times[[bool(words.fullmatch(text)) for text in texts]] for words in (_START, _STOP))
+        starts, stops = self._saying(_START), self._saying(_STOP)
         return (starts, stops) if len(starts) and len(stops) else None
+
+    @cached_property
+    def discards(self) -> Array:
+        """The times at which it says to throw the latest take away."""
+        return self._saying(_DISCARD)
+
+    def _saying(self, words: re.Pattern[str]) -> Array:
+        if self.values.dtype != object:
+            return self.times[:0]
+        news = self.changes if self.is_steady else slice(None)
+        says = np.array([bool(words.fullmatch(str(text).strip())) for text in self.values[news]], bool)
+        return np.asarray(self.times[news][says])
 
 
 def missing(setting: str, text: str, streams: Sequence[Stream]) -> BadEpisodeError:

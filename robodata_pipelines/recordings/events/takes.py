@@ -1,6 +1,7 @@
 """Finds the takes of a long recording, each of which becomes an episode. Times are nanoseconds."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -17,6 +18,7 @@ from robodata_pipelines.settings.sections import EpisodeSettings
 _BOUNCE, _BOUNCE_SHARE = 0.35 * SECOND, 0.15
 """Unless the settings say, a change is a bounce if it lasts less than both this time and this share of a usual take."""
 _NO_TAKE = {"", "-1", "-1.0", "nan", "none", "null", "idle"}
+_REMEDY = "`exclude` it, or keep such takes with `unfinished: keep` under `episodes`"
 _Span = tuple[int, int]
 
 
@@ -46,6 +48,7 @@ class Takes:
             self._by_value(*samples)
         elif samples[0].key == samples[-1].key and (words := samples[0].starts_and_stops):
             self._started(_Events(f"{samples[0].key}: start", words[0]), _Events(f"{samples[0].key}: stop", words[1]))
+            self._discard(samples[0])
         elif self.settings.held:
             self.while_held(*samples)
         elif self.settings.toggle:
@@ -71,12 +74,11 @@ class Takes:
 
     def _add(self, start: int, stop: int, lacks: str = "") -> None:
         """`lacks` says why it has no end of its own."""
-        remedy = "`exclude` it, or keep such takes with `unfinished: keep` under `episodes`"
         cause, problem = f"starts {(start - self.first) / SECOND:,.1f} s into the recording, and is unfinished", ""
         if lacks and self.settings.unfinished == "keep":
             self.notes.append(f"A take {cause}: {lacks}.")
         elif lacks:
-            problem = f"it {cause}: {lacks}. {remedy}"
+            problem = f"it {cause}: {lacks}. {_REMEDY}"
         self.found.append(Take(start, stop, problem=problem))
 
     def while_held(self, pedal: Samples) -> None:
@@ -124,6 +126,14 @@ class Takes:
         if begun is not None:
             self._add(begun, max(self.last, begun), f"the recording ends before any '{stops.key}'")
         self._note(stops.key, "comes without a start, and is passed over", strays)
+
+    def _discard(self, signal: Samples) -> None:
+        """Such a word may come during a take, or in the pause after it."""
+        starts = [take.start for take in self.found]
+        for time in signal.discards.tolist() if self.settings.unfinished != "keep" else ():
+            if (place := bisect_left(starts, time) - 1) >= 0:
+                cause = f"'{signal.key}' says to discard it, {(time - self.first) / SECOND:,.1f} s into the recording"
+                self.found[place] = replace(self.found[place], problem=f"{cause}. {_REMEDY}")
 
     def _by_value(self, signal: Samples) -> None:
         texts = [str(value).strip() for value in signal.values[signal.changes].tolist()]

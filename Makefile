@@ -49,7 +49,7 @@ hosts: bytecode
 lowest: | $(UV)
 	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv-lowest
 	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode --resolution lowest-direct --editable '.[s3,gs,dask,hub]'
-	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode hypothesis jsonschema mcap-ros2-support pandas \
+	$(UV) pip install --quiet --python .venv-lowest --compile-bytecode hypothesis jsonschema mcap-ros2-support 'pandas<3' \
 		playwright pytest pytest-timeout pytest-xdist
 	.venv-lowest/bin/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 

@@ -1,14 +1,16 @@
 """What a source holds beside its episodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from robodata_pipelines.dataset.metadata import Stats
 from robodata_pipelines.engine.episodes import SourceFile
-from robodata_pipelines.manifest.root import CARD
+from robodata_pipelines.manifest.integrity import Published
+from robodata_pipelines.manifest.root import CARD, FileRecord
 from robodata_pipelines.manifest.sharing import ignored_lines, is_description, read_licenses
 from robodata_pipelines.storage.location import Location
 
@@ -47,6 +49,21 @@ class Extras:
     credits: Credits = field(default_factory=Credits)
     members: dict[str, str] = field(default_factory=dict)
     """For a merge: the public name of each member that could be read."""
+
+    def with_unchanged_tables(self, published: Published | None) -> Self:
+        """A parquet file names the pyarrow that wrote it. Another one's bytes must not make a new version."""
+        kept = {}
+        for path, made in self.made_files.items():
+            if published and path.endswith(".parquet") and published.is_intact(path):
+                old = (published.folder / path).read_bytes()
+                is_whole = FileRecord.of(old).checksum == published.root.files[path].checksum
+                if old != made and is_whole and _table(old).equals(_table(made), check_metadata=True):
+                    kept[path] = old
+        return replace(self, made_files=self.made_files | kept)
+
+
+def _table(content: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
 
 
 def joined_columns(schemas: Sequence[pa.Schema]) -> pa.Schema:

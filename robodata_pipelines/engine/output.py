@@ -357,7 +357,7 @@ class OutputBuild:
                 if (old := change.old_index) in relabelled
             },
             given_tasks=listed.tasks,
-            extras=listed.extras,
+            extras=listed.extras.with_unchanged_tables(self._published),
             declares_splits=listed.declares_splits,
             locate=self._parts.locate,
             shareable=self._parts.shareable,

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +65,14 @@ def test_the_first_labels_need_no_force_encode_nothing_and_can_be_taken_back(raw
     output = convert(review(raw, subtasks=[{"at": 0, "text": "p"}], marks={"slip": [[0, 0.1]]}))
     assert (subtasks(output), marked(output), len(output.result.changes)) == ("pppppp...", [0], 1)
     assert (content(convert(review(raw)).root), encodings) == (before, [])
+
+
+def test_another_pyarrow_makes_no_new_version(raw, monkeypatch):
+    version = convert(review(aloha(raw, (6, 3)), subtasks=STEPS)).result.version
+    monkeypatch.setattr(pq, "write_table", partial(pq.write_table, write_statistics=False))
+    result = convert(raw).result
+    assert (result.status, result.version) == ("skipped", version)
+    assert subtasks(convert(review(raw, subtasks=[{"at": 0, "text": "p"}]))) == "pppppp..."
 
 
 def test_a_merge_counts_an_episode_under_all_its_subtasks(raw, out):

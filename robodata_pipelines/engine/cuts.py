@@ -11,7 +11,7 @@ from robodata_pipelines.engine.source import ListedEpisode, SourceEpisodes, Stat
 from robodata_pipelines.errors import RobodataError, some
 from robodata_pipelines.manifest.index import IndexEntry
 from robodata_pipelines.manifest.root import PublishedSchema
-from robodata_pipelines.recordings.formats.bags.parts import LAST_PART, PartName, is_among_parts, ros2_parts
+from robodata_pipelines.recordings.formats.bags.parts import LAST_PART, PartName, beside, is_among_parts, ros2_parts
 from robodata_pipelines.recordings.signals import take_of
 from robodata_pipelines.settings.labels import uncut_name
 from robodata_pipelines.settings.options import DatasetSettings
@@ -36,7 +36,7 @@ class JoinedBags:
         name = without_take(old.name)
         part, old_last = PartName.of(name), str(old.attributes.get(LAST_PART, posixpath.basename(name)))
         for first, last in self._last_parts[part.prefix].items() if part else ():
-            is_inside = all(is_among_parts(path, first, last) for path in (name, _beside(name, old_last)))
+            is_inside = all(is_among_parts(path, first, last) for path in (name, beside(name, old_last)))
             if is_inside and (name, old_last) != (first, last):
                 return first
         return ""
@@ -87,7 +87,7 @@ def _span(old: IndexEntry) -> tuple[str, str]:
 
 def _is_whole(old: IndexEntry, last_parts: Mapping[str, str]) -> bool:
     first, last = _span(old)
-    return is_among_parts(_beside(first, last), first, last_parts.get(first, ""))
+    return is_among_parts(beside(first, last), first, last_parts.get(first, ""))
 
 
 def _refuse_leftovers(added: Mapping[str, str], staying: Iterable[IndexEntry], archived: Iterable[IndexEntry]) -> None:
@@ -105,10 +105,6 @@ def _refuse_leftovers(added: Mapping[str, str], staying: Iterable[IndexEntry], a
                     f"{name} is a part of the published recording {first}, of which other parts are gone. Nothing was "
                     "changed. Archive all parts, or bring them all back."
                 )
-
-
-def _beside(path: str, name: str) -> str:
-    return posixpath.join(posixpath.dirname(path), name)
 
 
 def recut_by_review(changes: Sequence[EpisodeChange]) -> dict[str, ListedEpisode]:

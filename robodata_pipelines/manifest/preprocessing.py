@@ -69,11 +69,9 @@ def dump_preprocessing(preprocessing: Preprocessing) -> bytes:
 
 def read_preprocessing(file: Location) -> Preprocessing:
     """Empty if there is no such file."""
-    return (
-        {}
-        if (content := file.read_if_present()) is None
-        else preprocessing_in(load(content, dict[str, Any]) or {}, file)
-    )
+    if (content := file.read_if_present()) is None:
+        return {}
+    return preprocessing_in(load(content, dict[str, Any]) or {}, file)
 
 
 def preprocessing_in(stored: dict[str, Any], file: Location) -> Preprocessing:

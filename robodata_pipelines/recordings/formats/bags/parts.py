@@ -96,7 +96,11 @@ def split_name(name: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if (match := _JOINED.fullmatch(name)) else (name, 0)
 
 
+def beside(path: str, name: str) -> str:
+    return posixpath.join(posixpath.dirname(path), name)
+
+
 def is_among_parts(path: str, first: str, last_name: str) -> bool:
     """Whether it is one of the parts from `first` to the file `last_name` beside it."""
-    part, start, end = map(PartName.of, (path, first, posixpath.join(posixpath.dirname(first), last_name)))
+    part, start, end = map(PartName.of, (path, first, beside(first, last_name)))
     return bool(part and start and end and start <= part <= end and start.number <= part.number <= end.number)
